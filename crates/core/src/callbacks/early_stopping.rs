@@ -1,0 +1,154 @@
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Mode, monitored};
+use crate::{Callback, Context, Result, Stateful, ensure};
+
+/// Stops training when a metric no longer improves. It checks after each epoch.
+///
+/// ```
+/// let callback = nilas_core::EarlyStopping::new("val_loss").patience(10).min_delta(1e-4);
+/// ```
+#[derive(Clone, Debug)]
+pub struct EarlyStopping {
+    monitor: String,
+    mode: Mode,
+    min_delta: f64,
+    patience: u32,
+    strict: bool,
+    check_finite: bool,
+    stopping_threshold: Option<f64>,
+    divergence_threshold: Option<f64>,
+    state: State,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct State {
+    best_score: Option<f64>,
+    wait_count: u32,
+}
+
+impl EarlyStopping {
+    /// Stops after 3 checks in a row at which `monitor` hasn't fallen.
+    pub fn new(monitor: impl Into<String>) -> Self {
+        Self {
+            monitor: monitor.into(),
+            mode: Mode::Min,
+            min_delta: 0.0,
+            patience: 3,
+            strict: true,
+            check_finite: true,
+            stopping_threshold: None,
+            divergence_threshold: None,
+            state: State::default(),
+        }
+    }
+
+    /// Which way the metric improves.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// An improvement must be more than this.
+    pub fn min_delta(self, min_delta: f64) -> Self {
+        Self { min_delta, ..self }
+    }
+
+    /// The checks in a row without improvement at which it stops.
+    pub fn patience(self, patience: u32) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Whether a metric that wasn't logged is an error, as it is by default.
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
+    }
+
+    /// Whether it stops when the metric isn't finite, as it does by default.
+    pub fn check_finite(self, check_finite: bool) -> Self {
+        Self { check_finite, ..self }
+    }
+
+    /// Stops as soon as the metric is better than this.
+    pub fn stopping_threshold(self, threshold: f64) -> Self {
+        Self { stopping_threshold: Some(threshold), ..self }
+    }
+
+    /// Stops as soon as the metric is worse than this.
+    pub fn divergence_threshold(self, threshold: f64) -> Self {
+        Self { divergence_threshold: Some(threshold), ..self }
+    }
+
+    /// Why to stop, if it is time.
+    fn judge(&mut self, score: f64) -> Option<String> {
+        let (name, mode, cost) = (&self.monitor, self.mode, self.mode.cost(score));
+        if self.check_finite && !score.is_finite() {
+            return Some(format!("{name} is {score}"));
+        }
+        if let Some(threshold) =
+            self.stopping_threshold.filter(|&threshold| cost < mode.cost(threshold))
+        {
+            return Some(format!(
+                "{name} is {score}, better than the stopping threshold {threshold}"
+            ));
+        }
+        if let Some(threshold) =
+            self.divergence_threshold.filter(|&threshold| cost > mode.cost(threshold))
+        {
+            return Some(format!(
+                "{name} is {score}, worse than the divergence threshold {threshold}"
+            ));
+        }
+        let best = self.state.best_score.unwrap_or(f64::NAN);
+        if cost + self.min_delta < mode.cost(best) {
+            self.state = State { best_score: Some(score), wait_count: 0 };
+            return None;
+        }
+        self.state.wait_count += 1;
+        let waited = self.state.wait_count;
+        (waited >= self.patience)
+            .then(|| format!("{name} hasn't improved on {best} in {waited} checks"))
+    }
+}
+
+impl<T> Callback<T> for EarlyStopping {
+    fn monitors(&self) -> bool {
+        true
+    }
+
+    fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
+        Some(("EarlyStopping", self))
+    }
+
+    fn on_fit_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
+        ensure!(
+            self.min_delta >= 0.0,
+            "EarlyStopping's min_delta must be 0 or more, not {}",
+            self.min_delta
+        );
+        self.state = State::default();
+        Ok(())
+    }
+
+    fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        match monitored(context, "EarlyStopping", &self.monitor) {
+            Ok(score) => {
+                self.judge(score).into_iter().for_each(|reason| context.request_stop(reason))
+            }
+            Err(error) if self.strict => return Err(error),
+            Err(error) => tracing::warn!("{error}"),
+        }
+        Ok(())
+    }
+}
+
+impl Stateful for EarlyStopping {
+    fn state(&self) -> Result<Value> {
+        Ok(serde_json::to_value(&self.state)?)
+    }
+
+    fn restore(&mut self, state: Value) -> Result<()> {
+        self.state = serde_json::from_value(state)?;
+        Ok(())
+    }
+}

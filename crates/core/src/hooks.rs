@@ -1,0 +1,155 @@
+//! The user's code: a task, and callbacks around it.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use serde_json::Value;
+
+use crate::metrics::Scope;
+use crate::{Context, Error, Optimization, Result, Stateful};
+
+/// Declares each hook once, for [`Task`], for [`Callback`] and for the loop that calls both.
+macro_rules! hooks {
+    ($($(#[$doc:meta])* $method:ident: $variant:ident, $scope:ident;)*) => {
+        /// A model with its training and validation steps: Lightning's `LightningModule`.
+        ///
+        /// The `on_` hooks run on every rank, after the callbacks' hooks of the same name.
+        /// [`Runner::fit`](crate::Runner::fit) gives their order.
+        #[allow(unused_variables)]
+        pub trait Task: Module {
+            /// What a step receives.
+            type Batch;
+
+            /// Returns the loss: one value, the mean over the batch's samples.
+            fn training_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<Tensor<1>>;
+
+            /// Logs how well the model does on a batch. Autodiff and dropout are off.
+            fn validation_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<()> {
+                Err(Error::invalid("validation data was given, but the task has no validation_step"))
+            }
+
+            /// The optimizer and its schedule.
+            fn configure_optimizers(&self) -> Result<Optimization>;
+
+            /// The settings to record in logs and checkpoints, as a JSON object.
+            fn hyperparameters(&self) -> Value {
+                Value::Object(Default::default())
+            }
+
+            $($(#[$doc])* fn $method(&mut self, context: &mut Context) -> Result<()> {
+                Ok(())
+            })*
+        }
+
+        /// Code that runs around any task's steps, on every rank.
+        ///
+        /// [`Runner::fit`](crate::Runner::fit) gives the order of the hooks.
+        ///
+        /// ```
+        /// use nilas_core::{Callback, Context, Result};
+        ///
+        /// struct StopAt(u64);
+        ///
+        /// impl<T> Callback<T> for StopAt {
+        ///     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        ///         if context.progress().global_step >= self.0 {
+        ///             context.request_stop("enough");
+        ///         }
+        ///         Ok(())
+        ///     }
+        /// }
+        /// ```
+        #[allow(unused_variables)]
+        pub trait Callback<T> {
+            /// Whether it reads metrics to decide something. Its `on_train_epoch_end` then runs
+            /// last, when all that was logged has been reduced.
+            fn monitors(&self) -> bool {
+                false
+            }
+
+            /// What checkpoints keep of it, and under which name.
+            fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
+                None
+            }
+
+            $($(#[$doc])* fn $method(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
+                Ok(())
+            })*
+        }
+
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub(crate) enum Hook {
+            $($variant,)*
+        }
+
+        impl Hook {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => stringify!($method),)*
+                }
+            }
+
+            pub fn scope(self) -> Scope {
+                match self {
+                    $(Self::$variant => Scope::$scope,)*
+                }
+            }
+
+            pub fn call_task(self, task: &mut impl Task, context: &mut Context) -> Result<()> {
+                match self {
+                    $(Self::$variant => task.$method(context),)*
+                }
+            }
+
+            pub fn call<T>(self, callback: &mut dyn Callback<T>, context: &mut Context, task: &mut T) -> Result<()> {
+                match self {
+                    $(Self::$variant => callback.$method(context, task),)*
+                }
+            }
+        }
+    };
+}
+
+hooks! {
+    /// The ranks hold the same weights, and the loggers are open.
+    on_fit_start: FitStart, Closed;
+    /// Before the few validation batches that precede training.
+    on_sanity_check_start: SanityCheckStart, Closed;
+    /// After them. Their metrics are discarded.
+    on_sanity_check_end: SanityCheckEnd, Closed;
+    /// Before the first epoch.
+    on_train_start: TrainStart, TrainEpoch;
+    /// Before each epoch.
+    on_train_epoch_start: TrainEpochStart, TrainEpoch;
+    /// Before each `training_step`.
+    on_train_batch_start: TrainBatchStart, TrainBatch;
+    /// Between `training_step` and the backward pass.
+    on_before_backward: BeforeBackward, TrainBatch;
+    /// After the backward pass.
+    on_after_backward: AfterBackward, TrainBatch;
+    /// The gradients are summed over accumulation and ranks, and not yet applied.
+    on_before_optimizer_step: BeforeOptimizerStep, TrainStep;
+    /// After each micro-batch; for the last of an update, after that update.
+    on_train_batch_end: TrainBatchEnd, TrainBatch;
+    /// After each update, also on a rank that had no batch for it.
+    on_step_end: StepEnd, TrainStep;
+    /// The model is in evaluation mode.
+    on_validation_start: ValidationStart, ValidationEpoch;
+    /// Before the first validation batch.
+    on_validation_epoch_start: ValidationEpochStart, ValidationEpoch;
+    /// Before each `validation_step`.
+    on_validation_batch_start: ValidationBatchStart, ValidationBatch;
+    /// After each `validation_step`.
+    on_validation_batch_end: ValidationBatchEnd, ValidationBatch;
+    /// After the last validation batch, with the steps' metrics reduced.
+    on_validation_epoch_end: ValidationEpochEnd, ValidationEpoch;
+    /// The validation metrics are written.
+    on_validation_end: ValidationEnd, Closed;
+    /// After each epoch and its validation.
+    on_train_epoch_end: TrainEpochEnd, TrainEpoch;
+    /// After the last epoch.
+    on_train_end: TrainEnd, Closed;
+    /// The last hook of a run that succeeds.
+    on_fit_end: FitEnd, Closed;
+    /// The last hook on a rank that fails.
+    on_exception: Exception, Closed;
+}

@@ -1,0 +1,78 @@
+//! The heart of Nilas: the training and validation loops, and the traits that they run over.
+//!
+//! | Trait | Supplies | Simplest form |
+//! |---|---|---|
+//! | [`Task`] | the model and its steps | yours |
+//! | [`BatchSource`] | numbered micro-batches | [`FixedBatches`] |
+//! | [`Precision`] | autocast and the loss scale | [`FullPrecision`] |
+//! | [`Collective`] | communication between ranks | [`SingleRank`] |
+//! | [`Callback`] | hooks | [`EarlyStopping`] and others |
+//! | [`Logger`] | a record of the metrics | [`CsvLogger`] |
+//!
+//! [`Runner`] holds one of each. Most programs let `nilas-trainer` put it together.
+//!
+//! ```
+//! use burn::nn::{Linear, LinearConfig};
+//! use burn::prelude::*;
+//! use nilas_core::{AdamW, Context, FixedBatches, Optimization, Result, Runner, Task};
+//!
+//! #[derive(Module, Debug)]
+//! struct Doubler {
+//!     line: Linear,
+//! }
+//!
+//! impl Task for Doubler {
+//!     type Batch = Tensor<2>;
+//!
+//!     fn training_step(&mut self, x: Tensor<2>, context: &mut Context) -> Result<Tensor<1>> {
+//!         let loss = (self.line.forward(x.clone()) - x * 2.0).square().mean();
+//!         context.log("loss", &loss);
+//!         Ok(loss)
+//!     }
+//!
+//!     fn configure_optimizers(&self) -> Result<Optimization> {
+//!         Ok(Optimization::new(AdamW::new(0.1)))
+//!     }
+//! }
+//!
+//! let device = Device::flex();
+//! let mut task = Doubler { line: LinearConfig::new(1, 1).init(&device) };
+//! let mut batches = FixedBatches::new([(Tensor::from_floats([[1.0], [-1.0]], &device), 2)]);
+//! let mut runner = Runner::new(&device);
+//! runner.options.max_epochs = Some(200);
+//! let report = runner.fit(&mut task, &mut batches, None)?;
+//! assert!(report.metrics["loss"] < 1e-3);
+//! # Ok::<(), nilas_core::Error>(())
+//! ```
+
+mod batches;
+mod callbacks;
+mod checkpoint;
+mod collective;
+mod context;
+mod error;
+pub mod files;
+mod fit;
+mod hooks;
+mod logger;
+mod metrics;
+mod optim;
+mod precision;
+mod random;
+mod weights;
+
+pub use batches::{Batch, BatchSource, Batches, FixedBatches, Share};
+pub use callbacks::{EarlyStopping, Mode, ModelCheckpoint, ModelSummary, ProgressBar};
+pub use checkpoint::{Checkpoint, Stateful};
+pub use collective::{Collective, SingleRank};
+pub use context::{Context, Progress};
+pub use error::{Error, ErrorKind, Result};
+pub use fit::{FitOptions, FitReport, Limit, Runner};
+pub use hooks::{Callback, Task};
+pub use logger::{CsvLogger, Logger};
+pub use metrics::{Logged, MetricValue, Metrics, Reduction};
+pub use nilas_kernels::{AnyTensor, Upload, gpu};
+pub use optim::{AdamW, Anneal, OneCycle, Optimization, Rates, Schedule};
+pub use precision::{FullPrecision, NonFinite, Precision};
+pub use random::{Rng, Seed, seed_everything};
+pub use weights::Weights;

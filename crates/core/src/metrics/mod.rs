@@ -1,0 +1,116 @@
+//! What `log` takes.
+
+mod ledger;
+mod tally;
+
+use std::collections::BTreeMap;
+
+use burn::tensor::Tensor;
+pub(crate) use ledger::{Ledger, Period, Scope};
+use serde::{Deserialize, Serialize};
+
+/// Values by name.
+pub type Metrics = BTreeMap<String, f64>;
+
+/// A number, or a tensor that holds one.
+pub struct MetricValue(Source);
+
+enum Source {
+    Host(f64),
+    Device(Box<Tensor<1>>),
+}
+
+impl From<Tensor<1>> for MetricValue {
+    fn from(tensor: Tensor<1>) -> Self {
+        Self(Source::Device(Box::new(tensor.without_autodiff())))
+    }
+}
+
+impl From<&Tensor<1>> for MetricValue {
+    fn from(tensor: &Tensor<1>) -> Self {
+        tensor.clone().into()
+    }
+}
+
+macro_rules! from_numbers {
+    ($($number:ty),*) => {$(
+        impl From<$number> for MetricValue {
+            fn from(number: $number) -> Self {
+                Self(Source::Host(number as f64))
+            }
+        }
+    )*};
+}
+from_numbers!(f32, f64, i32, i64, u32, u64, usize);
+
+/// How a metric's values become one, over batches and ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Weighted by batch size.
+    #[default]
+    Mean,
+    /// The total.
+    Sum,
+    /// The least.
+    Min,
+    /// The greatest.
+    Max,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Options {
+    on_step: bool,
+    on_epoch: bool,
+    prog_bar: bool,
+    logger: bool,
+    reduction: Reduction,
+}
+
+/// A value that was just logged, whose options can still be set.
+pub struct Logged {
+    name: String,
+    value: Source,
+    options: Options,
+    weight: usize,
+    scope: Scope,
+    step: u64,
+}
+
+impl Logged {
+    /// Whether it is written every `log_every_n_steps`. Only training steps and their hooks can.
+    pub fn on_step(&mut self, on: bool) -> &mut Self {
+        self.options.on_step = on;
+        self
+    }
+
+    /// Whether it is written once an epoch. With both, loggers get `name_step` and `name_epoch`.
+    pub fn on_epoch(&mut self, on: bool) -> &mut Self {
+        self.options.on_epoch = on;
+        self
+    }
+
+    /// Whether the progress bar shows it. Off by default.
+    pub fn prog_bar(&mut self, on: bool) -> &mut Self {
+        self.options.prog_bar = on;
+        self
+    }
+
+    /// Whether loggers get it. On by default.
+    pub fn logger(&mut self, on: bool) -> &mut Self {
+        self.options.logger = on;
+        self
+    }
+
+    /// How its values become one.
+    pub fn reduce_fx(&mut self, reduction: Reduction) -> &mut Self {
+        self.options.reduction = reduction;
+        self
+    }
+
+    /// Its weight in a mean, in place of the batch's number of samples.
+    pub fn batch_size(&mut self, samples: usize) -> &mut Self {
+        self.weight = samples;
+        self
+    }
+}

@@ -1,0 +1,199 @@
+use std::collections::{HashMap, HashSet};
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Tensor, TensorData};
+use nilas_kernels::{AnyTensor, Layout};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{Result, ensure};
+
+/// A module's float parameters and buffers, keyed by paths such as `encoder.blocks.0.weight`.
+///
+/// Burn's own identifiers are random, so only paths agree between ranks and runs. An enum's variant
+/// is no part of a path, and a tied parameter is listed once, under its first.
+///
+/// ```
+/// use burn::{nn::LinearConfig, tensor::Device};
+/// use nilas_core::Weights;
+///
+/// let layers = vec![LinearConfig::new(2, 3).init(&Device::flex())];
+/// let weights = Weights::of(&layers);
+/// assert!(weights.iter().map(|(path, _)| path).eq(["0.weight", "0.bias"]));
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Weights {
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    path: String,
+    id: ParamId,
+    tensor: AnyTensor,
+}
+
+impl Weights {
+    /// Lists them in the order of the module's fields, which also initializes lazy ones in that order.
+    pub fn of(module: &impl Module) -> Self {
+        let mut collector = Collector::default();
+        module.visit(&mut collector);
+        collector.weights
+    }
+
+    /// Those that a backward pass gives a gradient.
+    pub fn trainable(mut self) -> Self {
+        self.entries.retain(|entry| entry.tensor.is_require_grad());
+        self
+    }
+
+    /// Each path with its tensor.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &AnyTensor)> {
+        self.entries.iter().map(|entry| (entry.path.as_str(), &entry.tensor))
+    }
+
+    /// Copies them to the host.
+    pub fn to_data(&self) -> Result<Vec<(String, TensorData)>> {
+        self.iter()
+            .map(|(path, tensor)| Ok((path.to_owned(), tensor.clone().into_data()?)))
+            .collect()
+    }
+
+    /// A hash of the paths and of every bit of the values. It waits for the device.
+    pub fn checksum(&self) -> Result<u64> {
+        let mut hash = Xxh3::new();
+        for (path, tensor) in self.iter() {
+            hash.update(path.as_bytes());
+            hash.update(tensor.clone().into_data()?.as_bytes());
+        }
+        Ok(hash.digest())
+    }
+
+    /// Gives `module` the stored values. Paths and shapes must match exactly; float types are
+    /// converted. After an error the module is unchanged.
+    pub fn load(module: &mut impl Module, mut stored: HashMap<String, TensorData>) -> Result<()> {
+        let weights = Self::of(module);
+        let mut tensors = Vec::new();
+        for (path, current) in weights.iter() {
+            let Some(data) = stored.remove(path) else {
+                return Err(crate::Error::invalid(format!(
+                    "the model has {path}, and the stored weights don't"
+                )));
+            };
+            ensure!(
+                *data.shape() == current.shape(),
+                "{path} has the shape {:?} in the model and {:?} in the stored weights",
+                current.shape().as_slice(),
+                data.shape().as_slice()
+            );
+            let device = current.device().without_autodiff();
+            tensors.push(AnyTensor::from_data(data.convert_dtype(current.dtype()), &device)?);
+        }
+        if let Some(path) = stored.keys().min() {
+            return Err(crate::Error::invalid(format!(
+                "the stored weights have {path}, and the model doesn't"
+            )));
+        }
+        weights.replace(module, tensors);
+        Ok(())
+    }
+
+    /// Those with these paths, which are in the same order. Another that is trainable is an error.
+    pub(crate) fn select(self, paths: &[String]) -> Result<Self> {
+        let mut entries = Vec::with_capacity(paths.len());
+        for entry in self.entries {
+            if paths.get(entries.len()) == Some(&entry.path) {
+                entries.push(entry);
+            } else {
+                let path = entry.path;
+                ensure!(
+                    !entry.tensor.is_require_grad(),
+                    "{path} wasn't trainable when the fit began"
+                );
+            }
+        }
+        ensure!(
+            entries.len() == paths.len(),
+            "the task has lost its parameter {}",
+            paths[entries.len()]
+        );
+        Ok(Self { entries })
+    }
+
+    pub(crate) fn tensors(&self) -> Vec<AnyTensor> {
+        self.entries.iter().map(|entry| entry.tensor.clone()).collect()
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        Layout::new(self.entries.iter().map(|entry| entry.tensor.shape()))
+    }
+
+    /// Puts `tensors`, which have these weights' order and shapes, in their places in `module`.
+    pub(crate) fn replace(self, module: &mut impl Module, tensors: Vec<AnyTensor>) {
+        let pending = self.entries.iter().map(|entry| entry.id).zip(tensors).collect();
+        *module = module.clone().map(&mut Replacer { pending, placed: HashMap::new() });
+    }
+}
+
+#[derive(Default)]
+struct Collector {
+    path: Vec<String>,
+    seen: HashSet<ParamId>,
+    weights: Weights,
+}
+
+fn names_a_variant(container: &str) -> bool {
+    container.starts_with("Enum:")
+}
+
+impl ModuleVisitor for Collector {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        if !names_a_variant(container) {
+            self.path.push(name.to_owned());
+        }
+    }
+
+    fn exit_module(&mut self, _: &str, container: &str) {
+        if !names_a_variant(container) {
+            self.path.pop();
+        }
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if self.seen.insert(param.id) {
+            let entry =
+                Entry { path: self.path.join("."), id: param.id, tensor: param.val().into() };
+            self.weights.entries.push(entry);
+        }
+    }
+}
+
+struct Replacer {
+    pending: HashMap<ParamId, AnyTensor>,
+    /// Tied parameters must stay one node of the autodiff graph.
+    placed: HashMap<ParamId, AnyTensor>,
+}
+
+impl ModuleMapper for Replacer {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let ranked = |tensor: AnyTensor| {
+            tensor.into_tensor::<D>().expect("a replacement has its parameter's shape")
+        };
+        if let Some(new) = self.pending.remove(&param.id) {
+            let (old, mut new) = (param.val(), ranked(new));
+            if new.dtype() != old.dtype() {
+                new = new.cast(old.dtype());
+            }
+            if let Some(strategy) = old.gradient_checkpointing_strategy() {
+                new = new
+                    .autodiff()
+                    .with_gradient_checkpointing_strategy(strategy)
+                    .set_require_grad(old.is_require_grad());
+            }
+            self.placed.insert(param.id, new.into());
+        }
+        match self.placed.get(&param.id) {
+            Some(new) => param.map(|_| ranked(new.clone())),
+            None => param,
+        }
+    }
+}

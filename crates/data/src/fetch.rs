@@ -1,0 +1,89 @@
+//! The making of one host batch, on whichever thread.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use nilas_core::{Error, Result, Seed};
+
+use crate::{Collate, Dataset};
+
+/// An order for one micro-batch, which the loader can watch and call off.
+pub(crate) struct Fetch {
+    pub number: usize,
+    indices: Vec<usize>,
+    /// Of the epoch.
+    seed: Seed,
+    /// The place in `indices` that is being read.
+    reading: AtomicUsize,
+    cancelled: AtomicBool,
+}
+
+pub(crate) struct Fetched<H> {
+    /// `None` if no sample is left.
+    pub host: Option<Result<H>>,
+    pub samples: usize,
+    /// The samples that failed, by index.
+    pub failures: Vec<(usize, Error)>,
+}
+
+impl Fetch {
+    pub fn new(number: usize, indices: Vec<usize>, seed: Seed) -> Self {
+        Self {
+            number,
+            indices,
+            seed,
+            reading: AtomicUsize::new(0),
+            cancelled: AtomicBool::new(false),
+        }
+    }
+
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
+    }
+
+    pub fn current_sample(&self) -> usize {
+        self.indices[self.reading.load(Relaxed)]
+    }
+
+    /// Stops early once more than `tolerance` samples have failed.
+    pub fn run<D: Dataset>(
+        &self,
+        dataset: &D,
+        tolerance: usize,
+    ) -> Fetched<<D::Sample as Collate>::Host> {
+        let (mut samples, mut failures) = (Vec::with_capacity(self.indices.len()), Vec::new());
+        let seed = self.seed.derive("batch", self.number as u64);
+        for (place, &index) in self.indices.iter().enumerate() {
+            if self.cancelled.load(Relaxed) || failures.len() > tolerance {
+                return Fetched { host: None, samples: 0, failures };
+            }
+            self.reading.store(place, Relaxed);
+            match guarded(|| dataset.get(index, &mut seed.derive("sample", place as u64).rng())) {
+                Ok(sample) => samples.push(sample),
+                Err(error) => failures.push((index, error.context(format!("sample {index}")))),
+            }
+        }
+        let count = samples.len();
+        let collate = || {
+            guarded(|| Collate::collate(samples)).map_err(|error| error.context(self.describe()))
+        };
+        Fetched { host: (count > 0).then(collate), samples: count, failures }
+    }
+
+    fn describe(&self) -> String {
+        const SHOWN: usize = 8;
+        let more = if self.indices.len() > SHOWN { " and more" } else { "" };
+        format!("the batch of samples {:?}{more}", &self.indices[..self.indices.len().min(SHOWN)])
+    }
+}
+
+/// Turns a panic in the user's code into an error.
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        let text = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref::<&str>().copied());
+        Err(Error::failed(format!("panicked: {}", text.unwrap_or("no message"))))
+    })
+}

@@ -1,0 +1,48 @@
+//! Data loading for Burn: a seeded, sharded sampler, worker threads, and pinned upload.
+//!
+//! Workers are threads that live as long as their loader. They are given no device and make host
+//! data only; the thread that iterates does the upload. Batches come in order, and are the same for
+//! any number of workers.
+//!
+//! ```
+//! use burn::tensor::Device;
+//! use ndarray::Array1;
+//! use nilas_data::{BatchSource, DataLoader, Dataset, Result, Rng, Seed, Share};
+//!
+//! struct Noise;
+//!
+//! impl Dataset for Noise {
+//!     type Sample = (Array1<f32>, i64);
+//!
+//!     fn len(&self) -> usize {
+//!         10
+//!     }
+//!
+//!     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample> {
+//!         Ok((Array1::from_shape_simple_fn(3, || rng.normal()), index as i64))
+//!     }
+//! }
+//!
+//! let mut loader = DataLoader::new(Noise).batch_size(5).shuffle(true).num_workers(2);
+//! for epoch in 0..2 {
+//!     for batch in loader.batches(&Share::new(Seed(1), epoch, &Device::flex()))? {
+//!         let (inputs, labels) = batch?.data.unwrap();
+//!         assert_eq!((inputs.dims(), labels.dims()), ([5, 3], [5]));
+//!     }
+//! }
+//! # Ok::<(), nilas_data::Error>(())
+//! ```
+
+mod collate;
+mod dataset;
+mod epoch;
+mod fetch;
+mod loader;
+mod pool;
+mod sampler;
+
+pub use collate::{Collate, Staged, Uploader};
+pub use dataset::Dataset;
+pub use loader::DataLoader;
+pub use nilas_core::{Batch, BatchSource, Error, Result, Rng, Seed, Share};
+pub use sampler::Sampler;

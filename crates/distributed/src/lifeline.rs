@@ -1,0 +1,41 @@
+//! A rank's connection to its supervisor.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver};
+
+use nilas_core::{Error, Result};
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::protocol::{Placement, Report, supervisor_socket};
+
+pub(crate) struct Lifeline {
+    stream: UnixStream,
+    answers: Receiver<()>,
+}
+
+impl Lifeline {
+    /// From here on, this process ends when the supervisor does.
+    pub fn connect(placement: &Placement) -> Result<Self> {
+        let stream = UnixStream::connect(supervisor_socket(&placement.folder));
+        let stream = stream
+            .map_err(|cause| Error::failed(format!("can't reach the job's supervisor: {cause}")))?;
+        let (reader, (sender, answers)) = (stream.try_clone()?, mpsc::channel());
+        std::thread::Builder::new().name("nilas-lifeline".into()).spawn(move || {
+            while (&reader).read_exact(&mut [0]).is_ok() {
+                let _ = sender.send(());
+            }
+            // `exit` would run the GPU libraries' handlers, which can wait for a peer for ever.
+            let _ = kill_process(getpid(), Signal::KILL);
+        })?;
+        Ok(Self { stream, answers })
+    }
+
+    /// Returns when the supervisor lets this rank go on. Otherwise the supervisor ends it.
+    pub fn report(&mut self, report: &Report) -> Result<()> {
+        let mut line = serde_json::to_vec(report)?;
+        line.push(b'\n');
+        self.stream.write_all(&line)?;
+        self.answers.recv().map_err(|_| Error::failed("the job's supervisor has gone"))
+    }
+}

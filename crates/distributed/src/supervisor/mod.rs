@@ -1,0 +1,224 @@
+//! The launching process, which watches the ranks until the job ends.
+//!
+//! A job has one error. The first rank to fail is left to report it in its own way and the others
+//! are ended. A rank that dies without a word is reported here.
+
+mod spawn;
+
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nilas_core::{Error, Result};
+use rustix::process::Signal;
+use spawn::Event;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixListener;
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, timeout_at};
+
+use crate::Job;
+use crate::protocol::{GO, Placement, supervisor_socket};
+
+/// How long a rank has to exit once the job is over.
+const GRACE: Duration = Duration::from_secs(8);
+/// How long the report of a lost peer waits for that peer's own.
+const INQUEST: Duration = Duration::from_secs(2);
+
+/// Runs the job, and returns the status to exit with.
+pub(crate) fn supervise(job: &Job) -> Result<i32> {
+    // A thread of its own, since the caller may be inside another runtime.
+    let supervise =
+        || tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run(job));
+    std::thread::scope(|scope| scope.spawn(supervise).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+async fn run(job: &Job) -> Result<i32> {
+    let folder = spawn::private_folder()?;
+    let socket = supervisor_socket(folder.path());
+    let listener = UnixListener::bind(&socket).map_err(|cause| Error::writing(&socket, cause))?;
+    let (sender, events) = unbounded_channel();
+    spawn::forward_signals(&sender)?;
+    tokio::spawn(spawn::forward_reports(listener, sender.clone()));
+
+    let mut supervisor = Supervisor { ranks: Vec::new(), events };
+    for rank in 0..job.ranks {
+        let signals = spawn::start_rank(
+            job,
+            &Placement { rank, folder: folder.path().into() },
+            sender.clone(),
+        )?;
+        supervisor.ranks.push(Rank { signals, answers: None, status: None });
+    }
+    let ending = match supervisor.gather(job.timeout).await {
+        Some(ending) => ending,
+        None => {
+            let _ = std::fs::remove_file(&socket);
+            supervisor.watch().await
+        }
+    };
+    Ok(supervisor.end(ending).await)
+}
+
+struct Rank {
+    signals: UnboundedSender<Signal>,
+    answers: Option<OwnedWriteHalf>,
+    /// Its exit status, once it has one.
+    status: Option<i32>,
+}
+
+impl Rank {
+    async fn let_go_on(&mut self) {
+        // A rank that can't be told has died, and its exit is on its way.
+        if let Some(answers) = &mut self.answers {
+            let _ = answers.write_all(&[GO]).await;
+        }
+    }
+}
+
+enum Ending {
+    Finished,
+    Signalled(Signal),
+    /// This rank has an error to report.
+    Reported(usize, String),
+    /// Nobody else will tell the user, so the supervisor must; with the status to exit with.
+    Unreported(String, i32),
+}
+
+struct Supervisor {
+    ranks: Vec<Rank>,
+    events: UnboundedReceiver<Event>,
+}
+
+impl Supervisor {
+    /// The next event, or `None` at the deadline.
+    async fn next(&mut self, deadline: Option<Instant>) -> Option<Event> {
+        let event = match deadline {
+            Some(deadline) => timeout_at(deadline, self.events.recv()).await.ok()?,
+            None => self.events.recv().await,
+        }?;
+        if let Event::Exited(rank, status) = &event {
+            self.ranks[*rank].status =
+                Some(status.as_ref().ok().and_then(ExitStatus::code).unwrap_or(1));
+        }
+        Some(event)
+    }
+
+    /// Waits until all ranks have arrived, unless the job ends first.
+    async fn gather(&mut self, timeout: Duration) -> Option<Ending> {
+        let deadline = Instant::now() + timeout;
+        while let Some(missing) = self.ranks.iter().position(|rank| rank.answers.is_none()) {
+            match self.next(Some(deadline)).await {
+                Some(Event::Arrived(rank, answers)) => {
+                    if let Some(Rank { answers: vacant @ None, .. }) = self.ranks.get_mut(rank) {
+                        *vacant = Some(answers);
+                    }
+                }
+                Some(Event::Exited(rank, status)) => {
+                    return Some(explain_exit(rank, status, " before it joined the job"));
+                }
+                Some(Event::Signalled(signal)) => return Some(Ending::Signalled(signal)),
+                Some(Event::Failed { .. }) => {}
+                None => {
+                    return Some(Ending::Unreported(
+                        format!("rank {missing} hasn't joined the job after {timeout:?}"),
+                        1,
+                    ));
+                }
+            }
+        }
+        None
+    }
+
+    async fn watch(&mut self) -> Ending {
+        for rank in &mut self.ranks {
+            rank.let_go_on().await;
+        }
+        let mut inquest: Option<(Instant, Ending)> = None;
+        while self.ranks.iter().any(|rank| rank.status.is_none()) {
+            match self.next(inquest.as_ref().map(|(deadline, _)| *deadline)).await {
+                Some(Event::Exited(_, Ok(status))) if status.success() => {}
+                Some(Event::Exited(rank, status)) => return explain_exit(rank, status, ""),
+                Some(Event::Signalled(signal)) => return Ending::Signalled(signal),
+                Some(Event::Failed { rank, message, bystander }) if rank < self.ranks.len() => {
+                    if !bystander {
+                        return Ending::Reported(rank, message);
+                    }
+                    inquest
+                        .get_or_insert((Instant::now() + INQUEST, Ending::Reported(rank, message)));
+                }
+                Some(_) => {}
+                None => break,
+            }
+        }
+        inquest.map_or(Ending::Finished, |(_, ending)| ending)
+    }
+
+    /// Leaves no rank running, and returns the status to exit with.
+    async fn end(mut self, ending: Ending) -> i32 {
+        let status = match ending {
+            Ending::Finished => 0,
+            Ending::Signalled(signal) => {
+                self.signal(signal, None);
+                self.wait_for_exits().await;
+                128 + signal.as_raw()
+            }
+            Ending::Reported(rank, message) => {
+                self.signal(Signal::KILL, Some(rank));
+                self.ranks[rank].let_go_on().await;
+                self.wait_for_exits().await;
+                match self.ranks[rank].status {
+                    // The program swallowed its error.
+                    None | Some(0) => complain(&message, 1),
+                    Some(status) => status,
+                }
+            }
+            Ending::Unreported(message, status) => complain(&message, status),
+        };
+        self.signal(Signal::KILL, None);
+        self.wait_for_exits().await;
+        status
+    }
+
+    fn signal(&self, signal: Signal, spared: Option<usize>) {
+        for (_, rank) in self.ranks.iter().enumerate().filter(|(index, _)| Some(*index) != spared) {
+            let _ = rank.signals.send(signal);
+        }
+    }
+
+    async fn wait_for_exits(&mut self) {
+        let deadline = Instant::now() + GRACE;
+        while self.ranks.iter().any(|rank| rank.status.is_none())
+            && self.next(Some(deadline)).await.is_some()
+        {}
+    }
+}
+
+fn explain_exit(rank: usize, status: std::io::Result<ExitStatus>, when: &str) -> Ending {
+    let status = match status {
+        Ok(status) => status,
+        Err(cause) => {
+            return Ending::Unreported(format!("rank {rank} can't be watched: {cause}"), 1);
+        }
+    };
+    match (status.signal().and_then(Signal::from_named_raw), status.code()) {
+        // A terminal or a scheduler signals all processes, and a rank's exit can come first.
+        (Some(signal @ (Signal::INT | Signal::TERM)), _) => Ending::Signalled(signal),
+        (Some(Signal::KILL), _) => Ending::Unreported(
+            format!(
+                "rank {rank} was killed{when} ({status}); a machine that is out of memory does that"
+            ),
+            1,
+        ),
+        (_, Some(2)) => Ending::Unreported(format!("rank {rank} ended{when} ({status})"), 2),
+        _ => Ending::Unreported(format!("rank {rank} ended{when} ({status})"), 1),
+    }
+}
+
+fn complain(message: &str, status: i32) -> i32 {
+    let _ = writeln!(std::io::stderr(), "error: {message}");
+    status
+}

@@ -1,0 +1,75 @@
+//! Gradient accumulation and AdamW.
+
+use burn::tensor::{Device, Tensor};
+use pulp::Arch;
+
+use crate::error::Result;
+use crate::{AdamWStep, AdamWUpdate, AnyTensor, Layout, Moments, Readback};
+
+fn values(flat: Tensor<1>) -> Result<Vec<f32>> {
+    AnyTensor::from(flat).into_vec()
+}
+
+fn flat(values: Vec<f32>, device: &Device) -> Tensor<1> {
+    let shape = [values.len()].into();
+    AnyTensor::from_vec(values, shape, device).0
+}
+
+pub(crate) fn accumulate(
+    layout: &Layout,
+    sum: Option<Tensor<1>>,
+    parts: Vec<Option<AnyTensor>>,
+    weight: f32,
+    device: &Device,
+) -> Result<Tensor<1>> {
+    let mut sum = sum.map_or_else(|| Ok(vec![0.0; layout.len]), values)?;
+    for (part, range) in parts.into_iter().zip(&layout.ranges) {
+        let Some(part) = part else { continue };
+        let sums = sum[range.clone()].iter_mut();
+        sums.zip(part.into_vec()?).for_each(|(sum, value)| *sum += weight * value);
+    }
+    Ok(flat(sum, device))
+}
+
+pub(crate) fn adamw(
+    layout: &Layout,
+    mut weights: Vec<AnyTensor>,
+    gradient: Tensor<1>,
+    moments: Moments,
+    step: &AdamWStep,
+) -> Result<AdamWUpdate> {
+    let device = gradient.device();
+    let gradient = values(gradient)?;
+    let squared_norm = |part: &[f32]| {
+        let sum: f64 = part.iter().map(|&value| f64::from(value * step.unscale).powi(2)).sum();
+        sum as f32
+    };
+    let mut norms: Vec<_> =
+        layout.ranges.iter().map(|range| squared_norm(&gradient[range.clone()])).collect();
+    let total: f32 = norms.iter().sum();
+    norms.push(total);
+    let squared_norms = Readback::ready(norms);
+    if !total.is_finite() {
+        return Ok(AdamWUpdate { weights, moments, squared_norms });
+    }
+
+    let (mut first, mut second, factor) =
+        (values(moments.first)?, values(moments.second)?, step.factor(total));
+    for ((tensor, range), rates) in weights.iter_mut().zip(&layout.ranges).zip(&step.rates) {
+        let Some(rates) = rates else { continue };
+        let mut weight = tensor.clone().into_vec()?;
+        let moments = first[range.clone()].iter_mut().zip(&mut second[range.clone()]);
+        let elements = weight.iter_mut().zip(&gradient[range.clone()]).zip(moments);
+        Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                for ((weight, gradient), (first, second)) in elements {
+                    rates.apply(weight, gradient * factor, first, second);
+                }
+            },
+        );
+        *tensor = AnyTensor::from_vec(weight, tensor.shape(), &device);
+    }
+    let moments = Moments { first: flat(first, &device), second: flat(second, &device) };
+    Ok(AdamWUpdate { weights, moments, squared_norms })
+}

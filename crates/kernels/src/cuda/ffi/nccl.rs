@@ -1,0 +1,112 @@
+//! NCCL's collectives on `f32`.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use cudarc::driver::{CudaStream, sys::CUstream};
+use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
+
+use super::Address;
+use super::library::{api, message};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
+api! {
+    "NCCL", "NILAS_NCCL_LIBRARY", ["libnccl.so.2", "libnccl.so"];
+    fn ncclGetUniqueId(*mut UniqueId) -> c_int;
+    fn ncclCommInitRank(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int;
+    fn ncclAllReduce(Address, Address, usize, ncclDataType_t, ncclRedOp_t, *mut c_void, CUstream) -> c_int;
+    fn ncclBroadcast(Address, Address, usize, ncclDataType_t, c_int, *mut c_void, CUstream) -> c_int;
+    fn ncclGetErrorString(c_int) -> *const c_char;
+    fn ncclGetLastError(*mut c_void) -> *const c_char;
+}
+
+impl Api {
+    fn check(&self, operation: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both return C strings that the library owns; the second ignores its argument.
+        let (kind, detail) = unsafe {
+            (
+                message((self.ncclGetErrorString)(status)),
+                message((self.ncclGetLastError)(std::ptr::null_mut())),
+            )
+        };
+        Err(Error::Device(format!("NCCL failed in {operation}: {kind}. {detail}")))
+    }
+}
+
+pub fn load() -> Result<()> {
+    Api::get().map(drop)
+}
+
+pub fn unique_id() -> Result<UniqueId> {
+    let (api, mut id) = (Api::get()?, UniqueId([0; 128]));
+    // SAFETY: the call writes one identifier.
+    api.check("start-up", unsafe { (api.ncclGetUniqueId)(&mut id) })?;
+    Ok(id)
+}
+
+/// Kept for the life of the process: destroying one can wait for a peer that has died.
+pub struct Communicator {
+    api: &'static Api,
+    handle: *mut c_void,
+}
+
+// SAFETY: a communicator may move between threads, and `&mut self` keeps its calls apart.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    /// Joins on the GPU whose context is current.
+    pub fn join(id: UniqueId, rank: usize, ranks: usize) -> Result<Self> {
+        let (api, mut handle) = (Api::get()?, std::ptr::null_mut());
+        // SAFETY: the call writes one handle.
+        api.check("start-up", unsafe {
+            (api.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int)
+        })?;
+        Ok(Self { api, handle })
+    }
+
+    pub fn all_reduce(&mut self, stream: &CudaStream, values: Address, count: usize) -> Result<()> {
+        let (float, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
+        // SAFETY: the handles are live, and the buffer holds `count` floats.
+        let status = unsafe {
+            (self.api.ncclAllReduce)(
+                values,
+                values,
+                count,
+                float,
+                sum,
+                self.handle,
+                stream.cu_stream(),
+            )
+        };
+        self.api.check("all-reduce", status)
+    }
+
+    pub fn broadcast(
+        &mut self,
+        stream: &CudaStream,
+        values: Address,
+        count: usize,
+        root: usize,
+    ) -> Result<()> {
+        let (float, root) = (ncclDataType_t::ncclFloat32, root as c_int);
+        // SAFETY: the handles are live, and the buffer holds `count` floats.
+        let status = unsafe {
+            (self.api.ncclBroadcast)(
+                values,
+                values,
+                count,
+                float,
+                root,
+                self.handle,
+                stream.cu_stream(),
+            )
+        };
+        self.api.check("broadcast", status)
+    }
+}

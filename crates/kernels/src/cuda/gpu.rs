@@ -1,0 +1,103 @@
+//! What this process keeps for each GPU.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use burn::tensor::Device;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+
+use super::conv::Convolutions;
+use super::ffi::cublas::Cublas;
+use super::ffi::driver::Pool;
+use super::ffi::pinned::Pinned;
+use super::kernel::Kernels;
+use super::transfer::UploadJob;
+use crate::error::{Error, Result};
+use crate::gpu::{Description, Memory};
+
+pub(super) struct Gpu {
+    pub description: Description,
+    pub multiprocessors: usize,
+    /// The primary context, which CubeCL uses too.
+    pub context: Arc<CudaContext>,
+    pub stream: Arc<CudaStream>,
+    pub upload_stream: Arc<CudaStream>,
+    pub hand_over: CudaEvent,
+    pub pool: Pool,
+    pub spare_pinned: Mutex<Vec<Pinned>>,
+    /// Held for the length of a stretch.
+    pub state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub kernels: Kernels,
+    pub convolutions: Option<Convolutions>,
+    pub cublas: Option<Cublas>,
+    pub waiting_uploads: Vec<Weak<Mutex<UploadJob>>>,
+    /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
+    pub peak_memory: Option<u64>,
+}
+
+/// Locks data that a panic can't leave half changed.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gpu {
+    pub fn of(device: &Device) -> Result<&'static Self> {
+        let index = super::index_of(device);
+        Self::get(index.ok_or_else(|| Error::Invalid(format!("{device:?} is not a CUDA GPU")))?)
+    }
+
+    pub fn get(index: usize) -> Result<&'static Self> {
+        static GPUS: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+        let mut gpus = lock(&GPUS);
+        if let Some(gpu) = gpus.get(&index) {
+            gpu.context.bind_to_thread()?;
+            return Ok(gpu);
+        }
+        let description = super::describe(index)?;
+        let context = CudaContext::new(index)?;
+        let gpu = Self {
+            description,
+            multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            stream: context.new_stream()?,
+            upload_stream: context.new_stream()?,
+            hand_over: context.new_event(None)?,
+            pool: Pool::of(&context)?,
+            spare_pinned: Mutex::default(),
+            state: Mutex::default(),
+            context,
+        };
+        Ok(gpus.entry(index).or_insert(Box::leak(Box::new(gpu))))
+    }
+}
+
+/// The bytes that Burn uses, and those that it has reserved.
+pub(super) fn burn_memory(device: &Device) -> (u64, u64) {
+    let usage = device.memory_pool_usage();
+    usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
+}
+
+pub fn memory(device: &Device) -> Result<Option<Memory>> {
+    let Some(index) = super::index_of(device) else { return Ok(None) };
+    let gpu = Gpu::get(index)?;
+    device.sync().map_err(Error::from_burn)?;
+    let (burn_in_use, burn_reserved) = burn_memory(device);
+    let in_use = burn_in_use + gpu.pool.in_use()?;
+    let peak = lock(&gpu.state).peak_memory.unwrap_or(0).max(in_use);
+    Ok(Some(Memory { in_use, peak, reserved: burn_reserved + gpu.pool.reserved()? }))
+}
+
+pub fn reset_memory_peak(device: &Device) -> Result<()> {
+    let Some(index) = super::index_of(device) else { return Ok(()) };
+    let gpu = Gpu::get(index)?;
+    device.sync().map_err(Error::from_burn)?;
+    gpu.stream.synchronize()?;
+    gpu.pool.release_unused()?;
+    gpu.pool.take_peak()?;
+    lock(&gpu.state).peak_memory = Some(0);
+    Ok(())
+}

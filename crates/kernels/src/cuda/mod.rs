@@ -1,0 +1,27 @@
+//! The CUDA engine.
+//!
+//! Our kernels, cuDNN, cuBLAS and NCCL run on a stream of our own, in memory of our own. A
+//! [`Stretch`] borrows Burn's tensors at its start, gives new ones at its end, and orders the two
+//! streams at those points without blocking the host.
+
+mod bridge;
+mod buffer;
+mod collective;
+mod conv;
+mod engine;
+#[allow(unsafe_code)]
+mod ffi;
+mod gpu;
+mod kernel;
+mod preflight;
+mod stretch;
+mod transfer;
+mod update;
+
+pub(crate) use bridge::index_of;
+pub use collective::Nccl;
+pub(crate) use gpu::{memory, reset_memory_peak};
+pub(crate) use preflight::{count, describe, open};
+pub(crate) use stretch::Stretch;
+pub(crate) use transfer::{PendingRead, PendingUpload, start_read, start_upload};
+pub(crate) use update::{accumulate, adamw, split};

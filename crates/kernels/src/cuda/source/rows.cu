@@ -1,0 +1,123 @@
+// Work along the CHANNELS of each pixel. LANES neighbouring threads share a pixel and keep it in
+// registers; blocks stride over the pixels.
+
+constexpr int PACKS = CHANNELS / WIDTH;
+constexpr int SHARE = (PACKS + LANES - 1) / LANES;
+constexpr int PIXELS_PER_BLOCK = THREADS / LANES;
+// Vectors shorter than this are divided by it instead, as in PyTorch's `normalize`.
+constexpr float MIN_LENGTH = 1e-12f;
+
+// A thread's share of a pixel.
+struct Share { Floats pack[SHARE]; };
+
+#define EACH_VALUE EACH(p, SHARE) EACH(i, WIDTH)
+#define AT(share) share.pack[p].at[i]
+
+// All threads of a block go round together, since they exchange values.
+#define EACH_PIXEL(pixel, pixels)                                                                     \
+    for (u32 first = blockIdx.x * PIXELS_PER_BLOCK, pixel = first + threadIdx.x / LANES; first < pixels; \
+         first += gridDim.x * PIXELS_PER_BLOCK, pixel += gridDim.x * PIXELS_PER_BLOCK)
+
+INLINE u32 pack_index(int p) { return p * LANES + threadIdx.x % LANES; }
+INLINE bool holds(int p) { return PACKS % LANES == 0 || pack_index(p) < PACKS; }
+
+// Zeros where there is nothing.
+INLINE Share load(const Pack* x, u32 pixel, u32 pixels) {
+    Pack packs[SHARE] = {};
+    EACH(p, SHARE) if (pixel < pixels && holds(p)) packs[p] = x[pixel * PACKS + pack_index(p)];
+    Share share;
+    EACH(p, SHARE) share.pack[p] = widen(packs[p]);
+    return share;
+}
+
+INLINE void save(Pack* y, u32 pixel, u32 pixels, const Share& share) {
+    EACH(p, SHARE) if (pixel < pixels && holds(p)) y[pixel * PACKS + pack_index(p)] = narrow(share.pack[p]);
+}
+
+INLINE Share load_gains(const Floats* gamma) {
+    Share gains = {};
+    EACH(p, SHARE) if (holds(p)) gains.pack[p] = gamma[pack_index(p)];
+    EACH_VALUE AT(gains) *= sqrtf(CHANNELS);
+    return gains;
+}
+
+INLINE float dot(const Share& a, const Share& b) {
+    float sum = 0.0f;
+    EACH_VALUE sum += AT(a) * AT(b);
+    for (int gap = LANES / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+    return sum;
+}
+
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
+// Sums the block's shares into its row of `partials`. Warps take turns, so the order is fixed.
+INLINE void save_block_sums(float* partials, Share sums) {
+    for (int gap = LANES; gap < 32; gap *= 2) { EACH_VALUE AT(sums) += __shfl_xor_sync(~0u, AT(sums), gap); }
+    Floats* row = (Floats*)partials + blockIdx.x * PACKS;
+    for (int warp = 0; warp < THREADS / 32; warp++) {
+        if (threadIdx.x / 32 == warp && threadIdx.x % 32 < LANES) {
+            EACH(p, SHARE) if (holds(p)) {
+                if (warp > 0) add_to(sums.pack[p], row[pack_index(p)]);
+                row[pack_index(p)] = sums.pack[p];
+            }
+        }
+        __syncthreads();
+    }
+}
+
+// One block for each channel.
+KERNEL sum_partials(const float* partials, float* sums, u32 rows) {
+    float sum = 0.0f;
+    for (u32 row = threadIdx.x; row < rows; row += THREADS) sum += partials[row * CHANNELS + blockIdx.x];
+    sum = block_reduce(sum, Sum());
+    if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+
+KERNEL channel_sums(u32 pixels, float* partials, const Pack* __restrict__ x) {
+    Share sums = {};
+    EACH_PIXEL(pixel, pixels) {
+        Share values = load(x, pixel, pixels);
+        EACH_VALUE AT(sums) += AT(values);
+    }
+    save_block_sums(partials, sums);
+}
+
+KERNEL normalize(u32 pixels, const Pack* __restrict__ x, const Floats* gamma, Pack* __restrict__ y, u32 silu) {
+    Share gains = load_gains(gamma);
+    EACH_PIXEL(pixel, pixels) {
+        Share values = load(x, pixel, pixels);
+        float shrink = 1.0f / fmaxf(sqrtf(dot(values, values)), MIN_LENGTH);
+        EACH_VALUE {
+            float normed = AT(values) * shrink * AT(gains);
+            AT(values) = silu ? normed * sigmoid(normed) : normed;
+        }
+        save(y, pixel, pixels, values);
+    }
+}
+
+// `earlier` may be null.
+KERNEL normalize_gradients(u32 pixels, float* partials, const Pack* __restrict__ dy, const Pack* __restrict__ x,
+                           const Floats* gamma, const Pack* __restrict__ earlier, Pack* __restrict__ dx, u32 silu) {
+    Share gains = load_gains(gamma), d_gamma = {};
+    EACH_PIXEL(pixel, pixels) {
+        Share unit = load(x, pixel, pixels), gradient = load(dy, pixel, pixels);
+        float length = sqrtf(dot(unit, unit)), shrink = 1.0f / fmaxf(length, MIN_LENGTH);
+        EACH_VALUE {
+            AT(unit) *= shrink;
+            if (silu) {
+                float normed = AT(unit) * AT(gains), gate = sigmoid(normed);
+                AT(gradient) *= gate * (1.0f + normed * (1.0f - gate));
+            }
+            AT(d_gamma) += AT(gradient) * AT(unit);
+            AT(gradient) *= AT(gains);
+        }
+        // Only the part across the vector changes its direction.
+        float along = dot(gradient, unit);
+        if (!(length > MIN_LENGTH)) along = 0.0f;
+        Share sum = load(earlier, pixel, earlier ? pixels : 0);
+        EACH_VALUE AT(sum) += (AT(gradient) - AT(unit) * along) * shrink;
+        save(dx, pixel, pixels, sum);
+    }
+    EACH_VALUE AT(d_gamma) *= sqrtf(CHANNELS);
+    save_block_sums(partials, d_gamma);
+}

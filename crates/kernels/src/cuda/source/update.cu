@@ -1,0 +1,84 @@
+// Work on many parameters in one launch. `update.rs` declares the same constants and structs.
+
+constexpr int PARTS = 64;
+constexpr u32 BLOCK_LEN = 4096;
+
+struct Rates { float keep, first_gain, second_gain, step_size, second_correction, eps; };
+
+struct Part {
+    const float* values;  // null where a parameter has no gradient
+    u64 offset;           // in the flat tensors
+    u32 len;
+    u32 first_block;      // counted over all launches
+    u32 active;
+    Rates rates;
+};
+
+struct Table {
+    Part parts[PARTS];
+    u32 count;
+};
+
+// Finds this block's part, and the range of it that the block takes.
+#define LOCATE(table)                                                                  \
+    u32 block = blockIdx.x + table.parts[0].first_block, index = 0;                    \
+    for (u32 gap = PARTS / 2; gap > 0; gap /= 2)                                       \
+        if (index + gap < table.count && table.parts[index + gap].first_block <= block) index += gap; \
+    Part part = table.parts[index];                                                    \
+    u32 start = (block - part.first_block) * BLOCK_LEN, end = min(start + BLOCK_LEN, part.len);
+
+#define EACH_ELEMENT(i) _Pragma("unroll 4") for (u32 i = start + threadIdx.x; i < end; i += THREADS)
+
+KERNEL accumulate(Table table, float* __restrict__ sum, float weight) {
+    LOCATE(table)
+    if (!part.values) return;
+    EACH_ELEMENT(i) sum[part.offset + i] += weight * __ldg(part.values + i);
+}
+
+KERNEL square_blocks(Table table, const float* gradient, float* of_blocks, float unscale) {
+    LOCATE(table)
+    float sum = 0.0f;
+    EACH_ELEMENT(i) {
+        float value = gradient[part.offset + i] * unscale;
+        sum += value * value;
+    }
+    sum = block_reduce(sum, Sum());
+    if (threadIdx.x == 0) of_blocks[block] = sum;
+}
+
+INLINE void sum_into(float* total, const float* values, u32 count) {
+    float sum = 0.0f;
+    for (u32 i = threadIdx.x; i < count; i += THREADS) sum += values[i];
+    sum = block_reduce(sum, Sum());
+    if (threadIdx.x == 0) *total = sum;
+}
+
+// One block for each part.
+KERNEL sum_parts(Table table, const float* of_blocks, float* of_parts) {
+    Part part = table.parts[blockIdx.x];
+    sum_into(of_parts + blockIdx.x, of_blocks + part.first_block, (part.len + BLOCK_LEN - 1) / BLOCK_LEN);
+}
+
+// One block. The total goes after the parts' sums.
+KERNEL sum_total(float* of_parts, u32 count) { sum_into(of_parts + count, of_parts, count); }
+
+KERNEL adamw(Table table, const float* __restrict__ gradient, float* __restrict__ weights, float* __restrict__ first,
+             float* __restrict__ second, const float* squared_norm, float unscale, float max_norm) {
+    LOCATE(table)
+    float total = *squared_norm;
+    if (!part.active || !isfinite(total)) {
+        EACH_ELEMENT(i) weights[part.offset + i] = __ldg(part.values + i);
+        return;
+    }
+    float factor = unscale * fminf(max_norm / (sqrtf(total) + 1e-6f), 1.0f);
+    Rates rates = part.rates;
+    EACH_ELEMENT(i) {
+        u64 at = part.offset + i;
+        float slope = gradient[at] * factor, mean = first[at], square = second[at], weight = __ldg(part.values + i);
+        mean += (slope - mean) * rates.first_gain;
+        square += (slope * slope - square) * rates.second_gain;
+        weights[at] = weight * rates.keep - rates.step_size * mean / (sqrtf(square) * rates.second_correction + rates.eps);
+        first[at] = mean;
+        second[at] = square;
+    }
+}

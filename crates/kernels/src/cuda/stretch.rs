@@ -1,0 +1,106 @@
+use std::sync::{Arc, MutexGuard};
+
+use burn::tensor::{DType, Device, FloatDType, Shape};
+
+use super::bridge::{self, Lease};
+use super::buffer::{Buffer, bytes};
+use super::ffi::driver::{self, Allocation};
+use super::gpu::{Gpu, State, burn_memory, lock};
+use crate::AnyTensor;
+use crate::error::{Result, ensure};
+
+/// A run of work on our stream. It follows all that Burn had queued when it took Burn's memory,
+/// and all that Burn queues after it is dropped follows it.
+pub(crate) struct Stretch {
+    pub(super) gpu: &'static Gpu,
+    pub(super) state: MutexGuard<'static, State>,
+    device: Device,
+    /// Burn mustn't reuse this memory before it is ordered after our kernels.
+    leases: Vec<Arc<Lease>>,
+}
+
+impl Stretch {
+    pub(super) fn begin(device: &Device) -> Result<Self> {
+        let gpu = Gpu::of(device)?;
+        Ok(Self {
+            gpu,
+            state: lock(&gpu.state),
+            device: device.clone().without_autodiff(),
+            leases: Vec::new(),
+        })
+    }
+
+    /// Burn's tensors, to read.
+    pub(super) fn borrow(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
+        let leases = bridge::lease(tensors)?;
+        self.leases.extend(leases.iter().cloned());
+        self.follow_burn()?;
+        Ok(leases)
+    }
+
+    /// The leased values in memory that may be written: their own unless others can see that.
+    pub(super) fn writable(&mut self, lease: Arc<Lease>) -> Result<Arc<Lease>> {
+        if lease.exclusive {
+            return Ok(lease);
+        }
+        let copy = self.output(lease.tensor.meta.shape().clone(), lease.tensor.dtype)?;
+        let source = Buffer::leased(lease);
+        driver::copy(&self.gpu.stream, source.address, copy.address, source.bytes())?;
+        Ok(copy)
+    }
+
+    /// New memory from Burn's pool, for a result.
+    pub(super) fn output(&mut self, shape: Shape, dtype: DType) -> Result<Arc<Lease>> {
+        let lease = bridge::allocate(&self.device, shape, dtype)?;
+        self.leases.push(lease.clone());
+        // Work that Burn has queued may still read what was there.
+        self.follow_burn()?;
+        Ok(lease)
+    }
+
+    /// New memory from our pool.
+    pub(super) fn allocate(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
+        check_len(len)?;
+        let allocation = Allocation::new(&self.gpu.stream, bytes(len, dtype))?;
+        Ok(Buffer::new(allocation.address, len, dtype, Arc::new(allocation)))
+    }
+
+    pub(super) fn follow_burn(&mut self) -> Result<()> {
+        let gpu = self.gpu;
+        driver::record_all_streams(&gpu.context, &gpu.hand_over)?;
+        gpu.stream.wait(&gpu.hand_over)?;
+        // The event above would have waited for an earlier copy. One that starts now runs beside us.
+        for job in self.state.waiting_uploads.drain(..).filter_map(|job| job.upgrade()) {
+            gpu.upload_stream.wait(&gpu.hand_over)?;
+            lock(&job).send()?;
+        }
+        Ok(())
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let gpu = self.gpu;
+        gpu.hand_over.record(&gpu.stream)?;
+        driver::hold_all_streams(&gpu.context, &gpu.hand_over)?;
+        if let Some(peak) = &mut self.state.peak_memory {
+            *peak = (*peak).max(gpu.pool.take_peak()? + burn_memory(&self.device).0);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Stretch {
+    fn drop(&mut self) {
+        // Only a dead context fails here, and the next call on it reports that.
+        let _ = self.end();
+    }
+}
+
+/// Our kernels and cuDNN's fast ones count elements in 32 bits.
+pub(super) fn check_len(len: usize) -> Result<()> {
+    ensure!(
+        len <= i32::MAX as usize,
+        "a tensor of {len} elements is above the GPU path's limit of 2^31; use a smaller batch \
+         with more accumulation, or smaller samples"
+    );
+    Ok(())
+}

@@ -1,0 +1,135 @@
+use std::ops::Range;
+
+use burn::tensor::{DType, Device, FloatDType, Shape, Tensor};
+
+use crate::AnyTensor;
+use crate::error::{Result, ensure};
+use crate::route::Route;
+
+/// Parts start on 512-byte boundaries, as Burn's own device allocations do.
+pub(crate) const ALIGNMENT: usize = 128;
+
+/// Where each of a list of tensors lies in one flat `f32` tensor.
+///
+/// Gradients and optimizer state are kept flat, so that a collective or an update is one operation.
+///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use nilas_kernels::Layout;
+///
+/// let device = Device::flex();
+/// let layout = Layout::new([[2, 3].into(), [4].into()]);
+/// let parts = vec![Some(Tensor::<2>::ones([2, 3], &device).into()), None];
+/// let flat = layout.accumulate(None, parts, 0.5, &device)?;
+/// assert_eq!(layout.split(flat)?.remove(0).into_vec()?, [0.5; 6]);
+/// # Ok::<(), nilas_kernels::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub(crate) shapes: Vec<Shape>,
+    pub(crate) ranges: Vec<Range<usize>>,
+    pub(crate) len: usize,
+}
+
+impl Layout {
+    /// Lays the shapes out in order.
+    pub fn new(shapes: impl IntoIterator<Item = Shape>) -> Self {
+        let shapes: Vec<_> = shapes.into_iter().collect();
+        let (mut ranges, mut len) = (Vec::new(), 0);
+        for shape in &shapes {
+            ranges.push(len..len + shape.num_elements());
+            len += shape.num_elements().next_multiple_of(ALIGNMENT);
+        }
+        let len = len.max(ALIGNMENT);
+        Self { shapes, ranges, len }
+    }
+
+    /// A flat tensor of zeros.
+    pub fn zeros(&self, device: &Device) -> Tensor<1> {
+        Tensor::zeros([self.len], (&device.clone().without_autodiff(), DType::F32))
+    }
+
+    /// `sum + weight · parts` as a flat tensor. Whatever is `None` counts as zeros.
+    pub fn accumulate(
+        &self,
+        sum: Option<Tensor<1>>,
+        parts: Vec<Option<AnyTensor>>,
+        weight: f32,
+        device: &Device,
+    ) -> Result<Tensor<1>> {
+        let device = &device.clone().without_autodiff();
+        self.check_parts(parts.iter().map(Option::as_ref), device)?;
+        if let Some(sum) = &sum {
+            self.check_flat(sum, device)?;
+        }
+        let as_f32 = |part: AnyTensor| part.without_autodiff().cast(FloatDType::F32);
+        let parts: Vec<_> = parts.into_iter().map(|part| part.map(as_f32)).collect();
+        match Route::of(device) {
+            Route::Cpu => crate::cpu::accumulate(self, sum, parts, weight, device),
+            #[cfg(feature = "cuda")]
+            Route::Cuda => crate::cuda::accumulate(self, sum, parts, weight, device),
+            Route::Plain => {
+                let mut flat = self.zeros(device);
+                for (part, range) in parts.into_iter().zip(&self.ranges) {
+                    if let Some(part) = part.filter(|_| !range.is_empty()) {
+                        flat = flat.slice_assign([range.clone()], part.flatten() * weight);
+                    }
+                }
+                Ok(sum.into_iter().fold(flat, |flat, sum| flat + sum))
+            }
+        }
+    }
+
+    /// Cuts a flat tensor into its parts.
+    pub fn split(&self, flat: Tensor<1>) -> Result<Vec<AnyTensor>> {
+        let device = flat.device();
+        self.check_flat(&flat, &device)?;
+        #[cfg(feature = "cuda")]
+        if Route::of(&device) == Route::Cuda {
+            return crate::cuda::split(self, flat);
+        }
+        let part = |(range, shape): (&Range<usize>, &Shape)| {
+            AnyTensor::from(flat.clone().slice([range.clone()])).reshape(shape.clone())
+        };
+        Ok(self.ranges.iter().zip(&self.shapes).map(part).collect())
+    }
+
+    pub(crate) fn check_flat(&self, flat: &Tensor<1>, device: &Device) -> Result<()> {
+        ensure!(
+            flat.dims() == [self.len] && flat.dtype() == DType::F32 && !flat.is_autodiff(),
+            "expected a flat tensor of {} f32 values without autodiff, not {:?} of {:?}",
+            self.len,
+            flat.dims(),
+            flat.dtype()
+        );
+        check_device(&flat.device(), device)
+    }
+
+    pub(crate) fn check_parts<'a>(
+        &self,
+        parts: impl ExactSizeIterator<Item = Option<&'a AnyTensor>>,
+        device: &Device,
+    ) -> Result<()> {
+        let (given, expected) = (parts.len(), self.shapes.len());
+        ensure!(given == expected, "expected {expected} tensors, not {given}");
+        for (index, (part, shape)) in parts.zip(&self.shapes).enumerate() {
+            let Some(part) = part else { continue };
+            ensure!(
+                part.shape() == *shape,
+                "tensor {index} has the shape {:?}, not {:?}",
+                part.shape().as_slice(),
+                shape.as_slice()
+            );
+            check_device(&part.device(), device)?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn check_device(found: &Device, expected: &Device) -> Result<()> {
+    ensure!(
+        found.clone().without_autodiff() == expected.clone().without_autodiff(),
+        "tensors are on different devices: {found:?} and {expected:?}"
+    );
+    Ok(())
+}

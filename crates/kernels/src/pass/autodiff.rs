@@ -1,0 +1,259 @@
+//! Shows a pass to Burn's autodiff.
+//!
+//! A Burn operation has one output and a fixed number of inputs, and a pass has any number of
+//! each. So it enters the graph as a chain with one link for each input, whose end feeds one node
+//! for each output. Going backward, the output nodes collect their gradients, the first link
+//! reached runs the tape, and each link hands one gradient on.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Backend, DispatchKindConversion, DispatchTensor, Flex};
+use burn::tensor::{GradientCheckpointingStrategy, Gradients, Tensor};
+use burn_autodiff::checkpoint::base::Checkpointer;
+use burn_autodiff::checkpoint::strategy::{
+    BalancedCheckpointing, CheckpointStrategy, NoCheckpointing,
+};
+use burn_autodiff::ops::{Backward, Ops, OpsKind};
+use burn_autodiff::{Autodiff, grads};
+
+use super::engine::Engine;
+use super::graph::Program;
+use super::tape::Tape;
+use crate::AnyTensor;
+use crate::error::{Error, Result, ensure};
+
+thread_local! {
+    static CATCHING_ERRORS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// `loss.backward()`, except that a failure inside a [`Pass`](crate::Pass), such as a full GPU, is
+/// returned. Burn's own method can only panic with it.
+pub fn backward<const D: usize>(loss: &Tensor<D>) -> Result<Gradients> {
+    ensure!(
+        loss.is_tracked(),
+        "the loss depends on no trainable parameter; is the model on an autodiff device?"
+    );
+    let outer = CATCHING_ERRORS.replace(true);
+    let outcome = catch_unwind(AssertUnwindSafe(|| loss.backward()));
+    CATCHING_ERRORS.set(outer);
+    outcome.map_err(|payload| *payload.downcast().unwrap_or_else(|other| resume_unwind(other)))
+}
+
+fn fail(error: Error) -> ! {
+    if CATCHING_ERRORS.get() {
+        resume_unwind(Box::new(error));
+    }
+    panic!("{error}");
+}
+
+pub(super) fn run<E: Engine>(program: Program, leaves: Vec<AnyTensor>) -> Result<Vec<AnyTensor>> {
+    let device = leaves[0].device().without_autodiff();
+    let tracked: Vec<_> = leaves.iter().map(|leaf| leaf.0.is_tracked()).collect();
+    let output_shapes: Vec<_> =
+        program.outputs.iter().map(|&id| program.nodes[id].dims.into()).collect();
+
+    let mut engine = E::open(&device)?;
+    let buffers =
+        engine.import(leaves.iter().cloned().map(AnyTensor::without_autodiff).collect())?;
+    let (outputs, mut tape) = Tape::forward(&mut engine, program, buffers, &tracked)?;
+    let outputs = engine.export(outputs.into_iter().zip(output_shapes).collect())?;
+    drop(engine);
+
+    let leaf_shapes: Vec<_> = leaves.iter().map(AnyTensor::shape).collect();
+    let differentiate = move |gradients: Slots| {
+        let mut engine = E::open(&device)?;
+        let gradients = on_present(gradients, |tensors| engine.import(tensors))?;
+        let gradients = tape.backward(&mut engine, gradients)?;
+        let shaped =
+            gradients.into_iter().zip(leaf_shapes).map(|(buffer, shape)| Some((buffer?, shape)));
+        let tensors = on_present(shaped.collect(), |buffers| engine.export(buffers));
+        // The stretch ends before the tape gives Burn's memory back.
+        drop(engine);
+        tensors
+    };
+    attach(leaves, outputs, Box::new(differentiate))
+}
+
+/// Maps the items that are there, all in one call.
+fn on_present<A, B>(
+    items: Vec<Option<A>>,
+    map: impl FnOnce(Vec<A>) -> Result<Vec<B>>,
+) -> Result<Vec<Option<B>>> {
+    let present: Vec<_> = items.iter().map(Option::is_some).collect();
+    let mut mapped = map(items.into_iter().flatten().collect())?.into_iter();
+    Ok(present.into_iter().map(|present| present.then(|| mapped.next())?).collect())
+}
+
+type Slots = Vec<Option<AnyTensor>>;
+type Differentiate = Box<dyn FnOnce(Slots) -> Result<Slots> + Send>;
+
+fn attach(
+    leaves: Vec<AnyTensor>,
+    outputs: Vec<AnyTensor>,
+    differentiate: Differentiate,
+) -> Result<Vec<AnyTensor>> {
+    let Some(strategy) = leaves.iter().find_map(|leaf| leaf.0.gradient_checkpointing_strategy())
+    else {
+        return Ok(outputs);
+    };
+    if !leaves.iter().any(|leaf| leaf.0.is_tracked()) {
+        let constant =
+            |output: AnyTensor| output.0.autodiff().with_gradient_checkpointing_strategy(strategy);
+        return Ok(outputs.into_iter().map(constant).map(AnyTensor).collect());
+    }
+    let balanced = strategy == GradientCheckpointingStrategy::Balanced;
+    #[cfg(feature = "cuda")]
+    if crate::cuda::index_of(&leaves[0].device()).is_some() {
+        use burn::backend::Cube;
+        let chain = if balanced {
+            chain::<Cube, BalancedCheckpointing>
+        } else {
+            chain::<Cube, NoCheckpointing>
+        };
+        return chain(leaves, outputs, differentiate);
+    }
+    let chain = if balanced {
+        chain::<Flex, BalancedCheckpointing>
+    } else {
+        chain::<Flex, NoCheckpointing>
+    };
+    chain(leaves, outputs, differentiate)
+}
+
+fn chain<B: Backend, C: CheckpointStrategy>(
+    leaves: Vec<AnyTensor>,
+    outputs: Vec<AnyTensor>,
+    differentiate: Differentiate,
+) -> Result<Vec<AnyTensor>>
+where
+    DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B, C>>,
+{
+    let shared = Shared(Arc::new(Mutex::new(Exchange {
+        differentiate: Some(differentiate),
+        of_outputs: vec![None; outputs.len()],
+        of_leaves: Vec::new(),
+    })));
+    let mut end: Option<FloatTensor<Autodiff<B, C>>> = None;
+    for (index, leaf) in leaves.into_iter().enumerate().filter(|(_, leaf)| leaf.0.is_tracked()) {
+        let stand_in = (!leaf.is_require_grad()).then(|| leaf.clone().without_autodiff());
+        let leaf = into_primitive::<Autodiff<B, C>>(leaf)?;
+        let previous = end.as_ref().unwrap_or(&leaf).node();
+        // A link's value is never read, so any tensor will do.
+        let unused = leaf.primitive().clone();
+        end = Some(
+            match Backward::<B, 2>::prepare::<C>(Link, [leaf.node(), previous])
+                .compute_bound()
+                .stateful()
+            {
+                OpsKind::Tracked(node) => node.finish((shared.clone(), index, stand_in), unused),
+                OpsKind::UnTracked(node) => node.finish(unused),
+            },
+        );
+    }
+    let end = end.expect("the caller found a tracked leaf");
+    let track = |(index, output)| {
+        let output = into_primitive::<B>(output)?;
+        Ok(from_primitive::<Autodiff<B, C>>(
+            match Backward::<B, 1>::prepare::<C>(Output, [end.node()]).compute_bound().stateful() {
+                OpsKind::Tracked(node) => node.finish((shared.clone(), index), output),
+                OpsKind::UnTracked(node) => node.finish(output),
+            },
+        ))
+    };
+    outputs.into_iter().enumerate().map(track).collect()
+}
+
+fn into_primitive<B: Backend>(tensor: AnyTensor) -> Result<FloatTensor<B>>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let tensor = DispatchTensor::try_into_backend(tensor.0.into_dispatch());
+    Ok(tensor.map_err(Error::Invalid)?.float())
+}
+
+fn from_primitive<B: Backend>(tensor: FloatTensor<B>) -> AnyTensor
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let tensor = DispatchTensor::from_backend(burn::backend::BackendTensor::<B>::Float(tensor));
+    AnyTensor(Tensor::from_dispatch(tensor))
+}
+
+struct Exchange {
+    differentiate: Option<Differentiate>,
+    of_outputs: Slots,
+    of_leaves: Slots,
+}
+
+#[derive(Clone)]
+struct Shared(Arc<Mutex<Exchange>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Exchange> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl std::fmt::Debug for Shared {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Pass")
+    }
+}
+
+#[derive(Debug)]
+struct Output;
+
+impl<B: Backend> Backward<B, 1> for Output
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = (Shared, usize);
+
+    fn backward(
+        self,
+        ops: Ops<Self::State, 1>,
+        gradients: &mut grads::Gradients,
+        _: &mut Checkpointer,
+    ) {
+        let (shared, index) = ops.state;
+        shared.lock().of_outputs[index] =
+            Some(from_primitive::<B>(gradients.consume::<B>(&ops.node)));
+    }
+}
+
+#[derive(Debug)]
+struct Link;
+
+impl<B: Backend> Backward<B, 2> for Link
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    /// The tensor is the input itself, unless that is a parameter: the operation that made it
+    /// expects a gradient even when no used output depends on it.
+    type State = (Shared, usize, Option<AnyTensor>);
+
+    fn backward(
+        self,
+        ops: Ops<Self::State, 2>,
+        gradients: &mut grads::Gradients,
+        _: &mut Checkpointer,
+    ) {
+        let (shared, index, stand_in) = ops.state;
+        let mut exchange = shared.lock();
+        if let Some(differentiate) = exchange.differentiate.take() {
+            let of_outputs = std::mem::take(&mut exchange.of_outputs);
+            exchange.of_leaves = differentiate(of_outputs).unwrap_or_else(|error| fail(error));
+        }
+        let zeros = |like: AnyTensor| {
+            AnyTensor::from(like.clone().flatten().zeros_like()).reshape(like.shape())
+        };
+        let gradient = exchange.of_leaves[index].take().or_else(|| stand_in.map(zeros));
+        if let (Some(gradient), [Some(input), _]) = (gradient, ops.parents) {
+            let gradient = into_primitive::<B>(gradient).unwrap_or_else(|error| fail(error));
+            gradients.register::<B>(input.id, gradient);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Chooses the code that serves a device.
+
+use std::cell::Cell;
+
+use burn::backend::DispatchDevice;
+use burn::tensor::Device;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Route {
+    Cpu,
+    #[cfg(feature = "cuda")]
+    Cuda,
+    Plain,
+}
+
+thread_local! {
+    static PLAIN_ONLY: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Route {
+    pub fn of(device: &Device) -> Self {
+        if PLAIN_ONLY.get() {
+            return Self::Plain;
+        }
+        #[cfg(feature = "cuda")]
+        if crate::cuda::index_of(device).is_some() {
+            return Self::Cuda;
+        }
+        match device.clone().without_autodiff().as_dispatch() {
+            DispatchDevice::Flex(_) => Self::Cpu,
+            _ => Self::Plain,
+        }
+    }
+}
+
+/// Runs `work` with every operation of this crate replaced by its twin in plain Burn.
+///
+/// The twins are slow. They are the oracle for tests, and a way to rule out a tuned kernel.
+pub fn plain<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            PLAIN_ONLY.set(self.0);
+        }
+    }
+    let _restore = Restore(PLAIN_ONLY.replace(true));
+    work()
+}

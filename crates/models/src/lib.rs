@@ -1,0 +1,1 @@
+//! IceVAE, a causal 3D autoencoder, and its sea-ice dataset

@@ -1,0 +1,15 @@
+use tracing::level_filters::LevelFilter;
+
+/// Prints Nilas's notes and warnings to standard error, for programs with no `tracing` subscriber
+/// of their own. `NILAS_LOG` sets the level: `off`, `warn`, `info` (the default), `debug` or `trace`.
+pub fn print_diagnostics() {
+    let level = std::env::var("NILAS_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok())
+        .unwrap_or(LevelFilter::INFO);
+    let subscriber =
+        tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time();
+    // A subscriber that is already there stays.
+    let _ =
+        tracing::subscriber::set_global_default(subscriber.with_writer(std::io::stderr).finish());
+}

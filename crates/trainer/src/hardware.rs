@@ -1,0 +1,80 @@
+//! From `accelerator`, `devices` and `gpus` to the ranks of a job.
+
+use std::str::FromStr;
+
+use nilas_core::{Error, Result, ensure, gpu};
+
+/// What kind of device to train on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Accelerator {
+    /// GPUs if the program was built for them and sees one, and otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// NVIDIA GPUs.
+    Cuda,
+}
+
+impl FromStr for Accelerator {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" | "gpu" => Ok(Self::Cuda),
+            _ => Err(Error::invalid(format!(
+                "there is no accelerator {name:?}; choose auto, cpu or cuda"
+            ))),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Hardware {
+    pub accelerator: Accelerator,
+    pub devices: Option<usize>,
+    pub gpus: Option<Vec<usize>>,
+}
+
+impl Hardware {
+    /// Each rank's GPU, or `None` for a job on the CPU.
+    pub fn chosen_gpus(&self) -> Result<Option<Vec<usize>>> {
+        if let Some(gpus) = &self.gpus {
+            ensure!(
+                self.accelerator != Accelerator::Cpu,
+                "GPUs were named, but the accelerator is cpu"
+            );
+            let (named, devices) = (gpus.len(), self.devices.unwrap_or(gpus.len()));
+            ensure!(named == devices, "{named} GPUs were named, but devices is {devices}");
+            return Ok(Some(gpus.clone()));
+        }
+        let available = match self.accelerator {
+            Accelerator::Cpu => return Ok(None),
+            Accelerator::Cuda => gpu::count()?,
+            Accelerator::Auto => match gpu::count() {
+                Ok(count) => count,
+                Err(_) => return Ok(None),
+            },
+        };
+        let devices = self.devices.unwrap_or(available);
+        ensure!(
+            devices <= available,
+            "devices is {devices}, but the number of GPUs is {available}; ask for fewer, or set the accelerator to cpu"
+        );
+        Ok(Some((0..devices).collect()))
+    }
+
+    /// For the line that says where a run is.
+    pub fn describe(&self, gpus: Option<&[usize]>) -> Result<String> {
+        Ok(match gpus {
+            Some(gpus @ [first, ..]) => format!("GPU {gpus:?}, {}", gpu::describe(*first)?.name),
+            _ => match (self.accelerator == Accelerator::Auto).then(gpu::count) {
+                Some(Err(reason)) => format!("the CPU ({reason})"),
+                _ => "the CPU".to_owned(),
+            },
+        })
+    }
+}
