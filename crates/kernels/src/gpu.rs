@@ -6,7 +6,7 @@ use burn::tensor::{Device, FloatDType};
 
 use crate::cuda;
 pub use crate::cuda::Nccl;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 
 /// How many GPUs this process can see: at least one, or an error that says why there is none.
 pub fn count() -> Result<usize> {
@@ -21,6 +21,12 @@ pub fn describe(index: usize) -> Result<Description> {
 /// The Burn device for GPU `index`, after the checks of [`describe`].
 pub fn open(index: usize) -> Result<Device> {
     cuda::open(index)
+}
+
+/// Waits until the device has done all that was queued, by Burn and by this crate.
+pub fn wait(device: &Device) -> Result<()> {
+    device.sync().map_err(Error::from_burn)?;
+    cuda::wait(device)
 }
 
 /// The device memory that this process holds; `None` for a device that isn't a CUDA GPU.

@@ -23,6 +23,10 @@ pub fn open(_index: usize) -> Result<Device> {
     unavailable()
 }
 
+pub fn wait(_device: &Device) -> Result<()> {
+    Ok(())
+}
+
 pub fn memory(_device: &Device) -> Result<Option<Memory>> {
     Ok(None)
 }

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use burn::tensor::Device;
 use nilas_core::{Error, Result, ensure, gpu};
 
 /// What kind of device to train on.
@@ -15,6 +16,14 @@ pub enum Accelerator {
     Cpu,
     /// NVIDIA GPUs.
     Cuda,
+}
+
+impl Accelerator {
+    /// The first device of this kind, without autodiff, for work outside a trainer.
+    pub fn device(self) -> Result<Device> {
+        let hardware = Hardware { accelerator: self, devices: Some(1), gpus: None };
+        hardware.chosen_gpus()?.map_or(Ok(Device::flex()), |gpus| Ok(gpu::open(gpus[0])?))
+    }
 }
 
 impl FromStr for Accelerator {

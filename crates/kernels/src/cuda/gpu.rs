@@ -81,6 +81,10 @@ pub(super) fn burn_memory(device: &Device) -> (u64, u64) {
     usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
 }
 
+pub fn wait(device: &Device) -> Result<()> {
+    super::index_of(device).map_or(Ok(()), |index| Ok(Gpu::get(index)?.context.synchronize()?))
+}
+
 pub fn memory(device: &Device) -> Result<Option<Memory>> {
     let Some(index) = super::index_of(device) else { return Ok(None) };
     let gpu = Gpu::get(index)?;

@@ -20,7 +20,7 @@ mod update;
 
 pub(crate) use bridge::index_of;
 pub use collective::Nccl;
-pub(crate) use gpu::{memory, reset_memory_peak};
+pub(crate) use gpu::{memory, reset_memory_peak, wait};
 pub(crate) use preflight::{count, describe, open};
 pub(crate) use stretch::Stretch;
 pub(crate) use transfer::{PendingRead, PendingUpload, start_read, start_upload};

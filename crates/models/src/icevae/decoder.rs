@@ -1,0 +1,64 @@
+use burn::module::Module;
+use nilas_kernels::Value;
+
+use super::IceVaeConfig;
+use super::blocks::{Attention, Dropout, Grow, Middle, Residual, forward_stack};
+use super::layers::{Conv, Maker, Norm};
+
+#[derive(Module, Debug)]
+pub(super) struct Decoder {
+    conv_in: Conv<5>,
+    mid_block: Middle,
+    up_blocks: Vec<Level>,
+    norm_out: Norm<4>,
+    conv_out: Conv<5>,
+}
+
+#[derive(Module, Debug)]
+struct Level {
+    resnets: Vec<Residual>,
+    attentions: Vec<Attention>,
+    /// One, except at the last level.
+    upsamplers: Vec<Grow>,
+}
+
+impl Decoder {
+    pub fn new(make: &mut Maker, config: &IceVaeConfig) -> Self {
+        let mut width = config.dim * config.dim_mult[config.dim_mult.len() - 1];
+        let (conv_in, mid_block) =
+            (make.causal(config.z_dim, width, [3; 3]), Middle::new(make, width));
+        let mut up_blocks = Vec::new();
+        for (level, mult) in config.dim_mult.iter().enumerate().rev() {
+            let (mut resnets, mut attentions, mut upsamplers) = (vec![], vec![], vec![]);
+            for _ in 0..=config.num_res_blocks {
+                resnets.push(Residual::new(make, width, config.dim * mult));
+                width = config.dim * mult;
+                // The Wan VAE counts the decoder's scales from one halving too few.
+                if config.attends_at(level as i32 - 1) {
+                    attentions.push(Attention::new(make, width));
+                }
+            }
+            if level > 0 {
+                upsamplers.push(Grow::new(make, width, config.temporal_downsample[level - 1]));
+                width /= 2;
+            }
+            up_blocks.push(Level { resnets, attentions, upsamplers });
+        }
+        Self {
+            conv_in,
+            mid_block,
+            up_blocks,
+            norm_out: make.norm(width),
+            conv_out: make.causal(width, config.out_channels, [3; 3]),
+        }
+    }
+
+    pub fn forward<'p>(&self, z: Value<'p>, dropout: &mut Dropout) -> Value<'p> {
+        let mut x = self.mid_block.forward(self.conv_in.forward(z), dropout);
+        for level in &self.up_blocks {
+            x = forward_stack(&level.resnets, &level.attentions, x, dropout);
+            x = level.upsamplers.iter().fold(x, |x, grow| grow.forward(x));
+        }
+        self.conv_out.forward(self.norm_out.with_silu(x))
+    }
+}

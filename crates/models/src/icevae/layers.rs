@@ -1,0 +1,79 @@
+//! The layers that hold weights, under PyTorch's names and axes.
+
+use burn::module::{Module, Param};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use nilas_core::{Rng, Seed};
+use nilas_kernels::{ConvGeometry, Value};
+
+/// Makes layers. It draws on the host, so a seed gives the same weights on every device.
+pub(super) struct Maker {
+    rng: Rng,
+    device: Device,
+}
+
+impl Maker {
+    pub fn new(seed: Seed, device: &Device) -> Self {
+        Self { rng: seed.derive("icevae", 0).rng(), device: device.clone() }
+    }
+
+    /// Starts as PyTorch's does: weight and bias uniform in ±1/√fan-in.
+    pub fn conv<const D: usize>(&mut self, dims: [usize; D], geometry: ConvGeometry) -> Conv<D> {
+        let bound = (dims[1..].iter().product::<usize>() as f32).sqrt().recip();
+        Conv { weight: self.uniform(dims, bound), bias: self.uniform([dims[0]], bound), geometry }
+    }
+
+    pub fn causal(&mut self, inputs: usize, outputs: usize, kernel: [usize; 3]) -> Conv<5> {
+        let [frames, rows, columns] = kernel;
+        self.conv([outputs, inputs, frames, rows, columns], ConvGeometry::causal(kernel))
+    }
+
+    /// Takes each frame alone, and keeps its size.
+    pub fn planar(&mut self, inputs: usize, outputs: usize, side: usize) -> Conv<4> {
+        self.conv([outputs, inputs, side, side], ConvGeometry::causal([1, side, side]))
+    }
+
+    pub fn norm<const D: usize>(&mut self, channels: usize) -> Norm<D> {
+        let dims: [usize; D] = std::array::from_fn(|axis| if axis == 0 { channels } else { 1 });
+        Norm { gamma: self.parameter(vec![1.0; channels], dims) }
+    }
+
+    fn uniform<const D: usize>(&mut self, dims: [usize; D], bound: f32) -> Param<Tensor<D>> {
+        let draws = (0..dims.iter().product()).map(|_: usize| self.rng.uniform());
+        let values = draws.map(|draw| (2.0 * draw - 1.0) * bound).collect();
+        self.parameter(values, dims)
+    }
+
+    fn parameter<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Param<Tensor<D>> {
+        let data = TensorData::new(values, dims);
+        Param::from_tensor(Tensor::from_data(data, (&self.device, DType::F32)))
+    }
+}
+
+#[derive(Module, Debug)]
+pub(super) struct Conv<const D: usize> {
+    weight: Param<Tensor<D>>,
+    bias: Param<Tensor<1>>,
+    #[module(skip)]
+    geometry: ConvGeometry,
+}
+
+impl<const D: usize> Conv<D> {
+    pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
+        x.conv(self.weight.val(), Some(self.bias.val()), self.geometry)
+    }
+}
+
+#[derive(Module, Debug)]
+pub(super) struct Norm<const D: usize> {
+    gamma: Param<Tensor<D>>,
+}
+
+impl<const D: usize> Norm<D> {
+    pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
+        x.norm(self.gamma.val())
+    }
+
+    pub fn with_silu<'p>(&self, x: Value<'p>) -> Value<'p> {
+        x.norm_silu(self.gamma.val())
+    }
+}

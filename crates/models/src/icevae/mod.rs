@@ -1,0 +1,179 @@
+//! The autoencoder.
+
+mod blocks;
+mod config;
+mod decoder;
+mod diffusers;
+mod encoder;
+mod layers;
+
+use blocks::Dropout;
+use burn::module::Module;
+use burn::tensor::{Device, FloatDType, Tensor};
+pub use config::IceVaeConfig;
+use decoder::Decoder;
+use encoder::Encoder;
+use layers::{Conv, Maker};
+use nilas_core::{Result, Seed, ensure};
+use nilas_kernels::Pass;
+use nilas_precision::compute_dtype;
+
+const CHANNELS_LAST: [usize; 5] = [0, 2, 3, 4, 1];
+const CHANNELS_SECOND: [usize; 5] = [0, 4, 1, 2, 3];
+/// A sample from a posterior this wide is noise anyway, and beyond it the decoder's sums leave `f16`.
+const MAX_F16_LATENT: f32 = 4096.0;
+
+/// A causal 3D autoencoder: the function of diffusers' `AutoencoderKLWan`, in one pass over a clip.
+///
+/// Clips and latents are `[batch, channels, days, rows, columns]`. The layers compute in the type
+/// that autocast sets, and results are `f32`. A clip of any size is padded to fit: with zeros in
+/// space, and with its last day in time.
+#[derive(Module, Debug)]
+pub struct IceVae {
+    encoder: Encoder,
+    quant_conv: Conv<5>,
+    post_quant_conv: Conv<5>,
+    decoder: Decoder,
+    #[module(skip)]
+    config: IceVaeConfig,
+}
+
+/// A normal distribution over latents, with independent cells.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Posterior {
+    /// The mean.
+    pub mu: Tensor<5>,
+    /// The logarithm of the variance.
+    pub log_var: Tensor<5>,
+}
+
+impl Posterior {
+    /// The latent that a draw of standard normal `noise` stands for.
+    pub fn sample(&self, noise: Tensor<5>) -> Result<Tensor<5>> {
+        let (given, needed) = (noise.dims(), self.mu.dims());
+        ensure!(given == needed, "the noise has the shape {given:?}, and the latent {needed:?}");
+        Ok(self.mu.clone() + noise * (self.log_var.clone() * 0.5).exp())
+    }
+}
+
+/// What a training pass gives.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// The reconstruction, of the clip's size.
+    pub recon: Tensor<5>,
+    /// The distribution that its latent was drawn from.
+    pub posterior: Posterior,
+}
+
+impl IceVaeConfig {
+    /// A new model, whose weights depend on `seed` alone.
+    pub fn init(&self, seed: Seed, device: &Device) -> Result<IceVae> {
+        self.check()?;
+        let make = &mut Maker::new(seed, device);
+        Ok(IceVae {
+            encoder: Encoder::new(make, self),
+            quant_conv: make.causal(2 * self.z_dim, 2 * self.z_dim, [1; 3]),
+            post_quant_conv: make.causal(self.z_dim, self.z_dim, [1; 3]),
+            decoder: Decoder::new(make, self),
+            config: self.clone(),
+        })
+    }
+}
+
+impl IceVae {
+    /// The model's shape.
+    pub fn config(&self) -> &IceVaeConfig {
+        &self.config
+    }
+
+    /// The distribution of a clip's latent.
+    pub fn encode(&self, clip: Tensor<5>) -> Result<Posterior> {
+        self.encode_with(clip, Dropout::OFF)
+    }
+
+    /// The clip that a latent stands for, with any padding that encoding added.
+    pub fn decode(&self, z: Tensor<5>) -> Result<Tensor<5>> {
+        self.decode_with(z, None, Dropout::OFF)
+    }
+
+    /// Decodes the mean of a clip's latent, to the clip's size.
+    pub fn reconstruct(&self, clip: Tensor<5>) -> Result<Tensor<5>> {
+        let size = clip.dims();
+        self.decode_with(self.encode(clip)?.mu, Some(size), Dropout::OFF)
+    }
+
+    /// A training pass. The latent's noise and the dropout masks depend on `seed` alone.
+    pub fn forward(&self, clip: Tensor<5>, seed: Seed) -> Result<Output> {
+        let dropout = |half| Dropout::new(self.config.dropout, seed.derive(half, 0));
+        let (size, device) = (clip.dims(), clip.device());
+        let posterior = self.encode_with(clip, dropout("encoder"))?;
+        let noise = seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device);
+        let recon = self.decode_with(posterior.sample(noise)?, Some(size), dropout("decoder"))?;
+        Ok(Output { recon, posterior })
+    }
+
+    fn encode_with(&self, clip: Tensor<5>, mut dropout: Dropout) -> Result<Posterior> {
+        check_input("clip", &clip, self.config.in_channels)?;
+        let (pass, z_dim) = (Pass::new(compute_dtype()), self.config.z_dim);
+        let clip = pass.input(self.pad(clip)).permute(CHANNELS_LAST);
+        let moments = self.quant_conv.forward(self.encoder.forward(clip, &mut dropout));
+        let halves = [0, z_dim].map(|start| moments.narrow(4, start, z_dim));
+        let [mu, log_var] = pass.run(halves.map(|half| half.permute(CHANNELS_SECOND)))?.map(widen);
+        Ok(Posterior { mu, log_var })
+    }
+
+    fn decode_with(
+        &self,
+        mut z: Tensor<5>,
+        size: Option<[usize; 5]>,
+        mut dropout: Dropout,
+    ) -> Result<Tensor<5>> {
+        check_input("latent", &z, self.config.z_dim)?;
+        if compute_dtype() == FloatDType::F16 {
+            z = z.clamp(-MAX_F16_LATENT, MAX_F16_LATENT);
+        }
+        let pass = Pass::new(compute_dtype());
+        let z = self.post_quant_conv.forward(pass.input(z).permute(CHANNELS_LAST));
+        let mut recon = self.decoder.forward(z, &mut dropout).permute(CHANNELS_SECOND);
+        for (axis, len) in size.into_iter().flatten().enumerate().skip(2) {
+            if len < recon.dims()[axis] {
+                recon = recon.narrow(axis, 0, len);
+            }
+        }
+        let [recon] = pass.run([recon])?;
+        Ok(widen(recon))
+    }
+
+    fn pad(&self, mut clip: Tensor<5>) -> Tensor<5> {
+        let ([.., days, rows, columns], block) = (clip.dims(), self.config.compression());
+        let missing = |len: usize, axis: usize| len.next_multiple_of(block[axis]) - len;
+        let (days_after, below, right) =
+            (missing(days - 1, 0), missing(rows, 1), missing(columns, 2));
+        if days_after > 0 {
+            let last = clip.clone().narrow(2, days - 1, 1).repeat_dim(2, days_after);
+            clip = Tensor::cat(vec![clip, last], 2);
+        }
+        if below + right > 0 {
+            clip = clip.pad([(0, 0), (0, 0), (0, 0), (0, below), (0, right)], 0.0);
+        }
+        clip
+    }
+}
+
+fn check_input(name: &str, tensor: &Tensor<5>, channels: usize) -> Result<()> {
+    let dims = tensor.dims();
+    ensure!(
+        dims[1] == channels && !dims.contains(&0),
+        "this model takes a {name} of the shape [batch, {channels}, days, rows, columns], not {dims:?}"
+    );
+    Ok(())
+}
+
+fn widen(tensor: Tensor<5>) -> Tensor<5> {
+    match tensor.dtype().into() {
+        FloatDType::F16 | FloatDType::BF16 => tensor.cast(FloatDType::F32),
+        _ => tensor,
+    }
+}

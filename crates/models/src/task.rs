@@ -1,0 +1,174 @@
+//! How IceVAE is trained.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use nilas_core::{AdamW, Context, OneCycle, Optimization, Result, Task, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{IceVae, Posterior};
+
+/// A healthy run has left the constant behind by then, and a long one shouldn't go on unwarned.
+const COLLAPSE_CHECK_EPOCH: u64 = 2;
+
+/// The settings of the loss and the optimizer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Training {
+    /// The peak of the one-cycle schedule; 1e-4 by default.
+    pub learning_rate: f64,
+    /// AdamW's decay; 0.01 by default.
+    pub weight_decay: f64,
+    /// The weight of the KL term; 1e-5 by default. That term is a sum, so larger latents and
+    /// batches need a lower weight.
+    pub kl_weight: f64,
+}
+
+impl Default for Training {
+    fn default() -> Self {
+        Self { learning_rate: 1e-4, weight_decay: 0.01, kl_weight: 1e-5 }
+    }
+}
+
+impl Training {
+    /// Checks that the settings can be trained with.
+    pub fn check(&self) -> Result<()> {
+        let rate = self.learning_rate;
+        ensure!(rate > 0.0 && rate.is_finite(), "learning_rate must be above 0, not {rate}");
+        for (name, value) in [("weight_decay", self.weight_decay), ("kl_weight", self.kl_weight)] {
+            ensure!((0.0..f64::INFINITY).contains(&value), "{name} must be 0 or more, not {value}");
+        }
+        Ok(())
+    }
+}
+
+/// The terms of IceVAE's loss, in `f32`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Losses {
+    /// `l1_loss + kl_weight · kl_loss`.
+    pub loss: Tensor<1>,
+    /// The mean absolute error.
+    pub l1_loss: Tensor<1>,
+    /// The posterior's divergence from the standard normal, summed over the batch.
+    pub kl_loss: Tensor<1>,
+}
+
+impl Losses {
+    /// The losses of a reconstruction of `clip`, which must have its shape.
+    pub fn new(
+        clip: Tensor<5>,
+        recon: Tensor<5>,
+        posterior: &Posterior,
+        kl_weight: f64,
+    ) -> Result<Self> {
+        let (mu, log_var) = (posterior.mu.clone(), posterior.log_var.clone());
+        let l1_loss = mean_absolute_error(clip, recon)?;
+        let kl_loss = (mu.square() + log_var.clone().exp() - log_var - 1.0).sum() * 0.5;
+        Ok(Self { loss: l1_loss.clone() + kl_loss.clone() * kl_weight, l1_loss, kl_loss })
+    }
+}
+
+fn mean_absolute_error(clip: Tensor<5>, recon: Tensor<5>) -> Result<Tensor<1>> {
+    let (truth, found) = (clip.dims(), recon.dims());
+    ensure!(truth == found, "a clip of the shape {truth:?} was reconstructed as {found:?}");
+    Ok((recon - clip).abs().mean())
+}
+
+/// The error of predicting one value for each channel: 0 or its mean, whichever is better.
+fn constant_error(clip: Tensor<5>) -> Tensor<1> {
+    let channels = clip.swap_dims(0, 1).flatten::<2>(1, 4);
+    let around_mean = (channels.clone() - channels.clone().mean_dim(1)).abs().mean_dim(1);
+    channels.abs().mean_dim(1).min_pair(around_mean).mean()
+}
+
+/// Trains an [`IceVae`] on batches of clips, with AdamW under a one-cycle schedule.
+///
+/// It logs `loss`, `l1_loss`, `kl_loss` and `val_l1_loss`, the error with `z = mu`.
+#[derive(Module, Debug)]
+pub struct IceVaeTask {
+    /// The model.
+    pub model: IceVae,
+    #[module(skip)]
+    training: Training,
+    #[module(skip)]
+    extra_hyperparameters: Value,
+}
+
+impl IceVaeTask {
+    /// A task for a model that has as many channels out as in.
+    pub fn new(model: IceVae, training: Training) -> Result<Self> {
+        training.check()?;
+        let (inputs, outputs) = (model.config().in_channels, model.config().out_channels);
+        ensure!(inputs == outputs, "in_channels is {inputs}, so out_channels can't be {outputs}");
+        Ok(Self { model, training, extra_hyperparameters: Value::Null })
+    }
+
+    /// Adds the entries of a JSON object to what logs and checkpoints record.
+    pub fn with_hyperparameters(self, extra_hyperparameters: Value) -> Self {
+        Self { extra_hyperparameters, ..self }
+    }
+
+    fn warn_of_collapse(&self, context: &Context) {
+        let metric = |name| context.metrics().get(name).copied();
+        if let (Some(error), Some(constant)) = (metric("val_l1_loss"), metric("val_constant_l1"))
+            && error > 0.95 * constant
+            && context.rank() == 0
+        {
+            tracing::warn!(
+                "the model does no better than a constant (val_l1_loss is {error:.4}, and a \
+                 constant scores {constant:.4}); train longer, or lower kl_weight ({:e}), which \
+                 collapses the posterior when it is too high",
+                self.training.kl_weight
+            );
+        }
+    }
+}
+
+impl Task for IceVaeTask {
+    type Batch = Tensor<5>;
+
+    fn training_step(&mut self, clip: Tensor<5>, context: &mut Context) -> Result<Tensor<1>> {
+        let output = self.model.forward(clip.clone(), context.seed())?;
+        let losses = Losses::new(clip, output.recon, &output.posterior, self.training.kl_weight)?;
+        context.log("loss", &losses.loss).prog_bar(true);
+        context.log("l1_loss", losses.l1_loss);
+        context.log("kl_loss", losses.kl_loss);
+        Ok(losses.loss)
+    }
+
+    fn validation_step(&mut self, clip: Tensor<5>, context: &mut Context) -> Result<()> {
+        let recon = self.model.reconstruct(clip.clone())?;
+        context.log("val_l1_loss", mean_absolute_error(clip.clone(), recon)?).prog_bar(true);
+        context.log("val_constant_l1", constant_error(clip)).logger(false);
+        Ok(())
+    }
+
+    fn configure_optimizers(&self) -> Result<Optimization> {
+        let Training { learning_rate, weight_decay, .. } = self.training;
+        let optimizer = AdamW::new(learning_rate).weight_decay(weight_decay);
+        Ok(Optimization::new(optimizer).schedule(OneCycle::new(learning_rate)))
+    }
+
+    fn hyperparameters(&self) -> Value {
+        let own = [serde_json::to_value(self.model.config()), serde_json::to_value(&self.training)];
+        let parts =
+            [self.extra_hyperparameters.clone()].into_iter().chain(own.into_iter().flatten());
+        Value::Object(parts.filter_map(|part| part.as_object().cloned()).flatten().collect())
+    }
+
+    fn on_train_epoch_end(&mut self, context: &mut Context) -> Result<()> {
+        if context.progress().epoch == COLLAPSE_CHECK_EPOCH
+            && context.planned_epochs() != Some(COLLAPSE_CHECK_EPOCH + 1)
+        {
+            self.warn_of_collapse(context);
+        }
+        Ok(())
+    }
+
+    fn on_train_end(&mut self, context: &mut Context) -> Result<()> {
+        self.warn_of_collapse(context);
+        Ok(())
+    }
+}

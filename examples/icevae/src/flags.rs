@@ -1,0 +1,118 @@
+//! The flags of `icevae train`, each of which overrides the setting of its name.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use nilas_trainer::core::{Error, Result};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::settings::{Layers, Settings};
+
+#[derive(Args, Serialize)]
+#[command(rename_all = "snake_case", args_override_self = true)]
+pub struct TrainFlags {
+    /// demo, tiny, nsidc, 25km_525, or a TOML file of settings.
+    #[arg(long, default_value = "demo", value_name = "NAME|FILE.toml")]
+    #[serde(skip)]
+    task: PathBuf,
+    /// A folder of daily files. Without it, the data is generated.
+    #[arg(long, value_name = "PATH")]
+    data: Option<String>,
+    /// Rows × columns: the data's grid, or a whole fraction of it.
+    #[arg(long, value_name = "448*304")]
+    size: Option<String>,
+    /// Each rank's GPU. 0,0 puts two ranks on one.
+    #[arg(long, value_delimiter = ',', num_args = 1, action = clap::ArgAction::Set, value_name = "0,2,6")]
+    gpus: Option<Vec<usize>>,
+    /// auto, cpu or cuda.
+    #[arg(long)]
+    accelerator: Option<String>,
+    /// The number of ranks.
+    #[arg(long, value_name = "N")]
+    devices: Option<usize>,
+    /// What carries gradients: auto, local or nccl.
+    #[arg(long)]
+    engine: Option<String>,
+    /// 32, 16-mixed or bf16-mixed. By default 32 on a CPU, and 16-mixed on a GPU.
+    #[arg(long)]
+    precision: Option<String>,
+    /// The most epochs to train for.
+    #[arg(long, value_name = "N")]
+    max_epochs: Option<u64>,
+    /// The most updates to make. Alone, it lifts the task's max_epochs.
+    #[arg(long, value_name = "N")]
+    max_steps: Option<u64>,
+    /// The clips in each rank's batch.
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// The batches that each rank puts into an update.
+    #[arg(long, value_name = "N")]
+    accumulate_grad_batches: Option<usize>,
+    /// A count of batches for each rank, or a fraction such as 0.5.
+    #[arg(long, value_name = "N")]
+    limit_train_batches: Option<String>,
+    /// The same for validation; 0 turns it off.
+    #[arg(long, value_name = "N")]
+    limit_val_batches: Option<String>,
+    /// Each rank's loader threads.
+    #[arg(long, value_name = "N")]
+    num_workers: Option<usize>,
+    /// The root of all randomness.
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Updates between rows of metrics.csv.
+    #[arg(long, value_name = "N")]
+    log_every_n_steps: Option<u64>,
+    /// Saves a checkpoint this often, and not after each epoch.
+    #[arg(long, value_name = "N")]
+    checkpoint_every_n_steps: Option<u64>,
+    /// The folder for checkpoints, in place of checkpoints/ under --out.
+    #[arg(long, value_name = "DIR")]
+    ckpt_dir: Option<String>,
+    /// The folder for the results. By default, runs/<task>/version_N.
+    #[arg(long, value_name = "DIR")]
+    out: Option<String>,
+    /// Any setting of a task file, such as kl_weight=1e-7 or dim_mult=[1,2,4].
+    #[arg(long, value_name = "KEY=VALUE")]
+    #[serde(skip)]
+    set: Vec<String>,
+}
+
+impl TrainFlags {
+    pub fn settings(&self) -> Result<Settings> {
+        let mut layers = Layers::of_task(&self.task)?;
+        let mut overrides = Vec::new();
+        for pair in &self.set {
+            let (key, text) = pair
+                .split_once('=')
+                .ok_or_else(|| Error::invalid(format!("--set takes KEY=VALUE, not {pair:?}")))?;
+            overrides.push((key.trim().to_owned(), typed(text.trim())));
+        }
+        if let Value::Object(flags) = serde_json::to_value(self)? {
+            overrides.extend(flags.into_iter().filter(|(_, value)| !value.is_null()));
+        }
+        layers.apply(overrides)?;
+        layers.finish()
+    }
+}
+
+/// A TOML value, a list without its brackets, or else the text itself.
+fn typed(text: &str) -> Value {
+    let parse = |text: &str| text.parse::<toml::Value>().ok().map(crate::settings::from_toml);
+    parse(text).or_else(|| parse(&format!("[{text}]"))).unwrap_or_else(|| text.into())
+}
+
+/// Lets `--max-epochs` stand for `--max_epochs`.
+pub fn with_underscores(
+    arguments: impl Iterator<Item = OsString>,
+) -> impl Iterator<Item = OsString> {
+    arguments.map(|argument| match argument.to_str().and_then(|text| text.strip_prefix("--")) {
+        Some(flag) => {
+            let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+            format!("--{}{value}", name.replace('-', "_")).into()
+        }
+        None => argument,
+    })
+}

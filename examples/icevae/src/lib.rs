@@ -1,1 +1,0 @@
-//! Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice

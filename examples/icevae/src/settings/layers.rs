@@ -1,0 +1,133 @@
+//! Lays task files and overrides on one another.
+
+use std::path::Path;
+
+use nilas_models::{IceVaeConfig, Training};
+use nilas_trainer::core::{Error, Result};
+use serde_json::{Map, Value};
+
+use super::Settings;
+
+/// The first has every setting, and is the base of the others.
+const TASKS: [(&str, &str); 4] = [
+    ("25km_525", include_str!("../../tasks/25km_525.toml")),
+    ("nsidc", include_str!("../../tasks/nsidc.toml")),
+    ("demo", include_str!("../../tasks/demo.toml")),
+    ("tiny", include_str!("../../tasks/tiny.toml")),
+];
+const PATHS: [&str; 3] = ["data", "out", "ckpt_dir"];
+const LISTS: [&str; 4] = ["dim_mult", "attn_scales", "temporal_downsample", "gpus"];
+
+type Table = Map<String, Value>;
+
+pub struct Layers {
+    name: String,
+    table: Table,
+}
+
+impl Layers {
+    /// A task by its name, or a file whose `base` names one.
+    pub fn of_task(task: &Path) -> Result<Self> {
+        if !task.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
+            return Self::of_name(&task.to_string_lossy());
+        }
+        let read = || {
+            let mut table = parse(&decode(std::fs::read(task)?)?)?;
+            let base = table.remove("base").unwrap_or(TASKS[0].0.into());
+            let mut layers = Self::of_name(base.as_str().unwrap_or(&base.to_string()))?;
+            for (_, value) in table.iter_mut().filter(|(key, _)| PATHS.contains(&key.as_str())) {
+                if let (Value::String(path), Some(folder)) = (value, task.parent()) {
+                    *path = folder.join(&*path).to_string_lossy().into_owned();
+                }
+            }
+            layers.name = task.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+            layers.apply(table).map(|()| layers)
+        };
+        read().map_err(|cause| Error::reading(task, cause))
+    }
+
+    fn of_name(name: &str) -> Result<Self> {
+        let Some((_, text)) = TASKS.iter().find(|(known, _)| *known == name) else {
+            let names = TASKS.map(|(name, _)| name).join(", ");
+            return Err(Error::invalid(format!(
+                "there is no task {name:?}; choose one of {names}, or a .toml file"
+            )));
+        };
+        let mut layers = Self { name: name.to_owned(), table: parse(TASKS[0].1)? };
+        layers.table.extend(parse(text)?);
+        Ok(layers)
+    }
+
+    /// Takes the entries one by one, so that an error can name its key.
+    pub fn apply(&mut self, layer: impl IntoIterator<Item = (String, Value)>) -> Result<()> {
+        let spelt = |key: String| key.replace('-', "_").replace("temperal", "temporal");
+        let layer: Vec<_> = layer.into_iter().map(|(key, value)| (spelt(key), value)).collect();
+        if layer.iter().any(|(key, _)| key == "max_steps") {
+            self.table.remove("max_epochs");
+        }
+        for (key, mut value) in layer {
+            if LISTS.contains(&key.as_str()) && !value.is_array() {
+                value = vec![value].into();
+            }
+            self.table.insert(key.clone(), value);
+            self.read().map_err(|cause| Error::invalid(format!("the setting {key}: {cause}")))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Settings> {
+        let settings = self.read().map_err(Error::invalid)?;
+        settings.check().map(|()| settings)
+    }
+
+    fn read(&self) -> std::result::Result<Settings, String> {
+        let (mut rest, mut others) = (self.table.clone(), Vec::new());
+        let mut take = |defaults: serde_json::Result<Value>| {
+            let keys = defaults.iter().filter_map(Value::as_object).flat_map(Map::keys);
+            others.extend(keys.clone().map(|key| format!(", `{key}`")));
+            Value::Object(keys.filter_map(|key| rest.remove_entry(key)).collect())
+        };
+        let model = take(serde_json::to_value(IceVaeConfig::default()));
+        let training = take(serde_json::to_value(Training::default()));
+        // Serde lists only one struct's keys.
+        let explain = |cause: serde_json::Error| match cause.to_string() {
+            unknown if unknown.starts_with("unknown field") => unknown + &others.concat(),
+            other => other,
+        };
+        Ok(Settings {
+            name: self.name.clone(),
+            run: serde_json::from_value(rest.into()).map_err(explain)?,
+            training: serde_json::from_value(training).map_err(explain)?,
+            model: serde_json::from_value(model).map_err(explain)?,
+            written: self.table.clone(),
+        })
+    }
+}
+
+/// UTF-8, or the UTF-16 that Windows tools write.
+fn decode(bytes: Vec<u8>) -> Result<String> {
+    let from_pair = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        // Another encoding can only be in a comment or a path, which is then reported as missing.
+        _ => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
+    };
+    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(from_pair).collect();
+    String::from_utf16(&units).map_err(Error::invalid)
+}
+
+fn parse(text: &str) -> Result<Table> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let table: toml::Table = text.parse().map_err(Error::invalid)?;
+    Ok(table.into_iter().map(|(key, value)| (key, from_toml(value))).collect())
+}
+
+pub fn from_toml(value: toml::Value) -> Value {
+    match value {
+        toml::Value::Datetime(date) => date.to_string().into(),
+        toml::Value::Array(items) => items.into_iter().map(from_toml).collect(),
+        // JSON would turn it into a null, which reads as "not set".
+        toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
+        other => serde_json::to_value(other).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,105 @@
+//! `icevae train`: the training program.
+
+use nilas_models::IceVaeTask;
+use nilas_trainer::core::ensure;
+use nilas_trainer::prelude::*;
+
+use crate::data::Data;
+use crate::settings::Settings;
+use crate::{maps, print};
+
+pub fn train(settings: &Settings) -> Result<()> {
+    // All input is checked before the ranks start, so that a mistake gives one error.
+    let data = Data::open(settings)?;
+    let config = settings.model(data.train.series().channels())?;
+    let run = &settings.run;
+
+    let logger = match &run.out {
+        Some(out) => {
+            ensure!(
+                !out.join("hparams.yaml").exists(),
+                "{} already holds a run; choose another --out",
+                out.display()
+            );
+            CsvLogger::new(out).name("").version("")
+        }
+        None => CsvLogger::new("runs").name(&settings.name),
+    };
+    let mut checkpoints = match run.checkpoint_every_n_steps {
+        Some(steps) => ModelCheckpoint::new().every_n_train_steps(steps),
+        None if data.validation.is_some() => ModelCheckpoint::new().monitor("val_l1_loss"),
+        None => ModelCheckpoint::new(),
+    };
+    if let Some(folder) = &run.ckpt_dir {
+        checkpoints = checkpoints.dirpath(folder);
+    }
+
+    let seed = seed_everything(run.seed);
+    let mut builder = Trainer::builder()
+        .accelerator(run.accelerator)
+        .devices(run.devices)
+        .gpus(run.gpus.clone())
+        .engine(run.engine)
+        .max_epochs(run.max_epochs)
+        .max_steps(run.max_steps)
+        .accumulate_grad_batches(run.accumulate_grad_batches)
+        .gradient_clip_val(run.gradient_clip_val)
+        .limit_train_batches(run.limit_train_batches)
+        .limit_val_batches(run.limit_val_batches)
+        .num_sanity_val_steps(run.num_sanity_val_steps)
+        .log_every_n_steps(run.log_every_n_steps)
+        .logger(logger)
+        .callback(checkpoints.save_last(true));
+    if run.patience > 0 && data.validation.is_some() {
+        builder = builder.callback(EarlyStopping::new("val_l1_loss").patience(run.patience));
+    }
+    let usual = usual_precision(builder.uses_gpus()?);
+    let mut trainer = builder.precision(run.precision.unwrap_or(usual)).build()?;
+
+    // From here on, the program runs once for each rank.
+    if trainer.rank() == 0 {
+        data.describe();
+    }
+    let model = config.init(seed, trainer.device())?;
+    let mut task = IceVaeTask::new(model, settings.training.clone())?
+        .with_hyperparameters(settings.hyperparameters());
+    let loader = |clips: &nilas_models::Clips| {
+        DataLoader::new(clips.clone())
+            .batch_size(run.batch_size)
+            .num_workers(run.num_workers)
+            .pin_memory(run.pin_memory)
+    };
+    let mut validation = data.validation.as_ref().map(loader);
+    let validation = validation.as_mut().map(|loader| loader as _);
+    let report = trainer.fit(&mut task, &mut loader(&data.train).shuffle(true), validation)?;
+
+    if trainer.rank() == 0 {
+        task.model.save(report.log_dir.join("model"))?;
+        let clips = data.validation.as_ref().unwrap_or(&data.train);
+        maps::draw(&task.model, clips, &report.log_dir.join("reconstruction.png"))?;
+        summarize(&report, trainer.world_size());
+    }
+    Ok(())
+}
+
+pub fn usual_precision(on_gpu: bool) -> PrecisionMode {
+    if on_gpu { PrecisionMode::F16Mixed } else { PrecisionMode::F32 }
+}
+
+fn summarize(report: &FitReport, ranks: usize) {
+    let progress = report.progress;
+    if let Some(reason) = &report.stop_reason {
+        print(format!("Stopped early: {reason}."));
+    }
+    print(format!(
+        "Trained for {} epochs and {} steps, of which {} were skipped for overflow.",
+        progress.epoch, progress.global_step, progress.skipped_updates
+    ));
+    if let Some(error) = report.metrics.get("val_l1_loss") {
+        print(format!("The validation error is {error:.5}."));
+    }
+    if let Some(checksum) = report.agreed_checksum {
+        print(format!("All {ranks} ranks hold identical weights (checksum {checksum:016x})."));
+    }
+    print(format!("The results are in {}.", report.log_dir.display()));
+}

@@ -1,0 +1,38 @@
+//! The `icevae` command, as its users run it.
+
+mod errors;
+mod runs;
+
+use std::process::Command;
+
+use nilas_tests::{Need, Result};
+
+fn main() -> std::process::ExitCode {
+    let mut suite = nilas_tests::Suite::default();
+    errors::register(&mut suite);
+    runs::register(&mut suite);
+    suite.main()
+}
+
+/// `icevae` with these words as its arguments. `REAL` stands for the real data.
+fn icevae(arguments: &str) -> Command {
+    let mut command = nilas_tests::binary(env!("CARGO_BIN_EXE_icevae"));
+    for word in arguments.split_whitespace() {
+        match word {
+            "REAL" => command.arg(Need::Data.path().join("nsidc0081_daily_north")),
+            _ => command.arg(word),
+        };
+    }
+    command
+}
+
+/// The filled cells of a column of a run's `metrics.csv`.
+fn column(out: &str, name: &str) -> Result<Vec<f64>> {
+    let mut csv = csv::Reader::from_path(format!("{out}/metrics.csv"))?;
+    let place = csv.headers()?.iter().position(|column| column == name).expect(name);
+    Ok(csv.records().flatten().filter_map(|row| row[place].parse().ok()).collect())
+}
+
+fn weights(out: &str) -> Result<Vec<u8>> {
+    Ok(std::fs::read(format!("{out}/model/diffusion_pytorch_model.safetensors"))?)
+}

@@ -1,0 +1,159 @@
+//! Runs each test in a process and a folder of its own.
+//!
+//! So a test can launch ranks, seed Burn's generator and write to its working directory. One whose
+//! [`Need`] isn't met is reported as ignored.
+
+mod process;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+pub use anyhow::Result;
+use libtest_mimic::{Arguments, Trial};
+pub use process::{Outcome, Running, run, wait_until};
+
+/// Names the one body that a child process runs.
+const BODY: &str = "NILAS_TEST_BODY";
+
+/// What a test needs of the machine. A variable of the environment says that it is there.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// `NILAS_TEST_GPU`, which `cargo xtask gpu-test` sets.
+    Gpu,
+    /// `NILAS_TEST_DATA`: a folder with NSIDC-0081's 2015 and 2016 in `nsidc0081_daily_north`.
+    Data,
+    /// `NILAS_TEST_PYTHON`: an interpreter with the packages of `.ci/requirements.txt`.
+    Python,
+}
+
+impl Need {
+    fn value(self) -> Option<PathBuf> {
+        let variable = match self {
+            Self::Gpu => "NILAS_TEST_GPU",
+            Self::Data => "NILAS_TEST_DATA",
+            Self::Python => "NILAS_TEST_PYTHON",
+        };
+        std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+    }
+
+    /// The path that the variable holds.
+    pub fn path(self) -> PathBuf {
+        self.value().unwrap_or_else(|| panic!("the test didn't declare that it needs {self:?}"))
+    }
+}
+
+/// Where a test computes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    /// The CPU.
+    Cpu,
+    /// GPU 0.
+    Gpu,
+}
+
+struct Body {
+    name: String,
+    /// `None` for a program that tests start.
+    needs: Option<Vec<Need>>,
+    run: Box<dyn Fn() -> Result<()>>,
+}
+
+/// The tests of one binary. Each is named after its function.
+#[derive(Default)]
+pub struct Suite {
+    bodies: Vec<Body>,
+}
+
+fn name_of<F>(function: &F) -> String {
+    let path = std::any::type_name_of_val(function);
+    path.split_once("::").map_or(path, |(_, inside)| inside).to_owned()
+}
+
+impl Suite {
+    /// A test that runs anywhere.
+    pub fn test(&mut self, body: impl Fn() -> Result<()> + 'static) {
+        self.test_with(&[], body);
+    }
+
+    /// A test with needs.
+    pub fn test_with(&mut self, needs: &[Need], body: impl Fn() -> Result<()> + 'static) {
+        let prefix = if needs.iter().any(|need| matches!(need, Need::Gpu)) { "gpu::" } else { "" };
+        let name = format!("{prefix}{}", name_of(&body));
+        self.bodies.push(Body { name, needs: Some(needs.to_vec()), run: Box::new(body) });
+    }
+
+    /// One body as a test on the CPU and another on a GPU.
+    pub fn on_each_device(&mut self, body: impl Fn(Place) -> Result<()> + Copy + 'static) {
+        for (place, prefix, needs) in
+            [(Place::Cpu, "", vec![]), (Place::Gpu, "gpu::", vec![Need::Gpu])]
+        {
+            let name = format!("{prefix}{}", name_of(&body));
+            self.bodies.push(Body { name, needs: Some(needs), run: Box::new(move || body(place)) });
+        }
+    }
+
+    /// No test itself, but something that tests start with [`program`].
+    pub fn program(&mut self, body: impl Fn() -> Result<()> + 'static) {
+        self.bodies.push(Body { name: name_of(&body), needs: None, run: Box::new(body) });
+    }
+
+    /// The whole of a test binary's `main`.
+    pub fn main(self) -> ExitCode {
+        if let Ok(name) = std::env::var(BODY) {
+            let body =
+                self.bodies.iter().find(|body| body.name == name).expect("a registered body");
+            let Err(error) = (body.run)() else { return ExitCode::SUCCESS };
+            eprintln!("error: {error:#}");
+            return ExitCode::FAILURE;
+        }
+        let trials = self.bodies.into_iter().filter_map(|Body { name, needs, .. }| {
+            let ignored = needs?.iter().any(|need| need.value().is_none());
+            Some(Trial::test(name.clone(), move || in_child(&name)).with_ignored_flag(ignored))
+        });
+        libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+    }
+}
+
+fn in_child(name: &str) -> std::result::Result<(), libtest_mimic::Failed> {
+    let folder = tempfile::tempdir()?;
+    let outcome = Running::start_group(command(name).current_dir(folder.path()))?.finish()?;
+    if outcome.status != 0 {
+        return Err(outcome.into());
+    }
+    if Arguments::from_args().nocapture {
+        print!("{}{}", outcome.stdout, outcome.stderr);
+    }
+    Ok(())
+}
+
+fn command(name: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().expect("the test binary's path"));
+    command.env(BODY, name);
+    command
+}
+
+/// A command that runs what was given to [`Suite::program`].
+pub fn program<F>(body: F) -> Command {
+    command(&name_of(&body))
+}
+
+/// A command for a workspace binary: the one in `NILAS_TEST_BINARIES`, which a bundle sets, or else `built`.
+pub fn binary(built: &str) -> Command {
+    let built = PathBuf::from(built);
+    let bundled = std::env::var_os("NILAS_TEST_BINARIES").zip(built.file_name());
+    Command::new(bundled.map_or(built.clone(), |(folder, name)| PathBuf::from(folder).join(name)))
+}
+
+/// Runs a Python script that must succeed, and returns what it printed.
+pub fn python(script: &str, arguments: &[&str]) -> Result<String> {
+    let mut command = Command::new(Need::Python.path());
+    Ok(run(command.arg("-c").arg(script).args(arguments))?.succeeded().stdout)
+}
+
+/// Asserts that a call failed, with all of `words` in its message.
+#[track_caller]
+pub fn assert_fails<T, E: std::fmt::Display>(outcome: std::result::Result<T, E>, words: &[&str]) {
+    let Err(error) = outcome else { panic!("expected an error with {words:?}") };
+    let message = error.to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+}

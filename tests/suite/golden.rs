@@ -1,0 +1,195 @@
+//! Against the values that `peers/make_fixtures.py` took from PyTorch.
+
+use std::collections::HashMap;
+
+use burn::module::Module;
+use burn::tensor::{DType, Device, FloatDType, Tensor, TensorData};
+use nilas_core::{
+    AdamW, Anneal, Context, FixedBatches, NonFinite, OneCycle, Optimization, Schedule, Seed, Task,
+    Weights, files,
+};
+use nilas_models::{IceVae, IceVaeConfig, Losses, Posterior};
+use nilas_precision::{LossScaler, autocast};
+use nilas_tests::{Place, Result, Suite};
+use serde_json::Value;
+
+use crate::support::{FLOATS, assert_close, device, quiet, rounding, values};
+use crate::toy::watch;
+
+pub fn register(suite: &mut Suite) {
+    suite.on_each_device(outputs_and_gradients_match_pytorch);
+    suite.on_each_device(the_loss_curve_matches_pytorch);
+    suite.test(the_plain_twins_match_pytorch);
+    suite.test(one_cycle_matches_pytorch);
+    suite.test(the_loss_scaler_matches_pytorch);
+}
+
+fn tensors(bytes: &[u8]) -> Result<HashMap<String, TensorData>> {
+    std::fs::write("fixture", bytes)?;
+    Ok(files::read_tensors("fixture".as_ref())?.tensors)
+}
+
+struct Case(HashMap<String, TensorData>);
+
+impl Case {
+    fn read() -> Result<Self> {
+        tensors(include_bytes!("../../golden/icevae_tiny_case.safetensors")).map(Self)
+    }
+
+    fn values(&self, name: &str) -> Vec<f32> {
+        self.0[name].iter().collect()
+    }
+
+    fn inputs(&self, device: &Device) -> [Tensor<5>; 2] {
+        ["clip", "noise"].map(|name| Tensor::from_data(self.0[name].clone(), (device, DType::F32)))
+    }
+}
+
+#[derive(Module, Debug)]
+pub struct Golden {
+    pub model: IceVae,
+}
+
+impl Golden {
+    pub fn new(device: &Device) -> Result<Self> {
+        let mut config = IceVaeConfig::default();
+        (config.in_channels, config.out_channels, config.dim, config.z_dim) = (2, 2, 4, 2);
+        (config.dim_mult, config.num_res_blocks) = (vec![1, 2, 2, 4], 1);
+        let mut model = config.init(Seed(0), device)?;
+        Weights::load(
+            &mut model,
+            tensors(include_bytes!("../../golden/icevae_tiny_weights.safetensors"))?,
+        )?;
+        Ok(Self { model })
+    }
+
+    fn forward(
+        &self,
+        [clip, noise]: [Tensor<5>; 2],
+    ) -> nilas_core::Result<(Tensor<5>, Posterior, Losses)> {
+        let posterior = self.model.encode(clip.clone())?;
+        let recon = self.model.decode(posterior.sample(noise)?)?;
+        let losses = Losses::new(clip, recon.clone(), &posterior, 1e-5)?;
+        Ok((recon, posterior, losses))
+    }
+}
+
+impl Task for Golden {
+    type Batch = [Tensor<5>; 2];
+
+    fn training_step(
+        &mut self,
+        batch: Self::Batch,
+        _: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
+        Ok(self.forward(batch)?.2.loss)
+    }
+
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok(Optimization::new(AdamW::new(1e-3)).schedule(OneCycle::new(1e-3)))
+    }
+}
+
+fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
+    const LOSS_SCALE: f32 = 1024.0;
+    let (case, device) = (Case::read()?, device(place)?);
+    let golden = Golden::new(&device)?;
+    let (recon, posterior, losses) = autocast(dtype, || golden.forward(case.inputs(&device)))?;
+    let exact = (place, dtype) == (Place::Cpu, FloatDType::F32);
+    let tolerances =
+        if exact { [1e-5, 1e-4] } else { [10.0, 60.0].map(|n| n * rounding(place, dtype)) };
+    let outputs = [
+        ("recon", values(recon)),
+        ("mu", values(posterior.mu)),
+        ("log_var", values(posterior.log_var)),
+        ("loss", values(losses.loss.clone())),
+        ("l1_loss", values(losses.l1_loss)),
+        ("kl_loss", values(losses.kl_loss)),
+    ];
+    for (name, found) in outputs {
+        assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(name), tolerances[0]);
+    }
+    let mut gradients = nilas_kernels::backward(&(losses.loss * LOSS_SCALE))?;
+    let weights = Weights::of(&golden.model);
+    assert_eq!(
+        weights.iter().len(),
+        case.0.keys().filter(|name| name.starts_with("grad.")).count()
+    );
+    for (path, weight) in weights.iter() {
+        let found = values(weight.take_gradient(&mut gradients).expect("a gradient"));
+        let found: Vec<_> = found.iter().map(|value| value / LOSS_SCALE).collect();
+        let name = format!("grad.{path}");
+        assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(&name), tolerances[1]);
+    }
+    Ok(())
+}
+
+fn outputs_and_gradients_match_pytorch(place: Place) -> Result<()> {
+    FLOATS.into_iter().try_for_each(|dtype| check_pass(place, dtype))
+}
+
+fn the_plain_twins_match_pytorch() -> Result<()> {
+    nilas_kernels::plain(|| check_pass(Place::Cpu, FloatDType::F32))
+}
+
+fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
+    let case = Case::read()?;
+    let (watcher, curve) =
+        watch("on_before_backward", |context, _| values(context.loss().unwrap().clone())[0]);
+    let mut trainer = quiet(place, 1).max_steps(20).callback(watcher).build()?;
+    let mut batches = FixedBatches::new([(case.inputs(trainer.device()), 2)]);
+    trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, None)?;
+    let tolerance = if place == Place::Cpu { 1e-4 } else { 2e-3 };
+    assert_close("the curve", &curve.borrow(), &case.values("loss_curve"), tolerance);
+    Ok(())
+}
+
+fn traces() -> Result<Value> {
+    Ok(serde_json::from_str(include_str!("../../golden/optim.json"))?)
+}
+
+fn numbers(list: &Value) -> Vec<f64> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_f64).collect()
+}
+
+fn one_cycle_matches_pytorch() -> Result<()> {
+    let traces = traces()?;
+    for trace in [0, 1, 2].map(|index| &traces["one_cycle"][index]) {
+        let options = &trace["options"];
+        let mut schedule = OneCycle::new(options["max_lr"].as_f64().unwrap())
+            .pct_start(options["pct_start"].as_f64().unwrap_or(0.3))
+            .div_factor(options["div_factor"].as_f64().unwrap_or(25.0))
+            .three_phase(options["three_phase"] == true)
+            .anneal_strategy(if options["anneal_strategy"] == "linear" {
+                Anneal::Linear
+            } else {
+                Anneal::Cos
+            });
+        schedule.prepare(options["total_steps"].as_u64())?;
+        let expected: Vec<_> =
+            numbers(&trace["lr"]).into_iter().zip(numbers(&trace["beta1"])).collect();
+        assert_eq!(options["total_steps"], expected.len());
+        for (step, (lr, beta1)) in expected.into_iter().enumerate() {
+            let rates = schedule.rates(step as u64);
+            assert!((rates.lr / lr - 1.0).abs() < 1e-9, "step {step}: {rates:?} against {lr}");
+            assert!(
+                (rates.momentum.unwrap() - beta1).abs() < 1e-12,
+                "step {step}: {rates:?} against {beta1}"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn the_loss_scaler_matches_pytorch() -> Result<()> {
+    let trace = &traces()?["grad_scaler"];
+    let mut scaler = LossScaler::new()
+        .growth_interval(trace["options"]["growth_interval"].as_u64().unwrap() as u32);
+    let mut scales = Vec::new();
+    for overflow in trace["overflow"].as_array().unwrap() {
+        scaler.record((overflow == true).then_some(&NonFinite::Gradient("weight".into())))?;
+        scales.push(f64::from(scaler.scale()));
+    }
+    assert_eq!(scales, numbers(&trace["scale_after_step"]));
+    Ok(())
+}

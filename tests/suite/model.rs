@@ -1,0 +1,155 @@
+//! IceVAE's options, sizes and files.
+
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
+use nilas_core::{Seed, Weights, files};
+use nilas_models::{IceVae, IceVaeConfig};
+use nilas_tests::{Need, Place, Result, Suite, assert_fails, python};
+
+use crate::golden::Golden;
+use crate::support::{all_weights, assert_close, device, values};
+
+pub fn register(suite: &mut Suite) {
+    suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
+    suite.test(attention_and_dropout_are_where_the_settings_put_them);
+    suite.test(a_saved_model_loads_and_equal_weights_give_equal_bytes);
+    suite.test(damaged_or_foreign_model_folders_are_errors);
+    suite.test(impossible_settings_are_errors);
+    suite.test_with(&[Need::Python], diffusers_and_nilas_open_each_others_models);
+}
+
+pub fn small() -> IceVaeConfig {
+    let mut config = IceVaeConfig::default();
+    (config.dim, config.z_dim, config.num_res_blocks) = (4, 2, 1);
+    config
+}
+
+fn clip(dims: [usize; 5], device: &Device) -> Tensor<5> {
+    Seed(5).rng().normal_tensor(dims, device) * 0.3
+}
+
+fn a_clip_of_any_size_keeps_it_and_its_past(place: Place) -> Result<()> {
+    let device = device(place)?.without_autodiff();
+    let (model, whole) = (small().init(Seed(1), &device)?, clip([1, 1, 11, 13, 9], &device));
+    let recon = model.reconstruct(whole.clone())?;
+    assert_eq!(recon.dims(), whole.dims());
+    for days in [1, 5] {
+        let early = model.reconstruct(whole.clone().narrow(2, 0, days))?;
+        let tolerance = if place == Place::Cpu { 1e-5 } else { 1e-2 };
+        assert_close(
+            "the first days",
+            &values(early),
+            &values(recon.clone().narrow(2, 0, days)),
+            tolerance,
+        );
+    }
+    assert_fails(
+        model.reconstruct(clip([1, 3, 5, 8, 8], &device)),
+        &["[batch, 1,", "[1, 3, 5, 8, 8]"],
+    );
+    Ok(())
+}
+
+fn attention_and_dropout_are_where_the_settings_put_them() -> Result<()> {
+    let (mut config, device) = (small(), Device::flex());
+    (config.attn_scales, config.dropout) = (vec![0.25], 0.5);
+    let model = config.init(Seed(1), &device)?;
+    let weights = Weights::of(&model);
+    let attentions: Vec<_> =
+        weights.iter().filter_map(|(path, _)| path.strip_suffix(".to_qkv.weight")).collect();
+    let expected = [
+        "encoder.down_blocks.5",
+        "encoder.mid_block.attentions.0",
+        "decoder.mid_block.attentions.0",
+        "decoder.up_blocks.0.attentions.0",
+        "decoder.up_blocks.0.attentions.1",
+    ];
+    assert_eq!(attentions, expected);
+
+    let clip = clip([1, 1, 5, 16, 8], &device);
+    let mean =
+        |seed| model.forward(clip.clone(), Seed(seed)).map(|output| values(output.posterior.mu));
+    assert_eq!(mean(1)?, mean(1)?);
+    assert_ne!(mean(1)?, mean(2)?);
+    config.dropout = 0.0;
+    let without = config.init(Seed(1), &device)?.forward(clip.clone(), Seed(1))?;
+    assert_eq!(values(model.encode(clip)?.mu), values(without.posterior.mu));
+    Ok(())
+}
+
+fn a_saved_model_loads_and_equal_weights_give_equal_bytes() -> Result<()> {
+    let mut config = small();
+    (config.out_channels, config.attn_scales, config.dropout) = (3, vec![0.5], 0.1);
+    let model = config.init(Seed(1), &Device::flex())?;
+    model.save("first")?;
+    let loaded = IceVae::load("first", &Device::flex())?;
+    assert_eq!((loaded.config(), all_weights(&loaded)), (&config, all_weights(&model)));
+    loaded.save("second")?;
+    for file in ["config.json", "diffusion_pytorch_model.safetensors"] {
+        assert_eq!(
+            std::fs::read(format!("first/{file}"))?,
+            std::fs::read(format!("second/{file}"))?
+        );
+    }
+    let full = IceVaeConfig::default();
+    assert_eq!(full.compression(), [4, 8, 8]);
+    Ok(())
+}
+
+fn damaged_or_foreign_model_folders_are_errors() -> Result<()> {
+    let load = || IceVae::load("model", &Device::flex());
+    assert_fails(load(), &["config.json"]);
+    small().init(Seed(1), &Device::flex())?.save("model")?;
+    let config = std::fs::read_to_string("model/config.json")?;
+    for (old, new, words) in [
+        ("\"z_dim\": 2", "\"z_dim\": 3", "shape"),
+        ("\"base_dim\": 4", "\"base_dim\": 1024", "4096 channels"),
+        ("\"_nilas_format_version\": 1", "\"_nilas_format_version\": 2", "version 2"),
+        ("\"dropout\"", "\"is_residual\": true, \"dropout\"", "is_residual"),
+        ("AutoencoderKLWan", "UNet2DModel", "UNet2DModel"),
+    ] {
+        std::fs::write("model/config.json", config.replace(old, new))?;
+        assert_fails(load(), &[words]);
+    }
+    std::fs::write("model/config.json", config)?;
+    std::fs::File::options()
+        .write(true)
+        .open("model/diffusion_pytorch_model.safetensors")?
+        .set_len(50_000)?;
+    assert_fails(load(), &["diffusion_pytorch_model.safetensors", "damaged"]);
+    Ok(())
+}
+
+fn impossible_settings_are_errors() -> Result<()> {
+    for (setting, words) in [
+        (r#"{"dim": 0}"#, "dim must be"),
+        (r#"{"dim_mult": []}"#, "dim_mult"),
+        (r#"{"dim_mult": [1, 2, 4, 18446744073709551615]}"#, "dim_mult"),
+        (r#"{"temperal_downsample": [true]}"#, "3 entries"),
+        (r#"{"attn_scales": [0.3]}"#, "attn_scales"),
+        (r#"{"dropout": 1.0}"#, "dropout"),
+    ] {
+        assert_fails(
+            serde_json::from_str::<IceVaeConfig>(setting)?.init(Seed(0), &Device::flex()),
+            &[words],
+        );
+    }
+    Ok(())
+}
+
+fn diffusers_and_nilas_open_each_others_models() -> Result<()> {
+    let device = Device::flex();
+    let (ours, clip) = (Golden::new(&device)?.model, clip([1, 2, 9, 16, 24], &device));
+    ours.save("ours")?;
+    files::write_tensors("clip".as_ref(), &[("clip".into(), clip.to_data())], ("format", "pt"))?;
+    python(include_str!("../python/test_diffusers_exchange.py"), &[])?;
+
+    let expected = files::read_tensors("expected".as_ref())?.tensors;
+    let theirs = IceVae::load("theirs", &device)?;
+    assert_ne!(theirs.num_params(), ours.num_params());
+    for (name, model) in [("ours", ours), ("theirs", theirs)] {
+        let found = values(model.reconstruct(clip.clone())?.clamp(-1.0, 1.0));
+        assert_close(name, &found, &expected[name].iter().collect::<Vec<f32>>(), 1e-5);
+    }
+    Ok(())
+}
