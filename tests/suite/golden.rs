@@ -96,8 +96,9 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     let golden = Golden::new(&device)?;
     let (recon, posterior, losses) = autocast(dtype, || golden.forward(case.inputs(&device)))?;
     let exact = (place, dtype) == (Place::Cpu, FloatDType::F32);
-    let tolerances =
-        if exact { [1e-5, 1e-4] } else { [10.0, 60.0].map(|n| n * rounding(place, dtype)) };
+    // Rounding flips the sign of a share of the L1 loss's terms, which moves gradients by its root.
+    let rounding = rounding(place, dtype);
+    let tolerances = if exact { [1e-5, 1e-4] } else { [10.0 * rounding, 4.0 * rounding.sqrt()] };
     let outputs = [
         ("recon", values(recon)),
         ("mu", values(posterior.mu)),
@@ -115,12 +116,16 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
         weights.iter().len(),
         case.0.keys().filter(|name| name.starts_with("grad.")).count()
     );
+    let (mut all, mut expected) = (Vec::new(), Vec::new());
     for (path, weight) in weights.iter() {
         let found = values(weight.take_gradient(&mut gradients).expect("a gradient"));
         let found: Vec<_> = found.iter().map(|value| value / LOSS_SCALE).collect();
         let name = format!("grad.{path}");
         assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(&name), tolerances[1]);
+        all.extend(found);
+        expected.extend(case.values(&name));
     }
+    assert_close(&format!("the whole gradient in {dtype:?}"), &all, &expected, tolerances[1] / 4.0);
     Ok(())
 }
 
