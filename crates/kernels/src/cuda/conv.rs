@@ -9,8 +9,9 @@ use cudarc::cudnn::sys::{
     cudnnBackendBehaviorNote_t as Behaviour, cudnnBackendHeurMode_t as Heuristic,
     cudnnBackendNumericalNote_t as Numerics, cudnnConvolutionMode_t, cudnnDataType_t,
 };
-use cudarc::driver::sys::CUevent_flags;
 
+use super::Stretch;
+use super::audition::Audition;
 use super::buffer::bytes;
 use super::ffi::Address;
 use super::ffi::cudnn::{Cudnn, Descriptor, Setting};
@@ -57,12 +58,17 @@ impl Convolutions {
     }
 
     /// `buffers` are the input, the filter and the output, or their gradients.
-    pub fn run(&mut self, gpu: &Gpu, problem: Problem, buffers: [Address; 3]) -> Result<()> {
+    pub fn run(
+        &mut self,
+        stretch: &mut Stretch,
+        problem: Problem,
+        buffers: [Address; 3],
+    ) -> Result<()> {
         if !self.plans.contains_key(&problem) {
-            let plan = self.fastest(gpu, problem, buffers)?;
+            let plan = self.fastest(stretch, problem)?;
             self.plans.insert(problem, plan);
         }
-        self.execute(gpu, &self.plans[&problem], buffers)
+        self.execute(stretch.gpu, &self.plans[&problem], buffers)
     }
 
     fn execute(&self, gpu: &Gpu, plan: &Plan, buffers: [Address; 3]) -> Result<()> {
@@ -83,7 +89,8 @@ impl Convolutions {
         self.cudnn.execute(&plan.plan, &buffers)
     }
 
-    fn fastest(&self, gpu: &Gpu, problem: Problem, buffers: [Address; 3]) -> Result<Plan> {
+    fn fastest(&self, stretch: &mut Stretch, problem: Problem) -> Result<Plan> {
+        let audition = Audition::new(stretch, problem)?;
         let (graph, parts) = self.graph(problem)?;
         let roomy = (256 << 20)
             + bytes(volume(&problem.shape.input) + volume(&problem.shape.output), problem.dtype);
@@ -98,8 +105,11 @@ impl Convolutions {
                 .into_iter()
                 .filter_map(|config| self.plan(config, choosy));
             for plan in plans.filter(|plan| !choosy || plan.workspace <= roomy).take(TRIALS) {
-                match self.time(gpu, &plan, buffers) {
-                    Ok(time) => {
+                let run =
+                    |stretch: &mut Stretch, buffers| self.execute(stretch.gpu, &plan, buffers);
+                match audition.hear(stretch, run) {
+                    Ok(None) => tracing::debug!(?problem, "a cuDNN engine gave a wrong result"),
+                    Ok(Some(time)) => {
                         tracing::trace!(?problem, time, plan.workspace, "timed a cuDNN engine");
                         if best.as_ref().is_none_or(|(best, _)| time < *best) {
                             best = Some((time, plan));
@@ -115,16 +125,7 @@ impl Convolutions {
             }
         }
         Err(failure
-            .unwrap_or_else(|| Error::Device(format!("cuDNN has no engine for {problem:?}"))))
-    }
-
-    fn time(&self, gpu: &Gpu, plan: &Plan, buffers: [Address; 3]) -> Result<f32> {
-        let mark = || gpu.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
-        // The first run loads the kernel.
-        self.execute(gpu, plan, buffers)?;
-        let start = mark()?;
-        self.execute(gpu, plan, buffers)?;
-        Ok(start.elapsed_ms(&mark()?)?)
+            .unwrap_or_else(|| Error::Device(format!("cuDNN has no sound engine for {problem:?}"))))
     }
 
     /// `None` for an engine that can't do the job here, or that would lose accuracy.

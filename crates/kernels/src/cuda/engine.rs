@@ -90,12 +90,12 @@ impl Stretch {
         shape: ConvShape,
         buffers: [&Buffer; 3],
     ) -> Result<()> {
-        let convolutions = match &mut self.state.convolutions {
-            Some(convolutions) => convolutions,
-            none => none.insert(Convolutions::new(self.gpu)?),
-        };
+        let mut convolutions =
+            self.state.convolutions.take().map_or_else(|| Convolutions::new(self.gpu), Ok)?;
         let problem = Problem { direction, shape, dtype: buffers[0].dtype };
-        convolutions.run(self.gpu, problem, buffers.map(|buffer| buffer.address))
+        let outcome = convolutions.run(self, problem, buffers.map(|buffer| buffer.address));
+        self.state.convolutions = Some(convolutions);
+        outcome
     }
 
     fn pixel_blocks(&self, pixels: usize, channels: usize, per_multiprocessor: usize) -> usize {

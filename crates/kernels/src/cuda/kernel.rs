@@ -23,6 +23,9 @@ pub(super) enum Source {
         dtype: FloatDType,
         channels: usize,
     },
+    Spot {
+        dtype: FloatDType,
+    },
     Update,
 }
 
@@ -83,6 +86,7 @@ fn compile(source: Source, gpu: &crate::gpu::Description) -> Result<Module> {
             ];
             (include_str!("source/rows.cu"), dtype, defines)
         }
+        Source::Spot { dtype } => (include_str!("source/spot.cu"), dtype, vec![("WIDTH", 1)]),
         Source::Update => (include_str!("source/update.cu"), FloatDType::F32, vec![("WIDTH", 1)]),
     };
     gpu.require(dtype)?;

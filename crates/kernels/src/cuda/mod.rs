@@ -4,6 +4,7 @@
 //! [`Stretch`] borrows Burn's tensors at its start, gives new ones at its end, and orders the two
 //! streams at those points without blocking the host.
 
+mod audition;
 mod bridge;
 mod buffer;
 mod collective;
