@@ -143,7 +143,7 @@ fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
         watch("on_before_backward", |context, _| values(context.loss().unwrap().clone())[0]);
     let mut trainer = quiet(place, 1).max_steps(20).callback(watcher).build()?;
     let mut batches = FixedBatches::new([(case.inputs(trainer.device()), 2)]);
-    trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, None)?;
+    trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, ())?;
     let tolerance = if place == Place::Cpu { 1e-4 } else { 2e-3 };
     assert_close("the curve", &curve.borrow(), &case.values("loss_curve"), tolerance);
     Ok(())
@@ -175,7 +175,7 @@ fn one_cycle_matches_pytorch() -> Result<()> {
             numbers(&trace["lr"]).into_iter().zip(numbers(&trace["beta1"])).collect();
         assert_eq!(options["total_steps"], expected.len());
         for (step, (lr, beta1)) in expected.into_iter().enumerate() {
-            let rates = schedule.rates(step as u64);
+            let rates = schedule.rates(step as u64, 0.0);
             assert!((rates.lr / lr - 1.0).abs() < 1e-9, "step {step}: {rates:?} against {lr}");
             assert!(
                 (rates.momentum.unwrap() - beta1).abs() < 1e-12,

@@ -67,14 +67,16 @@ fn three_ranks_give_what_one_gives_with_thrice_the_accumulation(place: Place) ->
     let (mut together, mut alone) = (new(), new());
     // Rank 0's weights are the ones that count.
     together.out = together.out.map(|out| (out + trainer.rank() as f32).detach().require_grad());
-    let report = trainer.fit(&mut together, &mut data(2), None)?;
+    let report = trainer.fit(&mut together, &mut data(2), ())?;
 
     let mut runner = Runner::new(&device);
     let options = &mut runner.options;
     (options.seed, options.max_epochs, options.accumulate_grad_batches) = (Seed(9), Some(3), 6);
-    let expected = runner.fit(&mut alone, &mut data(0), None)?;
+    let expected = runner.fit(&mut alone, &mut data(0), ())?;
     assert!(report.agreed_checksum.is_some());
-    assert_eq!((report.progress, expected.progress.global_step), (expected.progress, 6));
+    for progress in [report.progress, expected.progress] {
+        assert_eq!((progress.applied_updates, progress.samples), (6, 90));
+    }
     assert_ne!(all_weights(&alone), all_weights(&new()));
     assert_close("the weights", &all_weights(&together), &all_weights(&alone), 1e-5);
     assert!((report.metrics["loss"] - expected.metrics["loss"]).abs() < 1e-5);
@@ -100,7 +102,7 @@ fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
     // Ten batches of 1 to 10 samples make updates of 10, 26 and 19.
     let batches = (1..=10).map(|len| (part(len * (len - 1) / 2, len), len));
     let mut task = Toy::new(&device);
-    let report = trainer.fit(&mut task, &mut FixedBatches::new(batches), None)?;
+    let report = trainer.fit(&mut task, &mut FixedBatches::new(batches), ())?;
     assert_eq!(report.progress.applied_updates, 6);
 
     let (mut expected, mut norms) = (Toy::new(&device), Vec::new());
@@ -156,7 +158,7 @@ fn ranks_may_log_stop_and_save_differently(place: Place) -> Result<()> {
     let mut trainer =
         quiet(place, 3).max_epochs(9).log_every_n_steps(1).callback(unruly).build()?;
     let FitReport { progress, metrics, stop_reason, .. } =
-        trainer.fit(&mut Toy::new(trainer.device()), &mut loader(18, 2), None)?;
+        trainer.fit(&mut Toy::new(trainer.device()), &mut loader(18, 2), ())?;
     assert_eq!((progress.global_step, stop_reason.as_deref()), (5, Some("rank 2 has had enough")));
     let found = ["low", "high", "only_0", "only_1", "only_2", "top"].map(|name| metrics[name]);
     assert_eq!(found, [2.0, 11.0, 0.0, 1.0, 2.0, 2.0]);
@@ -168,7 +170,7 @@ fn validate_21_samples() -> Result<()> {
     let mut trainer = quiet(Place::Cpu, std::env::var("RANKS")?.parse()?).max_epochs(1).build()?;
     let mut validation = DataLoader::new(Points(21)).batch_size(2);
     let report =
-        trainer.fit(&mut Toy::new(trainer.device()), &mut loader(4, 4), Some(&mut validation))?;
+        trainer.fit(&mut Toy::new(trainer.device()), &mut loader(4, 4), &mut validation)?;
     assert_eq!((report.metrics["val_count"], report.metrics["val_index"]), (21.0, 10.0));
     if trainer.rank() == 0 {
         print!("{}", report.metrics["val_loss"]);

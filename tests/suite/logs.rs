@@ -1,7 +1,10 @@
-//! The CSV logger and the callbacks that monitor.
+//! The loggers, and the callbacks that monitor.
 
-use nilas_core::{Callback, Checkpoint, CsvLogger, EarlyStopping, FitReport, ModelCheckpoint};
-use nilas_tests::{Place, Result, Suite};
+use nilas_core::{
+    Callback, Checkpoint, CsvLogger, EarlyStopping, FitReport, HtmlReport, Image, JsonLinesLogger,
+    LogDir, ModelCheckpoint, TensorBoardLogger,
+};
+use nilas_tests::{Need, Place, Result, Suite, python};
 
 use crate::support::{all_weights, quiet};
 use crate::toy::{Toy, loader, script};
@@ -10,6 +13,8 @@ pub fn register(suite: &mut Suite) {
     suite.test(metrics_and_checkpoints_are_laid_out_as_lightning_does);
     suite.test(early_stopping_counts_checks_without_improvement);
     suite.test(the_best_checkpoint_is_kept_and_nan_is_never_best);
+    suite.test_with(&[Need::Python], tensorboard_reads_scalars_images_and_hyperparameters);
+    suite.test(awkward_names_stay_text_and_inside_the_folder);
 }
 
 pub fn file_names(folder: &str) -> Result<Vec<String>> {
@@ -25,7 +30,7 @@ fn metrics_and_checkpoints_are_laid_out_as_lightning_does() -> Result<()> {
         let builder = quiet(Place::Cpu, 1).logger(CsvLogger::new(".")).enable_checkpointing(true);
         let mut trainer = builder.max_epochs(2).log_every_n_steps(4).build()?;
         let mut task = Toy::new(trainer.device());
-        trainer.fit(&mut task, &mut loader(12, 2), Some(&mut loader(5, 2)))?;
+        trainer.fit(&mut task, &mut loader(12, 2), &mut loader(5, 2))?;
 
         let folder = format!("lightning_logs/{version}");
         assert_eq!(file_names(&folder)?, ["checkpoints", "hparams.yaml", "metrics.csv"]);
@@ -55,6 +60,7 @@ pub fn fit_scores(
     callback: impl Callback<Toy> + 'static,
 ) -> Result<FitReport> {
     let scorer = script(move |hook, context, _: &mut Toy| {
+        context.expect_metric("score");
         if hook == "on_train_epoch_end" {
             context.log("score", scores[context.progress().epoch as usize]);
         }
@@ -64,7 +70,7 @@ pub fn fit_scores(
         .callback(callback)
         .callback(scorer)
         .build()?;
-    Ok(trainer.fit(&mut Toy::new(trainer.device()), &mut loader(2, 2), None)?)
+    Ok(trainer.fit(&mut Toy::new(trainer.device()), &mut loader(2, 2), ())?)
 }
 
 fn early_stopping_counts_checks_without_improvement() -> Result<()> {
@@ -99,5 +105,71 @@ fn the_best_checkpoint_is_kept_and_nan_is_never_best() -> Result<()> {
         ["epoch=0-score=0.3.ckpt", "epoch=2-score=0.2.ckpt", "last.ckpt"]
     );
     assert_eq!(Checkpoint::read("two/last.ckpt")?.progress().global_step, 4);
+    Ok(())
+}
+
+/// Two epochs of three steps, with a metric of this name and a picture.
+fn log_everywhere(name: &'static str, checkpoints: ModelCheckpoint) -> Result<()> {
+    let logger = script(move |hook, context, _: &mut Toy| match hook {
+        "on_step_end" => drop(context.log(name, context.progress().global_step / 2)),
+        "on_train_epoch_end" => {
+            context.log("broken", f64::NAN);
+            context.log_image("picture", Image::grey(3, &[0.0, 0.5, 1.0]).unwrap());
+        }
+        _ => {}
+    });
+    let folder = LogDir::exactly("run");
+    let builder = quiet(Place::Cpu, 1)
+        .max_epochs(2)
+        .log_every_n_steps(2)
+        .callback(logger)
+        .callback(checkpoints);
+    let builder =
+        builder.logger(CsvLogger::new(folder.clone())).logger(JsonLinesLogger::new(folder.clone()));
+    let mut trainer = builder
+        .logger(TensorBoardLogger::new(folder.clone()))
+        .logger(HtmlReport::new(folder))
+        .build()?;
+    trainer.fit(
+        &mut Toy { noise: 0.5, ..Toy::new(trainer.device()) },
+        &mut loader(6, 2),
+        &mut loader(2, 2),
+    )?;
+    Ok(())
+}
+
+fn tensorboard_reads_scalars_images_and_hyperparameters() -> Result<()> {
+    log_everywhere("ramp", ModelCheckpoint::new())?;
+    python(include_str!("../python/test_tensorboard_events.py"), &["run"]).map(drop)
+}
+
+fn awkward_names_stay_text_and_inside_the_folder() -> Result<()> {
+    const NAME: &str = "=a,\"b\"/../../</script><i>";
+    log_everywhere(NAME, ModelCheckpoint::new().monitor(NAME).filename(format!("{{{NAME}}}")))?;
+    let mut csv = csv::Reader::from_path("run/metrics.csv")?;
+    assert_eq!(&csv.headers()?[0], format!("'{NAME}"));
+    assert_eq!(csv.records().collect::<csv::Result<Vec<_>>>()?.len(), 7);
+
+    let rows = std::fs::read_to_string("run/metrics.jsonl")?;
+    let rows: Vec<serde_json::Value> =
+        rows.lines().map(serde_json::from_str).collect::<serde_json::Result<_>>()?;
+    assert_eq!(
+        (&rows[0][NAME], &rows[0]["step"], &rows[6]["broken"]),
+        (&1.0.into(), &1.into(), &"NaN".into())
+    );
+
+    let page = std::fs::read_to_string("run/report.html")?;
+    assert!(
+        page.contains("&lt;/script&gt;&lt;i&gt;")
+            && !page.contains("<i>")
+            && page.matches("</script>").count() == 1
+    );
+    assert!(
+        page.contains("2 not finite") && page.contains("data:image/png") && !page.contains("http")
+    );
+    assert_eq!(
+        (file_names(".")?, file_names("run/checkpoints")?.len()),
+        (vec!["run".to_owned()], 1)
+    );
     Ok(())
 }

@@ -1,29 +1,41 @@
 //! The libraries' tests. They are one binary, since each binary links Burn.
 
+mod callbacks;
 mod data;
+mod examples;
 mod golden;
+mod hooks;
 mod invariants;
 mod kernels;
+mod layers;
 mod logs;
 mod model;
+mod optimizers;
 mod precision;
 mod sea_ice;
 mod support;
 mod toy;
+mod trainer;
 mod workers;
 mod workspace;
 
 fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     for register in [
+        callbacks::register,
         data::register,
+        examples::register,
         golden::register,
+        hooks::register,
         invariants::register,
         kernels::register,
+        layers::register,
         logs::register,
         model::register,
+        optimizers::register,
         precision::register,
         sea_ice::register,
+        trainer::register,
         workers::register,
         workspace::register,
     ] {

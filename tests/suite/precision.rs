@@ -1,17 +1,24 @@
 //! Overflow, and the schedule under it.
 
-use nilas_core::{OneCycle, Schedule, files};
-use nilas_precision::{LossScaler, PrecisionMode};
+use std::collections::HashMap;
+
+use burn::tensor::{FloatDType, Tensor};
+use nilas_core::{OneCycle, Schedule, Seed, Weights, files};
+use nilas_models::{IceVaeConfig, Losses};
+use nilas_precision::{LossScaler, PrecisionMode, autocast, loss};
 use nilas_tests::{Place, Result, Suite, assert_fails};
 use nilas_trainer::TrainerBuilder;
 
-use crate::support::{all_weights, quiet};
+use crate::support::{all_weights, device, quiet, values};
 use crate::toy::{RATE, Toy, loader, script, watch};
 
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(an_overflow_on_one_rank_skips_the_update_on_all);
     suite.test(one_cycle_ticks_once_for_each_applied_update);
     suite.test(a_wrong_schedule_length_is_flagged_before_step_0);
+    suite.test(endless_overflow_ends_at_a_floor_and_none_keeps_the_scale_finite);
+    suite.test(a_loss_that_isnt_finite_is_reported_as_such);
+    suite.on_each_device(large_variances_sums_and_means_survive_16_mixed);
 }
 
 /// In 16-mixed, with gradients that overflow on the last rank at these steps.
@@ -34,7 +41,7 @@ fn an_overflow_on_one_rank_skips_the_update_on_all(place: Place) -> Result<()> {
     });
     let mut trainer = overflowing(place, 2, &[2]).max_steps(5).callback(watcher).build()?;
     let mut task = Toy { schedule: Some(OneCycle::new(RATE)), ..Toy::new(trainer.device()) };
-    let progress = trainer.fit(&mut task, &mut loader(40, 4), None)?.progress;
+    let progress = trainer.fit(&mut task, &mut loader(40, 4), ())?.progress;
     assert_eq!(
         (progress.global_step, progress.applied_updates, progress.skipped_updates),
         (5, 4, 1)
@@ -72,14 +79,14 @@ fn one_cycle_ticks_once_for_each_applied_update() -> Result<()> {
             .callback(watcher)
             .build()?;
         let mut task = Toy { schedule: Some(OneCycle::new(RATE)), ..Toy::new(trainer.device()) };
-        trainer.fit(&mut task, &mut loader(43, 4), None)?;
+        trainer.fit(&mut task, &mut loader(43, 4), ())?;
 
         let (mut expected, mut rates) = (OneCycle::new(RATE), rates.take());
         expected.prepare(Some(updates))?;
         assert_eq!(rates.len() as u64, updates);
         rates.dedup();
         let ticks = updates - overflows.len() as u64;
-        assert_eq!(rates, (0..ticks).map(|tick| expected.rates(tick)).collect::<Vec<_>>());
+        assert_eq!(rates, (0..ticks).map(|tick| expected.rates(tick, RATE)).collect::<Vec<_>>());
         let ends_at_the_final_rate = (rates[rates.len() - 1].lr / (RATE / 25e4) - 1.0).abs() < 1e-9;
         assert_eq!(ends_at_the_final_rate, overflows.is_empty());
     }
@@ -93,9 +100,77 @@ fn a_wrong_schedule_length_is_flagged_before_step_0() -> Result<()> {
     let mut task =
         Toy { schedule: Some(OneCycle::new(RATE).total_steps(33)), ..Toy::new(trainer.device()) };
     assert_fails(
-        trainer.fit(&mut task, &mut loader(43, 4), None),
+        trainer.fit(&mut task, &mut loader(43, 4), ()),
         &["total_steps is 33", "18 updates"],
     );
     assert!(steps.borrow().is_empty());
+    Ok(())
+}
+
+fn endless_overflow_ends_at_a_floor_and_none_keeps_the_scale_finite() -> Result<()> {
+    // The loss stays finite in f32, while its gradient leaves f16 at any scale.
+    let mut trainer =
+        quiet(Place::Cpu, 1).precision(PrecisionMode::F16Mixed).max_steps(99).build()?;
+    let mut task = Toy { gain: 1e20, ..Toy::new(trainer.device()) };
+    let before = all_weights(&task);
+    let words = ["update 26", "the gradient of hidden is not finite", "lowest loss scale"];
+    assert_fails(trainer.fit(&mut task, &mut loader(8, 2), ()), &words);
+    assert_eq!(all_weights(&task), before);
+
+    let (watcher, scales) = watch("on_step_end", |context, _| context.loss_scale());
+    let builder =
+        quiet(Place::Cpu, 1).precision(PrecisionMode::F16Mixed).max_steps(200).callback(watcher);
+    let mut trainer = builder.loss_scaler(LossScaler::new().growth_interval(1)).build()?;
+    let report =
+        trainer.fit(&mut Toy { gain: 0.0, ..Toy::new(trainer.device()) }, &mut loader(8, 2), ())?;
+    assert_eq!((report.progress.applied_updates, scales.borrow()[199]), (200, 2f32.powi(40)));
+    Ok(())
+}
+
+fn a_loss_that_isnt_finite_is_reported_as_such() -> Result<()> {
+    for precision in [PrecisionMode::F32, PrecisionMode::F16Mixed] {
+        let mut trainer = quiet(Place::Cpu, 1).precision(precision).max_steps(99).build()?;
+        let mut task = Toy { gain: f32::INFINITY, ..Toy::new(trainer.device()) };
+        assert_fails(
+            trainer.fit(&mut task, &mut loader(8, 2), ()),
+            &["the loss is not finite on rank 0"],
+        );
+    }
+    Ok(())
+}
+
+fn large_variances_sums_and_means_survive_16_mixed(place: Place) -> Result<()> {
+    let device = device(place)?;
+    let mut config = IceVaeConfig::default();
+    (config.in_channels, config.out_channels, config.dim, config.z_dim, config.num_res_blocks) =
+        (1, 1, 8, 4, 1);
+    let mut model = config.init(Seed(0), &device)?;
+    let mut stored: HashMap<_, _> = Weights::of(&model).to_data()?.into_iter().collect();
+    stored.insert("quant_conv.bias".into(), [0.0, 0.0, 0.0, 0.0, 20.0, 20.0, 20.0, 20.0f32].into());
+    Weights::load(&mut model, stored)?;
+    let clip = Seed(1).rng().normal_tensor([1, 1, 5, 16, 16], &device);
+    let output = autocast(FloatDType::F16, || model.forward(clip.clone(), Seed(2)))?;
+    let losses = Losses::new(clip, output.recon, &output.posterior, 1e-8)?;
+    assert!(
+        (65504.0..f32::MAX).contains(&values(losses.kl_loss)[0])
+            && values(losses.l1_loss)[0].is_finite()
+    );
+    let mut gradients = nilas_kernels::backward(&(losses.loss * 256.0))?;
+    for (path, weight) in Weights::of(&model).iter().filter(|(path, _)| path.contains("conv_out")) {
+        let gradient = values(weight.take_gradient(&mut gradients).unwrap());
+        assert!(
+            gradient.iter().all(|x| x.is_finite()) && gradient.iter().any(|x| *x != 0.0),
+            "{path}"
+        );
+    }
+
+    let many = Tensor::<2>::full([5_000, 10_000], 2.0, &device)
+        .cast(FloatDType::F16)
+        .detach()
+        .require_grad();
+    let mean = loss::l1(many.clone(), many.zeros_like());
+    assert!((values(mean.clone())[0] - 2.0).abs() < 1e-3, "{mean}");
+    let gradient = many.grad(&(mean * 65536.0).backward()).unwrap();
+    assert!((values(gradient.narrow(0, 4999, 1))[0] / (65536.0 / 5e7) - 1.0).abs() < 1e-2);
     Ok(())
 }

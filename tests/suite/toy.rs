@@ -3,11 +3,15 @@
 use std::rc::Rc;
 
 use burn::module::{Module, Param};
-use burn::tensor::{Device, FloatDType, Tensor, activation::tanh};
+use burn::tensor::{Device, Tensor, activation::tanh};
 use ndarray::Array1;
-use nilas_core::{AdamW, Callback, Context, OneCycle, Optimization, Result, Rng, Seed, Task};
+use nilas_core::{
+    AdamW, Callback, Context, OneCycle, Optimization, Predict, Result, Rng, Seed, Task,
+};
 use nilas_data::{DataLoader, Dataset};
-use nilas_precision::cast;
+use nilas_precision::{cast, widen};
+
+use crate::support::values;
 
 pub const INPUTS: usize = 4;
 pub const RATE: f64 = 0.02;
@@ -47,6 +51,10 @@ pub struct Toy {
     pub gain: f32,
     #[module(skip)]
     pub schedule: Option<OneCycle>,
+    #[module(skip)]
+    pub optimization: Option<fn() -> Optimization>,
+    #[module(skip)]
+    pub last_indices: Vec<f32>,
 }
 
 impl Toy {
@@ -55,12 +63,24 @@ impl Toy {
         let mut matrix =
             |dims| Param::from_tensor((rng.normal_tensor(dims, device) * 0.5).detach());
         let (hidden, out) = (matrix([INPUTS, 8]), matrix([8, 1]));
-        Self { hidden, out, noise: 0.0, gain: 1.0, schedule: None }
+        Self {
+            hidden,
+            out,
+            noise: 0.0,
+            gain: 1.0,
+            schedule: None,
+            optimization: None,
+            last_indices: Vec::new(),
+        }
+    }
+
+    pub fn optimized_by(self, optimization: fn() -> Optimization) -> Self {
+        Self { optimization: Some(optimization), ..self }
     }
 
     pub fn loss(&self, inputs: Tensor<2>, targets: Tensor<1>) -> Tensor<1> {
         let hidden = tanh(cast(inputs).matmul(cast(self.hidden.val())));
-        let guesses = hidden.matmul(cast(self.out.val())).cast(FloatDType::F32);
+        let guesses = widen(hidden.matmul(cast(self.out.val())));
         (guesses.flatten(0, 1) - targets).square().mean() * self.gain
     }
 }
@@ -70,10 +90,11 @@ impl Task for Toy {
 
     fn training_step(
         &mut self,
-        (inputs, targets, _): Batch,
+        (inputs, targets, indices): Batch,
         context: &mut Context,
     ) -> Result<Tensor<1>> {
-        let noise = context.seed().rng().normal_tensor(inputs.dims(), context.device());
+        self.last_indices = values(indices);
+        let noise = widen(context.seed().rng().normal_tensor(inputs.dims(), context.device()));
         let loss = self.loss(inputs + noise * self.noise, targets);
         context.log("loss", &loss);
         Ok(loss)
@@ -90,11 +111,30 @@ impl Task for Toy {
         Ok(())
     }
 
+    fn test_step(&mut self, batch: Batch, context: &mut Context) -> Result<()> {
+        self.validation_step(batch, context)
+    }
+
+    fn autocast_batches(&self) -> bool {
+        false
+    }
+
+    fn hyperparameters(&self) -> serde_json::Value {
+        serde_json::json!({ "noise": self.noise })
+    }
+
     fn configure_optimizers(&self) -> Result<Optimization> {
-        Ok(self
-            .schedule
-            .into_iter()
-            .fold(Optimization::new(AdamW::new(RATE)), Optimization::schedule))
+        let chosen =
+            self.optimization.map_or_else(|| Optimization::new(AdamW::new(RATE)), |make| make());
+        Ok(self.schedule.into_iter().fold(chosen, Optimization::schedule))
+    }
+}
+
+impl Predict for Toy {
+    type Prediction = Vec<f32>;
+
+    fn predict_step(&mut self, (.., indices): Batch, _: &mut Context) -> Result<Vec<f32>> {
+        Ok(values(indices))
     }
 }
 
@@ -122,7 +162,10 @@ forward_hooks! {
     on_train_batch_start on_before_backward on_after_backward on_before_optimizer_step
     on_train_batch_end on_step_end on_validation_start on_validation_epoch_start
     on_validation_batch_start on_validation_batch_end on_validation_epoch_end on_validation_end
-    on_train_epoch_end on_train_end on_fit_end on_exception
+    on_train_epoch_end on_train_end on_fit_end on_exception setup teardown on_update_applied
+    on_test_start on_test_epoch_start on_test_batch_start on_test_batch_end on_test_epoch_end
+    on_test_end on_predict_start on_predict_epoch_start on_predict_batch_start on_predict_batch_end
+    on_predict_epoch_end on_predict_end
 }
 
 /// What a callback has seen, for the test to read afterwards.

@@ -27,6 +27,13 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub fn is_about(&self, early: &Self) -> bool {
+        self.resident_kib < early.resident_kib + 32 * 1024
+            && self.device_bytes <= early.device_bytes + (32 << 20)
+            && self.threads <= early.threads
+            && self.open_files <= early.open_files
+    }
+
     pub fn now(device: &Device) -> Self {
         let status = std::fs::read_to_string("/proc/self/status").expect("a Linux machine");
         let field = |name: &str| {
@@ -75,15 +82,12 @@ fn a_hundred_epochs_stay_flat_while_another_thread_drops_tensors(place: Place) -
                 .build()?;
             let data = |len| loader(len, 4).num_workers(workers).pin_memory(pinned);
             let mut task = Toy::new(trainer.device());
-            let report = trainer.fit(&mut task, &mut data(16).shuffle(true), Some(&mut data(6)))?;
+            let report = trainer.fit(&mut task, &mut data(16).shuffle(true), &mut data(6))?;
             assert!(report.progress.epoch == 100 && report.metrics["loss"] < 0.02, "{report:?}");
 
             let usages: Vec<_> = usages.take().into_iter().flatten().collect();
-            let (early, late) = (&usages[1], &usages[3]);
             assert!(
-                late.resident_kib < early.resident_kib + 32 * 1024
-                    && late.device_bytes <= early.device_bytes + (32 << 20)
-                    && (late.threads, late.open_files) <= (early.threads, early.open_files),
+                usages[3].is_about(&usages[1]),
                 "{precision} with {workers} workers, pinned {pinned}: {usages:?}"
             );
         }
@@ -113,7 +117,7 @@ impl Dataset for Flawed {
 fn train_on_a_bad_sample() -> Result<()> {
     let mut trainer = quiet(Place::Cpu, 3).max_epochs(2).build()?;
     let mut data = DataLoader::new(Flawed(12)).batch_size(4).num_workers(2);
-    Ok(trainer.fit(&mut Toy::new(trainer.device()), &mut data, None).map(drop)?)
+    Ok(trainer.fit(&mut Toy::new(trainer.device()), &mut data, ()).map(drop)?)
 }
 
 fn a_failing_sample_is_one_error_that_names_rank_sample_and_cause() -> Result<()> {
@@ -129,10 +133,10 @@ fn failing_samples_can_be_skipped_and_are_counted() -> Result<()> {
             DataLoader::new(Flawed(16)).batch_size(4).num_workers(workers).skip_failed_samples(most)
         };
         let (mut task, mut lenient) = (Toy::new(trainer.device()), data(2));
-        assert_eq!(trainer.fit(&mut task, &mut lenient, None)?.progress.skipped_samples, 6);
+        assert_eq!(trainer.fit(&mut task, &mut lenient, ())?.progress.skipped_samples, 6);
         assert!(lenient.skipped_samples().eq([6, 13]));
         let words = ["after 1 skipped", "sample 13", "panicked: the parser tripped"];
-        assert_fails(trainer.fit(&mut task, &mut data(1), None), &words);
+        assert_fails(trainer.fit(&mut task, &mut data(1), ()), &words);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-use burn::tensor::Device;
+use burn::tensor::{Device, FloatDType};
 
 use crate::{Result, Seed};
 
@@ -13,9 +13,77 @@ pub trait BatchSource {
     /// The micro-batches in an epoch, over all ranks. `None` if only reading them tells.
     fn batch_count(&self) -> Option<usize>;
 
+    /// The same for a [`Share`] that is `in_order`.
+    fn batch_count_in_order(&self) -> Option<usize> {
+        self.batch_count()
+    }
+
     /// The micro-batches whose numbers are in `share`, in order.
     fn batches(&mut self, share: &Share) -> Result<Batches<'_, Self::Batch>>;
+
+    /// Hears that a training epoch starts, and tells whether its data has been replaced. Validation
+    /// sources hear it only when the training source's has.
+    fn renew(&mut self, epoch: u64) -> Result<bool> {
+        let _ = epoch;
+        Ok(false)
+    }
 }
+
+macro_rules! forward_source {
+    ($($pointer:ty),*) => {$(
+        impl<S: BatchSource + ?Sized> BatchSource for $pointer {
+            type Batch = S::Batch;
+
+            fn batch_count(&self) -> Option<usize> {
+                S::batch_count(self)
+            }
+
+            fn batch_count_in_order(&self) -> Option<usize> {
+                S::batch_count_in_order(self)
+            }
+
+            fn batches(&mut self, share: &Share) -> Result<Batches<'_, S::Batch>> {
+                S::batches(self, share)
+            }
+
+            fn renew(&mut self, epoch: u64) -> Result<bool> {
+                S::renew(self, epoch)
+            }
+        }
+    )*};
+}
+forward_source!(&mut S, Box<S>);
+
+/// Any number of sources to evaluate on: `()`, `&mut source`, an `Option`, an array or a `Vec`.
+///
+/// With several, the names of the steps' metrics get `/dataloader_idx_N`.
+pub trait Sources<B> {
+    /// Each of them.
+    fn list(&mut self) -> Vec<&mut dyn BatchSource<Batch = B>>;
+}
+
+impl<B> Sources<B> for () {
+    fn list(&mut self) -> Vec<&mut dyn BatchSource<Batch = B>> {
+        Vec::new()
+    }
+}
+
+impl<S: BatchSource + ?Sized> Sources<S::Batch> for &mut S {
+    fn list(&mut self) -> Vec<&mut dyn BatchSource<Batch = S::Batch>> {
+        vec![self]
+    }
+}
+
+macro_rules! several_sources {
+    ($(($($constant:tt)*) $container:ty),*) => {$(
+        impl<S: BatchSource, $($constant)*> Sources<S::Batch> for $container {
+            fn list(&mut self) -> Vec<&mut dyn BatchSource<Batch = S::Batch>> {
+                self.iter_mut().map(|source| source as _).collect()
+            }
+        }
+    )*};
+}
+several_sources!(() Option<S>, () Vec<S>, (const N: usize) [S; N]);
 
 /// One rank's micro-batches for one epoch.
 pub type Batches<'a, B> = Box<dyn Iterator<Item = Result<Batch<B>>> + 'a>;
@@ -58,6 +126,10 @@ pub struct Share {
     pub end: usize,
     /// Where the batches go.
     pub device: Device,
+    /// The type that their floats should have there.
+    pub float_dtype: FloatDType,
+    /// Whether every sample is wanted, in the dataset's own order.
+    pub in_order: bool,
 }
 
 impl Share {
@@ -69,6 +141,8 @@ impl Share {
             stride: 1,
             end: usize::MAX,
             device: device.clone(),
+            float_dtype: FloatDType::F32,
+            in_order: false,
         }
     }
 
@@ -83,7 +157,37 @@ impl Share {
     }
 }
 
-/// The same micro-batches in the same order every epoch.
+/// Data of which each rank has its own part, which it reads whole: Lightning's
+/// `use_distributed_sampler=False`. The parts needn't be equally long.
+///
+/// Such a run depends on the number of ranks, and its length isn't known beforehand.
+#[derive(Clone, Debug)]
+pub struct PerRank<S>(pub S);
+
+impl<S: BatchSource> BatchSource for PerRank<S> {
+    type Batch = S::Batch;
+
+    fn batch_count(&self) -> Option<usize> {
+        None
+    }
+
+    fn batches(&mut self, share: &Share) -> Result<Batches<'_, S::Batch>> {
+        let ranks = share.stride.max(1);
+        self.0.batches(&Share {
+            seed: share.seed.derive("rank", (share.first % ranks) as u64),
+            first: share.first / ranks,
+            stride: 1,
+            end: share.end.div_ceil(ranks),
+            ..share.clone()
+        })
+    }
+
+    fn renew(&mut self, epoch: u64) -> Result<bool> {
+        self.0.renew(epoch)
+    }
+}
+
+/// The same micro-batches in the same order every epoch, as they were given.
 #[derive(Clone, Debug)]
 pub struct FixedBatches<B>(Vec<Batch<B>>);
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::TensorData;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
@@ -16,12 +17,33 @@ const MANIFEST_KEY: &str = "nilas";
 const WEIGHTS: &str = "weights.";
 
 /// A part of a run whose state checkpoints keep.
+#[allow(unused_variables)]
 pub trait Stateful {
     /// The state, as JSON.
-    fn state(&self) -> Result<Value>;
+    fn state(&self) -> Result<Value> {
+        Ok(Value::Null)
+    }
 
     /// Takes back what [`state`](Self::state) gave.
-    fn restore(&mut self, state: Value) -> Result<()>;
+    fn restore(&mut self, state: Value) -> Result<()> {
+        Ok(())
+    }
+
+    /// The float tensors of the state, by name.
+    fn tensors(&self) -> Result<Vec<(String, TensorData)>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes back what [`tensors`](Self::tensors) gave, after [`restore`](Self::restore).
+    fn restore_tensors(&mut self, tensors: HashMap<String, TensorData>) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Contents {
+    Everything,
+    WeightsOnly,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -116,11 +138,36 @@ impl Checkpoint {
         &self.manifest.hyperparameters
     }
 
+    /// Makes a task from the saved hyperparameters and gives it the saved weights: Lightning's
+    /// `load_from_checkpoint`.
+    pub fn load<H: DeserializeOwned, T: Module>(
+        &self,
+        make: impl FnOnce(H) -> Result<T>,
+    ) -> Result<T> {
+        let hyperparameters = H::deserialize(self.hyperparameters()).map_err(|cause| {
+            Error::invalid(format!("the checkpoint's hyperparameters don't fit: {cause}"))
+        })?;
+        let mut task = make(hyperparameters)?;
+        self.load_weights(&mut task)?;
+        Ok(task)
+    }
+
     /// Gives `task` the saved weights.
     pub fn load_weights(&self, task: &mut impl Module) -> Result<()> {
-        let weight = |(name, data): &(String, TensorData)| {
-            Some((name.strip_prefix(WEIGHTS)?.to_owned(), data.clone()))
+        Weights::load(task, self.under(WEIGHTS))
+    }
+
+    /// Gives `task` the averages that [`WeightAveraging`](crate::WeightAveraging) had formed.
+    pub fn load_averaged_weights(&self, task: &mut impl Module) -> Result<()> {
+        let averages = self.under("WeightAveraging.0.");
+        crate::ensure!(!averages.is_empty(), "the checkpoint holds no averaged weights");
+        Weights::load(task, averages)
+    }
+
+    fn under(&self, prefix: &str) -> HashMap<String, TensorData> {
+        let part = |(name, data): &(String, TensorData)| {
+            Some((name.strip_prefix(prefix)?.to_owned(), data.clone()))
         };
-        Weights::load(task, self.tensors.iter().filter_map(weight).collect::<HashMap<_, _>>())
+        self.tensors.iter().filter_map(part).collect()
     }
 }

@@ -12,14 +12,19 @@ pub trait Collective {
     /// The number of ranks.
     fn world_size(&self) -> usize;
 
+    /// This process's number among those on its machine.
+    fn local_rank(&self) -> usize {
+        self.rank()
+    }
+
     /// Every rank's message, in the order of the ranks. It involves no device. `purpose` names the
     /// exchange in errors.
     fn all_gather(&mut self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>>;
 
-    /// The sum of an `f32` tensor over the ranks, the same to the bit on each.
+    /// The sum of an `f32` or `f64` tensor over the ranks, the same to the bit on each.
     fn all_reduce(&mut self, values: Tensor<1>) -> Result<Tensor<1>>;
 
-    /// The `root` rank's `f32` tensor.
+    /// The `root` rank's `f32` or `f64` tensor.
     fn broadcast(&mut self, values: Tensor<1>, root: usize) -> Result<Tensor<1>>;
 
     /// Ends the job because of `error`, and returns the error to report. If another rank failed
@@ -64,6 +69,7 @@ pub(crate) fn gather<T: Serialize + DeserializeOwned>(
     if collective.world_size() == 1 {
         return Ok(vec![value]);
     }
-    let messages = collective.all_gather(purpose, &serde_json::to_vec(&value)?)?;
-    messages.iter().map(|message| Ok(serde_json::from_slice(message)?)).collect()
+    let message = rmp_serde::to_vec_named(&value).map_err(Error::failed)?;
+    let messages = collective.all_gather(purpose, &message)?;
+    messages.iter().map(|message| rmp_serde::from_slice(message).map_err(Error::failed)).collect()
 }

@@ -1,11 +1,28 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, FloatDType, Tensor};
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Contents;
 use crate::metrics::{Ledger, Logged, MetricValue, Metrics};
-use crate::{Rates, Seed};
+use crate::optim::Updater;
+use crate::{Collective, Image, Precision, Rates, Seed};
+
+/// What a runner was asked to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Training, with its validation.
+    Fit,
+    /// Validation alone.
+    Validate,
+    /// Testing.
+    Test,
+    /// Prediction.
+    Predict,
+}
 
 /// How far a run has come. It is the same on every rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,9 +32,13 @@ pub struct Progress {
     pub epoch: u64,
     /// The micro-batches of this epoch that have gone into updates, over all ranks.
     pub epoch_batches: usize,
-    /// Updates attempted.
+    /// The micro-batches so far on the busiest rank, over all epochs.
+    pub total_batches: u64,
+    /// The training samples so far, over all ranks and epochs.
+    pub samples: u64,
+    /// Updates attempted; with manual optimization, batches.
     pub global_step: u64,
-    /// Updates applied, which is the schedule's position.
+    /// Updates applied, by all optimizers.
     ///
     /// The step doesn't wait for the device's verdict, so this and `skipped_updates` count an
     /// update from the next backward pass, or the next time that metrics are reduced.
@@ -30,22 +51,42 @@ pub struct Progress {
 
 /// What steps and hooks see of a run, and how they log and make requests.
 ///
-/// Nothing here communicates, so ranks needn't make the same calls.
+/// Ranks needn't make the same calls.
 pub struct Context {
+    pub(crate) stage: Stage,
+    pub(crate) collective: Box<dyn Collective>,
+    pub(crate) precision: Box<dyn Precision>,
     pub(crate) progress: Progress,
+    pub(crate) elapsed: Duration,
+    pub(crate) loader_wait: Duration,
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
     pub(crate) device: Device,
     pub(crate) seed: Seed,
     pub(crate) log_dir: PathBuf,
     pub(crate) epochs: Option<u64>,
+    pub(crate) steps: Option<u64>,
+    /// Or never. Monitors then check at the end of the epoch, and otherwise after each validation.
+    pub(crate) validates_once_an_epoch: bool,
     pub(crate) batch_index: usize,
     pub(crate) batch_count: Option<usize>,
     pub(crate) sanity_checking: bool,
-    pub(crate) rates: Option<Rates>,
+    pub(crate) updaters: Vec<Updater>,
+    pub(crate) manual: bool,
+    /// The step of the update in flight.
+    pub(crate) stepped_at: u64,
+    /// The losses that went into the update in flight, then those of the coming one.
+    pub(crate) losses: [Vec<Tensor<1>>; 2],
+    pub(crate) warned_of_half_loss: bool,
+    pub(crate) gradient_norm: Option<f64>,
     pub(crate) loss_scale: f32,
     pub(crate) loss: Option<Tensor<1>>,
     pub(crate) ledger: Ledger,
+    pub(crate) images: Vec<(String, Image)>,
+    /// Monitored names, each with what monitors it.
+    pub(crate) required_metrics: Vec<(String, String)>,
+    pub(crate) expected_metrics: BTreeSet<String>,
+    pub(crate) best_checkpoint: Option<(PathBuf, Option<f64>)>,
     pub(crate) requests: Requests,
 }
 
@@ -53,28 +94,50 @@ pub struct Context {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Requests {
     pub stop: Option<String>,
-    pub save: Vec<PathBuf>,
+    pub save: Vec<(Contents, PathBuf)>,
     /// Checkpoints to delete once the new ones are whole.
     pub remove: Vec<PathBuf>,
 }
 
 impl Context {
-    pub(crate) fn new(rank: usize, world_size: usize, device: Device, seed: Seed) -> Self {
+    pub(crate) fn new(
+        stage: Stage,
+        collective: Box<dyn Collective>,
+        precision: Box<dyn Precision>,
+        device: Device,
+        seed: Seed,
+    ) -> Self {
         Self {
+            rank: collective.rank(),
+            world_size: collective.world_size(),
+            loss_scale: precision.loss_scale(),
+            stage,
+            collective,
+            precision,
             progress: Progress::default(),
-            rank,
-            world_size,
+            elapsed: Duration::ZERO,
+            loader_wait: Duration::ZERO,
             device,
             seed,
             log_dir: PathBuf::new(),
             epochs: None,
+            steps: None,
+            validates_once_an_epoch: true,
             batch_index: 0,
             batch_count: None,
             sanity_checking: false,
-            rates: None,
-            loss_scale: 1.0,
+            updaters: Vec::new(),
+            manual: false,
+            stepped_at: 0,
+            losses: Default::default(),
+            warned_of_half_loss: false,
+            gradient_norm: None,
             loss: None,
             ledger: Ledger::default(),
+            images: Vec::new(),
+            required_metrics: Vec::new(),
+            expected_metrics: BTreeSet::new(),
+            best_checkpoint: None,
             requests: Requests::default(),
         }
     }
@@ -86,6 +149,25 @@ impl Context {
     /// takes options: `context.log("loss", &loss).prog_bar(true)`.
     pub fn log(&mut self, name: &str, value: impl Into<MetricValue>) -> &mut Logged {
         self.ledger.log(name, value.into())
+    }
+
+    /// Gives the loggers a picture. Only rank 0's are kept, and none from the sanity check.
+    pub fn log_image(&mut self, name: &str, image: Image) {
+        if self.rank == 0 && !self.sanity_checking {
+            self.images.push((name.to_owned(), image));
+        }
+    }
+
+    /// Says in `on_fit_start` that `reader` will monitor a metric. The run then fails after its
+    /// first step unless that step or the sanity check has logged it, or it is
+    /// [expected](Self::expect_metric).
+    pub fn require_metric(&mut self, name: &str, reader: &str) {
+        self.required_metrics.push((name.to_owned(), reader.to_owned()));
+    }
+
+    /// Promises in `on_fit_start` a monitored metric that is first logged after the first step.
+    pub fn expect_metric(&mut self, name: &str) {
+        self.expected_metrics.insert(name.to_owned());
     }
 
     /// The latest reduced value of each metric, the same on every rank. After an epoch, that of a
@@ -106,7 +188,7 @@ impl Context {
 
     /// Has a checkpoint written at the next step boundary.
     pub fn request_checkpoint(&mut self, path: impl Into<PathBuf>) {
-        self.requests.save.push(path.into());
+        self.requests.save.push((Contents::Everything, path.into()));
     }
 
     /// The seed of the current micro-batch. It depends on the run's seed, the epoch and the
@@ -118,6 +200,43 @@ impl Context {
     /// How far the run has come.
     pub fn progress(&self) -> &Progress {
         &self.progress
+    }
+
+    /// What the runner was asked to do.
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    /// How long the stage had run at the last step boundary, by rank 0's clock. It is the same on
+    /// every rank, so they all decide alike by it.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// How long this rank has waited for the current step's training batches.
+    pub fn loader_wait(&self) -> Duration {
+        self.loader_wait
+    }
+
+    /// How many steps the run will take unless it is stopped: Lightning's
+    /// `estimated_stepping_batches`.
+    pub fn planned_steps(&self) -> Option<u64> {
+        self.steps
+    }
+
+    /// The samples in the current micro-batch.
+    pub fn batch_size(&self) -> usize {
+        self.ledger.samples
+    }
+
+    /// Which of several evaluation sources the current batch is from.
+    pub fn dataloader_idx(&self) -> usize {
+        self.ledger.source.unwrap_or(0)
+    }
+
+    /// The length of the last applied update's gradient, unscaled and before clipping.
+    pub fn gradient_norm(&self) -> Option<f64> {
+        self.gradient_norm
     }
 
     /// How many epochs the run will take unless it is stopped.
@@ -145,9 +264,15 @@ impl Context {
         self.loss.as_ref()
     }
 
-    /// The rates of the latest update attempted; from `on_before_optimizer_step`, of the coming one.
+    /// The first optimizer's rates at the latest update attempted; from `on_before_optimizer_step`,
+    /// at the coming one.
     pub fn rates(&self) -> Option<Rates> {
-        self.rates
+        self.updaters.first()?.rates().next()
+    }
+
+    /// The type that autocast sets for steps. Hooks run without it.
+    pub fn compute_dtype(&self) -> FloatDType {
+        self.precision.compute_dtype()
     }
 
     /// The loss scale of the latest backward pass.

@@ -16,6 +16,8 @@ pub enum ErrorKind {
     InvalidInput,
     /// A GPU, its driver or a library is missing.
     Unavailable,
+    /// The GPU is full.
+    OutOfMemory,
     /// Anything else.
     Failed,
 }
@@ -43,6 +45,16 @@ impl Error {
     /// A file or folder can't be written.
     pub fn writing(path: &Path, cause: impl Display) -> Self {
         Self::failed(format!("can't write {}: {cause}", path.display()))
+    }
+
+    /// What `catch_unwind` caught.
+    pub fn from_panic(payload: Box<dyn std::any::Any + Send>) -> Self {
+        if let Some(error) = payload.downcast_ref::<Self>() {
+            return error.clone();
+        }
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self::failed(format!("panicked: {}", text.split_whitespace().collect::<Vec<_>>().join(" ")))
     }
 
     /// Puts where it happened before the message.
@@ -88,6 +100,7 @@ impl From<nilas_kernels::Error> for Error {
         let kind = match error {
             nilas_kernels::Error::Invalid(_) => ErrorKind::InvalidInput,
             nilas_kernels::Error::Unavailable(_) => ErrorKind::Unavailable,
+            nilas_kernels::Error::OutOfMemory(_) => ErrorKind::OutOfMemory,
             _ => ErrorKind::Failed,
         };
         Self { kind, message: error.to_string() }

@@ -23,6 +23,12 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     publish(path, |draft| File::create(draft)?.write_all(bytes))
 }
 
+/// Adds to a file, which is made if it is missing.
+pub(crate) fn append(path: &Path, bytes: &[u8]) -> Result<()> {
+    let file = File::options().create(true).append(true).open(path);
+    file.and_then(|mut file| file.write_all(bytes)).map_err(|cause| Error::writing(path, cause))
+}
+
 /// Checks that files can be made in `folder`, which is made if it is missing.
 pub fn check_writable(folder: &Path) -> Result<()> {
     let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));

@@ -2,6 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::metrics::Scope;
@@ -17,14 +19,32 @@ macro_rules! hooks {
         #[allow(unused_variables)]
         pub trait Task: Module {
             /// What a step receives.
-            type Batch;
+            type Batch: 'static;
 
-            /// Returns the loss: one value, the mean over the batch's samples.
+            /// Returns the loss: one value, the mean over the batch's samples. With manual
+            /// optimization it is only shown to callbacks.
             fn training_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<Tensor<1>>;
 
             /// Logs how well the model does on a batch. Autodiff and dropout are off.
             fn validation_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<()> {
                 Err(Error::invalid("validation data was given, but the task has no validation_step"))
+            }
+
+            /// As `validation_step`, for [`Runner::test`](crate::Runner::test).
+            fn test_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<()> {
+                Err(Error::invalid("the task has no test_step"))
+            }
+
+            /// Whether a loader gives a batch's floats the half type that steps compute in, so that
+            /// stock layers take them as they come. Return false to get `f32`, which keeps targets
+            /// exact, and cast the model's inputs yourself.
+            fn autocast_batches(&self) -> bool {
+                true
+            }
+
+            /// What checkpoints keep of it, beyond its weights.
+            fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+                None
             }
 
             /// The optimizer and its schedule.
@@ -109,8 +129,24 @@ macro_rules! hooks {
     };
 }
 
+/// A task that can predict.
+pub trait Predict: Task {
+    /// A batch's result, as host data, such as a `Vec<f32>` or a `TensorData`.
+    type Prediction: Serialize + DeserializeOwned;
+
+    /// Autodiff and dropout are off.
+    fn predict_step(
+        &mut self,
+        batch: Self::Batch,
+        context: &mut Context,
+    ) -> Result<Self::Prediction>;
+}
+
 hooks! {
-    /// The ranks hold the same weights, and the loggers are open.
+    /// The first hook of any [`Stage`](crate::Stage). The ranks hold the same weights, and the
+    /// loggers are open.
+    setup: Setup, Closed;
+    /// The optimizers are set up.
     on_fit_start: FitStart, Closed;
     /// Before the few validation batches that precede training.
     on_sanity_check_start: SanityCheckStart, Closed;
@@ -132,24 +168,52 @@ hooks! {
     on_train_batch_end: TrainBatchEnd, TrainBatch;
     /// After each update, also on a rank that had no batch for it.
     on_step_end: StepEnd, TrainStep;
+    /// The device has confirmed that the last update was applied. The weights are its result.
+    on_update_applied: UpdateApplied, Closed;
     /// The model is in evaluation mode.
-    on_validation_start: ValidationStart, ValidationEpoch;
+    on_validation_start: ValidationStart, EvaluationEpoch;
     /// Before the first validation batch.
-    on_validation_epoch_start: ValidationEpochStart, ValidationEpoch;
+    on_validation_epoch_start: ValidationEpochStart, EvaluationEpoch;
     /// Before each `validation_step`.
-    on_validation_batch_start: ValidationBatchStart, ValidationBatch;
+    on_validation_batch_start: ValidationBatchStart, EvaluationBatch;
     /// After each `validation_step`.
-    on_validation_batch_end: ValidationBatchEnd, ValidationBatch;
+    on_validation_batch_end: ValidationBatchEnd, EvaluationBatch;
     /// After the last validation batch, with the steps' metrics reduced.
-    on_validation_epoch_end: ValidationEpochEnd, ValidationEpoch;
+    on_validation_epoch_end: ValidationEpochEnd, EvaluationEpoch;
     /// The validation metrics are written.
     on_validation_end: ValidationEnd, Closed;
     /// After each epoch and its validation.
     on_train_epoch_end: TrainEpochEnd, TrainEpoch;
     /// After the last epoch.
     on_train_end: TrainEnd, Closed;
-    /// The last hook of a run that succeeds.
+    /// The last checkpoints are written.
     on_fit_end: FitEnd, Closed;
+    /// The model is in evaluation mode.
+    on_test_start: TestStart, EvaluationEpoch;
+    /// Before the first `test_step`.
+    on_test_epoch_start: TestEpochStart, EvaluationEpoch;
+    /// Before each `test_step`.
+    on_test_batch_start: TestBatchStart, EvaluationBatch;
+    /// After each `test_step`.
+    on_test_batch_end: TestBatchEnd, EvaluationBatch;
+    /// After the last `test_step`.
+    on_test_epoch_end: TestEpochEnd, EvaluationEpoch;
+    /// The model is about to leave evaluation mode.
+    on_test_end: TestEnd, Closed;
+    /// The model is in evaluation mode.
+    on_predict_start: PredictStart, Closed;
+    /// Before the first `predict_step`.
+    on_predict_epoch_start: PredictEpochStart, Closed;
+    /// Before each `predict_step`.
+    on_predict_batch_start: PredictBatchStart, Closed;
+    /// After each `predict_step`.
+    on_predict_batch_end: PredictBatchEnd, Closed;
+    /// After the last `predict_step`.
+    on_predict_epoch_end: PredictEpochEnd, Closed;
+    /// The model is about to leave evaluation mode.
+    on_predict_end: PredictEnd, Closed;
+    /// The last hook of a stage that succeeds.
+    teardown: Teardown, Closed;
     /// The last hook on a rank that fails.
     on_exception: Exception, Closed;
 }

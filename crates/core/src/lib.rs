@@ -40,10 +40,13 @@
 //! let mut batches = FixedBatches::new([(Tensor::from_floats([[1.0], [-1.0]], &device), 2)]);
 //! let mut runner = Runner::new(&device);
 //! runner.options.max_epochs = Some(200);
-//! let report = runner.fit(&mut task, &mut batches, None)?;
+//! let report = runner.fit(&mut task, &mut batches, ())?;
 //! assert!(report.metrics["loss"] < 1e-3);
 //! # Ok::<(), nilas_core::Error>(())
 //! ```
+
+#[macro_use]
+mod setters;
 
 mod batches;
 mod callbacks;
@@ -59,20 +62,30 @@ mod metrics;
 mod optim;
 mod precision;
 mod random;
+mod recompute;
 mod weights;
 
-pub use batches::{Batch, BatchSource, Batches, FixedBatches, Share};
-pub use callbacks::{EarlyStopping, Mode, ModelCheckpoint, ModelSummary, ProgressBar};
+pub use batches::{Batch, BatchSource, Batches, FixedBatches, PerRank, Share, Sources};
+pub use callbacks::{
+    DeviceStatsMonitor, EarlyStopping, LearningRateMonitor, Mode, ModelCheckpoint, ModelSummary,
+    NonFiniteGuard, Profile, Profiler, ProgressBar, ThroughputMonitor, Timer, WeightAveraging,
+};
 pub use checkpoint::{Checkpoint, Stateful};
 pub use collective::{Collective, SingleRank};
-pub use context::{Context, Progress};
+pub use context::{Context, Progress, Stage};
 pub use error::{Error, ErrorKind, Result};
-pub use fit::{FitOptions, FitReport, Limit, Runner};
-pub use hooks::{Callback, Task};
-pub use logger::{CsvLogger, Logger};
+pub use fit::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Runner, ValCheckInterval};
+pub use hooks::{Callback, Predict, Task};
+pub use logger::{
+    CsvLogger, HtmlReport, Image, JsonLinesLogger, LogDir, LogStart, Logger, TensorBoardLogger,
+};
 pub use metrics::{Logged, MetricValue, Metrics, Reduction};
-pub use nilas_kernels::{AnyTensor, Upload, gpu};
-pub use optim::{AdamW, Anneal, OneCycle, Optimization, Rates, Schedule};
+pub use nilas_kernels::{AnyTensor, Tuning, Upload, gpu};
+pub use optim::{
+    AdamW, Anneal, BurnSchedule, ClipAlgorithm, Cosine, Interval, OneCycle, Optimization,
+    Optimizer, Plateau, Rates, Schedule, Warmup,
+};
 pub use precision::{FullPrecision, NonFinite, Precision};
 pub use random::{Rng, Seed, seed_everything};
+pub use recompute::recompute;
 pub use weights::Weights;

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use serde_json::Value;
+use burn::tensor::FloatDType;
 
 use crate::{Error, Result, Stateful};
 
@@ -9,9 +9,9 @@ pub trait Precision: Stateful {
     /// Lightning's name for it, such as `16-mixed`.
     fn name(&self) -> &'static str;
 
-    /// Calls `step` once, with autocast set.
-    fn autocast(&self, step: &mut dyn FnMut()) {
-        step();
+    /// The type that autocast sets for steps.
+    fn compute_dtype(&self) -> FloatDType {
+        FloatDType::F32
     }
 
     /// Multiplies the loss before the backward pass.
@@ -55,12 +55,4 @@ impl Precision for FullPrecision {
     }
 }
 
-impl Stateful for FullPrecision {
-    fn state(&self) -> Result<Value> {
-        Ok(Value::Null)
-    }
-
-    fn restore(&mut self, _: Value) -> Result<()> {
-        Ok(())
-    }
-}
+impl Stateful for FullPrecision {}

@@ -1,5 +1,6 @@
 //! Random numbers as a function of position.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
@@ -14,8 +15,25 @@ static GLOBAL_SEED: AtomicU64 = AtomicU64::new(0);
 /// Without it the seed is 0: a run always repeats.
 pub fn seed_everything(seed: u64) -> Seed {
     GLOBAL_SEED.store(seed, Ordering::Relaxed);
-    Device::flex().seed(seed);
+    seed_device(&Device::flex(), Seed(seed));
     Seed(seed)
+}
+
+thread_local! {
+    /// What Burn's generator was last seeded from.
+    static DEVICE_SEED: Cell<Seed> = const { Cell::new(Seed(0)) };
+}
+
+pub(crate) fn seed_device(device: &Device, seed: Seed) {
+    DEVICE_SEED.set(seed);
+    device.seed(seed.0);
+}
+
+/// Moves Burn's generator to a new point that can be returned to, which its own state can't.
+pub(crate) fn mark_device(device: &Device) -> Seed {
+    let seed = DEVICE_SEED.get().derive("mark", 0);
+    seed_device(device, seed);
+    seed
 }
 
 /// The root of a tree of independent random streams.

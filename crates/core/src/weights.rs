@@ -1,7 +1,7 @@
 use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{DType, Tensor, TensorData};
 use nilas_kernels::{AnyTensor, Layout};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -35,14 +35,33 @@ struct Entry {
 impl Weights {
     /// Lists them in the order of the module's fields, which also initializes lazy ones in that order.
     pub fn of(module: &impl Module) -> Self {
+        let weights = Self::listed(module);
+        if weights.entries.iter().all(|entry| entry.tensor.is_require_grad()) {
+            return weights;
+        }
+        // Running statistics show their latest update only once something has asked for it.
+        module.valid();
+        Self::listed(module)
+    }
+
+    /// As [`of`](Self::of), but running statistics may be a step behind.
+    pub(crate) fn listed(module: &impl Module) -> Self {
         let mut collector = Collector::default();
         module.visit(&mut collector);
         collector.weights
     }
 
     /// Those that a backward pass gives a gradient.
-    pub fn trainable(mut self) -> Self {
-        self.entries.retain(|entry| entry.tensor.is_require_grad());
+    pub fn trainable(self) -> Self {
+        self.filter_by(|_, tensor| tensor.is_require_grad())
+    }
+
+    pub(crate) fn filter(self, accept: impl Fn(&str) -> bool) -> Self {
+        self.filter_by(|path, _| accept(path))
+    }
+
+    pub(crate) fn filter_by(mut self, accept: impl Fn(&str, &AnyTensor) -> bool) -> Self {
+        self.entries.retain(|entry| accept(&entry.path, &entry.tensor));
         self
     }
 
@@ -107,7 +126,7 @@ impl Weights {
                 let path = entry.path;
                 ensure!(
                     !entry.tensor.is_require_grad(),
-                    "{path} wasn't trainable when the fit began"
+                    "{path} was unfrozen during an epoch; do that in on_train_epoch_start"
                 );
             }
         }
@@ -124,7 +143,9 @@ impl Weights {
     }
 
     pub(crate) fn layout(&self) -> Layout {
-        Layout::new(self.entries.iter().map(|entry| entry.tensor.shape()))
+        let layout = Layout::new(self.entries.iter().map(|entry| entry.tensor.shape()));
+        let wide = self.entries.iter().any(|entry| entry.tensor.dtype() == DType::F64);
+        if wide { layout.in_f64() } else { layout }
     }
 
     /// Puts `tensors`, which have these weights' order and shapes, in their places in `module`.
@@ -132,6 +153,16 @@ impl Weights {
         let pending = self.entries.iter().map(|entry| entry.id).zip(tensors).collect();
         *module = module.clone().map(&mut Replacer { pending, placed: HashMap::new() });
     }
+}
+
+/// The module in training mode. Burn's `train` alone would make a tied parameter two nodes of the
+/// autodiff graph.
+pub(crate) fn for_training<M: Module>(module: M) -> M {
+    let mut module = module.train();
+    let weights = Weights::listed(&module).trainable();
+    let tensors = weights.tensors();
+    weights.replace(&mut module, tensors);
+    module
 }
 
 #[derive(Default)]
@@ -179,7 +210,7 @@ impl ModuleMapper for Replacer {
             tensor.into_tensor::<D>().expect("a replacement has its parameter's shape")
         };
         if let Some(new) = self.pending.remove(&param.id) {
-            let (old, mut new) = (param.val(), ranked(new));
+            let (old, mut new) = (param.val(), ranked(new.without_autodiff()));
             if new.dtype() != old.dtype() {
                 new = new.cast(old.dtype());
             }

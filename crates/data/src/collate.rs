@@ -1,149 +1,148 @@
-//! From samples to a host batch on a worker, and from that to tensors on the rank's thread.
+//! From samples to a batch on the host. This runs on a worker.
 
-use burn::tensor::{Device, Int, Tensor, TensorData};
-use ndarray::{Array, Ix0, Ix1, Ix2, Ix3, Ix4, Ix5};
-use nilas_core::{Result, Upload, ensure};
+use ndarray::{
+    Array, Array1, Array2, ArrayView, Axis, Dimension, Ix0, Ix1, Ix2, Ix3, Ix4, Ix5, RemoveAxis,
+};
+use nilas_core::{Error, Result, ensure};
 
-/// A sample that can be joined with others and put on a device.
+use crate::HostBatch;
+
+/// A sample that can be joined with others.
 ///
-/// `f32` arrays stack into tensors with one more axis, `f32` and `i64` numbers into tensors with
-/// one, and tuples part by part.
+/// Arrays, `ndarray`'s or Rust's, stack along a new first axis, numbers make a row, [`Padded`] sequences are padded,
+/// strings make a list, and tuples go part by part. Implement it for a type of your own to get
+/// PyTorch's `collate_fn`.
 pub trait Collate: Sized + Send + 'static {
     /// A batch on the host.
-    type Host: Send + 'static;
-    /// A batch on the device.
-    type Batch: 'static;
+    type Host: HostBatch;
 
-    /// Runs on a worker. There is at least one sample.
+    /// There is at least one sample.
     fn collate(samples: Vec<Self>) -> Result<Self::Host>;
-
-    /// Runs on the thread that iterates, a step before the batch is needed where it can.
-    fn upload(host: Self::Host, uploader: &Uploader) -> Result<Staged<Self::Batch>>;
 }
 
-/// Starts copies to a rank's device.
-#[derive(Debug)]
-pub struct Uploader {
-    pub(crate) device: Device,
-    pub(crate) pinned: bool,
-}
-
-impl Uploader {
-    /// Floats with `D` axes, through a pinned buffer if the loader has `pin_memory`.
-    pub fn floats<const D: usize>(&self, data: TensorData) -> Result<Staged<Tensor<D>>> {
-        let upload = Upload::start(data, &self.device, self.pinned)?;
-        Ok(Staged(Box::new(|| Ok(upload.finish()?))))
-    }
-
-    /// Integers with `D` axes, in the device's integer type.
-    pub fn integers<const D: usize>(&self, data: TensorData) -> Result<Staged<Tensor<D, Int>>> {
+fn stack<A: Clone, D: Dimension>(samples: Vec<Array<A, D>>) -> Result<Array<A, D::Larger>> {
+    let first = samples.first().ok_or_else(|| Error::invalid("there is no sample to stack"))?;
+    let mut dims = first.raw_dim().insert_axis(Axis(0));
+    dims[0] = samples.len();
+    let mut values = Vec::with_capacity(dims.size());
+    for sample in &samples {
         ensure!(
-            data.rank() == D,
-            "expected {D} axes, but the shape is {:?}",
-            data.shape().as_slice()
-        );
-        Ok(Staged::ready(Tensor::from_data(data, &self.device)))
-    }
-}
-
-/// A value whose tensors may still be on their way to the device.
-pub struct Staged<T>(Box<dyn FnOnce() -> Result<T>>);
-
-impl<T: 'static> Staged<T> {
-    /// A value that waits for nothing.
-    pub fn ready(value: T) -> Self {
-        Self(Box::new(|| Ok(value)))
-    }
-
-    /// Changes the value once it has arrived.
-    pub fn map<U>(self, change: impl FnOnce(T) -> U + 'static) -> Staged<U> {
-        Staged(Box::new(|| self.finish().map(change)))
-    }
-
-    /// Both values.
-    pub fn zip<U: 'static>(self, other: Staged<U>) -> Staged<(T, U)> {
-        Staged(Box::new(|| Ok((self.finish()?, other.finish()?))))
-    }
-
-    pub(crate) fn finish(self) -> Result<T> {
-        self.0()
-    }
-}
-
-fn stack<D: ndarray::Dimension>(samples: Vec<Array<f32, D>>) -> Result<TensorData> {
-    let shape = samples.first().map_or(Vec::new(), |first| first.shape().to_vec());
-    let dims = [&[samples.len()], &shape[..]].concat();
-    let mut values = Vec::with_capacity(dims.iter().product());
-    for sample in samples {
-        ensure!(
-            sample.shape() == shape,
-            "samples of the shapes {shape:?} and {:?} can't be stacked",
+            sample.shape() == first.shape(),
+            "samples of the shapes {:?} and {:?} can't be stacked; wrap sequences in Padded",
+            first.shape(),
             sample.shape()
         );
         match sample.as_slice() {
             Some(dense) => values.extend_from_slice(dense),
-            None => values.extend(sample.iter()),
+            None => values.extend(sample.iter().cloned()),
         }
     }
-    Ok(TensorData::new(values, dims))
+    Array::from_shape_vec(dims, values).map_err(Error::failed)
 }
 
-macro_rules! collate_arrays {
-    ($($dimension:ty => $rank:literal),*) => {$(
-        impl Collate for Array<f32, $dimension> {
-            type Host = TensorData;
-            type Batch = Tensor<$rank>;
+/// Stacks sequences that differ in the length of their first axis, with `padding` after the short
+/// ones: PyTorch's `pad_sequence` with `batch_first`.
+///
+/// ```
+/// use ndarray::{arr2, aview1};
+///
+/// let padded = nilas_data::pad_sequence(&[aview1(&[1, 2]), aview1(&[3])], 0)?;
+/// assert_eq!(padded, arr2(&[[1, 2], [3, 0]]));
+/// # Ok::<(), nilas_data::Error>(())
+/// ```
+pub fn pad_sequence<A: Clone, D: RemoveAxis>(
+    sequences: &[ArrayView<A, D>],
+    padding: A,
+) -> Result<Array<A, D::Larger>> {
+    let longest = sequences.iter().max_by_key(|sequence| sequence.shape().first().copied());
+    let longest = longest.filter(|longest| longest.ndim() > 0);
+    let longest = longest.ok_or_else(|| Error::invalid("there is no sequence to pad"))?;
+    let mut dims = longest.raw_dim().insert_axis(Axis(0));
+    dims[0] = sequences.len();
+    let mut values = Vec::with_capacity(dims.size());
+    for (index, sequence) in sequences.iter().enumerate() {
+        ensure!(
+            sequence.shape().get(1..) == longest.shape().get(1..),
+            "sequences of the shapes {:?} and {:?} differ beyond their first axis",
+            longest.shape(),
+            sequence.shape()
+        );
+        match sequence.as_slice() {
+            Some(dense) => values.extend_from_slice(dense),
+            None => values.extend(sequence.iter().cloned()),
+        }
+        values.resize((index + 1) * longest.len(), padding.clone());
+    }
+    Array::from_shape_vec(dims, values).map_err(Error::failed)
+}
 
-            fn collate(samples: Vec<Self>) -> Result<TensorData> {
+/// A sequence along an array's first axis. A batch of them is a pair: the sequences, padded with
+/// zeros to the longest, and their lengths.
+#[derive(Clone, Debug)]
+pub struct Padded<S>(pub S);
+
+macro_rules! collate_elements {
+    ($($element:ty),*) => {$(
+        impl Collate for $element {
+            type Host = Array1<Self>;
+
+            fn collate(samples: Vec<Self>) -> Result<Self::Host> {
+                Ok(samples.into())
+            }
+        }
+
+        impl<const N: usize> Collate for [$element; N] {
+            type Host = Array2<$element>;
+
+            fn collate(samples: Vec<Self>) -> Result<Self::Host> {
+                Ok(samples.into())
+            }
+        }
+
+        collate_elements!(@stack $element: Ix0 Ix1 Ix2 Ix3 Ix4 Ix5);
+        collate_elements!(@pad $element: Ix1 Ix2 Ix3 Ix4 Ix5);
+    )*};
+    (@stack $element:ty: $($dimension:ty)*) => {$(
+        impl Collate for Array<$element, $dimension> {
+            type Host = Array<$element, <$dimension as Dimension>::Larger>;
+
+            fn collate(samples: Vec<Self>) -> Result<Self::Host> {
                 stack(samples)
             }
+        }
+    )*};
+    (@pad $element:ty: $($dimension:ty)*) => {$(
+        impl Collate for Padded<Array<$element, $dimension>> {
+            type Host = (Array<$element, <$dimension as Dimension>::Larger>, Array1<i64>);
 
-            fn upload(host: TensorData, uploader: &Uploader) -> Result<Staged<Self::Batch>> {
-                uploader.floats(host)
+            fn collate(samples: Vec<Self>) -> Result<Self::Host> {
+                let views: Vec<_> = samples.iter().map(|sample| sample.0.view()).collect();
+                let lengths = views.iter().map(|view| view.len_of(Axis(0)) as i64).collect();
+                Ok((pad_sequence(&views, Default::default())?, lengths))
             }
         }
     )*};
 }
-collate_arrays!(Ix0 => 1, Ix1 => 2, Ix2 => 3, Ix3 => 4, Ix4 => 5, Ix5 => 6);
+collate_elements!(f32, f64, i32, i64, u8);
 
-macro_rules! collate_numbers {
-    ($($number:ty => $batch:ty, $method:ident;)*) => {$(
-        impl Collate for $number {
-            type Host = TensorData;
-            type Batch = $batch;
+impl Collate for String {
+    type Host = Vec<String>;
 
-            fn collate(samples: Vec<Self>) -> Result<TensorData> {
-                let count = samples.len();
-                Ok(TensorData::new(samples, [count]))
-            }
-
-            fn upload(host: TensorData, uploader: &Uploader) -> Result<Staged<$batch>> {
-                uploader.$method(host)
-            }
-        }
-    )*};
-}
-collate_numbers! {
-    f32 => Tensor<1>, floats;
-    i64 => Tensor<1, Int>, integers;
+    fn collate(samples: Vec<Self>) -> Result<Vec<String>> {
+        Ok(samples)
+    }
 }
 
 macro_rules! collate_tuples {
     ($(($($part:ident $index:tt),*))*) => {$(
         impl<$($part: Collate),*> Collate for ($($part,)*) {
             type Host = ($($part::Host,)*);
-            type Batch = ($($part::Batch,)*);
 
             fn collate(samples: Vec<Self>) -> Result<Self::Host> {
                 let parts: ($(Vec<$part>,)*) = samples.into_iter().collect();
                 Ok(($($part::collate(parts.$index)?,)*))
             }
-
-            fn upload(host: Self::Host, uploader: &Uploader) -> Result<Staged<Self::Batch>> {
-                let parts = ($($part::upload(host.$index, uploader)?,)*);
-                Ok(Staged(Box::new(|| Ok(($(parts.$index.finish()?,)*)))))
-            }
         }
     )*};
 }
-collate_tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3));
+collate_tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4));

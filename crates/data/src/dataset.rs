@@ -32,3 +32,64 @@ impl<S: Collate + Clone + Sync> Dataset for Vec<S> {
         sample.ok_or_else(|| Error::invalid(format!("there are only {} samples", Vec::len(self))))
     }
 }
+
+/// A dataset made of a function from an index to a sample.
+///
+/// ```
+/// use nilas_data::{Dataset, from_fn};
+///
+/// assert_eq!(from_fn(10, |index, rng| Ok((index as i64, rng.normal()))).len(), 10);
+/// ```
+pub fn from_fn<S: Collate>(
+    len: usize,
+    get: impl Fn(usize, &mut Rng) -> Result<S> + Send + Sync + 'static,
+) -> impl Dataset<Sample = S> {
+    FromFn(len, get)
+}
+
+struct FromFn<F>(usize, F);
+
+impl<S: Collate, F: Fn(usize, &mut Rng) -> Result<S> + Send + Sync + 'static> Dataset
+    for FromFn<F>
+{
+    type Sample = S;
+
+    fn len(&self) -> usize {
+        self.0
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<S> {
+        self.1(index, rng)
+    }
+}
+
+/// One of Burn's datasets, with a function from its items to samples.
+///
+/// ```
+/// use burn_dataset::InMemDataset;
+/// use nilas_data::{DataLoader, from_burn};
+///
+/// let words = InMemDataset::new(vec!["sea", "ice"]);
+/// let loader = DataLoader::new(from_burn(words, |word: &str, _| Ok(word.len() as i64)));
+/// ```
+pub fn from_burn<I, E: std::error::Error + Send + Sync + 'static, S: Collate>(
+    dataset: impl burn_dataset::Dataset<I, E> + 'static,
+    convert: impl Fn(I, &mut Rng) -> Result<S> + Send + Sync + 'static,
+) -> impl Dataset<Sample = S> {
+    from_fn(dataset.len(), move |index, rng| {
+        convert(dataset.get(index).map_err(Error::failed)?, rng)
+    })
+}
+
+/// Loaders can share a dataset.
+impl<D: Dataset> Dataset for std::sync::Arc<D> {
+    type Sample = D::Sample;
+
+    fn len(&self) -> usize {
+        D::len(self)
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Sample> {
+        D::get(self, index, rng)
+    }
+}

@@ -9,7 +9,7 @@ use crate::{Collate, Dataset};
 
 /// An order for one micro-batch, which the loader can watch and call off.
 pub(crate) struct Fetch {
-    pub number: usize,
+    number: usize,
     indices: Vec<usize>,
     /// Of the epoch.
     seed: Seed,
@@ -78,12 +78,6 @@ impl Fetch {
 }
 
 /// Turns a panic in the user's code into an error.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
-        let text = payload
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(payload.downcast_ref::<&str>().copied());
-        Err(Error::failed(format!("panicked: {}", text.unwrap_or("no message"))))
-    })
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(Error::from_panic)?
 }

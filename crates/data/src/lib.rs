@@ -33,6 +33,7 @@
 //! # Ok::<(), nilas_data::Error>(())
 //! ```
 
+mod ahead;
 mod collate;
 mod dataset;
 mod epoch;
@@ -40,9 +41,13 @@ mod fetch;
 mod loader;
 mod pool;
 mod sampler;
+mod stream;
+mod upload;
 
-pub use collate::{Collate, Staged, Uploader};
-pub use dataset::Dataset;
+pub use collate::{Collate, Padded, pad_sequence};
+pub use dataset::{Dataset, from_burn, from_fn};
 pub use loader::DataLoader;
-pub use nilas_core::{Batch, BatchSource, Error, Result, Rng, Seed, Share};
-pub use sampler::Sampler;
+pub use nilas_core::{Batch, BatchSource, Error, PerRank, Result, Rng, Seed, Share};
+pub use sampler::{LengthBuckets, Sampler, Shuffle, WeightedSampler};
+pub use stream::StreamLoader;
+pub use upload::{HostBatch, Staged, Uploader, into_data};

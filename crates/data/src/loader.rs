@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use nilas_core::{BatchSource, Batches, Error, Result, Share, ensure};
 
+use crate::ahead::Ahead;
 use crate::epoch::Epoch;
 use crate::pool::Pool;
-use crate::{Collate, Dataset, Sampler};
+use crate::{Collate, Dataset, HostBatch, Sampler, Shuffle, Uploader};
 
 const MAX_WORKERS: usize = 1024;
 
@@ -14,7 +15,8 @@ const MAX_WORKERS: usize = 1024;
 pub struct DataLoader<D> {
     pub(crate) dataset: Arc<D>,
     batch_size: usize,
-    shuffle: bool,
+    sampler: Option<Box<dyn Sampler>>,
+    drop_last: bool,
     pub(crate) num_workers: usize,
     pub(crate) prefetch_factor: usize,
     pub(crate) pin_memory: bool,
@@ -25,12 +27,13 @@ pub struct DataLoader<D> {
 }
 
 impl<D: Dataset> DataLoader<D> {
-    /// One sample to a batch, in order, loaded on the thread that iterates.
+    /// One sample to a batch, in order, loaded when it is asked for.
     pub fn new(dataset: D) -> Self {
         Self {
             dataset: Arc::new(dataset),
             batch_size: 1,
-            shuffle: false,
+            sampler: None,
+            drop_last: false,
             num_workers: 0,
             prefetch_factor: 2,
             pin_memory: false,
@@ -48,10 +51,21 @@ impl<D: Dataset> DataLoader<D> {
 
     /// Whether each epoch has a new order.
     pub fn shuffle(self, shuffle: bool) -> Self {
-        Self { shuffle, ..self }
+        Self { sampler: shuffle.then(|| Box::new(Shuffle) as _), ..self }
+    }
+
+    /// Chooses and orders each epoch's samples, in place of `shuffle`.
+    pub fn sampler(self, sampler: impl Sampler) -> Self {
+        Self { sampler: Some(Box::new(sampler)), ..self }
+    }
+
+    /// Whether a short last batch is left out.
+    pub fn drop_last(self, drop_last: bool) -> Self {
+        Self { drop_last, ..self }
     }
 
     /// The worker threads, up to 1,024. They start with the first epoch and end with the loader.
+    /// With none, nothing is prefetched; one thread still loads, so that a stall can be reported.
     pub fn num_workers(self, num_workers: usize) -> Self {
         Self { num_workers, ..self }
     }
@@ -61,7 +75,7 @@ impl<D: Dataset> DataLoader<D> {
         Self { prefetch_factor, ..self }
     }
 
-    /// Whether floats go to a GPU through page-locked buffers, beside the previous step's work.
+    /// Whether batches go to a GPU through page-locked buffers, beside the previous step's work.
     pub fn pin_memory(self, pin_memory: bool) -> Self {
         Self { pin_memory, ..self }
     }
@@ -104,10 +118,16 @@ impl<D: Dataset> DataLoader<D> {
 }
 
 impl<D: Dataset> BatchSource for DataLoader<D> {
-    type Batch = <D::Sample as Collate>::Batch;
+    type Batch = <<D::Sample as Collate>::Host as HostBatch>::Batch;
 
     fn batch_count(&self) -> Option<usize> {
-        Some(Sampler::sequential(self.dataset.len(), self.batch_size).batch_count())
+        let (len, size) = (self.dataset.len(), self.batch_size.max(1));
+        let samples = self.sampler.as_ref().map_or(len, |sampler| sampler.epoch_len(len));
+        Some(if self.drop_last { samples / size } else { samples.div_ceil(size) })
+    }
+
+    fn batch_count_in_order(&self) -> Option<usize> {
+        Some(self.dataset.len().div_ceil(self.batch_size.max(1)))
     }
 
     fn batches(&mut self, share: &Share) -> Result<Batches<'_, Self::Batch>> {
@@ -118,13 +138,43 @@ impl<D: Dataset> BatchSource for DataLoader<D> {
             "num_workers can be at most {MAX_WORKERS}, not {}",
             self.num_workers
         );
-        if self.pool.as_ref().map_or(0, Pool::size) != self.num_workers {
-            self.pool = (self.num_workers > 0).then(|| Pool::new(self.num_workers)).transpose()?;
+        let threads = self.num_workers.max(1);
+        if self.pool.as_ref().map(Pool::size) != Some(threads) {
+            self.pool = Some(Pool::new(threads)?);
         }
-        let sampler = match self.shuffle {
-            true => Sampler::shuffled(self.dataset.len(), self.batch_size, share.seed),
-            false => Sampler::sequential(self.dataset.len(), self.batch_size),
+        let (len, size) = (self.dataset.len(), self.batch_size);
+        let order = match self.sampler.as_ref().filter(|_| !share.in_order) {
+            None => None,
+            Some(sampler) => {
+                let (order, promised) =
+                    (sampler.order(len, size, share.seed)?, sampler.epoch_len(len));
+                ensure!(
+                    order.len() == promised,
+                    "the sampler gave {} of its {promised} samples",
+                    order.len()
+                );
+                let last = order.iter().max();
+                ensure!(
+                    last < Some(&len),
+                    "the sampler chose sample {} of {len}",
+                    last.unwrap_or(&0)
+                );
+                Some(order)
+            }
         };
-        Ok(Box::new(Epoch::new(self, sampler, share)))
+        let count = if share.in_order { self.batch_count_in_order() } else { self.batch_count() };
+        let batches = share.numbers(count.unwrap_or(0)).map(move |number| {
+            let end =
+                (number * size).saturating_add(size).min(order.as_ref().map_or(len, Vec::len));
+            (
+                number,
+                order.as_ref().map_or_else(
+                    || (number * size..end).collect(),
+                    |all| all[number * size..end].to_vec(),
+                ),
+            )
+        });
+        let uploader = Uploader::new(share, self.pin_memory);
+        Ok(Box::new(Ahead::new(Epoch::new(self, share.seed, batches), uploader)))
     }
 }

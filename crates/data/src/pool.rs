@@ -38,6 +38,11 @@ impl Pool {
         self.workers.len()
     }
 
+    /// Lets the workers end by themselves, when one is known to be stuck.
+    pub fn abandon(mut self) {
+        self.workers.clear();
+    }
+
     /// Queues `job`, whose result comes through the receiver.
     pub fn submit<T: Send + 'static>(
         &self,

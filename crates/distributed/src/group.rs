@@ -1,9 +1,9 @@
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 use nilas_core::gpu::Nccl;
-use nilas_core::{AnyTensor, Collective, Error, Result, SingleRank, ensure};
+use nilas_core::{Collective, Error, Result, SingleRank, ensure};
 
 use crate::lifeline::Lifeline;
 use crate::mesh::Mesh;
@@ -117,17 +117,6 @@ impl Links {
     }
 }
 
-fn on_host(
-    tensor: Tensor<1>,
-    operation: impl FnOnce(&mut [f32]) -> Result<()>,
-) -> Result<Tensor<1>> {
-    ensure!(tensor.dtype() == DType::F32, "collectives take f32, not {:?}", tensor.dtype());
-    let (device, dims) = (tensor.device().without_autodiff(), tensor.dims());
-    let mut values = AnyTensor::from(tensor).into_vec()?;
-    operation(&mut values)?;
-    Ok(Tensor::from_data(TensorData::new(values, dims), (&device, DType::F32)))
-}
-
 impl Collective for Group {
     fn rank(&self) -> usize {
         self.rank
@@ -146,7 +135,7 @@ impl Collective for Group {
         let Some(links) = &self.links else { return Ok(values) };
         Self::with_links(links, |links| match &mut links.nccl {
             Some(nccl) => Ok(nccl.all_reduce(values, NCCL_BUCKET)?),
-            None => on_host(values, |values| local::all_reduce(&mut links.mesh, values)),
+            None => local::all_reduce(&mut links.mesh, values),
         })
     }
 
@@ -155,7 +144,7 @@ impl Collective for Group {
         let Some(links) = &self.links else { return Ok(values) };
         Self::with_links(links, |links| match &mut links.nccl {
             Some(nccl) => Ok(nccl.broadcast(values, root)?),
-            None => on_host(values, |values| local::broadcast(&mut links.mesh, values, root)),
+            None => local::broadcast(&mut links.mesh, values, root),
         })
     }
 

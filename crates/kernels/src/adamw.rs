@@ -58,12 +58,14 @@ pub struct AdamWStep {
     pub unscale: f32,
     /// The gradient is shrunk to this global norm if it is longer.
     pub max_norm: f32,
+    /// Each of its values is then kept within this distance of 0.
+    pub max_value: f32,
 }
 
 impl AdamWStep {
     /// A step that neither unscales nor clips.
     pub fn new(rates: Vec<Option<AdamWRates>>) -> Self {
-        Self { rates, unscale: 1.0, max_norm: f32::INFINITY }
+        Self { rates, unscale: 1.0, max_norm: f32::INFINITY, max_value: f32::INFINITY }
     }
 
     /// The gradient's factor, given its squared norm after unscaling. Clips as PyTorch does.
@@ -101,7 +103,8 @@ pub fn adamw(
     }
     let (rates, count) = (step.rates.len(), weights.len());
     ensure!(rates == count, "{rates} rates for {count} parameters");
-    for dtype in weights.iter().map(AnyTensor::dtype) {
+    ensure!(step.max_value > 0.0, "gradients can't be clipped to {}", step.max_value);
+    for dtype in weights.iter().map(AnyTensor::dtype).chain([layout.dtype]) {
         ensure!(dtype == DType::F32, "AdamW needs f32 weights, not {dtype:?}");
     }
     let weights = weights.into_iter().map(AnyTensor::without_autodiff).collect();
@@ -111,6 +114,22 @@ pub fn adamw(
         Route::Cuda => crate::cuda::adamw(layout, weights, gradient, moments, step),
         Route::Plain => plain(layout, weights, gradient, moments, step),
     }
+}
+
+/// The sum of each tensor's squared values. It waits for the device.
+pub fn squared_norms<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Result<Vec<f64>> {
+    let tensors: Vec<_> = tensors.into_iter().cloned().map(AnyTensor::widen).collect();
+    let on_cpu = |tensor: &AnyTensor| {
+        tensor.dtype() == DType::F32 && Route::of(&tensor.device()) == Route::Cpu
+    };
+    if tensors.iter().all(on_cpu) {
+        return tensors
+            .into_iter()
+            .map(|tensor| Ok(crate::cpu::squared_norm(&tensor.into_vec()?, 1.0)))
+            .collect();
+    }
+    Readback::start(tensors.into_iter().map(|tensor| tensor.flatten().square().sum()).collect())?
+        .wait()
 }
 
 fn plain(
@@ -123,11 +142,12 @@ fn plain(
     let part = |flat: &Tensor<1>, index: usize| flat.clone().slice([layout.ranges[index].clone()]);
     let norm = |index| (part(&gradient, index) * step.unscale).square().sum();
     let mut norms = Readback::start((0..weights.len()).map(norm).collect())?.wait()?;
-    let total: f32 = norms.iter().sum();
-    norms.push(total);
+    let total = norms.iter().sum::<f64>() as f32;
+    norms.push(total.into());
     for (index, rates) in step.rates.iter().enumerate() {
         let Some(rates) = rates.filter(|_| total.is_finite()) else { continue };
-        let gradient = part(&gradient, index) * step.factor(total);
+        let most = step.max_value.min(f32::MAX);
+        let gradient = (part(&gradient, index) * step.factor(total)).clamp(-most, most);
         let (first, second) = (part(&moments.first, index), part(&moments.second, index));
         let first = first.clone() + (gradient.clone() - first) * rates.first_gain;
         let second = second.clone() + (gradient.square() - second) * rates.second_gain;

@@ -1,3 +1,4 @@
+use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{DType, Device, FloatDType, Gradients, Shape, Tensor, TensorData};
 
 use crate::error::{Error, Result, ensure};
@@ -10,6 +11,18 @@ pub struct AnyTensor(pub(crate) Tensor<1>);
 impl<const D: usize> From<Tensor<D>> for AnyTensor {
     fn from(tensor: Tensor<D>) -> Self {
         Self(Tensor::from_dispatch(tensor.into_dispatch()))
+    }
+}
+
+impl From<BridgeTensor> for AnyTensor {
+    fn from(tensor: BridgeTensor) -> Self {
+        Self(Tensor::from_bridge(tensor))
+    }
+}
+
+impl From<AnyTensor> for BridgeTensor {
+    fn from(tensor: AnyTensor) -> Self {
+        tensor.0.into_bridge()
     }
 }
 
@@ -84,7 +97,8 @@ impl AnyTensor {
         self.shape().num_elements()
     }
 
-    pub(crate) fn cast(self, dtype: FloatDType) -> Self {
+    /// The same values in another float type.
+    pub fn cast(self, dtype: FloatDType) -> Self {
         if self.dtype() == dtype.into() { self } else { Self(self.0.cast(dtype)) }
     }
 
@@ -101,7 +115,19 @@ impl AnyTensor {
         Tensor::from_dispatch(self.reshape(dims.into()).0.into_dispatch())
     }
 
-    pub(crate) fn flatten(self) -> Tensor<1> {
+    /// A half-precision tensor in `f32`, and any other as it is.
+    pub fn widen(self) -> Self {
+        if self.dtype() == DType::F64 { self } else { self.cast(FloatDType::F32) }
+    }
+
+    /// Changes the values as one row, and gives the result this tensor's shape.
+    pub fn map_flat(self, change: impl FnOnce(Tensor<1>) -> Tensor<1>) -> Self {
+        let shape = self.shape();
+        Self(change(self.flatten())).reshape(shape)
+    }
+
+    /// The values as one row.
+    pub fn flatten(self) -> Tensor<1> {
         let len = self.len();
         self.with_dims([len])
     }

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use burn::tensor::{DType, Device, FloatDType, Shape, Tensor};
+use burn::tensor::{DType, Device, Shape, Tensor};
 
 use crate::AnyTensor;
 use crate::error::{Result, ensure};
@@ -9,7 +9,7 @@ use crate::route::Route;
 /// Parts start on 512-byte boundaries, as Burn's own device allocations do.
 pub(crate) const ALIGNMENT: usize = 128;
 
-/// Where each of a list of tensors lies in one flat `f32` tensor.
+/// Where each of a list of tensors lies in one flat tensor, which is `f32` by default.
 ///
 /// Gradients and optimizer state are kept flat, so that a collective or an update is one operation.
 ///
@@ -29,6 +29,7 @@ pub struct Layout {
     pub(crate) shapes: Vec<Shape>,
     pub(crate) ranges: Vec<Range<usize>>,
     pub(crate) len: usize,
+    pub(crate) dtype: DType,
 }
 
 impl Layout {
@@ -41,12 +42,17 @@ impl Layout {
             len += shape.num_elements().next_multiple_of(ALIGNMENT);
         }
         let len = len.max(ALIGNMENT);
-        Self { shapes, ranges, len }
+        Self { shapes, ranges, len, dtype: DType::F32 }
+    }
+
+    /// The same layout for a flat tensor of `f64`, which takes no tuned code.
+    pub fn in_f64(self) -> Self {
+        Self { dtype: DType::F64, ..self }
     }
 
     /// A flat tensor of zeros.
     pub fn zeros(&self, device: &Device) -> Tensor<1> {
-        Tensor::zeros([self.len], (&device.clone().without_autodiff(), DType::F32))
+        Tensor::zeros([self.len], (&device.clone().without_autodiff(), self.dtype))
     }
 
     /// `sum + weight · parts` as a flat tensor. Whatever is `None` counts as zeros.
@@ -54,7 +60,7 @@ impl Layout {
         &self,
         sum: Option<Tensor<1>>,
         parts: Vec<Option<AnyTensor>>,
-        weight: f32,
+        weight: f64,
         device: &Device,
     ) -> Result<Tensor<1>> {
         let device = &device.clone().without_autodiff();
@@ -62,12 +68,12 @@ impl Layout {
         if let Some(sum) = &sum {
             self.check_flat(sum, device)?;
         }
-        let as_f32 = |part: AnyTensor| part.without_autodiff().cast(FloatDType::F32);
-        let parts: Vec<_> = parts.into_iter().map(|part| part.map(as_f32)).collect();
-        match Route::of(device) {
-            Route::Cpu => crate::cpu::accumulate(self, sum, parts, weight, device),
+        let fit = |part: AnyTensor| part.without_autodiff().cast(self.dtype.into());
+        let parts: Vec<_> = parts.into_iter().map(|part| part.map(fit)).collect();
+        match self.route(device) {
+            Route::Cpu => crate::cpu::accumulate(self, sum, parts, weight as f32, device),
             #[cfg(feature = "cuda")]
-            Route::Cuda => crate::cuda::accumulate(self, sum, parts, weight, device),
+            Route::Cuda => crate::cuda::accumulate(self, sum, parts, weight as f32, device),
             Route::Plain => {
                 let mut flat = self.zeros(device);
                 for (part, range) in parts.into_iter().zip(&self.ranges) {
@@ -85,7 +91,7 @@ impl Layout {
         let device = flat.device();
         self.check_flat(&flat, &device)?;
         #[cfg(feature = "cuda")]
-        if Route::of(&device) == Route::Cuda {
+        if self.route(&device) == Route::Cuda {
             return crate::cuda::split(self, flat);
         }
         let part = |(range, shape): (&Range<usize>, &Shape)| {
@@ -94,11 +100,16 @@ impl Layout {
         Ok(self.ranges.iter().zip(&self.shapes).map(part).collect())
     }
 
+    fn route(&self, device: &Device) -> Route {
+        if self.dtype == DType::F32 { Route::of(device) } else { Route::Plain }
+    }
+
     pub(crate) fn check_flat(&self, flat: &Tensor<1>, device: &Device) -> Result<()> {
         ensure!(
-            flat.dims() == [self.len] && flat.dtype() == DType::F32 && !flat.is_autodiff(),
-            "expected a flat tensor of {} f32 values without autodiff, not {:?} of {:?}",
+            flat.dims() == [self.len] && flat.dtype() == self.dtype && !flat.is_autodiff(),
+            "expected a flat tensor of {} values of {:?} without autodiff, not {:?} of {:?}",
             self.len,
+            self.dtype,
             flat.dims(),
             flat.dtype()
         );

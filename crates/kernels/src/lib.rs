@@ -25,6 +25,7 @@
 
 mod adamw;
 mod any_tensor;
+mod autocast;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -37,11 +38,14 @@ mod layout;
 mod pass;
 mod route;
 mod transfer;
+mod tuning;
 
-pub use adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw};
+pub use adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norms};
 pub use any_tensor::AnyTensor;
+pub use autocast::{autocast, compute_dtype};
 pub use error::{Error, Result};
 pub use layout::Layout;
-pub use pass::{ConvGeometry, Pass, Value, backward};
+pub use pass::{ConvGeometry, Pass, Value, backward, with_backward};
 pub use route::plain;
 pub use transfer::{Readback, Upload};
+pub use tuning::Tuning;

@@ -145,6 +145,10 @@ impl Task for IceVaeTask {
         Ok(())
     }
 
+    fn autocast_batches(&self) -> bool {
+        false
+    }
+
     fn configure_optimizers(&self) -> Result<Optimization> {
         let Training { learning_rate, weight_decay, .. } = self.training;
         let optimizer = AdamW::new(learning_rate).weight_decay(weight_decay);

@@ -1,32 +1,40 @@
 //! Mixed precision for Burn: autocast over `f32` master weights, and a dynamic loss scaler.
 //!
-//! Inside [`autocast`], layers ask [`compute_dtype`] or call [`cast`] on their inputs and weights.
-//! The cast is differentiable, so the weights and their gradients stay `f32`.
+//! [`prepare`] makes the weights of Burn's stock layers follow [`autocast`]. Burn never converts
+//! between float types by itself, so inputs go through [`cast`] and outputs through [`widen`] or a
+//! [`loss`]. The few stock layers that can't follow have stand-ins in [`nn`].
 //!
 //! ```
+//! use burn::nn::LinearConfig;
 //! use burn::tensor::{DType, Device, FloatDType, Tensor};
-//! use nilas_precision::{LossScaler, autocast, cast};
+//! use nilas_precision::{LossScaler, PrecisionMode, autocast, cast, prepare, widen};
 //!
 //! let device = Device::flex().autodiff();
-//! let weight = Tensor::<2>::ones([4, 4], &device).require_grad();
-//! let input = Tensor::<2>::ones([2, 4], &device);
+//! let mut model = LinearConfig::new(4, 4).init(&device);
+//! prepare(&mut model, PrecisionMode::F16Mixed)?;
 //! let mut scaler = LossScaler::new().init_scale(1024.0);
 //!
-//! let output = autocast(FloatDType::F16, || cast(input).matmul(cast(weight.clone())));
+//! let input = Tensor::<2>::ones([2, 4], &device);
+//! let output = autocast(FloatDType::F16, || model.forward(cast(input)));
 //! assert_eq!(output.dtype(), DType::F16);
-//! let loss = output.cast(FloatDType::F32).mean();
-//! let gradients = (loss * scaler.scale()).backward();
-//! let gradient = weight.grad(&gradients).unwrap() / scaler.scale();
-//! assert_eq!(gradient.sum().into_scalar::<f32>(), 4.0);
+//! let gradients = (widen(output).mean() * scaler.scale()).backward();
+//! let gradient = model.weight.grad(&gradients).unwrap() / scaler.scale();
+//! assert_eq!((gradient.dtype(), gradient.sum().into_scalar::<f32>()), (DType::F32, 4.0));
 //! scaler.record(None)?;
 //! # Ok::<(), nilas_precision::Error>(())
 //! ```
 
-mod autocast;
+mod cast;
+mod gradients;
+pub mod loss;
 mod mixed;
+pub mod nn;
 mod scaler;
+mod weights;
 
-pub use autocast::{autocast, cast, compute_dtype};
+pub use cast::{cast, full_precision, widen};
 pub use mixed::{MixedPrecision, PrecisionMode};
 pub use nilas_core::{Error, NonFinite, Result};
+pub use nilas_kernels::{autocast, compute_dtype};
 pub use scaler::LossScaler;
+pub use weights::{prepare, release};

@@ -5,7 +5,7 @@ use burn::tensor::FloatDType;
 use nilas_core::{Error, FullPrecision, NonFinite, Precision, Result, Stateful};
 use serde_json::Value;
 
-use crate::{LossScaler, autocast};
+use crate::LossScaler;
 
 /// A precision by its Lightning name.
 ///
@@ -25,6 +25,10 @@ pub enum PrecisionMode {
     F16Mixed,
     /// `bf16-mixed` or `bf16`: `bf16` steps, which need no scaler.
     Bf16Mixed,
+    /// `bf16-true`: `bf16` steps and weights. The optimizer's state stays `f32`.
+    Bf16True,
+    /// `64-true` or `64`.
+    F64,
 }
 
 impl PrecisionMode {
@@ -33,7 +37,8 @@ impl PrecisionMode {
         match self {
             Self::F32 => FloatDType::F32,
             Self::F16Mixed => FloatDType::F16,
-            Self::Bf16Mixed => FloatDType::BF16,
+            Self::Bf16Mixed | Self::Bf16True => FloatDType::BF16,
+            Self::F64 => FloatDType::F64,
         }
     }
 
@@ -44,8 +49,12 @@ impl PrecisionMode {
             Self::F16Mixed => {
                 Box::new(MixedPrecision { mode: self, scaler: Some(LossScaler::new()) })
             }
-            Self::Bf16Mixed => Box::new(MixedPrecision { mode: self, scaler: None }),
+            _ => Box::new(MixedPrecision { mode: self, scaler: None }),
         }
+    }
+
+    pub(crate) fn converts_weights(self) -> bool {
+        matches!(self, Self::Bf16True | Self::F64)
     }
 
     fn name(self) -> &'static str {
@@ -53,6 +62,8 @@ impl PrecisionMode {
             Self::F32 => FullPrecision.name(),
             Self::F16Mixed => "16-mixed",
             Self::Bf16Mixed => "bf16-mixed",
+            Self::Bf16True => "bf16-true",
+            Self::F64 => "64-true",
         }
     }
 }
@@ -71,14 +82,16 @@ impl FromStr for PrecisionMode {
             "32-true" | "32" => Ok(Self::F32),
             "16-mixed" | "16" => Ok(Self::F16Mixed),
             "bf16-mixed" | "bf16" => Ok(Self::Bf16Mixed),
+            "bf16-true" => Ok(Self::Bf16True),
+            "64-true" | "64" => Ok(Self::F64),
             _ => Err(Error::invalid(format!(
-                "there is no precision {name:?}; choose 32-true, 16-mixed or bf16-mixed"
+                "there is no precision {name:?}; choose 32-true, 16-mixed, bf16-mixed, bf16-true or 64-true"
             ))),
         }
     }
 }
 
-/// Half-precision steps over `f32` weights.
+/// Steps in another type than `f32`, with the loss scaler that `f16` needs.
 #[derive(Clone, Debug)]
 pub struct MixedPrecision {
     mode: PrecisionMode,
@@ -98,8 +111,8 @@ impl Precision for MixedPrecision {
         self.mode.name()
     }
 
-    fn autocast(&self, step: &mut dyn FnMut()) {
-        autocast(self.mode.compute_dtype(), step);
+    fn compute_dtype(&self) -> FloatDType {
+        self.mode.compute_dtype()
     }
 
     fn loss_scale(&self) -> f32 {

@@ -2,104 +2,178 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nilas_core::{
-    Callback, Collective, CsvLogger, FitOptions, Limit, Logger, ModelCheckpoint, ModelSummary,
-    ProgressBar, Result, Runner, Seed, Task, ensure, gpu,
+    Callback, ClipAlgorithm, Error, FitOptions, Limit, LogDir, Logger, Result, Seed, Task, Tuning,
+    ValCheckInterval,
 };
-use nilas_distributed::{Engine, Job};
-use nilas_precision::{LossScaler, MixedPrecision, PrecisionMode};
+use nilas_distributed::Engine;
+use nilas_precision::{LossScaler, PrecisionMode};
 
+use crate::Accelerator;
+use crate::config::FromToml;
 use crate::hardware::Hardware;
-use crate::{Accelerator, Trainer};
 
-/// The settings of a [`Trainer`], under Lightning's names.
+/// The settings of a [`Trainer`](crate::Trainer), under Lightning's names.
 #[must_use]
 pub struct TrainerBuilder<T> {
-    options: FitOptions,
-    hardware: Hardware,
-    engine: Engine,
-    timeout: Option<Duration>,
-    precision: PrecisionMode,
-    scaler: Option<LossScaler>,
-    callbacks: Vec<Box<dyn Callback<T>>>,
-    loggers: Vec<Box<dyn Logger>>,
-    enable_logging: bool,
-    enable_checkpointing: bool,
-    enable_progress_bar: bool,
-    enable_model_summary: bool,
+    pub(crate) settings: Settings,
+    pub(crate) callbacks: Vec<Box<dyn Callback<T>>>,
+    pub(crate) loggers: Vec<Box<dyn Logger>>,
 }
 
-/// Declares methods that each set one field.
-macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) => $($field:ident).+ = $stored:expr;)*) => {$(
-        $(#[$doc])*
-        pub fn $name(mut self, $value: $type) -> Self {
-            self.$($field).+ = $stored;
-            self
+/// A switch that is `None` is on, unless `barebones` is.
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub options: FitOptions,
+    pub hardware: Hardware,
+    pub tuning: Tuning,
+    pub engine: Engine,
+    pub timeout: Option<Duration>,
+    pub precision: PrecisionMode,
+    pub scaler: Option<LossScaler>,
+    pub log_dir: Option<LogDir>,
+    pub logging: Option<bool>,
+    pub checkpointing: Option<bool>,
+    pub progress_bar: Option<bool>,
+    pub model_summary: Option<bool>,
+    pub profiler: bool,
+    pub detect_anomaly: bool,
+    pub barebones: bool,
+    pub fast_dev_run: usize,
+    pub own_data_per_rank: bool,
+    pub reload_every: u64,
+}
+
+/// Declares each setting once: as a method, and as a key for TOML.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty $(as $argument:ty)?) => $($field:ident).+ $(= $stored:expr)?;)*) => {
+        $(
+            $(#[$doc])*
+            pub fn $name(mut self, $value: settings!(@argument $type $(, $argument)?)) -> Self {
+                let $value: $type = $value.into();
+                self.settings.$($field).+ = settings!(@stored $value $(, $stored)?);
+                self
+            }
+        )*
+
+        pub(crate) fn set(self, key: &str, value: &toml::Value) -> Result<Self> {
+            match key {
+                $(stringify!($name) => {
+                    Ok(self.$name(<$type>::from_toml(value).map_err(|error| error.context(key))?))
+                })*
+                _ => Err(Error::invalid(format!(
+                    "there is no trainer setting {key:?}; there are {}",
+                    [$(stringify!($name)),*].join(", ")
+                ))),
+            }
         }
-    )*};
+    };
+    (@argument $type:ty) => { $type };
+    (@argument $type:ty, $any:ty) => { impl Into<$type> };
+    (@stored $value:ident) => { $value };
+    (@stored $value:ident, $stored:expr) => { $stored };
 }
 
 impl<T: Task> TrainerBuilder<T> {
     pub(crate) fn new() -> Self {
-        Self {
-            options: FitOptions::default(),
-            hardware: Hardware::default(),
-            engine: Engine::Auto,
-            timeout: None,
-            precision: PrecisionMode::F32,
-            scaler: None,
-            callbacks: Vec::new(),
-            loggers: Vec::new(),
-            enable_logging: true,
-            enable_checkpointing: true,
-            enable_progress_bar: true,
-            enable_model_summary: true,
-        }
+        Self { settings: Settings::default(), callbacks: Vec::new(), loggers: Vec::new() }
     }
 
-    setters! {
+    // `as _` takes anything that converts to the type.
+    settings! {
         /// What kind of device to train on.
-        accelerator(kind: Accelerator) => hardware.accelerator = kind;
+        accelerator(kind: Accelerator) => hardware.accelerator;
         /// The number of ranks. By default, one for each GPU, or one on the CPU.
-        devices(count: impl Into<Option<usize>>) => hardware.devices = count.into();
+        devices(count: Option<usize> as _) => hardware.devices;
         /// Each rank's GPU.
-        gpus(indices: impl Into<Option<Vec<usize>>>) => hardware.gpus = indices.into();
+        gpus(indices: Option<Vec<usize>> as _) => hardware.gpus;
         /// What carries gradients between ranks.
-        engine(engine: Engine) => engine = engine;
+        engine(engine: Engine) => engine;
         /// How long a rank waits for another before the job fails; 30 minutes by default.
         timeout(timeout: Duration) => timeout = Some(timeout);
-        /// The float type that steps compute in; `f32` by default.
-        precision(mode: PrecisionMode) => precision = mode;
-        /// The loss scaler for `16-mixed`, in place of the default one.
-        loss_scaler(scaler: LossScaler) => scaler = Some(scaler);
-        /// With neither this nor `max_steps`, 1,000.
-        max_epochs(epochs: impl Into<Option<u64>>) => options.max_epochs = epochs.into();
+        /// The float types of steps and weights; `f32` by default.
+        precision(mode: PrecisionMode) => precision;
+        /// Whether Nilas's own `f32` products on a GPU may use TF32, as they do by default.
+        tf32(on: bool) => tuning.tf32;
+        /// Whether Nilas's own GPU operations must repeat to the bit.
+        deterministic(on: bool) => tuning.deterministic;
+        /// Whether convolution kernels are timed for each new shape, as they are by default.
+        benchmark(on: bool) => tuning.benchmark;
+        /// With neither this, `max_steps` nor `max_time`, 1,000.
+        max_epochs(epochs: Option<u64> as _) => options.max_epochs;
+        /// A request to stop waits for this many whole epochs.
+        min_epochs(epochs: u64) => options.min_epochs;
         /// Counts updates attempted.
-        max_steps(steps: impl Into<Option<u64>>) => options.max_steps = steps.into();
+        max_steps(steps: Option<u64> as _) => options.max_steps;
+        /// A request to stop waits for this many steps.
+        min_steps(steps: u64) => options.min_steps;
+        /// Requests a stop after this much training.
+        max_time(time: Option<Duration> as _) => options.max_time;
         /// Micro-batches that each rank puts into an update; 1 by default.
-        accumulate_grad_batches(batches: usize) => options.accumulate_grad_batches = batches;
-        /// The longest that the gradient of all parameters together may be.
-        gradient_clip_val(norm: impl Into<Option<f64>>) => options.gradient_clip_val = norm.into();
+        accumulate_grad_batches(batches: usize) => options.accumulate_grad_batches;
+        /// The limit on the gradient.
+        gradient_clip_val(limit: Option<f64> as _) => options.gradient_clip_val;
+        /// What that limits: by default, the length of all gradients together.
+        gradient_clip_algorithm(algorithm: ClipAlgorithm) => options.gradient_clip_algorithm;
         /// A count of batches for each rank, or a fraction of the epoch.
-        limit_train_batches(limit: impl Into<Limit>) => options.limit_train_batches = limit.into();
+        limit_train_batches(limit: Limit as _) => options.limit_train_batches;
         /// A count of batches for each rank, or a fraction. 0 turns validation off.
-        limit_val_batches(limit: impl Into<Limit>) => options.limit_val_batches = limit.into();
-        /// Validation batches that each rank tries before training; 2 by default.
-        num_sanity_val_steps(batches: usize) => options.num_sanity_val_steps = batches;
+        limit_val_batches(limit: Limit as _) => options.limit_val_batches;
+        /// A count of batches for each rank, or a fraction.
+        limit_test_batches(limit: Limit as _) => options.limit_test_batches;
+        /// A count of batches for each rank, or a fraction.
+        limit_predict_batches(limit: Limit as _) => options.limit_predict_batches;
+        /// Unless it is 0, replaces the training and validation limits and turns shuffling off.
+        overfit_batches(limit: Limit as _) => options.overfit_batches
+            = Some(limit).filter(|limit| !matches!(limit, Limit::Batches(0) | Limit::Fraction(0.0)));
+        /// A count of batches for each rank, a fraction of the epoch, or a time.
+        val_check_interval(interval: ValCheckInterval as _) => options.val_check_interval;
+        /// Which epochs are validated. With `None`, an interval of batches runs across epochs.
+        check_val_every_n_epoch(epochs: Option<u64> as _) => options.check_val_every_n_epoch;
+        /// Validation batches that each rank tries before training: 2 by default, and `None` is all.
+        num_sanity_val_steps(batches: Option<usize> as _) => options.num_sanity_val_steps;
         /// Updates between rows of training metrics; 50 by default.
-        log_every_n_steps(steps: u64) => options.log_every_n_steps = steps;
-        /// Where the default logger and checkpoints go; the working directory by default.
-        default_root_dir(folder: impl Into<PathBuf>) => options.default_root_dir = folder.into();
+        log_every_n_steps(steps: u64) => options.log_every_n_steps;
+        /// Where the default loggers and checkpoints go; the working directory by default.
+        default_root_dir(folder: PathBuf as _) => options.default_root_dir;
         /// The root of the run's randomness, in place of the one that `seed_everything` set.
-        seed(seed: Seed) => options.seed = seed;
-        /// Whether a trainer that was given no logger gets a [`CsvLogger`], as it does by default.
-        enable_logging(on: bool) => enable_logging = on;
-        /// Whether a trainer that was given no [`ModelCheckpoint`] gets one, as it does by default.
-        enable_checkpointing(on: bool) => enable_checkpointing = on;
-        /// Whether there is a [`ProgressBar`], as there is by default.
-        enable_progress_bar(on: bool) => enable_progress_bar = on;
-        /// Whether there is a [`ModelSummary`], as there is by default.
-        enable_model_summary(on: bool) => enable_model_summary = on;
+        seed(seed: Seed) => options.seed;
+        /// Whether the ranks divide each source between them, as they do by default. Otherwise each
+        /// reads all of its own; see [`PerRank`](nilas_core::PerRank).
+        use_distributed_sampler(on: bool) => own_data_per_rank = !on;
+        /// How often a data module is asked for new loaders; with 0, the default, never.
+        reload_dataloaders_every_n_epochs(epochs: u64) => reload_every;
+        /// Whether a trainer that was given no logger writes CSV, TensorBoard events and
+        /// `report.html`, as it does by default.
+        enable_logging(on: bool) => logging = Some(on);
+        /// Whether loggers get the task's hyperparameters, as they do by default.
+        enable_autolog_hparams(on: bool) => options.enable_autolog_hparams;
+        /// Whether a trainer that was given no `ModelCheckpoint` gets one, as it does by default.
+        enable_checkpointing(on: bool) => checkpointing = Some(on);
+        /// Whether there is a `ProgressBar`, as there is by default.
+        enable_progress_bar(on: bool) => progress_bar = Some(on);
+        /// Whether there is a `ModelSummary`, as there is by default.
+        enable_model_summary(on: bool) => model_summary = Some(on);
+        /// Whether there is a [`Profiler`](nilas_core::Profiler).
+        profiler(on: bool) => profiler;
+        /// Whether a loss that isn't finite is an error at once, which makes each step wait for it.
+        detect_anomaly(on: bool) => detect_anomaly;
+        /// Turns off logs, checkpoints, the bar, the summary and the sanity check, for measuring speed.
+        barebones(on: bool) => barebones;
+        /// Unless it is 0, runs that many batches of each kind, with no sanity check, logs,
+        /// checkpoints or early stop.
+        fast_dev_run(batches: usize) => fast_dev_run;
+    }
+
+    /// The loss scaler for `16-mixed`, in place of the default one.
+    pub fn loss_scaler(mut self, scaler: LossScaler) -> Self {
+        self.settings.scaler = Some(scaler);
+        self
+    }
+
+    /// Where the default loggers write, in place of `<default_root_dir>/lightning_logs/version_N`.
+    pub fn log_dir(mut self, location: LogDir) -> Self {
+        self.settings.log_dir = Some(location);
+        self
     }
 
     /// Adds a callback.
@@ -108,7 +182,7 @@ impl<T: Task> TrainerBuilder<T> {
         self
     }
 
-    /// Adds a logger.
+    /// Adds a logger, in place of the default ones.
     pub fn logger(mut self, logger: impl Logger + 'static) -> Self {
         self.loggers.push(Box::new(logger));
         self
@@ -116,73 +190,6 @@ impl<T: Task> TrainerBuilder<T> {
 
     /// Whether these settings put the job on GPUs.
     pub fn uses_gpus(&self) -> Result<bool> {
-        Ok(self.hardware.chosen_gpus()?.is_some())
-    }
-
-    /// Checks the settings and the hardware, and starts the ranks.
-    ///
-    /// With several ranks the program is executed afresh for each, and this call returns only in
-    /// those; see [`Job::launch`]. So check the input before it, and build the model after it.
-    pub fn build(mut self) -> Result<Trainer<T>> {
-        self.options.check()?;
-        let precision = match self.scaler.take() {
-            None => self.precision.build(),
-            Some(scaler) => {
-                ensure!(
-                    self.precision == PrecisionMode::F16Mixed,
-                    "a loss scaler is for 16-mixed, not {}",
-                    self.precision
-                );
-                Box::new(MixedPrecision::f16(scaler)?)
-            }
-        };
-        let gpus = self.hardware.chosen_gpus()?;
-        for &index in gpus.iter().flatten() {
-            gpu::describe(index)?.require(self.precision.compute_dtype())?;
-        }
-        let job = gpus
-            .clone()
-            .map_or(Job::cpu(self.hardware.devices.unwrap_or(1)), Job::gpus)
-            .engine(self.engine);
-        let group = self.timeout.into_iter().fold(job, Job::timeout).launch()?;
-        if group.rank() == 0 {
-            let ranks = match group.world_size() {
-                1 => "1 rank".to_owned(),
-                ranks => format!("{ranks} ranks"),
-            };
-            tracing::info!(
-                "{ranks} in {} on {}",
-                self.precision,
-                self.hardware.describe(gpus.as_deref())?
-            );
-        }
-        group.device().seed(self.options.seed.0);
-
-        self.add_defaults();
-        let mut runner = Runner::new(group.device());
-        (runner.options, runner.precision, runner.collective) =
-            (self.options, precision, Box::new(group));
-        (runner.callbacks, runner.loggers) = (self.callbacks, self.loggers);
-        Ok(Trainer { runner })
-    }
-
-    fn add_defaults(&mut self) {
-        if self.enable_logging && self.loggers.is_empty() {
-            self.loggers.push(Box::new(CsvLogger::new(&self.options.default_root_dir)));
-        }
-        if self.enable_model_summary {
-            self.callbacks.push(Box::new(ModelSummary::new()));
-        }
-        if self.enable_progress_bar {
-            self.callbacks.push(Box::new(ProgressBar::new()));
-        }
-        let mut names = self
-            .callbacks
-            .iter_mut()
-            .filter_map(|callback| callback.stateful())
-            .map(|(name, _)| name);
-        if self.enable_checkpointing && !names.any(|name| name == "ModelCheckpoint") {
-            self.callbacks.push(Box::new(ModelCheckpoint::new()));
-        }
+        Ok(self.settings.hardware.chosen_gpus()?.is_some())
     }
 }

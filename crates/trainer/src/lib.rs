@@ -35,17 +35,21 @@
 //!     .max_epochs(30)
 //!     .build()?;
 //! let mut task = Regression { line: LinearConfig::new(1, 1).init(trainer.device()) };
-//! let report = trainer.fit(&mut task, &mut loader, None)?;
+//! let report = trainer.fit(&mut task, &mut loader, ())?;
 //! assert!(report.metrics["loss"] < 0.01);
 //! # Ok::<(), Error>(())
 //! ```
 
 mod builder;
+mod config;
+mod data_module;
 mod diagnostics;
 mod hardware;
 mod trainer;
+mod wiring;
 
 pub use builder::TrainerBuilder;
+pub use data_module::{DataModule, Loader};
 pub use diagnostics::print_diagnostics;
 pub use hardware::Accelerator;
 pub use trainer::Trainer;
@@ -57,12 +61,13 @@ pub use {
 /// What most training programs use.
 pub mod prelude {
     pub use nilas_core::{
-        AdamW, BatchSource, Callback, Context, CsvLogger, EarlyStopping, Error, FitReport, Limit,
-        Mode, ModelCheckpoint, OneCycle, Optimization, Result, Rng, Seed, Task, seed_everything,
+        AdamW, BatchSource, Callback, Checkpoint, Context, Cosine, CsvLogger, EarlyStopping, Error,
+        FitReport, Image, Limit, LogDir, Mode, ModelCheckpoint, OneCycle, Optimization, Optimizer,
+        Predict, Result, Rng, Seed, Stage, Task, Warmup, seed_everything,
     };
-    pub use nilas_data::{DataLoader, Dataset};
+    pub use nilas_data::{DataLoader, Dataset, Padded};
     pub use nilas_distributed::Engine;
-    pub use nilas_precision::PrecisionMode;
+    pub use nilas_precision::{PrecisionMode, cast, loss, widen};
 
-    pub use crate::{Accelerator, Trainer};
+    pub use crate::{Accelerator, DataModule, Loader, Trainer};
 }

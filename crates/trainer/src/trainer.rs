@@ -1,11 +1,23 @@
+use std::cell::RefCell;
+
 use burn::tensor::Device;
-use nilas_core::{BatchSource, FitReport, Result, Runner, Task};
+use nilas_core::{
+    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Result, Runner, Sources,
+    Stage, Task,
+};
+use nilas_precision::{PrecisionMode, prepare, release};
 
-use crate::TrainerBuilder;
+use crate::data_module::Reloading;
+use crate::{DataModule, Loader, TrainerBuilder};
 
-/// Trains tasks of type `T` on one rank of a job.
+type Source<'a, T> = &'a mut dyn BatchSource<Batch = <T as Task>::Batch>;
+
+/// Trains and runs tasks of type `T` on one rank of a job.
 pub struct Trainer<T> {
     pub(crate) runner: Runner<T>,
+    pub(crate) precision: PrecisionMode,
+    pub(crate) use_distributed_sampler: bool,
+    pub(crate) reload_every: u64,
 }
 
 impl<T: Task> Trainer<T> {
@@ -14,14 +26,108 @@ impl<T: Task> Trainer<T> {
         TrainerBuilder::new()
     }
 
-    /// Trains `task` in place. [`Runner::fit`] gives the order of the hooks.
+    /// Trains `task` in place. `validation` is `()`, `&mut loader`, or [several](Sources).
+    /// [`Runner::fit`] gives the order of the hooks.
     pub fn fit(
         &mut self,
         task: &mut T,
-        train: &mut dyn BatchSource<Batch = T::Batch>,
-        validation: Option<&mut dyn BatchSource<Batch = T::Batch>>,
+        train: Source<T>,
+        mut validation: impl Sources<T::Batch>,
     ) -> Result<FitReport> {
-        self.runner.fit(task, train, validation)
+        let (mut train, validation) = (self.shard(train), self.shard_all(&mut validation));
+        self.in_precision(task, |runner, task| runner.fit(task, &mut train, validation))
+    }
+
+    /// One epoch of `validation_step`. Returns what was logged.
+    pub fn validate(&mut self, task: &mut T, mut data: impl Sources<T::Batch>) -> Result<Metrics> {
+        let data = self.shard_all(&mut data);
+        self.in_precision(task, |runner, task| runner.validate(task, data))
+    }
+
+    /// One epoch of `test_step`. Returns what was logged.
+    pub fn test(&mut self, task: &mut T, mut data: impl Sources<T::Batch>) -> Result<Metrics> {
+        let data = self.shard_all(&mut data);
+        self.in_precision(task, |runner, task| runner.test(task, data))
+    }
+
+    /// Each batch's prediction, in the order of the dataset, on every rank.
+    pub fn predict(&mut self, task: &mut T, data: Source<T>) -> Result<Vec<T::Prediction>>
+    where
+        T: Predict,
+    {
+        let mut data = self.shard(data);
+        self.in_precision(task, |runner, task| runner.predict(task, &mut data))
+    }
+
+    /// [`fit`](Self::fit), on a data module.
+    pub fn fit_with(
+        &mut self,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<FitReport> {
+        self.with_module(data, Stage::Fit, |trainer, data| {
+            let (train, validation) = (data.train_dataloader()?, data.val_dataloaders()?);
+            let (module, every) = (&RefCell::new(data), trainer.reload_every);
+            let reloading =
+                |place, loader: Loader<T::Batch>| Reloading { module, place, every, loader };
+            let validation = validation
+                .into_iter()
+                .enumerate()
+                .map(|(place, loader)| reloading(Some(place), loader));
+            trainer.fit(task, &mut reloading(None, train), validation.collect::<Vec<_>>())
+        })
+    }
+
+    /// [`validate`](Self::validate), on a data module.
+    pub fn validate_with(
+        &mut self,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<Metrics> {
+        self.with_module(data, Stage::Validate, |trainer, data| {
+            trainer.validate(task, data.val_dataloaders()?)
+        })
+    }
+
+    /// [`test`](Self::test), on a data module.
+    pub fn test_with(
+        &mut self,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<Metrics> {
+        self.with_module(data, Stage::Test, |trainer, data| {
+            trainer.test(task, data.test_dataloaders()?)
+        })
+    }
+
+    /// [`predict`](Self::predict), on a data module.
+    pub fn predict_with(
+        &mut self,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<Vec<T::Prediction>>
+    where
+        T: Predict,
+    {
+        self.with_module(data, Stage::Predict, |trainer, data| {
+            trainer.predict(task, &mut data.predict_dataloader()?)
+        })
+    }
+
+    /// Finds a learning rate; see [`Runner::lr_find`].
+    pub fn lr_find(&mut self, task: &mut T, train: Source<T>, sweep: LrSweep) -> Result<LrCurve> {
+        let mut train = self.shard(train);
+        self.in_precision(task, |runner, task| runner.lr_find(task, &mut train, sweep))
+    }
+
+    /// Finds the largest batch size that fits; see [`Runner::scale_batch_size`].
+    pub fn scale_batch_size<S: BatchSource<Batch = T::Batch>>(
+        &mut self,
+        task: &mut T,
+        most: usize,
+        source: impl FnMut(usize) -> Result<S>,
+    ) -> Result<usize> {
+        self.in_precision(task, |runner, task| runner.scale_batch_size(task, most, source))
     }
 
     /// Where this rank computes, with autodiff.
@@ -37,5 +143,49 @@ impl<T: Task> Trainer<T> {
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
         self.runner.collective.world_size()
+    }
+
+    fn shard<'a>(&self, source: Source<'a, T>) -> Box<dyn BatchSource<Batch = T::Batch> + 'a> {
+        match self.use_distributed_sampler || self.world_size() == 1 {
+            true => Box::new(source),
+            false => Box::new(PerRank(source)),
+        }
+    }
+
+    fn shard_all<'a>(
+        &self,
+        sources: &'a mut impl Sources<T::Batch>,
+    ) -> Vec<Box<dyn BatchSource<Batch = T::Batch> + 'a>> {
+        sources.list().into_iter().map(|source| self.shard(source)).collect()
+    }
+
+    fn in_precision<R>(
+        &mut self,
+        task: &mut T,
+        work: impl FnOnce(&mut Runner<T>, &mut T) -> Result<R>,
+    ) -> Result<R> {
+        self.runner.place(task);
+        prepare(task, self.precision).map_err(|error| self.runner.collective.abort(error))?;
+        let outcome = work(&mut self.runner, task);
+        release(task, self.precision);
+        outcome
+    }
+
+    fn with_module<M: DataModule, R>(
+        &mut self,
+        data: &mut M,
+        stage: Stage,
+        work: impl FnOnce(&mut Self, &mut M) -> Result<R>,
+    ) -> Result<R> {
+        let attempt = || {
+            if self.runner.collective.local_rank() == 0 {
+                data.prepare_data().map_err(|error| error.context("prepare_data"))?;
+            }
+            self.runner.collective.all_gather("prepare_data", &[])?;
+            data.setup(stage)?;
+            let value = work(self, data)?;
+            data.teardown(stage).map(|()| value)
+        };
+        attempt().map_err(|error| self.runner.collective.abort(error))
     }
 }

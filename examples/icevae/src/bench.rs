@@ -143,7 +143,7 @@ pub fn bench(flags: &Flags) -> Result<()> {
         .pin_memory(on_gpu);
     let mut task = IceVaeTask::new(config.init(Seed(0), trainer.device())?, Training::default())?;
     let start = Instant::now();
-    trainer.fit(&mut task, &mut loader, None)?;
+    trainer.fit(&mut task, &mut loader, ())?;
 
     let (marks, memory) = (marks.borrow(), gpu::memory(trainer.device())?);
     let lap_ms = |pair: &[Instant]| (pair[1] - pair[0]).as_secs_f64() * 1e3 / lap as f64;

@@ -1,7 +1,6 @@
 //! `reconstruction.png`: truth, reconstruction and error, as maps.
 
 use std::convert::Infallible;
-use std::path::Path;
 
 use burn::module::Module;
 use colorous::Gradient;
@@ -10,8 +9,10 @@ use embedded_graphics::pixelcolor::Rgb888;
 use embedded_graphics::prelude::*;
 use embedded_graphics::text::{Alignment, Text};
 use ndarray::{Array2, Array3, ArrayView2, Axis, s};
-use nilas_models::{Clips, IceVae};
-use nilas_trainer::core::{AnyTensor, Error, Result, files};
+use nilas_models::{Clips, IceVae, IceVaeTask};
+use nilas_trainer::core::{AnyTensor, Callback, Context, Error, Image, Result, files};
+
+use nilas_trainer::precision::autocast;
 
 const DATES: usize = 3;
 const MAP_HEIGHT: usize = 336;
@@ -42,8 +43,22 @@ impl Scale {
     }
 }
 
-/// Draws the first channel of the middle day of a few clips.
-pub fn draw(model: &IceVae, clips: &Clips, path: &Path) -> Result<()> {
+/// After each epoch, draws these clips for the loggers and as `reconstruction.png`.
+pub struct Maps(pub Clips);
+
+impl Callback<IceVaeTask> for Maps {
+    fn on_train_epoch_end(&mut self, context: &mut Context, task: &mut IceVaeTask) -> Result<()> {
+        if context.rank() == 0 {
+            let image = autocast(context.compute_dtype(), || draw(&task.model, &self.0))?;
+            files::write(&context.log_dir().join("reconstruction.png"), image.png())?;
+            context.log_image("reconstruction", image);
+        }
+        Ok(())
+    }
+}
+
+/// The first channel of the middle day of a few clips.
+fn draw(model: &IceVae, clips: &Clips) -> Result<Image> {
     let (model, series, count) = (model.valid(), clips.series(), clips.starts().len());
     let (device, [rows, columns]) = (model.devices().remove(0), series.size());
     let map = [MAP_HEIGHT, (MAP_HEIGHT * columns / rows).clamp(150, MAX_MAP_WIDTH)];
@@ -78,7 +93,7 @@ pub fn draw(model: &IceVae, clips: &Clips, path: &Path) -> Result<()> {
     }
     let legend = "Ice concentration, as a fraction. Grey is land or no data.";
     canvas.text(legend, [bars_top + 2 * MARGIN - 8, width / 2], Alignment::Center);
-    files::write(path, &canvas.png().map_err(Error::failed)?)
+    Image::rgb(width, &canvas.0.into_raw_vec_and_offset().0)
 }
 
 /// Positions are row, then column.
@@ -122,15 +137,6 @@ impl Canvas {
         let style = MonoTextStyle::new(&FONT_9X15, Rgb888::BLACK);
         let anchor = Point::new(column as i32, baseline as i32);
         let Ok(_) = Text::with_alignment(text, anchor, style, alignment).draw(self);
-    }
-
-    fn png(&self) -> std::result::Result<Vec<u8>, png::EncodingError> {
-        let (mut bytes, size) = (Vec::new(), self.size());
-        let mut encoder = png::Encoder::new(&mut bytes, size.width, size.height);
-        encoder.set_color(png::ColorType::Rgb);
-        let mut writer = encoder.write_header()?;
-        writer.write_image_data(&self.0.iter().flatten().copied().collect::<Vec<_>>())?;
-        writer.finish().map(|()| bytes)
     }
 }
 

@@ -14,16 +14,16 @@ pub fn train(settings: &Settings) -> Result<()> {
     let config = settings.model(data.train.series().channels())?;
     let run = &settings.run;
 
-    let logger = match &run.out {
+    let log_dir = match &run.out {
         Some(out) => {
             ensure!(
                 !out.join("hparams.yaml").exists(),
                 "{} already holds a run; choose another --out",
                 out.display()
             );
-            CsvLogger::new(out).name("").version("")
+            LogDir::exactly(out)
         }
-        None => CsvLogger::new("runs").name(&settings.name),
+        None => LogDir::new("runs").name(&settings.name),
     };
     let mut checkpoints = match run.checkpoint_every_n_steps {
         Some(steps) => ModelCheckpoint::new().every_n_train_steps(steps),
@@ -48,7 +48,8 @@ pub fn train(settings: &Settings) -> Result<()> {
         .limit_val_batches(run.limit_val_batches)
         .num_sanity_val_steps(run.num_sanity_val_steps)
         .log_every_n_steps(run.log_every_n_steps)
-        .logger(logger)
+        .log_dir(log_dir)
+        .callback(maps::Maps(data.validation.as_ref().unwrap_or(&data.train).clone()))
         .callback(checkpoints.save_last(true));
     if run.patience > 0 && data.validation.is_some() {
         builder = builder.callback(EarlyStopping::new("val_l1_loss").patience(run.patience));
@@ -69,14 +70,11 @@ pub fn train(settings: &Settings) -> Result<()> {
             .num_workers(run.num_workers)
             .pin_memory(run.pin_memory)
     };
-    let mut validation = data.validation.as_ref().map(loader);
-    let validation = validation.as_mut().map(|loader| loader as _);
+    let validation = data.validation.as_ref().map(loader);
     let report = trainer.fit(&mut task, &mut loader(&data.train).shuffle(true), validation)?;
 
     if trainer.rank() == 0 {
         task.model.save(report.log_dir.join("model"))?;
-        let clips = data.validation.as_ref().unwrap_or(&data.train);
-        maps::draw(&task.model, clips, &report.log_dir.join("reconstruction.png"))?;
         summarize(&report, trainer.world_size());
     }
     Ok(())

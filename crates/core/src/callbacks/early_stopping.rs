@@ -1,10 +1,10 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Mode, monitored};
+use super::{Mode, is_its_turn, monitored};
 use crate::{Callback, Context, Result, Stateful, ensure};
 
-/// Stops training when a metric no longer improves. It checks after each epoch.
+/// Stops training when a metric no longer improves.
 ///
 /// ```
 /// let callback = nilas_core::EarlyStopping::new("val_loss").patience(10).min_delta(1e-4);
@@ -19,6 +19,8 @@ pub struct EarlyStopping {
     check_finite: bool,
     stopping_threshold: Option<f64>,
     divergence_threshold: Option<f64>,
+    check_on_train_epoch_end: Option<bool>,
+    verbose: bool,
     state: State,
 }
 
@@ -40,43 +42,50 @@ impl EarlyStopping {
             check_finite: true,
             stopping_threshold: None,
             divergence_threshold: None,
+            check_on_train_epoch_end: None,
+            verbose: false,
             state: State::default(),
         }
     }
 
-    /// Which way the metric improves.
-    pub fn mode(self, mode: Mode) -> Self {
-        Self { mode, ..self }
+    setters! {
+        /// Which way the metric improves.
+        mode: Mode;
+        /// An improvement must be more than this.
+        min_delta: f64;
+        /// The checks in a row without improvement at which it stops.
+        patience: u32;
+        /// Whether a metric that wasn't logged is an error, as it is by default.
+        strict: bool;
+        /// Whether it stops when the metric isn't finite, as it does by default.
+        check_finite: bool;
+        /// Stops as soon as the metric is better than this.
+        stopping_threshold: f64;
+        /// Stops as soon as the metric is worse than this.
+        divergence_threshold: f64;
+        /// Whether it checks after each training epoch or after each validation. By default it is
+        /// the latter only when epochs are validated other than once each.
+        check_on_train_epoch_end: bool;
+        /// Whether it reports each check.
+        verbose: bool;
     }
 
-    /// An improvement must be more than this.
-    pub fn min_delta(self, min_delta: f64) -> Self {
-        Self { min_delta, ..self }
-    }
-
-    /// The checks in a row without improvement at which it stops.
-    pub fn patience(self, patience: u32) -> Self {
-        Self { patience, ..self }
-    }
-
-    /// Whether a metric that wasn't logged is an error, as it is by default.
-    pub fn strict(self, strict: bool) -> Self {
-        Self { strict, ..self }
-    }
-
-    /// Whether it stops when the metric isn't finite, as it does by default.
-    pub fn check_finite(self, check_finite: bool) -> Self {
-        Self { check_finite, ..self }
-    }
-
-    /// Stops as soon as the metric is better than this.
-    pub fn stopping_threshold(self, threshold: f64) -> Self {
-        Self { stopping_threshold: Some(threshold), ..self }
-    }
-
-    /// Stops as soon as the metric is worse than this.
-    pub fn divergence_threshold(self, threshold: f64) -> Self {
-        Self { divergence_threshold: Some(threshold), ..self }
+    fn check(&mut self, context: &mut Context, at_epoch_end: bool) -> Result<()> {
+        if !is_its_turn(context, self.check_on_train_epoch_end, at_epoch_end) {
+            return Ok(());
+        }
+        match monitored(context, "EarlyStopping", &self.monitor) {
+            Ok(score) => {
+                self.judge(score).into_iter().for_each(|reason| context.request_stop(reason));
+                if self.verbose && context.rank() == 0 {
+                    let (name, waited) = (&self.monitor, self.state.wait_count);
+                    tracing::info!("{name} is {score}; checks since it last improved: {waited}");
+                }
+            }
+            Err(error) if self.strict => return Err(error),
+            Err(error) => tracing::warn!("{error}"),
+        }
+        Ok(())
     }
 
     /// Why to stop, if it is time.
@@ -120,7 +129,10 @@ impl<T> Callback<T> for EarlyStopping {
         Some(("EarlyStopping", self))
     }
 
-    fn on_fit_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
+    fn on_fit_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        if self.strict {
+            context.require_metric(&self.monitor, "EarlyStopping");
+        }
         ensure!(
             self.min_delta >= 0.0,
             "EarlyStopping's min_delta must be 0 or more, not {}",
@@ -130,15 +142,12 @@ impl<T> Callback<T> for EarlyStopping {
         Ok(())
     }
 
+    fn on_validation_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.check(context, false)
+    }
+
     fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        match monitored(context, "EarlyStopping", &self.monitor) {
-            Ok(score) => {
-                self.judge(score).into_iter().for_each(|reason| context.request_stop(reason))
-            }
-            Err(error) if self.strict => return Err(error),
-            Err(error) => tracing::warn!("{error}"),
-        }
-        Ok(())
+        self.check(context, true)
     }
 }
 

@@ -3,7 +3,11 @@
 use crate::{Error, Result};
 
 /// Fills in the template. The result is one file name, whatever the metrics are called.
-pub(super) fn render(template: &str, value_of: impl Fn(&str) -> f64) -> Result<String> {
+pub(super) fn render(
+    template: &str,
+    with_names: bool,
+    value_of: impl Fn(&str) -> f64,
+) -> Result<String> {
     let invalid =
         |problem: &str| Error::invalid(format!("the checkpoint filename {template:?} {problem}"));
     let (mut name, mut rest) = (String::new(), template);
@@ -12,7 +16,7 @@ pub(super) fn render(template: &str, value_of: impl Fn(&str) -> f64) -> Result<S
         let (key, format) = field.rsplit_once(':').unwrap_or((field, ""));
         let value = number(value_of(key), format)
             .ok_or_else(|| invalid("has a format other than those like 02d and .2f"))?;
-        name += &format!("{text}{key}={value}");
+        name += &if with_names { format!("{text}{key}={value}") } else { format!("{text}{value}") };
         rest = after;
     }
     name += rest;

@@ -3,16 +3,19 @@ use std::time::{Duration, Instant};
 
 use indicatif::ProgressStyle;
 
-use crate::{Callback, Context, Result};
+use crate::{Callback, Context, Result, Stage};
 
 /// Off a terminal, a long epoch gets a line this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
+const BAR_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Shows rank 0's progress on standard error: a bar on a terminal, and a line for each epoch.
+/// Shows rank 0's progress on standard error: a bar on a terminal, a line for each epoch, and
+/// the metrics after a validation or test of its own.
 #[derive(Debug, Default)]
 pub struct ProgressBar {
     bar: Option<indicatif::ProgressBar>,
-    /// When the epoch began, and when the last line was written.
+    on_terminal: Option<bool>,
+    /// When the epoch began, and when progress was last shown.
     clock: Option<(Instant, Instant)>,
 }
 
@@ -22,36 +25,39 @@ impl ProgressBar {
         Self::default()
     }
 
-    fn begin(&mut self, context: &Context, title: String) {
-        self.clear();
-        if context.rank() == 0 && std::io::stderr().is_terminal() {
-            let (bar, template) = match context.batch_count() {
-                Some(count) => (
-                    indicatif::ProgressBar::new(count as u64),
-                    "{prefix} {bar:20} {pos}/{len} [{elapsed}<{eta}] {wide_msg}",
-                ),
-                None => {
-                    (indicatif::ProgressBar::no_length(), "{prefix} {pos} [{elapsed}] {wide_msg}")
-                }
+    fn show(&mut self, context: &Context, title: impl Fn() -> String, done: usize) {
+        let Some((_, shown)) = self.clock.as_mut().filter(|_| context.rank() == 0) else { return };
+        let on_terminal = *self.on_terminal.get_or_insert_with(|| std::io::stderr().is_terminal());
+        let interval = if on_terminal { BAR_INTERVAL } else { LINE_INTERVAL };
+        if shown.elapsed() < interval && (self.bar.is_some() || !on_terminal) {
+            return;
+        }
+        *shown = Instant::now();
+        let (title, count) = (title(), context.batch_count());
+        if !on_terminal {
+            let count = count.map_or(String::new(), |count| format!("/{count}"));
+            return print(context, &format!("{title}: batch {done}{count} {}", metrics(context)));
+        }
+        let bar = self.bar.get_or_insert_with(|| {
+            let template = match count {
+                Some(_) => "{prefix} {bar:20} {pos}/{len} [{elapsed}<{eta}] {wide_msg}",
+                None => "{prefix} {pos} [{elapsed}] {wide_msg}",
             };
             let style = ProgressStyle::with_template(template)
                 .unwrap_or_else(|_| ProgressStyle::default_bar());
-            self.bar = Some(bar.with_style(style).with_prefix(title));
-        }
+            let bar = indicatif::ProgressBar::new(count.unwrap_or(0) as u64);
+            bar.with_style(style).with_prefix(title).with_position(done as u64)
+        });
+        bar.set_message(metrics(context));
+        bar.set_position(done as u64);
     }
 
-    fn advance(&mut self, context: &Context, title: &str) {
-        let done = context.batch_index() + 1;
-        if let Some(bar) = &self.bar {
-            bar.set_message(metrics(context));
-            bar.set_position(done as u64);
-        } else if let Some((_, last_line)) =
-            self.clock.as_mut().filter(|(_, last_line)| last_line.elapsed() > LINE_INTERVAL)
-        {
-            *last_line = Instant::now();
-            let count = context.batch_count().map_or(String::new(), |count| format!("/{count}"));
-            print(context, &format!("{title} batch {done}{count}"));
+    fn evaluate(&mut self, context: &Context, title: &str) -> Result<()> {
+        if context.batch_index() == 0 {
+            self.clear();
         }
+        self.show(context, || title.to_owned(), context.batch_index());
+        Ok(())
     }
 
     fn clear(&mut self) {
@@ -78,37 +84,41 @@ fn metrics(context: &Context) -> String {
     context.progress_bar_metrics().iter().map(show).collect::<Vec<_>>().join(" ")
 }
 
-fn print(context: &Context, news: &str) {
+fn print(context: &Context, line: &str) {
     if context.rank() == 0 {
         // A closed terminal is no reason to end a run.
-        let _ =
-            writeln!(std::io::stderr(), "{}: {news} {}", epoch_title(context), metrics(context));
+        let _ = writeln!(std::io::stderr(), "{}", line.trim_end());
     }
 }
 
 impl<T> Callback<T> for ProgressBar {
-    fn on_train_epoch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+    fn setup(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
         self.clock = Some((Instant::now(), Instant::now()));
-        self.begin(context, epoch_title(context));
         Ok(())
+    }
+
+    fn on_train_epoch_start(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
+        self.setup(context, task)
     }
 
     fn on_train_batch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.advance(context, "training");
+        self.show(context, || epoch_title(context), context.batch_index() + 1);
         Ok(())
     }
 
-    fn on_validation_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.begin(
+    fn on_validation_batch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.evaluate(
             context,
-            if context.sanity_checking() { "Sanity check" } else { "Validation" }.to_owned(),
-        );
-        Ok(())
+            if context.sanity_checking() { "Sanity check" } else { "Validation" },
+        )
     }
 
-    fn on_validation_batch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.advance(context, "validation");
-        Ok(())
+    fn on_test_batch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.evaluate(context, "Test")
+    }
+
+    fn on_predict_batch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.evaluate(context, "Prediction")
     }
 
     fn on_validation_end(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
@@ -116,10 +126,22 @@ impl<T> Callback<T> for ProgressBar {
         Ok(())
     }
 
+    fn teardown(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.clear();
+        if context.stage() != Stage::Fit {
+            context
+                .metrics()
+                .iter()
+                .for_each(|(name, value)| print(context, &format!("{name} = {value}")));
+        }
+        Ok(())
+    }
+
     fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         self.clear();
         let seconds = self.clock.map_or(0.0, |(start, _)| start.elapsed().as_secs_f64());
-        print(context, &format!("step {}, {seconds:.1} s,", context.progress().global_step));
+        let (title, step) = (epoch_title(context), context.progress().global_step);
+        print(context, &format!("{title}: step {step}, {seconds:.1} s {}", metrics(context)));
         Ok(())
     }
 

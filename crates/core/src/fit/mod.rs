@@ -1,39 +1,44 @@
-//! The fit loop: small functions over a [`Run`].
+//! The loops: small functions over a [`Run`].
 
 mod boundary;
+mod evaluate;
 mod options;
+mod plan;
 mod run;
 mod start;
+mod step;
 mod train;
-mod validate;
+mod tune;
 
 use std::path::PathBuf;
 
 use burn::tensor::Device;
-pub use options::{FitOptions, Limit};
+pub use options::{FitOptions, Limit, ValCheckInterval};
 use run::Run;
+pub use tune::{LrCurve, LrSweep};
 
 use crate::hooks::Hook;
+use crate::logger::Loggers;
 use crate::{
-    BatchSource, Callback, Collective, FullPrecision, Logger, Metrics, Precision, Progress, Result,
-    SingleRank, Task,
+    BatchSource, Callback, Collective, FullPrecision, Logger, Metrics, Precision, Predict,
+    Progress, Result, SingleRank, Sources, Stage, Task,
 };
 
 /// One rank's loops, with the parts that they run over.
-#[non_exhaustive]
 pub struct Runner<T> {
-    /// The loop's settings.
+    /// The loops' settings.
     pub options: FitOptions,
     /// Where this rank computes.
     pub device: Device,
-    /// Autocast and the loss scale.
+    /// The compute type and the loss scale.
     pub precision: Box<dyn Precision>,
     /// The other ranks.
     pub collective: Box<dyn Collective>,
     /// Called in this order.
     pub callbacks: Vec<Box<dyn Callback<T>>>,
-    /// Called on rank 0 alone.
-    pub loggers: Vec<Box<dyn Logger>>,
+    loggers: Loggers,
+    /// Where the last fit ended, which later rows of metrics are logged at.
+    progress: Progress,
 }
 
 /// How a fit ended. It is the same on every rank.
@@ -48,6 +53,11 @@ pub struct FitReport {
     pub stop_reason: Option<String>,
     /// The first logger's folder, or else `default_root_dir`.
     pub log_dir: PathBuf,
+    /// The best checkpoint that a [`ModelCheckpoint`](crate::ModelCheckpoint) kept, or the newest
+    /// if none monitors a metric.
+    pub best_model_path: Option<PathBuf>,
+    /// That checkpoint's value of the metric.
+    pub best_model_score: Option<f64>,
     /// With several ranks, the [checksum](crate::Weights::checksum) that each rank's trainable
     /// weights were found to have.
     pub agreed_checksum: Option<u64>,
@@ -64,16 +74,22 @@ impl<T: Task> Runner<T> {
             precision: Box::new(FullPrecision),
             collective: Box::new(SingleRank),
             callbacks: Vec::new(),
-            loggers: Vec::new(),
+            loggers: Loggers::default(),
+            progress: Progress::default(),
         }
+    }
+
+    /// Adds a logger, which rank 0 alone calls.
+    pub fn add_logger(&mut self, logger: Box<dyn Logger>) {
+        self.loggers.add(logger);
     }
 
     /// Trains `task` in place, on this runner's device. After an error it holds the weights of the
     /// last update.
     ///
     /// ```text
-    /// broadcast rank 0's weights; configure_optimizers; open the loggers
-    /// on_fit_start
+    /// broadcast rank 0's weights; open the loggers
+    /// setup; configure_optimizers; on_fit_start
     /// on_sanity_check_start; VALIDATION of a few batches; on_sanity_check_end
     /// on_train_start
     /// each epoch:
@@ -85,68 +101,85 @@ impl<T: Task> Runner<T> {
     ///             on_train_batch_end, unless this is the last
     ///         all-reduce; on_before_optimizer_step; unscale, check, clip, update
     ///         on_train_batch_end; on_step_end; write metrics if due; AGREE
-    ///     VALIDATION
+    ///         VALIDATION if due
     ///     on_train_epoch_end, monitoring callbacks last; write metrics; AGREE
-    /// on_train_end; on_fit_end; AGREE
+    /// on_train_end; AGREE; on_fit_end; teardown
     ///
     /// VALIDATION:
     ///     on_validation_start; on_validation_epoch_start
     ///     each batch: on_validation_batch_start; validation_step; on_validation_batch_end
-    ///     on_validation_epoch_end; write metrics; on_validation_end
+    ///     on_validation_epoch_end; write metrics; on_validation_end; AGREE
     /// AGREE: the ranks pool their requests to stop and to save, and all act on them
     /// ```
+    ///
+    /// `on_update_applied` follows each update that wasn't skipped, as soon as the device has said
+    /// so: at the latest before the next backward pass, validation, checkpoint or row of metrics.
     pub fn fit(
         &mut self,
         task: &mut T,
         train: &mut dyn BatchSource<Batch = T::Batch>,
-        validation: Option<&mut dyn BatchSource<Batch = T::Batch>>,
+        mut validation: impl Sources<T::Batch>,
     ) -> Result<FitReport> {
-        let validation_batches = validation.as_ref().map_or(Some(0), |source| source.batch_count());
-        let outcome = start::start(self, task, train.batch_count(), validation_batches).and_then(
-            |mut run| {
-                fit(&mut run, train, validation.map(|source| source as Source<T>)).inspect_err(
-                    |_| {
-                        // The first error is the one to report.
-                        let _ = run.hook(Hook::Exception);
-                    },
-                )
-            },
-        );
-        outcome.map_err(|error| self.collective.abort(error))
+        self.progress = Progress::default();
+        let report = self.run(task, Stage::Fit, |run| fit(run, train, &mut validation.list()))?;
+        self.progress =
+            Progress { epoch: report.progress.epoch.saturating_sub(1), ..report.progress };
+        Ok(report)
+    }
+
+    /// One validation epoch, between `setup` and `teardown`. Returns what was logged.
+    pub fn validate(&mut self, task: &mut T, mut data: impl Sources<T::Batch>) -> Result<Metrics> {
+        self.run(task, Stage::Validate, |run| evaluate::alone(run, &mut data.list()))
+    }
+
+    /// As [`validate`](Self::validate), with `test_step` and the `on_test_` hooks.
+    pub fn test(&mut self, task: &mut T, mut data: impl Sources<T::Batch>) -> Result<Metrics> {
+        self.run(task, Stage::Test, |run| evaluate::alone(run, &mut data.list()))
+    }
+
+    /// Each batch's prediction, in the order of the dataset even if the source would shuffle. Every
+    /// rank gets them all.
+    pub fn predict(
+        &mut self,
+        task: &mut T,
+        data: &mut dyn BatchSource<Batch = T::Batch>,
+    ) -> Result<Vec<T::Prediction>>
+    where
+        T: Predict,
+    {
+        self.run(task, Stage::Predict, |run| evaluate::predict(run, data))
     }
 }
 
 fn fit<T: Task>(
     run: &mut Run<T>,
     train: Source<T>,
-    validation: Option<Source<T>>,
+    validation: &mut [Source<T>],
 ) -> Result<FitReport> {
-    let mut validation = validation.filter(|_| run.plan.validation.end > 0);
+    start::prepare_fit(run, train, validation)?;
     run.hook(Hook::FitStart)?;
-    if let Some(source) = &mut validation {
-        validate::sanity_check(run, *source)?;
-    }
+    evaluate::sanity_check(run, validation)?;
     run.hook(Hook::TrainStart)?;
     boundary::agree(run)?;
-    while !run.is_over() && run.plan.epochs.is_none_or(|epochs| run.context.progress.epoch < epochs)
+    while !run.is_over() && run.plan.max_epochs.is_none_or(|most| run.context.progress.epoch < most)
     {
-        run.context.progress.epoch_batches = 0;
-        train::epoch(run, train)?;
-        if let Some(source) = &mut validation {
-            validate::validate(run, *source)?;
-        }
+        train::epoch(run, train, validation)?;
         train::end_epoch(run)?;
         boundary::agree(run)?;
         run.context.progress.epoch += 1;
+        run.context.progress.epoch_batches = 0;
     }
     run.hook(Hook::TrainEnd)?;
-    run.hook(Hook::FitEnd)?;
     boundary::agree(run)?;
+    run.hook(Hook::FitEnd)?;
+    let (best_model_path, best_model_score) = run.context.best_checkpoint.take().unzip();
     Ok(FitReport {
         agreed_checksum: boundary::compare_weights(run)?,
         progress: run.context.progress,
         metrics: run.context.metrics().clone(),
         stop_reason: run.stop_reason.take(),
         log_dir: run.context.log_dir.clone(),
+        best_model_path,
+        best_model_score: best_model_score.flatten(),
     })
 }

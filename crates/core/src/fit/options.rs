@@ -1,6 +1,9 @@
-use std::path::PathBuf;
+//! The loops' settings.
 
-use crate::{Result, Seed, ensure};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{ClipAlgorithm, Result, Seed, ensure};
 
 /// How much of an epoch is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,87 +18,78 @@ pub enum Limit {
     Fraction(f64),
 }
 
-impl From<usize> for Limit {
-    fn from(batches: usize) -> Self {
-        Self::Batches(batches)
-    }
+/// How often a training epoch is validated. It happens between updates.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum ValCheckInterval {
+    /// At its end.
+    #[default]
+    Epoch,
+    /// After every this many of a rank's batches.
+    Batches(usize),
+    /// After every this part of its batches, rounded down.
+    Fraction(f64),
+    /// When this long has passed since the last time.
+    Time(Duration),
 }
 
-impl From<f64> for Limit {
-    fn from(fraction: f64) -> Self {
-        Self::Fraction(fraction)
-    }
-}
-
-/// The micro-batches of an epoch that are used, over all ranks.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Extent {
-    /// Numbers from this one on are left out.
-    pub end: usize,
-    /// Whether the source has that many.
-    exact: bool,
-}
-
-impl Extent {
-    pub fn count(self) -> Option<usize> {
-        self.exact.then_some(self.end)
-    }
-
-    pub fn at_most(self, batches: usize) -> Self {
-        Self { end: self.end.min(batches), ..self }
-    }
-}
-
-impl Limit {
-    pub(super) fn apply(
-        self,
-        name: &str,
-        available: Option<usize>,
-        ranks: usize,
-    ) -> Result<Extent> {
-        let whole = Extent { end: available.unwrap_or(usize::MAX), exact: available.is_some() };
-        match self {
-            Self::All | Self::Fraction(1.0) => Ok(whole),
-            Self::Fraction(0.0) => Ok(whole.at_most(0)),
-            Self::Batches(batches) => Ok(whole.at_most(batches.saturating_mul(ranks))),
-            Self::Fraction(fraction) => {
-                ensure!(
-                    (0.0..1.0).contains(&fraction),
-                    "{name} as a fraction must be from 0 to 1, not {fraction}"
-                );
-                ensure!(whole.exact, "{name} can't be a fraction of data whose length isn't known");
-                let batches = (whole.end as f64 * fraction) as usize;
-                ensure!(
-                    batches > 0,
-                    "{name} is {fraction} of {} batches, which is none",
-                    whole.end
-                );
-                Ok(whole.at_most(batches))
+macro_rules! conversions {
+    ($($from:ty => $to:ident::$variant:ident,)*) => {$(
+        impl From<$from> for $to {
+            fn from(value: $from) -> Self {
+                Self::$variant(value)
             }
         }
-    }
+    )*};
+}
+conversions! {
+    usize => Limit::Batches,
+    f64 => Limit::Fraction,
+    usize => ValCheckInterval::Batches,
+    f64 => ValCheckInterval::Fraction,
+    Duration => ValCheckInterval::Time,
 }
 
-/// The loop's settings. Names and defaults are those of Lightning's `Trainer`.
+/// The loops' settings. Names and defaults are those of Lightning's `Trainer`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FitOptions {
-    /// With neither this nor `max_steps`, 1,000.
+    /// With neither this, `max_steps` nor `max_time`, 1,000.
     pub max_epochs: Option<u64>,
-    /// Counts updates attempted.
+    /// A request to stop waits for this many whole epochs.
+    pub min_epochs: u64,
+    /// Counts updates attempted; with manual optimization, batches.
     pub max_steps: Option<u64>,
+    /// A request to stop waits for this many steps.
+    pub min_steps: u64,
+    /// Requests a stop after this much training.
+    pub max_time: Option<Duration>,
     /// Micro-batches that each rank puts into an update.
     pub accumulate_grad_batches: usize,
-    /// The longest that the gradient of all parameters together may be.
+    /// The limit on the gradient.
     pub gradient_clip_val: Option<f64>,
+    /// What that limits.
+    pub gradient_clip_algorithm: ClipAlgorithm,
     /// How much of each training epoch is used.
     pub limit_train_batches: Limit,
-    /// How much of the validation data is used. None of it turns validation off.
+    /// How much of each validation source is used. None of it turns validation off.
     pub limit_val_batches: Limit,
-    /// Validation batches that each rank tries before training.
-    pub num_sanity_val_steps: usize,
+    /// How much of each test source is used.
+    pub limit_test_batches: Limit,
+    /// How much of the data to predict on is used.
+    pub limit_predict_batches: Limit,
+    /// Replaces the training and validation limits, and turns shuffling off.
+    pub overfit_batches: Option<Limit>,
+    /// How often an epoch is validated.
+    pub val_check_interval: ValCheckInterval,
+    /// Which epochs are validated. With `None`, an interval of batches runs across epochs.
+    pub check_val_every_n_epoch: Option<u64>,
+    /// Batches of each validation source that each rank tries before training; `None` is all.
+    pub num_sanity_val_steps: Option<usize>,
     /// Updates between rows of training metrics.
     pub log_every_n_steps: u64,
+    /// Whether loggers get the task's hyperparameters.
+    pub enable_autolog_hparams: bool,
     /// Where checkpoints go when no logger has a folder.
     pub default_root_dir: PathBuf,
     /// The root of all the run's randomness.
@@ -106,13 +100,23 @@ impl Default for FitOptions {
     fn default() -> Self {
         Self {
             max_epochs: None,
+            min_epochs: 0,
             max_steps: None,
+            min_steps: 0,
+            max_time: None,
             accumulate_grad_batches: 1,
             gradient_clip_val: None,
+            gradient_clip_algorithm: ClipAlgorithm::Norm,
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
-            num_sanity_val_steps: 2,
+            limit_test_batches: Limit::All,
+            limit_predict_batches: Limit::All,
+            overfit_batches: None,
+            val_check_interval: ValCheckInterval::Epoch,
+            check_val_every_n_epoch: Some(1),
+            num_sanity_val_steps: Some(2),
             log_every_n_steps: 50,
+            enable_autolog_hparams: true,
             default_root_dir: ".".into(),
             seed: Seed::global(),
         }
@@ -122,60 +126,47 @@ impl Default for FitOptions {
 impl FitOptions {
     /// Checks what can be checked without the data.
     pub fn check(&self) -> Result<()> {
-        ensure!(self.accumulate_grad_batches > 0, "accumulate_grad_batches must be at least 1");
-        ensure!(self.log_every_n_steps > 0, "log_every_n_steps must be at least 1");
-        if let Some(norm) = self.gradient_clip_val {
-            ensure!(norm > 0.0, "gradient_clip_val must be above 0, not {norm}");
+        for (name, count) in [
+            ("accumulate_grad_batches", self.accumulate_grad_batches as u64),
+            ("log_every_n_steps", self.log_every_n_steps),
+            ("check_val_every_n_epoch", self.check_val_every_n_epoch.unwrap_or(1)),
+        ] {
+            ensure!(count > 0, "{name} must be at least 1");
+        }
+        if let Some(limit) = self.gradient_clip_val {
+            ensure!(limit as f32 > 0.0, "gradient_clip_val must be above 0, not {limit}");
+        }
+        for (name, limit) in [
+            ("limit_train_batches", self.limit_train_batches),
+            ("limit_val_batches", self.limit_val_batches),
+            ("limit_test_batches", self.limit_test_batches),
+            ("limit_predict_batches", self.limit_predict_batches),
+            ("overfit_batches", self.overfit_batches.unwrap_or_default()),
+        ] {
+            if let Limit::Fraction(fraction) = limit {
+                ensure!(
+                    (0.0..=1.0).contains(&fraction),
+                    "{name} as a fraction must be from 0 to 1, not {fraction}"
+                );
+            }
+        }
+        let across_epochs = self.check_val_every_n_epoch.is_none();
+        match self.val_check_interval {
+            ValCheckInterval::Batches(count) => {
+                ensure!(count > 0, "val_check_interval must be at least 1")
+            }
+            ValCheckInterval::Fraction(fraction) => {
+                ensure!(
+                    fraction > 0.0 && fraction <= 1.0,
+                    "val_check_interval as a fraction must be above 0 and at most 1, not {fraction}"
+                );
+                ensure!(
+                    !across_epochs,
+                    "val_check_interval can't be a fraction without check_val_every_n_epoch"
+                );
+            }
+            ValCheckInterval::Epoch | ValCheckInterval::Time(_) => {}
         }
         Ok(())
-    }
-}
-
-/// The length of a run.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Plan {
-    pub train: Extent,
-    pub validation: Extent,
-    pub epochs: Option<u64>,
-    pub steps: Option<u64>,
-}
-
-impl Plan {
-    pub fn new(
-        options: &FitOptions,
-        train: Option<usize>,
-        validation: Option<usize>,
-        ranks: usize,
-    ) -> Result<Self> {
-        const DEFAULT_EPOCHS: u64 = 1000;
-        options.check()?;
-        let train = options.limit_train_batches.apply("limit_train_batches", train, ranks)?;
-        ensure!(
-            train.end > 0,
-            "there are no training batches: the data is empty, or limit_train_batches is 0"
-        );
-        let validation = match validation {
-            Some(0) => Limit::All,
-            _ => options.limit_val_batches,
-        }
-        .apply("limit_val_batches", validation, ranks)?;
-
-        let per_update = options.accumulate_grad_batches.saturating_mul(ranks);
-        let per_epoch = train.count().map(|batches| batches.div_ceil(per_update) as u64);
-        let max_epochs =
-            options.max_epochs.or(options.max_steps.is_none().then_some(DEFAULT_EPOCHS));
-        let least = |a: Option<u64>, b: Option<u64>| a.into_iter().chain(b).min();
-        Ok(Self {
-            train,
-            validation,
-            epochs: least(
-                max_epochs,
-                options.max_steps.zip(per_epoch).map(|(steps, each)| steps.div_ceil(each)),
-            ),
-            steps: least(
-                options.max_steps,
-                max_epochs.zip(per_epoch).map(|(epochs, each)| epochs.saturating_mul(each)),
-            ),
-        })
     }
 }

@@ -1,31 +1,84 @@
-//! The state of a fit, and the calls into user code.
+//! The state of a run, and the calls into user code.
 
-use nilas_kernels::Readback;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
-use super::Runner;
-use super::options::{Extent, Plan};
+use burn::tensor::FloatDType;
+use nilas_kernels::autocast;
+
+use super::plan::{Extent, Plan};
+use super::{Runner, boundary, start, step};
 use crate::hooks::Hook;
-use crate::metrics::Scope;
-use crate::optim::Updater;
-use crate::{Context, Metrics, Result, Share, Task};
+use crate::metrics::{Period, Scope};
+use crate::{
+    BatchSource, Context, Error, FullPrecision, Metrics, Result, Share, SingleRank, Stage, Task,
+};
 
 pub(super) struct Run<'a, T> {
+    /// Its precision and collective are with the context.
     pub runner: &'a mut Runner<T>,
     pub task: &'a mut T,
     pub context: Context,
     pub plan: Plan,
-    pub updater: Updater,
-    /// The losses that went into the update in flight, then those of the coming one.
-    pub losses: [Vec<Readback>; 2],
     /// Set once the ranks have agreed to stop.
     pub stop_reason: Option<String>,
+    pub started: Instant,
+    /// The step and the time of the last validation.
+    pub validated: (Option<u64>, Duration),
+    /// The applied updates that hooks have heard of.
+    announced: u64,
+}
+
+impl<T: Task> Runner<T> {
+    /// Runs a stage between `setup` and `teardown`. Its failure is the job's.
+    pub(super) fn run<R>(
+        &mut self,
+        task: &mut T,
+        stage: Stage,
+        work: impl FnOnce(&mut Run<T>) -> Result<R>,
+    ) -> Result<R> {
+        let mut context = Context::new(
+            stage,
+            std::mem::replace(&mut self.collective, Box::new(SingleRank)),
+            std::mem::replace(&mut self.precision, Box::new(FullPrecision)),
+            self.device.clone(),
+            self.options.seed,
+        );
+        context.progress = self.progress;
+        let mut run = Run {
+            announced: self.progress.applied_updates,
+            runner: self,
+            task,
+            context,
+            plan: Plan::default(),
+            stop_reason: None,
+            started: Instant::now(),
+            validated: Default::default(),
+        };
+        let outcome = start::start(&mut run).and_then(|()| {
+            let value = run.hook(Hook::Setup).and_then(|()| work(&mut run));
+            let value = value.and_then(|value| run.hook(Hook::Teardown).map(|()| value));
+            value.and_then(|value| boundary::agree(&mut run).map(|()| value)).inspect_err(|_| {
+                // The first error is the one to report.
+                let _ = boundary::after_failure(&mut run);
+            })
+        });
+        let Context { collective, precision, .. } = run.context;
+        (self.collective, self.precision) = (collective, precision);
+        let closed = self.loggers.close();
+        outcome
+            .and_then(|value| closed.map(|()| value))
+            .map_err(|error| self.collective.abort(error))
+    }
 }
 
 impl<T: Task> Run<'_, T> {
     pub fn is_over(&self) -> bool {
-        let max_steps = self.runner.options.max_steps;
-        self.stop_reason.is_some()
-            || max_steps.is_some_and(|steps| self.context.progress.global_step >= steps)
+        let (options, progress) = (&self.runner.options, &self.context.progress);
+        let may_stop =
+            progress.epoch >= options.min_epochs && progress.global_step >= options.min_steps;
+        (self.stop_reason.is_some() && may_stop)
+            || options.max_steps.is_some_and(|steps| progress.global_step >= steps)
     }
 
     /// Calls a hook on the callbacks, then on the task.
@@ -56,23 +109,42 @@ impl<T: Task> Run<'_, T> {
             .map_err(|error| error.context(hook.name()))
     }
 
-    /// This rank's part of the current epoch of the data named `split`.
-    pub fn share(&mut self, split: &str, extent: Extent) -> Share {
-        let (context, seed) = (&mut self.context, self.runner.options.seed.derive(split, 0));
-        let mut share = Share::new(seed, context.progress.epoch, &context.device)
-            .of_rank(context.rank, context.world_size);
+    fn wants_order(&self) -> bool {
+        match self.context.stage {
+            Stage::Fit => self.runner.options.overfit_batches.is_some(),
+            stage => stage == Stage::Predict,
+        }
+    }
+
+    pub fn batch_count(&self, source: &dyn BatchSource<Batch = T::Batch>) -> Option<usize> {
+        if self.wants_order() { source.batch_count_in_order() } else { source.batch_count() }
+    }
+
+    /// This rank's part of the current epoch of some data, from the micro-batch numbered `start`.
+    pub fn share(&mut self, split: (&str, usize), extent: Extent, start: usize) -> Share {
+        let (in_order, context, options) =
+            (self.wants_order(), &mut self.context, &self.runner.options);
+        let (seed, ranks) = (options.seed.derive(split.0, split.1 as u64), context.world_size);
+        let mut share =
+            Share::new(seed, context.progress.epoch, &context.device).of_rank(context.rank, ranks);
         share.end = extent.end;
-        context.batch_index = 0;
+        share.in_order = in_order;
+        share.float_dtype = match context.precision.compute_dtype() {
+            FloatDType::F16 | FloatDType::BF16 if !self.task.autocast_batches() => FloatDType::F32,
+            dtype => dtype,
+        };
+        context.batch_index = start / ranks;
         context.batch_count = extent.count().map(|count| share.numbers(count).len());
+        share.first += start.saturating_sub(context.rank).div_ceil(ranks) * ranks;
         share
     }
 
-    /// Makes the share's `index`-th micro-batch the current one.
-    pub fn begin_batch(&mut self, share: &Share, index: usize, samples: usize) {
+    /// Makes the micro-batch of this `number` the current one.
+    pub fn begin_batch(&mut self, share: &Share, number: usize, samples: usize) {
         let context = &mut self.context;
-        context.batch_index = index;
-        context.seed = share.seed.derive("step", (share.first + index * share.stride) as u64);
-        context.device.seed(context.seed.derive("device", 0).0);
+        context.batch_index = number / share.stride;
+        context.seed = share.seed.derive("step", number as u64);
+        crate::random::seed_device(&context.device, context.seed.derive("device", 0));
         context.ledger.samples = samples;
     }
 
@@ -83,24 +155,47 @@ impl<T: Task> Run<'_, T> {
         step: impl FnOnce(&mut T, &mut Context) -> Result<R>,
     ) -> Result<R> {
         self.context.ledger.scope = scope;
-        let (mut step, mut outcome) = (Some(step), None);
-        self.runner.precision.autocast(&mut || {
-            outcome = step.take().map(|step| step(self.task, &mut self.context));
-        });
-        let value = outcome.unwrap_or_else(|| {
-            Err(crate::Error::failed("the precision didn't run the step once"))
-        })?;
+        let dtype = self.context.precision.compute_dtype();
+        let step = AssertUnwindSafe(|| autocast(dtype, || step(self.task, &mut self.context)));
+        let value =
+            catch_unwind(step).map_err(|panic| explain(Error::from_panic(panic), dtype))??;
         self.context.ledger.check()?;
         Ok(value)
     }
 
+    /// Waits for the logged values and the verdict that are on their way.
+    pub fn settle(&mut self) -> Result<()> {
+        self.context.ledger.tally()?;
+        step::settle(&mut self.context)?;
+        let applied = self.context.progress.applied_updates;
+        match std::mem::replace(&mut self.announced, applied) < applied {
+            true => self.hook(Hook::UpdateApplied),
+            false => Ok(()),
+        }
+    }
+
+    /// Reduces a period's metrics so far over all ranks, and returns those for the loggers.
+    pub fn reduce(&mut self, period: Period) -> Result<Metrics> {
+        self.context.ledger.reduce(period, self.context.collective.as_mut())
+    }
+
     pub fn write_metrics(&mut self, row: &Metrics) -> Result<()> {
         let progress = self.context.progress;
-        if self.context.rank == 0 && !row.is_empty() {
-            for logger in &mut self.runner.loggers {
-                logger.log(progress.epoch, progress.global_step.saturating_sub(1), row)?;
-            }
-        }
-        Ok(())
+        self.runner.loggers.log(progress.epoch, progress.global_step.saturating_sub(1), row)
     }
+}
+
+/// Burn panics when float types meet, which is the usual mistake under autocast.
+fn explain(error: Error, dtype: FloatDType) -> Error {
+    let text = error.to_string();
+    if dtype == FloatDType::F32
+        || !text.starts_with("panicked")
+        || !["F16", "F32", "F64"].iter().any(|name| text.contains(name))
+    {
+        return error;
+    }
+    Error::invalid(format!(
+        "tensors of different float types met under autocast to {dtype:?}; pass tensors that the step \
+         makes through nilas_precision::cast, or compute in nilas_precision::full_precision ({text})"
+    ))
 }

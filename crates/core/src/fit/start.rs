@@ -1,91 +1,138 @@
-//! All that precedes the first hook.
+//! All that precedes a stage's first batch.
 
-use super::options::Plan;
-use super::{Run, Runner};
+use super::plan::{Plan, Rhythm};
+use super::{Run, Runner, Source};
 use crate::collective::gather;
 use crate::optim::Updater;
-use crate::{Collective, Context, Error, Result, Task, Weights};
+use crate::weights::for_training;
+use crate::{Collective, Error, Optimization, Result, Stage, Task, Weights, ensure};
 
-pub(super) fn start<'a, T: Task>(
-    runner: &'a mut Runner<T>,
-    task: &'a mut T,
-    train_batches: Option<usize>,
-    validation_batches: Option<usize>,
-) -> Result<Run<'a, T>> {
-    let (options, device) = (&runner.options, &runner.device);
-    let (rank, ranks) = (runner.collective.rank(), runner.collective.world_size());
-    let plan = Plan::new(options, train_batches, validation_batches, ranks)?;
-    if options.max_epochs.is_none() && options.max_steps.is_none() && rank == 0 {
+impl<T: Task> Runner<T> {
+    /// Moves `task` to the device. Burn draws a parameter's values at its first use, so any that
+    /// are still to be drawn are drawn now, from the run's seed. Each stage begins with this.
+    pub fn place(&self, task: &mut T) {
+        self.device.seed(self.options.seed.derive("weights", 0).0);
+        Weights::of(task);
+        *task = for_training(task.clone().fork(&self.device));
+    }
+}
+
+/// Gives every rank the same weights and log folder.
+pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
+    let Run { runner, task, context, .. } = run;
+    runner.options.check()?;
+    runner.place(task);
+    if context.world_size > 1 {
+        let weights = Weights::of(*task);
+        let mut facts = vec![
+            format!("the stage {:?}", context.stage),
+            format!("the precision {}", context.precision.name()),
+        ];
+        let settings = format!("{:#?}", runner.options);
+        let settings = settings.lines().map(|line| line.trim_matches([' ', ',']).to_owned());
+        facts.extend(settings.filter(|line| !line.starts_with("default_root_dir")));
+        facts.extend(weights.iter().map(|(path, tensor)| {
+            let role = if tensor.is_require_grad() { "trainable" } else { "fixed" };
+            format!("the {role} weight {path} of shape {:?}", tensor.shape().as_slice())
+        }));
+        check_ranks_agree(context.collective.as_mut(), facts)?;
+        let (layout, parts) = (weights.layout(), weights.tensors().into_iter().map(Some).collect());
+        let flat = layout.accumulate(None, parts, 1.0, &runner.device)?;
+        weights.replace(*task, layout.split(context.collective.broadcast(flat, 0)?)?);
+    }
+
+    let mut log_dir = None;
+    if context.rank == 0 && context.stage != Stage::Predict {
+        let hyperparameters = match runner.options.enable_autolog_hparams {
+            true => task.hyperparameters(),
+            false => serde_json::json!({}),
+        };
+        log_dir = runner.loggers.open(hyperparameters)?;
+    }
+    let log_dir = gather(context.collective.as_mut(), "the log folder", log_dir)?.swap_remove(0);
+    context.log_dir = log_dir.unwrap_or_else(|| runner.options.default_root_dir.clone());
+    Ok(())
+}
+
+/// Plans a fit, and sets its optimizers up.
+pub(super) fn prepare_fit<T: Task>(
+    run: &mut Run<T>,
+    train: Source<T>,
+    validation: &[Source<T>],
+) -> Result<()> {
+    let options = &run.runner.options;
+    let unbounded = (options.max_epochs, options.max_steps, options.max_time) == (None, None, None);
+    if unbounded && run.context.rank == 0 {
         tracing::warn!(
             "neither max_epochs nor max_steps is set, so training ends after 1,000 epochs"
         );
     }
+    plan(run, train, validation)?;
+    let (plan, options) = (&run.plan, &run.runner.options);
+    run.context.epochs = plan.epochs;
+    run.context.steps = plan.steps;
+    run.context.validates_once_an_epoch = plan.validation.is_empty()
+        || (plan.rhythm == Rhythm::EpochEnd && options.check_val_every_n_epoch.unwrap_or(1) == 1);
+    let optimization = run.task.configure_optimizers()?;
+    set_optimizers_up(run, optimization)
+}
 
-    // Burn initializes a parameter at its first use. Listing them now fixes the order.
-    device.seed(options.seed.derive("weights", 0).0);
-    Weights::of(task);
-    *task = task.clone().fork(device).train();
-    let weights = Weights::of(task);
-    if ranks > 1 {
-        let mut facts = vec![
-            format!("{:?}", options.seed),
-            format!("the precision {}", runner.precision.name()),
-            format!("accumulate_grad_batches {}", options.accumulate_grad_batches),
-            format!("gradient_clip_val {:?}", options.gradient_clip_val),
-            format!("log_every_n_steps {}", options.log_every_n_steps),
-            format!("num_sanity_val_steps {}", options.num_sanity_val_steps),
-            format!("{train_batches:?} training batches"),
-            format!("{validation_batches:?} validation batches"),
-            format!("{plan:?}"),
-        ];
-        let role = |trainable| if trainable { "trainable" } else { "fixed" };
-        facts.extend(weights.iter().map(|(path, tensor)| {
-            format!(
-                "the {} weight {path} of shape {:?}",
-                role(tensor.is_require_grad()),
-                tensor.shape().as_slice()
-            )
-        }));
-        check_ranks_agree(runner.collective.as_mut(), facts)?;
-        let layout = weights.layout();
-        let flat = layout.accumulate(
-            None,
-            weights.tensors().into_iter().map(Some).collect(),
-            1.0,
-            device,
-        )?;
-        weights.replace(task, layout.split(runner.collective.broadcast(flat, 0)?)?);
-    }
-    let updater = Updater::new(
-        task,
-        task.configure_optimizers()?,
-        plan.steps,
-        options.gradient_clip_val,
-        device,
-    )?;
+pub(super) fn plan<T: Task>(
+    run: &mut Run<T>,
+    train: Source<T>,
+    validation: &[Source<T>],
+) -> Result<()> {
+    let train = run.batch_count(train);
+    let validation: Vec<_> = validation.iter().map(|source| run.batch_count(*source)).collect();
+    let counts = [&train].into_iter().chain(&validation).enumerate().map(|(index, count)| {
+        let count = count.map_or("an unknown number of".to_owned(), |count| count.to_string());
+        format!("{count} {} batches", if index == 0 { "training" } else { "validation" })
+    });
+    check_ranks_agree(run.context.collective.as_mut(), counts.collect())?;
+    run.plan = Plan::new(&run.runner.options, train, &validation, run.context.world_size)?;
+    Ok(())
+}
 
-    let mut log_dir = None;
-    if rank == 0 {
-        for logger in &mut runner.loggers {
-            log_dir = log_dir.or(logger.open(&task.hyperparameters())?);
+fn set_optimizers_up<T: Task>(run: &mut Run<T>, optimization: Optimization) -> Result<()> {
+    let (Run { runner, task, context, plan, .. }, (members, manual)) =
+        (run, optimization.into_parts());
+    let options = &runner.options;
+    ensure!(!members.is_empty(), "configure_optimizers gave no optimizer");
+    ensure!(
+        !manual || options.accumulate_grad_batches == 1,
+        "accumulate_grad_batches is for automatic optimization; with manual steps, call backward \
+         several times before step"
+    );
+    let clip = options.gradient_clip_val.map(|limit| (options.gradient_clip_algorithm, limit));
+    for member in members {
+        let mut updater =
+            Updater::new(*task, member, [plan.steps, plan.epochs], clip, &runner.device)?;
+        let name = updater.name().to_owned();
+        ensure!(
+            context.updaters.iter().all(|other| other.name() != name),
+            "two optimizers are named {name:?}"
+        );
+        if let Some(metric) = updater.schedule().as_ref().and_then(|schedule| schedule.monitor()) {
+            context.require_metric(metric, "the schedule");
         }
+        context.updaters.push(updater);
     }
-    let log_dir = gather(runner.collective.as_mut(), "the log folder", log_dir)?.swap_remove(0);
-    let mut context = Context::new(rank, ranks, device.clone(), options.seed);
-    context.log_dir = log_dir.unwrap_or_else(|| options.default_root_dir.clone());
-    context.epochs = plan.epochs;
-    context.loss_scale = runner.precision.loss_scale();
-    Ok(Run { runner, task, context, plan, updater, losses: Default::default(), stop_reason: None })
+    context.manual = manual;
+    let trained = context.updaters.iter().flat_map(|updater| {
+        updater.paths().iter().map(|path| format!("{path} in the optimizer {:?}", updater.name()))
+    });
+    let facts = trained.collect();
+    check_ranks_agree(context.collective.as_mut(), facts)
 }
 
 /// Ranks that differ in any of these would make different collective calls.
-fn check_ranks_agree(collective: &mut dyn Collective, facts: Vec<String>) -> Result<()> {
+pub(super) fn check_ranks_agree(collective: &mut dyn Collective, facts: Vec<String>) -> Result<()> {
     let all = gather(collective, "the run's settings", facts)?;
     for (rank, facts) in all.iter().enumerate() {
         let longest = facts.len().max(all[0].len());
         if let Some(index) = (0..longest).find(|&index| facts.get(index) != all[0].get(index)) {
             let [first, other] = [&all[0], facts]
-                .map(|facts| facts.get(index).map_or("no more weights", String::as_str));
+                .map(|facts| facts.get(index).map_or("nothing more", String::as_str));
             return Err(Error::invalid(format!(
                 "the ranks differ: rank 0 has {first}, and rank {rank} has {other}"
             )));

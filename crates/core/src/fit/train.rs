@@ -1,90 +1,115 @@
 //! A training epoch.
 
-use burn::tensor::{DType, FloatDType};
-use nilas_kernels::Readback;
+use std::time::{Duration, Instant};
+
 use serde::{Deserialize, Serialize};
 
-use super::{Run, Source, boundary};
+use super::plan::Rhythm;
+use super::step::{self, Contribution};
+use super::{Run, Source, boundary, evaluate, start};
 use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
-use crate::{Error, NonFinite, Result, Task, ensure};
+use crate::{Error, Progress, Result, Task};
 
-/// What went into one update: on one rank, or on all.
+/// What went into one step: on one rank, or on all.
 #[derive(Default, Serialize, Deserialize)]
 struct Window {
     batches: usize,
     samples: usize,
     skipped_samples: usize,
-    /// The positions of the parameters that got no gradient.
-    unused: Vec<usize>,
+    gradient: Contribution,
 }
 
 impl Window {
-    fn merge(mut self, other: Self) -> Self {
-        self.batches += other.batches;
-        self.samples += other.samples;
-        self.skipped_samples += other.skipped_samples;
-        self.unused.retain(|index| other.unused.binary_search(index).is_ok());
-        self
+    fn merge(self, other: Self) -> Self {
+        Self {
+            batches: self.batches + other.batches,
+            samples: self.samples + other.samples,
+            skipped_samples: self.skipped_samples + other.skipped_samples,
+            gradient: self.gradient.merge(other.gradient),
+        }
     }
 }
 
-pub(super) fn epoch<T: Task>(run: &mut Run<T>, source: Source<T>) -> Result<()> {
-    let share = run.share("train", run.plan.train);
+pub(super) fn epoch<T: Task>(
+    run: &mut Run<T>,
+    source: Source<T>,
+    validation: &mut [Source<T>],
+) -> Result<()> {
+    let (epoch, start) = (run.context.progress.epoch, run.context.progress.epoch_batches);
+    if source.renew(epoch)? {
+        validation.iter_mut().try_for_each(|source| source.renew(epoch).map(drop))?;
+        start::plan(run, source, validation)?;
+    }
+    let share = run.share(("train", 0), run.plan.train, start);
     run.hook(Hook::TrainEpochStart)?;
-    let mut batches =
-        source.batches(&share)?.take(share.numbers(usize::MAX).len()).enumerate().fuse();
-    while !run.is_over() {
-        let (epoch, step) = (run.context.progress.epoch, run.context.progress.global_step);
-        let here = |error: Error| error.context(format!("epoch {epoch}, step {step}"));
-        run.context.ledger.step = step;
+    run.context.updaters.iter_mut().try_for_each(|updater| updater.adopt_unfrozen(run.task))?;
 
+    let (mut batches, mut numbers) =
+        (source.batches(&share)?.fuse(), share.numbers(usize::MAX).peekable());
+    let mut found = start;
+    while !run.is_over() {
+        let before = run.context.progress;
+        let here =
+            |error: Error| error.context(format!("epoch {epoch}, step {}", before.global_step));
+        run.context.ledger.step = before.global_step;
+
+        let end = before.epoch_batches.saturating_add(run.plan.per_update).min(share.end);
         let mut window = Window::default();
-        for (index, batch) in batches.by_ref().take(run.runner.options.accumulate_grad_batches) {
-            let batch = batch.map_err(here)?;
+        run.context.loader_wait = Duration::ZERO;
+        while let Some(number) = numbers.next_if(|&number| number < end)
+            && let Some(batch) =
+                timed(&mut run.context.loader_wait, || batches.next()).transpose().map_err(here)?
+        {
             window.batches += 1;
             window.skipped_samples += batch.skipped;
             if let Some(data) = batch.data.filter(|_| batch.samples > 0) {
                 end_batch(run).map_err(here)?;
-                run.begin_batch(&share, index, batch.samples);
-                forward_and_backward(run, data, batch.samples).map_err(here)?;
+                run.begin_batch(&share, number, batch.samples);
+                forward_and_backward(run, data).map_err(here)?;
                 window.samples += batch.samples;
             }
         }
-        // A rank that had no batch hasn't heard the last verdict yet.
-        settle(run).map_err(here)?;
-        window.unused = run.updater.unused();
-        let windows =
-            gather(run.runner.collective.as_mut(), "an update's samples", window).map_err(here)?;
-        let window = windows.into_iter().reduce(Window::merge).unwrap_or_default();
+        let window = pool(run, window).map_err(here)?;
         if window.batches == 0 {
-            return check_epoch_is_whole(run);
+            check_epoch_is_whole(run, found)?;
+            break;
         }
-        update(run, window).map_err(here)?;
+        found += window.batches;
+        update(run, &window, end).map_err(here)?;
+        if validation_is_due(run, &before) {
+            evaluate::validate(run, validation)?;
+        }
     }
-    settle(run)
+    run.settle()?;
+    // A run that ends early is still validated, unless it just was.
+    let is_due = run.plan.rhythm == Rhythm::EpochEnd && epoch_is_validated(run);
+    if (is_due || run.is_over()) && run.validated.0 != Some(run.context.progress.global_step) {
+        evaluate::validate(run, validation)?;
+    }
+    Ok(())
 }
 
-fn forward_and_backward<T: Task>(run: &mut Run<T>, batch: T::Batch, samples: usize) -> Result<()> {
+fn timed<R>(total: &mut Duration, work: impl FnOnce() -> R) -> R {
+    let (start, result) = (Instant::now(), work());
+    *total += start.elapsed();
+    result
+}
+
+fn forward_and_backward<T: Task>(run: &mut Run<T>, batch: T::Batch) -> Result<()> {
     run.hook(Hook::TrainBatchStart)?;
     let loss = run.step(Scope::TrainBatch, |task, context| task.training_step(batch, context))?;
-    ensure!(
-        loss.dims() == [1],
-        "training_step returned {} values; the loss must be one",
-        loss.dims()[0]
-    );
-    let loss = if loss.dtype() == DType::F32 { loss } else { loss.cast(FloatDType::F32) };
+    let loss = step::checked_loss(&mut run.context, loss)?;
     run.context.loss = Some(loss.clone().without_autodiff());
-    run.losses[1].push(Readback::start(vec![loss.clone()])?);
+    if run.context.manual {
+        return Ok(());
+    }
     run.hook(Hook::BeforeBackward)?;
-
     // The scale depends on the last verdict. The forward pass is queued, so the device has work
     // while we wait for it.
-    settle(run)?;
-    run.context.loss_scale = run.runner.precision.loss_scale();
-    let gradients = nilas_kernels::backward(&(loss * run.context.loss_scale))?;
-    run.updater.accumulate(run.task, gradients, samples)?;
+    run.settle()?;
+    step::backward(&mut run.context, run.task, 0, loss)?;
     run.hook(Hook::AfterBackward)
 }
 
@@ -97,70 +122,69 @@ fn end_batch<T: Task>(run: &mut Run<T>) -> Result<()> {
     run.context.ledger.send()
 }
 
-fn update<T: Task>(run: &mut Run<T>, window: Window) -> Result<()> {
-    if window.samples > 0 {
-        let gradient = run.runner.collective.all_reduce(run.updater.take_sum())?;
-        let rates = run.updater.rates(run.context.progress.applied_updates)?;
-        run.context.rates = Some(rates);
+/// The sum of all ranks' windows.
+fn pool<T: Task>(run: &mut Run<T>, mut window: Window) -> Result<Window> {
+    if run.context.manual {
+        step::serve(&mut run.context, run.task, None)?;
+    }
+    // A rank that had no batch hasn't heard the last verdict yet.
+    run.settle()?;
+    if !run.context.manual {
+        window.gradient = Contribution::of(&run.context.updaters[0]);
+    }
+    let windows = gather(run.context.collective.as_mut(), "an update's samples", window)?;
+    Ok(windows.into_iter().reduce(Window::merge).unwrap_or_default())
+}
+
+fn update<T: Task>(run: &mut Run<T>, window: &Window, end: usize) -> Result<()> {
+    if window.gradient.samples > 0 {
+        step::reduce(&mut run.context, 0)?;
         run.hook(Hook::BeforeOptimizerStep)?;
-        let unscale =
-            (f64::from(run.runner.precision.loss_scale()) * window.samples as f64).recip();
-        run.updater.update(run.task, gradient, unscale as f32, rates, &window.unused)?;
-        run.losses[0] = std::mem::take(&mut run.losses[1]);
+        step::update(&mut run.context, run.task, 0, &window.gradient)?;
     }
     let progress = &mut run.context.progress;
     progress.global_step += 1;
-    progress.epoch_batches += window.batches;
+    progress.total_batches +=
+        (end - progress.epoch_batches).div_ceil(run.context.world_size) as u64;
+    progress.epoch_batches = end;
+    progress.samples += window.samples as u64;
     progress.skipped_samples += window.skipped_samples as u64;
 
     end_batch(run)?;
     run.hook(Hook::StepEnd)?;
     run.context.ledger.send()?;
-    if run.context.progress.global_step.is_multiple_of(run.runner.options.log_every_n_steps)
-        || run.is_over()
-    {
-        settle(run)?;
-        let row = run.context.ledger.reduce(Period::Step, run.runner.collective.as_mut())?;
+    let step = run.context.progress.global_step;
+    if step.is_multiple_of(run.runner.options.log_every_n_steps) || run.is_over() {
+        run.settle()?;
+        let row = run.reduce(Period::Step)?;
         run.write_metrics(&row)?;
+    }
+    if step == 1 {
+        boundary::check_required_metrics(run)?;
     }
     boundary::agree(run)
 }
 
-/// Waits for the logged values and the verdict that are on their way.
-///
-/// After a skipped update this communicates. Every rank gets here between the same two other
-/// collective calls, and all have the same verdict, since they reduced to the same gradient.
-pub(super) fn settle<T: Task>(run: &mut Run<T>) -> Result<()> {
-    run.context.ledger.tally()?;
-    let Some(verdict) = run.updater.verdict()? else { return Ok(()) };
-    let losses = std::mem::take(&mut run.losses[0]);
-    let Err(parameter) = verdict else {
-        run.context.progress.applied_updates += 1;
-        return run.runner.precision.record(None);
-    };
-    run.context.progress.skipped_updates += 1;
-    let mut finite = true;
-    for loss in losses {
-        finite &= loss.wait()?[0].is_finite();
-    }
-    let culprit = gather(run.runner.collective.as_mut(), "an overflow's cause", finite)?
-        .iter()
-        .position(|finite| !finite);
-    let fault = culprit.map_or(NonFinite::Gradient(parameter), NonFinite::Loss);
-    let step = run.context.progress.global_step - 1;
-    run.runner
-        .precision
-        .record(Some(&fault))
-        .map_err(|error| error.context(format!("in update {step}")))?;
-    if culprit.is_some() && run.context.rank == 0 {
-        tracing::warn!("update {step} was skipped: {fault}");
-    }
-    Ok(())
+fn epoch_is_validated<T: Task>(run: &Run<T>) -> bool {
+    let every = run.runner.options.check_val_every_n_epoch.unwrap_or(1);
+    (run.context.progress.epoch + 1).is_multiple_of(every)
 }
 
-fn check_epoch_is_whole<T: Task>(run: &Run<T>) -> Result<()> {
-    let progress = run.context.progress;
-    let (epoch, found) = (progress.epoch, progress.epoch_batches);
+/// Whether the step that began at `before` has reached a point of validation inside the epoch.
+fn validation_is_due<T: Task>(run: &Run<T>, before: &Progress) -> bool {
+    let now = &run.context.progress;
+    let in_epoch = |at: &Progress| at.epoch_batches.div_ceil(run.context.world_size) as u64;
+    epoch_is_validated(run)
+        && match run.plan.rhythm {
+            Rhythm::EpochEnd => false,
+            Rhythm::Batches(each) => in_epoch(now) / each > in_epoch(before) / each,
+            Rhythm::TotalBatches(each) => now.total_batches / each > before.total_batches / each,
+            Rhythm::Time(each) => run.context.elapsed.saturating_sub(run.validated.1) >= each,
+        }
+}
+
+fn check_epoch_is_whole<T: Task>(run: &Run<T>, found: usize) -> Result<()> {
+    let epoch = run.context.progress.epoch;
     match run.plan.train.count() {
         Some(expected) if found != expected => Err(Error::failed(format!(
             "epoch {epoch}: the training data gave {found} of its {expected} batches"
@@ -173,15 +197,15 @@ fn check_epoch_is_whole<T: Task>(run: &Run<T>) -> Result<()> {
 }
 
 pub(super) fn end_epoch<T: Task>(run: &mut Run<T>) -> Result<()> {
-    let reduce = |run: &mut Run<T>| {
-        run.context.ledger.reduce(Period::TrainEpoch, run.runner.collective.as_mut())
-    };
-    reduce(run)?;
+    run.reduce(Period::TrainEpoch)?;
     run.callbacks(Hook::TrainEpochEnd, |monitors| !monitors)?;
     run.task_hook(Hook::TrainEpochEnd)?;
-    reduce(run)?;
+    run.reduce(Period::TrainEpoch)?;
     run.callbacks(Hook::TrainEpochEnd, |monitors| monitors)?;
-    let row = reduce(run)?;
-    run.context.ledger.clear(Period::TrainEpoch);
+    let row = run.reduce(Period::TrainEpoch)?;
+    let fresh = run.context.ledger.end_epoch();
+    for updater in &mut run.context.updaters {
+        updater.schedule().iter_mut().for_each(|schedule| schedule.observe(&fresh));
+    }
     run.write_metrics(&row)
 }

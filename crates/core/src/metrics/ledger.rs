@@ -18,8 +18,8 @@ pub(crate) enum Scope {
     TrainBatch,
     TrainStep,
     TrainEpoch,
-    ValidationBatch,
-    ValidationEpoch,
+    EvaluationBatch,
+    EvaluationEpoch,
 }
 
 /// What a reduction spans.
@@ -27,7 +27,7 @@ pub(crate) enum Scope {
 pub(crate) enum Period {
     Step,
     TrainEpoch,
-    Validation,
+    Evaluation,
 }
 
 #[derive(Default)]
@@ -37,20 +37,24 @@ pub(crate) struct Ledger {
     pub samples: usize,
     /// The number of the update that the current batch goes into.
     pub step: u64,
+    /// Which evaluation source is being read, if there are several.
+    pub source: Option<usize>,
     pub reduced: Metrics,
+    /// Those of them that this training epoch has given.
+    fresh: Metrics,
     pub shown: Metrics,
     open: Vec<Logged>,
     sent: Vec<(Vec<Logged>, Readback)>,
     /// With the step that they are of.
     of_step: (u64, Tallies),
     of_train_epoch: Tallies,
-    of_validation: Tallies,
+    of_evaluation: Tallies,
 }
 
 impl Ledger {
     pub fn log(&mut self, name: &str, value: MetricValue) -> &mut Logged {
         let on_step = matches!(self.scope, Scope::TrainBatch | Scope::TrainStep);
-        let in_batch = matches!(self.scope, Scope::TrainBatch | Scope::ValidationBatch);
+        let in_batch = matches!(self.scope, Scope::TrainBatch | Scope::EvaluationBatch);
         self.open.push_mut(Logged {
             name: name.to_owned(),
             value: value.0,
@@ -64,6 +68,7 @@ impl Ledger {
             weight: if in_batch { self.samples } else { 1 },
             scope: self.scope,
             step: self.step,
+            source: self.source,
         })
     }
 
@@ -119,8 +124,11 @@ impl Ledger {
     /// Waits for the values that were sent, and tallies them.
     pub fn tally(&mut self) -> Result<()> {
         for (entries, readback) in std::mem::take(&mut self.sent) {
-            let mut copied = readback.wait()?.into_iter().map(f64::from);
-            for Logged { name, value, options, weight, scope, step } in entries {
+            let mut copied = readback.wait()?.into_iter();
+            for Logged { mut name, value, options, weight, scope, step, source } in entries {
+                if let Some(index) = source {
+                    name = format!("{name}/dataloader_idx_{index}");
+                }
                 let Source::Host(number) = value else { unreachable!("`send` took the tensors") };
                 let value = copied.next().unwrap_or(number);
                 let tally = Tally::new(value, weight, options);
@@ -134,8 +142,8 @@ impl Ledger {
                     }
                 }
                 match scope {
-                    Scope::ValidationBatch | Scope::ValidationEpoch => {
-                        self.of_validation.add(&name, tally)?
+                    Scope::EvaluationBatch | Scope::EvaluationEpoch => {
+                        self.of_evaluation.add(&name, tally)?
                     }
                     _ => self.of_train_epoch.add(&name, tally)?,
                 }
@@ -152,7 +160,7 @@ impl Ledger {
             Period::Step if self.of_step.0 != self.step => Default::default(),
             Period::Step => self.of_step.1.0.clone(),
             Period::TrainEpoch => self.of_train_epoch.0.clone(),
-            Period::Validation => self.of_validation.0.clone(),
+            Period::Evaluation => self.of_evaluation.0.clone(),
         };
         let mut all = Tallies::default();
         for (name, tally) in gather(collective, "metrics", own)?.into_iter().flatten() {
@@ -175,18 +183,26 @@ impl Ledger {
                     self.shown.insert(column.clone(), value);
                 }
             }
-            self.reduced.insert(column, value);
-            self.reduced.insert(name, value);
+            for name in [column, name] {
+                self.fresh.insert(name.clone(), value);
+                self.reduced.insert(name, value);
+            }
         }
         Ok(row)
     }
 
-    /// Starts a period afresh.
-    pub fn clear(&mut self, period: Period) {
-        *match period {
-            Period::Step => &mut self.of_step.1,
-            Period::TrainEpoch => &mut self.of_train_epoch,
-            Period::Validation => &mut self.of_validation,
-        } = Tallies::default();
+    /// Forgets what a hook that failed had logged.
+    pub fn discard_open(&mut self) {
+        self.open.clear();
+    }
+
+    pub fn end_evaluation(&mut self) {
+        self.of_evaluation = Tallies::default();
+    }
+
+    /// Returns the metrics that the epoch gave.
+    pub fn end_epoch(&mut self) -> Metrics {
+        self.of_train_epoch = Tallies::default();
+        std::mem::take(&mut self.fresh)
     }
 }

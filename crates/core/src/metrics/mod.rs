@@ -75,6 +75,7 @@ pub struct Logged {
     weight: usize,
     scope: Scope,
     step: u64,
+    source: Option<usize>,
 }
 
 impl Logged {
@@ -105,6 +106,13 @@ impl Logged {
     /// How its values become one.
     pub fn reduce_fx(&mut self, reduction: Reduction) -> &mut Self {
         self.options.reduction = reduction;
+        self
+    }
+
+    /// Whether its name gets `/dataloader_idx_N` when there are several evaluation sources, as it
+    /// does by default. Without that, it is reduced over them all.
+    pub fn add_dataloader_idx(&mut self, on: bool) -> &mut Self {
+        self.source = self.source.filter(|_| on);
         self
     }
 

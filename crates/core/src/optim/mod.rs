@@ -1,114 +1,143 @@
 //! Optimizers and schedules.
 
+mod adamw;
+mod gradient;
 mod one_cycle;
+mod plateau;
+mod rule;
+mod schedule;
 mod updater;
 
+use std::sync::Arc;
+
+pub use adamw::AdamW;
+use burn::optim::DynOptimizer;
 pub use one_cycle::{Anneal, OneCycle};
-pub(crate) use updater::Updater;
+pub use plateau::Plateau;
+pub use schedule::{BurnSchedule, Cosine, Interval, Rates, Schedule, Warmup};
+pub(crate) use updater::{Updater, Verdict};
 
-use crate::{Result, ensure};
+/// A rule for updating weights, with its learning rate.
+#[derive(Clone)]
+pub struct Optimizer {
+    kind: Kind,
+    lr: f64,
+}
 
-/// How a task's weights are updated.
+#[derive(Clone)]
+enum Kind {
+    AdamW(AdamW),
+    Burn(Arc<dyn DynOptimizer>),
+}
+
+impl Optimizer {
+    /// Any of Burn's optimizers, or your own: `Optimizer::burn(SgdConfig::new().build(), 0.1)`.
+    ///
+    /// Unlike our [`AdamW`], these work tensor by tensor, and each step waits for the device to
+    /// check the gradient.
+    pub fn burn(optimizer: impl burn::optim::Optimizer, lr: f64) -> Self {
+        Self { kind: Kind::Burn(Arc::new(optimizer)), lr }
+    }
+}
+
+impl From<AdamW> for Optimizer {
+    fn from(adamw: AdamW) -> Self {
+        Self { lr: adamw.lr, kind: Kind::AdamW(adamw) }
+    }
+}
+
+/// How a gradient is limited before the update.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ClipAlgorithm {
+    /// By the length of all of an optimizer's gradients together.
+    #[default]
+    Norm,
+    /// Value by value.
+    Value,
+}
+
+/// Accepts parameters by their paths, as [`Weights`](crate::Weights) lists them.
+type Selector = Box<dyn Fn(&str) -> bool>;
+
+/// How a task's weights are updated: what Lightning's `configure_optimizers` returns.
 ///
 /// ```
-/// use nilas_core::{AdamW, OneCycle, Optimization};
+/// use nilas_core::{AdamW, Cosine, Optimization, Warmup};
 ///
-/// let optimization = Optimization::new(AdamW::new(1e-4).weight_decay(0.0)).schedule(OneCycle::new(1e-4));
+/// let optimization = Optimization::new(AdamW::new(1e-3))
+///     .group(|path| path.ends_with("bias"), AdamW::new(1e-3).weight_decay(0.0))
+///     .schedule(Warmup::new(100).then(Cosine::new()));
 /// ```
 pub struct Optimization {
-    optimizer: AdamW,
+    members: Vec<Member>,
+    manual: bool,
+}
+
+/// One optimizer, as the loop steps it.
+pub(crate) struct Member {
+    name: String,
+    only: Option<Selector>,
+    optimizer: Optimizer,
+    groups: Vec<(Selector, Optimizer)>,
     schedule: Option<Box<dyn Schedule>>,
+    interval: Interval,
 }
 
 impl Optimization {
-    /// An optimizer at a constant rate.
-    pub fn new(optimizer: AdamW) -> Self {
-        Self { optimizer, schedule: None }
+    /// One optimizer for all trainable parameters, at a constant rate.
+    pub fn new(optimizer: impl Into<Optimizer>) -> Self {
+        let member = Member {
+            name: String::new(),
+            only: None,
+            optimizer: optimizer.into(),
+            groups: Vec::new(),
+            schedule: None,
+            interval: Interval::Step,
+        };
+        Self { members: vec![member], manual: false }
     }
 
-    /// Takes the rates from a schedule, which ticks once for each update that is applied.
+    /// Named optimizers that `training_step` drives itself, with
+    /// [`Context::backward`](crate::Context::backward) and [`Context::step`](crate::Context::step).
+    pub fn manual<'a>(optimizers: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        let named = |(name, part): (&'a str, Self)| {
+            part.members.into_iter().map(|member| Member { name: name.to_owned(), ..member })
+        };
+        Self { members: optimizers.into_iter().flat_map(named).collect(), manual: true }
+    }
+
+    /// Trains only the parameters whose paths are accepted.
+    pub fn only(self, paths: impl Fn(&str) -> bool + 'static) -> Self {
+        self.change(|member| member.only = Some(Box::new(paths)))
+    }
+
+    /// Gives the parameters whose paths are accepted an optimizer of their own; the first group to
+    /// accept one has it. A schedule changes every group's rate in the same proportion.
+    pub fn group(
+        self,
+        paths: impl Fn(&str) -> bool + 'static,
+        optimizer: impl Into<Optimizer>,
+    ) -> Self {
+        self.change(|member| member.groups.push((Box::new(paths), optimizer.into())))
+    }
+
+    /// Takes the rates from a schedule.
     pub fn schedule(self, schedule: impl Schedule + 'static) -> Self {
-        Self { schedule: Some(Box::new(schedule)), ..self }
-    }
-}
-
-/// AdamW with PyTorch's arithmetic and defaults, as one fused operation over all weights.
-#[derive(Clone, Copy, Debug)]
-pub struct AdamW {
-    lr: f64,
-    betas: (f64, f64),
-    eps: f64,
-    weight_decay: f64,
-}
-
-impl AdamW {
-    /// With betas of 0.9 and 0.999, an `eps` of 1e-8 and a decay of 0.01.
-    pub fn new(lr: f64) -> Self {
-        Self { lr, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 }
+        self.change(|member| member.schedule = Some(Box::new(schedule)))
     }
 
-    /// How much of the running means of the gradient and of its square each update keeps.
-    pub fn betas(self, beta1: f64, beta2: f64) -> Self {
-        Self { betas: (beta1, beta2), ..self }
+    /// When the schedule ticks: by default, for each update that is applied.
+    pub fn interval(self, interval: Interval) -> Self {
+        self.change(|member| member.interval = interval)
     }
 
-    /// Added to the denominator.
-    pub fn eps(self, eps: f64) -> Self {
-        Self { eps, ..self }
+    fn change(mut self, change: impl FnOnce(&mut Member)) -> Self {
+        self.members.last_mut().map(change);
+        self
     }
 
-    /// Each update shrinks the weights by this times the learning rate.
-    pub fn weight_decay(self, weight_decay: f64) -> Self {
-        Self { weight_decay, ..self }
+    pub(crate) fn into_parts(self) -> (Vec<Member>, bool) {
+        (self.members, self.manual)
     }
-
-    fn check(&self) -> Result<()> {
-        for (name, value) in [("learning rate", self.lr), ("weight decay", self.weight_decay)] {
-            ensure!(
-                (0.0..f64::INFINITY).contains(&value),
-                "AdamW's {name} must be 0 or more, not {value}"
-            );
-        }
-        ensure!(
-            (self.eps as f32).is_normal() && self.eps > 0.0,
-            "AdamW's eps must be above 0, not {}",
-            self.eps
-        );
-        for beta in [self.betas.0, self.betas.1] {
-            ensure!(
-                (0.0..1.0).contains(&beta),
-                "AdamW's betas must be at least 0 and below 1, not {beta}"
-            );
-        }
-        Ok(())
-    }
-}
-
-/// What a schedule sets for one update.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Rates {
-    /// The learning rate.
-    pub lr: f64,
-    /// The momentum, which for AdamW is its first beta. `None` leaves the optimizer's own.
-    pub momentum: Option<f64>,
-}
-
-impl Rates {
-    /// A learning rate alone.
-    pub fn new(lr: f64) -> Self {
-        Self { lr, momentum: None }
-    }
-}
-
-/// Rates as a function of the number of updates applied.
-pub trait Schedule {
-    /// Hears before step 0 how many updates the run will attempt, if that is known.
-    fn prepare(&mut self, planned_steps: Option<u64>) -> Result<()> {
-        let _ = planned_steps;
-        Ok(())
-    }
-
-    /// The rates of the update that follows `applied` others.
-    fn rates(&self, applied: u64) -> Rates;
 }

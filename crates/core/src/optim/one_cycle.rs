@@ -110,7 +110,7 @@ impl Schedule for OneCycle {
         Ok(())
     }
 
-    fn rates(&self, applied: u64) -> Rates {
+    fn rates(&mut self, applied: u64, _: f64) -> Rates {
         let total = self.total_steps.unwrap_or(self.planned_steps).max(1) as f64;
         let (first_lr, step) = (self.max_lr / self.div_factor, (applied as f64).min(total - 1.0));
         let (low, high) = self.momentum.unwrap_or_default();

@@ -1,80 +1,186 @@
-//! Accumulates gradients and applies them.
+//! One optimizer during a run: it accumulates gradients and applies them.
+
+use std::collections::BTreeMap;
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, Gradients, Tensor, TensorData};
-use nilas_kernels::{AdamWRates, AdamWStep, Layout, Moments, Readback, adamw};
-use serde_json::{Map, Value};
+use burn::optim::{StateSink, StateSource};
+use burn::tensor::{Device, Gradients, TensorData};
+use nilas_kernels::Readback;
+use serde_json::{Value, json};
 
-use super::{Optimization, Rates};
-use crate::{Error, Result, Weights, ensure};
+use super::gradient::Gradient;
+use super::rule::{Order, Rule};
+use super::{ClipAlgorithm, Interval, Kind, Member, Optimizer, Rates, Schedule};
+use crate::{Collective, Result, Weights, ensure};
 
 pub(crate) struct Updater {
-    optimization: Optimization,
-    max_norm: f32,
-    device: Device,
-    paths: Vec<String>,
-    layout: Layout,
-    /// Absent only while an update has them.
-    moments: Option<Moments>,
-    /// The updates applied to each parameter.
-    steps: Vec<u64>,
-    /// Each micro-batch's gradient times its number of samples.
-    sum: Option<Tensor<1>>,
-    /// The parameters that have a gradient in `sum`.
+    member: Member,
+    clip: Option<(ClipAlgorithm, f64)>,
+    rule: Rule,
+    /// Each parameter's place in [`Member::optimizers`].
+    group_of: Vec<usize>,
+    gradient: Gradient,
+    /// The samples in `gradient`.
+    pub samples: usize,
+    /// The parameters that have a part in `gradient`.
     used: Vec<bool>,
     /// The latest update's norms, and the parameters that it was for.
     in_flight: Option<(Readback, Vec<bool>)>,
+    applied: u64,
+    /// Each group's optimizer at the latest rates.
+    current: Vec<Optimizer>,
+}
+
+pub(crate) enum Verdict {
+    Applied {
+        gradient_norm: f64,
+    },
+    /// With the path of a parameter whose gradient wasn't finite.
+    Skipped(String),
+}
+
+impl Member {
+    /// The main one, then the groups'.
+    fn optimizers(&self) -> impl Iterator<Item = &Optimizer> {
+        [&self.optimizer].into_iter().chain(self.groups.iter().map(|(_, optimizer)| optimizer))
+    }
+
+    fn accepts(&self, path: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| only(path))
+    }
+
+    fn group_of(&self, path: &str) -> usize {
+        self.groups.iter().position(|(accepts, _)| accepts(path)).map_or(0, |group| group + 1)
+    }
+
+    fn check(&self, weights: &Weights) -> Result<()> {
+        for optimizer in self.optimizers() {
+            let lr = optimizer.lr;
+            ensure!(
+                (0.0..f64::INFINITY).contains(&lr),
+                "a learning rate must be 0 or more, not {lr}"
+            );
+            if let Kind::AdamW(adamw) = &optimizer.kind {
+                adamw.check()?;
+            }
+        }
+        let paths: Vec<_> = weights.iter().map(|(path, _)| path).collect();
+        let own = || paths.iter().filter(|path| self.accepts(path));
+        let name = self.title();
+        ensure!(own().count() > 0, "{name} selects no parameter; the task has {paths:?}");
+        for group in 1..=self.groups.len() {
+            ensure!(
+                own().any(|path| self.group_of(path) == group),
+                "group {group} of {name} selects no parameter; there are {:?}",
+                own().collect::<Vec<_>>()
+            );
+        }
+        Ok(())
+    }
+
+    fn title(&self) -> String {
+        format!("the optimizer {}", self.name).trim_end().to_owned()
+    }
+
+    /// Its rule for the parameters that are trainable now, and the group of each.
+    fn rule(
+        &self,
+        weights: &Weights,
+        mut source: StateSource,
+        device: &Device,
+    ) -> Result<(Rule, Vec<usize>)> {
+        let group_of: Vec<_> = weights.iter().map(|(path, _)| self.group_of(path)).collect();
+        Ok((Rule::new(weights, &self.of_groups(&group_of), &mut source, device)?, group_of))
+    }
+
+    fn of_groups(&self, groups: &[usize]) -> Vec<&Optimizer> {
+        groups.iter().filter_map(|&group| self.optimizers().nth(group)).collect()
+    }
 }
 
 impl Updater {
-    /// Takes the parameters that are trainable now. Any that are frozen later get no updates.
+    /// `planned` has the run's updates and its epochs, where they are known.
     pub fn new(
         task: &impl Module,
-        mut optimization: Optimization,
-        planned_steps: Option<u64>,
-        max_norm: Option<f64>,
+        mut member: Member,
+        planned: [Option<u64>; 2],
+        clip: Option<(ClipAlgorithm, f64)>,
         device: &Device,
     ) -> Result<Self> {
-        optimization.optimizer.check()?;
-        if let Some(schedule) = &mut optimization.schedule {
-            schedule.prepare(planned_steps)?;
+        let weights = Weights::of(task);
+        member.check(&weights)?;
+        if let Some(schedule) = &mut member.schedule {
+            schedule.prepare(planned[usize::from(member.interval == Interval::Epoch)])?;
         }
-        let weights = Weights::of(task).trainable();
-        ensure!(weights.iter().len() > 0, "the task has no trainable parameter");
-        for (path, tensor) in weights.iter() {
-            ensure!(
-                tensor.dtype() == DType::F32,
-                "{path} is {:?}, and trained weights must be f32",
-                tensor.dtype()
-            );
-        }
-        let (layout, count) = (weights.layout(), weights.iter().len());
+        let weights = weights.trainable().filter(|path| member.accepts(path));
+        ensure!(weights.iter().len() > 0, "{} has no trainable parameter", member.title());
+        let (rule, group_of) = member.rule(&weights, StateSource::default(), device)?;
         Ok(Self {
-            optimization,
-            max_norm: max_norm.map_or(f32::INFINITY, |norm| norm as f32),
-            device: device.clone().without_autodiff(),
-            paths: weights.iter().map(|(path, _)| path.to_owned()).collect(),
-            moments: Some(Moments { first: layout.zeros(device), second: layout.zeros(device) }),
-            layout,
-            steps: vec![0; count],
-            sum: None,
-            used: vec![false; count],
+            current: member.optimizers().cloned().collect(),
+            used: vec![false; group_of.len()],
+            member,
+            clip,
+            rule,
+            group_of,
+            gradient: Gradient::Zero,
+            samples: 0,
             in_flight: None,
+            applied: 0,
         })
     }
 
+    pub fn name(&self) -> &str {
+        &self.member.name
+    }
+
+    pub fn paths(&self) -> &[String] {
+        &self.rule.paths
+    }
+
+    pub fn schedule(&mut self) -> &mut Option<Box<dyn Schedule>> {
+        &mut self.member.schedule
+    }
+
+    pub fn replace_schedule(&mut self, schedule: Box<dyn Schedule>, interval: Interval) {
+        (self.member.schedule, self.member.interval) = (Some(schedule), interval);
+    }
+
+    /// Takes on the parameters that have been unfrozen. Those that were frozen keep their state.
+    pub fn adopt_unfrozen(&mut self, task: &impl Module) -> Result<()> {
+        let known: std::collections::HashSet<_> =
+            self.rule.paths.iter().map(String::as_str).collect();
+        let weights = Weights::listed(task).filter(|path| self.member.accepts(path));
+        let weights =
+            weights.filter_by(|path, weight| weight.is_require_grad() || known.contains(path));
+        if weights.iter().len() > known.len() {
+            let StateSink { tensors, scalars } = self.export()?;
+            let mut source = StateSource::new(scalars.into_iter().collect());
+            tensors.into_iter().for_each(|(name, data)| source.insert_tensor(name, data));
+            (self.rule, self.group_of) = self.member.rule(&weights, source, &self.rule.device)?;
+            self.used = vec![false; self.group_of.len()];
+        }
+        Ok(())
+    }
+
+    fn weights(&self, task: &impl Module) -> Result<Weights> {
+        Weights::listed(task).filter(|path| self.member.accepts(path)).select(&self.rule.paths)
+    }
+
+    /// Adds a micro-batch's gradients, times `factor`.
     pub fn accumulate(
         &mut self,
         task: &impl Module,
         mut gradients: Gradients,
         samples: usize,
+        factor: f64,
     ) -> Result<()> {
-        let weights = Weights::of(task).select(&self.paths)?;
+        let weights = self.weights(task)?;
         let parts: Vec<_> =
             weights.iter().map(|(_, weight)| weight.take_gradient(&mut gradients)).collect();
         self.used.iter_mut().zip(&parts).for_each(|(used, part)| *used |= part.is_some());
-        self.sum =
-            Some(self.layout.accumulate(self.sum.take(), parts, samples as f32, &self.device)?);
+        let (sum, Rule { layout, device, .. }) = (std::mem::take(&mut self.gradient), &self.rule);
+        self.gradient = sum.add(parts, samples as f64 * factor, layout, device)?;
+        self.samples += samples;
         Ok(())
     }
 
@@ -83,90 +189,90 @@ impl Updater {
         (0..self.used.len()).filter(|&index| !self.used[index]).collect()
     }
 
-    /// The accumulated gradient, which is zero if there was no batch.
-    pub fn take_sum(&mut self) -> Tensor<1> {
-        self.used.fill(false);
-        self.sum.take().unwrap_or_else(|| self.layout.zeros(&self.device))
-    }
-
-    pub fn rates(&self, applied: u64) -> Result<Rates> {
-        let Optimization { optimizer, schedule } = &self.optimization;
-        let rates =
-            schedule.as_ref().map_or(Rates::new(optimizer.lr), |schedule| schedule.rates(applied));
-        let momentum = rates.momentum.unwrap_or(optimizer.betas.0);
-        ensure!(
-            (0.0..f64::INFINITY).contains(&rates.lr) && (0.0..1.0).contains(&momentum),
-            "the schedule gave the learning rate {} and the momentum {momentum}",
-            rates.lr
-        );
-        Ok(Rates { momentum: Some(momentum), ..rates })
-    }
-
-    /// Queues an update by `gradient · unscale`. [`verdict`](Self::verdict) must follow before the next.
-    pub fn update(
-        &mut self,
-        task: &mut impl Module,
-        gradient: Tensor<1>,
-        unscale: f32,
-        rates: Rates,
-        unused: &[usize],
-    ) -> Result<()> {
-        let optimizer = self.optimization.optimizer;
-        let mut used = vec![true; self.paths.len()];
-        unused.iter().for_each(|&index| used[index] = false);
-        let betas = (rates.momentum.unwrap_or(optimizer.betas.0), optimizer.betas.1);
-        let coefficients = |done: u64| {
-            AdamWRates::new(rates.lr, betas, optimizer.eps, optimizer.weight_decay, done + 1)
-        };
-        let mut step = AdamWStep::new(
-            self.steps
-                .iter()
-                .zip(&used)
-                .map(|(&done, used)| used.then(|| coefficients(done)))
-                .collect(),
-        );
-        (step.unscale, step.max_norm) = (unscale, self.max_norm);
-
-        let weights = Weights::of(task).select(&self.paths)?;
-        let moments =
-            self.moments.take().ok_or_else(|| Error::failed("an earlier update failed"))?;
-        let update = adamw(&self.layout, weights.tensors(), gradient, moments, &step)?;
-        weights.replace(task, update.weights);
-        self.moments = Some(update.moments);
-        self.in_flight = Some((update.squared_norms, used));
+    /// Sums the gradient over the ranks.
+    pub fn all_reduce(&mut self, collective: &mut dyn Collective) -> Result<()> {
+        if collective.world_size() > 1 {
+            let sum = std::mem::take(&mut self.gradient)
+                .into_sum(&self.rule.layout, &self.rule.device)?;
+            self.gradient = Gradient::Flat(collective.all_reduce(sum)?);
+        }
         Ok(())
     }
 
-    /// Waits for the update in flight, if there is one. It was skipped if this is the path of a
-    /// parameter whose gradient wasn't finite.
-    pub fn verdict(&mut self) -> Result<Option<std::result::Result<(), String>>> {
+    /// Asks the schedule for the coming update's rates.
+    pub fn set_rates(&mut self, epoch: u64) -> Result<()> {
+        let (main, interval) = (self.member.optimizer.lr, self.member.interval);
+        let Some(schedule) = &mut self.member.schedule else { return Ok(()) };
+        let ticks = if interval == Interval::Epoch { epoch } else { self.applied };
+        let Rates { lr, momentum } = schedule.rates(ticks, main);
+        ensure!(
+            (0.0..f64::INFINITY).contains(&lr)
+                && momentum.is_none_or(|beta| (0.0..1.0).contains(&beta)),
+            "the schedule gave the learning rate {lr} and the momentum {momentum:?}"
+        );
+        for (current, given) in self.current.iter_mut().zip(self.member.optimizers()) {
+            current.lr = if main > 0.0 { lr * (given.lr / main) } else { lr };
+            if let (Kind::AdamW(adamw), Some(momentum)) = (&mut current.kind, momentum) {
+                adamw.betas.0 = momentum;
+            }
+        }
+        Ok(())
+    }
+
+    /// The latest rates: the main ones, then each group's.
+    pub fn rates(&self) -> impl Iterator<Item = Rates> {
+        self.current.iter().map(|optimizer| match &optimizer.kind {
+            Kind::AdamW(adamw) => Rates { lr: optimizer.lr, momentum: Some(adamw.betas.0) },
+            Kind::Burn(_) => Rates::new(optimizer.lr),
+        })
+    }
+
+    /// Queues an update by `gradient / divisor`. [`verdict`](Self::verdict) must follow before the next.
+    pub fn update(&mut self, task: &mut impl Module, divisor: f64, unused: &[usize]) -> Result<()> {
+        let mut used = vec![true; self.used.len()];
+        unused.iter().for_each(|&index| used[index] = false);
+        let of_parameter = |(used, group): (&bool, &usize)| used.then(|| &self.current[*group]);
+        let optimizers = used.iter().zip(&self.group_of).map(of_parameter).collect();
+        let (weights, order) =
+            (self.weights(task)?, Order { optimizers, divisor, clip: self.clip });
+        let (updated, norms) =
+            self.rule.apply(weights.tensors(), std::mem::take(&mut self.gradient), &order)?;
+        weights.replace(task, updated);
+        self.used.fill(false);
+        (self.samples, self.in_flight) = (0, Some((norms, used)));
+        Ok(())
+    }
+
+    /// Waits for the update in flight, if there is one.
+    pub fn verdict(&mut self) -> Result<Option<Verdict>> {
         let Some((norms, used)) = self.in_flight.take() else { return Ok(None) };
         let norms = norms.wait()?;
-        let (total, norms) = (norms[self.paths.len()], &norms[..self.paths.len()]);
+        let (total, norms) = (norms[used.len()], &norms[..used.len()]);
         if total.is_finite() {
-            self.steps.iter_mut().zip(used).for_each(|(steps, used)| *steps += u64::from(used));
-            return Ok(Some(Ok(())));
+            self.rule.confirm(&used);
+            self.applied += 1;
+            return Ok(Some(Verdict::Applied { gradient_norm: total.sqrt() }));
         }
         // Finite norms can still overflow in their sum; the largest is then to blame.
         let largest = || (0..norms.len()).max_by(|&a, &b| norms[a].total_cmp(&norms[b]));
         let culprit = norms.iter().position(|norm| !norm.is_finite()).or_else(largest).unwrap_or(0);
-        Ok(Some(Err(self.paths[culprit].clone())))
+        Ok(Some(Verdict::Skipped(self.rule.paths[culprit].clone())))
     }
 
-    /// Each parameter's number of updates, and its moments on the host.
-    pub fn state(&self) -> Result<(Value, Vec<(String, TensorData)>)> {
-        let steps: Map<_, _> =
-            self.paths.iter().cloned().zip(self.steps.iter().map(|&steps| steps.into())).collect();
-        let mut tensors = Vec::new();
-        for (name, flat) in self
-            .moments
-            .iter()
-            .flat_map(|moments| [("exp_avg", &moments.first), ("exp_avg_sq", &moments.second)])
-        {
-            for (path, part) in self.paths.iter().zip(self.layout.split(flat.clone())?) {
-                tensors.push((format!("optimizer.{name}.{path}"), part.into_data()?));
-            }
-        }
-        Ok((serde_json::json!({ "steps": steps }), tensors))
+    fn export(&self) -> Result<StateSink> {
+        self.rule.export(&self.member.of_groups(&self.group_of))
+    }
+
+    /// What a checkpoint keeps.
+    pub fn state(&mut self) -> Result<(Value, Vec<(String, TensorData)>)> {
+        let StateSink { tensors, scalars } = self.export()?;
+        let schedule = self.member.schedule.as_mut().and_then(|schedule| schedule.stateful());
+        let state = json!({
+            "applied": self.applied,
+            "parameters": self.rule.paths,
+            "scalars": scalars.into_iter().collect::<BTreeMap<_, _>>(),
+            "schedule": schedule.map(|schedule| schedule.state()).transpose()?,
+        });
+        Ok((state, tensors))
     }
 }

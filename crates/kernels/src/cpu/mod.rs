@@ -17,7 +17,7 @@ use burn::tensor::{Device, FloatDType, Shape, TensorData};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use rayon::prelude::*;
-pub(crate) use update::{accumulate, adamw};
+pub(crate) use update::{accumulate, adamw, squared_norm};
 
 use crate::AnyTensor;
 use crate::error::Result;

@@ -31,6 +31,17 @@ pub(crate) fn accumulate(
     Ok(flat(sum, device))
 }
 
+/// Of `values · factor`.
+pub(crate) fn squared_norm(values: &[f32], factor: f32) -> f64 {
+    let square = |value: &f32| f64::from(value * factor).powi(2);
+    // Separate sums can share a vector.
+    let ((chunks, rest), mut sums) = (values.as_chunks::<16>(), [0.0; 16]);
+    for chunk in chunks {
+        sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += square(value));
+    }
+    sums.into_iter().chain(rest.iter().map(square)).sum()
+}
+
 pub(crate) fn adamw(
     layout: &Layout,
     mut weights: Vec<AnyTensor>,
@@ -40,15 +51,13 @@ pub(crate) fn adamw(
 ) -> Result<AdamWUpdate> {
     let device = gradient.device();
     let gradient = values(gradient)?;
-    let squared_norm = |part: &[f32]| {
-        let sum: f64 = part.iter().map(|&value| f64::from(value * step.unscale).powi(2)).sum();
-        sum as f32
+    let norm = |range: &std::ops::Range<usize>| {
+        squared_norm(&gradient[range.clone()], step.unscale) as f32
     };
-    let mut norms: Vec<_> =
-        layout.ranges.iter().map(|range| squared_norm(&gradient[range.clone()])).collect();
+    let mut norms: Vec<_> = layout.ranges.iter().map(norm).collect();
     let total: f32 = norms.iter().sum();
     norms.push(total);
-    let squared_norms = Readback::ready(norms);
+    let squared_norms = Readback::ready(norms.into_iter().map(f64::from).collect());
     if !total.is_finite() {
         return Ok(AdamWUpdate { weights, moments, squared_norms });
     }
@@ -64,7 +73,8 @@ pub(crate) fn adamw(
             #[inline(always)]
             || {
                 for ((weight, gradient), (first, second)) in elements {
-                    rates.apply(weight, gradient * factor, first, second);
+                    let clipped = (gradient * factor).min(step.max_value).max(-step.max_value);
+                    rates.apply(weight, clipped, first, second);
                 }
             },
         );

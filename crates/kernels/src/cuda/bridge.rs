@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use burn::backend::{Cube, DispatchDevice, TensorMetadata};
-use burn::tensor::{DType, Device, Shape, Tensor};
+use burn::tensor::{DType, Device, Int, Shape, Tensor};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
@@ -31,7 +31,7 @@ pub(crate) fn index_of(device: &Device) -> Option<usize> {
 }
 
 /// A dense Burn tensor whose address holds: CubeCL neither frees nor moves it meanwhile.
-pub(super) struct Lease {
+pub(crate) struct Lease {
     pub address: Address,
     pub tensor: CubeTensor,
     /// Whether nothing else refers to the memory, so that it may be written.
@@ -121,6 +121,10 @@ impl Lease {
         publish(self.tensor.clone())
     }
 
+    pub fn integers<const D: usize>(&self) -> Tensor<D, Int> {
+        Tensor::from_primitive::<Cube>(register(self.tensor.clone()))
+    }
+
     /// A tensor that shares the memory from `offset` bytes on.
     pub fn part(&self, offset: usize, shape: Shape, dtype: DType) -> AnyTensor {
         let CubeTensor { client, handle, device, .. } = self.tensor.clone();
@@ -131,11 +135,15 @@ impl Lease {
 }
 
 fn publish(tensor: CubeTensor) -> AnyTensor {
+    AnyTensor(Tensor::from_primitive::<Cube>(register(tensor)))
+}
+
+fn register(tensor: CubeTensor) -> burn_fusion::FusionTensor<Fusion> {
     let client = get_client::<CubeBackend>(&tensor.device);
     let (shape, dtype) = (tensor.shape(), tensor.dtype);
     let handle = CubeBackend::float_tensor_handle(tensor);
     let init = InitOperationIr::create(shape, dtype, || client.register_tensor_handle(handle));
     let tensor =
         client.register(StreamId::current(), OperationIr::Init(init), NoOp::<CubeBackend>::new());
-    AnyTensor(Tensor::from_primitive::<Cube>(tensor.output()))
+    tensor.output()
 }

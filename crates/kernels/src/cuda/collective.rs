@@ -43,6 +43,7 @@ impl Nccl {
                     &gpu.stream,
                     buffer.address_of(start),
                     bucket.clamp(1, buffer.len - start),
+                    buffer.dtype,
                 )
             })
         })
@@ -51,7 +52,7 @@ impl Nccl {
     /// Queues a copy of the `root` rank's values to all ranks.
     pub fn broadcast(&mut self, values: Tensor<1>, root: usize) -> Result<Tensor<1>> {
         self.in_place(values, |communicator, gpu, buffer| {
-            communicator.broadcast(&gpu.stream, buffer.address, buffer.len, root)
+            communicator.broadcast(&gpu.stream, buffer.address, buffer.len, buffer.dtype, root)
         })
     }
 
@@ -60,7 +61,11 @@ impl Nccl {
         values: Tensor<1>,
         operation: impl FnOnce(&mut Communicator, &Gpu, Buffer) -> Result<()>,
     ) -> Result<Tensor<1>> {
-        ensure!(values.dtype() == DType::F32, "collectives take f32, not {:?}", values.dtype());
+        let dtype = values.dtype();
+        ensure!(
+            matches!(dtype, DType::F32 | DType::F64),
+            "collectives take f32 or f64, not {dtype:?}"
+        );
         check_device(&values.device(), &self.device)?;
         let mut stretch = Stretch::begin(&self.device)?;
         let lease = stretch.borrow(vec![values.without_autodiff().into()])?.remove(0);

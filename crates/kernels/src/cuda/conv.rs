@@ -17,6 +17,7 @@ use super::ffi::Address;
 use super::ffi::cudnn::{Cudnn, Descriptor, Setting};
 use super::ffi::driver::Allocation;
 use super::gpu::Gpu;
+use crate::Tuning;
 use crate::error::{Error, Result};
 use crate::pass::geometry::{ConvShape, Dims, View, volume};
 
@@ -38,6 +39,7 @@ pub(super) struct Problem {
     pub direction: Direction,
     pub shape: ConvShape,
     pub dtype: FloatDType,
+    pub tuning: Tuning,
 }
 
 pub(super) struct Convolutions {
@@ -103,8 +105,11 @@ impl Convolutions {
         ] {
             let plans = suggestions(&graph, heuristic)
                 .into_iter()
-                .filter_map(|config| self.plan(config, choosy));
+                .filter_map(|config| self.plan(config, problem, choosy));
             for plan in plans.filter(|plan| !choosy || plan.workspace <= roomy).take(TRIALS) {
+                if best.is_some() && (problem.tuning.deterministic || !problem.tuning.benchmark) {
+                    break;
+                }
                 let run =
                     |stretch: &mut Stretch, buffers| self.execute(stretch.gpu, &plan, buffers);
                 match audition.hear(stretch, run) {
@@ -129,19 +134,25 @@ impl Convolutions {
     }
 
     /// `None` for an engine that can't do the job here, or that would lose accuracy.
-    fn plan(&self, config: Descriptor, precompiled_only: bool) -> Option<Plan> {
+    fn plan(&self, config: Descriptor, problem: Problem, precompiled_only: bool) -> Option<Plan> {
         let engine = config
             .children(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
             .ok()?
             .pop()?;
         let [numerics, behaviour] = engine.notes().ok()?;
-        let lossy = [
+        let mut barred = vec![
             Numerics::CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
             Numerics::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
         ];
+        if problem.dtype == FloatDType::F32 && !problem.tuning.tf32 {
+            barred.push(Numerics::CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+        }
+        if problem.tuning.deterministic {
+            barred.push(Numerics::CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+        }
         let compiles =
             behaviour.contains(&(Behaviour::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32));
-        if lossy.iter().any(|note| numerics.contains(&(*note as u32)))
+        if barred.iter().any(|note| numerics.contains(&(*note as u32)))
             || (compiles && precompiled_only)
         {
             return None;
@@ -158,7 +169,7 @@ impl Convolutions {
     /// The operation graph, and the descriptors that it refers to.
     fn graph(
         &self,
-        Problem { direction, shape, dtype }: Problem,
+        Problem { direction, shape, dtype, .. }: Problem,
     ) -> Result<(Descriptor, Vec<Descriptor>)> {
         let (kernel, geometry) = (shape.kernel, shape.geometry);
         // Frames that don't mix are a batch of images, for which cuDNN has more engines.

@@ -92,7 +92,8 @@ impl Stretch {
     ) -> Result<()> {
         let mut convolutions =
             self.state.convolutions.take().map_or_else(|| Convolutions::new(self.gpu), Ok)?;
-        let problem = Problem { direction, shape, dtype: buffers[0].dtype };
+        let problem =
+            Problem { direction, shape, dtype: buffers[0].dtype, tuning: crate::Tuning::current() };
         let outcome = convolutions.run(self, problem, buffers.map(|buffer| buffer.address));
         self.state.convolutions = Some(convolutions);
         outcome

@@ -11,7 +11,7 @@ use super::ffi::driver::hold_all_streams;
 use super::ffi::pinned::Pinned;
 use super::gpu::{Gpu, lock};
 use crate::AnyTensor;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 
 /// Page-locking is slow and freeing waits for the device, so buffers go back to a pool.
 struct Staging {
@@ -111,7 +111,6 @@ pub(crate) struct PendingUpload {
 
 /// The copy starts with the next stretch, which it then runs beside.
 pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<PendingUpload> {
-    ensure!(data.dtype().is_float(), "expected floats, not {:?}", data.dtype());
     let (gpu, bytes) = (Gpu::of(device)?, data.as_bytes());
     let mut staging = Staging::new(gpu, bytes.len())?;
     staging.pinned().bytes()?[..bytes.len()].copy_from_slice(bytes);
@@ -122,13 +121,13 @@ pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<Pending
 }
 
 impl PendingUpload {
-    pub fn finish(self) -> Result<AnyTensor> {
+    pub fn finish(self) -> Result<Arc<Lease>> {
         if !lock(&self.job).sent {
             Stretch::begin(&self.device)?.follow_burn()?;
         }
         let mut job = lock(&self.job);
         job.settle()?;
         job.sent = false;
-        Ok(job.target.whole())
+        Ok(Arc::clone(&job.target))
     }
 }

@@ -154,7 +154,17 @@ pub(crate) fn adamw(
         launch(
             "adamw",
             table.blocks(),
-            &[table, &gradient, weights, first, second, &total, &step.unscale, &step.max_norm],
+            &[
+                table,
+                &gradient,
+                weights,
+                first,
+                second,
+                &total,
+                &step.unscale,
+                &step.max_norm,
+                &step.max_value,
+            ],
         )?;
     }
     Ok(AdamWUpdate {

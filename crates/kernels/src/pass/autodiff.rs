@@ -74,7 +74,7 @@ pub(super) fn run<E: Engine>(program: Program, leaves: Vec<AnyTensor>) -> Result
         drop(engine);
         tensors
     };
-    attach(leaves, outputs, Box::new(differentiate))
+    with_backward(leaves, outputs, differentiate)
 }
 
 /// Maps the items that are there, all in one call.
@@ -90,11 +90,18 @@ fn on_present<A, B>(
 type Slots = Vec<Option<AnyTensor>>;
 type Differentiate = Box<dyn FnOnce(Slots) -> Result<Slots> + Send>;
 
-fn attach(
+/// Shows Burn's autodiff that `outputs`, which have no autodiff, were computed from `leaves`.
+///
+/// The backward pass calls `differentiate` once, with the outputs' gradients, for those of the
+/// leaves. `None` is a gradient that nothing fed.
+pub fn with_backward(
     leaves: Vec<AnyTensor>,
     outputs: Vec<AnyTensor>,
-    differentiate: Differentiate,
+    differentiate: impl FnOnce(Vec<Option<AnyTensor>>) -> Result<Vec<Option<AnyTensor>>>
+    + Send
+    + 'static,
 ) -> Result<Vec<AnyTensor>> {
+    let differentiate: Differentiate = Box::new(differentiate);
     let Some(strategy) = leaves.iter().find_map(|leaf| leaf.0.gradient_checkpointing_strategy())
     else {
         return Ok(outputs);
@@ -250,7 +257,11 @@ where
         let zeros = |like: AnyTensor| {
             AnyTensor::from(like.clone().flatten().zeros_like()).reshape(like.shape())
         };
-        let gradient = exchange.of_leaves[index].take().or_else(|| stand_in.map(zeros));
+        let gradient = exchange
+            .of_leaves
+            .get_mut(index)
+            .and_then(Option::take)
+            .or_else(|| stand_in.map(zeros));
         if let (Some(gradient), [Some(input), _]) = (gradient, ops.parents) {
             let gradient = into_primitive::<B>(gradient).unwrap_or_else(|error| fail(error));
             gradients.register::<B>(input.id, gradient);

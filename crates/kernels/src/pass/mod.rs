@@ -13,7 +13,7 @@ use std::cell::RefCell;
 
 use burn::tensor::{FloatDType, Tensor};
 
-pub use autodiff::backward;
+pub use autodiff::{backward, with_backward};
 pub use geometry::ConvGeometry;
 use graph::{Graph, Op};
 pub use value::Value;

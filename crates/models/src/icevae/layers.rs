@@ -1,4 +1,6 @@
 //! The layers that hold weights, under PyTorch's names and axes.
+//!
+//! They give a pass the master weights (`base`), which it casts itself.
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
@@ -59,7 +61,7 @@ pub(super) struct Conv<const D: usize> {
 
 impl<const D: usize> Conv<D> {
     pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
-        x.conv(self.weight.val(), Some(self.bias.val()), self.geometry)
+        x.conv(self.weight.base(), Some(self.bias.base()), self.geometry)
     }
 }
 
@@ -70,10 +72,10 @@ pub(super) struct Norm<const D: usize> {
 
 impl<const D: usize> Norm<D> {
     pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
-        x.norm(self.gamma.val())
+        x.norm(self.gamma.base())
     }
 
     pub fn with_silu<'p>(&self, x: Value<'p>) -> Value<'p> {
-        x.norm_silu(self.gamma.val())
+        x.norm_silu(self.gamma.base())
     }
 }

@@ -16,7 +16,7 @@ use encoder::Encoder;
 use layers::{Conv, Maker};
 use nilas_core::{Result, Seed, ensure};
 use nilas_kernels::Pass;
-use nilas_precision::compute_dtype;
+use nilas_precision::{compute_dtype, widen};
 
 const CHANNELS_LAST: [usize; 5] = [0, 2, 3, 4, 1];
 const CHANNELS_SECOND: [usize; 5] = [0, 4, 1, 2, 3];
@@ -109,7 +109,8 @@ impl IceVae {
         let dropout = |half| Dropout::new(self.config.dropout, seed.derive(half, 0));
         let (size, device) = (clip.dims(), clip.device());
         let posterior = self.encode_with(clip, dropout("encoder"))?;
-        let noise = seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device);
+        let noise =
+            widen(seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device));
         let recon = self.decode_with(posterior.sample(noise)?, Some(size), dropout("decoder"))?;
         Ok(Output { recon, posterior })
     }
@@ -169,11 +170,4 @@ fn check_input(name: &str, tensor: &Tensor<5>, channels: usize) -> Result<()> {
         "this model takes a {name} of the shape [batch, {channels}, days, rows, columns], not {dims:?}"
     );
     Ok(())
-}
-
-fn widen(tensor: Tensor<5>) -> Tensor<5> {
-    match tensor.dtype().into() {
-        FloatDType::F16 | FloatDType::BF16 => tensor.cast(FloatDType::F32),
-        _ => tensor,
-    }
 }

@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Device, Tensor};
 use ndarray::{Array4, Axis};
 use nilas_core::{Error, Result, Rng, ensure};
-use nilas_data::{Collate, Dataset};
+use nilas_data::{Dataset, into_data};
 
 use super::Series;
 
@@ -46,7 +46,10 @@ impl Clips {
 
     /// One clip on a device, as a batch of one.
     pub fn tensor(&self, index: usize, device: &Device) -> Result<Tensor<5>> {
-        Ok(Tensor::from_data(Collate::collate(vec![self.read(index)?])?, (device, DType::F32)))
+        Ok(Tensor::from_data(
+            into_data(self.read(index)?.insert_axis(Axis(0))),
+            (device, DType::F32),
+        ))
     }
 
     fn read(&self, index: usize) -> Result<Array4<f32>> {

@@ -62,7 +62,9 @@ impl Cublas {
             false => cublasOperation_t::CUBLAS_OP_N,
         };
         let compute = match dtype {
-            FloatDType::F32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
+            FloatDType::F32 if crate::Tuning::current().tf32 => {
+                Compute::CUBLAS_COMPUTE_32F_FAST_TF32
+            }
             _ => Compute::CUBLAS_COMPUTE_32F,
         };
         // cuBLAS is column-major, so it is asked for the transpose: b's times a's.

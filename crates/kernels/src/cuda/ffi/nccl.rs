@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use burn::tensor::FloatDType;
 use cudarc::driver::{CudaStream, sys::CUstream};
 use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
 
@@ -70,8 +71,14 @@ impl Communicator {
         Ok(Self { api, handle })
     }
 
-    pub fn all_reduce(&mut self, stream: &CudaStream, values: Address, count: usize) -> Result<()> {
-        let (float, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
+    pub fn all_reduce(
+        &mut self,
+        stream: &CudaStream,
+        values: Address,
+        count: usize,
+        dtype: FloatDType,
+    ) -> Result<()> {
+        let (float, sum) = (data_type(dtype), ncclRedOp_t::ncclSum);
         // SAFETY: the handles are live, and the buffer holds `count` floats.
         let status = unsafe {
             (self.api.ncclAllReduce)(
@@ -92,9 +99,10 @@ impl Communicator {
         stream: &CudaStream,
         values: Address,
         count: usize,
+        dtype: FloatDType,
         root: usize,
     ) -> Result<()> {
-        let (float, root) = (ncclDataType_t::ncclFloat32, root as c_int);
+        let (float, root) = (data_type(dtype), root as c_int);
         // SAFETY: the handles are live, and the buffer holds `count` floats.
         let status = unsafe {
             (self.api.ncclBroadcast)(
@@ -108,5 +116,12 @@ impl Communicator {
             )
         };
         self.api.check("broadcast", status)
+    }
+}
+
+fn data_type(dtype: FloatDType) -> ncclDataType_t {
+    match dtype {
+        FloatDType::F64 => ncclDataType_t::ncclFloat64,
+        _ => ncclDataType_t::ncclFloat32,
     }
 }

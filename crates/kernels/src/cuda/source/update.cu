@@ -63,7 +63,7 @@ KERNEL sum_parts(Table table, const float* of_blocks, float* of_parts) {
 KERNEL sum_total(float* of_parts, u32 count) { sum_into(of_parts + count, of_parts, count); }
 
 KERNEL adamw(Table table, const float* __restrict__ gradient, float* __restrict__ weights, float* __restrict__ first,
-             float* __restrict__ second, const float* squared_norm, float unscale, float max_norm) {
+             float* __restrict__ second, const float* squared_norm, float unscale, float max_norm, float max_value) {
     LOCATE(table)
     float total = *squared_norm;
     if (!part.active || !isfinite(total)) {
@@ -74,7 +74,8 @@ KERNEL adamw(Table table, const float* __restrict__ gradient, float* __restrict_
     Rates rates = part.rates;
     EACH_ELEMENT(i) {
         u64 at = part.offset + i;
-        float slope = gradient[at] * factor, mean = first[at], square = second[at], weight = __ldg(part.values + i);
+        float slope = fminf(fmaxf(gradient[at] * factor, -max_value), max_value);
+        float mean = first[at], square = second[at], weight = __ldg(part.values + i);
         mean += (slope - mean) * rates.first_gain;
         square += (slope * slope - square) * rates.second_gain;
         weights[at] = weight * rates.keep - rates.step_size * mean / (sqrtf(square) * rates.second_correction + rates.eps);

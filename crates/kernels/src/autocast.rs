@@ -1,13 +1,12 @@
 use std::cell::Cell;
 
-use burn::tensor::{FloatDType, Tensor};
+use burn::tensor::FloatDType;
 
 thread_local! {
     static COMPUTE_DTYPE: Cell<FloatDType> = const { Cell::new(FloatDType::F32) };
 }
 
-/// Runs `work` with `dtype` as this thread's [`compute_dtype`]. Calls nest, so `FloatDType::F32`
-/// makes a region of full precision.
+/// Runs `work` with `dtype` as this thread's [`compute_dtype`]. Calls nest.
 pub fn autocast<T>(dtype: FloatDType, work: impl FnOnce() -> T) -> T {
     struct Restore(FloatDType);
     impl Drop for Restore {
@@ -22,10 +21,4 @@ pub fn autocast<T>(dtype: FloatDType, work: impl FnOnce() -> T) -> T {
 /// The type that products and convolutions should compute in: `f32` outside [`autocast`].
 pub fn compute_dtype() -> FloatDType {
     COMPUTE_DTYPE.get()
-}
-
-/// The tensor in the [`compute_dtype`].
-pub fn cast<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let dtype = compute_dtype();
-    if tensor.dtype() == dtype.into() { tensor } else { tensor.cast(dtype) }
 }

@@ -1,0 +1,128 @@
+//! Callbacks that log what the run itself is doing.
+
+use std::time::Instant;
+
+use crate::{Callback, Context, Reduction, Result, gpu};
+
+/// Logs each optimizer's learning rate: `lr`, with `-name` for a named optimizer and `/groupN`
+/// for its groups.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LearningRateMonitor {
+    log_momentum: bool,
+}
+
+impl LearningRateMonitor {
+    /// The callback.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Whether AdamW's first beta is logged too, with `-momentum`.
+        log_momentum: bool;
+    }
+}
+
+impl<T> Callback<T> for LearningRateMonitor {
+    fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        let Context { updaters, ledger, .. } = context;
+        for updater in updaters {
+            let own = format!("lr-{}", updater.name());
+            for (group, rates) in updater.rates().enumerate() {
+                let mut name = own.strip_suffix('-').unwrap_or(&own).to_owned();
+                if group > 0 {
+                    name += &format!("/group{group}");
+                }
+                ledger.log(&name, rates.lr.into()).reduce_fx(Reduction::Max);
+                if let Some(momentum) = rates.momentum.filter(|_| self.log_momentum) {
+                    ledger
+                        .log(&format!("{name}-momentum"), momentum.into())
+                        .reduce_fx(Reduction::Max);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Logs `samples_per_sec` over all ranks and `steps_per_sec`, each over the last 100 steps of
+/// the epoch, less the time spent validating.
+#[derive(Clone, Debug, Default)]
+pub struct ThroughputMonitor {
+    /// When each recent step ended, and the samples by then.
+    marks: std::collections::VecDeque<(Instant, u64)>,
+}
+
+impl ThroughputMonitor {
+    /// The callback.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn restart(&mut self, context: &Context) -> Result<()> {
+        self.marks = [(Instant::now(), context.progress().samples)].into();
+        Ok(())
+    }
+}
+
+impl<T> Callback<T> for ThroughputMonitor {
+    fn on_train_epoch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.restart(context)
+    }
+
+    fn on_validation_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.restart(context)
+    }
+
+    fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        const WINDOW: usize = 100;
+        let (now, samples) = (Instant::now(), context.progress().samples);
+        if let Some(&(start, earlier)) = self.marks.front() {
+            let seconds = (now - start).as_secs_f64();
+            context.log("samples_per_sec", (samples - earlier) as f64 / seconds);
+            context.log("steps_per_sec", self.marks.len() as f64 / seconds);
+        }
+        self.marks.push_back((now, samples));
+        self.marks.drain(..self.marks.len().saturating_sub(WINDOW));
+        Ok(())
+    }
+}
+
+/// Logs after each epoch the most memory that any rank holds, in GiB: `memory/host` where the
+/// system tells, and on a GPU `memory/device_peak` and `memory/device_reserved`.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct DeviceStatsMonitor;
+
+impl DeviceStatsMonitor {
+    /// The callback.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+impl<T> Callback<T> for DeviceStatsMonitor {
+    fn on_train_epoch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        Ok(gpu::reset_memory_peak(context.device())?)
+    }
+
+    fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        let device = gpu::memory(context.device())?;
+        for (name, bytes) in [
+            ("memory/host", resident_bytes()),
+            ("memory/device_peak", device.map(|memory| memory.peak)),
+            ("memory/device_reserved", device.map(|memory| memory.reserved)),
+        ] {
+            if let Some(bytes) = bytes {
+                context.log(name, bytes as f64 / f64::from(1 << 30)).reduce_fx(Reduction::Max);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+use std::cell::RefCell;
+use std::fmt;
+use std::io::Write;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use crate::{Callback, Context, Result, gpu};
+
+const PARTS: [&str; 6] = ["loader", "forward", "backward", "all-reduce", "update", "other"];
+const LOADER: usize = 0;
+const OTHER: usize = 5;
+
+/// Measures where a training step's time goes, and prints a table to standard error when the fit
+/// ends. Each rank that is held up by its loader says so.
+///
+/// It waits for the device at each boundary, which slows a step on a GPU. The first step, which
+/// compiles and tunes, is left out. With manual optimization, `forward` is all of `training_step`.
+///
+/// ```
+/// let profiler = nilas_core::Profiler::new();
+/// let kept = profiler.clone(); // for `kept.profile()` after the fit
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Profiler {
+    profile: Rc<RefCell<Profile>>,
+    /// The part under way, and when it began.
+    current: Option<(usize, Instant)>,
+}
+
+/// One rank's training time by part: `loader`, `forward`, `backward`, `all-reduce`, `update` and
+/// `other`. It displays as a table.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    totals: [Duration; PARTS.len()],
+    steps: u64,
+}
+
+impl Profile {
+    /// Each part's mean time in a step.
+    pub fn parts(&self) -> impl Iterator<Item = (&'static str, Duration)> {
+        PARTS.into_iter().zip(self.totals.map(|total| total.div_f64(self.steps.max(1) as f64)))
+    }
+
+    /// Whether over a quarter of the time went to waiting for batches.
+    pub fn loader_is_the_bottleneck(&self) -> bool {
+        self.totals[LOADER] * 4 > self.totals.iter().sum()
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let whole: Duration = self.parts().map(|(_, time)| time).sum();
+        write!(f, "Mean of {} steps", self.steps)?;
+        for (name, time) in self.parts().chain([("total", whole)]) {
+            let share = 100.0 * time.div_duration_f64(whole.max(Duration::from_nanos(1)));
+            write!(f, "\n  {name:10} {:10.3} ms {share:5.1}%", time.as_secs_f64() * 1e3)?;
+        }
+        if self.loader_is_the_bottleneck() {
+            write!(
+                f,
+                "\nThe loader is the bottleneck: give it more workers, or make samples cheaper."
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Profiler {
+    /// The callback. Its clones share what it measures.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What it has measured on this rank.
+    pub fn profile(&self) -> Profile {
+        self.profile.borrow().clone()
+    }
+
+    fn begin(&mut self, context: &Context, part: Option<usize>) -> Result<()> {
+        gpu::wait(context.device())?;
+        let now = Instant::now();
+        if let Some((ended, start)) = self.current {
+            self.profile.borrow_mut().totals[ended] += now - start;
+        }
+        self.current = part.map(|part| (part, now));
+        Ok(())
+    }
+}
+
+impl<T> Callback<T> for Profiler {
+    fn on_fit_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
+        self.profile.take();
+        Ok(())
+    }
+
+    fn on_train_epoch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, Some(OTHER))
+    }
+
+    fn on_train_batch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, Some(1))
+    }
+
+    fn on_before_backward(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, Some(2))
+    }
+
+    fn on_after_backward(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, Some(OTHER))
+    }
+
+    fn on_before_optimizer_step(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        // Since the last backward pass, the ranks have waited for each other and summed.
+        if let Some((part, _)) = self.current.as_mut().filter(|_| context.world_size() > 1) {
+            *part = 3;
+        }
+        self.begin(context, Some(4))
+    }
+
+    fn on_train_batch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, Some(OTHER))
+    }
+
+    fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, Some(OTHER))?;
+        let mut profile = self.profile.borrow_mut();
+        let waited = context.loader_wait().min(profile.totals[OTHER]);
+        profile.totals[OTHER] -= waited;
+        profile.totals[LOADER] += waited;
+        profile.steps += 1;
+        if context.progress().global_step == 1 {
+            *profile = Profile::default();
+        }
+        Ok(())
+    }
+
+    fn on_validation_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, None)
+    }
+
+    fn on_validation_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, (!context.sanity_checking()).then_some(OTHER))
+    }
+
+    fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.begin(context, None)
+    }
+
+    fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        let profile = self.profile.borrow();
+        if context.rank() == 0 || profile.loader_is_the_bottleneck() {
+            // A closed terminal is no reason to end a run.
+            let _ = writeln!(std::io::stderr(), "Rank {}: {profile}", context.rank());
+        }
+        Ok(())
+    }
+}

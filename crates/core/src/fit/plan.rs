@@ -1,0 +1,154 @@
+//! From the settings and the sizes of the data to the length and rhythm of a fit.
+
+use std::time::Duration;
+
+use super::{FitOptions, Limit, ValCheckInterval};
+use crate::{Result, ensure};
+
+/// The micro-batches of an epoch that are used, over all ranks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Extent {
+    /// Numbers from this one on are left out.
+    pub end: usize,
+    /// Whether the source has that many.
+    exact: bool,
+}
+
+impl Extent {
+    /// What the limit of this `name` leaves of the `available` batches.
+    pub fn new(
+        (name, limit): (&str, Limit),
+        available: Option<usize>,
+        ranks: usize,
+    ) -> Result<Self> {
+        let whole = Self { end: available.unwrap_or(usize::MAX), exact: available.is_some() };
+        Ok(match limit {
+            Limit::All | Limit::Fraction(1.0) => whole,
+            Limit::Fraction(0.0) => whole.at_most(0),
+            Limit::Batches(batches) => whole.at_most(batches.saturating_mul(ranks)),
+            Limit::Fraction(fraction) => {
+                ensure!(
+                    whole.exact,
+                    "{name} can't be a fraction of data whose length isn't known; give a count of batches"
+                );
+                let (count, batches) = (whole.end, (whole.end as f64 * fraction) as usize);
+                ensure!(
+                    batches > 0 || count == 0,
+                    "{name} is {fraction} of {count} batches, which is none; give a fraction of at \
+                     least {:.4}, or a count from 1 to {}",
+                    (1e4 / count as f64 + 1e-9).ceil().min(1e4) / 1e4,
+                    count.div_ceil(ranks)
+                );
+                whole.at_most(batches)
+            }
+        })
+    }
+
+    pub fn count(self) -> Option<usize> {
+        self.exact.then_some(self.end)
+    }
+
+    pub fn at_most(self, batches: usize) -> Self {
+        Self { end: self.end.min(batches), ..self }
+    }
+}
+
+/// When an epoch that is validated at all is validated.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Rhythm {
+    #[default]
+    EpochEnd,
+    /// After every this many of a rank's batches in the epoch.
+    Batches(u64),
+    /// The same, counted over the whole run.
+    TotalBatches(u64),
+    Time(Duration),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Plan {
+    pub train: Extent,
+    /// Of each source. Empty if there is no validation.
+    pub validation: Vec<Extent>,
+    pub rhythm: Rhythm,
+    /// The micro-batches in an update, over all ranks.
+    pub per_update: usize,
+    pub max_epochs: Option<u64>,
+    /// How many epochs and updates the run will have, if the data keeps its length.
+    pub epochs: Option<u64>,
+    pub steps: Option<u64>,
+}
+
+impl Plan {
+    pub fn new(
+        options: &FitOptions,
+        train: Option<usize>,
+        validation: &[Option<usize>],
+        ranks: usize,
+    ) -> Result<Self> {
+        const DEFAULT_EPOCHS: u64 = 1000;
+        let limit = |own| options.overfit_batches.map_or(own, |limit| ("overfit_batches", limit));
+        let train =
+            Extent::new(limit(("limit_train_batches", options.limit_train_batches)), train, ranks)?;
+        ensure!(
+            train.end > 0,
+            "there are no training batches: the data is empty, or limit_train_batches is 0"
+        );
+        let extent = |count: &Option<usize>| match options.limit_val_batches {
+            Limit::Batches(0) | Limit::Fraction(0.0) => Ok(Extent::default()),
+            own => Extent::new(limit(("limit_val_batches", own)), *count, ranks),
+        };
+        let mut validation = validation.iter().map(extent).collect::<Result<Vec<_>>>()?;
+        if validation.iter().all(|extent| extent.end == 0) {
+            validation.clear();
+        }
+
+        let per_update = options.accumulate_grad_batches.saturating_mul(ranks);
+        let per_epoch = train.count().map(|batches| batches.div_ceil(per_update) as u64);
+        let unbounded = options.max_steps.is_none() && options.max_time.is_none();
+        let max_epochs = options.max_epochs.or(unbounded.then_some(DEFAULT_EPOCHS));
+        let least = |a: Option<u64>, b: Option<u64>| a.into_iter().chain(b).min();
+        let epochs_of_steps =
+            options.max_steps.zip(per_epoch).map(|(steps, each)| steps.div_ceil(each));
+        let steps_of_epochs =
+            max_epochs.zip(per_epoch).map(|(epochs, each)| epochs.saturating_mul(each));
+        Ok(Self {
+            rhythm: match validation.is_empty() {
+                true => Rhythm::EpochEnd,
+                false => rhythm(options, train.count().map(|count| count.div_ceil(ranks)))?,
+            },
+            train,
+            validation,
+            per_update,
+            max_epochs,
+            epochs: least(max_epochs, epochs_of_steps),
+            steps: least(options.max_steps, steps_of_epochs),
+        })
+    }
+}
+
+fn rhythm(options: &FitOptions, batches: Option<usize>) -> Result<Rhythm> {
+    Ok(match options.val_check_interval {
+        ValCheckInterval::Epoch | ValCheckInterval::Fraction(1.0) => Rhythm::EpochEnd,
+        ValCheckInterval::Time(time) => Rhythm::Time(time),
+        ValCheckInterval::Batches(count) if options.check_val_every_n_epoch.is_none() => {
+            Rhythm::TotalBatches(count as u64)
+        }
+        ValCheckInterval::Batches(count) => {
+            let batches = batches.unwrap_or(usize::MAX);
+            ensure!(
+                count <= batches,
+                "val_check_interval is {count}, but an epoch has {batches} batches on each rank; \
+                 lower it, or set check_val_every_n_epoch to none to count across epochs"
+            );
+            Rhythm::Batches(count as u64)
+        }
+        ValCheckInterval::Fraction(fraction) => {
+            ensure!(
+                batches.is_some(),
+                "val_check_interval can't be a fraction of data whose length isn't known; give a count of batches"
+            );
+            Rhythm::Batches(((batches.unwrap_or(0) as f64 * fraction) as u64).max(1))
+        }
+    })
+}

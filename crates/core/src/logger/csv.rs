@@ -1,0 +1,116 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::PathBuf;
+
+use super::{LogDir, LogStart, Logger};
+use crate::{Error, Metrics, Result, files};
+
+/// Writes `metrics.csv` and `hparams.yaml` as Lightning's `CSVLogger` does.
+///
+/// The columns are the sorted names of all metrics, with `epoch` and `step`. A row is on disk as
+/// soon as it is logged, and rows that the file already has are kept.
+///
+/// ```
+/// use nilas_core::{CsvLogger, LogStart, Logger};
+///
+/// let folder = tempfile::tempdir()?;
+/// let mut logger = CsvLogger::new(folder.path());
+/// logger.open(&LogStart::new(folder.path(), &serde_json::json!({ "lr": 0.1 })))?;
+/// logger.log(0, 49, &[("loss".to_owned(), 0.5)].into())?;
+/// let text = std::fs::read_to_string(folder.path().join("metrics.csv"))?;
+/// assert_eq!(text, "epoch,loss,step\n0,0.5,49\n");
+/// # Ok::<(), nilas_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct CsvLogger {
+    location: LogDir,
+    prefix: String,
+    path: PathBuf,
+    columns: BTreeSet<String>,
+}
+
+impl CsvLogger {
+    /// Writes in this folder.
+    pub fn new(location: impl Into<LogDir>) -> Self {
+        Self {
+            location: location.into(),
+            prefix: String::new(),
+            path: PathBuf::new(),
+            columns: BTreeSet::new(),
+        }
+    }
+
+    /// Goes before each metric's name, with a hyphen.
+    pub fn prefix(self, prefix: &str) -> Self {
+        Self {
+            prefix: if prefix.is_empty() { String::new() } else { format!("{prefix}-") },
+            ..self
+        }
+    }
+
+    /// Writes the file anew, with the rows that it has under the present columns.
+    fn rewrite(&mut self) -> Result<()> {
+        let path = &self.path;
+        let unreadable = |cause| Error::reading(path, cause);
+        let mut rows = Vec::new();
+        let mut header = csv::StringRecord::new();
+        if let Ok(file) = File::open(path) {
+            let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(file);
+            header = reader.headers().map_err(unreadable)?.clone();
+            rows = reader.records().collect::<csv::Result<_>>().map_err(unreadable)?;
+        }
+        self.columns.extend(header.iter().map(str::to_owned));
+        let places: Vec<_> =
+            self.columns.iter().map(|column| header.iter().position(|old| old == column)).collect();
+        let mut text = line(&self.columns)?;
+        for row in rows {
+            text.extend(line(
+                places
+                    .iter()
+                    .map(|place| place.and_then(|place| row.get(place)).unwrap_or_default()),
+            )?);
+        }
+        files::write(path, &text)
+    }
+}
+
+impl Logger for CsvLogger {
+    fn location(&self) -> Option<&LogDir> {
+        Some(&self.location)
+    }
+
+    fn open(&mut self, start: &LogStart) -> Result<()> {
+        (self.path, self.columns) = (start.folder.join("metrics.csv"), BTreeSet::new());
+        let yaml = serde_norway::to_string(start.hyperparameters).map_err(Error::failed)?;
+        files::write(&start.folder.join("hparams.yaml"), yaml.as_bytes())
+    }
+
+    fn log(&mut self, epoch: u64, step: u64, metrics: &Metrics) -> Result<()> {
+        let cell =
+            |(name, value)| (as_text(&format!("{}{name}", self.prefix)), format!("{value:?}"));
+        let position = [("epoch", epoch), ("step", step)]
+            .map(|(name, value)| (name.to_owned(), value.to_string()));
+        let cells: BTreeMap<_, _> = metrics.iter().map(cell).chain(position).collect();
+        if !cells.keys().all(|name| self.columns.contains(name)) {
+            self.columns.extend(cells.keys().cloned());
+            self.rewrite()?;
+        }
+        let row = self.columns.iter().map(|column| cells.get(column).map_or("", String::as_str));
+        files::append(&self.path, &line(row)?)
+    }
+}
+
+fn line(cells: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(cells).map_err(Error::failed)?;
+    writer.into_inner().map_err(Error::failed)
+}
+
+/// Keeps a spreadsheet from taking a name for a formula.
+fn as_text(name: &str) -> String {
+    if name.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        format!("'{name}")
+    } else {
+        name.to_owned()
+    }
+}

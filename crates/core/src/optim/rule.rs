@@ -1,0 +1,186 @@
+//! The two ways to apply a gradient, and the state that each keeps.
+
+use burn::optim::{DynOptimizer, DynState, StateSink, StateSource};
+use burn::tensor::{DType, Device};
+use nilas_kernels::{AdamWStep, AnyTensor, Layout, Moments, Readback, adamw};
+
+use super::adamw::{MOMENTS, STEP, Unfused};
+use super::gradient::Gradient;
+use super::{AdamW, ClipAlgorithm, Kind, Optimizer};
+use crate::{Error, Result, Weights};
+
+/// What to do with a gradient.
+pub(super) struct Order<'a> {
+    /// Each parameter's optimizer at this update's rates, or `None` to leave it alone.
+    pub optimizers: Vec<Option<&'a Optimizer>>,
+    /// The loss scale times the number of samples.
+    pub divisor: f64,
+    pub clip: Option<(ClipAlgorithm, f64)>,
+}
+
+/// A set of parameters, with their optimizers' state.
+pub(super) struct Rule {
+    pub paths: Vec<String>,
+    pub layout: Layout,
+    pub device: Device,
+    state: State,
+}
+
+enum State {
+    /// Our AdamW for all of them. The moments are absent only while an update has them.
+    Fused {
+        moments: Option<Moments>,
+        steps: Vec<u64>,
+    },
+    PerTensor(Vec<Option<DynState>>),
+}
+
+impl Optimizer {
+    fn as_adamw(&self) -> Option<&AdamW> {
+        match &self.kind {
+            Kind::AdamW(adamw) => Some(adamw),
+            Kind::Burn(_) => None,
+        }
+    }
+
+    fn per_tensor<R>(&self, work: impl FnOnce(&dyn DynOptimizer) -> R) -> R {
+        match &self.kind {
+            Kind::AdamW(adamw) => work(&Unfused(*adamw)),
+            Kind::Burn(optimizer) => work(optimizer.as_ref()),
+        }
+    }
+}
+
+impl Rule {
+    /// Starts from whatever state `source` has for these weights.
+    pub fn new(
+        weights: &Weights,
+        optimizers: &[&Optimizer],
+        source: &mut StateSource,
+        device: &Device,
+    ) -> Result<Self> {
+        let (layout, device) = (weights.layout(), device.clone().without_autodiff());
+        let fusable = optimizers.iter().all(|optimizer| optimizer.as_adamw().is_some())
+            && weights.iter().all(|(_, weight)| weight.dtype() == DType::F32);
+        let state = if fusable {
+            let [first, second] = MOMENTS.map(|name| -> Result<_> {
+                let stored = weights.iter().map(|(path, _)| source.take_tensor(path, name));
+                let parts = stored.map(|data| data.map(|data| AnyTensor::from_data(data, &device)));
+                let parts = parts.map(Option::transpose).collect::<nilas_kernels::Result<_>>()?;
+                Ok(layout.accumulate(None, parts, 1.0, &device)?)
+            });
+            let step = |(path, _)| source.take_scalar(path, STEP)?.try_into().ok();
+            State::Fused {
+                moments: Some(Moments { first: first?, second: second? }),
+                steps: weights.iter().map(step).map(Option::unwrap_or_default).collect(),
+            }
+        } else {
+            let restore = |((path, weight), optimizer): ((&str, &AnyTensor), &&Optimizer)| {
+                let axes = weight.shape().num_dims();
+                source.has_under(path).then(|| {
+                    optimizer.per_tensor(|rule| rule.state_unflatten(axes, path, source, &device))
+                })?
+            };
+            State::PerTensor(weights.iter().zip(optimizers).map(restore).collect())
+        };
+        let paths = weights.iter().map(|(path, _)| path.to_owned()).collect();
+        Ok(Self { paths, layout, device, state })
+    }
+
+    /// The new weights, and the squared norm of each gradient followed by their sum. If that isn't
+    /// finite, nothing has changed.
+    pub fn apply(
+        &mut self,
+        mut weights: Vec<AnyTensor>,
+        gradient: Gradient,
+        order: &Order,
+    ) -> Result<(Vec<AnyTensor>, Readback)> {
+        let limit = |by| order.clip.filter(|(algorithm, _)| *algorithm == by).map(|clip| clip.1);
+        let (max_norm, max_value) = (limit(ClipAlgorithm::Norm), limit(ClipAlgorithm::Value));
+        let states = match &mut self.state {
+            State::PerTensor(states) => states,
+            State::Fused { moments, steps } => {
+                let coefficients = |(optimizer, done): (&Option<&Optimizer>, &u64)| {
+                    optimizer.and_then(|own| Some(own.as_adamw()?.coefficients(own.lr, done + 1)))
+                };
+                let (gradient, weight) = gradient.into_flat(&self.layout, &self.device)?;
+                let mut step = AdamWStep::new(
+                    order.optimizers.iter().zip(&*steps).map(coefficients).collect(),
+                );
+                step.unscale = (weight / order.divisor) as f32;
+                [step.max_norm, step.max_value] =
+                    [max_norm, max_value].map(|limit| limit.unwrap_or(f64::INFINITY) as f32);
+                let old =
+                    moments.take().ok_or_else(|| Error::failed("an earlier update failed"))?;
+                let update = adamw(&self.layout, weights, gradient, old, &step)?;
+                *moments = Some(update.moments);
+                return Ok((update.weights, update.squared_norms));
+            }
+        };
+
+        let times = |part: AnyTensor, factor: f64| match factor {
+            1.0 => part.widen(),
+            _ => part.widen().map_flat(|values| values * factor),
+        };
+        let (parts, weight) = gradient.into_parts(&self.layout, &self.device)?;
+        let parts: Vec<_> = parts
+            .into_iter()
+            .map(|part| part.map(|part| times(part, weight / order.divisor)))
+            .collect();
+        let mut found = nilas_kernels::squared_norms(parts.iter().flatten())?.into_iter();
+        let mut norms: Vec<_> = parts
+            .iter()
+            .map(|part| part.as_ref().and_then(|_| found.next()).unwrap_or(0.0))
+            .collect();
+        let total: f64 = norms.iter().sum();
+        norms.push(total);
+        let shrink = max_norm.map_or(1.0, |most| (most / (total.sqrt() + 1e-6)).min(1.0));
+        for (index, part) in parts.into_iter().enumerate().filter(|_| total.is_finite()) {
+            let (Some(part), Some(optimizer)) = (part, order.optimizers[index]) else { continue };
+            let mut part = times(part, shrink);
+            if let Some(most) = max_value {
+                part = part.map_flat(|values| values.clamp(-most, most));
+            }
+            let weight = weights[index].clone().without_autodiff().widen();
+            let (axes, state) = (weight.shape().num_dims(), states[index].take());
+            let (weight, state) = optimizer.per_tensor(|rule| {
+                rule.step_dyn(axes, optimizer.lr, weight.into(), part.into(), state)
+            });
+            (weights[index], states[index]) = (weight.into(), state);
+        }
+        Ok((weights, Readback::ready(norms)))
+    }
+
+    /// Hears that the last update, which was for the `used` parameters, took effect.
+    pub fn confirm(&mut self, used: &[bool]) {
+        if let State::Fused { steps, .. } = &mut self.state {
+            steps.iter_mut().zip(used).for_each(|(steps, used)| *steps += u64::from(*used));
+        }
+    }
+
+    /// Copies the state to the host, under each parameter's path.
+    pub fn export(&self, optimizers: &[&Optimizer]) -> Result<StateSink> {
+        let mut sink = StateSink::default();
+        match &self.state {
+            State::Fused { moments, steps } => {
+                let moments = moments.as_ref().ok_or_else(|| Error::failed("an update failed"))?;
+                for (name, flat) in MOMENTS.into_iter().zip([&moments.first, &moments.second]) {
+                    for (path, part) in self.paths.iter().zip(self.layout.split(flat.clone())?) {
+                        sink.push_tensor(path, name, part.into_data()?);
+                    }
+                }
+                for (path, steps) in self.paths.iter().zip(steps) {
+                    sink.push_scalar(path, STEP, (*steps).into());
+                }
+            }
+            State::PerTensor(states) => {
+                for ((path, state), optimizer) in self.paths.iter().zip(states).zip(optimizers) {
+                    if let Some(state) = state {
+                        optimizer.per_tensor(|rule| rule.state_flatten(path, state, &mut sink));
+                    }
+                }
+            }
+        }
+        Ok(sink)
+    }
+}

@@ -1,0 +1,48 @@
+//! Losses that take any float type and compute in `f32` or wider, as under PyTorch's autocast.
+//! Each is the mean over the batch.
+//!
+//! ```
+//! use burn::tensor::{DType, Device, FloatDType, Tensor};
+//!
+//! let guess = Tensor::<1>::full([1000], 300.0, &Device::flex()).cast(FloatDType::F16);
+//! let loss = nilas_precision::loss::mse(guess.clone(), guess.zeros_like());
+//! assert_eq!((loss.dtype(), loss.into_scalar::<f32>()), (DType::F32, 90_000.0));
+//! ```
+
+use burn::tensor::activation::{log_sigmoid, log_softmax};
+use burn::tensor::{Int, Tensor};
+
+use crate::cast::cast_to;
+use crate::widen;
+
+fn both<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> (Tensor<D>, Tensor<D>) {
+    let output = widen(output);
+    let target = cast_to(target, output.dtype());
+    (output, target)
+}
+
+/// The squared error.
+pub fn mse<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
+    let (output, target) = both(output, target);
+    (output - target).square().mean()
+}
+
+/// The absolute error.
+pub fn l1<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
+    let (output, target) = both(output, target);
+    (output - target).abs().mean()
+}
+
+/// Of `[batch, classes]` logits, against each sample's class.
+pub fn cross_entropy(logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
+    -log_softmax(widen(logits), 1).gather(1, classes.unsqueeze_dim(1)).mean()
+}
+
+/// Of logits, against probabilities.
+pub fn binary_cross_entropy_with_logits<const D: usize>(
+    logits: Tensor<D>,
+    target: Tensor<D>,
+) -> Tensor<1> {
+    let (logits, target) = both(logits, target);
+    (logits.clone() * (-target + 1.0) - log_sigmoid(logits)).mean()
+}

@@ -1,0 +1,76 @@
+use burn::nn::{BatchNorm, Gru, PositionalEncoding, Rnn, RnnState, RotaryEncoding};
+use burn::tensor::{FloatDType, Tensor};
+
+use super::wrapper::transparent;
+use crate::cast::cast_to;
+use crate::{autocast, cast, full_precision, widen};
+
+/// A stock layer that holds or makes `f32` tensors, made to work under autocast.
+///
+/// `BatchNorm`, `Lstm`, `BiLstm`, `Gru`, `Rnn`, `PositionalEncoding` and `RotaryEncoding` have their
+/// usual `forward`. Any other runs through [`in_f32`](Self::in_f32).
+#[derive(Clone, Debug)]
+pub struct Adapted<M>(pub(super) M);
+
+transparent!(Adapted, marks: true);
+
+impl<M> Adapted<M> {
+    /// Calls the stock layer in `f32`, and gives the result the compute type.
+    pub fn in_f32<const I: usize, const O: usize>(
+        &self,
+        input: Tensor<I>,
+        forward: impl FnOnce(&M, Tensor<I>) -> Tensor<O>,
+    ) -> Tensor<O> {
+        cast(autocast(FloatDType::F32, || forward(&self.0, cast(input))))
+    }
+}
+
+fn single<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    cast_to(tensor, FloatDType::F32)
+}
+
+impl Adapted<BatchNorm> {
+    /// As the stock layer's.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        cast(full_precision(|| self.0.forward(widen(input))))
+    }
+}
+
+impl Adapted<Gru> {
+    /// As the stock layer's.
+    pub fn forward(&self, input: Tensor<3>, state: Option<Tensor<2>>) -> Tensor<3> {
+        self.in_f32(input, |gru, input| gru.forward(input, state.map(single)))
+    }
+}
+
+impl Adapted<Rnn> {
+    /// As the stock layer's. The state is `f32`.
+    pub fn forward(
+        &self,
+        input: Tensor<3>,
+        state: Option<RnnState<2>>,
+    ) -> (Tensor<3>, RnnState<2>) {
+        let state = state.map(|state| RnnState::new(single(state.hidden)));
+        let (output, state) = autocast(FloatDType::F32, || self.0.forward(cast(input), state));
+        (cast(output), state)
+    }
+}
+
+impl Adapted<PositionalEncoding> {
+    /// As the stock layer's.
+    pub fn forward(&self, input: Tensor<3>) -> Tensor<3> {
+        self.in_f32(input, PositionalEncoding::forward)
+    }
+}
+
+impl Adapted<RotaryEncoding> {
+    /// As the stock layer's.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        self.in_f32(input, RotaryEncoding::forward)
+    }
+
+    /// As the stock layer's.
+    pub fn apply<const D: usize>(&self, input: Tensor<D>, start: usize) -> Tensor<D> {
+        self.in_f32(input, |encoding, input| encoding.apply(input, start))
+    }
+}

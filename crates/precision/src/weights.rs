@@ -1,0 +1,141 @@
+//! Makes the weights of Burn's stock layers follow autocast.
+
+use burn::module::{
+    Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
+};
+use burn::tensor::{FloatDType, Tensor};
+use nilas_core::{Error, Result};
+
+use crate::cast::cast_to;
+use crate::nn::ADAPTED;
+use crate::{PrecisionMode, cast};
+
+/// Stock layers that hold or make `f32` tensors, each with a field that tells it from a namesake.
+const NEEDS_ADAPTING: [(&str, &str); 6] = [
+    ("BatchNorm", "running_mean"),
+    ("Lstm", "input_gate"),
+    ("Gru", "update_gate"),
+    ("Rnn", "gate"),
+    ("PositionalEncoding", "sinusoids"),
+    ("RotaryEncoding", "freq_complex"),
+];
+
+/// Readies a model for a precision: its parameters are then read in the type that autocast sets.
+///
+/// The mixed modes leave them `f32`. `bf16-true` and `64-true` convert them for good, except that
+/// a `BatchNorm` stays `f32` under the former. A layer that can't follow is an error that names it.
+pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
+    if mode == PrecisionMode::F32 {
+        return Ok(());
+    }
+    let mut inspector = Inspector { mode, path: Vec::new(), adapted: 0, objection: None };
+    model.visit(&mut inspector);
+    if let Some(objection) = inspector.objection {
+        return Err(Error::invalid(objection));
+    }
+    let mut ready = model.clone();
+    if mode.converts_weights() {
+        ready = ready.map(&mut Converter { dtype: mode.compute_dtype(), in_batch_norm: 0 });
+    }
+    *model = ready.apply_reparameterization(Autocast {});
+    Ok(())
+}
+
+/// Undoes what [`prepare`] attached for the same `mode`, so that LoRA can be applied, for example.
+pub fn release<M: Module>(model: &mut M, mode: PrecisionMode) {
+    if mode != PrecisionMode::F32 {
+        RELEASING.set(true);
+        *model = model.clone().materialize();
+        RELEASING.set(false);
+    }
+}
+
+thread_local! {
+    /// Burn detaches a reparameterization only by applying it, which must then change nothing.
+    static RELEASING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+#[derive(Module, Debug)]
+struct Autocast {}
+
+impl Reparameterization for Autocast {
+    const NAME: &'static str = "autocast";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        if RELEASING.get() { base } else { cast(base) }
+    }
+}
+
+impl Reparameterizer for Autocast {
+    type Reparam = Self;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Self>) {
+        (param, Some(Self {}))
+    }
+}
+
+struct Inspector {
+    mode: PrecisionMode,
+    path: Vec<String>,
+    /// How many `Adapted` wrappers we are inside.
+    adapted: usize,
+    objection: Option<String>,
+}
+
+impl ModuleVisitor for Inspector {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        let (path, mode) = (|| self.path.join("."), self.mode);
+        let layer = container.strip_prefix("Struct:").unwrap_or_default();
+        if container == ADAPTED.0 {
+            self.adapted += 1;
+        } else if container == ADAPTED.1 {
+            self.adapted -= 1;
+        } else if container == "Reparameterization" && name != Autocast::NAME {
+            self.objection.get_or_insert(format!(
+                "{} has the reparameterization {name:?}, and Burn can't add the one that {mode} needs; \
+                 merge it with materialize(), or use 32-true",
+                path()
+            ));
+        } else if self.adapted == 0 && NEEDS_ADAPTING.contains(&(layer, name)) {
+            self.objection.get_or_insert(format!(
+                "the layer {} is Burn's {layer}, which can't compute in {mode}; make its type \
+                 nilas_precision::nn::Adapted<{layer}>, and add .into() after its init",
+                path()
+            ));
+        }
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+}
+
+struct Converter {
+    dtype: FloatDType,
+    in_batch_norm: usize,
+}
+
+impl ModuleMapper for Converter {
+    fn enter_module(&mut self, _: &str, container: &str) {
+        self.in_batch_norm += usize::from(container == "Struct:BatchNorm");
+    }
+
+    fn exit_module(&mut self, _: &str, container: &str) {
+        self.in_batch_norm -= usize::from(container == "Struct:BatchNorm");
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if self.in_batch_norm > 0 && self.dtype != FloatDType::F64 {
+            return param;
+        }
+        param.map(|tensor| {
+            let trainable = tensor.is_require_grad();
+            cast_to(tensor, self.dtype).detach().set_require_grad(trainable)
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! From the settings to a rank's runner.
+
+use nilas_core::{
+    Collective, CsvLogger, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary,
+    NonFiniteGuard, Precision, Profiler, ProgressBar, Result, Runner, Task, TensorBoardLogger,
+    ValCheckInterval, ensure, gpu,
+};
+use nilas_distributed::{Group, Job};
+use nilas_precision::{MixedPrecision, PrecisionMode};
+
+use crate::builder::Settings;
+use crate::{Trainer, TrainerBuilder};
+
+impl<T: Task> TrainerBuilder<T> {
+    /// Checks the settings and the hardware, and starts the ranks.
+    ///
+    /// With several ranks the program is executed afresh for each, and this call returns only in
+    /// those; see [`Job::launch`]. So check the input before it, and build the model after it.
+    pub fn build(mut self) -> Result<Trainer<T>> {
+        self.add_defaults()?;
+        self.shorten_for_development();
+        let settings = self.settings;
+        settings.options.check()?;
+        let (precision, group) = (settings.build_precision()?, settings.launch()?);
+        settings.tuning.install();
+        group.device().seed(settings.options.seed.0);
+
+        let mut runner = Runner::new(group.device());
+        (runner.options, runner.precision) = (settings.options, precision);
+        (runner.collective, runner.callbacks) = (Box::new(group), self.callbacks);
+        self.loggers.into_iter().for_each(|logger| runner.add_logger(logger));
+        Ok(Trainer {
+            runner,
+            precision: settings.precision,
+            use_distributed_sampler: !settings.own_data_per_rank,
+            reload_every: settings.reload_every,
+        })
+    }
+
+    fn add_defaults(&mut self) -> Result<()> {
+        let Self { settings, callbacks, loggers } = self;
+        let mut names =
+            callbacks.iter_mut().filter_map(|callback| callback.stateful()).map(|(name, _)| name);
+        let saves = names.any(|name| name == "ModelCheckpoint");
+        for (name, asked) in [
+            ("a logger", settings.logging == Some(true) || !loggers.is_empty()),
+            ("checkpoints", settings.checkpointing == Some(true) || saves),
+            ("enable_progress_bar", settings.progress_bar == Some(true)),
+            ("enable_model_summary", settings.model_summary == Some(true)),
+            ("profiler", settings.profiler),
+            ("detect_anomaly", settings.detect_anomaly),
+            ("fast_dev_run", settings.fast_dev_run > 0),
+        ] {
+            ensure!(!(settings.barebones && asked), "barebones rules out {name}");
+        }
+        if settings.barebones {
+            settings.options.num_sanity_val_steps = Some(0);
+        }
+        let is_on = |switch: Option<bool>| switch.unwrap_or(!settings.barebones);
+        if is_on(settings.logging) && loggers.is_empty() {
+            let folder = settings
+                .log_dir
+                .clone()
+                .unwrap_or_else(|| LogDir::new(&settings.options.default_root_dir));
+            loggers.push(Box::new(CsvLogger::new(folder.clone())));
+            loggers.push(Box::new(TensorBoardLogger::new(folder.clone())));
+            loggers.push(Box::new(HtmlReport::new(folder)));
+        }
+        if is_on(settings.model_summary) {
+            callbacks.push(Box::new(ModelSummary::new()));
+        }
+        if is_on(settings.progress_bar) {
+            callbacks.push(Box::new(ProgressBar::new()));
+        }
+        if is_on(settings.checkpointing) && !saves {
+            callbacks.push(Box::new(ModelCheckpoint::new()));
+        }
+        if settings.profiler {
+            callbacks.push(Box::new(Profiler::new()));
+        }
+        if settings.detect_anomaly {
+            callbacks.push(Box::new(NonFiniteGuard::new().immediate(true)));
+        }
+        Ok(())
+    }
+
+    fn shorten_for_development(&mut self) {
+        let (batches, options) = (self.settings.fast_dev_run, &mut self.settings.options);
+        if batches > 0 {
+            [options.limit_train_batches, options.limit_val_batches] = [Limit::Batches(batches); 2];
+            [options.limit_test_batches, options.limit_predict_batches] =
+                [Limit::Batches(batches); 2];
+            (options.max_epochs, options.max_steps, options.max_time) = (Some(1), None, None);
+            (options.val_check_interval, options.check_val_every_n_epoch) =
+                (ValCheckInterval::Epoch, Some(1));
+            (options.num_sanity_val_steps, options.overfit_batches) = (Some(0), None);
+            self.loggers.clear();
+            self.callbacks.retain(|callback| !callback.monitors());
+        }
+    }
+}
+
+impl Settings {
+    fn build_precision(&self) -> Result<Box<dyn Precision>> {
+        let Some(scaler) = self.scaler.clone() else { return Ok(self.precision.build()) };
+        ensure!(
+            self.precision == PrecisionMode::F16Mixed,
+            "a loss scaler is for 16-mixed, not {}",
+            self.precision
+        );
+        Ok(Box::new(MixedPrecision::f16(scaler)?))
+    }
+
+    fn launch(&self) -> Result<Group> {
+        let gpus = self.hardware.chosen_gpus()?;
+        for &index in gpus.iter().flatten() {
+            gpu::describe(index)?.require(self.precision.compute_dtype())?;
+        }
+        let job = gpus.clone().map_or(Job::cpu(self.hardware.devices.unwrap_or(1)), Job::gpus);
+        let group =
+            self.timeout.into_iter().fold(job.engine(self.engine), Job::timeout).launch()?;
+        if group.rank() == 0 {
+            let (ranks, place) = (group.world_size(), self.hardware.describe(gpus.as_deref())?);
+            tracing::info!(
+                "{ranks} rank{} in {} on {place}",
+                if ranks == 1 { "" } else { "s" },
+                self.precision
+            );
+        }
+        Ok(group)
+    }
+}

@@ -1,0 +1,26 @@
+//! `nilas-precision` in a hand-written Burn loop: `f16` steps over `f32` weights.
+
+use burn::nn::LinearConfig;
+use burn::optim::AdamConfig;
+use burn::tensor::{Device, Distribution, Tensor};
+use nilas_precision::{LossScaler, PrecisionMode, Result, autocast, cast, loss, prepare};
+
+fn main() -> Result<()> {
+    let (device, mode) = (Device::flex().autodiff(), PrecisionMode::F16Mixed);
+    device.seed(1);
+    let mut model = LinearConfig::new(8, 1).init(&device);
+    prepare(&mut model, mode)?;
+    let (mut optimizer, mut scaler) = (AdamConfig::new().init(), LossScaler::new());
+    for step in 1..=300 {
+        let x = Tensor::<2>::random([64, 8], Distribution::Normal(0.0, 1.0), &device);
+        let output = autocast(mode.compute_dtype(), || model.forward(cast(x.clone())));
+        let loss = loss::mse(output, x.sum_dim(1));
+        if let Some(gradients) = scaler.backward(&model, loss.clone())? {
+            model = optimizer.step(0.03, model, gradients);
+        }
+        if step % 100 == 0 {
+            println!("step {step}: scale={} loss={}", scaler.scale(), loss.into_scalar::<f32>());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! Each example runs, and learns.
+
+use std::process::Command;
+
+use nilas_tests::{Result, Suite, run};
+
+pub fn register(suite: &mut Suite) {
+    suite.test(the_quickstart_learns_and_is_no_longer_than_its_twin);
+    suite.test(three_million_strings_train_for_ten_epochs_on_two_ranks);
+    suite.test(the_classifier_learns_in_16_mixed);
+    suite.test(the_gan_learns_its_ring);
+    suite.test(each_crate_works_alone);
+}
+
+/// Builds and runs an example, and returns the last value that it printed for `metric`.
+fn last(example: &str, arguments: &[&str], metric: &str) -> Result<f64> {
+    let mut cargo = Command::new(env!("CARGO"));
+    // The whole workspace, so that Burn's features are those that the tests were built with.
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
+        "build",
+        "--workspace",
+        "--message-format=json",
+    ]);
+    let built = run(cargo.args(["--bin", example]))?.succeeded().stdout;
+    let messages =
+        built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let path =
+        messages.filter_map(|message| Some(message["executable"].as_str()?.to_owned())).next_back();
+    let outcome = run(Command::new(path.expect("an executable")).args(arguments))?.succeeded();
+    let text = format!("{}{}", outcome.stdout, outcome.stderr).replace(" = ", "=");
+    let value =
+        text.split_whitespace().filter_map(|word| word.strip_prefix(metric)?.strip_prefix('='));
+    Ok(value.last().unwrap_or_else(|| panic!("no {metric}: {outcome}")).parse()?)
+}
+
+fn the_quickstart_learns_and_is_no_longer_than_its_twin() -> Result<()> {
+    assert!(last("quickstart", &[], "loss")? < 0.02);
+    assert!(std::fs::exists("lightning_logs/version_0/report.html")?);
+    let ours = include_str!("../../examples/quickstart/src/main.rs");
+    assert!(
+        ours.lines().count() <= include_str!("../../peers/quickstart_lightning.py").lines().count()
+    );
+    Ok(())
+}
+
+fn three_million_strings_train_for_ten_epochs_on_two_ranks() -> Result<()> {
+    assert!(last("sequences", &[], "val_accuracy")? > 0.9);
+    assert!(std::fs::exists("lightning_logs/version_0/checkpoints/epoch=9-step=5770.ckpt")?);
+    Ok(())
+}
+
+fn the_classifier_learns_in_16_mixed() -> Result<()> {
+    assert!(last("classifier", &[], "test_accuracy")? > 0.95);
+    Ok(())
+}
+
+fn the_gan_learns_its_ring() -> Result<()> {
+    assert!(last("gan", &[], "off_ring")? < 0.1);
+    Ok(())
+}
+
+fn each_crate_works_alone() -> Result<()> {
+    for example in ["precision-alone", "data-alone", "distributed-alone"] {
+        assert!(last(example, &[], "loss")? < 1e-3, "{example}");
+    }
+    Ok(())
+}
