@@ -19,7 +19,10 @@ def trace(make, follows_scores=False):
 
 
 def warm_then_cosine(optimizer):
-    parts = [schedules.LinearLR(optimizer, 1 / 4, total_iters=3), schedules.CosineAnnealingLR(optimizer, len(scores) - 4)]
+    parts = [
+        schedules.LinearLR(optimizer, 1 / 4, total_iters=3),
+        schedules.CosineAnnealingLR(optimizer, len(scores) - 4),
+    ]
     return schedules.SequentialLR(optimizer, parts, [4])
 
 

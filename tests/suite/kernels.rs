@@ -17,6 +17,8 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(norms_match_their_twin);
     suite.on_each_device(attention_matches_its_twin);
     suite.on_each_device(rearrangements_and_dropout_match_their_twin);
+    suite.test_with(&[nilas_tests::Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
+    suite.test_with(&[nilas_tests::Need::Gpu], a_tensor_above_2_to_the_31_is_refused);
     suite.on_each_device(adamw_matches_its_twin);
     suite.test(mistakes_in_a_pass_are_errors);
     suite.test(a_v100_refuses_bf16);
@@ -97,6 +99,50 @@ fn wide_convolutions_with_a_residual_match_their_twin(place: Place) -> Result<()
                 + x
         })?;
     }
+    Ok(())
+}
+
+/// Without timing, a Hopper GPU takes our own kernels. The CPU engine stands in for the slow twin.
+fn untimed_convolutions_match_the_cpu_for_every_tiling() -> Result<()> {
+    let mut tuning = nilas_kernels::Tuning::default();
+    tuning.benchmark = false;
+    tuning.install();
+    for (dims @ [.., inputs], outputs, (depth, padding), dtype) in [
+        ([2, 3, 37, 19, 96], 96, (3, (2, 0)), FloatDType::F16),
+        ([1, 4, 32, 24, 40], 192, (3, (1, 1)), FloatDType::BF16),
+        ([1, 1, 17, 33, 128], 384, (3, (2, 0)), FloatDType::F16),
+        ([3, 2, 9, 5, 64], 24, (1, (0, 0)), FloatDType::F16),
+        ([1, 5, 70, 41, 6], 3, (2, (0, 0)), FloatDType::BF16),
+    ] {
+        let geometry = ConvGeometry::new([1; 3], [padding, (1, 1), (1, 1)]);
+        let frames = dims[1] + padding.0 + padding.1 + 1 - depth;
+        let residual = [dims[0], frames, dims[2], dims[3], outputs];
+        let shapes = [dims, [outputs, inputs, depth, 3, 3], [1, 1, 1, 1, outputs], residual];
+        let recipe: Recipe = &|x, weights| {
+            x.conv(weights[0].clone() * 0.05, Some(flat(&weights[1])), geometry)
+                + x.pass().input(weights[2].clone())
+        };
+        let [tuned, expected] =
+            [Place::Gpu, Place::Cpu].map(|place| evaluate(&device(place)?, dtype, &shapes, recipe));
+        for (index, (tuned, expected)) in tuned?.iter().zip(&expected?).enumerate() {
+            assert_close(
+                &format!("result {index} for {shapes:?}"),
+                tuned,
+                expected,
+                rounding(Place::Gpu, dtype),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn a_tensor_above_2_to_the_31_is_refused() -> Result<()> {
+    let pass = Pass::new(FloatDType::F16);
+    let small = pass.input(Tensor::zeros([1, 1, 8, 8, 8], &device(Place::Gpu)?));
+    assert_fails(
+        pass.run([(0..11).fold(small, |x, _| x.upsample())]),
+        &["2147483648 elements", "smaller"],
+    );
     Ok(())
 }
 

@@ -10,6 +10,8 @@ use crate::golden::Golden;
 use crate::support::{all_weights, assert_close, device, values};
 
 pub fn register(suite: &mut Suite) {
+    suite.on_each_device(recomputation_changes_no_bit);
+    suite.test_with(&[Need::Gpu], replayed_passes_change_no_bit);
     suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
     suite.test(attention_and_dropout_are_where_the_settings_put_them);
     suite.test(a_saved_model_loads_and_equal_weights_give_equal_bytes);
@@ -151,5 +153,64 @@ fn diffusers_and_nilas_open_each_others_models() -> Result<()> {
         let found = values(model.reconstruct(clip.clone())?.clamp(-1.0, 1.0));
         assert_close(name, &found, &expected[name].iter().collect::<Vec<f32>>(), 1e-5);
     }
+    Ok(())
+}
+
+fn four_levels(device: &Device, dropout: f64) -> Result<IceVae> {
+    let mut config = IceVaeConfig::default();
+    (config.in_channels, config.out_channels, config.dim, config.z_dim) = (2, 2, 8, 2);
+    (config.num_res_blocks, config.dropout) = (1, dropout);
+    Ok(config.init(Seed(1), device)?)
+}
+
+/// The outputs and gradients of a loss on as many clips at once as `seeds` has, in `f16`.
+fn outputs_and_gradients(model: &IceVae, seeds: &[u64], device: &Device) -> Result<Vec<f32>> {
+    let recon = |&seed: &u64| {
+        let clip = Seed(seed).rng().normal_tensor([1, 2, 5, 16, 24], device);
+        let half = burn::tensor::FloatDType::F16;
+        Ok(nilas_precision::autocast(half, || model.forward(clip, Seed(seed)))?.recon)
+    };
+    let recon = burn::tensor::Tensor::cat(seeds.iter().map(recon).collect::<Result<_>>()?, 0);
+    let mut gradients = nilas_kernels::backward(&recon.clone().square().mean())?;
+    let weights = Weights::of(model);
+    let of_weights = weights
+        .iter()
+        .flat_map(|(_, weight)| values(weight.take_gradient(&mut gradients).unwrap()));
+    Ok(values(recon).into_iter().chain(of_weights).collect())
+}
+
+fn tune(graphs: bool) {
+    let mut tuning = nilas_core::Tuning::default();
+    (tuning.deterministic, tuning.graphs) = (true, graphs);
+    tuning.install();
+}
+
+fn recomputation_changes_no_bit(place: Place) -> Result<()> {
+    tune(false);
+    let device = device(place)?;
+    let model = four_levels(&device, 0.2)?;
+    let kept = outputs_and_gradients(&model, &[1], &device)?;
+    assert!(kept == outputs_and_gradients(&model.recompute(true), &[1], &device)?);
+    Ok(())
+}
+
+fn replayed_passes_change_no_bit() -> Result<()> {
+    let device = device(Place::Gpu)?;
+    let model = four_levels(&device, 0.0)?;
+    // The last has two passes alive at once, of which only one can be replayed.
+    let rounds = [&[1][..], &[2], &[3], &[4], &[5], &[6], &[7, 8], &[9]];
+    let [plain, replayed] = [false, true].map(|graphs| {
+        tune(graphs);
+        let results = rounds.iter().map(|seeds| outputs_and_gradients(&model, seeds, &device));
+        let results = results.collect::<Result<Vec<_>>>().unwrap();
+        (results, nilas_core::gpu::memory(&device).unwrap().unwrap().in_use)
+    });
+    assert!(plain.0 == replayed.0 && plain.0[4] != plain.0[5]);
+    assert!(
+        replayed.1 > plain.1 + 1_000_000,
+        "no graph holds memory: {} and {}",
+        plain.1,
+        replayed.1
+    );
     Ok(())
 }

@@ -31,9 +31,10 @@ pub fn build(targets: &[&str], cuda: bool) -> Result<BTreeMap<String, PathBuf>> 
     // The whole workspace, so that all builds share one set of features.
     command
         .args(["build", "--workspace", "--message-format=json-render-diagnostics"])
+        .arg("--release")
         .args(targets);
     if cuda {
-        command.args(["--release", "--features=cuda"]);
+        command.arg("--features=cuda");
     }
     let output = command.stderr(Stdio::inherit()).output().context("can't run cargo")?;
     ensure!(output.status.success(), "the build failed");

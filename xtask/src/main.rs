@@ -1,5 +1,6 @@
 //! The workspace's chores: `cargo xtask --help`.
 
+mod bench;
 mod bundle;
 mod cargo;
 mod gpu_test;
@@ -14,11 +15,14 @@ use clap::Parser;
 enum Chore {
     /// Builds the GPU tests, and runs them or bundles them.
     GpuTest(gpu_test::Flags),
+    /// Times Nilas and its PyTorch peers one after the other, and prints a table.
+    Bench(bench::Flags),
 }
 
 fn main() -> ExitCode {
     let outcome = match Chore::parse() {
         Chore::GpuTest(flags) => gpu_test::run(&flags),
+        Chore::Bench(flags) => bench::run(&flags),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");

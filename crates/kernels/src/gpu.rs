@@ -81,7 +81,8 @@ impl Description {
 pub struct Memory {
     /// Held by live tensors and buffers.
     pub in_use: u64,
-    /// The most that was in use. Burn's share is sampled wherever a tuned operation ends.
+    /// The most that was in use. Burn's share is sampled where tuned operations end: for a few
+    /// steps, and then whenever our own share reaches a new high.
     pub peak: u64,
     /// Taken from the driver, in use or not.
     pub reserved: u64,

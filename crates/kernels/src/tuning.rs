@@ -14,8 +14,11 @@ pub struct Tuning {
     /// Whether a run must repeat to the bit. That rules out timing, and sums in no fixed order.
     pub deterministic: bool,
     /// Whether several kernels are timed for each new shape, as they are by default. Otherwise
-    /// cuDNN's first suggestion is taken.
+    /// the first that works is taken: ours where one applies, or else one of cuDNN's.
     pub benchmark: bool,
+    /// Whether a pass of many small operations that keeps recurring is replayed as a CUDA graph, as
+    /// it is by default. Such passes keep their memory, up to about 2 GiB in all.
+    pub graphs: bool,
 }
 
 impl Default for Tuning {
@@ -25,11 +28,17 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    const DEFAULT: Self = Self { tf32: true, deterministic: false, benchmark: true };
+    const DEFAULT: Self = Self { tf32: true, deterministic: false, benchmark: true, graphs: true };
 
     /// The choices in force.
     pub fn current() -> Self {
         *CURRENT.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether kernels are chosen by the clock.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn times(self) -> bool {
+        self.benchmark && !self.deterministic
     }
 
     /// Puts these choices in force.

@@ -98,6 +98,8 @@ impl<T: Task> TrainerBuilder<T> {
         deterministic(on: bool) => tuning.deterministic;
         /// Whether convolution kernels are timed for each new shape, as they are by default.
         benchmark(on: bool) => tuning.benchmark;
+        /// Whether small, recurring passes of Nilas's own operations become CUDA graphs, as by default.
+        cuda_graphs(on: bool) => tuning.graphs;
         /// With neither this, `max_steps` nor `max_time`, 1,000.
         max_epochs(epochs: Option<u64> as _) => options.max_epochs;
         /// A request to stop waits for this many whole epochs.

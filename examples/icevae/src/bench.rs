@@ -27,6 +27,9 @@ pub struct Flags {
     /// auto, cpu or cuda.
     #[arg(long, default_value = "auto")]
     accelerator: Accelerator,
+    /// Computes some activations twice, which saves memory.
+    #[arg(long)]
+    recompute: bool,
     /// Prints one line of JSON, with the keys of peers/bench_lightning.py.
     #[arg(long)]
     json: bool,
@@ -141,7 +144,10 @@ pub fn bench(flags: &Flags) -> Result<()> {
         .batch_size(batch_size)
         .num_workers(if on_gpu { 2 } else { 0 })
         .pin_memory(on_gpu);
-    let mut task = IceVaeTask::new(config.init(Seed(0), trainer.device())?, Training::default())?;
+    let mut task = IceVaeTask::new(
+        config.init(Seed(0), trainer.device())?.recompute(flags.recompute),
+        Training::default(),
+    )?;
     let start = Instant::now();
     trainer.fit(&mut task, &mut loader, ())?;
 

@@ -93,6 +93,7 @@ pub(super) fn alone<T: Task>(run: &mut Run<T>, sources: &mut [Source<T>]) -> Res
         }
     };
     let extents = extents(run, sources, limit)?;
+    start::start(run)?;
     evaluate(run, kind, sources, &extents, step).map_err(|error| error.context(kind.name))?;
     Ok(run.context.metrics().clone())
 }
@@ -103,6 +104,7 @@ pub(super) fn predict<T: Predict>(
 ) -> Result<Vec<T::Prediction>> {
     let (sources, limit) = (&mut [source], run.runner.options.limit_predict_batches);
     let extents = extents(run, sources, ("limit_predict_batches", limit))?;
+    start::start(run)?;
     let mut own = Vec::new();
     evaluate(run, &PREDICTION, sources, &extents, &mut |task, batch, context| {
         own.push((context.batch_index, task.predict_step(batch, context)?));

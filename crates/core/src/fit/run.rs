@@ -7,7 +7,7 @@ use burn::tensor::FloatDType;
 use nilas_kernels::autocast;
 
 use super::plan::{Extent, Plan};
-use super::{Runner, boundary, start, step};
+use super::{Runner, boundary, step};
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
 use crate::{
@@ -23,6 +23,8 @@ pub(super) struct Run<'a, T> {
     /// Set once the ranks have agreed to stop.
     pub stop_reason: Option<String>,
     pub started: Instant,
+    /// Whether hooks have begun.
+    pub is_set_up: bool,
     /// The step and the time of the last validation.
     pub validated: (Option<u64>, Duration),
     /// The applied updates that hooks have heard of.
@@ -30,7 +32,7 @@ pub(super) struct Run<'a, T> {
 }
 
 impl<T: Task> Runner<T> {
-    /// Runs a stage between `setup` and `teardown`. Its failure is the job's.
+    /// Runs a stage, and then `teardown`. Its failure is the job's.
     pub(super) fn run<R>(
         &mut self,
         task: &mut T,
@@ -53,16 +55,16 @@ impl<T: Task> Runner<T> {
             plan: Plan::default(),
             stop_reason: None,
             started: Instant::now(),
+            is_set_up: false,
             validated: Default::default(),
         };
-        let outcome = start::start(&mut run).and_then(|()| {
-            let value = run.hook(Hook::Setup).and_then(|()| work(&mut run));
-            let value = value.and_then(|value| run.hook(Hook::Teardown).map(|()| value));
-            value.and_then(|value| boundary::agree(&mut run).map(|()| value)).inspect_err(|_| {
-                // The first error is the one to report.
-                let _ = boundary::after_failure(&mut run);
-            })
-        });
+        let value = run.runner.options.check().and_then(|()| work(&mut run));
+        let value = value.and_then(|value| run.hook(Hook::Teardown).map(|()| value));
+        let outcome = value.and_then(|value| boundary::agree(&mut run).map(|()| value));
+        if outcome.is_err() && run.is_set_up {
+            // The first error is the one to report.
+            let _ = boundary::after_failure(&mut run);
+        }
         let Context { collective, precision, .. } = run.context;
         (self.collective, self.precision) = (collective, precision);
         let closed = self.loggers.close();

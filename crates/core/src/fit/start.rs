@@ -3,6 +3,7 @@
 use super::plan::{Plan, Rhythm};
 use super::{Run, Runner, Source};
 use crate::collective::gather;
+use crate::hooks::Hook;
 use crate::optim::Updater;
 use crate::weights::for_training;
 use crate::{Collective, Error, Optimization, Result, Stage, Task, Weights, ensure};
@@ -17,10 +18,9 @@ impl<T: Task> Runner<T> {
     }
 }
 
-/// Gives every rank the same weights and log folder.
+/// Gives every rank the same weights and log folder, and calls `setup`.
 pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
     let Run { runner, task, context, .. } = run;
-    runner.options.check()?;
     runner.place(task);
     if context.world_size > 1 {
         let weights = Weights::of(*task);
@@ -51,7 +51,8 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
     }
     let log_dir = gather(context.collective.as_mut(), "the log folder", log_dir)?.swap_remove(0);
     context.log_dir = log_dir.unwrap_or_else(|| runner.options.default_root_dir.clone());
-    Ok(())
+    run.is_set_up = true;
+    run.hook(Hook::Setup)
 }
 
 /// Plans a fit, and sets its optimizers up.
@@ -68,6 +69,7 @@ pub(super) fn prepare_fit<T: Task>(
         );
     }
     plan(run, train, validation)?;
+    start(run)?;
     let (plan, options) = (&run.plan, &run.runner.options);
     run.context.epochs = plan.epochs;
     run.context.steps = plan.steps;

@@ -179,12 +179,12 @@ impl Engine for Cpu {
         gamma: &Buffer,
         earlier: Option<&Buffer>,
         silu: bool,
-    ) -> Result<(Buffer, Buffer)> {
+    ) -> Result<(Buffer, Buffer, Option<Buffer>)> {
         let (mut dx, d_gamma) = rows::norm_gradients(dy, x, gamma, silu);
         if let Some(earlier) = earlier {
             add_to(&mut dx, earlier);
         }
-        Ok((Buffer::rounded(dx, dy.dtype), Buffer::exact(d_gamma, FloatDType::F32)))
+        Ok((Buffer::rounded(dx, dy.dtype), Buffer::exact(d_gamma, FloatDType::F32), None))
     }
 
     fn matmul(

@@ -75,7 +75,8 @@ impl Audition {
         self.fill(stretch, self.result)?;
         // The first run also loads the kernel.
         candidate(stretch, self.addresses())?;
-        let stream = stretch.gpu.stream.clone();
+        let (stream, dtype) = (stretch.gpu.stream.clone(), self.buffers[0].dtype);
+        stretch.launch(Source::Spot { dtype }, "dawdle", 1, &[&400_000u32])?;
         let start = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
         candidate(stretch, self.addresses())?;
         let end = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;

@@ -34,6 +34,10 @@ impl Buffer {
         )
     }
 
+    pub(super) fn part(&self, start: usize, len: usize) -> Self {
+        Self { address: self.address_of(start), len, ..self.clone() }
+    }
+
     pub(super) fn address_of(&self, element: usize) -> Address {
         self.address + bytes(element, self.dtype) as Address
     }

@@ -1,30 +1,20 @@
-//! Chooses, keeps and runs cuDNN's plans for channels-last convolutions.
+//! Chooses how to compute each convolution: by one of cuDNN's engines, or by our own kernels.
 
 use std::collections::HashMap;
 
 use burn::tensor::FloatDType;
-use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
-use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
-use cudarc::cudnn::sys::{
-    cudnnBackendBehaviorNote_t as Behaviour, cudnnBackendHeurMode_t as Heuristic,
-    cudnnBackendNumericalNote_t as Numerics, cudnnConvolutionMode_t, cudnnDataType_t,
-};
 
-use super::Stretch;
 use super::audition::Audition;
 use super::buffer::bytes;
-use super::ffi::Address;
-use super::ffi::cudnn::{Cudnn, Descriptor, Setting};
-use super::ffi::driver::Allocation;
+use super::cudnn_plans::{Plan, Planner};
+use super::ffi::cudnn::Cudnn;
+use super::ffi::{Address, driver};
 use super::gpu::Gpu;
+use super::hopper::Tiling;
+use super::{Stretch, cache};
 use crate::Tuning;
-use crate::error::{Error, Result};
-use crate::pass::geometry::{ConvShape, Dims, View, volume};
-
-/// How many of the engines that cuDNN suggests are timed. Its first is often not the fastest.
-const TRIALS: usize = 6;
-/// Identify the input, the filter and the output, or their gradients, to cuDNN.
-const IDS: [i64; 3] = [1, 2, 3];
+use crate::error::Result;
+use crate::pass::geometry::{ConvShape, volume};
 
 /// Which of a convolution's three tensors is computed from the other two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,262 +32,123 @@ pub(super) struct Problem {
     pub tuning: Tuning,
 }
 
-pub(super) struct Convolutions {
-    cudnn: Cudnn,
-    plans: HashMap<Problem, Plan>,
+/// What is to be added to the result. Either may be null.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Addends {
+    pub bias: Address,
+    pub residual: Address,
 }
 
-struct Plan {
-    plan: Descriptor,
-    workspace: usize,
-    /// What the plan was made from, which cuDNN wants alive as long as it is.
-    sources: Vec<Descriptor>,
+enum Way {
+    Cudnn(Plan),
+    Hopper(Tiling),
+}
+
+pub(super) struct Convolutions {
+    planner: Planner,
+    ways: HashMap<Problem, Way>,
 }
 
 impl Convolutions {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { cudnn: Cudnn::new(&gpu.stream)?, plans: HashMap::new() })
+        Ok(Self { planner: Planner::new(gpu)?, ways: HashMap::new() })
     }
 
-    /// `buffers` are the input, the filter and the output, or their gradients.
+    /// `buffers` are the input, the filter and the output, or their gradients. Returns whether the
+    /// addends were added.
     pub fn run(
         &mut self,
         stretch: &mut Stretch,
         problem: Problem,
         buffers: [Address; 3],
-    ) -> Result<()> {
-        if !self.plans.contains_key(&problem) {
-            let plan = self.fastest(stretch, problem)?;
-            self.plans.insert(problem, plan);
+        addends: Addends,
+    ) -> Result<bool> {
+        if !self.ways.contains_key(&problem) {
+            let way = self.recall_or_choose(stretch, problem)?;
+            self.ways.insert(problem, way);
         }
-        self.execute(stretch.gpu, &self.plans[&problem], buffers)
+        match &self.ways[&problem] {
+            Way::Cudnn(plan) => self.planner.execute(stretch, plan, buffers).map(|()| false),
+            Way::Hopper(tiling) => {
+                stretch.convolve_on_hopper(problem, *tiling, buffers, addends).map(|()| true)
+            }
+        }
     }
 
-    fn execute(&self, gpu: &Gpu, plan: &Plan, buffers: [Address; 3]) -> Result<()> {
-        let workspace = (plan.workspace > 0)
-            .then(|| Allocation::new(&gpu.stream, plan.workspace))
-            .transpose()?;
-        let buffers = Descriptor::new(
-            CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
-            &[
-                (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Setting::Integers(&IDS)),
-                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Setting::Addresses(&buffers)),
-                (
-                    CUDNN_ATTR_VARIANT_PACK_WORKSPACE,
-                    Setting::Addresses(&[workspace.as_ref().map_or(0, |memory| memory.address)]),
-                ),
-            ],
-        )?;
-        self.cudnn.execute(&plan.plan, &buffers)
-    }
-
-    fn fastest(&self, stretch: &mut Stretch, problem: Problem) -> Result<Plan> {
-        let audition = Audition::new(stretch, problem)?;
-        let (graph, parts) = self.graph(problem)?;
-        let roomy = (256 << 20)
-            + bytes(volume(&problem.shape.input) + volume(&problem.shape.output), problem.dtype);
-        let (mut best, mut failure) = (None::<(f32, Plan)>, None);
-        // An engine that compiles at run time takes seconds to try, so it is a last resort.
-        for (heuristic, choosy) in [
-            (Heuristic::CUDNN_HEUR_MODE_A, true),
-            (Heuristic::CUDNN_HEUR_MODE_A, false),
-            (Heuristic::CUDNN_HEUR_MODE_FALLBACK, false),
-        ] {
-            let plans = suggestions(&graph, heuristic)
-                .into_iter()
-                .filter_map(|config| self.plan(config, problem, choosy));
-            for plan in plans.filter(|plan| !choosy || plan.workspace <= roomy).take(TRIALS) {
-                if best.is_some() && (problem.tuning.deterministic || !problem.tuning.benchmark) {
-                    break;
+    fn recall_or_choose(&self, stretch: &mut Stretch, problem: Problem) -> Result<Way> {
+        let (gpu, tilings) = (stretch.gpu, stretch.tilings(problem));
+        let versions = (env!("CARGO_PKG_VERSION"), Cudnn::version()?, driver::version()?);
+        let key = format!(
+            "{versions:?}{:?}{}{problem:?}{tilings:?}",
+            gpu.description, gpu.multiprocessors
+        );
+        let recalled =
+            cache::read(&key).and_then(|entry| {
+                match entry
+                    .split(' ')
+                    .map(|word| word.parse().ok())
+                    .collect::<Option<Vec<usize>>>()?[..]
+                {
+                    [place] => tilings.get(place).copied().map(Way::Hopper),
+                    [round, place] => self.planner.recall(problem, [round, place]).map(Way::Cudnn),
+                    _ => None,
                 }
-                let run =
-                    |stretch: &mut Stretch, buffers| self.execute(stretch.gpu, &plan, buffers);
-                match audition.hear(stretch, run) {
-                    Ok(None) => tracing::debug!(?problem, "a cuDNN engine gave a wrong result"),
-                    Ok(Some(time)) => {
-                        tracing::trace!(?problem, time, plan.workspace, "timed a cuDNN engine");
-                        if best.as_ref().is_none_or(|(best, _)| time < *best) {
-                            best = Some((time, plan));
+            });
+        recalled.map_or_else(
+            || {
+                let way = self.choose(stretch, problem)?;
+                cache::write(
+                    &key,
+                    &match &way {
+                        Way::Hopper(chosen) => tilings
+                            .iter()
+                            .take_while(|tiling| *tiling != chosen)
+                            .count()
+                            .to_string(),
+                        Way::Cudnn(Plan { origin: [round, place], .. }) => {
+                            format!("{round} {place}")
                         }
-                    }
-                    Err(error) => failure = Some(error),
+                    },
+                );
+                Ok(way)
+            },
+            Ok,
+        )
+    }
+
+    /// Without timing, our kernels are taken wherever they apply.
+    fn choose(&self, stretch: &mut Stretch, problem: Problem) -> Result<Way> {
+        /// Of the pass that adds the bias after cuDNN, which reads and writes the output.
+        const BYTES_A_MILLISECOND: f32 = 2.5e9;
+        const LAUNCH_MILLISECONDS: f32 = 0.003;
+        let (audition, mut best) = (Audition::new(stretch, problem)?, None::<(f32, Tiling)>);
+        for tiling in stretch.tilings(problem) {
+            let run = |stretch: &mut Stretch, buffers| {
+                stretch.convolve_on_hopper(problem, tiling, buffers, Addends::default())
+            };
+            match audition.hear(stretch, run)? {
+                None => {
+                    let message = format!(
+                        "Nilas's own kernel gave a wrong result with {tiling:?} for {problem:?}"
+                    );
+                    return Err(crate::Error::Device(message));
+                }
+                Some(_) if !problem.tuning.times() => return Ok(Way::Hopper(tiling)),
+                Some(milliseconds) => {
+                    tracing::debug!(?problem, milliseconds, ?tiling, "timed our own kernel");
+                    best =
+                        best.filter(|best| best.0 <= milliseconds).or(Some((milliseconds, tiling)));
                 }
             }
-            if let Some((milliseconds, mut plan)) = best {
-                tracing::debug!(?problem, milliseconds, plan.workspace, "chose a cuDNN engine");
-                plan.sources.extend([graph].into_iter().chain(parts));
-                return Ok(plan);
-            }
         }
-        Err(failure
-            .unwrap_or_else(|| Error::Device(format!("cuDNN has no sound engine for {problem:?}"))))
-    }
-
-    /// `None` for an engine that can't do the job here, or that would lose accuracy.
-    fn plan(&self, config: Descriptor, problem: Problem, precompiled_only: bool) -> Option<Plan> {
-        let engine = config
-            .children(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
-            .ok()?
-            .pop()?;
-        let [numerics, behaviour] = engine.notes().ok()?;
-        let mut barred = vec![
-            Numerics::CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
-            Numerics::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
-        ];
-        if problem.dtype == FloatDType::F32 && !problem.tuning.tf32 {
-            barred.push(Numerics::CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+        let (mut milliseconds, plan) = self.planner.fastest(stretch, problem, &audition)?;
+        if problem.direction == Direction::Forward {
+            milliseconds += LAUNCH_MILLISECONDS
+                + 2.0 * bytes(volume(&problem.shape.output), problem.dtype) as f32
+                    / BYTES_A_MILLISECOND;
         }
-        if problem.tuning.deterministic {
-            barred.push(Numerics::CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
-        }
-        let compiles =
-            behaviour.contains(&(Behaviour::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32));
-        if barred.iter().any(|note| numerics.contains(&(*note as u32)))
-            || (compiles && precompiled_only)
-        {
-            return None;
-        }
-        let settings = [
-            (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Setting::Handle(&self.cudnn)),
-            (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Setting::Descriptor(&config)),
-        ];
-        let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &settings).ok()?;
-        let workspace = plan.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE).ok()? as usize;
-        Some(Plan { plan, workspace, sources: vec![config, engine] })
+        Ok(best
+            .filter(|best| best.0 < milliseconds)
+            .map_or(Way::Cudnn(plan), |best| Way::Hopper(best.1)))
     }
-
-    /// The operation graph, and the descriptors that it refers to.
-    fn graph(
-        &self,
-        Problem { direction, shape, dtype, .. }: Problem,
-    ) -> Result<(Descriptor, Vec<Descriptor>)> {
-        let (kernel, geometry) = (shape.kernel, shape.geometry);
-        // Frames that don't mix are a batch of images, for which cuDNN has more engines.
-        let first_axis = usize::from(kernel[0] == 1 && geometry.stride[0] == 1);
-        let filter = [shape.outputs(), kernel[0], kernel[1], kernel[2], shape.inputs()];
-        let x = tensor(IDS[0], shape.input, first_axis, dtype)?;
-        let w = tensor(IDS[1], filter, first_axis, dtype)?;
-        let y = tensor(IDS[2], shape.output, first_axis, dtype)?;
-        let spatial = |values: [usize; 3]| {
-            values[first_axis..].iter().map(|&value| value as i64).collect::<Vec<_>>()
-        };
-        let conv = Descriptor::new(
-            CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
-            &[
-                (
-                    CUDNN_ATTR_CONVOLUTION_COMP_TYPE,
-                    Setting::DataType(cudnnDataType_t::CUDNN_DATA_FLOAT),
-                ),
-                (
-                    CUDNN_ATTR_CONVOLUTION_CONV_MODE,
-                    Setting::Mode(cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION),
-                ),
-                (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Setting::Integers(&[3 - first_axis as i64])),
-                (
-                    CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS,
-                    Setting::Integers(&spatial(geometry.padding.map(|pad| pad.0))),
-                ),
-                (
-                    CUDNN_ATTR_CONVOLUTION_POST_PADDINGS,
-                    Setting::Integers(&spatial(geometry.padding.map(|pad| pad.1))),
-                ),
-                (CUDNN_ATTR_CONVOLUTION_DILATIONS, Setting::Integers(&spatial([1; 3]))),
-                (
-                    CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES,
-                    Setting::Integers(&spatial(geometry.stride)),
-                ),
-            ],
-        )?;
-        let (kind, names) = match direction {
-            Direction::Forward => (
-                CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
-                [
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
-                ],
-            ),
-            Direction::InputGradient => (
-                CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
-                [
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
-                ],
-            ),
-            Direction::FilterGradient => (
-                CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
-                [
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
-                    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
-                ],
-            ),
-        };
-        let values = [&x, &w, &y, &conv]
-            .map(Setting::Descriptor)
-            .into_iter()
-            .chain([1.0, 0.0].map(Setting::Float));
-        let operation = Descriptor::new(kind, &names.into_iter().zip(values).collect::<Vec<_>>())?;
-        let graph = Descriptor::new(
-            CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
-            &[
-                (CUDNN_ATTR_OPERATIONGRAPH_OPS, Setting::Descriptor(&operation)),
-                (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Setting::Handle(&self.cudnn)),
-            ],
-        )?;
-        Ok((graph, vec![operation, conv, x, w, y]))
-    }
-}
-
-/// Engine configurations, the most promising first. A heuristic that fails suggests none.
-fn suggestions(graph: &Descriptor, heuristic: Heuristic) -> Vec<Descriptor> {
-    let settings = [
-        (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, Setting::Descriptor(graph)),
-        (CUDNN_ATTR_ENGINEHEUR_MODE, Setting::Heuristic(heuristic)),
-    ];
-    Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &settings)
-        .and_then(|heuristic| {
-            heuristic.children(
-                CUDNN_ATTR_ENGINEHEUR_RESULTS,
-                CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
-                64,
-            )
-        })
-        .inspect_err(|error| tracing::debug!(%error, "a cuDNN heuristic failed"))
-        .unwrap_or_default()
-}
-
-/// cuDNN lists channels second, and reads the layout from the strides. With a `first_axis` of 1,
-/// frames are folded into the batch.
-fn tensor(id: i64, mut dims: Dims, first_axis: usize, dtype: FloatDType) -> Result<Descriptor> {
-    if first_axis == 1 {
-        (dims[0], dims[1]) = (dims[0] * dims[1], 1);
-    }
-    let axes: Vec<_> = [0, 4].into_iter().chain(1 + first_axis..4).collect();
-    let pick = |values: Dims| axes.iter().map(|&axis| values[axis] as i64).collect::<Vec<_>>();
-    let data_type = match dtype {
-        FloatDType::F16 => cudnnDataType_t::CUDNN_DATA_HALF,
-        FloatDType::BF16 => cudnnDataType_t::CUDNN_DATA_BFLOAT16,
-        _ => cudnnDataType_t::CUDNN_DATA_FLOAT,
-    };
-    Descriptor::new(
-        CUDNN_BACKEND_TENSOR_DESCRIPTOR,
-        &[
-            (CUDNN_ATTR_TENSOR_DATA_TYPE, Setting::DataType(data_type)),
-            (CUDNN_ATTR_TENSOR_DIMENSIONS, Setting::Integers(&pick(dims))),
-            (CUDNN_ATTR_TENSOR_STRIDES, Setting::Integers(&pick(View::dense(dims).strides))),
-            (CUDNN_ATTR_TENSOR_UNIQUE_ID, Setting::Integers(&[id])),
-            (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Setting::Integers(&[32])),
-        ],
-    )
 }

@@ -4,17 +4,17 @@ use burn::tensor::{DType, Device, FloatDType, Shape};
 
 use super::Stretch;
 use super::buffer::{Buffer, address_or_null};
-use super::conv::{Convolutions, Direction, Problem};
+use super::conv::{Addends, Convolutions, Direction, Problem};
 use super::ffi::cublas::Cublas;
 use super::ffi::driver::{self, Argument};
-use super::kernel::{Source, THREADS, lanes, pack_width};
+use super::kernel::{Row, Source, THREADS, pack_width};
 use super::stretch::check_len;
 use crate::AnyTensor;
 use crate::error::Result;
 use crate::layout::ALIGNMENT;
-use crate::pass::engine::Engine;
+use crate::pass::engine::{Engine, Outcome};
 use crate::pass::geometry::{ConvShape, Dims, Matrices, View, volume};
-use crate::pass::graph::Dropout;
+use crate::pass::graph::{Dropout, Program};
 
 #[repr(C)]
 struct Strides {
@@ -89,44 +89,45 @@ impl Stretch {
         direction: Direction,
         shape: ConvShape,
         buffers: [&Buffer; 3],
-    ) -> Result<()> {
+        addends: Addends,
+    ) -> Result<bool> {
         let mut convolutions =
             self.state.convolutions.take().map_or_else(|| Convolutions::new(self.gpu), Ok)?;
         let problem =
             Problem { direction, shape, dtype: buffers[0].dtype, tuning: crate::Tuning::current() };
-        let outcome = convolutions.run(self, problem, buffers.map(|buffer| buffer.address));
+        let outcome =
+            convolutions.run(self, problem, buffers.map(|buffer| buffer.address), addends);
         self.state.convolutions = Some(convolutions);
         outcome
     }
 
-    fn pixel_blocks(&self, pixels: usize, channels: usize, per_multiprocessor: usize) -> usize {
-        (pixels * lanes(channels))
-            .div_ceil(THREADS)
-            .min(self.gpu.multiprocessors * per_multiprocessor)
+    fn pixel_blocks(&self, pixels: usize, row: Row, per_multiprocessor: usize) -> usize {
+        (pixels * row.lanes()).div_ceil(THREADS).min(self.gpu.multiprocessors * per_multiprocessor)
     }
 
-    /// Runs a kernel that leaves one row of sums for each block, and adds the rows up. Its first
+    /// Runs a kernel that leaves `N` rows of sums for each block, and adds each kind up. Its first
     /// parameters are the pixels of `x` and those rows.
-    fn sum_over_pixels(
+    fn sum_over_pixels<const N: usize>(
         &mut self,
         name: &'static str,
         x: &Buffer,
-        channels: usize,
+        row: Row,
         arguments: &[&dyn Argument],
-    ) -> Result<Buffer> {
-        let (source, pixels) = (Source::Rows { dtype: x.dtype, channels }, x.len / channels);
-        let blocks = self.pixel_blocks(pixels, channels, 4);
-        let partials = self.allocate(blocks * channels, FloatDType::F32)?;
-        let sums = self.allocate(channels, FloatDType::F32)?;
+    ) -> Result<[Buffer; N]> {
+        let (source, channels) = (Source::Rows { dtype: x.dtype, row }, row.channels);
+        let (pixels, len) = (x.len / channels, N * channels);
+        let blocks = self.pixel_blocks(pixels, row, 4);
+        let (partials, sums) =
+            (self.allocate(blocks * len, FloatDType::F32)?, self.allocate(len, FloatDType::F32)?);
         let first: [&dyn Argument; 2] = [&(pixels as u32), &partials.address];
         self.launch(source, name, blocks, &[&first, arguments].concat())?;
         self.launch(
             source,
             "sum_partials",
-            channels,
+            len,
             &[&partials.address, &sums.address, &(blocks as u32)],
         )?;
-        Ok(sums)
+        Ok(std::array::from_fn(|index| sums.part(index * channels, channels)))
     }
 }
 
@@ -146,19 +147,27 @@ impl Engine for Stretch {
     fn export(&mut self, buffers: Vec<(Buffer, Shape)>) -> Result<Vec<AnyTensor>> {
         let room = |buffer: &Buffer| buffer.bytes().next_multiple_of(ALIGNMENT * size_of::<f32>());
         let bytes: usize = buffers.iter().map(|(buffer, _)| room(buffer)).sum();
-        let (whole, mut offset) = (self.output([bytes].into(), DType::U8)?, 0);
-        let export = |(buffer, shape): (Buffer, Shape)| {
-            driver::copy(
-                &self.gpu.stream,
-                buffer.address,
-                whole.address + offset as u64,
-                buffer.bytes(),
-            )?;
-            let tensor = whole.part(offset, shape, buffer.dtype.into());
-            offset += room(&buffer);
-            Ok(tensor)
+        let (whole, mut end) = (self.output([bytes].into(), DType::U8)?, 0);
+        let place = |(buffer, _): &(Buffer, Shape)| {
+            end += room(buffer);
+            end - room(buffer)
         };
-        buffers.into_iter().map(export).collect()
+        let offsets: Vec<_> = buffers.iter().map(place).collect();
+        let targets = offsets.iter().map(|&offset| whole.address + offset as u64);
+        self.copy_all(buffers.iter().map(|(buffer, _)| buffer).zip(targets))?;
+        let part = |((buffer, shape), offset): ((Buffer, Shape), usize)| {
+            whole.part(offset, shape, buffer.dtype.into())
+        };
+        Ok(buffers.into_iter().zip(offsets).map(part).collect())
+    }
+
+    fn shortcut(
+        &mut self,
+        program: &Program,
+        leaves: &[Buffer],
+        tracked: &[bool],
+    ) -> Result<Option<Outcome<Self>>> {
+        self.replay(program, leaves, tracked)
     }
 
     fn cast(&mut self, x: &Buffer, dtype: FloatDType) -> Result<Buffer> {
@@ -215,14 +224,14 @@ impl Engine for Stretch {
     fn dropout(
         &mut self,
         x: &Buffer,
-        Dropout { seed, threshold, gain }: Dropout,
+        dropout @ Dropout { seed, threshold }: Dropout,
     ) -> Result<Buffer> {
         let y = self.allocate(x.len, x.dtype)?;
         self.each(
             "dropout",
             x.dtype,
             (x.len, pack_width(x.len)),
-            &[&x.address, &y.address, &seed, &threshold, &gain],
+            &[&x.address, &y.address, &seed, &threshold, &dropout.gain()],
         )?;
         Ok(y)
     }
@@ -253,15 +262,13 @@ impl Engine for Stretch {
         let padded = aligned(shape);
         let x = self.refit(x, shape.input, padded.input)?;
         let y = self.allocate(volume(&padded.output), x.dtype)?;
-        self.convolve(Direction::Forward, padded, [&x, filter, &y])?;
+        let addends = Addends { bias: address_or_null(bias), residual: address_or_null(residual) };
+        let offered = if padded.output == shape.output { addends } else { Addends::default() };
+        let added = self.convolve(Direction::Forward, padded, [&x, filter, &y], offered)?;
         let y = self.refit(&y, padded.output, shape.output)?;
-        if bias.is_some() || residual.is_some() {
+        if addends != if added { offered } else { Addends::default() } {
             let width = pack_width(shape.outputs());
-            let (bias, residual, packs) = (
-                address_or_null(bias),
-                address_or_null(residual),
-                (shape.outputs() / width) as u32,
-            );
+            let (Addends { bias, residual }, packs) = (addends, (shape.outputs() / width) as u32);
             self.each(
                 "add_bias_and_residual",
                 y.dtype,
@@ -281,7 +288,7 @@ impl Engine for Stretch {
         let padded = aligned(shape);
         let dy = self.refit(dy, shape.output, padded.output)?;
         let dx = self.allocate(volume(&padded.input), dy.dtype)?;
-        self.convolve(Direction::InputGradient, padded, [&dx, filter, &dy])?;
+        self.convolve(Direction::InputGradient, padded, [&dx, filter, &dy], Addends::default())?;
         self.refit(&dx, padded.input, shape.input)
     }
 
@@ -297,7 +304,7 @@ impl Engine for Stretch {
             self.refit(dy, shape.output, padded.output)?,
         );
         let filter = self.allocate(padded.outputs() * padded.inputs() * shape.taps(), dy.dtype)?;
-        self.convolve(Direction::FilterGradient, padded, [&x, &filter, &dy])?;
+        self.convolve(Direction::FilterGradient, padded, [&x, &filter, &dy], Addends::default())?;
         let weight =
             self.allocate(shape.outputs() * shape.inputs() * shape.taps(), FloatDType::F32)?;
         let [inputs, padded, taps] =
@@ -312,13 +319,16 @@ impl Engine for Stretch {
     }
 
     fn channel_sums(&mut self, x: &Buffer, channels: usize) -> Result<Buffer> {
-        self.sum_over_pixels("channel_sums", x, channels, &[&x.address])
+        let [sums] = self.sum_over_pixels("channel_sums", x, Row::new(channels), &[&x.address])?;
+        Ok(sums)
     }
 
     fn norm(&mut self, x: &Buffer, gamma: &Buffer, silu: bool) -> Result<Buffer> {
         let (y, channels, pixels) = (self.allocate(x.len, x.dtype)?, gamma.len, x.len / gamma.len);
-        let (source, blocks) =
-            (Source::Rows { dtype: x.dtype, channels }, self.pixel_blocks(pixels, channels, 24));
+        let (source, blocks) = (
+            Source::Rows { dtype: x.dtype, row: Row::new(channels) },
+            self.pixel_blocks(pixels, Row::new(channels), 24),
+        );
         self.launch(
             source,
             "normalize",
@@ -335,13 +345,14 @@ impl Engine for Stretch {
         gamma: &Buffer,
         earlier: Option<&Buffer>,
         silu: bool,
-    ) -> Result<(Buffer, Buffer)> {
+    ) -> Result<(Buffer, Buffer, Option<Buffer>)> {
         let (dx, earlier, silu) =
             (self.allocate(x.len, x.dtype)?, address_or_null(earlier), u32::from(silu));
         let arguments: [&dyn Argument; 6] =
             [&dy.address, &x.address, &gamma.address, &earlier, &dx.address, &silu];
-        let d_gamma = self.sum_over_pixels("normalize_gradients", x, gamma.len, &arguments)?;
-        Ok((dx, d_gamma))
+        let [d_gamma, sums] =
+            self.sum_over_pixels("normalize_gradients", x, Row::lean(gamma.len), &arguments)?;
+        Ok((dx, d_gamma, Some(sums)))
     }
 
     fn matmul(

@@ -9,9 +9,10 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
 use super::conv::Convolutions;
 use super::ffi::cublas::Cublas;
-use super::ffi::driver::Pool;
+use super::ffi::driver::{self, Allocation, Pool};
 use super::ffi::pinned::Pinned;
 use super::kernel::Kernels;
+use super::replay::Replays;
 use super::transfer::UploadJob;
 use crate::error::{Error, Result};
 use crate::gpu::{Description, Memory};
@@ -25,6 +26,8 @@ pub(super) struct Gpu {
     pub upload_stream: Arc<CudaStream>,
     pub hand_over: CudaEvent,
     pub pool: Pool,
+    /// A kernel counts its tiles in it, and leaves it at 0.
+    pub counter: Allocation,
     pub spare_pinned: Mutex<Vec<Pinned>>,
     /// Held for the length of a stretch.
     pub state: Mutex<State>,
@@ -37,7 +40,27 @@ pub(super) struct State {
     pub cublas: Option<Cublas>,
     pub waiting_uploads: Vec<Weak<Mutex<UploadJob>>>,
     /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
-    pub peak_memory: Option<u64>,
+    pub peak_memory: Option<Peak>,
+    pub replays: Replays,
+}
+
+#[derive(Default)]
+pub(super) struct Peak {
+    total: u64,
+    of_our_pool: u64,
+    samples: u32,
+}
+
+impl Peak {
+    /// After a few steps, Burn is asked only when our own pool has grown.
+    pub fn sample(&mut self, of_our_pool: u64, device: &Device) {
+        const STRETCHES_OF_A_FEW_STEPS: u32 = 32;
+        if self.samples < STRETCHES_OF_A_FEW_STEPS || of_our_pool > self.of_our_pool {
+            self.total = self.total.max(of_our_pool + burn_memory(device).0);
+            self.of_our_pool = self.of_our_pool.max(of_our_pool);
+            self.samples += 1;
+        }
+    }
 }
 
 /// Locks data that a panic can't leave half changed.
@@ -60,10 +83,14 @@ impl Gpu {
         }
         let description = super::describe(index)?;
         let context = CudaContext::new(index)?;
+        let stream = context.new_stream()?;
+        let counter = Allocation::new(&stream, size_of::<u32>())?;
+        driver::zero(&stream, counter.address, size_of::<u32>())?;
         let gpu = Self {
             description,
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            stream: context.new_stream()?,
+            stream,
+            counter,
             upload_stream: context.new_stream()?,
             hand_over: context.new_event(None)?,
             pool: Pool::of(&context)?,
@@ -76,7 +103,7 @@ impl Gpu {
 }
 
 /// The bytes that Burn uses, and those that it has reserved.
-pub(super) fn burn_memory(device: &Device) -> (u64, u64) {
+fn burn_memory(device: &Device) -> (u64, u64) {
     let usage = device.memory_pool_usage();
     usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
 }
@@ -91,7 +118,7 @@ pub fn memory(device: &Device) -> Result<Option<Memory>> {
     device.sync().map_err(Error::from_burn)?;
     let (burn_in_use, burn_reserved) = burn_memory(device);
     let in_use = burn_in_use + gpu.pool.in_use()?;
-    let peak = lock(&gpu.state).peak_memory.unwrap_or(0).max(in_use);
+    let peak = lock(&gpu.state).peak_memory.as_ref().map_or(0, |peak| peak.total).max(in_use);
     Ok(Some(Memory { in_use, peak, reserved: burn_reserved + gpu.pool.reserved()? }))
 }
 
@@ -102,6 +129,6 @@ pub fn reset_memory_peak(device: &Device) -> Result<()> {
     gpu.stream.synchronize()?;
     gpu.pool.release_unused()?;
     gpu.pool.take_peak()?;
-    lock(&gpu.state).peak_memory = Some(0);
+    lock(&gpu.state).peak_memory = Some(Peak::default());
     Ok(())
 }

@@ -4,17 +4,22 @@
 //! [`Stretch`] borrows Burn's tensors at its start, gives new ones at its end, and orders the two
 //! streams at those points without blocking the host.
 
+mod arena;
 mod audition;
 mod bridge;
 mod buffer;
+mod cache;
 mod collective;
 mod conv;
+mod cudnn_plans;
 mod engine;
 #[allow(unsafe_code)]
 mod ffi;
 mod gpu;
+mod hopper;
 mod kernel;
 mod preflight;
+mod replay;
 mod stretch;
 mod transfer;
 mod update;

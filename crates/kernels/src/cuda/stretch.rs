@@ -2,10 +2,11 @@ use std::sync::{Arc, MutexGuard};
 
 use burn::tensor::{DType, Device, FloatDType, Shape};
 
+use super::arena::Arena;
 use super::bridge::{self, Lease};
 use super::buffer::{Buffer, bytes};
 use super::ffi::driver::{self, Allocation};
-use super::gpu::{Gpu, State, burn_memory, lock};
+use super::gpu::{Gpu, State, lock};
 use crate::AnyTensor;
 use crate::error::{Result, ensure};
 
@@ -14,6 +15,8 @@ use crate::error::{Result, ensure};
 pub(crate) struct Stretch {
     pub(super) gpu: &'static Gpu,
     pub(super) state: MutexGuard<'static, State>,
+    /// Where memory comes from while a graph is captured.
+    pub(super) arena: Option<Arena>,
     device: Device,
     /// Burn mustn't reuse this memory before it is ordered after our kernels.
     leases: Vec<Arc<Lease>>,
@@ -27,6 +30,7 @@ impl Stretch {
             state: lock(&gpu.state),
             device: device.clone().without_autodiff(),
             leases: Vec::new(),
+            arena: None,
         })
     }
 
@@ -61,6 +65,9 @@ impl Stretch {
     /// New memory from our pool.
     pub(super) fn allocate(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
         check_len(len)?;
+        if let Some(arena) = &self.arena {
+            return arena.allocate(len, dtype);
+        }
         let allocation = Allocation::new(&self.gpu.stream, bytes(len, dtype))?;
         Ok(Buffer::new(allocation.address, len, dtype, Arc::new(allocation)))
     }
@@ -82,7 +89,7 @@ impl Stretch {
         gpu.hand_over.record(&gpu.stream)?;
         driver::hold_all_streams(&gpu.context, &gpu.hand_over)?;
         if let Some(peak) = &mut self.state.peak_memory {
-            *peak = (*peak).max(gpu.pool.take_peak()? + burn_memory(&self.device).0);
+            peak.sample(gpu.pool.take_peak()?, &self.device);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Gradient accumulation and AdamW, many parameters to a launch.
+//! Copies, gradient accumulation and AdamW, many parameters to a launch.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use burn::tensor::{DType, Device, FloatDType, Tensor};
 
 use super::Stretch;
 use super::bridge::Lease;
+use super::buffer::Buffer;
 use super::ffi::Address;
 use super::ffi::driver::{self, Argument};
 use super::kernel::Source;
@@ -64,6 +65,33 @@ fn tables(
         count: parts.len() as u32,
     };
     Ok(all.chunks(PARTS).map(table).collect())
+}
+
+const COPIES: usize = 120;
+const COPY_BYTES: usize = 32768;
+
+/// Each copy's source, target, bytes and first block.
+#[repr(C)]
+struct Copies([[u64; 4]; COPIES]);
+
+impl Argument for Copies {}
+
+impl Stretch {
+    /// Copies each buffer to its address.
+    pub(super) fn copy_all<'a>(
+        &mut self,
+        copies: impl Iterator<Item = (&'a Buffer, Address)>,
+    ) -> Result<()> {
+        for copies in copies.collect::<Vec<_>>().chunks(COPIES) {
+            let (mut table, mut blocks) = (Copies([[0; 4]; COPIES]), 0);
+            for (entry, (from, to)) in table.0.iter_mut().zip(copies) {
+                *entry = [from.address, *to, from.bytes() as u64, blocks as u64];
+                blocks += from.bytes().div_ceil(COPY_BYTES);
+            }
+            self.launch(Source::Update, "copy_all", blocks, &[&table, &(copies.len() as u32)])?;
+        }
+        Ok(())
+    }
 }
 
 fn parts_of(layout: &Layout, flat: &Lease) -> Vec<AnyTensor> {

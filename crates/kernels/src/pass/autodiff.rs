@@ -3,7 +3,8 @@
 //! A Burn operation has one output and a fixed number of inputs, and a pass has any number of
 //! each. So it enters the graph as a chain with one link for each input, whose end feeds one node
 //! for each output. Going backward, the output nodes collect their gradients, the first link
-//! reached runs the tape, and each link hands one gradient on.
+//! reached runs the tape, and each link hands one gradient on. Nothing lies behind a parameter, so
+//! those need no links of their own: that first link hands all of theirs on.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -17,7 +18,7 @@ use burn_autodiff::checkpoint::strategy::{
     BalancedCheckpointing, CheckpointStrategy, NoCheckpointing,
 };
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
-use burn_autodiff::{Autodiff, grads};
+use burn_autodiff::{Autodiff, NodeId, grads};
 
 use super::engine::Engine;
 use super::graph::Program;
@@ -58,7 +59,16 @@ pub(super) fn run<E: Engine>(program: Program, leaves: Vec<AnyTensor>) -> Result
     let mut engine = E::open(&device)?;
     let buffers =
         engine.import(leaves.iter().cloned().map(AnyTensor::without_autodiff).collect())?;
-    let (outputs, mut tape) = Tape::forward(&mut engine, program, buffers, &tracked)?;
+    let (outputs, mut backward) = match engine.shortcut(&program, &buffers, &tracked)? {
+        Some(outcome) => outcome,
+        None => {
+            let (outputs, mut tape) = Tape::forward(&mut engine, program, buffers, &tracked)?;
+            (
+                outputs,
+                Box::new(move |engine: &mut E, gradients| tape.backward(engine, gradients)) as _,
+            )
+        }
+    };
     let outputs = engine.export(outputs.into_iter().zip(output_shapes).collect())?;
     drop(engine);
 
@@ -66,7 +76,7 @@ pub(super) fn run<E: Engine>(program: Program, leaves: Vec<AnyTensor>) -> Result
     let differentiate = move |gradients: Slots| {
         let mut engine = E::open(&device)?;
         let gradients = on_present(gradients, |tensors| engine.import(tensors))?;
-        let gradients = tape.backward(&mut engine, gradients)?;
+        let gradients = backward(&mut engine, gradients)?;
         let shaped =
             gradients.into_iter().zip(leaf_shapes).map(|(buffer, shape)| Some((buffer?, shape)));
         let tensors = on_present(shaped.collect(), |buffers| engine.export(buffers));
@@ -142,11 +152,16 @@ where
         differentiate: Some(differentiate),
         of_outputs: vec![None; outputs.len()],
         of_leaves: Vec::new(),
+        parameters: Vec::new(),
     })));
     let mut end: Option<FloatTensor<Autodiff<B, C>>> = None;
     for (index, leaf) in leaves.into_iter().enumerate().filter(|(_, leaf)| leaf.0.is_tracked()) {
         let stand_in = (!leaf.is_require_grad()).then(|| leaf.clone().without_autodiff());
         let leaf = into_primitive::<Autodiff<B, C>>(leaf)?;
+        if stand_in.is_none() && end.is_some() {
+            shared.lock().parameters.push((index, leaf.id()));
+            continue;
+        }
         let previous = end.as_ref().unwrap_or(&leaf).node();
         // A link's value is never read, so any tensor will do.
         let unused = leaf.primitive().clone();
@@ -193,6 +208,8 @@ struct Exchange {
     differentiate: Option<Differentiate>,
     of_outputs: Slots,
     of_leaves: Slots,
+    /// The leaves without a link, each with its node.
+    parameters: Vec<(usize, NodeId)>,
 }
 
 #[derive(Clone)]
@@ -257,14 +274,20 @@ where
         let zeros = |like: AnyTensor| {
             AnyTensor::from(like.clone().flatten().zeros_like()).reshape(like.shape())
         };
-        let gradient = exchange
-            .of_leaves
-            .get_mut(index)
-            .and_then(Option::take)
-            .or_else(|| stand_in.map(zeros));
-        if let (Some(gradient), [Some(input), _]) = (gradient, ops.parents) {
-            let gradient = into_primitive::<B>(gradient).unwrap_or_else(|error| fail(error));
-            gradients.register::<B>(input.id, gradient);
+        let parameters = std::mem::take(&mut exchange.parameters);
+        let mut take = |index: usize| exchange.of_leaves.get_mut(index).and_then(Option::take);
+        let own = ops.parents[0]
+            .as_ref()
+            .map(|input| (take(index).or_else(|| stand_in.map(zeros)), input.id));
+        for (gradient, node) in
+            parameters.into_iter().map(|(index, node)| (take(index), node)).chain(own)
+        {
+            if let Some(gradient) = gradient {
+                gradients.register::<B>(
+                    node,
+                    into_primitive::<B>(gradient).unwrap_or_else(|error| fail(error)),
+                );
+            }
         }
     }
 }

@@ -3,9 +3,22 @@
 use burn::tensor::{Device, FloatDType, Shape};
 
 use super::geometry::{ConvShape, Dims, Matrices, View};
-use super::graph::Dropout;
+use super::graph::{Dropout, Program};
 use crate::AnyTensor;
 use crate::error::Result;
+
+/// Gradients, of which `None` is one that nothing fed.
+pub(crate) type Slots<T> = Vec<Option<T>>;
+
+pub(crate) type NormGradients<B> = (B, B, Option<B>);
+
+/// A backward pass: from the outputs' gradients to the leaves'.
+pub(crate) type Differentiate<E> = Box<
+    dyn FnMut(&mut E, Slots<<E as Engine>::Buffer>) -> Result<Slots<<E as Engine>::Buffer>> + Send,
+>;
+
+/// A forward pass's outputs, and its backward pass.
+pub(crate) type Outcome<E> = (Vec<<E as Engine>::Buffer>, Differentiate<E>);
 
 /// Primitive operations on dense, immutable buffers. A result has its first operand's float type,
 /// except that gradients of parameters are `f32`.
@@ -16,6 +29,16 @@ pub(crate) trait Engine: Sized + 'static {
     fn open(device: &Device) -> Result<Self>;
     fn import(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Self::Buffer>>;
     fn export(&mut self, buffers: Vec<(Self::Buffer, Shape)>) -> Result<Vec<AnyTensor>>;
+
+    /// Runs a whole program, if the engine has a quicker way than operation by operation.
+    fn shortcut(
+        &mut self,
+        _: &Program,
+        _leaves: &[Self::Buffer],
+        _tracked: &[bool],
+    ) -> Result<Option<Outcome<Self>>> {
+        Ok(None)
+    }
 
     fn cast(&mut self, x: &Self::Buffer, dtype: FloatDType) -> Result<Self::Buffer>;
     /// A dense copy of the view.
@@ -58,7 +81,8 @@ pub(crate) trait Engine: Sized + 'static {
     fn channel_sums(&mut self, x: &Self::Buffer, channels: usize) -> Result<Self::Buffer>;
 
     fn norm(&mut self, x: &Self::Buffer, gamma: &Self::Buffer, silu: bool) -> Result<Self::Buffer>;
-    /// The gradients of `x`, with `earlier` added, and of `gamma`.
+    /// The gradients of `x`, with `earlier` added, and of `gamma`; then the first one's
+    /// [`channel_sums`](Self::channel_sums), if they come cheap.
     fn norm_gradients(
         &mut self,
         dy: &Self::Buffer,
@@ -66,7 +90,7 @@ pub(crate) trait Engine: Sized + 'static {
         gamma: &Self::Buffer,
         earlier: Option<&Self::Buffer>,
         silu: bool,
-    ) -> Result<(Self::Buffer, Self::Buffer)>;
+    ) -> Result<NormGradients<Self::Buffer>>;
 
     /// `scale · a · b`, dense and in `dtype`.
     fn matmul(

@@ -4,7 +4,7 @@ use burn::tensor::FloatDType;
 
 use super::geometry::{ConvShape, Dims};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
     /// The pass's tensor of this index, in this type.
     Leaf(usize, FloatDType),
@@ -35,7 +35,7 @@ pub(crate) enum Op {
     Dropout(Dropout),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
     pub op: Op,
     pub inputs: Vec<usize>,
@@ -49,10 +49,13 @@ pub(crate) struct Graph {
 }
 
 /// The nodes that some outputs depend on.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Program {
     pub nodes: Vec<Node>,
     pub outputs: Vec<usize>,
     pub dtype: FloatDType,
+    /// Whether what is cheap to compute again isn't kept for the backward pass.
+    pub recompute: bool,
 }
 
 impl Graph {
@@ -61,7 +64,7 @@ impl Graph {
         self.nodes.len() - 1
     }
 
-    pub fn program(&self, outputs: Vec<usize>, dtype: FloatDType) -> Program {
+    pub fn program(&self, outputs: Vec<usize>, dtype: FloatDType, recompute: bool) -> Program {
         let mut needed = vec![false; self.nodes.len()];
         outputs.iter().for_each(|&id| needed[id] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
@@ -76,24 +79,27 @@ impl Graph {
             nodes.push(Node { inputs, ..*node });
         }
         let outputs = outputs.into_iter().map(|id| new_id[id]).collect();
-        Program { nodes, outputs, dtype }
+        Program { nodes, outputs, dtype, recompute }
     }
 }
 
 /// A mask that is a function of the seed and the element's index, so that it needn't be stored
 /// and is the same on every device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Dropout {
     pub seed: u64,
     /// Elements whose hash is below this are dropped.
     pub threshold: u32,
-    pub gain: f32,
 }
 
 impl Dropout {
     pub fn new(probability: f64, seed: u64) -> Self {
-        let threshold = (probability * 2f64.powi(32)) as u32;
-        Self { seed, threshold, gain: (1.0 - probability).recip() as f32 }
+        Self { seed, threshold: (probability * 2f64.powi(32)) as u32 }
+    }
+
+    /// Of the elements that are kept.
+    pub fn gain(&self) -> f32 {
+        (1.0 - f64::from(self.threshold) / 2f64.powi(32)).recip() as f32
     }
 
     /// SplitMix64, as in `elementwise.cu`.
@@ -102,6 +108,6 @@ impl Dropout {
             self.seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         hash = (hash ^ (hash >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         hash = (hash ^ (hash >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        if ((hash >> 32) as u32) < self.threshold { 0.0 } else { self.gain }
+        if ((hash >> 32) as u32) < self.threshold { 0.0 } else { self.gain() }
     }
 }

@@ -6,7 +6,7 @@ pub(crate) mod engine;
 pub(crate) mod geometry;
 pub(crate) mod graph;
 mod plain;
-mod tape;
+pub(crate) mod tape;
 mod value;
 
 use std::cell::RefCell;
@@ -33,6 +33,7 @@ use crate::route::Route;
 /// and so do their gradients.
 pub struct Pass {
     dtype: FloatDType,
+    recompute: bool,
     recording: RefCell<Recording>,
 }
 
@@ -46,7 +47,14 @@ struct Recording {
 impl Pass {
     /// An empty pass that computes in `dtype`.
     pub fn new(dtype: FloatDType) -> Self {
-        Self { dtype, recording: RefCell::default() }
+        Self { dtype, recompute: false, recording: RefCell::default() }
+    }
+
+    /// Whether the results of norms, dropout and upsampling are computed again in the backward pass
+    /// instead of being kept. That about halves a residual network's activations, for a few percent
+    /// more time. No result changes.
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { recompute, ..self }
     }
 
     /// Brings a tensor into the pass.
@@ -69,7 +77,7 @@ impl Pass {
             return Err(error.clone());
         }
         let ids = outputs.iter().map(|output| output.id_in(self)).collect::<Result<Vec<_>>>()?;
-        let program = recording.graph.program(ids, self.dtype);
+        let program = recording.graph.program(ids, self.dtype, self.recompute);
         let leaves = recording.leaves.clone();
         let mut tensors = match leaves.first().map(AnyTensor::device) {
             None => Vec::new(),

@@ -7,7 +7,7 @@ use super::graph::{Node, Op, Program};
 use crate::error::Result;
 
 /// What the backward pass needs of a forward pass.
-pub(super) struct Tape<E: Engine> {
+pub(crate) struct Tape<E: Engine> {
     program: Program,
     /// For each node, whether a gradient has to reach it.
     tracked: Vec<bool>,
@@ -15,6 +15,18 @@ pub(super) struct Tape<E: Engine> {
     saved: Vec<Vec<E::Buffer>>,
     /// Burn's memory stays borrowed until the last kernel that reads it is queued.
     leaves: Vec<E::Buffer>,
+}
+
+impl<E: Engine> Clone for Tape<E> {
+    fn clone(&self) -> Self {
+        let Self { program, tracked, saved, leaves } = self;
+        Self {
+            program: program.clone(),
+            tracked: tracked.clone(),
+            saved: saved.clone(),
+            leaves: leaves.clone(),
+        }
+    }
 }
 
 impl<E: Engine> Tape<E> {
@@ -59,7 +71,8 @@ impl<E: Engine> Tape<E> {
         engine: &mut E,
         output_gradients: Vec<Option<E::Buffer>>,
     ) -> Result<Vec<Option<E::Buffer>>> {
-        let mut sums = Sums { engine, of_node: vec![None; self.program.nodes.len()] };
+        let none = || vec![None; self.program.nodes.len()];
+        let mut sums = Sums { engine, of_node: none(), over_pixels: none() };
         for (&id, gradient) in self.program.outputs.iter().zip(output_gradients) {
             if let Some(gradient) = gradient {
                 sums.add(id, gradient)?;
@@ -71,7 +84,7 @@ impl<E: Engine> Tape<E> {
             let Some(dy) = sums.of_node[id].take().filter(|_| self.tracked[id]) else { continue };
             match node.op {
                 Op::Leaf(index, _) => leaf_gradients[index] = Some(dy),
-                _ => self.differentiate(&mut sums, node, &dy, &saved)?,
+                _ => self.differentiate(&mut sums, id, &dy, &saved)?,
             }
         }
         Ok(leaf_gradients)
@@ -95,14 +108,24 @@ impl<E: Engine> Tape<E> {
                 engine.scatter(&[(&inputs[0], first), (&inputs[1], second)], volume(&node.dims))?
             }
             Op::Add => engine.add(&inputs[0], &inputs[1])?,
-            Op::Upsample => engine.gather(&inputs[0], View::doubled(self.source(node).dims))?,
-            Op::Dropout(dropout) => engine.dropout(&inputs[0], dropout)?,
+            Op::Upsample | Op::Dropout(_) => {
+                let value = match node.op {
+                    Op::Dropout(dropout) => engine.dropout(&inputs[0], dropout)?,
+                    _ => engine.gather(&inputs[0], View::doubled(self.source(node).dims))?,
+                };
+                let kept =
+                    self.to_keep(node.inputs[0], &inputs[0]).filter(|_| self.program.recompute);
+                return Ok((value, kept.into_iter().collect()));
+            }
             Op::Conv { shape, bias, residual } => {
                 let filter = engine.filter(&inputs[1], &shape, dtype)?;
                 let (bias, residual) =
                     (bias.then(|| &inputs[2]), inputs.last().filter(|_| residual));
                 let value = engine.conv(&inputs[0], &filter, bias, residual, &shape)?;
-                return Ok((value, vec![inputs[0].clone(), filter]));
+                return Ok((
+                    value,
+                    [filter].into_iter().chain(self.to_keep(node.inputs[0], &inputs[0])).collect(),
+                ));
             }
             Op::Norm { silu } => return Ok((engine.norm(&inputs[0], &inputs[1], silu)?, inputs)),
             Op::Attention => {
@@ -118,20 +141,23 @@ impl<E: Engine> Tape<E> {
     fn differentiate(
         &self,
         sums: &mut Sums<E>,
-        node: &Node,
+        id: usize,
         dy: &E::Buffer,
         saved: &[E::Buffer],
     ) -> Result<()> {
+        let node = &self.program.nodes[id];
         let source = self.source(node);
         if let Op::Norm { silu } = node.op {
             let earlier = sums.of_node[node.inputs[0]].take();
-            let (dx, d_gamma) =
+            let (dx, d_gamma, over_pixels) =
                 sums.engine.norm_gradients(dy, &saved[0], &saved[1], earlier.as_ref(), silu)?;
             sums.add(node.inputs[0], dx)?;
+            sums.over_pixels[node.inputs[0]] = over_pixels;
             return sums.add(node.inputs[1], d_gamma);
         }
+        // Last to first, so that a convolution's rebuilt input is gone before its gradient is made.
         for (position, &input) in
-            node.inputs.iter().enumerate().filter(|(_, id)| self.tracked[**id])
+            node.inputs.iter().enumerate().rev().filter(|(_, id)| self.tracked[**id])
         {
             let engine = &mut *sums.engine;
             let gradient = match (node.op, source.op) {
@@ -143,9 +169,15 @@ impl<E: Engine> Tape<E> {
                 (Op::Upsample, _) => engine.sum_quads(dy, source.dims)?,
                 (Op::Dropout(dropout), _) => engine.dropout(dy, dropout)?,
                 (Op::Conv { shape, bias, .. }, _) => match position {
-                    0 => engine.conv_input_gradient(dy, &saved[1], &shape)?,
-                    1 => engine.conv_weight_gradient(dy, &saved[0], &shape)?,
-                    2 if bias => engine.channel_sums(dy, shape.outputs())?,
+                    0 => engine.conv_input_gradient(dy, &saved[0], &shape)?,
+                    1 => {
+                        let x = self.kept_or_rebuilt(engine, node.inputs[0], saved.get(1))?;
+                        engine.conv_weight_gradient(dy, &x, &shape)?
+                    }
+                    2 if bias => match sums.over_pixels[id].take() {
+                        Some(known) => known,
+                        None => engine.channel_sums(dy, shape.outputs())?,
+                    },
                     _ => dy.clone(),
                 },
                 (Op::Attention, _) => Attention::new(node.dims, self.program.dtype)
@@ -156,6 +188,28 @@ impl<E: Engine> Tape<E> {
             sums.add(input, gradient)?;
         }
         Ok(())
+    }
+
+    /// The value of node `id`, unless the backward pass is to rebuild it from what that node saved.
+    fn to_keep(&self, id: usize, value: &E::Buffer) -> Option<E::Buffer> {
+        let cheap =
+            matches!(self.program.nodes[id].op, Op::Norm { .. } | Op::Upsample | Op::Dropout(_));
+        (!(self.program.recompute && cheap && self.tracked[id])).then(|| value.clone())
+    }
+
+    fn kept_or_rebuilt(
+        &self,
+        engine: &mut E,
+        id: usize,
+        kept: Option<&E::Buffer>,
+    ) -> Result<E::Buffer> {
+        if let Some(value) = kept {
+            return Ok(value.clone());
+        }
+        let (node, saved) = (&self.program.nodes[id], &self.saved[id]);
+        let first = self.kept_or_rebuilt(engine, node.inputs[0], saved.first())?;
+        let inputs = [first].into_iter().chain(saved.iter().skip(1).cloned()).collect();
+        Ok(self.compute(engine, node, inputs)?.0)
     }
 
     fn source(&self, node: &Node) -> &Node {
@@ -183,10 +237,13 @@ impl<E: Engine> Tape<E> {
 struct Sums<'e, E: Engine> {
     engine: &'e mut E,
     of_node: Vec<Option<E::Buffer>>,
+    /// Their channel sums, where an operation has left those too.
+    over_pixels: Vec<Option<E::Buffer>>,
 }
 
 impl<E: Engine> Sums<'_, E> {
     fn add(&mut self, id: usize, gradient: E::Buffer) -> Result<()> {
+        self.over_pixels[id] = None;
         self.of_node[id] = Some(match self.of_node[id].take() {
             Some(earlier) => self.engine.add(&earlier, &gradient)?,
             None => gradient,

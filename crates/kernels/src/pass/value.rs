@@ -20,6 +20,11 @@ impl<'p> Value<'p> {
         self.pass.recording.borrow().graph.nodes[self.id].dims
     }
 
+    /// The pass that it belongs to.
+    pub fn pass(self) -> &'p Pass {
+        self.pass
+    }
+
     /// The same elements in the same order, under other axes.
     pub fn reshape(self, dims: [usize; 5]) -> Self {
         self.record(|from| {

@@ -36,6 +36,7 @@ pub struct IceVae {
     decoder: Decoder,
     #[module(skip)]
     config: IceVaeConfig,
+    recompute: bool,
 }
 
 /// A normal distribution over latents, with independent cells.
@@ -78,6 +79,7 @@ impl IceVaeConfig {
             post_quant_conv: make.causal(self.z_dim, self.z_dim, [1; 3]),
             decoder: Decoder::new(make, self),
             config: self.clone(),
+            recompute: false,
         })
     }
 }
@@ -86,6 +88,11 @@ impl IceVae {
     /// The model's shape.
     pub fn config(&self) -> &IceVaeConfig {
         &self.config
+    }
+
+    /// Whether training saves memory by computing some activations twice; see [`Pass::recompute`].
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { recompute, ..self }
     }
 
     /// The distribution of a clip's latent.
@@ -117,7 +124,8 @@ impl IceVae {
 
     fn encode_with(&self, clip: Tensor<5>, mut dropout: Dropout) -> Result<Posterior> {
         check_input("clip", &clip, self.config.in_channels)?;
-        let (pass, z_dim) = (Pass::new(compute_dtype()), self.config.z_dim);
+        let (pass, z_dim) =
+            (Pass::new(compute_dtype()).recompute(self.recompute), self.config.z_dim);
         let clip = pass.input(self.pad(clip)).permute(CHANNELS_LAST);
         let moments = self.quant_conv.forward(self.encoder.forward(clip, &mut dropout));
         let halves = [0, z_dim].map(|start| moments.narrow(4, start, z_dim));
@@ -135,7 +143,7 @@ impl IceVae {
         if compute_dtype() == FloatDType::F16 {
             z = z.clamp(-MAX_F16_LATENT, MAX_F16_LATENT);
         }
-        let pass = Pass::new(compute_dtype());
+        let pass = Pass::new(compute_dtype()).recompute(self.recompute);
         let z = self.post_quant_conv.forward(pass.input(z).permute(CHANNELS_LAST));
         let mut recon = self.decoder.forward(z, &mut dropout).permute(CHANNELS_SECOND);
         for (axis, len) in size.into_iter().flatten().enumerate().skip(2) {

@@ -65,6 +65,7 @@ pub struct RunSettings {
     pub precision: Option<PrecisionMode>,
     pub num_workers: usize,
     pub pin_memory: bool,
+    pub recompute: bool,
     #[serde(default, deserialize_with = "optional")]
     pub out: Option<PathBuf>,
     #[serde(default, deserialize_with = "optional")]

@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 api! {
     "cuDNN 9", "NILAS_CUDNN_LIBRARY", ["libcudnn.so.9", "libcudnn.so"];
     fn cudnnCreate(*mut *mut c_void) -> c_int;
+    fn cudnnGetVersion() -> usize;
     fn cudnnSetStream(*mut c_void, CUstream) -> c_int;
     fn cudnnGetErrorString(c_int) -> *const c_char;
     fn cudnnGetLastErrorString(*mut c_char, usize) -> ();
@@ -59,6 +60,11 @@ impl Cudnn {
         // SAFETY: both handles are live.
         api.check(unsafe { (api.cudnnSetStream)(handle, stream.cu_stream()) })?;
         Ok(Self(handle))
+    }
+
+    pub fn version() -> Result<usize> {
+        // SAFETY: the call takes nothing.
+        Api::get().map(|api| unsafe { (api.cudnnGetVersion)() })
     }
 
     pub fn execute(&self, plan: &Descriptor, buffers: &Descriptor) -> Result<()> {

@@ -192,25 +192,82 @@ impl Argument for u32 {}
 impl Argument for u64 {}
 impl Argument for f32 {}
 
+/// NVRTC's major and minor version.
+pub fn compiler_version() -> String {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the call writes two integers.
+    let _ = unsafe { cudarc::nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
+    format!("{major}.{minor}")
+}
+
+/// From CUDA C++ to PTX.
+pub fn compile(source: &str, options: Vec<String>) -> Result<String> {
+    let ptx = compile_ptx_with_opts(source, CompileOptions { options, ..Default::default() });
+    ptx.map(|ptx| ptx.to_src()).map_err(|error| {
+        let cause = match error {
+            CompileError::CompileError { log, .. } => log.to_string_lossy().into_owned(),
+            other => other.to_string(),
+        };
+        Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"))
+    })
+}
+
 impl Module {
-    pub fn compile(source: &str, options: Vec<String>) -> Result<Self> {
-        let ptx = compile_ptx_with_opts(source, CompileOptions { options, ..Default::default() });
-        let ptx = ptx.map_err(|error| {
-            let cause = match error {
-                CompileError::CompileError { log, .. } => log.to_string_lossy().into_owned(),
-                other => other.to_string(),
-            };
-            Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"))
-        })?;
-        let ptx = CString::new(ptx.to_src()).map_err(|error| Error::Device(error.to_string()))?;
+    pub fn load(ptx: String) -> Result<Self> {
+        let ptx = CString::new(ptx).map_err(|error| Error::Device(error.to_string()))?;
         // SAFETY: the image is a C string of PTX, which outlives the call.
         Ok(Self(unsafe { result::module::load_data(ptx.as_ptr().cast()) }?))
     }
 
-    pub fn function(self, name: &str) -> Result<Function> {
+    /// `shared_bytes` is the dynamic shared memory that its launches will ask for.
+    pub fn function(self, name: &str, shared_bytes: u32) -> Result<Function> {
         let name = CString::new(name).map_err(|error| Error::Device(error.to_string()))?;
         // SAFETY: the module is loaded.
-        Ok(Function(unsafe { result::module::get_function(self.0, name) }?))
+        let function = unsafe { result::module::get_function(self.0, name) }?;
+        if shared_bytes > 0 {
+            let most = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is loaded.
+            unsafe { sys::cuFuncSetAttribute(function, most, shared_bytes as i32) }.result()?;
+        }
+        Ok(Function(function))
+    }
+}
+
+/// Tells Hopper's copy engine how to read boxes of a dense tensor of 16-bit elements.
+#[repr(C, align(128))]
+pub struct TensorMap([u64; 16]);
+
+impl Argument for TensorMap {}
+
+impl TensorMap {
+    /// A box has these rows, columns and channels of one frame, and is stored swizzled.
+    pub fn new(
+        address: Address,
+        dims: [usize; 5],
+        [rows, columns, channels]: [usize; 3],
+    ) -> Result<Self> {
+        let (mut map, lens) = (Self([0; 16]), [4, 3, 2, 1, 0].map(|axis| dims[axis] as u64));
+        let pitches = [1, 2, 3, 4].map(|axis| 2 * lens[..axis].iter().product::<u64>());
+        let extent = [channels, columns, rows, 1, 1].map(|len| len as u32);
+        // SAFETY: the call fills 128 aligned bytes, from arrays of the lengths that five axes take.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                5,
+                address as *mut c_void,
+                lens.as_ptr(),
+                pitches.as_ptr(),
+                extent.as_ptr(),
+                [1; 5].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()?;
+        Ok(map)
     }
 }
 
@@ -218,8 +275,7 @@ impl Function {
     pub fn launch(
         self,
         stream: &CudaStream,
-        blocks: u32,
-        threads: u32,
+        [blocks, threads, shared_bytes]: [u32; 3],
         arguments: &[&dyn Argument],
     ) -> Result<()> {
         let pointer =
@@ -232,7 +288,7 @@ impl Function {
                 self.0,
                 (blocks, 1, 1),
                 (threads, 1, 1),
-                0,
+                shared_bytes,
                 stream.cu_stream(),
                 &mut pointers,
             )

@@ -6,6 +6,7 @@
 pub mod cublas;
 pub mod cudnn;
 pub mod driver;
+pub mod graph;
 mod library;
 pub mod nccl;
 pub mod pinned;

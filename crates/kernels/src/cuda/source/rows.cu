@@ -50,25 +50,27 @@ INLINE float dot(const Share& a, const Share& b) {
 
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
-// Sums the block's shares into its row of `partials`. Warps take turns, so the order is fixed.
-INLINE void save_block_sums(float* partials, Share sums) {
+// Sums the block's shares into its `kind`-th row of `partials`, in a fixed order.
+INLINE void save_block_sums(float* partials, Share sums, int kind, int kinds) {
+    __shared__ float of_warps[THREADS / 32][LANES * WIDTH];
     for (int gap = LANES; gap < 32; gap *= 2) { EACH_VALUE AT(sums) += __shfl_xor_sync(~0u, AT(sums), gap); }
-    Floats* row = (Floats*)partials + blockIdx.x * PACKS;
-    for (int warp = 0; warp < THREADS / 32; warp++) {
-        if (threadIdx.x / 32 == warp && threadIdx.x % 32 < LANES) {
-            EACH(p, SHARE) if (holds(p)) {
-                if (warp > 0) add_to(sums.pack[p], row[pack_index(p)]);
-                row[pack_index(p)] = sums.pack[p];
-            }
+    EACH(p, SHARE) {
+        if (threadIdx.x % 32 < LANES) { EACH(i, WIDTH) of_warps[threadIdx.x / 32][threadIdx.x % 32 * WIDTH + i] = AT(sums); }
+        __syncthreads();
+        u32 channel = p * LANES * WIDTH + threadIdx.x;
+        if (threadIdx.x < LANES * WIDTH && channel < CHANNELS) {
+            float sum = 0.0f;
+            EACH(warp, THREADS / 32) sum += of_warps[warp][threadIdx.x];
+            partials[(blockIdx.x * kinds + kind) * CHANNELS + channel] = sum;
         }
         __syncthreads();
     }
 }
 
-// One block for each channel.
+// One block for each column.
 KERNEL sum_partials(const float* partials, float* sums, u32 rows) {
     float sum = 0.0f;
-    for (u32 row = threadIdx.x; row < rows; row += THREADS) sum += partials[row * CHANNELS + blockIdx.x];
+    for (u32 row = threadIdx.x; row < rows; row += THREADS) sum += partials[row * gridDim.x + blockIdx.x];
     sum = block_reduce(sum, Sum());
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
@@ -79,7 +81,7 @@ KERNEL channel_sums(u32 pixels, float* partials, const Pack* __restrict__ x) {
         Share values = load(x, pixel, pixels);
         EACH_VALUE AT(sums) += AT(values);
     }
-    save_block_sums(partials, sums);
+    save_block_sums(partials, sums, 0, 1);
 }
 
 KERNEL normalize(u32 pixels, const Pack* __restrict__ x, const Floats* gamma, Pack* __restrict__ y, u32 silu) {
@@ -95,12 +97,12 @@ KERNEL normalize(u32 pixels, const Pack* __restrict__ x, const Floats* gamma, Pa
     }
 }
 
-// `earlier` may be null.
-KERNEL normalize_gradients(u32 pixels, float* partials, const Pack* __restrict__ dy, const Pack* __restrict__ x,
+// `earlier` may be null. It also sums `dx`, which is the gradient of a bias before the norm.
+extern "C" __global__ __launch_bounds__(THREADS, SHARE * WIDTH <= 12 ? 2 : 1) void normalize_gradients(u32 pixels, float* partials, const Pack* __restrict__ dy, const Pack* __restrict__ x,
                            const Floats* gamma, const Pack* __restrict__ earlier, Pack* __restrict__ dx, u32 silu) {
-    Share gains = load_gains(gamma), d_gamma = {};
+    Share gains = load_gains(gamma), d_gamma = {}, d_bias = {};
     EACH_PIXEL(pixel, pixels) {
-        Share unit = load(x, pixel, pixels), gradient = load(dy, pixel, pixels);
+        Share unit = load(x, pixel, pixels), gradient = load(dy, pixel, pixels), sum = load(earlier, pixel, earlier ? pixels : 0);
         float length = sqrtf(dot(unit, unit)), shrink = 1.0f / fmaxf(length, MIN_LENGTH);
         EACH_VALUE {
             AT(unit) *= shrink;
@@ -114,10 +116,10 @@ KERNEL normalize_gradients(u32 pixels, float* partials, const Pack* __restrict__
         // Only the part across the vector changes its direction.
         float along = dot(gradient, unit);
         if (!(length > MIN_LENGTH)) along = 0.0f;
-        Share sum = load(earlier, pixel, earlier ? pixels : 0);
-        EACH_VALUE AT(sum) += (AT(gradient) - AT(unit) * along) * shrink;
+        EACH_VALUE AT(d_bias) += AT(sum) += (AT(gradient) - AT(unit) * along) * shrink;
         save(dx, pixel, pixels, sum);
     }
     EACH_VALUE AT(d_gamma) *= sqrtf(CHANNELS);
-    save_block_sums(partials, d_gamma);
+    save_block_sums(partials, d_gamma, 0, 2);
+    save_block_sums(partials, d_bias, 1, 2);
 }

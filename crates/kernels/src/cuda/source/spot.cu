@@ -63,3 +63,8 @@ KERNEL compute_spots(u32 count, u32 result, Geometry g, const ELEMENT* x, const 
     sum = block_reduce(sum, Sum());
     if (threadIdx.x == 0) expected[blockIdx.x] = sum;
 }
+
+// Gives the host time to queue what follows, so that its launches aren't timed.
+KERNEL dawdle(u32 cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}

@@ -83,3 +83,23 @@ KERNEL adamw(Table table, const float* __restrict__ gradient, float* __restrict_
         second[at] = square;
     }
 }
+
+// `update.rs` declares the same.
+constexpr int COPIES = 120;
+constexpr u32 COPY_BYTES = 32768;
+struct Copy { const char* from; char* to; u64 bytes, first_block; };
+struct Copies { Copy at[COPIES]; };
+
+// Each copy is of an even number of bytes.
+KERNEL copy_all(Copies copies, u32 count) {
+    u32 index = 0;
+    for (u32 gap = 64; gap > 0; gap /= 2)
+        if (index + gap < count && copies.at[index + gap].first_block <= blockIdx.x) index += gap;
+    Copy copy = copies.at[index];
+    u64 start = (blockIdx.x - copy.first_block) * COPY_BYTES;
+    const char* from = copy.from + start;
+    char* to = copy.to + start;
+    u32 bytes = min(copy.bytes - start, (u64)COPY_BYTES), whole = ((u64)from | (u64)to) % 16 ? 0 : bytes / 16;
+    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < whole; i += THREADS) ((uint4*)to)[i] = __ldg((const uint4*)from + i);
+    for (u32 i = 8 * whole + threadIdx.x; i < bytes / 2; i += THREADS) ((short*)to)[i] = ((const short*)from)[i];
+}

@@ -1,0 +1,282 @@
+//! Our own half-precision convolutions for Hopper GPUs, with 3 × 3 taps in space and a stride of 1.
+//! Unlike cuDNN's, they skip frames of padding, waste nothing on 96 channels, and add the bias and
+//! the residual as they store.
+
+use burn::tensor::FloatDType;
+
+use super::Stretch;
+use super::conv::{Addends, Direction, Problem};
+use super::ffi::Address;
+use super::ffi::driver::{Argument, TensorMap};
+use super::kernel::{Launch, Source, THREADS};
+use crate::error::Result;
+use crate::pass::geometry::Dims;
+
+/// The channels in a row of shared memory, and its bytes.
+const CHUNK: usize = 32;
+const ROW: usize = 64;
+const MAX_JOBS: usize = 160;
+
+/// How a block cuts the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    /// The channels of the result that it sums at once.
+    pub channels: usize,
+    /// The rows and columns of pixels.
+    pub pixels: [usize; 2],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)] // `hopper.cu` declares the same fields.
+struct Geometry {
+    batch: u32,
+    source_frames: u32,
+    frames: u32,
+    rows: u32,
+    columns: u32,
+    source_channels: u32,
+    channels: u32,
+    depth: u32,
+    before: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Job {
+    first_block: i16,
+    blocks: i16,
+    first_frame: i16,
+    frames: i16,
+    output: i16,
+    input: [i16; 2],
+    shift: [i16; 2],
+}
+
+#[repr(C)]
+struct Jobs([Job; MAX_JOBS]);
+
+impl Argument for Geometry {}
+impl Argument for Jobs {}
+
+impl Problem {
+    /// The tensor that is read in shifted windows, and the other.
+    fn sides(&self) -> (Dims, Dims) {
+        match self.direction {
+            Direction::InputGradient => (self.shape.output, self.shape.input),
+            _ => (self.shape.input, self.shape.output),
+        }
+    }
+
+    fn geometry(&self) -> Geometry {
+        let ((source, other), depth) = (self.sides(), self.shape.kernel[0]);
+        let before = self.shape.geometry.padding[0].0;
+        let [batch, frames, rows, columns, channels] = other.map(|len| len as u32);
+        Geometry {
+            batch,
+            source_frames: source[1] as u32,
+            frames,
+            rows,
+            columns,
+            source_channels: source[4] as u32,
+            channels,
+            depth: depth as u32,
+            before: if self.direction == Direction::InputGradient {
+                depth - 1 - before
+            } else {
+                before
+            } as u32,
+        }
+    }
+
+    /// The pairs of planes, and the tiles of output channels.
+    fn job_counts(&self, channels: usize) -> [usize; 2] {
+        let planes = self.shape.kernel[0] * self.shape.inputs().div_ceil(CHUNK);
+        [planes.div_ceil(2), self.shape.outputs().div_ceil(channels)]
+    }
+}
+
+impl Stretch {
+    /// The tilings worth trying. There are none for a problem or a GPU that these kernels don't cover.
+    pub(super) fn tilings(&self, problem: Problem) -> Vec<Tiling> {
+        let (shape, [batch, frames, rows, columns, channels]) = (problem.shape, problem.sides().1);
+        let covered = self.gpu.description.capability == (9, 0)
+            && matches!(problem.dtype, FloatDType::F16 | FloatDType::BF16)
+            && shape.kernel[1..] == [3, 3]
+            && shape.geometry.stride == [1; 3]
+            && shape.geometry.padding[1..] == [(1, 1); 2]
+            && frames.max(channels) <= i16::MAX as usize;
+        if !covered {
+            return Vec::new();
+        }
+        // The widest that wastes the least.
+        let width = |choices: &[usize]| {
+            choices
+                .iter()
+                .copied()
+                .min_by_key(|&width| channels.next_multiple_of(width))
+                .unwrap_or(CHUNK)
+        };
+        if problem.direction == Direction::FilterGradient {
+            let tiling = Tiling { channels: width(&[96, 64, 32]), pixels: [16, 8] };
+            let jobs: usize = problem.job_counts(tiling.channels).iter().product();
+            return [tiling]
+                .into_iter()
+                .filter(|_| jobs <= self.gpu.multiprocessors.min(MAX_JOBS))
+                .collect();
+        }
+        // The registers hold 49,152 sums. Less than that makes more tiles, for a small tensor.
+        let (width, narrow) = (width(&[192, 128, 96, 64, 32]), width(&[96, 64, 32]));
+        let mut tilings = vec![Tiling {
+            channels: width,
+            pixels: match width {
+                ..=96 => [32, 16],
+                _ if rows.is_multiple_of(32) && !columns.is_multiple_of(16) => [32, 8],
+                _ => [16, 16],
+            },
+        }];
+        if batch * frames * rows * columns * channels < 4 * 49_152 * self.gpu.multiprocessors {
+            tilings.push(Tiling {
+                channels: narrow,
+                pixels: if narrow == 96 { [32, 8] } else { [16, 8] },
+            });
+        }
+        tilings
+    }
+
+    /// `buffers` are the input, the filter and the output, or their gradients.
+    pub(super) fn convolve_on_hopper(
+        &mut self,
+        problem: Problem,
+        tiling: Tiling,
+        [x, filter, y]: [Address; 3],
+        addends: Addends,
+    ) -> Result<()> {
+        match problem.direction {
+            Direction::Forward => self.sweep(problem, tiling, [x, filter, y], addends),
+            Direction::InputGradient => self.sweep(problem, tiling, [y, filter, x], addends),
+            Direction::FilterGradient => self.correlate(problem, tiling, [x, filter, y]),
+        }
+    }
+
+    fn sweep(
+        &mut self,
+        problem: Problem,
+        tiling: Tiling,
+        [from, filter, to]: [Address; 3],
+        Addends { bias, residual }: Addends,
+    ) -> Result<()> {
+        let (source, geometry) =
+            (Source::Sweep { dtype: problem.dtype, tiling }, problem.geometry());
+        let ((read, written), [rows, columns]) = (problem.sides(), tiling.pixels);
+        let len = written[4].next_multiple_of(tiling.channels)
+            * problem.shape.taps()
+            * read[4].next_multiple_of(CHUNK);
+        let arranged = self.allocate(len, problem.dtype)?;
+        let (packs, mirrored) = (len / 8, u32::from(problem.direction == Direction::InputGradient));
+        let arguments: [&dyn Argument; 5] =
+            [&(packs as u32), &filter, &arranged.address, &geometry, &mirrored];
+        self.launch(source, "arrange_filter", packs.div_ceil(THREADS), &arguments)?;
+
+        let units = [1, 1, rows, columns, tiling.channels];
+        let tiles: usize =
+            written.iter().zip(units).map(|(len, unit)| len.div_ceil(unit)).product();
+        let map = TensorMap::new(from, read, [rows + 2, columns + 2, CHUNK])?;
+        let stages = 3 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
+            + 4 * 3 * tiling.channels * ROW;
+        let launch = Launch {
+            blocks: tiles.min(self.gpu.multiprocessors),
+            threads: 384,
+            shared_bytes: stages + 1024,
+        };
+        let taken = self.gpu.counter.address;
+        self.launch_as(
+            source,
+            "sweep",
+            launch,
+            &[&map, &geometry, &(tiles as u32), &taken, &arranged.address, &bias, &residual, &to],
+        )
+    }
+
+    fn correlate(
+        &mut self,
+        problem: Problem,
+        tiling: Tiling,
+        [x, filter, dy]: [Address; 3],
+    ) -> Result<()> {
+        let (source, geometry) =
+            (Source::Correlate { dtype: problem.dtype, tiling }, problem.geometry());
+        let (jobs, count) = share_out(problem, tiling, self.gpu.multiprocessors);
+        let blocks = jobs.0.iter().map(|job| job.blocks as usize).sum();
+        let (partial, [rows, columns]) = (9 * tiling.channels * 2 * CHUNK, tiling.pixels);
+        let partials = self.allocate(blocks * partial, FloatDType::F32)?;
+        let x = TensorMap::new(x, problem.shape.input, [rows + 2, columns + 2, CHUNK])?;
+        let dy = TensorMap::new(dy, problem.shape.output, [rows, columns, CHUNK])?;
+        let stage = 2 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
+            + tiling.channels / CHUNK * rows * columns * ROW;
+        let launch = Launch { blocks, threads: 256, shared_bytes: 4 * stage + 1024 };
+        self.launch_as(
+            source,
+            "correlate",
+            launch,
+            &[&x, &dy, &geometry, &jobs, &partials.address],
+        )?;
+        let threads = count * partial / 4;
+        let arguments: [&dyn Argument; 5] =
+            [&(threads as u32), &partials.address, &geometry, &jobs, &filter];
+        self.launch(source, "gather_filter", threads.div_ceil(THREADS), &arguments)
+    }
+}
+
+/// The jobs of a filter's gradient and their number. Each gets blocks in proportion to its frames.
+fn share_out(problem: Problem, tiling: Tiling, multiprocessors: usize) -> (Jobs, usize) {
+    /// Fewer tiles than this aren't worth a block's partial sums.
+    const LEAST_TILES: usize = 6;
+    let (shape, [pairs, widths]) = (problem.shape, problem.job_counts(tiling.channels));
+    let (chunks, before) = (shape.inputs().div_ceil(CHUNK), shape.geometry.padding[0].0);
+    let mut all = Jobs([Job::default(); MAX_JOBS]);
+    let jobs = &mut all.0[..pairs * widths];
+    for (number, job) in jobs.iter_mut().enumerate() {
+        let planes = [0, 1].map(|second| number % pairs * 2 + second);
+        let taps = planes.map(|plane| (plane / chunks).min(shape.kernel[0] - 1));
+        let end = (shape.input[1] + before).saturating_sub(taps[0]).min(shape.output[1]);
+        let first = before.saturating_sub(taps[1]).min(end);
+        *job = Job {
+            first_block: 0,
+            blocks: 1,
+            first_frame: first as i16,
+            // A job with no frames takes one, which reads as zeros.
+            frames: (end - first).max(1) as i16,
+            output: (number / pairs * tiling.channels) as i16,
+            input: [0, 1].map(|i| ((planes[i] - taps[i] * chunks) * CHUNK) as i16),
+            shift: taps.map(|tap| tap as i16 - before as i16),
+        };
+    }
+    let [batch, _, rows, columns, _] = shape.output;
+    let of_frame = batch * rows.div_ceil(tiling.pixels[0]) * columns.div_ceil(tiling.pixels[1]);
+    let load = |job: &Job| (of_frame * job.frames as usize).div_ceil(job.blocks as usize);
+    for _ in jobs.len()..multiprocessors {
+        let busiest = jobs.iter_mut().max_by_key(|job| load(job));
+        let Some(job) = busiest.filter(|job| load(job) > LEAST_TILES) else { break };
+        job.blocks += 1;
+    }
+    (1..jobs.len()).for_each(|next| {
+        jobs[next].first_block = jobs[next - 1].first_block + jobs[next - 1].blocks
+    });
+    (all, pairs * widths)
+}
+
+/// The function that adds a product of 64 × `columns` × 16 to a warp group's sums. The instruction
+/// names each register, so no template can write it.
+pub(super) fn multiply_source(columns: usize, element: &str) -> String {
+    let list =
+        |item: fn(usize) -> String| (0..columns / 2).map(item).collect::<Vec<_>>().join(", ");
+    let (names, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+    let [left, right, transposed] = [0, 1, 2].map(|place| columns / 2 + place);
+    format!(
+        r#"template <int TRANSPOSED> INLINE void multiply(float (&sums)[{left}], u64 left, u64 right) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {{{names}}}, %{left}, %{right}, 1, 1, 1, %{transposed}, %{transposed};"
+                 : {sums} : "l"(left), "l"(right), "n"(TRANSPOSED));
+}}
+"#
+    )
+}

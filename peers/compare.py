@@ -1,0 +1,109 @@
+"""Runs Nilas and its peers one after the other, and prints a table. `cargo xtask bench` starts it.
+
+python compare.py PROGRAMS_DIR [BENCHMARK...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+PEERS = Path(__file__).parent
+STRINGS, WORKERS = "3000000", "2"
+# What is measured, its unit, Nilas's figure and the peer's.
+Row = tuple[str, str, float, float]
+
+
+class Bench:
+    def __init__(self, programs: Path, caches: Path) -> None:
+        self.programs = programs
+        # Each benchmark starts with every cache of compiled kernels empty.
+        names = ["NILAS_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+        self.environment = os.environ | {name: str(caches / name) for name in names}
+
+    def measure(self, command: list[str], on_cpu: bool) -> dict[str, float]:
+        cores = sorted(os.sched_getaffinity(0))[: 2 if on_cpu else None]
+        done = subprocess.run(
+            command,
+            env=self.environment | ({"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "2"} if on_cpu else {}),
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode != 0:
+            sys.exit(f"error: {' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        line = done.stdout.splitlines()[-1]
+        print(line, file=sys.stderr, flush=True)
+        return json.loads(line)
+
+    def ours(self, program: str, *arguments: str, on_cpu: bool = False) -> dict[str, float]:
+        return self.measure([str(self.programs / program), *arguments], on_cpu)
+
+    def peer(self, script: str, *arguments: str, on_cpu: bool = False) -> dict[str, float]:
+        return self.measure([sys.executable, "-B", str(PEERS / script), *arguments], on_cpu)
+
+
+def full(bench: Bench) -> Iterator[Row]:
+    cold, warm, lean = (bench.ours("icevae", "bench", "full", "--json", *more) for more in ([], [], ["--recompute"]))
+    peer = bench.peer("bench_lightning.py", "full", "compiled")
+    yield "full, 16-mixed, against compiled", "ms", warm["step_ms"], peer["step_ms"]
+    yield "the same with recomputation", "ms", lean["step_ms"], peer["step_ms"]
+    yield "peak memory", "GiB", warm["peak_gib"], peer["peak_gib"]
+    yield "peak memory with recomputation", "GiB", lean["peak_gib"], peer["peak_gib"]
+    yield "twelve steps, empty caches", "s", cold["warm_up_s"], peer["warm_up_s"]
+    yield "twelve steps, our caches warm", "s", warm["warm_up_s"], peer["warm_up_s"]
+
+
+def step(workload: str, rival: str, precision: str, steps: int) -> Callable[[Bench], Iterator[Row]]:
+    def rows(bench: Bench) -> Iterator[Row]:
+        flags, on_cpu = ["--precision", precision, "--steps", str(steps)], workload == "cpu"
+        ours = bench.ours("icevae", "bench", workload, "--json", *flags, on_cpu=on_cpu)
+        peer = bench.peer("bench_lightning.py", workload, rival, *flags, on_cpu=on_cpu)
+        yield f"{workload}, {precision}, against {rival}", "ms", ours["step_ms"], peer["step_ms"]
+
+    return rows
+
+
+def loader(bench: Bench) -> Iterator[Row]:
+    ours = bench.ours("sequences", "--time-loader", "--strings", STRINGS, "--workers", WORKERS, on_cpu=True)
+    peer = bench.peer("bench_loader.py", STRINGS, WORKERS, on_cpu=True)
+    yield "a string, against DataLoader", "ns", 1e9 / ours["strings_per_s"], 1e9 / peer["strings_per_s"]
+
+
+def overhead(bench: Bench) -> Iterator[Row]:
+    times = bench.ours("overhead", on_cpu=True)
+    yield "a tiny step, against a hand-written loop", "µs", times["trainer_us"], times["by_hand_us"]
+
+
+ON_GPU = {
+    "full": full,
+    "bf16": step("full", "compiled", "bf16-mixed", 20),
+    "small": step("small", "graphed", "16-mixed", 200),
+}
+ON_CPU = {"cpu": step("cpu", "eager", "32-true", 20), "loader": loader, "overhead": overhead}
+
+
+def main() -> None:
+    programs, *names = sys.argv[1:]
+    if missing := [package for package in ("torch", "lightning") if not find_spec(package)]:
+        sys.exit(f"error: {sys.executable} lacks {' and '.join(missing)}; install them, or set NILAS_PYTHON")
+    import torch
+
+    known = (ON_GPU if torch.cuda.is_available() else {}) | ON_CPU
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"error: this machine can't run {', '.join(unknown)}; it can run {', '.join(known)}")
+    lines = ["| Benchmark | Nilas | Peer | Peer over Nilas |", "|---|---|---|---|"]
+    for name in names or known:
+        with tempfile.TemporaryDirectory() as caches:
+            for title, unit, ours, peer in known[name](Bench(Path(programs), Path(caches))):
+                lines.append(f"| {title} | {ours:.4g} {unit} | {peer:.4g} {unit} | {peer / ours:.2f} |")
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"PyTorch {torch.__version__}, {gpu}\n", *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

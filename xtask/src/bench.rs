@@ -1,0 +1,39 @@
+//! `cargo xtask bench`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::bundle::Bundle;
+use crate::cargo;
+use crate::gpu_test::has_gpu;
+
+const SCRIPT: &str = r#"#!/bin/sh
+# Times Nilas and its peers. It needs a Python with PyTorch and Lightning: python3, or NILAS_PYTHON.
+here=$(cd "$(dirname "$0")" && pwd)
+exec "${NILAS_PYTHON:-python3}" -B "$here/peers/compare.py" "$here" "$@"
+"#;
+const PROGRAMS: [&str; 3] = ["icevae", "sequences", "overhead"];
+
+#[derive(Args)]
+pub struct Flags {
+    /// Writes nilas-bench.tar.xz here, which runs the benchmarks on a GPU machine with no Rust.
+    #[arg(long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
+    /// Any of full, bf16, small, cpu, loader and overhead; by default, all that this machine can run.
+    benchmarks: Vec<String>,
+}
+
+pub fn run(flags: &Flags) -> Result<()> {
+    let targets = PROGRAMS.map(|name| format!("--bin={name}"));
+    let built =
+        cargo::build(&targets.each_ref().map(String::as_str), flags.bundle.is_some() || has_gpu())?;
+    let bundle = Bundle::new("nilas-bench", SCRIPT)?;
+    PROGRAMS.iter().try_for_each(|&name| bundle.add(name, &built[name]))?;
+    bundle.add("peers", &cargo::root().join("peers"))?;
+    match &flags.bundle {
+        Some(destination) => bundle.write(destination),
+        None => bundle.run(&flags.benchmarks),
+    }
+}
