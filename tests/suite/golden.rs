@@ -141,10 +141,10 @@ fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
     let case = Case::read()?;
     let (watcher, curve) =
         watch("on_before_backward", |context, _| values(context.loss().unwrap().clone())[0]);
-    let mut trainer = quiet(place, 1).max_steps(20).callback(watcher).build()?;
+    let mut trainer = quiet(place, 1).tf32(false).max_steps(20).callback(watcher).build()?;
     let mut batches = FixedBatches::new([(case.inputs(trainer.device()), 2)]);
     trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, ())?;
-    let tolerance = if place == Place::Cpu { 1e-4 } else { 2e-3 };
+    let tolerance = if place == Place::Cpu { 1e-4 } else { 5e-4 };
     assert_close("the curve", &curve.borrow(), &case.values("loss_curve"), tolerance);
     Ok(())
 }

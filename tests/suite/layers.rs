@@ -19,7 +19,8 @@ use crate::support::{assert_close, device, quiet, rounding, values};
 
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(an_mlp_trains_as_in_f32);
-    suite.on_each_device(a_cnn_trains_as_in_f32_and_keeps_its_statistics_in_f32);
+    suite.on_each_device(a_cnn_trains_as_in_f32);
+    suite.on_each_device(batch_norm_keeps_the_statistics_of_an_f32_run);
     suite.on_each_device(an_lstm_trains_as_in_f32);
     suite.on_each_device(a_transformer_trains_as_in_f32);
     suite.on_each_device(products_really_run_in_half_precision);
@@ -110,11 +111,10 @@ fn train(place: Place, mode: PrecisionMode, body: fn(&Device) -> Body) -> Result
     Ok((trainer.fit(&mut task, &mut data(150), &mut data(16))?.metrics["val_loss"], task))
 }
 
-/// The models after `32-true`, `16-mixed` and `bf16-mixed`.
-fn compare(place: Place, body: fn(&Device) -> Body) -> Result<Vec<Regressor>> {
-    let (full, first) = train(place, PrecisionMode::F32, body)?;
+fn compare(place: Place, body: fn(&Device) -> Body) -> Result<()> {
+    let (full, _) = train(place, PrecisionMode::F32, body)?;
     assert!(full < 0.2, "it didn't learn: {full}");
-    let mut models = vec![first];
+
     for mode in [PrecisionMode::F16Mixed, PrecisionMode::Bf16Mixed] {
         let (mixed, model) = train(place, mode, body)?;
         println!("{mode}: {mixed:.5} against {full:.5}");
@@ -123,9 +123,8 @@ fn compare(place: Place, body: fn(&Device) -> Body) -> Result<Vec<Regressor>> {
             "{mode}: {mixed} against {full}"
         );
         assert!(Weights::of(&model).iter().all(|(_, weight)| weight.dtype() == DType::F32));
-        models.push(model);
     }
-    Ok(models)
+    Ok(())
 }
 
 fn an_mlp_trains_as_in_f32(place: Place) -> Result<()> {
@@ -135,7 +134,6 @@ fn an_mlp_trains_as_in_f32(place: Place) -> Result<()> {
             LayerNormConfig::new(WIDTH).init(device),
         ))
     })
-    .map(drop)
 }
 
 fn cnn(device: &Device) -> Body {
@@ -146,16 +144,28 @@ fn cnn(device: &Device) -> Body {
     Body::Cnn((conv, norm.into(), LinearConfig::new(4 * 36, WIDTH).init(device)))
 }
 
-fn a_cnn_trains_as_in_f32_and_keeps_its_statistics_in_f32(place: Place) -> Result<()> {
-    let variances = |model: &Regressor| {
-        let weights = Weights::of(model);
-        values(weights.iter().find(|(path, _)| *path == "body.1.running_var").unwrap().1.clone())
-    };
-    let models = compare(place, cnn)?;
-    assert!(variances(&models[0]).iter().all(|variance| (variance - 1.0).abs() > 0.01));
-    models[1..].iter().for_each(|model| {
-        assert_close("the variances", &variances(model), &variances(&models[0]), 0.05)
-    });
+fn a_cnn_trains_as_in_f32(place: Place) -> Result<()> {
+    compare(place, cnn)
+}
+
+fn batch_norm_keeps_the_statistics_of_an_f32_run(place: Place) -> Result<()> {
+    let device = device(place)?;
+    let [full, mixed @ ..] =
+        [PrecisionMode::F32, PrecisionMode::F16Mixed, PrecisionMode::Bf16Mixed].map(|mode| {
+            let mut norm = Adapted::from(BatchNormConfig::new(4).with_momentum(0.01).init(&device));
+            prepare(&mut norm, mode).unwrap();
+            // In a half type the variance would overflow, or the mean's small steps would be lost.
+            for batch in 0..100 {
+                let input = Seed(batch).rng().normal_tensor([256, 4], &device) * 400.0 + 1000.0;
+                autocast(mode.compute_dtype(), || norm.forward(cast(input)));
+            }
+            assert!(Weights::of(&norm).iter().all(|(_, weight)| weight.dtype() == DType::F32));
+            [norm.running_mean.value(), norm.running_var.value()].map(values)
+        });
+    assert!(full[1][0] > 65504.0);
+    for (found, expected) in mixed.iter().flatten().zip(full.iter().cycle()) {
+        assert_close("the statistics", found, expected, 1e-3);
+    }
     Ok(())
 }
 
@@ -164,7 +174,7 @@ fn lstm(device: &Device) -> Body {
 }
 
 fn an_lstm_trains_as_in_f32(place: Place) -> Result<()> {
-    compare(place, lstm).map(drop)
+    compare(place, lstm)
 }
 
 fn a_transformer_trains_as_in_f32(place: Place) -> Result<()> {
@@ -173,7 +183,7 @@ fn a_transformer_trains_as_in_f32(place: Place) -> Result<()> {
         let positions = PositionalEncodingConfig::new(WIDTH).with_max_sequence_size(8).init(device);
         Body::Transformer((LinearConfig::new(8, WIDTH).init(device), positions.into(), encoder))
     };
-    compare(place, body).map(drop)
+    compare(place, body)
 }
 
 /// 1 + 2^-12 is 1 in either half type, so only a product in `f32` tells it from 1.
