@@ -79,12 +79,17 @@ def overhead(bench: Bench) -> Iterator[Row]:
     yield "a tiny step, against a hand-written loop", "µs", times["trainer_us"], times["by_hand_us"]
 
 
+def resume(bench: Bench) -> Iterator[Row]:
+    times = bench.ours("overhead", "resume", on_cpu=True)
+    yield "resuming at step one million, against step ten", "ms", times["at_a_million_ms"], times["at_ten_ms"]
+
+
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
     "small": step("small", "graphed", "16-mixed", 200),
 }
-ON_CPU = {"cpu": step("cpu", "eager", "32-true", 20), "loader": loader, "overhead": overhead}
+ON_CPU = {"cpu": step("cpu", "eager", "32-true", 20), "loader": loader, "overhead": overhead, "resume": resume}
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ fn last(example: &str, arguments: &[&str], metric: &str) -> Result<f64> {
     let text = format!("{}{}", outcome.stdout, outcome.stderr).replace(" = ", "=");
     let value =
         text.split_whitespace().filter_map(|word| word.strip_prefix(metric)?.strip_prefix('='));
-    Ok(value.last().unwrap_or_else(|| panic!("no {metric}: {outcome}")).parse()?)
+    Ok(value.into_iter().next_back().unwrap_or_else(|| panic!("no {metric}: {outcome}")).parse()?)
 }
 
 fn the_quickstart_learns_and_is_no_longer_than_its_twin() -> Result<()> {

@@ -120,7 +120,7 @@ fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
             .sqrt();
         let mut clipped = GradientsParams::new();
         for (id, part) in parts {
-            clipped.register::<2>(id, part * (MAX_NORM / norm).min(1.0) as f32);
+            clipped.register::<2>(id, part * (MAX_NORM / norm).min(1.0));
         }
         expected = optimizer.step(RATE, expected, clipped);
         norms.push(norm);

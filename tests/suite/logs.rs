@@ -33,7 +33,10 @@ fn metrics_and_checkpoints_are_laid_out_as_lightning_does() -> Result<()> {
         trainer.fit(&mut task, &mut loader(12, 2), &mut loader(5, 2))?;
 
         let folder = format!("lightning_logs/{version}");
-        assert_eq!(file_names(&folder)?, ["checkpoints", "hparams.yaml", "metrics.csv"]);
+        assert_eq!(
+            file_names(&folder)?,
+            [".lock", "checkpoints", "hparams.yaml", "metrics.csv", "run.json"]
+        );
         let mut csv = csv::Reader::from_path(format!("{folder}/metrics.csv"))?;
         assert_eq!(
             csv.headers()?,
@@ -45,7 +48,10 @@ fn metrics_and_checkpoints_are_laid_out_as_lightning_does() -> Result<()> {
         let rows: Vec<_> = csv.records().flatten().map(row).collect();
         assert_eq!(rows, ["0 3 train", "0 5 val", "1 7 train", "1 11 train", "1 11 val"]);
 
-        assert_eq!(file_names(&format!("{folder}/checkpoints"))?, ["epoch=1-step=12.ckpt"]);
+        assert_eq!(
+            file_names(&format!("{folder}/checkpoints"))?,
+            ["epoch=1-step=12.ckpt", "resume"]
+        );
         let mut loaded = Toy::new(trainer.device());
         Checkpoint::read(format!("{folder}/checkpoints/epoch=1-step=12.ckpt"))?
             .load_weights(&mut loaded)?;

@@ -1,6 +1,7 @@
 //! The libraries' tests. They are one binary, since each binary links Burn.
 
 mod callbacks;
+mod damage;
 mod data;
 mod examples;
 mod golden;
@@ -12,7 +13,10 @@ mod logs;
 mod model;
 mod optimizers;
 mod precision;
+mod resumable;
+mod resume;
 mod sea_ice;
+mod supervision;
 mod support;
 mod toy;
 mod trainer;
@@ -23,6 +27,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     for register in [
         callbacks::register,
+        damage::register,
         data::register,
         examples::register,
         golden::register,
@@ -34,7 +39,10 @@ fn main() -> std::process::ExitCode {
         model::register,
         optimizers::register,
         precision::register,
+        resumable::register,
+        resume::register,
         sea_ice::register,
+        supervision::register,
         trainer::register,
         workers::register,
         workspace::register,

@@ -143,7 +143,7 @@ fn diffusers_and_nilas_open_each_others_models() -> Result<()> {
     let device = Device::flex();
     let (ours, clip) = (Golden::new(&device)?.model, clip([1, 2, 9, 16, 24], &device));
     ours.save("ours")?;
-    files::write_tensors("clip".as_ref(), &[("clip".into(), clip.to_data())], ("format", "pt"))?;
+    files::write_tensors("clip".as_ref(), &[("clip".into(), clip.to_data())], &[("format", "pt")])?;
     python(include_str!("../python/test_diffusers_exchange.py"), &[])?;
 
     let expected = files::read_tensors("expected".as_ref())?.tensors;

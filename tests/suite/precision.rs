@@ -63,8 +63,8 @@ fn an_overflow_on_one_rank_skips_the_update_on_all(place: Place) -> Result<()> {
 }
 
 fn one_cycle_ticks_once_for_each_applied_update() -> Result<()> {
-    let cases: [(usize, usize, Option<u64>, &[u64], u64); 4] = [
-        (1, 99, None, &[], 18),
+    let cases = [
+        (1, 99usize, None, &[][..], 18),
         (2, 99, None, &[], 9),
         (2, 3, Some(5), &[], 5),
         (1, 4, None, &[1, 6], 12),

@@ -21,14 +21,15 @@ pub struct Flags {
     /// Writes nilas-bench.tar.xz here, which runs the benchmarks on a GPU machine with no Rust.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// Any of full, bf16, small, cpu, loader and overhead; by default, all that this machine can run.
+    /// Any of full, bf16, small, cpu, loader, overhead and resume; by default, all that this machine can run.
     benchmarks: Vec<String>,
 }
 
 pub fn run(flags: &Flags) -> Result<()> {
     let targets = PROGRAMS.map(|name| format!("--bin={name}"));
-    let built =
-        cargo::build(&targets.each_ref().map(String::as_str), flags.bundle.is_some() || has_gpu())?;
+    let for_gpu = flags.bundle.is_some() || has_gpu();
+    let kind = if for_gpu { cargo::Kind::ReleaseWithCuda } else { cargo::Kind::Release };
+    let built = cargo::build(&targets.each_ref().map(String::as_str), kind)?;
     let bundle = Bundle::new("nilas-bench", SCRIPT)?;
     PROGRAMS.iter().try_for_each(|&name| bundle.add(name, &built[name]))?;
     bundle.add("peers", &cargo::root().join("peers"))?;

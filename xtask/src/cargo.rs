@@ -25,17 +25,26 @@ pub fn execute(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// An optimized build of these targets. Returns the executables by name.
-pub fn build(targets: &[&str], cuda: bool) -> Result<BTreeMap<String, PathBuf>> {
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// As the tests are built.
+    Development,
+    Release,
+    ReleaseWithCuda,
+}
+
+/// Builds these targets, and returns the executables by name.
+pub fn build(targets: &[&str], kind: Kind) -> Result<BTreeMap<String, PathBuf>> {
     let mut command = cargo();
     // The whole workspace, so that all builds share one set of features.
     command
         .args(["build", "--workspace", "--message-format=json-render-diagnostics"])
-        .arg("--release")
-        .args(targets);
-    if cuda {
-        command.arg("--features=cuda");
-    }
+        .args(targets)
+        .args(match kind {
+            Kind::Development => &[][..],
+            Kind::Release => &["--release"],
+            Kind::ReleaseWithCuda => &["--release", "--features=cuda"],
+        });
     let output = command.stderr(Stdio::inherit()).output().context("can't run cargo")?;
     ensure!(output.status.success(), "the build failed");
     let executable = |line: &str| {

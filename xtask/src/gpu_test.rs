@@ -47,7 +47,10 @@ pub fn run(flags: &Flags) -> Result<()> {
         flags.bundle.is_some() || has_gpu(),
         "no GPU was found: nvidia-smi lists none. To test on another machine, use --bundle DIR"
     );
-    let built = cargo::build(&["--test=suite", "--test=cli", "--bin=icevae"], true)?;
+    let built = cargo::build(
+        &["--test=suite", "--test=cli", "--bin=icevae"],
+        cargo::Kind::ReleaseWithCuda,
+    )?;
     let bundle = Bundle::new("nilas-gpu-test", SCRIPT)?;
     ["suite", "cli", "icevae"].iter().try_for_each(|&name| bundle.add(name, &built[name]))?;
     match &flags.bundle {

@@ -3,6 +3,7 @@
 mod bench;
 mod bundle;
 mod cargo;
+mod chaos;
 mod gpu_test;
 
 use std::process::ExitCode;
@@ -17,12 +18,15 @@ enum Chore {
     GpuTest(gpu_test::Flags),
     /// Times Nilas and its PyTorch peers one after the other, and prints a table.
     Bench(bench::Flags),
+    /// Breaks real runs with kills, signals, damaged files and a full disk, and checks how they end.
+    Chaos(chaos::Flags),
 }
 
 fn main() -> ExitCode {
     let outcome = match Chore::parse() {
         Chore::GpuTest(flags) => gpu_test::run(&flags),
         Chore::Bench(flags) => bench::run(&flags),
+        Chore::Chaos(flags) => chaos::run(&flags),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");

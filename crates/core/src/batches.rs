@@ -13,7 +13,13 @@ pub trait BatchSource {
     /// The micro-batches in an epoch, over all ranks. `None` if only reading them tells.
     fn batch_count(&self) -> Option<usize>;
 
-    /// The same for a [`Share`] that is `in_order`.
+    /// What tells this data from other data, so that a run isn't resumed on the wrong one. It may
+    /// depend on neither ranks nor workers.
+    fn identity(&self) -> String {
+        self.batch_count().map_or("a stream".to_owned(), |count| format!("{count} batches"))
+    }
+
+    /// The micro-batches of a [`Share`] that is `in_order`.
     fn batch_count_in_order(&self) -> Option<usize> {
         self.batch_count()
     }
@@ -36,6 +42,10 @@ macro_rules! forward_source {
 
             fn batch_count(&self) -> Option<usize> {
                 S::batch_count(self)
+            }
+
+            fn identity(&self) -> String {
+                S::identity(self)
             }
 
             fn batch_count_in_order(&self) -> Option<usize> {

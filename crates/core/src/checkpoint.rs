@@ -1,19 +1,21 @@
-//! The checkpoint file, which `docs/formats.md` describes.
+//! The checkpoint file, which `docs/checkpoints.md` describes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::TensorData;
+use nilas_kernels::{AnyTensor, HostCopy};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::{Error, Progress, Result, Weights, files};
 
 const FORMAT_VERSION: u64 = 1;
 const MANIFEST_KEY: &str = "nilas";
+const CHECKSUM_KEY: &str = "nilas_checksum";
 const WEIGHTS: &str = "weights.";
 
 /// A part of a run whose state checkpoints keep.
@@ -30,7 +32,7 @@ pub trait Stateful {
     }
 
     /// The float tensors of the state, by name.
-    fn tensors(&self) -> Result<Vec<(String, TensorData)>> {
+    fn tensors(&self) -> Result<Vec<(String, AnyTensor)>> {
         Ok(Vec::new())
     }
 
@@ -62,55 +64,83 @@ pub struct Checkpoint {
     tensors: Vec<(String, TensorData)>,
 }
 
-fn checksums(tensors: &[(String, TensorData)]) -> BTreeMap<String, String> {
-    tensors
-        .iter()
-        .map(|(name, data)| (name.clone(), format!("{:016x}", xxh3_64(data.as_bytes()))))
-        .collect()
+fn checksum(text: &str) -> String {
+    format!("{:016x}", xxh3_64(text.as_bytes()))
 }
 
-impl Checkpoint {
-    pub(crate) fn new(
+/// Each covers a tensor's type and shape too.
+fn checksums(tensors: &[(String, TensorData)]) -> BTreeMap<String, String> {
+    let of_tensor = |(name, data): &(String, TensorData)| {
+        let axes: String = data.shape().iter().map(|len| format!(" {len}")).collect();
+        let seed = xxh3_64(format!("{}{axes}", files::type_name(data.dtype())).as_bytes());
+        (name.clone(), format!("{:016x}", xxh3_64_with_seed(data.as_bytes(), seed)))
+    };
+    tensors.iter().map(of_tensor).collect()
+}
+
+/// A checkpoint whose tensors are on their way to the host.
+pub(crate) struct Snapshot {
+    manifest: Manifest,
+    names: Vec<String>,
+    copy: HostCopy,
+}
+
+impl Snapshot {
+    pub fn start(
         progress: Progress,
         hyperparameters: Value,
         states: BTreeMap<String, Value>,
         weights: &Weights,
-        mut tensors: Vec<(String, TensorData)>,
+        mut tensors: Vec<(String, AnyTensor)>,
     ) -> Result<Self> {
         tensors.extend(
-            weights.to_data()?.into_iter().map(|(path, data)| (format!("{WEIGHTS}{path}"), data)),
+            weights.iter().map(|(path, weight)| (format!("{WEIGHTS}{path}"), weight.clone())),
         );
-        let checksums = checksums(&tensors);
-        Ok(Self {
-            manifest: Manifest {
-                format_version: FORMAT_VERSION,
-                progress,
-                hyperparameters,
-                states,
-                checksums,
-            },
+        let ((names, tensors), checksums) = (tensors.into_iter().unzip(), BTreeMap::new());
+        let manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            progress,
+            hyperparameters,
+            states,
+            checksums,
+        };
+        Ok(Self { manifest, names, copy: HostCopy::start(tensors)? })
+    }
+
+    pub fn finish(self) -> Result<Checkpoint> {
+        let tensors: Vec<_> = self.names.into_iter().zip(self.copy.finish()?).collect();
+        Ok(Checkpoint {
+            manifest: Manifest { checksums: checksums(&tensors), ..self.manifest },
             tensors,
         })
     }
+}
 
+impl Checkpoint {
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
+        let manifest = serde_json::to_string(&self.manifest)?;
         files::write_tensors(
             path,
             &self.tensors,
-            (MANIFEST_KEY, &serde_json::to_string(&self.manifest)?),
+            &[(MANIFEST_KEY, &manifest), (CHECKSUM_KEY, &checksum(&manifest))],
         )
     }
 
-    /// Reads a checkpoint, and checks its tensors against their checksums.
+    /// Reads a checkpoint, and checks all of it against its checksums.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = files::read_tensors(path)?;
-        let damaged = |cause| Error::reading(path, format!("its manifest is damaged ({cause})"));
-        let manifest = file
+        let damaged = |cause: &dyn std::fmt::Display| {
+            Error::reading(path, format!("its manifest is damaged ({cause})"))
+        };
+        let text = file
             .metadata
             .get(MANIFEST_KEY)
             .ok_or_else(|| Error::reading(path, "it is no Nilas checkpoint"))?;
-        let manifest: Value = serde_json::from_str(manifest).map_err(damaged)?;
+        if file.metadata.get(CHECKSUM_KEY) != Some(&checksum(text)) {
+            return Err(damaged(&"its checksum differs"));
+        }
+        let manifest: Value = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
         let version = &manifest["format_version"];
         if version != FORMAT_VERSION {
             return Err(Error::reading(
@@ -118,7 +148,13 @@ impl Checkpoint {
                 format!("its format is version {version}, and this Nilas reads {FORMAT_VERSION}"),
             ));
         }
-        let manifest: Manifest = serde_json::from_value(manifest).map_err(damaged)?;
+        let mut counters =
+            manifest["progress"].as_object().into_iter().flat_map(|progress| progress.values());
+        if counters.any(|count| count.as_u64() > Some(1 << 53)) {
+            return Err(damaged(&"a counter is impossible"));
+        }
+        let manifest: Manifest =
+            serde_json::from_value(manifest).map_err(|cause| damaged(&cause))?;
         let tensors: Vec<_> = file.tensors.into_iter().collect();
         let found = checksums(&tensors);
         let differs = |name: &&String| found.get(*name) != manifest.checksums.get(*name);
@@ -126,6 +162,10 @@ impl Checkpoint {
             return Err(Error::reading(path, format!("the tensor {name} is damaged")));
         }
         Ok(Self { manifest, tensors })
+    }
+
+    pub(crate) fn state(&self, name: &str) -> Option<&Value> {
+        self.manifest.states.get(name)
     }
 
     /// How far the run had come.
@@ -164,7 +204,7 @@ impl Checkpoint {
         Weights::load(task, averages)
     }
 
-    fn under(&self, prefix: &str) -> HashMap<String, TensorData> {
+    pub(crate) fn under(&self, prefix: &str) -> HashMap<String, TensorData> {
         let part = |(name, data): &(String, TensorData)| {
             Some((name.strip_prefix(prefix)?.to_owned(), data.clone()))
         };

@@ -27,6 +27,11 @@ pub trait Collective {
     /// The `root` rank's `f32` or `f64` tensor.
     fn broadcast(&mut self, values: Tensor<1>, root: usize) -> Result<Tensor<1>>;
 
+    /// Hears which step is under way, for errors that the job reports by itself.
+    fn note_step(&mut self, step: u64) {
+        let _ = step;
+    }
+
     /// Ends the job because of `error`, and returns the error to report. If another rank failed
     /// first, this process is ended instead, so that the job has one error.
     fn abort(&mut self, error: Error) -> Error {

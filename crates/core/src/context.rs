@@ -64,6 +64,8 @@ pub struct Context {
     pub(crate) device: Device,
     pub(crate) seed: Seed,
     pub(crate) log_dir: PathBuf,
+    pub(crate) checkpoint_dir: PathBuf,
+    pub(crate) resumed_from: Option<PathBuf>,
     pub(crate) epochs: Option<u64>,
     pub(crate) steps: Option<u64>,
     /// Or never. Monitors then check at the end of the epoch, and otherwise after each validation.
@@ -120,6 +122,8 @@ impl Context {
             device,
             seed,
             log_dir: PathBuf::new(),
+            checkpoint_dir: PathBuf::new(),
+            resumed_from: None,
             epochs: None,
             steps: None,
             validates_once_an_epoch: true,
@@ -186,7 +190,8 @@ impl Context {
         self.requests.stop.get_or_insert(reason.into());
     }
 
-    /// Has a checkpoint written at the next step boundary.
+    /// Has a checkpoint taken at the next step boundary, and written in the background. It is on
+    /// disk by `on_fit_end`.
     pub fn request_checkpoint(&mut self, path: impl Into<PathBuf>) {
         self.requests.save.push((Contents::Everything, path.into()));
     }
@@ -202,12 +207,18 @@ impl Context {
         &self.progress
     }
 
+    /// The checkpoint that this fit went on from. It is set after `on_fit_start`.
+    pub fn resumed_from(&self) -> Option<&Path> {
+        self.resumed_from.as_deref()
+    }
+
     /// What the runner was asked to do.
     pub fn stage(&self) -> Stage {
         self.stage
     }
 
-    /// How long the stage had run at the last step boundary, by rank 0's clock. It is the same on
+    /// How long the stage had run, over all its starts, at the last step boundary,
+    /// by rank 0's clock. It is the same on
     /// every rank, so they all decide alike by it.
     pub fn elapsed(&self) -> Duration {
         self.elapsed

@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Unavailable,
     /// The GPU is full.
     OutOfMemory,
+    /// The signal of this number ended the run, which was saved first.
+    Interrupted(u8),
     /// Anything else.
     Failed,
 }
@@ -45,6 +47,22 @@ impl Error {
     /// A file or folder can't be written.
     pub fn writing(path: &Path, cause: impl Display) -> Self {
         Self::failed(format!("can't write {}: {cause}", path.display()))
+    }
+
+    pub(crate) fn interrupted(signal: u8, step: u64) -> Self {
+        let message = format!(
+            "a signal ended the run, which is saved at step {step}; the same command goes on from there"
+        );
+        Self { kind: ErrorKind::Interrupted(signal), message }
+    }
+
+    /// The status for a program to exit with: 2 for bad input, 128 plus the number of a signal, or 1.
+    pub fn exit_status(&self) -> u8 {
+        match self.kind {
+            ErrorKind::InvalidInput => 2,
+            ErrorKind::Interrupted(signal) => 128 | signal,
+            _ => 1,
+        }
     }
 
     /// What `catch_unwind` caught.

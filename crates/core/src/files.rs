@@ -11,6 +11,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{Error, Result};
 
+const DRAFTS: &str = ".partial-";
 const FLOAT_TYPES: [(DType, Dtype); 4] = [
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
@@ -44,7 +45,7 @@ pub(crate) fn publish(path: &Path, fill: impl FnOnce(&Path) -> std::io::Result<(
     let attempt = || {
         std::fs::create_dir_all(folder)?;
         // A folder of its own lets `fill` make the file with the user's usual permissions.
-        let drafts = tempfile::Builder::new().prefix(".partial-").tempdir_in(folder)?;
+        let drafts = tempfile::Builder::new().prefix(DRAFTS).tempdir_in(folder)?;
         let draft = drafts.path().join("draft");
         fill(&draft)?;
         File::open(&draft)?.sync_all()?;
@@ -54,11 +55,12 @@ pub(crate) fn publish(path: &Path, fill: impl FnOnce(&Path) -> std::io::Result<(
     attempt().map_err(|cause| Error::writing(path, cause))
 }
 
-/// Writes float tensors as a safetensors file with one metadata entry. Equal tensors give equal bytes.
+/// Writes float tensors as a safetensors file. With at most one entry of metadata, equal
+/// tensors give equal bytes.
 pub fn write_tensors(
     path: &Path,
     tensors: &[(String, TensorData)],
-    metadata: (&str, &str),
+    metadata: &[(&str, &str)],
 ) -> Result<()> {
     let mut views = Vec::new();
     for (name, data) in tensors {
@@ -68,10 +70,65 @@ pub fn write_tensors(
         let view = TensorView::new(*dtype, data.shape().to_vec(), data.as_bytes());
         views.push((name, view.map_err(|cause| Error::writing(path, cause))?));
     }
-    let metadata = HashMap::from([(metadata.0.to_owned(), metadata.1.to_owned())]);
-    let bytes = safetensors::serialize(views, Some(metadata))
-        .map_err(|cause| Error::writing(path, cause))?;
-    write(path, &bytes)
+    let metadata = metadata.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+    publish(path, |draft| {
+        // The library's own file would be private to its owner.
+        let permissions = File::create(draft)?.metadata()?.permissions();
+        safetensors::serialize_to_file(views, Some(metadata.collect()), draft).map_err(
+            |error| match error {
+                safetensors::SafeTensorError::IoError(cause) => cause,
+                other => std::io::Error::other(other),
+            },
+        )?;
+        std::fs::set_permissions(draft, permissions)
+    })
+}
+
+/// As safetensors spells it.
+pub(crate) fn type_name(dtype: DType) -> String {
+    FLOAT_TYPES
+        .iter()
+        .find(|(ours, _)| *ours == dtype)
+        .map(|(_, theirs)| theirs.to_string())
+        .unwrap_or_default()
+}
+
+/// Removes a file that is no longer wanted. Failing to is no reason to end a run.
+pub(crate) fn remove(path: &Path) {
+    match std::fs::remove_file(path) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+            tracing::warn!("can't remove {}: {cause}", path.display());
+        }
+        _ => {}
+    }
+}
+
+/// Removes what a process that was killed had begun to write in `folder`.
+pub(crate) fn remove_drafts(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(DRAFTS) {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
+/// A log's length, once all of it is on disk; 0 if it isn't there.
+pub(crate) fn synced_len(path: &Path) -> Result<u64> {
+    let Ok(file) = File::open(path) else { return Ok(0) };
+    let len = file.sync_data().and_then(|()| file.metadata()).map(|metadata| metadata.len());
+    len.map_err(|cause| Error::writing(path, cause))
+}
+
+/// Cuts a log that is longer than `len`.
+pub(crate) fn shorten(path: &Path, len: u64) -> Result<()> {
+    if synced_len(path)? <= len {
+        return Ok(());
+    }
+    File::options()
+        .write(true)
+        .open(path)
+        .and_then(|file| file.set_len(len))
+        .map_err(|cause| Error::writing(path, cause))
 }
 
 /// What a safetensors file holds.
@@ -88,6 +145,9 @@ pub struct TensorFile {
 pub fn read_tensors(path: &Path) -> Result<TensorFile> {
     let damaged =
         |cause| Error::reading(path, format!("it is damaged or no safetensors file ({cause})"));
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(Error::reading(path, "it isn't a file"));
+    }
     let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
     let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
     let mut tensors = HashMap::new();
@@ -96,6 +156,10 @@ pub fn read_tensors(path: &Path) -> Result<TensorFile> {
         let (dtype, _) = dtype.ok_or_else(|| {
             Error::reading(path, format!("{name} holds {}, not floats", view.dtype()))
         })?;
+        // An empty tensor's other axes are bounded by nothing else.
+        if view.shape().len() > 8 || view.shape().iter().any(|&len| len > bytes.len()) {
+            return Err(Error::reading(path, format!("{name} has an impossible shape")));
+        }
         // The file's bytes needn't be aligned for their type; a zeroed tensor's are.
         let mut data = TensorData::full_dtype(view.shape().to_vec(), 0.0, *dtype);
         TensorData::with_bytes_mut([&mut data], |mut bytes| bytes[0].copy_from_slice(view.data()));

@@ -74,7 +74,7 @@ pub use checkpoint::{Checkpoint, Stateful};
 pub use collective::{Collective, SingleRank};
 pub use context::{Context, Progress, Stage};
 pub use error::{Error, ErrorKind, Result};
-pub use fit::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Runner, ValCheckInterval};
+pub use fit::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Resume, Runner, ValCheckInterval};
 pub use hooks::{Callback, Predict, Task};
 pub use logger::{
     CsvLogger, HtmlReport, Image, JsonLinesLogger, LogDir, LogStart, Logger, TensorBoardLogger,
@@ -89,3 +89,9 @@ pub use precision::{FullPrecision, NonFinite, Precision};
 pub use random::{Rng, Seed, seed_everything};
 pub use recompute::recompute;
 pub use weights::Weights;
+
+/// Tells the user what they must know even if their program shows no diagnostics.
+fn notify(line: &str) {
+    // A closed terminal is no reason to end a run.
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
+}

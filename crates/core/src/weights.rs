@@ -1,8 +1,9 @@
 use std::collections::{HashMap, HashSet};
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor, TensorData};
 use nilas_kernels::{AnyTensor, Layout};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Result, ensure};
@@ -163,6 +164,48 @@ pub(crate) fn for_training<M: Module>(module: M) -> M {
     let tensors = weights.tensors();
     weights.replace(&mut module, tensors);
     module
+}
+
+/// Which parameters are trainable, and which layers are in training mode, in the order of a visit.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Switches {
+    trainable: Vec<bool>,
+    flags: Vec<bool>,
+}
+
+impl Switches {
+    pub fn of(module: &impl Module) -> Self {
+        let mut switches = Self::default();
+        module.visit(&mut switches);
+        switches
+    }
+
+    pub fn apply(&self, module: &mut impl Module) {
+        let reversed = |all: &[bool]| all.iter().rev().copied().collect();
+        let mut pending =
+            Self { trainable: reversed(&self.trainable), flags: reversed(&self.flags) };
+        *module = for_training(module.clone().map(&mut pending));
+    }
+}
+
+impl ModuleVisitor for Switches {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.trainable.push(param.is_require_grad());
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.flags.push(flag.is_enabled());
+    }
+}
+
+impl ModuleMapper for Switches {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.trainable.pop().into_iter().fold(param, Param::set_require_grad)
+    }
+
+    fn map_flag(&mut self, flag: Param<Flag>) -> Param<Flag> {
+        self.flags.pop().into_iter().fold(flag, Param::with_value)
+    }
 }
 
 #[derive(Default)]

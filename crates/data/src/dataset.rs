@@ -15,6 +15,12 @@ pub trait Dataset: Send + Sync + 'static {
         self.len() == 0
     }
 
+    /// What tells it from another dataset of its length, such as a version or a hash. A run isn't
+    /// resumed on data for which this differs.
+    fn identity(&self) -> String {
+        String::new()
+    }
+
     /// One sample. Draw augmentations from `rng`: it is new for each sample and epoch, and the same
     /// whichever worker or rank asks.
     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample>;
@@ -87,6 +93,10 @@ impl<D: Dataset> Dataset for std::sync::Arc<D> {
 
     fn len(&self) -> usize {
         D::len(self)
+    }
+
+    fn identity(&self) -> String {
+        D::identity(self)
     }
 
     fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Sample> {

@@ -126,6 +126,17 @@ impl<D: Dataset> BatchSource for DataLoader<D> {
         Some(if self.drop_last { samples / size } else { samples.div_ceil(size) })
     }
 
+    fn identity(&self) -> String {
+        let (samples, batches) = (self.dataset.len(), self.batch_count().unwrap_or(0));
+        format!(
+            "{samples} samples in {batches} batches of {} {}",
+            self.batch_size,
+            self.dataset.identity()
+        )
+        .trim_end()
+        .to_owned()
+    }
+
     fn batch_count_in_order(&self) -> Option<usize> {
         Some(self.dataset.len().div_ceil(self.batch_size.max(1)))
     }

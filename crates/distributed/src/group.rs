@@ -18,6 +18,7 @@ const NCCL_BUCKET: usize = (25 << 20) / size_of::<f32>();
 pub struct Group {
     rank: usize,
     ranks: usize,
+    restarts: u64,
     device: Device,
     /// A job of one has none.
     links: Option<Arc<Mutex<Links>>>,
@@ -29,6 +30,7 @@ struct Links {
     lifeline: Lifeline,
     /// Set once this rank has been chosen to report the job's failure.
     failed: bool,
+    step: Option<u64>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -41,8 +43,13 @@ impl Group {
         &self.device
     }
 
+    /// How often the job has been started again.
+    pub fn restarts(&self) -> u64 {
+        self.restarts
+    }
+
     pub(crate) fn alone(device: Device) -> Self {
-        Self { rank: 0, ranks: 1, device, links: None }
+        Self { rank: 0, ranks: 1, restarts: 0, device, links: None }
     }
 
     pub(crate) fn join(job: &Job, placement: &Placement) -> Result<Self> {
@@ -71,10 +78,15 @@ impl Group {
         // The last rank's try succeeds, so that even a killed job leaves no folder behind.
         let _ = std::fs::remove_file(&socket).and_then(|()| std::fs::remove_dir(&placement.folder));
 
-        let mut links = Links { mesh, nccl: None, lifeline, failed: false };
+        let mut links = Links { mesh, nccl: None, lifeline, failed: false, step: None };
         let device = links.open_device(job).map_err(|error| links.abort(error))?;
-        let group =
-            Self { rank, ranks: job.ranks, device, links: Some(Arc::new(Mutex::new(links))) };
+        let group = Self {
+            rank,
+            ranks: job.ranks,
+            restarts: placement.restarts,
+            device,
+            links: Some(Arc::new(Mutex::new(links))),
+        };
         Ok(joined.insert((job.clone(), group)).1.clone())
     }
 
@@ -87,7 +99,13 @@ impl Group {
         if links.failed {
             return Err(Error::failed("the job has already failed"));
         }
-        operation(&mut links).map_err(|error| links.abort(error))
+        operation(&mut links).map_err(|error| {
+            let error = links
+                .step
+                .into_iter()
+                .fold(error, |error, step| error.context(format!("at step {step}")));
+            links.abort(error)
+        })
     }
 }
 
@@ -111,6 +129,7 @@ impl Links {
         // With no supervisor to ask, this error is as good as any.
         let _ = self.lifeline.report(&Report::Failed {
             message: error.to_string(),
+            status: error.exit_status(),
             bystander: self.mesh.lost_a_peer,
         });
         error
@@ -146,6 +165,10 @@ impl Collective for Group {
             Some(nccl) => Ok(nccl.broadcast(values, root)?),
             None => local::broadcast(&mut links.mesh, values, root),
         })
+    }
+
+    fn note_step(&mut self, step: u64) {
+        self.links.iter().for_each(|links| lock(links).step = Some(step));
     }
 
     fn abort(&mut self, error: Error) -> Error {

@@ -47,12 +47,19 @@ pub struct Job {
     pub(crate) gpus: Option<Vec<usize>>,
     engine: Engine,
     pub(crate) timeout: Duration,
+    pub(crate) max_restarts: u64,
 }
 
 impl Job {
     /// Ranks on the CPU, which share its cores equally unless `RAYON_NUM_THREADS` is set.
     pub fn cpu(ranks: usize) -> Self {
-        Self { ranks, gpus: None, engine: Engine::Auto, timeout: Duration::from_secs(30 * 60) }
+        Self {
+            ranks,
+            gpus: None,
+            engine: Engine::Auto,
+            timeout: Duration::from_secs(30 * 60),
+            max_restarts: 0,
+        }
     }
 
     /// A rank on each of these GPUs. One that is named twice takes two ranks, which suits tests.
@@ -72,14 +79,20 @@ impl Job {
         Self { timeout: timeout.min(Duration::from_secs(365 * 24 * 3600)), ..self }
     }
 
+    /// How often all ranks are started again after one has died, stalled or failed; never by default.
+    /// Bad input and signals end the job all the same.
+    pub fn max_restarts(self, max_restarts: u64) -> Self {
+        Self { max_restarts, ..self }
+    }
+
     /// Starts the ranks, and returns in each of them.
     ///
-    /// With one rank, that is this process. With more, this process doesn't return unless the job
+    /// With one rank and no restarts, that is this process. Otherwise this process doesn't return unless the job
     /// can't start, and the code before this call runs once more in each rank. A second call in a
     /// rank gives the same group.
     pub fn launch(&self) -> Result<Group> {
         self.check()?;
-        if self.ranks == 1 {
+        if self.ranks == 1 && self.max_restarts == 0 {
             return Ok(Group::alone(self.device(0)?));
         }
         match Placement::from_environment()? {
@@ -89,7 +102,7 @@ impl Job {
     }
 
     pub(crate) fn uses_nccl(&self) -> bool {
-        self.gpus.is_some() && self.engine != Engine::Local
+        self.ranks > 1 && self.gpus.is_some() && self.engine != Engine::Local
     }
 
     pub(crate) fn shares_a_gpu(&self) -> bool {
@@ -117,7 +130,7 @@ impl Job {
         for &index in self.gpus.iter().flatten() {
             gpu::describe(index)?;
         }
-        if self.ranks > 1 && self.uses_nccl() {
+        if self.uses_nccl() {
             gpu::Nccl::check()?;
         }
         Ok(())

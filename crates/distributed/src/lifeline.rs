@@ -17,6 +17,9 @@ pub(crate) struct Lifeline {
 impl Lifeline {
     /// From here on, this process ends when the supervisor does.
     pub fn connect(placement: &Placement) -> Result<Self> {
+        // The thread below can't act while the process is stopped, and the kernel can.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
         let stream = UnixStream::connect(supervisor_socket(&placement.folder));
         let stream = stream
             .map_err(|cause| Error::failed(format!("can't reach the job's supervisor: {cause}")))?;

@@ -9,6 +9,7 @@ use nilas_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 const RANK: &str = "NILAS_RANK";
+const RESTARTS: &str = "NILAS_RESTARTS";
 const FOLDER: &str = "NILAS_JOB_FOLDER";
 
 /// The supervisor's only word: first that all ranks have arrived, then that a failure is the job's.
@@ -18,6 +19,7 @@ pub(crate) const GO: u8 = b'!';
 pub(crate) struct Placement {
     pub rank: usize,
     pub folder: PathBuf,
+    pub restarts: u64,
 }
 
 impl Placement {
@@ -27,11 +29,17 @@ impl Placement {
         let rank = std::env::var(RANK).ok().and_then(|rank| rank.parse().ok());
         let rank = rank
             .ok_or_else(|| Error::invalid(format!("{FOLDER} is set, but {RANK} is no number")))?;
-        Ok(Some(Self { rank, folder: folder.into() }))
+        let restarts =
+            std::env::var(RESTARTS).ok().and_then(|count| count.parse().ok()).unwrap_or(0);
+        Ok(Some(Self { rank, folder: folder.into(), restarts }))
     }
 
-    pub fn environment(&self) -> [(&'static str, OsString); 2] {
-        [(RANK, self.rank.to_string().into()), (FOLDER, self.folder.clone().into())]
+    pub fn environment(&self) -> [(&'static str, OsString); 3] {
+        [
+            (RESTARTS, self.restarts.to_string().into()),
+            (RANK, self.rank.to_string().into()),
+            (FOLDER, self.folder.clone().into()),
+        ]
     }
 }
 
@@ -50,6 +58,8 @@ pub(crate) enum Report {
     Arrived(usize),
     Failed {
         message: String,
+        /// What a program should exit with.
+        status: u8,
         /// It only lost a peer, whose own fate is the better explanation.
         bystander: bool,
     },

@@ -34,6 +34,7 @@ mod cuda;
 mod cuda;
 mod error;
 pub mod gpu;
+mod host_copy;
 mod layout;
 mod pass;
 mod route;
@@ -44,6 +45,7 @@ pub use adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norm
 pub use any_tensor::AnyTensor;
 pub use autocast::{autocast, compute_dtype};
 pub use error::{Error, Result};
+pub use host_copy::HostCopy;
 pub use layout::Layout;
 pub use pass::{ConvGeometry, Pass, Value, backward, with_backward};
 pub use route::plain;

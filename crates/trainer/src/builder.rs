@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nilas_core::{
-    Callback, ClipAlgorithm, Error, FitOptions, Limit, LogDir, Logger, Result, Seed, Task, Tuning,
-    ValCheckInterval,
+    Callback, ClipAlgorithm, Error, FitOptions, Limit, LogDir, Logger, Result, Resume, Seed, Task,
+    Tuning, ValCheckInterval,
 };
 use nilas_distributed::Engine;
 use nilas_precision::{LossScaler, PrecisionMode};
@@ -41,6 +41,7 @@ pub(crate) struct Settings {
     pub fast_dev_run: usize,
     pub own_data_per_rank: bool,
     pub reload_every: u64,
+    pub max_restarts: u64,
 }
 
 /// Declares each setting once: as a method, and as a key for TOML.
@@ -137,6 +138,14 @@ impl<T: Task> TrainerBuilder<T> {
         log_every_n_steps(steps: u64) => options.log_every_n_steps;
         /// Where the default loggers and checkpoints go; the working directory by default.
         default_root_dir(folder: PathBuf as _) => options.default_root_dir;
+        /// Where checkpoints go, in place of the log folder's `checkpoints`.
+        checkpoint_dir(folder: Option<PathBuf> as _) => options.checkpoint_dir;
+        /// Where a fit starts: by default, where the same run left off.
+        resume(resume: Resume) => options.resume = Some(resume);
+        /// The longest between checkpoints to resume from; ten minutes by default.
+        resume_interval(time: Duration) => options.resume_interval;
+        /// How often the launcher starts the ranks again after a failure, from the last checkpoint.
+        max_restarts(restarts: u64) => max_restarts;
         /// The root of the run's randomness, in place of the one that `seed_everything` set.
         seed(seed: Seed) => options.seed;
         /// Whether the ranks divide each source between them, as they do by default. Otherwise each
@@ -149,7 +158,8 @@ impl<T: Task> TrainerBuilder<T> {
         enable_logging(on: bool) => logging = Some(on);
         /// Whether loggers get the task's hyperparameters, as they do by default.
         enable_autolog_hparams(on: bool) => options.enable_autolog_hparams;
-        /// Whether a trainer that was given no `ModelCheckpoint` gets one, as it does by default.
+        /// Whether a trainer keeps checkpoints to resume from, and gets a `ModelCheckpoint` if it was
+        /// given none. It does by default.
         enable_checkpointing(on: bool) => checkpointing = Some(on);
         /// Whether there is a `ProgressBar`, as there is by default.
         enable_progress_bar(on: bool) => progress_bar = Some(on);

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nilas_core::{ClipAlgorithm, Error, Limit, Result, Seed, Task, ValCheckInterval};
+use nilas_core::{ClipAlgorithm, Error, Limit, Result, Resume, Seed, Task, ValCheckInterval};
 use nilas_distributed::Engine;
 use nilas_precision::PrecisionMode;
 use toml::Value;
@@ -43,6 +43,7 @@ from_toml! {
         Value::Array(items) => items.iter().map(usize::from_toml).collect::<Result<_>>()?,
     }
     Accelerator, "auto, cpu or cuda" { Value::String(name) => name.parse()?, }
+    Resume, "auto, never or a path" { Value::String(text) => text.parse()?, }
     Engine, "an engine's name" { Value::String(name) => name.parse()?, }
     PrecisionMode, "a precision's name" {
         Value::String(name) => name.parse()?,

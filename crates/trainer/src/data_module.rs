@@ -64,6 +64,10 @@ impl<M: DataModule> BatchSource for Reloading<'_, M> {
         self.loader.batch_count()
     }
 
+    fn identity(&self) -> String {
+        self.loader.identity()
+    }
+
     fn batch_count_in_order(&self) -> Option<usize> {
         self.loader.batch_count_in_order()
     }

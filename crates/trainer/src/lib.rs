@@ -63,7 +63,7 @@ pub mod prelude {
     pub use nilas_core::{
         AdamW, BatchSource, Callback, Checkpoint, Context, Cosine, CsvLogger, EarlyStopping, Error,
         FitReport, Image, Limit, LogDir, Mode, ModelCheckpoint, OneCycle, Optimization, Optimizer,
-        Predict, Result, Rng, Seed, Stage, Task, Warmup, seed_everything,
+        Predict, Result, Resume, Rng, Seed, Stage, Task, Warmup, seed_everything,
     };
     pub use nilas_data::{DataLoader, Dataset, Padded};
     pub use nilas_distributed::Engine;

@@ -2,8 +2,8 @@
 
 use nilas_core::{
     Collective, CsvLogger, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary,
-    NonFiniteGuard, Precision, Profiler, ProgressBar, Result, Runner, Task, TensorBoardLogger,
-    ValCheckInterval, ensure, gpu,
+    NonFiniteGuard, Precision, Profiler, ProgressBar, Result, Resume, Runner, Task,
+    TensorBoardLogger, ValCheckInterval, ensure, gpu,
 };
 use nilas_distributed::{Group, Job};
 use nilas_precision::{MixedPrecision, PrecisionMode};
@@ -19,9 +19,13 @@ impl<T: Task> TrainerBuilder<T> {
     pub fn build(mut self) -> Result<Trainer<T>> {
         self.add_defaults()?;
         self.shorten_for_development();
-        let settings = self.settings;
+        let mut settings = self.settings;
         settings.options.check()?;
         let (precision, group) = (settings.build_precision()?, settings.launch()?);
+        // What an earlier start of this job saved is its own.
+        if group.restarts() > 0 && settings.options.resume == Some(Resume::Never) {
+            settings.options.resume = Some(Resume::Auto);
+        }
         settings.tuning.install();
         group.device().seed(settings.options.seed.0);
 
@@ -75,6 +79,9 @@ impl<T: Task> TrainerBuilder<T> {
         if is_on(settings.checkpointing) && !saves {
             callbacks.push(Box::new(ModelCheckpoint::new()));
         }
+        if is_on(settings.checkpointing) {
+            settings.options.resume.get_or_insert_default();
+        }
         if settings.profiler {
             callbacks.push(Box::new(Profiler::new()));
         }
@@ -94,6 +101,7 @@ impl<T: Task> TrainerBuilder<T> {
             (options.val_check_interval, options.check_val_every_n_epoch) =
                 (ValCheckInterval::Epoch, Some(1));
             (options.num_sanity_val_steps, options.overfit_batches) = (Some(0), None);
+            options.resume = None;
             self.loggers.clear();
             self.callbacks.retain(|callback| !callback.monitors());
         }
@@ -117,8 +125,11 @@ impl Settings {
             gpu::describe(index)?.require(self.precision.compute_dtype())?;
         }
         let job = gpus.clone().map_or(Job::cpu(self.hardware.devices.unwrap_or(1)), Job::gpus);
-        let group =
-            self.timeout.into_iter().fold(job.engine(self.engine), Job::timeout).launch()?;
+        let group = self
+            .timeout
+            .into_iter()
+            .fold(job.engine(self.engine).max_restarts(self.max_restarts), Job::timeout)
+            .launch()?;
         if group.rank() == 0 {
             let (ranks, place) = (group.world_size(), self.hardware.describe(gpus.as_deref())?);
             tracing::info!(

@@ -1,6 +1,7 @@
 //! `icevae bench`: times the training step as `peers/bench_lightning.py` does.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -30,6 +31,9 @@ pub struct Flags {
     /// Computes some activations twice, which saves memory.
     #[arg(long)]
     recompute: bool,
+    /// Saves a checkpoint in this new folder during the run, and reports how long that held it up.
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
     /// Prints one line of JSON, with the keys of peers/bench_lightning.py.
     #[arg(long)]
     json: bool,
@@ -74,6 +78,8 @@ struct Figures {
     warm_up_s: f64,
     peak_gib: Option<f64>,
     reserved_gib: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    checkpoint_s: Option<f64>,
 }
 
 /// A few random clips, over and over.
@@ -98,6 +104,7 @@ impl Dataset for Repeated {
 struct Clock {
     launch: Instant,
     lap: u64,
+    checkpoint: Option<PathBuf>,
     marks: Rc<RefCell<Vec<Instant>>>,
 }
 
@@ -117,6 +124,9 @@ impl<T> Callback<T> for Clock {
         if ends_lap {
             self.marks.borrow_mut().push(Instant::now());
         }
+        if let Some(folder) = self.checkpoint.take_if(|_| step > WARM_UP_STEPS + self.lap) {
+            context.request_checkpoint(folder.join("bench.ckpt"));
+        }
         Ok(())
     }
 }
@@ -129,11 +139,20 @@ pub fn bench(flags: &Flags) -> Result<()> {
         .accelerator(flags.accelerator)
         .devices(1)
         .max_steps(steps)
-        .callback(Clock { launch: Instant::now(), lap, marks: Rc::clone(&marks) })
+        .callback(Clock {
+            launch: Instant::now(),
+            lap,
+            checkpoint: flags.checkpoint.clone(),
+            marks: Rc::clone(&marks),
+        })
         .enable_logging(false)
         .enable_checkpointing(false)
         .enable_progress_bar(false)
         .enable_model_summary(false);
+    let builder = flags
+        .checkpoint
+        .iter()
+        .fold(builder, |builder, folder| builder.default_root_dir(folder).resume(Resume::Never));
     let on_gpu = builder.uses_gpus()?;
     let precision = flags.precision.unwrap_or(crate::train::usual_precision(on_gpu));
     let mut trainer = builder.precision(precision).build()?;
@@ -169,6 +188,11 @@ pub fn bench(flags: &Flags) -> Result<()> {
         warm_up_s: round((marks[0] - start).as_secs_f64()),
         peak_gib: memory.map(|memory| gibibytes(memory.peak)),
         reserved_gib: memory.map(|memory| gibibytes(memory.reserved)),
+        // All that any lap took beyond the quickest, so that the writing's own toll counts too.
+        checkpoint_s: flags
+            .checkpoint
+            .as_ref()
+            .map(|_| round(laps.iter().map(|ms| ms - laps[0]).sum::<f64>() * lap as f64 / 1e3)),
     };
     crate::print(if flags.json { serde_json::to_string(&figures)? } else { figures.sentence() });
     Ok(())
@@ -177,10 +201,12 @@ pub fn bench(flags: &Flags) -> Result<()> {
 impl Figures {
     fn sentence(&self) -> String {
         let Self { step_ms, min_ms, max_ms, precision, device, warm_up_s, .. } = self;
+        let held =
+            self.checkpoint_s.map_or(String::new(), |time| format!("; a checkpoint cost {time} s"));
         let memory = self.peak_gib.map_or(String::new(), |peak| format!(", at most {peak} GiB"));
         format!(
             "{step_ms} ms a step ({min_ms} to {max_ms}) in {precision} on {device}{memory}, after \
-             {warm_up_s} s of warm-up"
+             {warm_up_s} s of warm-up{held}"
         )
     }
 }

@@ -13,7 +13,6 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-use nilas_trainer::core::ErrorKind;
 
 /// Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
 #[derive(Parser)]
@@ -37,7 +36,7 @@ fn main() -> ExitCode {
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {error}");
-    ExitCode::from(if error.kind() == ErrorKind::InvalidInput { 2 } else { 1 })
+    ExitCode::from(error.exit_status())
 }
 
 /// Prints a result. A reader that has gone away is no reason to fail a finished run.

@@ -1,7 +1,8 @@
 //! `icevae train`: the training program.
 
+use std::time::Duration;
+
 use nilas_models::IceVaeTask;
-use nilas_trainer::core::ensure;
 use nilas_trainer::prelude::*;
 
 use crate::data::Data;
@@ -14,25 +15,13 @@ pub fn train(settings: &Settings) -> Result<()> {
     let config = settings.model(data.train.series().channels())?;
     let run = &settings.run;
 
-    let log_dir = match &run.out {
-        Some(out) => {
-            ensure!(
-                !out.join("hparams.yaml").exists(),
-                "{} already holds a run; choose another --out",
-                out.display()
-            );
-            LogDir::exactly(out)
-        }
-        None => LogDir::new("runs").name(&settings.name),
-    };
-    let mut checkpoints = match run.checkpoint_every_n_steps {
+    let log_dir =
+        run.out.as_ref().map_or(LogDir::new("runs").name(&settings.name), LogDir::exactly);
+    let checkpoints = match run.checkpoint_every_n_steps {
         Some(steps) => ModelCheckpoint::new().every_n_train_steps(steps),
         None if data.validation.is_some() => ModelCheckpoint::new().monitor("val_l1_loss"),
         None => ModelCheckpoint::new(),
     };
-    if let Some(folder) = &run.ckpt_dir {
-        checkpoints = checkpoints.dirpath(folder);
-    }
 
     let seed = seed_everything(run.seed);
     let mut builder = Trainer::builder()
@@ -49,6 +38,11 @@ pub fn train(settings: &Settings) -> Result<()> {
         .num_sanity_val_steps(run.num_sanity_val_steps)
         .log_every_n_steps(run.log_every_n_steps)
         .log_dir(log_dir)
+        .checkpoint_dir(run.ckpt_dir.clone())
+        .resume(run.resume.clone())
+        .resume_interval(Duration::from_secs(run.checkpoint_every_n_minutes.saturating_mul(60)))
+        .max_restarts(run.max_restarts)
+        .timeout(Duration::from_secs(run.timeout))
         .callback(maps::Maps(data.validation.as_ref().unwrap_or(&data.train).clone()))
         .callback(checkpoints.save_last(true));
     if run.patience > 0 && data.validation.is_some() {

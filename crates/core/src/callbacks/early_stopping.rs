@@ -113,7 +113,7 @@ impl EarlyStopping {
             self.state = State { best_score: Some(score), wait_count: 0 };
             return None;
         }
-        self.state.wait_count += 1;
+        self.state.wait_count = self.state.wait_count.saturating_add(1);
         let waited = self.state.wait_count;
         (waited >= self.patience)
             .then(|| format!("{name} hasn't improved on {best} in {waited} checks"))

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -39,8 +39,7 @@ pub struct ModelCheckpoint {
     every_n_train_steps: Option<u64>,
     train_time_interval: Option<Duration>,
     folder: PathBuf,
-    /// The names in the folder when the run began, and those used since.
-    taken: HashSet<String>,
+
     state: State,
 }
 
@@ -49,6 +48,10 @@ struct State {
     /// File names with their scores, the best first. JSON has no NaN, so that is `None`.
     kept: Vec<(String, Option<f64>)>,
     last: Option<String>,
+    /// Those that last made way, which a run that was killed may not have removed.
+    dropped: Vec<String>,
+    /// The names in the folder when the run began, and those used since.
+    taken: BTreeSet<String>,
     /// The step of the latest ranked checkpoint, then that of `last`.
     saved_at_step: [Option<u64>; 2],
     saved_at_time: Duration,
@@ -80,7 +83,7 @@ impl ModelCheckpoint {
             every_n_train_steps: None,
             train_time_interval: None,
             folder: PathBuf::new(),
-            taken: HashSet::new(),
+
             state: State::default(),
         }
     }
@@ -134,7 +137,7 @@ impl ModelCheckpoint {
 
     fn free_name(&mut self, stem: &str) -> String {
         let (mut name, mut version) = (format!("{stem}.ckpt"), 0);
-        while !self.taken.insert(name.clone()) && self.enable_version_counter {
+        while !self.state.taken.insert(name.clone()) && self.enable_version_counter {
             version += 1;
             name = format!("{stem}-v{version}.ckpt");
         }
@@ -149,6 +152,11 @@ impl ModelCheckpoint {
             tracing::info!("saving {}", path.display());
         }
         context.requests.save.push((contents, path));
+    }
+
+    fn remove_dropped(&self, context: &mut Context) {
+        let dropped = self.state.dropped.iter();
+        context.requests.remove.extend(dropped.map(|name| self.folder.join(name)));
     }
 
     /// Whether the checkpoint of this `kind` has yet to be saved at this step, which it then is.
@@ -174,13 +182,14 @@ impl ModelCheckpoint {
                 _ => context.metrics().get(key).copied().unwrap_or(0.0),
             })?;
         // The one that makes way gives up its name first, so a fixed name stays as it is.
-        for (name, _) in self.state.kept.drain((room - 1).min(self.state.kept.len())..) {
-            context.requests.remove.push(self.folder.join(&name));
-            self.taken.remove(&name);
-        }
+        let dropped = self.state.kept.drain((room - 1).min(self.state.kept.len())..);
+        self.state.dropped = dropped.map(|(name, _)| name).collect();
+        self.state.taken.retain(|name| !self.state.dropped.contains(name));
         let name = self.free_name(&stem);
         self.request(context, &name);
         self.state.kept.insert(place, (name.clone(), score.filter(|score| !score.is_nan())));
+        self.state.dropped.retain(|dropped| *dropped != name);
+        self.remove_dropped(context);
         let mut places = 0..;
         self.state.kept.retain(|(kept, _)| places.next() == Some(place) || *kept != name);
         Ok(())
@@ -255,15 +264,22 @@ impl<T> Callback<T> for ModelCheckpoint {
             self.save_top_k.unwrap_or_default()
         );
         filename::render(&self.filename, true, |_| 0.0)?;
-        self.folder = self.dirpath.clone().unwrap_or_else(|| context.log_dir().join("checkpoints"));
+        self.folder = self.dirpath.clone().unwrap_or_else(|| context.checkpoint_dir.clone());
         ensure!(self.folder.to_str().is_some(), "the path {} isn't UTF-8", self.folder.display());
         if context.rank() == 0 {
             files::check_writable(&self.folder)?;
         }
         // Nothing is saved before all ranks have looked, so they choose the same names.
         let entries = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        self.taken = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        self.state = State::default();
+        let taken = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        self.state = State { taken, ..State::default() };
+        Ok(())
+    }
+
+    fn on_train_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        if context.rank() == 0 {
+            self.state.dropped.iter().for_each(|name| files::remove(&self.folder.join(name)));
+        }
         Ok(())
     }
 
@@ -286,6 +302,10 @@ impl<T> Callback<T> for ModelCheckpoint {
 
     fn on_train_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         self.save_latest(context);
+        Ok(())
+    }
+
+    fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         if let Some((name, score)) = self.state.kept.first()
             && context
                 .best_checkpoint
@@ -317,7 +337,8 @@ impl Stateful for ModelCheckpoint {
     fn restore(&mut self, state: Value) -> Result<()> {
         let state: State = serde_json::from_value(state)?;
         // These files get deleted, so a checkpoint mustn't be able to name any outside the folder.
-        for name in state.kept.iter().map(|(name, _)| name).chain(&state.last) {
+        for name in state.kept.iter().map(|(name, _)| name).chain(&state.last).chain(&state.dropped)
+        {
             ensure!(
                 name.ends_with(".ckpt") && !name.contains(['/', '\\']),
                 "{name:?} is no checkpoint's name"

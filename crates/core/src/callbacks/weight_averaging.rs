@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 use burn::module::Module;
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{Device, Tensor, TensorData};
 use nilas_kernels::AnyTensor;
 use serde_json::Value;
 
@@ -23,6 +23,7 @@ pub struct WeightAveraging {
     count: u64,
     /// For the paths and shapes.
     shapes: Vec<(String, burn::tensor::Shape)>,
+    device: Device,
     average: Option<Tensor<1>>,
     /// The weights that training goes on from, while validation has the average.
     set_aside: Option<Vec<AnyTensor>>,
@@ -42,6 +43,7 @@ impl WeightAveraging {
             every_n_steps: 1,
             count: 0,
             shapes: Vec::new(),
+            device: Device::flex(),
             average: None,
             set_aside: None,
         }
@@ -79,7 +81,8 @@ impl<T: Module> Callback<T> for WeightAveraging {
         Some(("WeightAveraging", self))
     }
 
-    fn on_fit_start(&mut self, _: &mut Context, task: &mut T) -> Result<()> {
+    fn on_fit_start(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
+        self.device = context.device().clone().without_autodiff();
         let decay = self.decay.unwrap_or(0.0);
         ensure!(
             (0.0..1.0).contains(&decay),
@@ -97,14 +100,14 @@ impl<T: Module> Callback<T> for WeightAveraging {
     fn on_update_applied(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
         let since = context.progress().applied_updates.checked_sub(self.start_step);
         if since.is_some_and(|since| since.is_multiple_of(self.every_n_steps)) {
-            let even = self.count as f64 / (self.count + 1) as f64;
+            let even = self.count as f64 / (self.count as f64 + 1.0);
             let kept = self.decay.filter(|_| self.average.is_some()).unwrap_or(even);
             let (weights, device) = (Weights::of(task), context.device());
             let (old, new) = (self.average.take().map(|old| old * kept), weights.tensors());
             let new = new.into_iter().map(Some).collect();
-            let average = old.map(|old| old.to_device(&device.clone().without_autodiff()));
-            self.average = Some(weights.layout().accumulate(average, new, 1.0 - kept, device)?);
-            self.count += 1;
+
+            self.average = Some(weights.layout().accumulate(old, new, 1.0 - kept, device)?);
+            self.count = self.count.saturating_add(1);
         }
         Ok(())
     }
@@ -139,30 +142,26 @@ impl Stateful for WeightAveraging {
         Ok(())
     }
 
-    fn tensors(&self) -> Result<Vec<(String, TensorData)>> {
+    fn tensors(&self) -> Result<Vec<(String, AnyTensor)>> {
         let Some(average) = &self.average else { return Ok(Vec::new()) };
         let parts = self.layout(average.dtype().size() == 8).split(average.clone())?;
-        self.shapes
-            .iter()
-            .zip(parts)
-            .map(|((path, _), part)| Ok((path.clone(), part.into_data()?)))
-            .collect()
+        Ok(self.shapes.iter().map(|(path, _)| path.clone()).zip(parts).collect())
     }
 
     fn restore_tensors(&mut self, mut tensors: HashMap<String, TensorData>) -> Result<()> {
         if tensors.is_empty() {
             return Ok(());
         }
-        let (wide, host) =
-            (tensors.values().any(|data| data.dtype().size() == 8), burn::tensor::Device::flex());
+        let (wide, device) =
+            (tensors.values().any(|data| data.dtype().size() == 8), self.device.clone());
         let part = |(path, _): &(String, _)| {
             let data = tensors
                 .remove(path)
                 .ok_or_else(|| Error::invalid(format!("the average lacks {path}")))?;
-            Ok(Some(AnyTensor::from_data(data, &host)?))
+            Ok(Some(AnyTensor::from_data(data, &device)?))
         };
         let parts = self.shapes.iter().map(part).collect::<Result<_>>()?;
-        self.average = Some(self.layout(wide).accumulate(None, parts, 1.0, &host)?);
+        self.average = Some(self.layout(wide).accumulate(None, parts, 1.0, &device)?);
         Ok(())
     }
 }

@@ -1,28 +1,34 @@
 //! What ranks decide together between steps.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 
+use super::recovery::{self, Arrivals, Orders};
+use super::run::Phase;
 use super::{Run, step};
-use crate::checkpoint::Contents;
 use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::metrics::Period;
-use crate::{Checkpoint, Error, Result, Task, Weights, files};
+use crate::{Error, Result, Task, Weights};
 
-/// Pools the ranks' requests to stop and to save, and acts on them.
+/// Pools the ranks' signals and their requests to stop and to save, and acts on them.
 pub(super) fn agree<T: Task>(run: &mut Run<T>) -> Result<()> {
-    let own = (run.started.elapsed(), std::mem::take(&mut run.context.requests));
+    recovery::check_writer(run)?;
+    let elapsed = run.earlier_time + run.started.elapsed();
+    let own = (elapsed, run.recovery.arrivals(), std::mem::take(&mut run.context.requests));
     let all = gather(run.context.collective.as_mut(), "requests to stop or save", own)?;
     run.context.elapsed = all[0].0;
-    let (mut save, mut remove) = (BTreeSet::new(), BTreeSet::new());
-    for (_, requests) in all {
+    let (mut orders, mut signals) = (Orders::default(), Arrivals::default());
+    for (_, arrivals, requests) in all {
         run.stop_reason = run.stop_reason.take().or(requests.stop);
-        save.extend(requests.save);
-        remove.extend(requests.remove);
+        orders.save.extend(requests.save);
+        orders.remove.extend(requests.remove);
+        signals.save |= arrivals.save;
+        signals.ending = if signals.ending > 0 { signals.ending } else { arrivals.ending };
     }
-    if let Some(limit) = run.runner.options.max_time.filter(|&limit| run.context.elapsed >= limit) {
-        run.stop_reason.get_or_insert(format!("max_time ({limit:?}) has passed"));
+    if run.phase == Phase::Validated {
+        // The next interval starts when this validation is over.
+        run.validated.1 = run.context.elapsed;
+        run.phase = Phase::InEpoch;
     }
     for (name, image) in std::mem::take(&mut run.context.images) {
         run.runner.loggers.log_image(
@@ -31,74 +37,29 @@ pub(super) fn agree<T: Task>(run: &mut Run<T>) -> Result<()> {
             &image,
         )?;
     }
-    if save.is_empty() {
-        return Ok(());
+    // Past the last checkpoint, the weights may be an average that training can't go on from.
+    if run.phase == Phase::Closing {
+        signals = Arrivals::default();
     }
-    run.settle()?;
-    if run.context.rank == 0 {
-        write_checkpoints(run, &save)?;
-        for path in remove.iter().filter(|path| save.iter().all(|(_, saved)| saved != *path)) {
-            match std::fs::remove_file(path) {
-                Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
-                    tracing::warn!("can't remove the old checkpoint {}: {cause}", path.display());
-                }
-                _ => {}
-            }
-        }
-    }
-    // No rank goes on as though the checkpoint were there before it is.
-    gather(run.context.collective.as_mut(), "a checkpoint", ()).map(drop)
+    orders.resumable = signals.save
+        || signals.ending > 0
+        || matches!(run.phase, Phase::AfterEpoch | Phase::Finished)
+        || (run.phase != Phase::Closing
+            && run.recovery.is_due(run.context.elapsed, run.runner.options.resume_interval));
+    recovery::save(run, orders)?;
+    recovery::answer_signals(run, signals)
 }
 
 /// Calls `on_exception`, and writes what it asks for without the other ranks.
 pub(super) fn after_failure<T: Task>(run: &mut Run<T>) -> Result<()> {
     run.context.ledger.discard_open();
     run.context.requests = Default::default();
-    step::count_verdict(&mut run.context)?;
-    run.hook(Hook::Exception)?;
-    let save = std::mem::take(&mut run.context.requests.save);
-    write_checkpoints(run, &save.into_iter().collect())
-}
-
-fn write_checkpoints<T: Task>(
-    run: &mut Run<T>,
-    paths: &BTreeSet<(Contents, PathBuf)>,
-) -> Result<()> {
-    let mut written: Option<&(Contents, PathBuf)> = None;
-    for request @ (contents, path) in paths {
-        // Checkpoints are replaced and never changed, so equal ones can share their bytes.
-        let twin = written.filter(|(same, _)| same == contents).map(|(_, twin)| twin);
-        if twin.is_none_or(|twin| {
-            files::publish(path, |draft| std::fs::hard_link(twin, draft)).is_err()
-        }) {
-            checkpoint(run, *contents)?.write(path)?;
-        }
-        written = Some(request);
-    }
-    Ok(())
-}
-
-fn checkpoint<T: Task>(run: &mut Run<T>, contents: Contents) -> Result<Checkpoint> {
-    let (mut states, mut tensors) = (BTreeMap::new(), Vec::new());
-    let mut add = |name: &str, (state, own): (_, Vec<(String, _)>)| {
-        let twins =
-            states.keys().filter(|key: &&String| key.starts_with(&format!("{name}."))).count();
-        tensors.extend(own.into_iter().map(|(key, data)| (format!("{name}.{twins}.{key}"), data)));
-        states.insert(format!("{name}.{twins}"), state);
-    };
-    if contents == Contents::Everything {
-        add("seed", (run.runner.options.seed.0.into(), Vec::new()));
-        add("precision", (run.context.precision.state()?, Vec::new()));
-        for updater in &mut run.context.updaters {
-            add("optimizer", updater.state()?);
-        }
-        let callbacks = run.runner.callbacks.iter_mut().filter_map(|callback| callback.stateful());
-        for (name, part) in callbacks.chain(run.task.stateful().map(|task| ("task", task))) {
-            add(name, (part.state()?, part.tensors()?));
-        }
-    }
-    let (progress, weights) = (run.context.progress, Weights::of(run.task));
-    Checkpoint::new(progress, run.task.hyperparameters(), states, &weights, tensors)
+    let heard = step::count_verdict(&mut run.context).and_then(|_| run.hook(Hook::Exception));
+    let save = std::mem::take(&mut run.context.requests.save)
+        .into_iter()
+        .filter(|_| heard.is_ok())
+        .collect();
+    recovery::save_alone(run, Orders { save, ..Orders::default() })
 }
 
 /// After the first step: fails if something monitors a metric that nothing has logged or promised.

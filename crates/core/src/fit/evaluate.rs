@@ -1,13 +1,16 @@
 //! Validation, test and prediction epochs. Ranks don't communicate until the end of one, so each
 //! sample is counted once however unevenly they fall.
 
+use std::collections::HashSet;
+
 use super::plan::Extent;
+use super::run::Phase;
 use super::{Limit, Run, Source, boundary, start};
 use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
 use crate::weights::for_training;
-use crate::{Context, Error, Metrics, Predict, Result, Stage, Task};
+use crate::{Context, Error, Metrics, Predict, Result, Stage, Task, Weights};
 
 /// What tells the three kinds of epoch apart.
 struct Kind {
@@ -57,10 +60,8 @@ pub(super) fn validate<T: Task>(run: &mut Run<T>, sources: &mut [Source<T>]) -> 
     let (epoch, extents) = (run.context.progress.epoch, run.plan.validation.clone());
     evaluate(run, &VALIDATION, sources, &extents, &mut T::validation_step)
         .map_err(|error| error.context(format!("epoch {epoch}, validation")))?;
-    boundary::agree(run)?;
-    // The next interval starts when this validation is over.
-    run.validated = (Some(run.context.progress.global_step), run.context.elapsed);
-    Ok(())
+    (run.validated.0, run.phase) = (Some(run.context.progress.global_step), Phase::Validated);
+    boundary::agree(run)
 }
 
 pub(super) fn sanity_check<T: Task>(run: &mut Run<T>, sources: &mut [Source<T>]) -> Result<()> {
@@ -145,9 +146,16 @@ fn evaluate<T: Task>(
     step: Step<T>,
 ) -> Result<()> {
     let training_position = (run.context.batch_index, run.context.batch_count);
+    let trained: HashSet<_> =
+        Weights::listed(run.task).trainable().iter().map(|(path, _)| path.to_owned()).collect();
     *run.task = run.task.valid();
     run.context.device = run.runner.device.clone().without_autodiff();
-    let outcome = epoch(run, kind, sources, extents, step);
+    let outcome = run.hook(kind.hooks[0][0]).and_then(|()| {
+        // Running statistics drift apart. Rank 0's are the ones that are saved, so they are the ones judged.
+        let fixed = Weights::listed(run.task).filter(|path| !trained.contains(path));
+        start::share_rank_0s(fixed, run.task, &mut run.context)?;
+        epoch(run, kind, sources, extents, step)
+    });
     *run.task = for_training(run.task.clone());
     run.context.device = run.runner.device.clone();
     (run.context.batch_index, run.context.batch_count) = training_position;
@@ -161,8 +169,7 @@ fn epoch<T: Task>(
     extents: &[Extent],
     step: Step<T>,
 ) -> Result<()> {
-    let [[start, end], [epoch_start, epoch_end], [batch_start, batch_end]] = kind.hooks;
-    run.hook(start)?;
+    let [[_, end], [epoch_start, epoch_end], [batch_start, batch_end]] = kind.hooks;
     run.hook(epoch_start)?;
     let several = sources.len() > 1;
     for (index, (source, &extent)) in sources.iter_mut().zip(extents).enumerate() {

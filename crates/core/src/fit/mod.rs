@@ -4,6 +4,7 @@ mod boundary;
 mod evaluate;
 mod options;
 mod plan;
+mod recovery;
 mod run;
 mod start;
 mod step;
@@ -14,7 +15,8 @@ use std::path::PathBuf;
 
 use burn::tensor::Device;
 pub use options::{FitOptions, Limit, ValCheckInterval};
-use run::Run;
+pub use recovery::Resume;
+use run::{Phase, Run};
 pub use tune::{LrCurve, LrSweep};
 
 use crate::hooks::Hook;
@@ -39,6 +41,8 @@ pub struct Runner<T> {
     loggers: Loggers,
     /// Where the last fit ended, which later rows of metrics are logged at.
     progress: Progress,
+    /// The fits so far that kept checkpoints to resume from.
+    fits: u32,
 }
 
 /// How a fit ended. It is the same on every rank.
@@ -51,6 +55,8 @@ pub struct FitReport {
     pub metrics: Metrics,
     /// Why it stopped before its limits, if it did.
     pub stop_reason: Option<String>,
+    /// The checkpoint that it went on from, if it didn't start afresh.
+    pub resumed_from: Option<PathBuf>,
     /// The first logger's folder, or else `default_root_dir`.
     pub log_dir: PathBuf,
     /// The best checkpoint that a [`ModelCheckpoint`](crate::ModelCheckpoint) kept, or the newest
@@ -76,6 +82,7 @@ impl<T: Task> Runner<T> {
             callbacks: Vec::new(),
             loggers: Loggers::default(),
             progress: Progress::default(),
+            fits: 0,
         }
     }
 
@@ -111,6 +118,10 @@ impl<T: Task> Runner<T> {
     ///     on_validation_epoch_end; write metrics; on_validation_end; AGREE
     /// AGREE: the ranks pool their requests to stop and to save, and all act on them
     /// ```
+    ///
+    /// A fit that resumes restores all state after `on_fit_start`, skips the sanity check, and after
+    /// `on_train_start` goes on from the AGREE at which it was saved. If it had finished, only
+    /// `on_fit_end` and `teardown` follow.
     ///
     /// `on_update_applied` follows each update that wasn't skipped, as soon as the device has said
     /// so: at the latest before the next backward pass, validation, checkpoint or row of metrics.
@@ -157,27 +168,36 @@ fn fit<T: Task>(
     validation: &mut [Source<T>],
 ) -> Result<FitReport> {
     start::prepare_fit(run, train, validation)?;
-    run.hook(Hook::FitStart)?;
-    evaluate::sanity_check(run, validation)?;
-    run.hook(Hook::TrainStart)?;
-    boundary::agree(run)?;
-    while !run.is_over() && run.plan.max_epochs.is_none_or(|most| run.context.progress.epoch < most)
-    {
-        train::epoch(run, train, validation)?;
-        train::end_epoch(run)?;
-        boundary::agree(run)?;
-        run.context.progress.epoch += 1;
-        run.context.progress.epoch_batches = 0;
+    if let Some(path) = run.context.resumed_from().filter(|_| run.context.rank == 0) {
+        let (path, step) = (path.display(), run.context.progress.global_step);
+        crate::notify(&match run.has_work() {
+            true => format!("Resuming at step {step} from {path}."),
+            false => format!(
+                "This run is already finished, at step {step} ({path}), so there is nothing to train. \
+                 To train afresh, set resume to never."
+            ),
+        });
     }
-    run.hook(Hook::TrainEnd)?;
-    boundary::agree(run)?;
+    if run.has_work() {
+        if run.context.resumed_from.is_none() {
+            evaluate::sanity_check(run, validation)?;
+        }
+        run.hook(Hook::TrainStart)?;
+        train::epochs(run, train, validation)?;
+        run.hook(Hook::TrainEnd)?;
+        run.phase = Phase::Finished;
+        boundary::agree(run)?;
+    }
+    run.phase = Phase::Closing;
+    recovery::await_writer(run)?;
     run.hook(Hook::FitEnd)?;
     let (best_model_path, best_model_score) = run.context.best_checkpoint.take().unzip();
     Ok(FitReport {
         agreed_checksum: boundary::compare_weights(run)?,
         progress: run.context.progress,
         metrics: run.context.metrics().clone(),
-        stop_reason: run.stop_reason.take(),
+        stop_reason: run.reason_to_stop(),
+        resumed_from: run.context.resumed_from.clone(),
         log_dir: run.context.log_dir.clone(),
         best_model_path,
         best_model_score: best_model_score.flatten(),

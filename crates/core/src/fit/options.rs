@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{ClipAlgorithm, Result, Seed, ensure};
+use crate::{ClipAlgorithm, Result, Resume, Seed, ensure};
 
 /// How much of an epoch is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -92,6 +92,14 @@ pub struct FitOptions {
     pub enable_autolog_hparams: bool,
     /// Where checkpoints go when no logger has a folder.
     pub default_root_dir: PathBuf,
+    /// Where checkpoints go, in place of the log folder's `checkpoints`.
+    pub checkpoint_dir: Option<PathBuf>,
+    /// Where a fit starts. With `None` it also keeps no checkpoints to resume from, and leaves
+    /// signals alone.
+    pub resume: Option<Resume>,
+    /// A checkpoint to resume from is written with every other, after each epoch, and at least
+    /// this often; ten minutes by default.
+    pub resume_interval: Duration,
     /// The root of all the run's randomness.
     pub seed: Seed,
 }
@@ -118,6 +126,9 @@ impl Default for FitOptions {
             log_every_n_steps: 50,
             enable_autolog_hparams: true,
             default_root_dir: ".".into(),
+            checkpoint_dir: None,
+            resume: None,
+            resume_interval: Duration::from_secs(600),
             seed: Seed::global(),
         }
     }

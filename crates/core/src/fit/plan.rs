@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{FitOptions, Limit, ValCheckInterval};
 use crate::{Result, ensure};
 
@@ -65,14 +67,31 @@ pub(super) enum Rhythm {
     Time(Duration),
 }
 
+/// What the number of ranks made of the settings. A run keeps these when it resumes on another
+/// number, so that its updates have the same samples.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Sizes {
+    /// Those that it began on, which settings for each rank are multiplied by.
+    pub ranks: usize,
+    /// The micro-batches in an update, over all ranks.
+    pub per_update: usize,
+    /// The most in an epoch.
+    per_epoch: usize,
+}
+
+impl Sizes {
+    pub fn are_sound(&self) -> bool {
+        self.ranks > 0 && self.per_update > 0 && self.per_epoch > 0
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Plan {
     pub train: Extent,
     /// Of each source. Empty if there is no validation.
     pub validation: Vec<Extent>,
     pub rhythm: Rhythm,
-    /// The micro-batches in an update, over all ranks.
-    pub per_update: usize,
+    pub sizes: Sizes,
     pub max_epochs: Option<u64>,
     /// How many epochs and updates the run will have, if the data keeps its length.
     pub epochs: Option<u64>,
@@ -82,14 +101,25 @@ pub(super) struct Plan {
 impl Plan {
     pub fn new(
         options: &FitOptions,
-        train: Option<usize>,
+        available: Option<usize>,
         validation: &[Option<usize>],
-        ranks: usize,
+        world_size: usize,
+        inherited: Option<Sizes>,
     ) -> Result<Self> {
         const DEFAULT_EPOCHS: u64 = 1000;
+        let ranks = inherited.map_or(world_size, |sizes| sizes.ranks);
         let limit = |own| options.overfit_batches.map_or(own, |limit| ("overfit_batches", limit));
-        let train =
-            Extent::new(limit(("limit_train_batches", options.limit_train_batches)), train, ranks)?;
+        let train = Extent::new(
+            limit(("limit_train_batches", options.limit_train_batches)),
+            available,
+            ranks,
+        )?;
+        let train = match inherited.filter(|_| ranks != world_size) {
+            Some(sizes) if options.limit_train_batches != Limit::All => {
+                Extent::new(("", Limit::Batches(sizes.per_epoch)), available, 1)?
+            }
+            _ => train,
+        };
         ensure!(
             train.end > 0,
             "there are no training batches: the data is empty, or limit_train_batches is 0"
@@ -103,7 +133,10 @@ impl Plan {
             validation.clear();
         }
 
-        let per_update = options.accumulate_grad_batches.saturating_mul(ranks);
+        let per_update = inherited
+            .map_or(options.accumulate_grad_batches.saturating_mul(ranks), |sizes| {
+                sizes.per_update
+            });
         let per_epoch = train.count().map(|batches| batches.div_ceil(per_update) as u64);
         let unbounded = options.max_steps.is_none() && options.max_time.is_none();
         let max_epochs = options.max_epochs.or(unbounded.then_some(DEFAULT_EPOCHS));
@@ -119,7 +152,7 @@ impl Plan {
             },
             train,
             validation,
-            per_update,
+            sizes: Sizes { ranks, per_update, per_epoch: train.end },
             max_epochs,
             epochs: least(max_epochs, epochs_of_steps),
             steps: least(options.max_steps, steps_of_epochs),

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::FloatDType;
 use nilas_kernels::autocast;
+use serde::{Deserialize, Serialize};
 
-use super::plan::{Extent, Plan};
+use super::plan::{Extent, Plan, Sizes};
+use super::recovery::{self, Recovery};
 use super::{Runner, boundary, step};
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
@@ -23,12 +25,30 @@ pub(super) struct Run<'a, T> {
     /// Set once the ranks have agreed to stop.
     pub stop_reason: Option<String>,
     pub started: Instant,
+    /// How long it had run before it was resumed.
+    pub earlier_time: Duration,
+    pub phase: Phase,
+    pub recovery: Recovery,
+    pub inherited: Option<Sizes>,
     /// Whether hooks have begun.
     pub is_set_up: bool,
     /// The step and the time of the last validation.
     pub validated: (Option<u64>, Duration),
     /// The applied updates that hooks have heard of.
-    announced: u64,
+    pub announced: u64,
+}
+
+/// Where a fit stands at a step boundary, and so where it goes on from a checkpoint taken there.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Phase {
+    BeforeEpoch,
+    InEpoch,
+    ValidationDue,
+    Validated,
+    AfterEpoch,
+    Finished,
+    /// After the last checkpoint.
+    Closing,
 }
 
 impl<T: Task> Runner<T> {
@@ -39,6 +59,7 @@ impl<T: Task> Runner<T> {
         stage: Stage,
         work: impl FnOnce(&mut Run<T>) -> Result<R>,
     ) -> Result<R> {
+        self.place(task);
         let mut context = Context::new(
             stage,
             std::mem::replace(&mut self.collective, Box::new(SingleRank)),
@@ -55,17 +76,26 @@ impl<T: Task> Runner<T> {
             plan: Plan::default(),
             stop_reason: None,
             started: Instant::now(),
+            earlier_time: Duration::ZERO,
+            phase: Phase::BeforeEpoch,
+            recovery: Recovery::default(),
+            inherited: None,
             is_set_up: false,
             validated: Default::default(),
         };
         let value = run.runner.options.check().and_then(|()| work(&mut run));
         let value = value.and_then(|value| run.hook(Hook::Teardown).map(|()| value));
-        let outcome = value.and_then(|value| boundary::agree(&mut run).map(|()| value));
+        let outcome = value.and_then(|value| {
+            boundary::agree(&mut run)
+                .and_then(|()| recovery::await_writer(&mut run))
+                .map(|()| value)
+        });
         if outcome.is_err() && run.is_set_up {
             // The first error is the one to report.
             let _ = boundary::after_failure(&mut run);
         }
-        let Context { collective, precision, .. } = run.context;
+        // The folder is held until the logs are closed.
+        let Run { context: Context { collective, precision, .. }, recovery: _held, .. } = run;
         (self.collective, self.precision) = (collective, precision);
         let closed = self.loggers.close();
         outcome
@@ -75,11 +105,30 @@ impl<T: Task> Runner<T> {
 }
 
 impl<T: Task> Run<'_, T> {
+    /// Why it stops before its limits, if it is to.
+    pub fn reason_to_stop(&self) -> Option<String> {
+        let late = self.runner.options.max_time.filter(|&limit| self.context.elapsed >= limit);
+        self.stop_reason
+            .clone()
+            .or_else(|| late.map(|limit| format!("max_time ({limit:?}) has passed")))
+    }
+
+    /// Whether another epoch starts.
+    pub fn goes_on(&self) -> bool {
+        !self.is_over()
+            && self.plan.max_epochs.is_none_or(|most| self.context.progress.epoch < most)
+    }
+
+    /// False only for a finished run that was resumed with no higher limits.
+    pub fn has_work(&self) -> bool {
+        self.phase != Phase::Finished || self.goes_on()
+    }
+
     pub fn is_over(&self) -> bool {
         let (options, progress) = (&self.runner.options, &self.context.progress);
         let may_stop =
             progress.epoch >= options.min_epochs && progress.global_step >= options.min_steps;
-        (self.stop_reason.is_some() && may_stop)
+        (may_stop && self.reason_to_stop().is_some())
             || options.max_steps.is_some_and(|steps| progress.global_step >= steps)
     }
 

@@ -1,12 +1,12 @@
 //! All that precedes a stage's first batch.
 
 use super::plan::{Plan, Rhythm};
-use super::{Run, Runner, Source};
+use super::{Run, Runner, Source, recovery};
 use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::optim::Updater;
 use crate::weights::for_training;
-use crate::{Collective, Error, Optimization, Result, Stage, Task, Weights, ensure};
+use crate::{Collective, Context, Error, Optimization, Result, Stage, Task, Weights, ensure};
 
 impl<T: Task> Runner<T> {
     /// Moves `task` to the device. Burn draws a parameter's values at its first use, so any that
@@ -21,7 +21,6 @@ impl<T: Task> Runner<T> {
 /// Gives every rank the same weights and log folder, and calls `setup`.
 pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
     let Run { runner, task, context, .. } = run;
-    runner.place(task);
     if context.world_size > 1 {
         let weights = Weights::of(*task);
         let mut facts = vec![
@@ -36,11 +35,28 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
             format!("the {role} weight {path} of shape {:?}", tensor.shape().as_slice())
         }));
         check_ranks_agree(context.collective.as_mut(), facts)?;
+        share_rank_0s(weights, *task, context)?;
+    }
+    open_loggers(run)
+}
+
+/// Gives `task` the values that these weights of it have on rank 0.
+pub(super) fn share_rank_0s(
+    weights: Weights,
+    task: &mut impl Task,
+    context: &mut Context,
+) -> Result<()> {
+    if context.world_size > 1 && weights.iter().len() > 0 {
         let (layout, parts) = (weights.layout(), weights.tensors().into_iter().map(Some).collect());
-        let flat = layout.accumulate(None, parts, 1.0, &runner.device)?;
-        weights.replace(*task, layout.split(context.collective.broadcast(flat, 0)?)?);
+        let flat = layout.accumulate(None, parts, 1.0, &context.device)?;
+        weights.replace(task, layout.split(context.collective.broadcast(flat, 0)?)?);
     }
 
+    Ok(())
+}
+
+fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {
+    let Run { runner, task, context, .. } = run;
     let mut log_dir = None;
     if context.rank == 0 && context.stage != Stage::Predict {
         let hyperparameters = match runner.options.enable_autolog_hparams {
@@ -51,11 +67,16 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
     }
     let log_dir = gather(context.collective.as_mut(), "the log folder", log_dir)?.swap_remove(0);
     context.log_dir = log_dir.unwrap_or_else(|| runner.options.default_root_dir.clone());
+    context.checkpoint_dir = runner
+        .options
+        .checkpoint_dir
+        .clone()
+        .unwrap_or_else(|| context.log_dir.join("checkpoints"));
     run.is_set_up = true;
     run.hook(Hook::Setup)
 }
 
-/// Plans a fit, and sets its optimizers up.
+/// Plans a fit, sets its optimizers up and calls `on_fit_start`. If it resumes, all is then as it was.
 pub(super) fn prepare_fit<T: Task>(
     run: &mut Run<T>,
     train: Source<T>,
@@ -69,6 +90,7 @@ pub(super) fn prepare_fit<T: Task>(
         );
     }
     plan(run, train, validation)?;
+    let resumption = recovery::open(run, train, validation)?;
     start(run)?;
     let (plan, options) = (&run.plan, &run.runner.options);
     run.context.epochs = plan.epochs;
@@ -76,7 +98,9 @@ pub(super) fn prepare_fit<T: Task>(
     run.context.validates_once_an_epoch = plan.validation.is_empty()
         || (plan.rhythm == Rhythm::EpochEnd && options.check_val_every_n_epoch.unwrap_or(1) == 1);
     let optimization = run.task.configure_optimizers()?;
-    set_optimizers_up(run, optimization)
+    set_optimizers_up(run, optimization)?;
+    run.hook(Hook::FitStart)?;
+    recovery::begin(run, resumption)
 }
 
 pub(super) fn plan<T: Task>(
@@ -91,7 +115,8 @@ pub(super) fn plan<T: Task>(
         format!("{count} {} batches", if index == 0 { "training" } else { "validation" })
     });
     check_ranks_agree(run.context.collective.as_mut(), counts.collect())?;
-    run.plan = Plan::new(&run.runner.options, train, &validation, run.context.world_size)?;
+    run.plan =
+        Plan::new(&run.runner.options, train, &validation, run.context.world_size, run.inherited)?;
     Ok(())
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::plan::Rhythm;
+use super::run::Phase;
 use super::step::{self, Contribution};
 use super::{Run, Source, boundary, evaluate, start};
 use crate::collective::gather;
@@ -32,18 +33,43 @@ impl Window {
     }
 }
 
-pub(super) fn epoch<T: Task>(
+pub(super) fn epochs<T: Task>(
     run: &mut Run<T>,
     source: Source<T>,
     validation: &mut [Source<T>],
 ) -> Result<()> {
+    loop {
+        match run.phase {
+            Phase::AfterEpoch => {
+                let progress = &mut run.context.progress;
+                (progress.epoch, progress.epoch_batches) = (progress.epoch + 1, 0);
+                run.phase = Phase::BeforeEpoch;
+            }
+            Phase::BeforeEpoch | Phase::Finished | Phase::Closing if !run.goes_on() => {
+                return Ok(());
+            }
+            _ => {
+                epoch(run, source, validation)?;
+                end_epoch(run)?;
+                run.phase = Phase::AfterEpoch;
+                boundary::agree(run)?;
+            }
+        }
+    }
+}
+
+fn epoch<T: Task>(run: &mut Run<T>, source: Source<T>, validation: &mut [Source<T>]) -> Result<()> {
     let (epoch, start) = (run.context.progress.epoch, run.context.progress.epoch_batches);
     if source.renew(epoch)? {
         validation.iter_mut().try_for_each(|source| source.renew(epoch).map(drop))?;
         start::plan(run, source, validation)?;
     }
     let share = run.share(("train", 0), run.plan.train, start);
-    run.hook(Hook::TrainEpochStart)?;
+    match std::mem::replace(&mut run.phase, Phase::InEpoch) {
+        Phase::InEpoch | Phase::Validated => {}
+        Phase::ValidationDue => evaluate::validate(run, validation)?,
+        _ => run.hook(Hook::TrainEpochStart)?,
+    }
     run.context.updaters.iter_mut().try_for_each(|updater| updater.adopt_unfrozen(run.task))?;
 
     let (mut batches, mut numbers) =
@@ -54,8 +80,9 @@ pub(super) fn epoch<T: Task>(
         let here =
             |error: Error| error.context(format!("epoch {epoch}, step {}", before.global_step));
         run.context.ledger.step = before.global_step;
+        run.context.collective.note_step(before.global_step);
 
-        let end = before.epoch_batches.saturating_add(run.plan.per_update).min(share.end);
+        let end = before.epoch_batches.saturating_add(run.plan.sizes.per_update).min(share.end);
         let mut window = Window::default();
         run.context.loader_wait = Duration::ZERO;
         while let Some(number) = numbers.next_if(|&number| number < end)
@@ -79,6 +106,10 @@ pub(super) fn epoch<T: Task>(
         found += window.batches;
         update(run, &window, end).map_err(here)?;
         if validation_is_due(run, &before) {
+            run.phase = Phase::ValidationDue;
+        }
+        boundary::agree(run)?;
+        if run.phase == Phase::ValidationDue {
             evaluate::validate(run, validation)?;
         }
     }
@@ -144,8 +175,7 @@ fn update<T: Task>(run: &mut Run<T>, window: &Window, end: usize) -> Result<()> 
     }
     let progress = &mut run.context.progress;
     progress.global_step += 1;
-    progress.total_batches +=
-        (end - progress.epoch_batches).div_ceil(run.context.world_size) as u64;
+    progress.total_batches += (end - progress.epoch_batches).div_ceil(run.plan.sizes.ranks) as u64;
     progress.epoch_batches = end;
     progress.samples += window.samples as u64;
     progress.skipped_samples += window.skipped_samples as u64;
@@ -162,7 +192,7 @@ fn update<T: Task>(run: &mut Run<T>, window: &Window, end: usize) -> Result<()> 
     if step == 1 {
         boundary::check_required_metrics(run)?;
     }
-    boundary::agree(run)
+    Ok(())
 }
 
 fn epoch_is_validated<T: Task>(run: &Run<T>) -> bool {
@@ -173,7 +203,7 @@ fn epoch_is_validated<T: Task>(run: &Run<T>) -> bool {
 /// Whether the step that began at `before` has reached a point of validation inside the epoch.
 fn validation_is_due<T: Task>(run: &Run<T>, before: &Progress) -> bool {
     let now = &run.context.progress;
-    let in_epoch = |at: &Progress| at.epoch_batches.div_ceil(run.context.world_size) as u64;
+    let in_epoch = |at: &Progress| at.epoch_batches.div_ceil(run.plan.sizes.ranks) as u64;
     epoch_is_validated(run)
         && match run.plan.rhythm {
             Rhythm::EpochEnd => false,
@@ -196,7 +226,7 @@ fn check_epoch_is_whole<T: Task>(run: &Run<T>, found: usize) -> Result<()> {
     }
 }
 
-pub(super) fn end_epoch<T: Task>(run: &mut Run<T>) -> Result<()> {
+fn end_epoch<T: Task>(run: &mut Run<T>) -> Result<()> {
     run.reduce(Period::TrainEpoch)?;
     run.callbacks(Hook::TrainEpochEnd, |monitors| !monitors)?;
     run.task_hook(Hook::TrainEpochEnd)?;

@@ -35,7 +35,7 @@ impl Curve {
         if self.points.len() > MAX_POINTS {
             let width = (step.abs_diff(self.points[0].0) / (MAX_POINTS as u64 / 2)).max(1);
             let merge = |near: &[(u64, f64, u64)]| {
-                let count: u64 = near.iter().map(|point| point.2).sum();
+                let count = near.iter().map(|point| point.2).fold(0, u64::saturating_add);
                 let share = |point: &(u64, f64, u64)| point.1 * (point.2 as f64 / count as f64);
                 (near[0].0, near.iter().map(share).sum(), count)
             };

@@ -2,6 +2,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::PathBuf;
 
+use serde_json::Value;
+
 use super::{LogDir, LogStart, Logger};
 use crate::{Error, Metrics, Result, files};
 
@@ -27,6 +29,7 @@ pub struct CsvLogger {
     prefix: String,
     path: PathBuf,
     columns: BTreeSet<String>,
+    rows: usize,
 }
 
 impl CsvLogger {
@@ -37,6 +40,7 @@ impl CsvLogger {
             prefix: String::new(),
             path: PathBuf::new(),
             columns: BTreeSet::new(),
+            rows: 0,
         }
     }
 
@@ -48,8 +52,8 @@ impl CsvLogger {
         }
     }
 
-    /// Writes the file anew, with the rows that it has under the present columns.
-    fn rewrite(&mut self) -> Result<()> {
+    /// Writes the file anew, with up to `most` of the rows that it has, under the present columns.
+    fn rewrite(&mut self, most: usize) -> Result<()> {
         let path = &self.path;
         let unreadable = |cause| Error::reading(path, cause);
         let mut rows = Vec::new();
@@ -57,11 +61,12 @@ impl CsvLogger {
         if let Ok(file) = File::open(path) {
             let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(file);
             header = reader.headers().map_err(unreadable)?.clone();
-            rows = reader.records().collect::<csv::Result<_>>().map_err(unreadable)?;
+            rows = reader.records().take(most).collect::<csv::Result<_>>().map_err(unreadable)?;
         }
         self.columns.extend(header.iter().map(str::to_owned));
         let places: Vec<_> =
             self.columns.iter().map(|column| header.iter().position(|old| old == column)).collect();
+        self.rows = rows.len();
         let mut text = line(&self.columns)?;
         for row in rows {
             text.extend(line(
@@ -81,6 +86,8 @@ impl Logger for CsvLogger {
 
     fn open(&mut self, start: &LogStart) -> Result<()> {
         (self.path, self.columns) = (start.folder.join("metrics.csv"), BTreeSet::new());
+        let earlier = csv::ReaderBuilder::new().flexible(true).from_path(&self.path);
+        self.rows = earlier.map_or(0, |reader| reader.into_byte_records().count());
         let yaml = serde_norway::to_string(start.hyperparameters).map_err(Error::failed)?;
         files::write(&start.folder.join("hparams.yaml"), yaml.as_bytes())
     }
@@ -93,10 +100,23 @@ impl Logger for CsvLogger {
         let cells: BTreeMap<_, _> = metrics.iter().map(cell).chain(position).collect();
         if !cells.keys().all(|name| self.columns.contains(name)) {
             self.columns.extend(cells.keys().cloned());
-            self.rewrite()?;
+            self.rewrite(usize::MAX)?;
         }
         let row = self.columns.iter().map(|column| cells.get(column).map_or("", String::as_str));
+        self.rows += 1;
         files::append(&self.path, &line(row)?)
+    }
+
+    fn name(&self) -> &'static str {
+        "csv"
+    }
+
+    fn mark(&mut self) -> Result<Value> {
+        files::synced_len(&self.path).map(|_| self.rows.into())
+    }
+
+    fn rewind(&mut self, mark: Value) -> Result<()> {
+        if self.path.exists() { self.rewrite(serde_json::from_value(mark)?) } else { Ok(()) }
     }
 }
 

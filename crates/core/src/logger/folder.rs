@@ -38,8 +38,15 @@ impl LogDir {
         Self { version: Some(version.into()), ..self }
     }
 
+    /// The `version_N` folders that it might stand for, the highest first.
+    pub(crate) fn versions(&self) -> Vec<PathBuf> {
+        let parent: PathBuf = self.save_dir.join(&self.name).components().collect();
+        let numbers = numbers(&parent).into_iter().rev().filter(|_| self.version.is_none());
+        numbers.map(|number| parent.join(format!("version_{number}"))).collect()
+    }
+
     /// Makes the folder.
-    pub(super) fn claim(&self) -> Result<PathBuf> {
+    pub(crate) fn claim(&self) -> Result<PathBuf> {
         let folder =
             self.save_dir.join(&self.name).join(self.version.as_deref().unwrap_or_default());
         let folder: PathBuf = folder.components().collect();
@@ -48,14 +55,16 @@ impl LogDir {
     }
 }
 
+fn numbers(folder: &Path) -> std::collections::BTreeSet<u32> {
+    let number = |entry: std::fs::DirEntry| {
+        entry.file_name().to_str()?.strip_prefix("version_")?.parse().ok()
+    };
+    std::fs::read_dir(folder).into_iter().flatten().flatten().filter_map(number).collect()
+}
+
 /// Makes the next `version_N`. Making it is the claim, so jobs that start together get one each.
 fn claim_version(folder: &Path) -> Result<PathBuf> {
-    let entries = std::fs::read_dir(folder).map_err(|cause| Error::reading(folder, cause))?;
-    let number = |entry: std::fs::DirEntry| {
-        entry.file_name().to_str()?.strip_prefix("version_")?.parse::<u32>().ok()
-    };
-    let mut next =
-        entries.flatten().filter_map(number).max().map_or(0, |highest| u64::from(highest) + 1);
+    let mut next = numbers(folder).last().map_or(0, |&highest| u64::from(highest) + 1);
     loop {
         let version = folder.join(format!("version_{next}"));
         match std::fs::create_dir(&version) {

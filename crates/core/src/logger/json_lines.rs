@@ -31,6 +31,18 @@ impl Logger for JsonLinesLogger {
         Ok(())
     }
 
+    fn name(&self) -> &'static str {
+        "json_lines"
+    }
+
+    fn mark(&mut self) -> Result<Value> {
+        files::synced_len(&self.path).map(Value::from)
+    }
+
+    fn rewind(&mut self, mark: Value) -> Result<()> {
+        files::shorten(&self.path, serde_json::from_value(mark)?)
+    }
+
     fn log(&mut self, epoch: u64, step: u64, metrics: &Metrics) -> Result<()> {
         let mut row =
             Map::from_iter([("epoch".into(), epoch.into()), ("step".into(), step.into())]);

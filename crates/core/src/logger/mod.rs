@@ -41,6 +41,21 @@ pub trait Logger {
         Ok(())
     }
 
+    /// Says where the record stands, for a checkpoint. All of it so far should be on disk.
+    fn mark(&mut self) -> Result<Value> {
+        Ok(Value::Null)
+    }
+
+    /// Drops what followed a [`mark`](Self::mark), since a run that resumes logs it again.
+    fn rewind(&mut self, mark: Value) -> Result<()> {
+        Ok(())
+    }
+
+    /// The name under which checkpoints keep its marks.
+    fn name(&self) -> &'static str {
+        "logger"
+    }
+
     /// The stage has ended, in success or not.
     fn close(&mut self) -> Result<()> {
         Ok(())
@@ -105,6 +120,36 @@ impl Loggers {
         self.all[..self.open].iter_mut().try_for_each(|logger| logger.log_image(step, name, image))
     }
 
+    /// Where the first one that writes files does so.
+    pub fn location(&self) -> Option<LogDir> {
+        let chosen = self.folders.first().map(|(_, folder)| LogDir::exactly(folder));
+        chosen.or_else(|| self.all.iter().find_map(|logger| logger.location().cloned()))
+    }
+
+    /// Has that location stand for `folder`.
+    pub fn settle_in(&mut self, folder: &Path) {
+        if self.folders.is_empty() {
+            self.folders.extend(self.location().map(|location| (location, folder.to_owned())));
+        }
+    }
+
+    pub fn marks(&mut self) -> Result<Vec<Value>> {
+        self.all[..self.open]
+            .iter_mut()
+            .map(|logger| Ok(serde_json::json!([logger.name(), logger.mark()?])))
+            .collect()
+    }
+
+    /// A logger that has been added since is left as it is.
+    pub fn rewind(&mut self, mut marks: Vec<Value>) -> Result<()> {
+        for logger in &mut self.all[..self.open] {
+            if let Some(index) = marks.iter().position(|mark| mark[0] == logger.name()) {
+                logger.rewind(marks.remove(index)[1].clone())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Closes all, and returns the first error.
     pub fn close(&mut self) -> Result<()> {
         let open = &mut self.all[..std::mem::take(&mut self.open)];
@@ -113,7 +158,7 @@ impl Loggers {
 }
 
 /// Nested settings as rows, with names such as `model/width`.
-fn flatten(hyperparameters: &Value) -> Vec<(String, &Value)> {
+pub(crate) fn flatten(hyperparameters: &Value) -> Vec<(String, &Value)> {
     let mut rows = Vec::new();
     for (name, value) in hyperparameters.as_object().into_iter().flatten() {
         match value.is_object() {

@@ -144,6 +144,19 @@ impl Logger for HtmlReport {
         self.refresh()
     }
 
+    fn name(&self) -> &'static str {
+        "report"
+    }
+
+    fn mark(&mut self) -> Result<serde_json::Value> {
+        Ok(serde_json::to_value((self.record.position, &self.record.curves))?)
+    }
+
+    fn rewind(&mut self, mark: serde_json::Value) -> Result<()> {
+        (self.record.position, self.record.curves) = serde_json::from_value(mark)?;
+        Ok(())
+    }
+
     fn close(&mut self) -> Result<()> {
         self.write(false)
     }

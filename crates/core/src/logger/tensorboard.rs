@@ -8,6 +8,8 @@ use serde_json::Value;
 use super::{Image, LogDir, LogStart, Logger, as_plain_text, flatten};
 use crate::{Metrics, Result, files};
 
+const PREFIX: &str = "events.out.tfevents.";
+
 /// Writes scalars, images and hyperparameters as an event file, for `tensorboard --logdir`.
 #[derive(Clone, Debug)]
 pub struct TensorBoardLogger {
@@ -32,6 +34,15 @@ impl TensorBoardLogger {
             );
         }
         self.path.iter().try_for_each(|path| files::append(path, &record))
+    }
+
+    /// The event files in its folder, by name.
+    fn files(&self) -> BTreeMap<String, PathBuf> {
+        let entries =
+            self.path.iter().flat_map(|path| path.parent()?.read_dir().ok()).flatten().flatten();
+        let named =
+            entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()));
+        named.filter(|(name, _)| name.starts_with(PREFIX)).collect()
     }
 
     fn summarize(&self, step: u64, values: Vec<proto::Value>) -> Result<()> {
@@ -71,7 +82,7 @@ impl Logger for TensorBoardLogger {
             return Ok(());
         }
         // TensorBoard reads a folder's files in the order of their names.
-        let name = format!("events.out.tfevents.{:.6}.{}", now(), std::process::id());
+        let name = format!("{PREFIX}{:.6}.{}", now(), std::process::id());
         self.path = Some(start.folder.join(name));
         self.write(proto::Event {
             file_version: Some("brain.Event:2".into()),
@@ -88,6 +99,27 @@ impl Logger for TensorBoardLogger {
             ..Default::default()
         };
         self.summarize(step, row.chain([("epoch", epoch as f64)]).map(scalar).collect())
+    }
+
+    fn name(&self) -> &'static str {
+        "tensorboard"
+    }
+
+    /// Each file's length.
+    fn mark(&mut self) -> Result<Value> {
+        self.files().into_iter().map(|(name, path)| Ok((name, files::synced_len(&path)?))).collect()
+    }
+
+    fn rewind(&mut self, mark: Value) -> Result<()> {
+        for (name, path) in
+            self.files().into_iter().filter(|(_, path)| Some(path) != self.path.as_ref())
+        {
+            match mark[&name].as_u64() {
+                Some(len) => files::shorten(&path, len)?,
+                None => files::remove(&path),
+            }
+        }
+        Ok(())
     }
 
     fn log_image(&mut self, step: u64, name: &str, image: &Image) -> Result<()> {

@@ -3,7 +3,10 @@
 //! A value is *open* when logged, *sent* once its copy to the host is queued, and *tallied* when
 //! that has arrived. The loop tallies one batch late, so it never waits for the newest work.
 
+use std::collections::BTreeMap;
+
 use nilas_kernels::Readback;
+use serde::{Deserialize, Serialize};
 
 use super::tally::{Tallies, Tally};
 use super::{Logged, MetricValue, Metrics, Options, Reduction, Source};
@@ -51,7 +54,40 @@ pub(crate) struct Ledger {
     of_evaluation: Tallies,
 }
 
+/// What a checkpoint keeps of one rank's ledger. Values are bits, since JSON has no NaN.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LedgerState {
+    of_train_epoch: Tallies,
+    /// The reduced, the fresh and the shown.
+    metrics: [BTreeMap<String, u64>; 3],
+}
+
 impl Ledger {
+    pub fn state(&mut self) -> Result<LedgerState> {
+        self.send()?;
+        self.tally()?;
+        let bits = |metrics: &Metrics| {
+            metrics.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect()
+        };
+        Ok(LedgerState {
+            of_train_epoch: self.of_train_epoch.clone(),
+            metrics: [&self.reduced, &self.fresh, &self.shown].map(bits),
+        })
+    }
+
+    /// Takes this rank's part of what any number of ranks had.
+    pub fn restore(&mut self, states: Vec<LedgerState>, rank: usize, ranks: usize) -> Result<()> {
+        if let Some(first) = states.first() {
+            let values = |bits: &BTreeMap<String, u64>| {
+                bits.iter().map(|(name, bits)| (name.clone(), f64::from_bits(*bits))).collect()
+            };
+            [self.reduced, self.fresh, self.shown] = first.metrics.each_ref().map(values);
+        }
+        let own = states.into_iter().skip(rank).step_by(ranks);
+        own.flat_map(|state| state.of_train_epoch.0)
+            .try_for_each(|(name, tally)| self.of_train_epoch.add(&name, tally))
+    }
+
     pub fn log(&mut self, name: &str, value: MetricValue) -> &mut Logged {
         let on_step = matches!(self.scope, Scope::TrainBatch | Scope::TrainStep);
         let in_batch = matches!(self.scope, Scope::TrainBatch | Scope::EvaluationBatch);

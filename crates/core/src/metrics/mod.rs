@@ -6,7 +6,7 @@ mod tally;
 use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
-pub(crate) use ledger::{Ledger, Period, Scope};
+pub(crate) use ledger::{Ledger, LedgerState, Period, Scope};
 use serde::{Deserialize, Serialize};
 
 /// Values by name.

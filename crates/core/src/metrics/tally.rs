@@ -30,7 +30,7 @@ impl Tally {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Tallies(pub BTreeMap<String, Tally>);
 
 impl Tallies {
@@ -45,7 +45,7 @@ impl Tallies {
             tally.options,
             more.options
         );
-        tally.weight += more.weight;
+        tally.weight = tally.weight.saturating_add(more.weight);
         tally.total = match more.options.reduction {
             Reduction::Min if !more.total.is_nan() && !tally.total.is_nan() => {
                 tally.total.min(more.total)

@@ -42,6 +42,10 @@ impl AdamW {
         AdamWRates::new(lr, self.betas, self.eps, self.weight_decay, step)
     }
 
+    pub(super) fn describe(&self) -> String {
+        format!("AdamW {} {:?} {} {}", self.lr, self.betas, self.eps, self.weight_decay)
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         for (name, value) in [("learning rate", self.lr), ("weight decay", self.weight_decay)] {
             ensure!(

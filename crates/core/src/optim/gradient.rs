@@ -9,6 +9,7 @@ pub(super) type Parts = Vec<Option<AnyTensor>>;
 
 /// The sum of each micro-batch's gradient times its weight.
 #[derive(Default)]
+#[allow(clippy::large_enum_variant)] // There is one for each optimizer.
 pub(super) enum Gradient {
     #[default]
     Zero,

@@ -137,6 +137,20 @@ impl Optimization {
         self
     }
 
+    /// The settings that can be seen, which tell runs apart.
+    pub(crate) fn describe(&self) -> String {
+        let describe = |optimizer: &Optimizer| match &optimizer.kind {
+            Kind::AdamW(adamw) => adamw.describe(),
+            Kind::Burn(_) => optimizer.lr.to_string(),
+        };
+        self.members
+            .iter()
+            .flat_map(Member::optimizers)
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+
     pub(crate) fn into_parts(self) -> (Vec<Member>, bool) {
         (self.members, self.manual)
     }

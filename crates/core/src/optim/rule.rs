@@ -1,6 +1,6 @@
 //! The two ways to apply a gradient, and the state that each keeps.
 
-use burn::optim::{DynOptimizer, DynState, StateSink, StateSource};
+use burn::optim::{DynOptimizer, DynState, StateSink, StateSource, join_path};
 use burn::tensor::{DType, Device};
 use nilas_kernels::{AdamWStep, AnyTensor, Layout, Moments, Readback, adamw};
 
@@ -8,6 +8,8 @@ use super::adamw::{MOMENTS, STEP, Unfused};
 use super::gradient::Gradient;
 use super::{AdamW, ClipAlgorithm, Kind, Optimizer};
 use crate::{Error, Result, Weights};
+
+pub(super) type Scalars = std::collections::BTreeMap<String, burn_pack::Scalar>;
 
 /// What to do with a gradient.
 pub(super) struct Order<'a> {
@@ -26,6 +28,7 @@ pub(super) struct Rule {
     state: State,
 }
 
+#[allow(clippy::large_enum_variant)] // There is one for each optimizer.
 enum State {
     /// Our AdamW for all of them. The moments are absent only while an update has them.
     Fused {
@@ -77,11 +80,16 @@ impl Rule {
         } else {
             let restore = |((path, weight), optimizer): ((&str, &AnyTensor), &&Optimizer)| {
                 let axes = weight.shape().num_dims();
-                source.has_under(path).then(|| {
-                    optimizer.per_tensor(|rule| rule.state_unflatten(axes, path, source, &device))
-                })?
+                let state = source.has_under(path).then(|| {
+                    let state = optimizer
+                        .per_tensor(|rule| rule.state_unflatten(axes, path, source, &device));
+                    state.ok_or_else(|| {
+                        Error::invalid(format!("the state of {path} is another optimizer's"))
+                    })
+                });
+                state.transpose()
             };
-            State::PerTensor(weights.iter().zip(optimizers).map(restore).collect())
+            State::PerTensor(weights.iter().zip(optimizers).map(restore).collect::<Result<_>>()?)
         };
         let paths = weights.iter().map(|(path, _)| path.to_owned()).collect();
         Ok(Self { paths, layout, device, state })
@@ -158,16 +166,15 @@ impl Rule {
         }
     }
 
-    /// Copies the state to the host, under each parameter's path.
-    pub fn export(&self, optimizers: &[&Optimizer]) -> Result<StateSink> {
-        let mut sink = StateSink::default();
+    /// The state, under each parameter's path.
+    pub fn export(&self, optimizers: &[&Optimizer]) -> Result<(Scalars, Vec<(String, AnyTensor)>)> {
+        let (mut sink, mut tensors) = (StateSink::default(), Vec::new());
         match &self.state {
             State::Fused { moments, steps } => {
                 let moments = moments.as_ref().ok_or_else(|| Error::failed("an update failed"))?;
                 for (name, flat) in MOMENTS.into_iter().zip([&moments.first, &moments.second]) {
-                    for (path, part) in self.paths.iter().zip(self.layout.split(flat.clone())?) {
-                        sink.push_tensor(path, name, part.into_data()?);
-                    }
+                    let names = self.paths.iter().map(|path| join_path(path, name));
+                    tensors.extend(names.zip(self.layout.split(flat.clone())?));
                 }
                 for (path, steps) in self.paths.iter().zip(steps) {
                     sink.push_scalar(path, STEP, (*steps).into());
@@ -181,6 +188,9 @@ impl Rule {
                 }
             }
         }
-        Ok(sink)
+        for (name, data) in sink.tensors {
+            tensors.push((name, AnyTensor::from_data(data, &Device::flex())?));
+        }
+        Ok((sink.scalars.into_iter().collect(), tensors))
     }
 }

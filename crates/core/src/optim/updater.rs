@@ -1,15 +1,16 @@
 //! One optimizer during a run: it accumulates gradients and applies them.
 
-use std::collections::BTreeMap;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::Module;
-use burn::optim::{StateSink, StateSource};
+use burn::optim::StateSource;
 use burn::tensor::{Device, Gradients, TensorData};
-use nilas_kernels::Readback;
-use serde_json::{Value, json};
+use nilas_kernels::{AnyTensor, Readback};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::gradient::Gradient;
-use super::rule::{Order, Rule};
+use super::rule::{Order, Rule, Scalars};
 use super::{ClipAlgorithm, Interval, Kind, Member, Optimizer, Rates, Schedule};
 use crate::{Collective, Result, Weights, ensure};
 
@@ -41,7 +42,7 @@ pub(crate) enum Verdict {
 
 impl Member {
     /// The main one, then the groups'.
-    fn optimizers(&self) -> impl Iterator<Item = &Optimizer> {
+    pub(super) fn optimizers(&self) -> impl Iterator<Item = &Optimizer> {
         [&self.optimizer].into_iter().chain(self.groups.iter().map(|(_, optimizer)| optimizer))
     }
 
@@ -147,18 +148,28 @@ impl Updater {
 
     /// Takes on the parameters that have been unfrozen. Those that were frozen keep their state.
     pub fn adopt_unfrozen(&mut self, task: &impl Module) -> Result<()> {
-        let known: std::collections::HashSet<_> =
-            self.rule.paths.iter().map(String::as_str).collect();
+        let known: HashSet<_> = self.rule.paths.iter().map(String::as_str).collect();
         let weights = Weights::listed(task).filter(|path| self.member.accepts(path));
         let weights =
             weights.filter_by(|path, weight| weight.is_require_grad() || known.contains(path));
         if weights.iter().len() > known.len() {
-            let StateSink { tensors, scalars } = self.export()?;
-            let mut source = StateSource::new(scalars.into_iter().collect());
-            tensors.into_iter().for_each(|(name, data)| source.insert_tensor(name, data));
-            (self.rule, self.group_of) = self.member.rule(&weights, source, &self.rule.device)?;
-            self.used = vec![false; self.group_of.len()];
+            let (scalars, tensors) = self.export()?;
+            let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.into_data()?)));
+            self.rebuild(&weights, scalars, tensors.collect::<Result<_>>()?)?;
         }
+        Ok(())
+    }
+
+    fn rebuild(
+        &mut self,
+        weights: &Weights,
+        scalars: Scalars,
+        tensors: HashMap<String, TensorData>,
+    ) -> Result<()> {
+        let mut source = StateSource::new(scalars);
+        tensors.into_iter().for_each(|(name, data)| source.insert_tensor(name, data));
+        (self.rule, self.group_of) = self.member.rule(weights, source, &self.rule.device)?;
+        self.used = vec![false; self.group_of.len()];
         Ok(())
     }
 
@@ -259,20 +270,51 @@ impl Updater {
         Ok(Some(Verdict::Skipped(self.rule.paths[culprit].clone())))
     }
 
-    fn export(&self) -> Result<StateSink> {
+    fn export(&self) -> Result<(Scalars, Vec<(String, AnyTensor)>)> {
         self.rule.export(&self.member.of_groups(&self.group_of))
     }
 
     /// What a checkpoint keeps.
-    pub fn state(&mut self) -> Result<(Value, Vec<(String, TensorData)>)> {
-        let StateSink { tensors, scalars } = self.export()?;
+    pub fn state(&mut self) -> Result<(Value, Vec<(String, AnyTensor)>)> {
+        let (scalars, tensors) = self.export()?;
         let schedule = self.member.schedule.as_mut().and_then(|schedule| schedule.stateful());
-        let state = json!({
-            "applied": self.applied,
-            "parameters": self.rule.paths,
-            "scalars": scalars.into_iter().collect::<BTreeMap<_, _>>(),
-            "schedule": schedule.map(|schedule| schedule.state()).transpose()?,
-        });
-        Ok((state, tensors))
+        let schedule = schedule.map(|schedule| schedule.state()).transpose()?;
+        let saved =
+            Saved { applied: self.applied, parameters: self.rule.paths.clone(), scalars, schedule };
+        Ok((serde_json::to_value(saved)?, tensors))
     }
+
+    pub fn restore(
+        &mut self,
+        task: &impl Module,
+        state: &Value,
+        tensors: HashMap<String, TensorData>,
+    ) -> Result<()> {
+        let Saved { applied, parameters, scalars, schedule } = Saved::deserialize(state)?;
+        let counts = scalars.values().filter_map(|scalar| u64::try_from(*scalar).ok());
+        ensure!(
+            counts.chain([applied]).all(|count| count <= 1 << 53),
+            "an optimizer's counter is impossible"
+        );
+        let known: HashSet<_> = parameters.iter().map(String::as_str).collect();
+        let weights =
+            Weights::listed(task).filter(|path| self.member.accepts(path) && known.contains(path));
+        ensure!(
+            weights.iter().len() == parameters.len(),
+            "{} had other parameters",
+            self.member.title()
+        );
+        self.rebuild(&weights, scalars, tensors)?;
+        self.applied = applied;
+        let own = self.member.schedule.as_mut().and_then(|schedule| schedule.stateful());
+        own.zip(schedule).map_or(Ok(()), |(own, state)| own.restore(state))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    applied: u64,
+    parameters: Vec<String>,
+    scalars: Scalars,
+    schedule: Option<Value>,
 }

@@ -37,30 +37,47 @@ pub(crate) fn supervise(job: &Job) -> Result<i32> {
 }
 
 async fn run(job: &Job) -> Result<i32> {
+    let mut restarts = 0;
+    loop {
+        let (status, might_pass) = attempt(job, restarts).await?;
+        if !might_pass || restarts == job.max_restarts {
+            return Ok(status);
+        }
+        restarts += 1;
+        let _ = writeln!(
+            std::io::stderr(),
+            "Restarting the ranks ({restarts} of {}).",
+            job.max_restarts
+        );
+    }
+}
+
+/// The status to exit with, and whether it is a failure that another attempt might get past.
+async fn attempt(job: &Job, restarts: u64) -> Result<(i32, bool)> {
     let folder = spawn::private_folder()?;
     let socket = supervisor_socket(folder.path());
     let listener = UnixListener::bind(&socket).map_err(|cause| Error::writing(&socket, cause))?;
     let (sender, events) = unbounded_channel();
     spawn::forward_signals(&sender)?;
-    tokio::spawn(spawn::forward_reports(listener, sender.clone()));
+    let reports = tokio::spawn(spawn::forward_reports(listener, sender.clone()));
 
-    let mut supervisor = Supervisor { ranks: Vec::new(), events };
+    let mut supervisor = Supervisor { ranks: Vec::new(), events, signalled: None };
     for rank in 0..job.ranks {
-        let signals = spawn::start_rank(
-            job,
-            &Placement { rank, folder: folder.path().into() },
-            sender.clone(),
-        )?;
+        let placement = Placement { rank, folder: folder.path().into(), restarts };
+        let signals = spawn::start_rank(job, &placement, sender.clone())?;
         supervisor.ranks.push(Rank { signals, answers: None, status: None });
     }
     let ending = match supervisor.gather(job.timeout).await {
         Some(ending) => ending,
         None => {
             let _ = std::fs::remove_file(&socket);
-            supervisor.watch().await
+            supervisor.watch(job.timeout).await
         }
     };
-    Ok(supervisor.end(ending).await)
+    reports.abort();
+    let might_pass = matches!(ending, Ending::Reported(_, _, 1) | Ending::Unreported(_, 1));
+    let status = supervisor.end(ending).await;
+    Ok(supervisor.signalled.map_or((status, might_pass), |signal| (128 + signal.as_raw(), false)))
 }
 
 struct Rank {
@@ -82,15 +99,29 @@ impl Rank {
 enum Ending {
     Finished,
     Signalled(Signal),
-    /// This rank has an error to report.
-    Reported(usize, String),
+    /// This rank has an error to report, which calls for this status.
+    Reported(usize, String, u8),
     /// Nobody else will tell the user, so the supervisor must; with the status to exit with.
     Unreported(String, i32),
+}
+
+impl Ending {
+    /// With what a peer of the rank that died has said.
+    fn witnessed(self, witness: &str) -> Self {
+        match self {
+            Self::Unreported(message, status) => {
+                Self::Unreported(format!("{message}. Seen by {witness}"), status)
+            }
+            other => other,
+        }
+    }
 }
 
 struct Supervisor {
     ranks: Vec<Rank>,
     events: UnboundedReceiver<Event>,
+    /// The first signal that asked the supervisor itself to end the job.
+    signalled: Option<Signal>,
 }
 
 impl Supervisor {
@@ -103,6 +134,9 @@ impl Supervisor {
         if let Event::Exited(rank, status) = &event {
             self.ranks[*rank].status =
                 Some(status.as_ref().ok().and_then(ExitStatus::code).unwrap_or(1));
+        }
+        if let Event::Signalled(signal @ (Signal::INT | Signal::TERM)) = event {
+            self.signalled.get_or_insert(signal);
         }
         Some(event)
     }
@@ -120,8 +154,8 @@ impl Supervisor {
                 Some(Event::Exited(rank, status)) => {
                     return Some(explain_exit(rank, status, " before it joined the job"));
                 }
+                Some(Event::Failed { .. } | Event::Signalled(Signal::USR1)) => {}
                 Some(Event::Signalled(signal)) => return Some(Ending::Signalled(signal)),
-                Some(Event::Failed { .. }) => {}
                 None => {
                     return Some(Ending::Unreported(
                         format!("rank {missing} hasn't joined the job after {timeout:?}"),
@@ -133,47 +167,81 @@ impl Supervisor {
         None
     }
 
-    async fn watch(&mut self) -> Ending {
+    async fn watch(&mut self, timeout: Duration) -> Ending {
         for rank in &mut self.ranks {
             rank.let_go_on().await;
         }
-        let mut inquest: Option<(Instant, Ending)> = None;
+        // How the job ends unless something better is heard in time.
+        let mut likely: Option<(Instant, Ending)> = None;
+        let mut interrupts = 0;
         while self.ranks.iter().any(|rank| rank.status.is_none()) {
-            match self.next(inquest.as_ref().map(|(deadline, _)| *deadline)).await {
-                Some(Event::Exited(_, Ok(status))) if status.success() => {}
-                Some(Event::Exited(rank, status)) => return explain_exit(rank, status, ""),
-                Some(Event::Signalled(signal)) => return Ending::Signalled(signal),
-                Some(Event::Failed { rank, message, bystander }) if rank < self.ranks.len() => {
-                    if !bystander {
-                        return Ending::Reported(rank, message);
+            let Some(event) = self.next(likely.as_ref().map(|(deadline, _)| *deadline)).await
+            else {
+                break;
+            };
+            match (event, likely.take()) {
+                (Event::Exited(_, Ok(status)), earlier) if status.success() => likely = earlier,
+                (Event::Exited(rank, status), earlier) => {
+                    match (explain_exit(rank, status, ""), earlier) {
+                        (ending, Some((_, Ending::Reported(_, witness, _)))) => {
+                            return ending.witnessed(&witness);
+                        }
+                        (_, Some((_, first @ Ending::Unreported(..)))) => return first,
+                        // A peer that misses it can say at which step.
+                        (ending @ Ending::Unreported(..), _) => {
+                            likely = Some((Instant::now() + INQUEST, ending))
+                        }
+                        (ending, _) => return ending,
                     }
-                    inquest
-                        .get_or_insert((Instant::now() + INQUEST, Ending::Reported(rank, message)));
                 }
-                Some(_) => {}
-                None => break,
+                (Event::Signalled(Signal::USR1), earlier) => {
+                    self.signal(Signal::USR1, None);
+                    likely = earlier;
+                }
+                (Event::Signalled(signal), earlier) => {
+                    interrupts += u32::from(signal == Signal::INT);
+                    if interrupts > 1 {
+                        return Ending::Signalled(signal);
+                    }
+                    // A terminal sends its Ctrl-C to the ranks too, and a second would end them at once.
+                    self.signal(Signal::TERM, None);
+                    likely =
+                        earlier.or(Some((Instant::now() + timeout, Ending::Signalled(signal))));
+                }
+                (Event::Failed { message, .. }, Some((_, ending @ Ending::Unreported(..)))) => {
+                    return ending.witnessed(&message);
+                }
+                (Event::Failed { rank, message, status, bystander }, earlier)
+                    if rank < self.ranks.len() =>
+                {
+                    let ending = Ending::Reported(rank, message, status);
+                    if !bystander {
+                        return ending;
+                    }
+                    let earlier =
+                        earlier.filter(|(_, earlier)| matches!(earlier, Ending::Reported(..)));
+                    likely = earlier.or(Some((Instant::now() + INQUEST, ending)));
+                }
+                (_, earlier) => likely = earlier,
             }
         }
-        inquest.map_or(Ending::Finished, |(_, ending)| ending)
+        likely.map_or(Ending::Finished, |(_, ending)| ending)
     }
 
     /// Leaves no rank running, and returns the status to exit with.
-    async fn end(mut self, ending: Ending) -> i32 {
+    async fn end(&mut self, ending: Ending) -> i32 {
         let status = match ending {
             Ending::Finished => 0,
-            Ending::Signalled(signal) => {
-                self.signal(signal, None);
-                self.wait_for_exits().await;
-                128 + signal.as_raw()
-            }
-            Ending::Reported(rank, message) => {
+            Ending::Signalled(signal) => 128 + signal.as_raw(),
+            Ending::Reported(rank, message, status) => {
                 self.signal(Signal::KILL, Some(rank));
                 self.ranks[rank].let_go_on().await;
                 self.wait_for_exits().await;
                 match self.ranks[rank].status {
                     // The program swallowed its error.
-                    None | Some(0) => complain(&message, 1),
-                    Some(status) => status,
+                    None | Some(0) => complain(&message, status.into()),
+                    Some(_) if status > 128 => status.into(),
+                    Some(own) => own,
                 }
             }
             Ending::Unreported(message, status) => complain(&message, status),
@@ -213,6 +281,7 @@ fn explain_exit(rank: usize, status: std::io::Result<ExitStatus>, when: &str) ->
             ),
             1,
         ),
+        (_, Some(130)) => Ending::Signalled(Signal::INT),
         (_, Some(2)) => Ending::Unreported(format!("rank {rank} ended{when} ({status})"), 2),
         _ => Ending::Unreported(format!("rank {rank} ended{when} ({status})"), 1),
     }

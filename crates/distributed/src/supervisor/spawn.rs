@@ -25,6 +25,7 @@ pub(super) enum Event {
     Failed {
         rank: usize,
         message: String,
+        status: u8,
         bystander: bool,
     },
     Exited(usize, std::io::Result<ExitStatus>),
@@ -94,7 +95,7 @@ fn defaults(job: &Job, rank: usize) -> Vec<(&'static str, String)> {
 }
 
 pub(super) fn forward_signals(events: &UnboundedSender<Event>) -> Result<()> {
-    for number in [Signal::INT, Signal::TERM] {
+    for number in [Signal::INT, Signal::TERM, Signal::USR1] {
         let (mut arrivals, events) =
             (signal(SignalKind::from_raw(number.as_raw()))?, events.clone());
         tokio::spawn(async move {
@@ -113,8 +114,8 @@ pub(super) async fn forward_reports(listener: UnixListener, events: UnboundedSen
             let mut next = async || serde_json::from_str(&lines.next_line().await.ok()??).ok();
             let Some(Report::Arrived(rank)) = next().await else { return };
             let _ = events.send(Event::Arrived(rank, writer));
-            if let Some(Report::Failed { message, bystander }) = next().await {
-                let _ = events.send(Event::Failed { rank, message, bystander });
+            if let Some(Report::Failed { message, status, bystander }) = next().await {
+                let _ = events.send(Event::Failed { rank, message, status, bystander });
             }
         });
     }

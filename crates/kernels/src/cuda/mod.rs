@@ -29,5 +29,7 @@ pub use collective::Nccl;
 pub(crate) use gpu::{memory, reset_memory_peak, wait};
 pub(crate) use preflight::{count, describe, open};
 pub(crate) use stretch::Stretch;
-pub(crate) use transfer::{PendingRead, PendingUpload, start_read, start_upload};
+pub(crate) use transfer::{
+    PendingCopy, PendingRead, PendingUpload, reserve_for_copy, start_copy, start_read, start_upload,
+};
 pub(crate) use update::{accumulate, adamw, split};

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use burn::tensor::{Device, TensorData};
+use burn::tensor::{DType, Device, Shape, TensorData};
 
 use super::Stretch;
 use super::bridge::{self, Lease};
@@ -129,5 +129,69 @@ impl PendingUpload {
         job.settle()?;
         job.sent = false;
         Ok(Arc::clone(&job.target))
+    }
+}
+
+/// A large copy goes through buffers of this size, since a pool of one size wastes little.
+const PIECE: usize = 16 << 20;
+
+/// Tensors' bytes, one after the other, in page-locked pieces.
+pub(crate) struct PendingCopy {
+    tensors: Vec<(Shape, DType)>,
+    pieces: Vec<Staging>,
+}
+
+/// Calls `visit` with a piece, a place in it, a place in the tensor and a length, for each stretch of
+/// a tensor's `bytes` that start at `end`, which it advances.
+fn each_piece(
+    end: &mut usize,
+    bytes: usize,
+    mut visit: impl FnMut([usize; 4]) -> Result<()>,
+) -> Result<()> {
+    let start = std::mem::replace(end, *end + bytes);
+    let mut at = start;
+    while at < *end {
+        let len = (*end - at).min(PIECE - at % PIECE);
+        visit([at / PIECE, at % PIECE, at - start, len])?;
+        at += len;
+    }
+    Ok(())
+}
+
+fn pieces(gpu: &'static Gpu, bytes: usize) -> Result<Vec<Staging>> {
+    (0..bytes.div_ceil(PIECE)).map(|_| Staging::new(gpu, PIECE)).collect()
+}
+
+pub(crate) fn reserve_for_copy(bytes: usize, device: &Device) -> Result<()> {
+    pieces(Gpu::of(device)?, bytes).map(drop)
+}
+
+/// There is at least one tensor, and all are on one GPU.
+pub(crate) fn start_copy(tensors: Vec<AnyTensor>) -> Result<PendingCopy> {
+    let mut stretch = Stretch::begin(&tensors[0].device())?;
+    let kinds = tensors.iter().map(|tensor| (tensor.shape(), tensor.dtype())).collect();
+    let buffers: Vec<_> = stretch.borrow(tensors)?.into_iter().map(Buffer::leased).collect();
+    let (gpu, mut end) = (stretch.gpu, 0);
+    let mut pieces = pieces(gpu, buffers.iter().map(Buffer::bytes).sum())?;
+    for buffer in buffers {
+        each_piece(&mut end, buffer.bytes(), |[piece, place, done, len]| {
+            pieces[piece].pinned().receive(&gpu.stream, buffer.address + done as u64, place, len)
+        })?;
+    }
+    Ok(PendingCopy { tensors: kinds, pieces })
+}
+
+impl PendingCopy {
+    pub fn finish(mut self) -> Result<Vec<TensorData>> {
+        let mut end = 0;
+        let collect = |(shape, dtype): (Shape, DType)| {
+            let mut bytes = Vec::with_capacity(shape.num_elements() * dtype.size());
+            each_piece(&mut end, shape.num_elements() * dtype.size(), |[piece, place, _, len]| {
+                bytes.extend_from_slice(&self.pieces[piece].pinned().bytes()?[place..][..len]);
+                Ok(())
+            })?;
+            Ok(TensorData::from_bytes_vec(bytes, shape, dtype))
+        };
+        self.tensors.into_iter().map(collect).collect()
     }
 }

@@ -53,7 +53,7 @@ impl IceVae {
         let ours = serde_json::to_value(config)?;
         NAMES.iter().for_each(|(there, here)| theirs[there] = ours[here].clone());
         let weights = Weights::of(self).to_data()?;
-        files::write_tensors(&folder.join(WEIGHTS), &weights, ("format", "pt"))?;
+        files::write_tensors(&folder.join(WEIGHTS), &weights, &[("format", "pt")])?;
         files::write(&folder.join(CONFIG), format!("{theirs:#}\n").as_bytes())
     }
 

@@ -71,6 +71,19 @@ impl Dataset for Clips {
         self.starts.len()
     }
 
+    /// The dates, the grid, and the first and last day's sums. Where the files lie is no part of it.
+    fn identity(&self) -> String {
+        let (dates, [rows, columns]) = (self.series.dates(), self.series.size());
+        let [first, last] = [0, dates.len() - 1].map(|place| {
+            let sum = self
+                .series
+                .day(place)
+                .map(|day| day.values.iter().map(|&cell| f64::from(cell)).sum());
+            format!("{} (sum {:.1})", dates[place], sum.unwrap_or(f64::NAN))
+        });
+        format!("clips of {} × {rows} × {columns} from {first} to {last}", self.days)
+    }
+
     fn get(&self, index: usize, _: &mut Rng) -> Result<Array4<f32>> {
         self.read(index)
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 pub use layers::{Layers, from_toml};
 use nilas_models::{Date, IceVaeConfig, Training};
 use nilas_trainer::core::{Limit, Result, ensure};
-use nilas_trainer::prelude::{Accelerator, Engine, PrecisionMode};
+use nilas_trainer::prelude::{Accelerator, Engine, PrecisionMode, Resume};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use values::{Size, limit, optional, parsed};
@@ -71,6 +71,11 @@ pub struct RunSettings {
     #[serde(default, deserialize_with = "optional")]
     pub ckpt_dir: Option<PathBuf>,
     pub checkpoint_every_n_steps: Option<u64>,
+    pub checkpoint_every_n_minutes: u64,
+    #[serde(deserialize_with = "parsed")]
+    pub resume: Resume,
+    pub max_restarts: u64,
+    pub timeout: u64,
 }
 
 impl Settings {
@@ -90,11 +95,16 @@ impl Settings {
         Ok(model)
     }
 
-    /// What `hparams.yaml` records.
+    /// What `hparams.yaml` records beside the model's and the loss's settings. A run resumes only
+    /// with the same, so none of them says where or for how long it runs.
     pub fn hyperparameters(&self) -> Value {
-        let mut all = self.written.clone();
-        all.insert("task".into(), self.name.as_str().into());
-        all.into()
+        let run = &self.run;
+        serde_json::json!({
+            "batch_size": run.batch_size,
+            "input_length": run.input_length,
+            "pred_length": run.pred_length,
+            "seed": run.seed,
+        })
     }
 
     fn check(&self) -> Result<()> {

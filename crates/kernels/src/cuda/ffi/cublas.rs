@@ -43,8 +43,8 @@ impl Cublas {
         let status = unsafe { (cublas.api.cublasCreate_v2)(&mut cublas.handle) };
         cublas.check(status)?;
         // SAFETY: both handles are live.
-        cublas
-            .check(unsafe { (cublas.api.cublasSetStream_v2)(cublas.handle, stream.cu_stream()) })?;
+        let status = unsafe { (cublas.api.cublasSetStream_v2)(cublas.handle, stream.cu_stream()) };
+        cublas.check(status)?;
         Ok(cublas)
     }
 
