@@ -137,7 +137,9 @@ fn train() -> nilas_tests::Result<()> {
                 last: LinearConfig::new(width, 1).init(device),
             };
             let data = from_fn(variable("SAMPLES", 30), |index, rng| {
-                eprint!("{}", format_args!("<{index}>").to_string());
+                // In one write, so that the ranks' marks don't mingle.
+                let mark = format!("<{index}>");
+                eprint!("{mark}");
                 Points(0).get(index, rng)
             });
             let mut data = DataLoader::new(data)

@@ -71,7 +71,7 @@ pub struct TrainFlags {
     /// The folder for checkpoints, in place of checkpoints/ under --out.
     #[arg(long, value_name = "DIR")]
     ckpt_dir: Option<String>,
-    /// The folder for the results. By default, runs/<task>/version_N.
+    /// The folder for the results. By default, `runs/<task>/version_N`.
     #[arg(long, value_name = "DIR")]
     out: Option<String>,
     /// auto, never, or a checkpoint's path. With auto, the same command goes on where it left off.
@@ -80,7 +80,7 @@ pub struct TrainFlags {
     /// How often the ranks are started again after one has failed.
     #[arg(long, value_name = "N")]
     max_restarts: Option<u64>,
-    /// Any setting of a task file, such as kl_weight=1e-7 or dim_mult=[1,2,4].
+    /// Any setting of a task file, such as kl_weight=1e-7 or `dim_mult=[1,2,4]`.
     #[arg(long, value_name = "KEY=VALUE")]
     #[serde(skip)]
     set: Vec<String>,
