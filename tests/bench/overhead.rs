@@ -2,6 +2,7 @@
 //! With the argument `resume`, times resuming instead. Prints one line of JSON.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -62,36 +63,36 @@ impl<T> Callback<T> for Halt {
     }
 }
 
-/// From the start of a fit with the default loggers to its first batch, when it resumes at `step`.
-fn milliseconds_to_resume(step: u64) -> Result<f64> {
-    struct Arrival(Rc<Cell<Instant>>);
-    impl<T> Callback<T> for Arrival {
-        fn on_train_batch_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
-            self.0.set(Instant::now());
-            Ok(())
-        }
+/// Notes when a batch last started.
+struct Arrival(Rc<Cell<Instant>>);
+
+impl<T> Callback<T> for Arrival {
+    fn on_train_batch_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
+        self.0.set(Instant::now());
+        Ok(())
     }
-    let (folder, mut times) = (tempfile::tempdir()?, Vec::new());
-    for _ in 0..ROUNDS {
-        let arrival = Rc::new(Cell::new(Instant::now()));
-        let builder = Trainer::builder()
-            .accelerator(Accelerator::Cpu)
-            .max_epochs(1)
-            .log_dir(LogDir::exactly(folder.path()));
-        let builder = builder.enable_progress_bar(false).enable_model_summary(false);
-        let mut trainer =
-            builder.callback(Arrival(Rc::clone(&arrival))).callback(Halt(step)).build()?;
-        let mut data =
-            DataLoader::new(nilas_data::from_fn(2_000_000, |_, rng| Ok([rng.normal(); 8])))
-                .shuffle(true)
-                .num_workers(1);
-        let (mut task, start) = (Small::new(trainer.device()), Instant::now());
-        trainer.fit(&mut task, &mut data, ()).map(drop).or_else(|error| {
-            if error.to_string().ends_with("halted") { Ok(()) } else { Err(error) }
-        })?;
-        times.push((arrival.get() - start).as_secs_f64() * 1e3);
+}
+
+/// From the start of a fit with the default loggers to its batch at `step`. The first call for a
+/// folder trains up to there, and later ones resume.
+fn milliseconds_to_reach(step: u64, folder: &Path) -> Result<f64> {
+    let arrival = Rc::new(Cell::new(Instant::now()));
+    let mut trainer = Trainer::builder()
+        .accelerator(Accelerator::Cpu)
+        .max_epochs(1)
+        .log_dir(LogDir::exactly(folder.join(step.to_string())))
+        .enable_progress_bar(false)
+        .enable_model_summary(false)
+        .callback(Arrival(Rc::clone(&arrival)))
+        .callback(Halt(step))
+        .build()?;
+    let samples = nilas_data::from_fn(2_000_000, |_, rng| Ok([rng.normal(); 8]));
+    let mut data = DataLoader::new(samples).shuffle(true).num_workers(1);
+    let (mut task, start) = (Small::new(trainer.device()), Instant::now());
+    match trainer.fit(&mut task, &mut data, ()) {
+        Err(error) if !error.to_string().ends_with("halted") => Err(error),
+        _ => Ok((arrival.get() - start).as_secs_f64() * 1e3),
     }
-    Ok(median(times))
 }
 
 fn median(mut times: Vec<f64>) -> f64 {
@@ -101,7 +102,14 @@ fn median(mut times: Vec<f64>) -> f64 {
 
 fn main() -> Result<()> {
     if std::env::args().nth(1).as_deref() == Some("resume") {
-        let (early, late) = (milliseconds_to_resume(10)?, milliseconds_to_resume(1_000_000)?);
+        let (folder, mut times) = (tempfile::tempdir()?, [Vec::new(), Vec::new()]);
+        // By turns, so that the machine's changes of pace fall on both.
+        for _ in 0..5 * ROUNDS {
+            for (step, times) in [10, 1_000_000].into_iter().zip(&mut times) {
+                times.push(milliseconds_to_reach(step, folder.path())?);
+            }
+        }
+        let [early, late] = times.map(median);
         println!(r#"{{"at_ten_ms": {early:.1}, "at_a_million_ms": {late:.1}}}"#);
         return Ok(());
     }

@@ -196,8 +196,12 @@ fn a_checkpoint_of_format_1_resumes() -> Result<()> {
         include_bytes!("../formats/1/step-7.ckpt"),
     )?;
     std::fs::write("run/run.json", include_bytes!("../formats/1/run.json"))?;
+    let rows = include_str!("../formats/1/metrics.csv");
+    std::fs::write("run/metrics.csv", rows)?;
     let outcome = run(command("run", "").env("PLAIN", "true"))?;
     assert!(outcome.stderr.contains("Resuming at step 7 "), "{outcome}");
+    let continued = std::fs::read_to_string("run/metrics.csv")?;
+    assert!(continued.starts_with(rows) && continued.len() > rows.len(), "{continued}");
     let expected: Vec<f32> = serde_json::from_str(include_str!("../formats/1/final-weights.json"))?;
     assert_close("the weights", &weights(outcome)?, &expected, 1e-3);
     Ok(())

@@ -99,8 +99,14 @@ impl Rng {
 
     /// Puts the items in a random order. Unlike `rand`'s, this order holds for every release.
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        for last in (1..items.len()).rev() {
-            items.swap(last, self.below(last + 1));
+        // Drawing ahead of the swaps lets their cache misses overlap.
+        let mut partners = [0; 256];
+        for end in (2..=items.len()).rev().step_by(partners.len()) {
+            let places = (1..end).rev();
+            for (partner, last) in partners.iter_mut().zip(places.clone()) {
+                *partner = self.below(last + 1);
+            }
+            partners.iter().zip(places).for_each(|(&partner, last)| items.swap(last, partner));
         }
     }
 }

@@ -2,6 +2,7 @@ use std::collections::{HashMap, HashSet};
 
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor, TensorData};
+use foldhash::fast::FixedState;
 use nilas_kernels::{AnyTensor, Layout};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
@@ -47,7 +48,7 @@ impl Weights {
 
     /// As [`of`](Self::of), but running statistics may be a step behind.
     pub(crate) fn listed(module: &impl Module) -> Self {
-        let mut collector = Collector::default();
+        let mut collector = Collector::new();
         module.visit(&mut collector);
         collector.weights
     }
@@ -151,8 +152,9 @@ impl Weights {
 
     /// Puts `tensors`, which have these weights' order and shapes, in their places in `module`.
     pub(crate) fn replace(self, module: &mut impl Module, tensors: Vec<AnyTensor>) {
-        let pending = self.entries.iter().map(|entry| entry.id).zip(tensors).collect();
-        *module = module.clone().map(&mut Replacer { pending, placed: HashMap::new() });
+        let ids = self.entries.into_iter().map(|entry| entry.id);
+        let mut replacer = Replacer(ids.zip(tensors.into_iter().map(Replacement::New)).collect());
+        *module = module.clone().map(&mut replacer);
     }
 }
 
@@ -208,11 +210,22 @@ impl ModuleMapper for Switches {
     }
 }
 
-#[derive(Default)]
 struct Collector {
-    path: Vec<String>,
-    seen: HashSet<ParamId>,
+    /// Each name is followed by a dot.
+    path: String,
+    seen: HashSet<ParamId, FixedState>,
     weights: Weights,
+}
+
+impl Collector {
+    /// It runs twice a step, so it starts with room enough for a small model.
+    fn new() -> Self {
+        Self {
+            path: String::with_capacity(128),
+            seen: HashSet::with_capacity_and_hasher(16, FixedState::default()),
+            weights: Weights { entries: Vec::with_capacity(4) },
+        }
+    }
 }
 
 fn names_a_variant(container: &str) -> bool {
@@ -222,29 +235,32 @@ fn names_a_variant(container: &str) -> bool {
 impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
         if !names_a_variant(container) {
-            self.path.push(name.to_owned());
+            self.path.push_str(name);
+            self.path.push('.');
         }
     }
 
-    fn exit_module(&mut self, _: &str, container: &str) {
+    fn exit_module(&mut self, name: &str, container: &str) {
         if !names_a_variant(container) {
-            self.path.pop();
+            self.path.truncate(self.path.len().saturating_sub(name.len() + 1));
         }
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if self.seen.insert(param.id) {
-            let entry =
-                Entry { path: self.path.join("."), id: param.id, tensor: param.val().into() };
+            let path = self.path.strip_suffix('.').unwrap_or_default().to_owned();
+            let entry = Entry { path, id: param.id, tensor: param.val().into() };
             self.weights.entries.push(entry);
         }
     }
 }
 
-struct Replacer {
-    pending: HashMap<ParamId, AnyTensor>,
+struct Replacer(HashMap<ParamId, Replacement, FixedState>);
+
+enum Replacement {
+    New(AnyTensor),
     /// Tied parameters must stay one node of the autodiff graph.
-    placed: HashMap<ParamId, AnyTensor>,
+    Placed(AnyTensor),
 }
 
 impl ModuleMapper for Replacer {
@@ -252,22 +268,23 @@ impl ModuleMapper for Replacer {
         let ranked = |tensor: AnyTensor| {
             tensor.into_tensor::<D>().expect("a replacement has its parameter's shape")
         };
-        if let Some(new) = self.pending.remove(&param.id) {
-            let (old, mut new) = (param.val(), ranked(new.without_autodiff()));
-            if new.dtype() != old.dtype() {
-                new = new.cast(old.dtype());
-            }
-            if let Some(strategy) = old.gradient_checkpointing_strategy() {
-                new = new
-                    .autodiff()
-                    .with_gradient_checkpointing_strategy(strategy)
-                    .set_require_grad(old.is_require_grad());
-            }
-            self.placed.insert(param.id, new.into());
-        }
-        match self.placed.get(&param.id) {
-            Some(new) => param.map(|_| ranked(new.clone())),
-            None => param,
-        }
+        let id = param.id;
+        let Some(replacement) = self.0.remove(&id) else { return param };
+        param.map(|old| {
+            let new = match replacement {
+                Replacement::New(new) => in_place_of(&old, ranked(new.without_autodiff())),
+                Replacement::Placed(new) => ranked(new),
+            };
+            self.0.insert(id, Replacement::Placed(new.clone().into()));
+            new
+        })
     }
+}
+
+/// `new` with the type of `old`, and its part in autodiff.
+fn in_place_of<const D: usize>(old: &Tensor<D>, new: Tensor<D>) -> Tensor<D> {
+    let new = if new.dtype() == old.dtype() { new } else { new.cast(old.dtype()) };
+    let Some(strategy) = old.gradient_checkpointing_strategy() else { return new };
+    let new = new.autodiff().with_gradient_checkpointing_strategy(strategy);
+    new.set_require_grad(old.is_require_grad())
 }

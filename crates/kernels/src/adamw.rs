@@ -125,7 +125,7 @@ pub fn squared_norms<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Re
     if tensors.iter().all(on_cpu) {
         return tensors
             .into_iter()
-            .map(|tensor| Ok(crate::cpu::squared_norm(&tensor.into_vec()?, 1.0)))
+            .map(|tensor| tensor.read(|values| crate::cpu::squared_norm(values, 1.0)))
             .collect();
     }
     Readback::start(tensors.into_iter().map(|tensor| tensor.flatten().square().sum()).collect())?

@@ -1,3 +1,4 @@
+use burn::backend::{BackendTensor, DispatchTensorKind};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{DType, Device, FloatDType, Gradients, Shape, Tensor, TensorData};
 
@@ -55,6 +56,17 @@ impl AnyTensor {
     pub fn into_vec(self) -> Result<Vec<f32>> {
         let data = self.into_data()?;
         data.try_into_vec_as().map_err(Error::from_burn)
+    }
+
+    /// Reads the values as `f32`, without a copy if they lie so on the CPU.
+    pub(crate) fn read<R>(self, read: impl FnOnce(&[f32]) -> R) -> Result<R> {
+        let tensor = self.0.into_dispatch();
+        if let DispatchTensorKind::Flex(BackendTensor::Float(own)) = &tensor.kind
+            && let Some(values) = own.as_slice()
+        {
+            return Ok(read(values));
+        }
+        Ok(read(&Self(Tensor::from_dispatch(tensor)).into_vec()?))
     }
 
     /// The length of each axis.

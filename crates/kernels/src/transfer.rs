@@ -1,6 +1,6 @@
 //! Copies between host and device that the host doesn't wait for.
 
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use crate::AnyTensor;
 use crate::error::{Result, ensure};
@@ -30,7 +30,12 @@ impl Readback {
         }
         let mut values = Vec::new();
         for tensor in tensors {
-            values.extend(tensor.into_data()?.iter::<f64>());
+            match tensor.dtype() {
+                DType::F32 => {
+                    tensor.read(|own| values.extend(own.iter().copied().map(f64::from)))?
+                }
+                _ => values.extend(tensor.into_data()?.iter::<f64>()),
+            }
         }
         Ok(Self::ready(values))
     }
@@ -76,8 +81,8 @@ impl Upload {
     /// Floats keep their type, and integers take the device's.
     pub fn start(mut data: TensorData, device: &Device, pinned: bool) -> Result<Self> {
         let (axes, floats) = (data.rank(), data.dtype().is_float());
-        if !floats {
-            let dtype = burn::tensor::DType::from(device.settings().int_dtype);
+        let dtype = DType::from(device.settings().int_dtype);
+        if !floats && data.dtype() != dtype {
             let most = i64::MAX >> (64 - 8 * dtype.size());
             let data_i64 = data.convert::<i64>();
             let values = data_i64.as_slice::<i64>().map_err(crate::Error::from_burn)?;

@@ -1,7 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{LogDir, LogStart, Logger};
@@ -29,7 +31,16 @@ pub struct CsvLogger {
     prefix: String,
     path: PathBuf,
     columns: BTreeSet<String>,
+    /// `None` until they are counted, which resuming a long run must not wait for.
+    rows: Option<usize>,
+}
+
+/// The file's size at a checkpoint. Its bytes hold only while it has the same columns.
+#[derive(Serialize, Deserialize)]
+struct Mark {
     rows: usize,
+    columns: usize,
+    bytes: u64,
 }
 
 impl CsvLogger {
@@ -40,7 +51,7 @@ impl CsvLogger {
             prefix: String::new(),
             path: PathBuf::new(),
             columns: BTreeSet::new(),
-            rows: 0,
+            rows: None,
         }
     }
 
@@ -66,7 +77,7 @@ impl CsvLogger {
         self.columns.extend(header.iter().map(str::to_owned));
         let places: Vec<_> =
             self.columns.iter().map(|column| header.iter().position(|old| old == column)).collect();
-        self.rows = rows.len();
+        self.rows = Some(rows.len());
         let mut text = line(&self.columns)?;
         for row in rows {
             text.extend(line(
@@ -77,6 +88,21 @@ impl CsvLogger {
         }
         files::write(path, &text)
     }
+
+    fn reader(&self) -> Option<csv::Reader<File>> {
+        csv::ReaderBuilder::new().flexible(true).from_path(&self.path).ok()
+    }
+
+    /// The file's columns, if it is still as it was at `mark` but for later rows.
+    fn columns_since(&self, mark: &Mark) -> Option<BTreeSet<String>> {
+        let mut reader = self.reader()?;
+        let header = reader.headers().ok()?.clone();
+        let (mut file, mut last) = (reader.into_inner(), [0]);
+        file.seek(SeekFrom::Start(mark.bytes.checked_sub(1)?)).ok()?;
+        file.read_exact(&mut last).ok()?;
+        let is_same = header.len() == mark.columns && header.iter().is_sorted() && last == *b"\n";
+        is_same.then(|| header.iter().map(str::to_owned).collect())
+    }
 }
 
 impl Logger for CsvLogger {
@@ -86,8 +112,7 @@ impl Logger for CsvLogger {
 
     fn open(&mut self, start: &LogStart) -> Result<()> {
         (self.path, self.columns) = (start.folder.join("metrics.csv"), BTreeSet::new());
-        let earlier = csv::ReaderBuilder::new().flexible(true).from_path(&self.path);
-        self.rows = earlier.map_or(0, |reader| reader.into_byte_records().count());
+        self.rows = None;
         let yaml = serde_norway::to_string(start.hyperparameters).map_err(Error::failed)?;
         files::write(&start.folder.join("hparams.yaml"), yaml.as_bytes())
     }
@@ -103,7 +128,7 @@ impl Logger for CsvLogger {
             self.rewrite(usize::MAX)?;
         }
         let row = self.columns.iter().map(|column| cells.get(column).map_or("", String::as_str));
-        self.rows += 1;
+        self.rows = self.rows.map(|rows| rows.saturating_add(1));
         files::append(&self.path, &line(row)?)
     }
 
@@ -112,11 +137,22 @@ impl Logger for CsvLogger {
     }
 
     fn mark(&mut self) -> Result<Value> {
-        files::synced_len(&self.path).map(|_| self.rows.into())
+        let count = || self.reader().map_or(0, |reader| reader.into_byte_records().count());
+        let (rows, bytes) = (self.rows.unwrap_or_else(count), files::synced_len(&self.path)?);
+        self.rows = Some(rows);
+        Ok(serde_json::to_value(Mark { rows, columns: self.columns.len(), bytes })?)
     }
 
     fn rewind(&mut self, mark: Value) -> Result<()> {
-        if self.path.exists() { self.rewrite(serde_json::from_value(mark)?) } else { Ok(()) }
+        let mark: Mark = serde_json::from_value(mark)?;
+        match self.columns_since(&mark) {
+            Some(columns) => {
+                (self.columns, self.rows) = (columns, Some(mark.rows));
+                files::shorten(&self.path, mark.bytes)
+            }
+            None if self.path.exists() => self.rewrite(mark.rows),
+            None => Ok(()),
+        }
     }
 }
 
