@@ -9,6 +9,7 @@ const FRAME: [f64; 4] = [58.0, 10.0, 404.0, 184.0];
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Curve {
     /// A step, the mean of the values from it to the next, and how many those are.
+    #[serde(with = "packed")]
     points: Vec<(u64, f64, u64)>,
     /// The latest value, as text, since it may not be finite.
     pub latest: String,
@@ -118,5 +119,32 @@ impl Axis {
             (0..8).map(|index| ((self.range.0 / gap).ceil() + f64::from(index)) * gap + 0.0);
         let inside = ticks.filter(|tick| *tick <= self.range.1);
         inside.map(|tick| if self.logarithmic { 10f64.powf(tick) } else { tick }).collect()
+    }
+}
+
+/// Points as Base64 of little-endian words. As JSON numbers, a full curve would delay a resume.
+mod packed {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::de::{Deserialize, Deserializer, Error};
+
+    type Point = (u64, f64, u64);
+
+    pub fn serialize<S: serde::Serializer>(points: &[Point], to: S) -> Result<S::Ok, S::Error> {
+        let words = points.iter().flat_map(|&(step, mean, count)| [step, mean.to_bits(), count]);
+        let bytes: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
+        to.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Point>, D::Error> {
+        let bytes = BASE64_STANDARD.decode(String::deserialize(from)?).map_err(Error::custom)?;
+        let point = |words: &[[u8; 8]; 3]| {
+            let [step, mean, count] = words.map(u64::from_le_bytes);
+            (step, f64::from_bits(mean), count)
+        };
+        let points: Vec<_> = bytes.as_chunks().0.as_chunks().0.iter().map(point).collect();
+        if bytes.len() != 24 * points.len() || points.iter().any(|point| !point.1.is_finite()) {
+            return Err(Error::custom("a curve is damaged"));
+        }
+        Ok(points)
     }
 }
