@@ -84,12 +84,23 @@ def resume(bench: Bench) -> Iterator[Row]:
     yield "resuming at step one million, against step ten", "ms", times["at_a_million_ms"], times["at_ten_ms"]
 
 
+def all_reduce(bench: Bench) -> Iterator[Row]:
+    ours, peer = bench.ours("overhead", "all-reduce", on_cpu=True), bench.peer("bench_gloo.py", on_cpu=True)
+    yield "all-reduce of 100 MB on two ranks, against Gloo", "ms", ours["all_reduce_ms"], peer["all_reduce_ms"]
+
+
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
     "small": step("small", "graphed", "16-mixed", 200),
 }
-ON_CPU = {"cpu": step("cpu", "eager", "32-true", 20), "loader": loader, "overhead": overhead, "resume": resume}
+ON_CPU = {
+    "cpu": step("cpu", "eager", "32-true", 20),
+    "loader": loader,
+    "overhead": overhead,
+    "resume": resume,
+    "all-reduce": all_reduce,
+}
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 //! Times the trainer against a hand-written loop, on a model so small that the loop is what shows.
-//! With the argument `resume`, times resuming instead. Prints one line of JSON.
+//! With the argument `resume` or `all-reduce`, times that instead. Prints one line of JSON.
 
 use std::cell::Cell;
 use std::path::Path;
@@ -100,7 +100,28 @@ fn median(mut times: Vec<f64>) -> f64 {
     times[times.len() / 2]
 }
 
+/// Of 100 MB between two ranks, as `peers/bench_gloo.py` does.
+fn time_all_reduce() -> Result<()> {
+    const ROUNDS: i32 = 21;
+    let group = nilas_distributed::Job::cpu(2).launch()?;
+    let (mut values, mut times) = (Tensor::<1>::ones([25_000_000], group.device()), Vec::new());
+    for _ in 0..ROUNDS {
+        group.barrier()?;
+        let start = Instant::now();
+        values = group.all_reduce(values)?;
+        times.push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    assert_eq!(values.min().into_scalar::<f32>(), 2f32.powi(ROUNDS));
+    if group.rank() == 0 {
+        println!(r#"{{"all_reduce_ms": {:.1}}}"#, median(times));
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
+    if std::env::args().nth(1).as_deref() == Some("all-reduce") {
+        return time_all_reduce();
+    }
     if std::env::args().nth(1).as_deref() == Some("resume") {
         let (folder, mut times) = (tempfile::tempdir()?, [Vec::new(), Vec::new()]);
         // By turns, so that the machine's changes of pace fall on both.

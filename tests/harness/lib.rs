@@ -24,6 +24,12 @@ pub enum Need {
     Data,
     /// `NILAS_TEST_PYTHON`: an interpreter with the packages of `.ci/requirements.txt`.
     Python,
+    /// `NILAS_TEST_OPEN_MPI`: Open MPI's `mpiexec`.
+    OpenMpi,
+    /// `NILAS_TEST_MPICH`: MPICH's `mpiexec`.
+    Mpich,
+    /// `NILAS_TEST_NAMESPACES`: `unshare --map-root-user --net` works, and `ip` is there.
+    Namespaces,
 }
 
 impl Need {
@@ -32,6 +38,9 @@ impl Need {
             Self::Gpu => "NILAS_TEST_GPU",
             Self::Data => "NILAS_TEST_DATA",
             Self::Python => "NILAS_TEST_PYTHON",
+            Self::OpenMpi => "NILAS_TEST_OPEN_MPI",
+            Self::Mpich => "NILAS_TEST_MPICH",
+            Self::Namespaces => "NILAS_TEST_NAMESPACES",
         };
         std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
     }
@@ -142,6 +151,44 @@ pub fn binary(built: &str) -> Command {
     let built = PathBuf::from(built);
     let bundled = std::env::var_os("NILAS_TEST_BINARIES").zip(built.file_name());
     Command::new(bundled.map_or(built.clone(), |(folder, name)| PathBuf::from(folder).join(name)))
+}
+
+/// A `launcher` that starts `command`.
+pub fn under(mut launcher: Command, command: &Command) -> Command {
+    launcher.arg(command.get_program()).args(command.get_args());
+    launcher.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    launcher
+}
+
+/// A launcher that listens on every interface, in a network of its own where the machine allows one.
+pub fn isolated(launcher: impl AsRef<std::ffi::OsStr>) -> Command {
+    if Need::Namespaces.value().is_none() {
+        return Command::new(launcher);
+    }
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$0\" \"$@\""]).arg(launcher);
+    unshare
+}
+
+/// Starts `command` as that many ranks of [`Need::OpenMpi`] or [`Need::Mpich`], on this machine alone.
+pub fn mpiexec(mpi: Need, ranks: usize, command: &Command) -> Command {
+    let mut mpiexec = isolated(mpi.path());
+    mpiexec.args(match mpi {
+        Need::OpenMpi => &[
+            "--oversubscribe",
+            "--allow-run-as-root",
+            "--quiet",
+            "--mca",
+            "btl",
+            "self,vader",
+            "--mca",
+            "pml",
+            "ob1",
+        ][..],
+        _ => &["-hosts", "127.0.0.1", "-genv", "UCX_TLS", "sm,self"],
+    });
+    mpiexec.args(["-n", &ranks.to_string()]);
+    under(mpiexec, command)
 }
 
 /// Runs a Python script that must succeed, and returns what it printed.

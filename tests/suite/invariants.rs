@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::Tensor;
 use nilas_core::{
-    BatchSource, Checkpoint, Collective, FitReport, FixedBatches, OneCycle, Reduction, Rng, Runner,
-    Seed, Share,
+    BatchSource, Checkpoint, FitReport, FixedBatches, OneCycle, Reduction, Rng, Runner, Seed, Share,
 };
 use nilas_data::{DataLoader, Dataset};
 use nilas_distributed::Job;
@@ -40,9 +39,9 @@ fn ranks_are_executed_afresh_and_workers_are_lasting_threads() -> Result<()> {
     }
     // A forked rank would inherit the launcher's value.
     let before_launch = std::process::id();
-    let mut group = Job::cpu(2).launch()?;
+    let group = Job::cpu(2).launch()?;
     assert_eq!(before_launch, std::process::id());
-    let ids = group.all_gather("ids", &before_launch.to_le_bytes())?;
+    let ids = group.all_gather_object(before_launch)?;
     assert_ne!(ids[0], ids[1]);
 
     let seen = Arc::new(Mutex::default());

@@ -13,6 +13,7 @@ mod logs;
 mod model;
 mod optimizers;
 mod precision;
+mod ranks;
 mod resumable;
 mod resume;
 mod sea_ice;
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
         model::register,
         optimizers::register,
         precision::register,
+        ranks::register,
         resumable::register,
         resume::register,
         sea_ice::register,

@@ -13,7 +13,7 @@ use nilas_precision::{loss, nn::BatchNorm};
 use nilas_tests::{Place, Suite, program};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::support::{all_weights, quiet};
+use crate::support::{all_weights, quiet, variable};
 use crate::toy::{Batch, INPUTS, Points, script};
 
 pub fn register(suite: &mut Suite) {
@@ -29,10 +29,6 @@ pub fn command(folder: &str, settings: &str) -> Command {
     let mut command = program(train);
     command.env("FOLDER", folder).env("SETTINGS", settings);
     command
-}
-
-fn variable<T: std::str::FromStr>(name: &str, default: T) -> T {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
 }
 
 #[derive(Module, Debug)]

@@ -113,8 +113,8 @@ fn a_dead_or_stalled_rank_is_named_with_step_and_operation() -> Result<()> {
     let (job, ranks, stopped) = held("dead")?;
     kill_process(stopped, Signal::KILL)?;
     assert!(all_end(&ranks));
-    job.finish()?.failed(1, &["rank 1 was killed", "step 1", "an update's samples"]);
-    let words = ["no answer from rank 2 within 3s", "step 4", "an update's samples"];
+    job.finish()?.failed(1, &["rank 1 was killed", "step 1", "in the exchange of"]);
+    let words = ["from rank 2", "step 4", "in the exchange of"];
     run(&mut three_ranks("stalled", "timeout = 3", "4:2:19"))?.failed(1, &words);
     Ok(())
 }

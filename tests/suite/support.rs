@@ -76,3 +76,8 @@ pub fn rounding(place: Place, dtype: FloatDType) -> f64 {
         _ => 2e-6,
     }
 }
+
+/// How a test has set a program up.
+pub fn variable<T: std::str::FromStr>(name: &str, default: T) -> T {
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
+}

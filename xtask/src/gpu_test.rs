@@ -17,6 +17,9 @@ if ! nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
     exit 1
 fi
 export NILAS_TEST_GPU=1 NILAS_TEST_BINARIES="$here"
+if [ -z "$NILAS_TEST_PYTHON" ] && python3 -c 'import torch' 2>/dev/null; then
+    export NILAS_TEST_PYTHON=python3
+fi
 case "${1:--}" in -*) set -- "" "$@" ;; esac
 filter="gpu::$1"
 shift

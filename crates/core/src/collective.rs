@@ -1,11 +1,13 @@
+//! The seam between the loops and whatever connects the ranks.
+
 use burn::tensor::Tensor;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-/// Communication between the ranks of a job. All ranks make the same calls in the same order.
-pub trait Collective {
+/// Carries data between the ranks of a job. [`Ranks`](crate::Ranks) is the way to use one.
+///
+/// All ranks start the same exchanges and transfers in the same order. `purpose` names them in errors.
+pub trait Collective: Send + Sync {
     /// This process's number, from 0.
     fn rank(&self) -> usize;
 
@@ -17,31 +19,59 @@ pub trait Collective {
         self.rank()
     }
 
-    /// Every rank's message, in the order of the ranks. It involves no device. `purpose` names the
-    /// exchange in errors.
-    fn all_gather(&mut self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>>;
+    /// Every rank's message, in the order of the ranks.
+    fn exchange(&self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>>;
 
-    /// The sum of an `f32` or `f64` tensor over the ranks, the same to the bit on each.
-    fn all_reduce(&mut self, values: Tensor<1>) -> Result<Tensor<1>>;
+    /// Starts transfers, which may run while the caller goes on. Ranks needn't group them alike.
+    fn start(&self, purpose: &str, transfers: Vec<Transfer>) -> Result<Pending>;
 
-    /// The `root` rank's `f32` or `f64` tensor.
-    fn broadcast(&mut self, values: Tensor<1>, root: usize) -> Result<Tensor<1>>;
-
-    /// Hears which step is under way, for errors that the job reports by itself.
-    fn note_step(&mut self, step: u64) {
-        let _ = step;
+    /// Hears what this rank does next, so that a stall can be seen and named. `None` ends the watch.
+    fn note(&self, activity: Option<Activity>) {
+        let _ = activity;
     }
 
-    /// Ends the job because of `error`, and returns the error to report. If another rank failed
-    /// first, this process is ended instead, so that the job has one error.
-    fn abort(&mut self, error: Error) -> Error {
+    /// Ends the job because of `error`, and returns the error to report. If another rank is to
+    /// report, this process is ended instead, so that the job has one error.
+    fn abort(&self, error: Error) -> Error {
         error
     }
 }
 
+/// A tensor of `f32`, `f64` or `bf16`, of the same length on each rank, and what becomes of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// This rank's values.
+    pub values: Tensor<1>,
+    /// The rank whose values all get. With none, all get the sum, the same to the bit.
+    pub root: Option<usize>,
+}
+
+impl Transfer {
+    pub(crate) fn sum(values: Tensor<1>) -> Self {
+        Self { values, root: None }
+    }
+
+    pub(crate) fn broadcast(values: Tensor<1>, root: usize) -> Self {
+        Self { values, root: Some(root) }
+    }
+}
+
+/// Gives the results of some transfers, in their order.
+pub type Pending = Box<dyn FnOnce() -> Result<Vec<Tensor<1>>>>;
+
+/// Where a rank is in a run.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Activity {
+    /// The number of the step.
+    pub step: u64,
+    /// Such as `training_step`.
+    pub operation: &'static str,
+}
+
 /// A job of one process.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SingleRank;
+pub(crate) struct SingleRank;
 
 impl Collective for SingleRank {
     fn rank(&self) -> usize {
@@ -52,29 +82,11 @@ impl Collective for SingleRank {
         1
     }
 
-    fn all_gather(&mut self, _: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn exchange(&self, _: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         Ok(vec![message.to_vec()])
     }
 
-    fn all_reduce(&mut self, values: Tensor<1>) -> Result<Tensor<1>> {
-        Ok(values)
+    fn start(&self, _: &str, transfers: Vec<Transfer>) -> Result<Pending> {
+        Ok(Box::new(|| Ok(transfers.into_iter().map(|transfer| transfer.values).collect())))
     }
-
-    fn broadcast(&mut self, values: Tensor<1>, _: usize) -> Result<Tensor<1>> {
-        Ok(values)
-    }
-}
-
-/// Every rank's `value`, in the order of the ranks.
-pub(crate) fn gather<T: Serialize + DeserializeOwned>(
-    collective: &mut dyn Collective,
-    purpose: &str,
-    value: T,
-) -> Result<Vec<T>> {
-    if collective.world_size() == 1 {
-        return Ok(vec![value]);
-    }
-    let message = rmp_serde::to_vec_named(&value).map_err(Error::failed)?;
-    let messages = collective.all_gather(purpose, &message)?;
-    messages.iter().map(|message| rmp_serde::from_slice(message).map_err(Error::failed)).collect()
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 use burn::tensor::{Device, FloatDType, Tensor};
 use serde::{Deserialize, Serialize};
 
+use crate::batch_statistics::Rounds;
 use crate::checkpoint::Contents;
 use crate::metrics::{Ledger, Logged, MetricValue, Metrics};
 use crate::optim::Updater;
-use crate::{Collective, Image, Precision, Rates, Seed};
+use crate::{Activity, Image, Precision, Ranks, Rates, Result, Seed, ensure};
 
 /// What a runner was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +55,10 @@ pub struct Progress {
 /// Ranks needn't make the same calls.
 pub struct Context {
     pub(crate) stage: Stage,
-    pub(crate) collective: Box<dyn Collective>,
+    pub(crate) ranks: Ranks,
+    pub(crate) rounds: Rounds,
+    /// What this rank is doing, and whether all ranks are sure to do it too.
+    operation: (&'static str, bool),
     pub(crate) precision: Box<dyn Precision>,
     pub(crate) progress: Progress,
     pub(crate) elapsed: Duration,
@@ -104,17 +108,19 @@ pub(crate) struct Requests {
 impl Context {
     pub(crate) fn new(
         stage: Stage,
-        collective: Box<dyn Collective>,
+        ranks: Ranks,
         precision: Box<dyn Precision>,
         device: Device,
         seed: Seed,
     ) -> Self {
         Self {
-            rank: collective.rank(),
-            world_size: collective.world_size(),
+            rank: ranks.rank(),
+            world_size: ranks.world_size(),
+            rounds: Rounds::new(&ranks),
+            operation: ("", false),
             loss_scale: precision.loss_scale(),
             stage,
-            collective,
+            ranks,
             precision,
             progress: Progress::default(),
             elapsed: Duration::ZERO,
@@ -144,6 +150,23 @@ impl Context {
             best_checkpoint: None,
             requests: Requests::default(),
         }
+    }
+
+    /// Tells the watchdog that this rank has come to `operation`.
+    pub(crate) fn enter(&mut self, operation: &'static str, on_all_ranks: bool) {
+        self.operation = (operation, on_all_ranks);
+        self.ranks.0.note(Some(Activity { step: self.progress.global_step, operation }));
+    }
+
+    /// The collectives, in a hook that all ranks reach. Steps and the hooks around a batch aren't
+    /// such, since ranks can have different numbers of batches.
+    pub fn ranks(&self) -> Result<&Ranks> {
+        let (operation, on_all_ranks) = self.operation;
+        ensure!(
+            on_all_ranks,
+            "not every rank reaches {operation}, so it can't communicate; use log, on_step_end or a hook at an epoch's end"
+        );
+        Ok(&self.ranks)
     }
 
     /// Records a number, or a tensor of one value, without waiting for the device.

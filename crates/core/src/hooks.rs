@@ -108,6 +108,12 @@ macro_rules! hooks {
                 }
             }
 
+            /// Whether all ranks call it at the same point.
+            pub fn is_on_all_ranks(self) -> bool {
+                !matches!(self.scope(), Scope::TrainBatch | Scope::EvaluationBatch)
+                    && !matches!(self, Self::PredictBatchStart | Self::PredictBatchEnd | Self::UpdateApplied | Self::Exception)
+            }
+
             pub fn scope(self) -> Scope {
                 match self {
                     $(Self::$variant => Scope::$scope,)*

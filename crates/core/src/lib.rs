@@ -5,7 +5,7 @@
 //! | [`Task`] | the model and its steps | yours |
 //! | [`BatchSource`] | numbered micro-batches | [`FixedBatches`] |
 //! | [`Precision`] | autocast and the loss scale | [`FullPrecision`] |
-//! | [`Collective`] | communication between ranks | [`SingleRank`] |
+//! | [`Collective`] | communication between ranks | [`Ranks::default`] |
 //! | [`Callback`] | hooks | [`EarlyStopping`] and others |
 //! | [`Logger`] | a record of the metrics | [`CsvLogger`] |
 //!
@@ -48,6 +48,7 @@
 #[macro_use]
 mod setters;
 
+mod batch_statistics;
 mod batches;
 mod callbacks;
 mod checkpoint;
@@ -62,16 +63,18 @@ mod metrics;
 mod optim;
 mod precision;
 mod random;
+mod ranks;
 mod recompute;
 mod weights;
 
+pub use batch_statistics::{pool_statistics, pools_statistics};
 pub use batches::{Batch, BatchSource, Batches, FixedBatches, PerRank, Share, Sources};
 pub use callbacks::{
     DeviceStatsMonitor, EarlyStopping, LearningRateMonitor, Mode, ModelCheckpoint, ModelSummary,
     NonFiniteGuard, Profile, Profiler, ProgressBar, ThroughputMonitor, Timer, WeightAveraging,
 };
 pub use checkpoint::{Checkpoint, Stateful};
-pub use collective::{Collective, SingleRank};
+pub use collective::{Activity, Collective, Pending, Transfer};
 pub use context::{Context, Progress, Stage};
 pub use error::{Error, ErrorKind, Result};
 pub use fit::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Resume, Runner, ValCheckInterval};
@@ -87,6 +90,7 @@ pub use optim::{
 };
 pub use precision::{FullPrecision, NonFinite, Precision};
 pub use random::{Rng, Seed, seed_everything};
+pub use ranks::Ranks;
 pub use recompute::recompute;
 pub use weights::Weights;
 

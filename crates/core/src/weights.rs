@@ -140,6 +140,10 @@ impl Weights {
         Ok(Self { entries })
     }
 
+    pub(crate) fn ids(&self) -> impl Iterator<Item = ParamId> {
+        self.entries.iter().map(|entry| entry.id)
+    }
+
     pub(crate) fn tensors(&self) -> Vec<AnyTensor> {
         self.entries.iter().map(|entry| entry.tensor.clone()).collect()
     }

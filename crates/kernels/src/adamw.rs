@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor};
 
 use crate::error::{Result, ensure};
@@ -60,12 +62,21 @@ pub struct AdamWStep {
     pub max_norm: f32,
     /// Each of its values is then kept within this distance of 0.
     pub max_value: f32,
+    /// The parameters to update, which are those that the moments are laid out for. The whole
+    /// gradient is checked and clipped all the same.
+    pub shard: Range<usize>,
 }
 
 impl AdamWStep {
     /// A step that neither unscales nor clips.
     pub fn new(rates: Vec<Option<AdamWRates>>) -> Self {
-        Self { rates, unscale: 1.0, max_norm: f32::INFINITY, max_value: f32::INFINITY }
+        Self {
+            shard: 0..rates.len(),
+            rates,
+            unscale: 1.0,
+            max_norm: f32::INFINITY,
+            max_value: f32::INFINITY,
+        }
     }
 
     /// The gradient's factor, given its squared norm after unscaling. Clips as PyTorch does.
@@ -77,7 +88,7 @@ impl AdamWStep {
 /// What [`adamw`] returns.
 #[non_exhaustive]
 pub struct AdamWUpdate {
-    /// The new weights, without autodiff.
+    /// The shard's new weights, without autodiff.
     pub weights: Vec<AnyTensor>,
     /// The new moments.
     pub moments: Moments,
@@ -98,16 +109,19 @@ pub fn adamw(
 ) -> Result<AdamWUpdate> {
     let device = gradient.device();
     layout.check_parts(weights.iter().map(Some), &device)?;
-    for flat in [&gradient, &moments.first, &moments.second] {
-        layout.check_flat(flat, &device)?;
-    }
-    let (rates, count) = (step.rates.len(), weights.len());
+    let (rates, count, shard) = (step.rates.len(), weights.len(), &step.shard);
     ensure!(rates == count, "{rates} rates for {count} parameters");
+    ensure!(weights.get(shard.clone()).is_some(), "the shard {shard:?} of {count} parameters");
+    layout.check_flat(&gradient, &device)?;
+    let of_shard = layout.part(shard.clone());
+    for flat in [&moments.first, &moments.second] {
+        of_shard.check_flat(flat, &device)?;
+    }
     ensure!(step.max_value > 0.0, "gradients can't be clipped to {}", step.max_value);
     for dtype in weights.iter().map(AnyTensor::dtype).chain([layout.dtype]) {
         ensure!(dtype == DType::F32, "AdamW needs f32 weights, not {dtype:?}");
     }
-    let weights = weights.into_iter().map(AnyTensor::without_autodiff).collect();
+    let weights = weights[shard.clone()].iter().cloned().map(AnyTensor::without_autodiff).collect();
     match Route::of(&device) {
         Route::Cpu => crate::cpu::adamw(layout, weights, gradient, moments, step),
         #[cfg(feature = "cuda")]
@@ -139,15 +153,17 @@ fn plain(
     mut moments: Moments,
     step: &AdamWStep,
 ) -> Result<AdamWUpdate> {
+    let whole = |index: usize| gradient.clone().slice([layout.ranges[index].clone()]);
+    let norm = |index| (whole(index) * step.unscale).square().sum();
+    let mut norms = Readback::start((0..step.rates.len()).map(norm).collect())?.wait()?;
+    let layout = layout.part(step.shard.clone());
     let part = |flat: &Tensor<1>, index: usize| flat.clone().slice([layout.ranges[index].clone()]);
-    let norm = |index| (part(&gradient, index) * step.unscale).square().sum();
-    let mut norms = Readback::start((0..weights.len()).map(norm).collect())?.wait()?;
     let total = norms.iter().sum::<f64>() as f32;
     norms.push(total.into());
-    for (index, rates) in step.rates.iter().enumerate() {
+    for (index, rates) in step.rates[step.shard.clone()].iter().enumerate() {
         let Some(rates) = rates.filter(|_| total.is_finite()) else { continue };
         let most = step.max_value.min(f32::MAX);
-        let gradient = (part(&gradient, index) * step.factor(total)).clamp(-most, most);
+        let gradient = (whole(step.shard.start + index) * step.factor(total)).clamp(-most, most);
         let (first, second) = (part(&moments.first, index), part(&moments.second, index));
         let first = first.clone() + (gradient.clone() - first) * rates.first_gain;
         let second = second.clone() + (gradient.square() - second) * rates.second_gain;

@@ -84,6 +84,11 @@ impl AnyTensor {
         self.0.device()
     }
 
+    /// The same values on another device.
+    pub fn to_device(self, device: &Device) -> Self {
+        self.map_flat(|values| values.to_device(device))
+    }
+
     /// Whether a backward pass keeps this tensor's gradient.
     pub fn is_require_grad(&self) -> bool {
         self.0.is_require_grad()

@@ -5,7 +5,8 @@
 use burn::tensor::{Device, FloatDType};
 
 use crate::cuda;
-pub use crate::cuda::Nccl;
+#[doc(hidden)]
+pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers};
 use crate::error::{Error, Result, ensure};
 
 /// How many GPUs this process can see: at least one, or an error that says why there is none.

@@ -50,6 +50,21 @@ impl Layout {
         Self { dtype: DType::F64, ..self }
     }
 
+    /// The layout of a run of its tensors.
+    pub fn part(&self, tensors: Range<usize>) -> Self {
+        Self { dtype: self.dtype, ..Self::new(self.shapes[tensors].iter().cloned()) }
+    }
+
+    /// The number of values in each tensor.
+    pub fn sizes(&self) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator {
+        self.ranges.iter().map(Range::len)
+    }
+
+    /// Where the tensor at this index starts, if there is one.
+    pub(crate) fn start_of(&self, index: usize) -> usize {
+        self.ranges.get(index).map_or(0, |range| range.start)
+    }
+
     /// A flat tensor of zeros.
     pub fn zeros(&self, device: &Device) -> Tensor<1> {
         Tensor::zeros([self.len], (&device.clone().without_autodiff(), self.dtype))

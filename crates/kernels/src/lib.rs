@@ -47,7 +47,7 @@ pub use autocast::{autocast, compute_dtype};
 pub use error::{Error, Result};
 pub use host_copy::HostCopy;
 pub use layout::Layout;
-pub use pass::{ConvGeometry, Pass, Value, backward, with_backward};
+pub use pass::{ConvGeometry, GradientSink, Pass, Value, backward, backward_into, with_backward};
 pub use route::plain;
 pub use transfer::{Readback, Upload};
 pub use tuning::Tuning;

@@ -35,32 +35,46 @@ pub fn reset_memory_peak(_device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// One rank's end of an NCCL communicator. It takes the `cuda` feature to make one.
+/// It takes the `cuda` feature to make one of these.
+#[derive(Clone)]
 pub struct Nccl(std::convert::Infallible);
+pub use {Nccl as NcclProgress, Nccl as NcclTransfers};
 
+#[allow(missing_docs)] // Those of the real types apply.
 impl Nccl {
-    /// Checks that NCCL can be loaded.
     pub fn check() -> Result<()> {
         unavailable()
     }
 
-    /// Makes the identifier that one rank hands to all the others.
     pub fn new_id() -> Result<Vec<u8>> {
         unavailable()
     }
 
-    /// Joins the communicator, and returns when all ranks have.
     pub fn join(_id: &[u8], _rank: usize, _ranks: usize, _device: &Device) -> Result<Self> {
         unavailable()
     }
 
-    /// Queues the sum over all ranks, in buckets of at most `bucket` elements.
-    pub fn all_reduce(&mut self, _values: Tensor<1>, _bucket: usize) -> Result<Tensor<1>> {
+    pub fn start(&mut self, _: Vec<(Tensor<1>, Option<usize>)>) -> Result<NcclTransfers> {
         match self.0 {}
     }
 
-    /// Queues a copy of the `root` rank's values to all ranks.
-    pub fn broadcast(&mut self, _values: Tensor<1>, _root: usize) -> Result<Tensor<1>> {
+    pub fn all_gather<E>(
+        &mut self,
+        _: &[u8],
+        _: impl FnMut() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Vec<u8>, E> {
+        match self.0 {}
+    }
+
+    pub fn progress(&self) -> NcclProgress {
+        match self.0 {}
+    }
+
+    pub fn finish(self) -> Result<Vec<Tensor<1>>> {
+        match self.0 {}
+    }
+
+    pub fn is_done(&self) -> Result<bool> {
         match self.0 {}
     }
 }

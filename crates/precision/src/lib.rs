@@ -37,4 +37,4 @@ pub use mixed::{MixedPrecision, PrecisionMode};
 pub use nilas_core::{Error, NonFinite, Result};
 pub use nilas_kernels::{autocast, compute_dtype};
 pub use scaler::LossScaler;
-pub use weights::{prepare, release};
+pub use weights::{check_sync_batchnorm, prepare, release};

@@ -28,7 +28,7 @@ pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     if mode == PrecisionMode::F32 {
         return Ok(());
     }
-    let mut inspector = Inspector { mode, path: Vec::new(), adapted: 0, objection: None };
+    let mut inspector = Inspector::new(mode);
     model.visit(&mut inspector);
     if let Some(objection) = inspector.objection {
         return Err(Error::invalid(objection));
@@ -39,6 +39,18 @@ pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     }
     *model = ready.apply_reparameterization(Autocast {});
     Ok(())
+}
+
+/// Fails if the model has one of Burn's own `BatchNorm` layers, which can't pool its statistics over ranks.
+pub fn check_sync_batchnorm<M: Module>(model: &M) -> Result<()> {
+    let mut inspector = Inspector::new(PrecisionMode::F32);
+    model.visit(&mut inspector);
+    inspector.stock_batch_norm.map_or(Ok(()), |path| {
+        Err(Error::invalid(format!(
+            "the layer {path} is Burn's BatchNorm, which sync_batchnorm can't reach; make its type \
+         nilas_precision::nn::BatchNorm, and add .into() after its init"
+        )))
+    })
 }
 
 /// Undoes what [`prepare`] attached for the same `mode`, so that LoRA can be applied, for example.
@@ -84,6 +96,14 @@ struct Inspector {
     /// How many `Adapted` wrappers we are inside.
     adapted: usize,
     objection: Option<String>,
+    /// The first one's path.
+    stock_batch_norm: Option<String>,
+}
+
+impl Inspector {
+    fn new(mode: PrecisionMode) -> Self {
+        Self { mode, path: Vec::new(), adapted: 0, objection: None, stock_batch_norm: None }
+    }
 }
 
 impl ModuleVisitor for Inspector {
@@ -101,6 +121,9 @@ impl ModuleVisitor for Inspector {
                 path()
             ));
         } else if self.adapted == 0 && NEEDS_ADAPTING.contains(&(layer, name)) {
+            if layer == "BatchNorm" {
+                self.stock_batch_norm.get_or_insert_with(path);
+            }
             self.objection.get_or_insert(format!(
                 "the layer {} is Burn's {layer}, which can't compute in {mode}; make its type \
                  nilas_precision::nn::Adapted<{layer}>, and add .into() after its init",

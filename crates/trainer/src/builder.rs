@@ -26,6 +26,7 @@ pub(crate) struct Settings {
     pub options: FitOptions,
     pub hardware: Hardware,
     pub tuning: Tuning,
+    pub nodes: Option<usize>,
     pub engine: Engine,
     pub timeout: Option<Duration>,
     pub precision: PrecisionMode,
@@ -83,13 +84,21 @@ impl<T: Task> TrainerBuilder<T> {
     settings! {
         /// What kind of device to train on.
         accelerator(kind: Accelerator) => hardware.accelerator;
-        /// The number of ranks. By default, one for each GPU, or one on the CPU.
+        /// The number of ranks on each machine. By default, one for each GPU, or one on the CPU.
         devices(count: Option<usize> as _) => hardware.devices;
         /// Each rank's GPU.
         gpus(indices: Option<Vec<usize>> as _) => hardware.gpus;
+        /// The number of machines, for our own launcher; see [`Job::num_nodes`](nilas_distributed::Job::num_nodes).
+        num_nodes(count: usize) => nodes = Some(count);
+        /// Whether `BatchNorm` layers take their statistics over all ranks' batches.
+        sync_batchnorm(on: bool) => options.sync_batchnorm;
+        /// Whether gradients are rounded to `bf16` to travel between ranks, which halves their bytes.
+        bf16_gradients(on: bool) => options.bf16_gradients;
+        /// Whether each rank keeps the optimizer's state for only its share of the parameters.
+        shard_optimizer(on: bool) => options.shard_optimizer;
         /// What carries gradients between ranks.
         engine(engine: Engine) => engine;
-        /// How long a rank waits for another before the job fails; 30 minutes by default.
+        /// How long a rank may wait for another, or stay in one step or hook; 30 minutes by default.
         timeout(timeout: Duration) => timeout = Some(timeout);
         /// The float types of steps and weights; `f32` by default.
         precision(mode: PrecisionMode) => precision;

@@ -2,10 +2,10 @@ use std::cell::RefCell;
 
 use burn::tensor::Device;
 use nilas_core::{
-    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Result, Runner, Sources,
-    Stage, Task,
+    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result, Runner,
+    Sources, Stage, Task,
 };
-use nilas_precision::{PrecisionMode, prepare, release};
+use nilas_precision::{PrecisionMode, check_sync_batchnorm, prepare, release};
 
 use crate::data_module::Reloading;
 use crate::{DataModule, Loader, TrainerBuilder};
@@ -137,12 +137,17 @@ impl<T: Task> Trainer<T> {
 
     /// This process's number, from 0. Leave the writing of results to rank 0.
     pub fn rank(&self) -> usize {
-        self.runner.collective.rank()
+        self.runner.ranks.rank()
     }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.runner.collective.world_size()
+        self.runner.ranks.world_size()
+    }
+
+    /// The collectives, for work outside the loops.
+    pub fn ranks(&self) -> &Ranks {
+        &self.runner.ranks
     }
 
     fn shard<'a>(&self, source: Source<'a, T>) -> Box<dyn BatchSource<Batch = T::Batch> + 'a> {
@@ -165,7 +170,11 @@ impl<T: Task> Trainer<T> {
         work: impl FnOnce(&mut Runner<T>, &mut T) -> Result<R>,
     ) -> Result<R> {
         self.runner.place(task);
-        prepare(task, self.precision).map_err(|error| self.runner.collective.abort(error))?;
+        let syncs =
+            if self.runner.options.sync_batchnorm { check_sync_batchnorm(task) } else { Ok(()) };
+        syncs
+            .and_then(|()| prepare(task, self.precision))
+            .map_err(|error| self.runner.ranks.abort(error))?;
         let outcome = work(&mut self.runner, task);
         release(task, self.precision);
         outcome
@@ -178,14 +187,14 @@ impl<T: Task> Trainer<T> {
         work: impl FnOnce(&mut Self, &mut M) -> Result<R>,
     ) -> Result<R> {
         let attempt = || {
-            if self.runner.collective.local_rank() == 0 {
+            if self.runner.ranks.local_rank() == 0 {
                 data.prepare_data().map_err(|error| error.context("prepare_data"))?;
             }
-            self.runner.collective.all_gather("prepare_data", &[])?;
+            self.runner.ranks.barrier()?;
             data.setup(stage)?;
             let value = work(self, data)?;
             data.teardown(stage).map(|()| value)
         };
-        attempt().map_err(|error| self.runner.collective.abort(error))
+        attempt().map_err(|error| self.runner.ranks.abort(error))
     }
 }

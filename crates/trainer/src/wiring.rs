@@ -1,9 +1,9 @@
 //! From the settings to a rank's runner.
 
 use nilas_core::{
-    Collective, CsvLogger, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary,
-    NonFiniteGuard, Precision, Profiler, ProgressBar, Result, Resume, Runner, Task,
-    TensorBoardLogger, ValCheckInterval, ensure, gpu,
+    CsvLogger, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary, NonFiniteGuard, Precision,
+    Profiler, ProgressBar, Ranks, Result, Resume, Runner, Task, TensorBoardLogger,
+    ValCheckInterval, ensure, gpu,
 };
 use nilas_distributed::{Group, Job};
 use nilas_precision::{MixedPrecision, PrecisionMode};
@@ -31,7 +31,7 @@ impl<T: Task> TrainerBuilder<T> {
 
         let mut runner = Runner::new(group.device());
         (runner.options, runner.precision) = (settings.options, precision);
-        (runner.collective, runner.callbacks) = (Box::new(group), self.callbacks);
+        (runner.ranks, runner.callbacks) = (Ranks::clone(&group), self.callbacks);
         self.loggers.into_iter().for_each(|logger| runner.add_logger(logger));
         Ok(Trainer {
             runner,
@@ -122,9 +122,17 @@ impl Settings {
     fn launch(&self) -> Result<Group> {
         let gpus = self.hardware.chosen_gpus()?;
         for &index in gpus.iter().flatten() {
-            gpu::describe(index)?.require(self.precision.compute_dtype())?;
+            let description = gpu::describe(index)?;
+            description.require(self.precision.compute_dtype())?;
+            ensure!(
+                !self.options.bf16_gradients
+                    || description.require(burn::tensor::FloatDType::BF16).is_ok(),
+                "{} has no bf16, so it can't take bf16_gradients",
+                description.name
+            );
         }
         let job = gpus.clone().map_or(Job::cpu(self.hardware.devices.unwrap_or(1)), Job::gpus);
+        let job = job.num_nodes(self.nodes.unwrap_or(1));
         let group = self
             .timeout
             .into_iter()

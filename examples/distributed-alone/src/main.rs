@@ -1,14 +1,14 @@
 //! `nilas-distributed` in a hand-written Burn loop: three processes that average their gradients.
 
 use burn::tensor::{Distribution, Tensor};
-use nilas_distributed::{Collective, Job, Result};
+use nilas_distributed::{Job, Result};
 
 fn main() -> Result<()> {
-    let mut group = Job::cpu(3).launch()?;
+    let group = Job::cpu(3).launch()?;
     // From here on, the program runs once for each rank, with data of its own.
     let (device, normal) = (group.device().clone().autodiff(), Distribution::Normal(0.0, 1.0));
     device.seed(group.rank() as u64);
-    let mut weights = group.broadcast(Tensor::random([8], normal, group.device()), 0)?;
+    let mut weights = group.broadcast(Tensor::<1>::random([8], normal, group.device()), 0)?;
     for step in 1..=100 {
         let (x, tracked) = (
             Tensor::<2>::random([32, 8], normal, &device),

@@ -29,10 +29,13 @@ pub struct TrainFlags {
     /// auto, cpu or cuda.
     #[arg(long)]
     accelerator: Option<String>,
-    /// The number of ranks.
+    /// The number of ranks on each machine. Under torchrun, srun or mpiexec, the ranks are theirs.
     #[arg(long, value_name = "N")]
     devices: Option<usize>,
-    /// What carries gradients: auto, local or nccl.
+    /// The number of machines. Each needs NODE_RANK, MASTER_ADDR and MASTER_PORT.
+    #[arg(long, value_name = "N")]
+    num_nodes: Option<usize>,
+    /// What carries gradients: auto, local, nccl or mpi.
     #[arg(long)]
     engine: Option<String>,
     /// 32, 16-mixed or bf16-mixed. By default 32 on a CPU, and 16-mixed on a GPU.

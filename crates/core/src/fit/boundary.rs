@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use super::recovery::{self, Arrivals, Orders};
 use super::run::Phase;
 use super::{Run, step};
-use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::metrics::Period;
 use crate::{Error, Result, Task, Weights};
@@ -15,7 +14,7 @@ pub(super) fn agree<T: Task>(run: &mut Run<T>) -> Result<()> {
     recovery::check_writer(run)?;
     let elapsed = run.earlier_time + run.started.elapsed();
     let own = (elapsed, run.recovery.arrivals(), std::mem::take(&mut run.context.requests));
-    let all = gather(run.context.collective.as_mut(), "requests to stop or save", own)?;
+    let all = run.context.ranks.gather("requests to stop or save", own)?;
     run.context.elapsed = all[0].0;
     let (mut orders, mut signals) = (Orders::default(), Arrivals::default());
     for (_, arrivals, requests) in all {
@@ -74,8 +73,7 @@ pub(super) fn check_required_metrics<T: Task>(run: &mut Run<T>) -> Result<()> {
     run.reduce(Period::Step)?;
     run.reduce(Period::TrainEpoch)?;
     let context = &mut run.context;
-    let promised =
-        gather(context.collective.as_mut(), "metric names", context.expected_metrics.clone())?;
+    let promised = context.ranks.gather("metric names", context.expected_metrics.clone())?;
     let known: BTreeSet<_> = context.metrics().keys().chain(promised.iter().flatten()).collect();
     match context.required_metrics.iter().find(|(name, _)| !known.contains(name)) {
         None => Ok(()),
@@ -92,7 +90,7 @@ pub(super) fn compare_weights<T: Task>(run: &mut Run<T>) -> Result<Option<u64>> 
         return Ok(None);
     }
     let own = Weights::of(run.task).trainable().checksum()?;
-    let checksums = gather(run.context.collective.as_mut(), "the final weights", own)?;
+    let checksums = run.context.ranks.gather("the final weights", own)?;
     match checksums.iter().position(|checksum| *checksum != checksums[0]) {
         None => Ok(Some(own)),
         Some(rank) => Err(Error::failed(format!(

@@ -6,7 +6,6 @@ use std::collections::HashSet;
 use super::plan::Extent;
 use super::run::Phase;
 use super::{Limit, Run, Source, boundary, start};
-use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
 use crate::weights::for_training;
@@ -15,14 +14,15 @@ use crate::{Context, Error, Metrics, Predict, Result, Stage, Task, Weights};
 /// What tells the three kinds of epoch apart.
 struct Kind {
     name: &'static str,
-    scope: Scope,
+    /// The step's name, and what it may log.
+    step: (&'static str, Scope),
     /// Around the whole, around its batches, and around each batch.
     hooks: [[Hook; 2]; 3],
 }
 
 const VALIDATION: Kind = Kind {
     name: "validation",
-    scope: Scope::EvaluationBatch,
+    step: ("validation_step", Scope::EvaluationBatch),
     hooks: [
         [Hook::ValidationStart, Hook::ValidationEnd],
         [Hook::ValidationEpochStart, Hook::ValidationEpochEnd],
@@ -31,7 +31,7 @@ const VALIDATION: Kind = Kind {
 };
 const TEST: Kind = Kind {
     name: "test",
-    scope: Scope::EvaluationBatch,
+    step: ("test_step", Scope::EvaluationBatch),
     hooks: [
         [Hook::TestStart, Hook::TestEnd],
         [Hook::TestEpochStart, Hook::TestEpochEnd],
@@ -40,7 +40,7 @@ const TEST: Kind = Kind {
 };
 const PREDICTION: Kind = Kind {
     name: "prediction",
-    scope: Scope::Closed,
+    step: ("predict_step", Scope::Closed),
     hooks: [
         [Hook::PredictStart, Hook::PredictEnd],
         [Hook::PredictEpochStart, Hook::PredictEpochEnd],
@@ -116,7 +116,7 @@ pub(super) fn predict<T: Predict>(
     // One batch at a time, which bounds the size of a message.
     let (mut own, mut all) = (own.into_iter(), Vec::new());
     loop {
-        let round = gather(run.context.collective.as_mut(), "predictions", own.next())?;
+        let round = run.context.ranks.gather("predictions", own.next())?;
         if round.iter().all(Option::is_none) {
             all.sort_by_key(|(place, _)| *place);
             return Ok(all.into_iter().map(|(_, prediction)| prediction).collect());
@@ -134,7 +134,7 @@ fn extents<T: Task>(
 ) -> Result<Vec<Extent>> {
     let counts: Vec<_> = sources.iter().map(|source| run.batch_count(*source)).collect();
     let facts = counts.iter().map(|count| format!("{count:?} batches"));
-    start::check_ranks_agree(run.context.collective.as_mut(), facts.collect())?;
+    run.context.ranks.check_agree(facts.collect())?;
     counts.into_iter().map(|count| Extent::new(limit, count, run.context.world_size)).collect()
 }
 
@@ -153,7 +153,7 @@ fn evaluate<T: Task>(
     let outcome = run.hook(kind.hooks[0][0]).and_then(|()| {
         // Running statistics drift apart. Rank 0's are the ones that are saved, so they are the ones judged.
         let fixed = Weights::listed(run.task).filter(|path| !trained.contains(path));
-        start::share_rank_0s(fixed, run.task, &mut run.context)?;
+        start::share_rank_0s(fixed, run.task, &run.context)?;
         epoch(run, kind, sources, extents, step)
     });
     *run.task = for_training(run.task.clone());
@@ -182,7 +182,7 @@ fn epoch<T: Task>(
             let Some(data) = batch.data.filter(|_| batch.samples > 0) else { continue };
             run.begin_batch(&share, number, batch.samples);
             run.hook(batch_start)?;
-            run.step(kind.scope, |task, context| step(task, data, context))?;
+            run.step(kind.step, |task, context| step(task, data, context))?;
             run.hook(batch_end)?;
             // The previous batch's values, while the device works on this one.
             run.context.ledger.tally()?;

@@ -22,8 +22,8 @@ pub use tune::{LrCurve, LrSweep};
 use crate::hooks::Hook;
 use crate::logger::Loggers;
 use crate::{
-    BatchSource, Callback, Collective, FullPrecision, Logger, Metrics, Precision, Predict,
-    Progress, Result, SingleRank, Sources, Stage, Task,
+    BatchSource, Callback, FullPrecision, Logger, Metrics, Precision, Predict, Progress, Ranks,
+    Result, Sources, Stage, Task,
 };
 
 /// One rank's loops, with the parts that they run over.
@@ -35,7 +35,7 @@ pub struct Runner<T> {
     /// The compute type and the loss scale.
     pub precision: Box<dyn Precision>,
     /// The other ranks.
-    pub collective: Box<dyn Collective>,
+    pub ranks: Ranks,
     /// Called in this order.
     pub callbacks: Vec<Box<dyn Callback<T>>>,
     loggers: Loggers,
@@ -78,7 +78,7 @@ impl<T: Task> Runner<T> {
             options: FitOptions::default(),
             device: if device.is_autodiff() { device.clone() } else { device.clone().autodiff() },
             precision: Box::new(FullPrecision),
-            collective: Box::new(SingleRank),
+            ranks: Ranks::default(),
             callbacks: Vec::new(),
             loggers: Loggers::default(),
             progress: Progress::default(),
@@ -106,7 +106,7 @@ impl<T: Task> Runner<T> {
     ///             on_train_batch_start; training_step
     ///             on_before_backward; scale, backward, accumulate; on_after_backward
     ///             on_train_batch_end, unless this is the last
-    ///         all-reduce; on_before_optimizer_step; unscale, check, clip, update
+    ///         finish the all-reduce; on_before_optimizer_step; unscale, check, clip, update
     ///         on_train_batch_end; on_step_end; write metrics if due; AGREE
     ///         VALIDATION if due
     ///     on_train_epoch_end, monitoring callbacks last; write metrics; AGREE
@@ -184,6 +184,7 @@ fn fit<T: Task>(
         }
         run.hook(Hook::TrainStart)?;
         train::epochs(run, train, validation)?;
+        start::share_fixed_weights(run)?;
         run.hook(Hook::TrainEnd)?;
         run.phase = Phase::Finished;
         boundary::agree(run)?;

@@ -70,6 +70,12 @@ pub struct FitOptions {
     pub gradient_clip_val: Option<f64>,
     /// What that limits.
     pub gradient_clip_algorithm: ClipAlgorithm,
+    /// Whether `BatchNorm` layers take their statistics over all ranks' batches.
+    pub sync_batchnorm: bool,
+    /// Whether gradients are rounded to `bf16` to travel between ranks.
+    pub bf16_gradients: bool,
+    /// Whether each rank keeps the optimizer's state for only its share of the parameters.
+    pub shard_optimizer: bool,
     /// How much of each training epoch is used.
     pub limit_train_batches: Limit,
     /// How much of each validation source is used. None of it turns validation off.
@@ -115,6 +121,9 @@ impl Default for FitOptions {
             accumulate_grad_batches: 1,
             gradient_clip_val: None,
             gradient_clip_algorithm: ClipAlgorithm::Norm,
+            sync_batchnorm: false,
+            bf16_gradients: false,
+            shard_optimizer: false,
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
             limit_test_batches: Limit::All,

@@ -12,12 +12,10 @@ use super::recovery::{self, Recovery};
 use super::{Runner, boundary, step};
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
-use crate::{
-    BatchSource, Context, Error, FullPrecision, Metrics, Result, Share, SingleRank, Stage, Task,
-};
+use crate::{BatchSource, Context, Error, FullPrecision, Metrics, Result, Share, Stage, Task};
 
 pub(super) struct Run<'a, T> {
-    /// Its precision and collective are with the context.
+    /// Its precision is with the context.
     pub runner: &'a mut Runner<T>,
     pub task: &'a mut T,
     pub context: Context,
@@ -62,7 +60,7 @@ impl<T: Task> Runner<T> {
         self.place(task);
         let mut context = Context::new(
             stage,
-            std::mem::replace(&mut self.collective, Box::new(SingleRank)),
+            self.ranks.clone(),
             std::mem::replace(&mut self.precision, Box::new(FullPrecision)),
             self.device.clone(),
             self.options.seed,
@@ -95,12 +93,11 @@ impl<T: Task> Runner<T> {
             let _ = boundary::after_failure(&mut run);
         }
         // The folder is held until the logs are closed.
-        let Run { context: Context { collective, precision, .. }, recovery: _held, .. } = run;
-        (self.collective, self.precision) = (collective, precision);
+        let Run { context: Context { precision, .. }, recovery: _held, .. } = run;
+        self.precision = precision;
         let closed = self.loggers.close();
-        outcome
-            .and_then(|value| closed.map(|()| value))
-            .map_err(|error| self.collective.abort(error))
+        self.ranks.0.note(None);
+        outcome.and_then(|value| closed.map(|()| value)).map_err(|error| self.ranks.abort(error))
     }
 }
 
@@ -141,6 +138,7 @@ impl<T: Task> Run<'_, T> {
     /// Calls a hook on the callbacks that `chosen` accepts, given whether they monitor.
     pub fn callbacks(&mut self, hook: Hook, chosen: impl Fn(bool) -> bool) -> Result<()> {
         self.context.ledger.scope = hook.scope();
+        self.context.enter(hook.name(), hook.is_on_all_ranks());
         for callback in
             self.runner.callbacks.iter_mut().filter(|callback| chosen(callback.monitors()))
         {
@@ -154,6 +152,7 @@ impl<T: Task> Run<'_, T> {
 
     pub fn task_hook(&mut self, hook: Hook) -> Result<()> {
         self.context.ledger.scope = hook.scope();
+        self.context.enter(hook.name(), hook.is_on_all_ranks());
         let outcome = hook.call_task(self.task, &mut self.context);
         outcome
             .and_then(|()| self.context.ledger.check())
@@ -202,10 +201,11 @@ impl<T: Task> Run<'_, T> {
     /// Calls one of the task's steps under autocast.
     pub fn step<R>(
         &mut self,
-        scope: Scope,
+        (name, scope): (&'static str, Scope),
         step: impl FnOnce(&mut T, &mut Context) -> Result<R>,
     ) -> Result<R> {
         self.context.ledger.scope = scope;
+        self.context.enter(name, false);
         let dtype = self.context.precision.compute_dtype();
         let step = AssertUnwindSafe(|| autocast(dtype, || step(self.task, &mut self.context)));
         let value =
@@ -216,6 +216,7 @@ impl<T: Task> Run<'_, T> {
 
     /// Waits for the logged values and the verdict that are on their way.
     pub fn settle(&mut self) -> Result<()> {
+        self.context.enter("the wait for the device", false);
         self.context.ledger.tally()?;
         step::settle(&mut self.context)?;
         let applied = self.context.progress.applied_updates;
@@ -227,7 +228,7 @@ impl<T: Task> Run<'_, T> {
 
     /// Reduces a period's metrics so far over all ranks, and returns those for the loggers.
     pub fn reduce(&mut self, period: Period) -> Result<Metrics> {
-        self.context.ledger.reduce(period, self.context.collective.as_mut())
+        self.context.ledger.reduce(period, &self.context.ranks)
     }
 
     pub fn write_metrics(&mut self, row: &Metrics) -> Result<()> {

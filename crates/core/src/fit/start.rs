@@ -2,11 +2,11 @@
 
 use super::plan::{Plan, Rhythm};
 use super::{Run, Runner, Source, recovery};
-use crate::collective::gather;
+use crate::collective::Transfer;
 use crate::hooks::Hook;
 use crate::optim::Updater;
 use crate::weights::for_training;
-use crate::{Collective, Context, Error, Optimization, Result, Stage, Task, Weights, ensure};
+use crate::{Context, Optimization, Result, Stage, Task, Weights, ensure};
 
 impl<T: Task> Runner<T> {
     /// Moves `task` to the device. Burn draws a parameter's values at its first use, so any that
@@ -27,14 +27,18 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
             format!("the stage {:?}", context.stage),
             format!("the precision {}", context.precision.name()),
         ];
-        let settings = format!("{:#?}", runner.options);
+        // One setting to a line, whatever its depth.
+        let settings = format!("{:#?}", runner.options)
+            .replace("\n        ", "")
+            .replace(",\n    )", ")")
+            .replace(",\n    }", "}");
         let settings = settings.lines().map(|line| line.trim_matches([' ', ',']).to_owned());
         facts.extend(settings.filter(|line| !line.starts_with("default_root_dir")));
         facts.extend(weights.iter().map(|(path, tensor)| {
             let role = if tensor.is_require_grad() { "trainable" } else { "fixed" };
             format!("the {role} weight {path} of shape {:?}", tensor.shape().as_slice())
         }));
-        check_ranks_agree(context.collective.as_mut(), facts)?;
+        context.ranks.check_agree(facts)?;
         share_rank_0s(weights, *task, context)?;
     }
     open_loggers(run)
@@ -44,15 +48,22 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
 pub(super) fn share_rank_0s(
     weights: Weights,
     task: &mut impl Task,
-    context: &mut Context,
+    context: &Context,
 ) -> Result<()> {
     if context.world_size > 1 && weights.iter().len() > 0 {
         let (layout, parts) = (weights.layout(), weights.tensors().into_iter().map(Some).collect());
         let flat = layout.accumulate(None, parts, 1.0, &context.device)?;
-        weights.replace(task, layout.split(context.collective.broadcast(flat, 0)?)?);
+        let flat =
+            context.ranks.0.start("weights", vec![Transfer::broadcast(flat, 0)])?()?.remove(0);
+        weights.replace(task, layout.split(flat)?);
     }
-
     Ok(())
+}
+
+/// Gives all ranks the running statistics of rank 0, which are the ones that are saved.
+pub(super) fn share_fixed_weights<T: Task>(run: &mut Run<T>) -> Result<()> {
+    let fixed = Weights::of(run.task).filter_by(|_, weight| !weight.is_require_grad());
+    share_rank_0s(fixed, run.task, &run.context)
 }
 
 fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {
@@ -65,7 +76,7 @@ fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {
         };
         log_dir = runner.loggers.open(hyperparameters)?;
     }
-    let log_dir = gather(context.collective.as_mut(), "the log folder", log_dir)?.swap_remove(0);
+    let log_dir = context.ranks.gather("the log folder", log_dir)?.swap_remove(0);
     context.log_dir = log_dir.unwrap_or_else(|| runner.options.default_root_dir.clone());
     context.checkpoint_dir = runner
         .options
@@ -114,7 +125,7 @@ pub(super) fn plan<T: Task>(
         let count = count.map_or("an unknown number of".to_owned(), |count| count.to_string());
         format!("{count} {} batches", if index == 0 { "training" } else { "validation" })
     });
-    check_ranks_agree(run.context.collective.as_mut(), counts.collect())?;
+    run.context.ranks.check_agree(counts.collect())?;
     run.plan =
         Plan::new(&run.runner.options, train, &validation, run.context.world_size, run.inherited)?;
     Ok(())
@@ -130,10 +141,10 @@ fn set_optimizers_up<T: Task>(run: &mut Run<T>, optimization: Optimization) -> R
         "accumulate_grad_batches is for automatic optimization; with manual steps, call backward \
          several times before step"
     );
-    let clip = options.gradient_clip_val.map(|limit| (options.gradient_clip_algorithm, limit));
     for member in members {
+        let planned = [plan.steps, plan.epochs];
         let mut updater =
-            Updater::new(*task, member, [plan.steps, plan.epochs], clip, &runner.device)?;
+            Updater::new(*task, member, planned, options, &runner.device, &runner.ranks)?;
         let name = updater.name().to_owned();
         ensure!(
             context.updaters.iter().all(|other| other.name() != name),
@@ -145,25 +156,10 @@ fn set_optimizers_up<T: Task>(run: &mut Run<T>, optimization: Optimization) -> R
         context.updaters.push(updater);
     }
     context.manual = manual;
+    context.rounds.learn_layers(*task);
     let trained = context.updaters.iter().flat_map(|updater| {
         updater.paths().iter().map(|path| format!("{path} in the optimizer {:?}", updater.name()))
     });
     let facts = trained.collect();
-    check_ranks_agree(context.collective.as_mut(), facts)
-}
-
-/// Ranks that differ in any of these would make different collective calls.
-pub(super) fn check_ranks_agree(collective: &mut dyn Collective, facts: Vec<String>) -> Result<()> {
-    let all = gather(collective, "the run's settings", facts)?;
-    for (rank, facts) in all.iter().enumerate() {
-        let longest = facts.len().max(all[0].len());
-        if let Some(index) = (0..longest).find(|&index| facts.get(index) != all[0].get(index)) {
-            let [first, other] = [&all[0], facts]
-                .map(|facts| facts.get(index).map_or("nothing more", String::as_str));
-            return Err(Error::invalid(format!(
-                "the ranks differ: rank 0 has {first}, and rank {rank} has {other}"
-            )));
-        }
-    }
-    Ok(())
+    context.ranks.check_agree(facts)
 }

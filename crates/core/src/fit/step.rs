@@ -5,7 +5,6 @@ use burn::tensor::{DType, Tensor};
 use nilas_kernels::{AnyTensor, Readback};
 use serde::{Deserialize, Serialize};
 
-use crate::collective::gather;
 use crate::metrics::Scope;
 use crate::optim::{Updater, Verdict};
 use crate::{Context, Error, NonFinite, Result, ensure};
@@ -16,16 +15,21 @@ pub(super) struct Contribution {
     pub samples: usize,
     /// The positions of the parameters that got no gradient.
     unused: Vec<usize>,
+    /// The buckets that need a second round.
+    late: Vec<usize>,
 }
 
 impl Contribution {
     pub fn of(updater: &Updater) -> Self {
-        Self { samples: updater.samples, unused: updater.unused() }
+        Self { samples: updater.samples, unused: updater.unused(), late: updater.late() }
     }
 
     pub fn merge(mut self, other: Self) -> Self {
         self.samples += other.samples;
         self.unused.retain(|index| other.unused.binary_search(index).is_ok());
+        self.late.extend(other.late);
+        self.late.sort_unstable();
+        self.late.dedup();
         self
     }
 }
@@ -43,25 +47,28 @@ pub(super) fn checked_loss(context: &mut Context, loss: Tensor<1>) -> Result<Ten
     Ok(AnyTensor::from(loss).widen().into_tensor()?)
 }
 
-/// Adds the gradient of `loss` to an optimizer's. The last update must be settled.
+/// Adds the gradient of `loss` to an optimizer's, and if `sends`, starts the sum over the ranks
+/// meanwhile. The last update must be settled.
 pub(super) fn backward(
     context: &mut Context,
     task: &impl Module,
     optimizer: usize,
     loss: Tensor<1>,
+    sends: bool,
 ) -> Result<()> {
+    context.enter("the backward pass", false);
     let scale = context.precision.loss_scale();
     context.loss_scale = scale;
     context.losses[1].push(loss.clone().without_autodiff());
-    let gradients = nilas_kernels::backward(&if scale == 1.0 { loss } else { loss * scale })?;
+    let loss = if scale == 1.0 { loss } else { loss * scale };
     // Another optimizer's update can change the scale before this one steps.
     let factor = if context.manual { f64::from(scale).recip() } else { 1.0 };
-    context.updaters[optimizer].accumulate(task, gradients, context.ledger.samples, factor)
+    context.updaters[optimizer].backward(task, &loss, context.ledger.samples, factor, sends)
 }
 
-/// Sums an optimizer's gradient over the ranks, and sets its rates.
-pub(super) fn reduce(context: &mut Context, optimizer: usize) -> Result<()> {
-    context.updaters[optimizer].all_reduce(context.collective.as_mut())?;
+/// Finishes an optimizer's sum over the ranks, and sets its rates.
+pub(super) fn reduce(context: &mut Context, optimizer: usize, all: &Contribution) -> Result<()> {
+    context.updaters[optimizer].finish_sum(&all.late)?;
     context.updaters[optimizer].set_rates(context.progress.epoch)
 }
 
@@ -72,6 +79,7 @@ pub(super) fn update(
     optimizer: usize,
     all: &Contribution,
 ) -> Result<()> {
+    context.enter("the update", false);
     let scale = if context.manual { 1.0 } else { context.precision.loss_scale() };
     context.updaters[optimizer].update(task, f64::from(scale) * all.samples as f64, &all.unused)?;
     context.losses[0] = std::mem::take(&mut context.losses[1]);
@@ -107,7 +115,7 @@ pub(super) fn settle(context: &mut Context) -> Result<()> {
     let losses = std::mem::take(&mut context.losses[0]);
     let Some(parameter) = count_verdict(context)? else { return Ok(()) };
     let finite = Readback::start(losses)?.wait()?.into_iter().all(f64::is_finite);
-    let finite = gather(context.collective.as_mut(), "an overflow's cause", finite)?;
+    let finite = context.ranks.gather("an overflow's cause", finite)?;
     let culprit = finite.iter().position(|finite| !finite);
     let (fault, step) =
         (culprit.map_or(NonFinite::Gradient(parameter), NonFinite::Loss), context.stepped_at);
@@ -130,11 +138,11 @@ pub(super) fn serve(
 ) -> Result<()> {
     loop {
         let own: Vec<_> = context.updaters.iter().map(Contribution::of).collect();
-        let all = gather(context.collective.as_mut(), "manual steps", (wish, own))?;
+        let all = context.rounds.gather((wish, own))?;
         let Some(chosen) = all.iter().filter_map(|(wish, _)| *wish).min() else { return Ok(()) };
         let parts = all.into_iter().map(|(_, mut parts)| parts.swap_remove(chosen));
         if let Some(sum) = parts.reduce(Contribution::merge).filter(|sum| sum.samples > 0) {
-            reduce(context, chosen)?;
+            reduce(context, chosen, &sum)?;
             update(context, task, chosen, &sum)?;
             settle(context)?;
         }
@@ -155,7 +163,7 @@ impl Context {
     ) -> Result<()> {
         let (optimizer, loss) =
             (self.manual_optimizer(optimizer)?, checked_loss(self, loss.clone())?);
-        backward(self, task, optimizer, loss)
+        backward(self, task, optimizer, loss, false)
     }
 
     /// Applies a [manual](crate::Optimization::manual) optimizer's gradient, averaged over its

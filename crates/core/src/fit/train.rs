@@ -8,7 +8,6 @@ use super::plan::Rhythm;
 use super::run::Phase;
 use super::step::{self, Contribution};
 use super::{Run, Source, boundary, evaluate, start};
-use crate::collective::gather;
 use crate::hooks::Hook;
 use crate::metrics::{Period, Scope};
 use crate::{Error, Progress, Result, Task};
@@ -80,9 +79,18 @@ fn epoch<T: Task>(run: &mut Run<T>, source: Source<T>, validation: &mut [Source<
         let here =
             |error: Error| error.context(format!("epoch {epoch}, step {}", before.global_step));
         run.context.ledger.step = before.global_step;
-        run.context.collective.note_step(before.global_step);
+        if pools_statistics(run) {
+            // A skipped update's exchange can't fall between a layer's.
+            run.settle()?;
+        }
+        run.context.enter("the wait for a batch", false);
 
         let end = before.epoch_batches.saturating_add(run.plan.sizes.per_update).min(share.end);
+        // Where there may be a batch, every rank starts the sum, before it knows of the others'.
+        let overlaps = run.context.world_size > 1
+            && !run.context.manual
+            && !pools_statistics(run)
+            && run.plan.train.count().is_none_or(|count| before.epoch_batches < count);
         let mut window = Window::default();
         run.context.loader_wait = Duration::ZERO;
         while let Some(number) = numbers.next_if(|&number| number < end)
@@ -94,11 +102,13 @@ fn epoch<T: Task>(run: &mut Run<T>, source: Source<T>, validation: &mut [Source<
             if let Some(data) = batch.data.filter(|_| batch.samples > 0) {
                 end_batch(run).map_err(here)?;
                 run.begin_batch(&share, number, batch.samples);
-                forward_and_backward(run, data).map_err(here)?;
+                let is_last = numbers.peek().is_none_or(|&next| next >= end);
+                forward_and_backward(run, data, overlaps && is_last).map_err(here)?;
                 window.samples += batch.samples;
             }
+            run.context.enter("the wait for a batch", false);
         }
-        let window = pool(run, window).map_err(here)?;
+        let window = pool(run, window, overlaps).map_err(here)?;
         if window.batches == 0 {
             check_epoch_is_whole(run, found)?;
             break;
@@ -128,9 +138,17 @@ fn timed<R>(total: &mut Duration, work: impl FnOnce() -> R) -> R {
     result
 }
 
-fn forward_and_backward<T: Task>(run: &mut Run<T>, batch: T::Batch) -> Result<()> {
+fn pools_statistics<T>(run: &Run<T>) -> bool {
+    run.runner.options.sync_batchnorm && run.context.world_size > 1
+}
+
+fn forward_and_backward<T: Task>(run: &mut Run<T>, batch: T::Batch, sends: bool) -> Result<()> {
     run.hook(Hook::TrainBatchStart)?;
-    let loss = run.step(Scope::TrainBatch, |task, context| task.training_step(batch, context))?;
+    let (index, samples) = (run.context.batch_index, run.context.ledger.samples);
+    let _pooling = pools_statistics(run).then(|| run.context.rounds.begin_batch(index, samples));
+    let loss = run.step(("training_step", Scope::TrainBatch), |task, context| {
+        task.training_step(batch, context)
+    })?;
     let loss = step::checked_loss(&mut run.context, loss)?;
     run.context.loss = Some(loss.clone().without_autodiff());
     if run.context.manual {
@@ -140,7 +158,7 @@ fn forward_and_backward<T: Task>(run: &mut Run<T>, batch: T::Batch) -> Result<()
     // The scale depends on the last verdict. The forward pass is queued, so the device has work
     // while we wait for it.
     run.settle()?;
-    step::backward(&mut run.context, run.task, 0, loss)?;
+    step::backward(&mut run.context, run.task, 0, loss, sends)?;
     run.hook(Hook::AfterBackward)
 }
 
@@ -154,22 +172,29 @@ fn end_batch<T: Task>(run: &mut Run<T>) -> Result<()> {
 }
 
 /// The sum of all ranks' windows.
-fn pool<T: Task>(run: &mut Run<T>, mut window: Window) -> Result<Window> {
-    if run.context.manual {
+fn pool<T: Task>(run: &mut Run<T>, mut window: Window, overlaps: bool) -> Result<Window> {
+    if run.context.manual || pools_statistics(run) {
         step::serve(&mut run.context, run.task, None)?;
     }
     // A rank that had no batch hasn't heard the last verdict yet.
     run.settle()?;
+    if overlaps {
+        run.context.updaters[0].start_sum()?;
+    }
     if !run.context.manual {
         window.gradient = Contribution::of(&run.context.updaters[0]);
     }
-    let windows = gather(run.context.collective.as_mut(), "an update's samples", window)?;
-    Ok(windows.into_iter().reduce(Window::merge).unwrap_or_default())
+    let windows = run.context.ranks.gather("an update's samples", window)?;
+    let all = windows.into_iter().reduce(Window::merge).unwrap_or_default();
+    if overlaps && all.gradient.samples == 0 {
+        run.context.updaters[0].discard_sum()?;
+    }
+    Ok(all)
 }
 
 fn update<T: Task>(run: &mut Run<T>, window: &Window, end: usize) -> Result<()> {
     if window.gradient.samples > 0 {
-        step::reduce(&mut run.context, 0)?;
+        step::reduce(&mut run.context, 0, &window.gradient)?;
         run.hook(Hook::BeforeOptimizerStep)?;
         step::update(&mut run.context, run.task, 0, &window.gradient)?;
     }

@@ -6,10 +6,9 @@ use std::rc::Rc;
 use burn::tensor::FloatDType;
 
 use super::{FitOptions, Runner};
-use crate::collective::gather;
 use crate::{
     BatchSource, Callback, Context, ErrorKind, Interval, NonFinite, Precision, Rates, Result,
-    Schedule, SingleRank, Stateful, Task, ensure,
+    Schedule, Stateful, Task, ensure,
 };
 
 /// The learning rates that [`Runner::lr_find`] tries, evenly spaced in their logarithm.
@@ -83,7 +82,7 @@ impl<T> Callback<T> for Sweeper {
         const KEPT: f64 = 0.98;
         // Every rank calls this hook, so it may communicate.
         let own = nilas_kernels::Readback::start(context.losses[1].clone())?.wait()?;
-        let losses = gather(context.collective.as_mut(), "the sweep's loss", own)?.concat();
+        let losses = context.ranks.gather("the sweep's loss", own)?.concat();
         let loss = losses.iter().sum::<f64>() / losses.len() as f64;
         self.mean = (KEPT * self.mean.0 + (1.0 - KEPT) * loss, KEPT * self.mean.1 + (1.0 - KEPT));
         let (smoothed, mut points) = (self.mean.0 / self.mean.1, self.points.borrow_mut());
@@ -163,9 +162,8 @@ impl<T: Task> Runner<T> {
             points: Rc::clone(&points),
             mean: (0.0, 0.0),
         }));
-        trial.collective = std::mem::replace(&mut self.collective, Box::new(SingleRank));
+        trial.ranks = self.ranks.clone();
         let outcome = trial.fit(&mut task.valid(), train, ());
-        self.collective = trial.collective;
         outcome.map(|_| LrCurve { points: points.take() })
     }
 
@@ -191,7 +189,7 @@ impl<T: Task> Runner<T> {
                     too_large = Some(size)
                 }
                 Err(error) => {
-                    return Err(self.collective.abort(error.context(format!("batch size {size}"))));
+                    return Err(self.ranks.abort(error.context(format!("batch size {size}"))));
                 }
             }
             crate::gpu::reset_memory_peak(&self.device)?;
@@ -199,9 +197,7 @@ impl<T: Task> Runner<T> {
                 break;
             }
         }
-        Ok(gather(self.collective.as_mut(), "batch sizes", fits)?
-            .into_iter()
-            .fold(fits, usize::min))
+        Ok(self.ranks.gather("batch sizes", fits)?.into_iter().fold(fits, usize::min))
     }
 }
 

@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tally::{Tallies, Tally};
 use super::{Logged, MetricValue, Metrics, Options, Reduction, Source};
-use crate::collective::gather;
-use crate::{Collective, Result, ensure};
+use crate::{Ranks, Result, ensure};
 
 /// Where `log` was called, which sets its defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -189,7 +188,7 @@ impl Ledger {
     }
 
     /// Reduces a period's values so far over all ranks, and returns those for the loggers.
-    pub fn reduce(&mut self, period: Period, collective: &mut dyn Collective) -> Result<Metrics> {
+    pub fn reduce(&mut self, period: Period, ranks: &Ranks) -> Result<Metrics> {
         self.send()?;
         self.tally()?;
         let own = match period {
@@ -199,7 +198,7 @@ impl Ledger {
             Period::Evaluation => self.of_evaluation.0.clone(),
         };
         let mut all = Tallies::default();
-        for (name, tally) in gather(collective, "metrics", own)?.into_iter().flatten() {
+        for (name, tally) in ranks.gather("metrics", own)?.into_iter().flatten() {
             all.add(&name, tally)?;
         }
         let mut row = Metrics::new();

@@ -4,8 +4,10 @@ mod adamw;
 mod gradient;
 mod one_cycle;
 mod plateau;
+mod reduction;
 mod rule;
 mod schedule;
+mod shards;
 mod updater;
 
 use std::sync::Arc;
@@ -15,7 +17,7 @@ use burn::optim::DynOptimizer;
 pub use one_cycle::{Anneal, OneCycle};
 pub use plateau::Plateau;
 pub use schedule::{BurnSchedule, Cosine, Interval, Rates, Schedule, Warmup};
-pub(crate) use updater::{Updater, Verdict};
+pub(crate) use updater::{OptimizerState, Updater, Verdict};
 
 /// A rule for updating weights, with its learning rate.
 #[derive(Clone)]

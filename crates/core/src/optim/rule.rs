@@ -6,8 +6,9 @@ use nilas_kernels::{AdamWStep, AnyTensor, Layout, Moments, Readback, adamw};
 
 use super::adamw::{MOMENTS, STEP, Unfused};
 use super::gradient::Gradient;
+use super::shards::{Exported, Shards};
 use super::{AdamW, ClipAlgorithm, Kind, Optimizer};
-use crate::{Error, Result, Weights};
+use crate::{Error, Ranks, Result, Weights};
 
 pub(super) type Scalars = std::collections::BTreeMap<String, burn_pack::Scalar>;
 
@@ -25,6 +26,8 @@ pub(super) struct Rule {
     pub paths: Vec<String>,
     pub layout: Layout,
     pub device: Device,
+    pub shards: Shards,
+    /// Of this rank's shard.
     state: State,
 }
 
@@ -55,22 +58,25 @@ impl Optimizer {
 }
 
 impl Rule {
-    /// Starts from whatever state `source` has for these weights.
+    /// Starts from whatever state `source` has for these weights, which `sharers` divide.
     pub fn new(
         weights: &Weights,
         optimizers: &[&Optimizer],
         source: &mut StateSource,
         device: &Device,
+        sharers: &Ranks,
     ) -> Result<Self> {
         let (layout, device) = (weights.layout(), device.clone().without_autodiff());
+        let shards = Shards::new(&layout, sharers);
+        let own = || weights.iter().take(shards.own().end).skip(shards.own().start);
         let fusable = optimizers.iter().all(|optimizer| optimizer.as_adamw().is_some())
             && weights.iter().all(|(_, weight)| weight.dtype() == DType::F32);
         let state = if fusable {
             let [first, second] = MOMENTS.map(|name| -> Result<_> {
-                let stored = weights.iter().map(|(path, _)| source.take_tensor(path, name));
+                let stored = own().map(|(path, _)| source.take_tensor(path, name));
                 let parts = stored.map(|data| data.map(|data| AnyTensor::from_data(data, &device)));
                 let parts = parts.map(Option::transpose).collect::<nilas_kernels::Result<_>>()?;
-                Ok(layout.accumulate(None, parts, 1.0, &device)?)
+                Ok(layout.part(shards.own()).accumulate(None, parts, 1.0, &device)?)
             });
             let step = |(path, _)| source.take_scalar(path, STEP)?.try_into().ok();
             State::Fused {
@@ -89,15 +95,27 @@ impl Rule {
                 });
                 state.transpose()
             };
-            State::PerTensor(weights.iter().zip(optimizers).map(restore).collect::<Result<_>>()?)
+            State::PerTensor(
+                own().zip(&optimizers[shards.own()]).map(restore).collect::<Result<_>>()?,
+            )
         };
         let paths = weights.iter().map(|(path, _)| path.to_owned()).collect();
-        Ok(Self { paths, layout, device, state })
+        Ok(Self { paths, layout, device, shards, state })
     }
 
     /// The new weights, and the squared norm of each gradient followed by their sum. If that isn't
     /// finite, nothing has changed.
     pub fn apply(
+        &mut self,
+        weights: Vec<AnyTensor>,
+        gradient: Gradient,
+        order: &Order,
+    ) -> Result<(Vec<AnyTensor>, Readback)> {
+        let (own, norms) = self.apply_to_shard(weights, gradient, order)?;
+        Ok((self.shards.join_weights(own, &self.layout, &self.device)?, norms))
+    }
+
+    fn apply_to_shard(
         &mut self,
         mut weights: Vec<AnyTensor>,
         gradient: Gradient,
@@ -105,6 +123,7 @@ impl Rule {
     ) -> Result<(Vec<AnyTensor>, Readback)> {
         let limit = |by| order.clip.filter(|(algorithm, _)| *algorithm == by).map(|clip| clip.1);
         let (max_norm, max_value) = (limit(ClipAlgorithm::Norm), limit(ClipAlgorithm::Value));
+        let own = self.shards.own();
         let states = match &mut self.state {
             State::PerTensor(states) => states,
             State::Fused { moments, steps } => {
@@ -115,7 +134,7 @@ impl Rule {
                 let mut step = AdamWStep::new(
                     order.optimizers.iter().zip(&*steps).map(coefficients).collect(),
                 );
-                step.unscale = (weight / order.divisor) as f32;
+                (step.unscale, step.shard) = ((weight / order.divisor) as f32, own);
                 [step.max_norm, step.max_value] =
                     [max_norm, max_value].map(|limit| limit.unwrap_or(f64::INFINITY) as f32);
                 let old =
@@ -143,20 +162,24 @@ impl Rule {
         let total: f64 = norms.iter().sum();
         norms.push(total);
         let shrink = max_norm.map_or(1.0, |most| (most / (total.sqrt() + 1e-6)).min(1.0));
-        for (index, part) in parts.into_iter().enumerate().filter(|_| total.is_finite()) {
+        for (index, part) in parts
+            .into_iter()
+            .enumerate()
+            .filter(|(index, _)| total.is_finite() && own.contains(index))
+        {
             let (Some(part), Some(optimizer)) = (part, order.optimizers[index]) else { continue };
             let mut part = times(part, shrink);
             if let Some(most) = max_value {
                 part = part.map_flat(|values| values.clamp(-most, most));
             }
             let weight = weights[index].clone().without_autodiff().widen();
-            let (axes, state) = (weight.shape().num_dims(), states[index].take());
+            let (axes, state) = (weight.shape().num_dims(), states[index - own.start].take());
             let (weight, state) = optimizer.per_tensor(|rule| {
                 rule.step_dyn(axes, optimizer.lr, weight.into(), part.into(), state)
             });
-            (weights[index], states[index]) = (weight.into(), state);
+            (weights[index], states[index - own.start]) = (weight.into(), state);
         }
-        Ok((weights, Readback::ready(norms)))
+        Ok((weights.drain(own).collect(), Readback::ready(norms)))
     }
 
     /// Hears that the last update, which was for the `used` parameters, took effect.
@@ -166,22 +189,23 @@ impl Rule {
         }
     }
 
-    /// The state, under each parameter's path.
-    pub fn export(&self, optimizers: &[&Optimizer]) -> Result<(Scalars, Vec<(String, AnyTensor)>)> {
+    /// The shard's state, under each parameter's path.
+    pub fn export(&self, optimizers: &[&Optimizer]) -> Result<Exported> {
+        let (own, paths) = (self.shards.own(), &self.paths[self.shards.own()]);
         let (mut sink, mut tensors) = (StateSink::default(), Vec::new());
         match &self.state {
             State::Fused { moments, steps } => {
                 let moments = moments.as_ref().ok_or_else(|| Error::failed("an update failed"))?;
                 for (name, flat) in MOMENTS.into_iter().zip([&moments.first, &moments.second]) {
-                    let names = self.paths.iter().map(|path| join_path(path, name));
-                    tensors.extend(names.zip(self.layout.split(flat.clone())?));
+                    let names = paths.iter().map(|path| join_path(path, name));
+                    tensors.extend(names.zip(self.layout.part(own.clone()).split(flat.clone())?));
                 }
-                for (path, steps) in self.paths.iter().zip(steps) {
+                for (path, steps) in paths.iter().zip(&steps[own]) {
                     sink.push_scalar(path, STEP, (*steps).into());
                 }
             }
             State::PerTensor(states) => {
-                for ((path, state), optimizer) in self.paths.iter().zip(states).zip(optimizers) {
+                for ((path, state), optimizer) in paths.iter().zip(states).zip(&optimizers[own]) {
                     if let Some(state) = state {
                         optimizer.per_tensor(|rule| rule.state_flatten(path, state, &mut sink));
                     }

@@ -4,15 +4,20 @@ use std::collections::{HashMap, HashSet};
 
 use burn::module::Module;
 use burn::optim::StateSource;
-use burn::tensor::{Device, Gradients, TensorData};
-use nilas_kernels::{AnyTensor, Readback};
+use burn::tensor::{Device, Tensor, TensorData};
+use nilas_kernels::{AnyTensor, GradientSink, Readback};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::gradient::Gradient;
+use super::reduction::Reduction;
 use super::rule::{Order, Rule, Scalars};
+use super::shards::Exported;
 use super::{ClipAlgorithm, Interval, Kind, Member, Optimizer, Rates, Schedule};
-use crate::{Collective, Result, Weights, ensure};
+use crate::{FitOptions, Ranks, Result, Weights, ensure};
+
+/// What a checkpoint keeps of an optimizer.
+pub(crate) type OptimizerState = (Value, Vec<(String, AnyTensor)>);
 
 pub(crate) struct Updater {
     member: Member,
@@ -21,6 +26,10 @@ pub(crate) struct Updater {
     /// Each parameter's place in [`Member::optimizers`].
     group_of: Vec<usize>,
     gradient: Gradient,
+    /// Has the gradient while it is summed over the ranks.
+    reduction: Option<Reduction>,
+    ranks: Ranks,
+    in_bf16: bool,
     /// The samples in `gradient`.
     pub samples: usize,
     /// The parameters that have a part in `gradient`.
@@ -89,9 +98,13 @@ impl Member {
         weights: &Weights,
         mut source: StateSource,
         device: &Device,
+        sharers: &Ranks,
     ) -> Result<(Rule, Vec<usize>)> {
         let group_of: Vec<_> = weights.iter().map(|(path, _)| self.group_of(path)).collect();
-        Ok((Rule::new(weights, &self.of_groups(&group_of), &mut source, device)?, group_of))
+        Ok((
+            Rule::new(weights, &self.of_groups(&group_of), &mut source, device, sharers)?,
+            group_of,
+        ))
     }
 
     fn of_groups(&self, groups: &[usize]) -> Vec<&Optimizer> {
@@ -105,8 +118,9 @@ impl Updater {
         task: &impl Module,
         mut member: Member,
         planned: [Option<u64>; 2],
-        clip: Option<(ClipAlgorithm, f64)>,
+        options: &FitOptions,
         device: &Device,
+        ranks: &Ranks,
     ) -> Result<Self> {
         let weights = Weights::of(task);
         member.check(&weights)?;
@@ -115,15 +129,19 @@ impl Updater {
         }
         let weights = weights.trainable().filter(|path| member.accepts(path));
         ensure!(weights.iter().len() > 0, "{} has no trainable parameter", member.title());
-        let (rule, group_of) = member.rule(&weights, StateSource::default(), device)?;
+        let sharers = if options.shard_optimizer { ranks } else { &Ranks::default() };
+        let (rule, group_of) = member.rule(&weights, StateSource::default(), device, sharers)?;
         Ok(Self {
             current: member.optimizers().cloned().collect(),
             used: vec![false; group_of.len()],
             member,
-            clip,
+            clip: options.gradient_clip_val.map(|limit| (options.gradient_clip_algorithm, limit)),
             rule,
             group_of,
             gradient: Gradient::Zero,
+            reduction: None,
+            ranks: ranks.clone(),
+            in_bf16: options.bf16_gradients,
             samples: 0,
             in_flight: None,
             applied: 0,
@@ -153,7 +171,7 @@ impl Updater {
         let weights =
             weights.filter_by(|path, weight| weight.is_require_grad() || known.contains(path));
         if weights.iter().len() > known.len() {
-            let (scalars, tensors) = self.export()?;
+            let (scalars, tensors) = self.export(true)?;
             let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.into_data()?)));
             self.rebuild(&weights, scalars, tensors.collect::<Result<_>>()?)?;
         }
@@ -168,7 +186,8 @@ impl Updater {
     ) -> Result<()> {
         let mut source = StateSource::new(scalars);
         tensors.into_iter().for_each(|(name, data)| source.insert_tensor(name, data));
-        (self.rule, self.group_of) = self.member.rule(weights, source, &self.rule.device)?;
+        (self.rule, self.group_of) =
+            self.member.rule(weights, source, &self.rule.device, self.rule.shards.ranks())?;
         self.used = vec![false; self.group_of.len()];
         Ok(())
     }
@@ -177,22 +196,48 @@ impl Updater {
         Weights::listed(task).filter(|path| self.member.accepts(path)).select(&self.rule.paths)
     }
 
-    /// Adds a micro-batch's gradients, times `factor`.
-    pub fn accumulate(
+    /// Adds a micro-batch's gradient, times `factor`. If it `sends`, the sum over the ranks starts
+    /// during the backward pass.
+    pub fn backward(
         &mut self,
         task: &impl Module,
-        mut gradients: Gradients,
+        loss: &Tensor<1>,
         samples: usize,
         factor: f64,
+        sends: bool,
     ) -> Result<()> {
-        let weights = self.weights(task)?;
+        let (weights, weight) = (self.weights(task)?, samples as f64 * factor);
+        self.samples += samples;
+        if sends {
+            return self.backward_and_send(&weights.tensors(), loss, weight);
+        }
+        let mut gradients = nilas_kernels::backward(loss)?;
         let parts: Vec<_> =
             weights.iter().map(|(_, weight)| weight.take_gradient(&mut gradients)).collect();
         self.used.iter_mut().zip(&parts).for_each(|(used, part)| *used |= part.is_some());
         let (sum, Rule { layout, device, .. }) = (std::mem::take(&mut self.gradient), &self.rule);
-        self.gradient = sum.add(parts, samples as f64 * factor, layout, device)?;
-        self.samples += samples;
+        self.gradient = sum.add(parts, weight, layout, device)?;
         Ok(())
+    }
+
+    fn backward_and_send(
+        &mut self,
+        weights: &[AnyTensor],
+        loss: &Tensor<1>,
+        weight: f64,
+    ) -> Result<()> {
+        let mut reduction = self.take_reduction()?;
+        reduction.expect(weights, weight);
+        let (mut gradients, mut reduction) =
+            nilas_kernels::backward_into(loss, weights, reduction)?;
+        for (index, weight) in weights.iter().enumerate() {
+            weight
+                .take_gradient(&mut gradients)
+                .into_iter()
+                .for_each(|part| reduction.receive(index, part));
+            self.used[index] |= reduction.received[index];
+        }
+        self.reduction.insert(reduction).send_rest()
     }
 
     /// The positions of the parameters that have no gradient.
@@ -200,14 +245,36 @@ impl Updater {
         (0..self.used.len()).filter(|&index| !self.used[index]).collect()
     }
 
-    /// Sums the gradient over the ranks.
-    pub fn all_reduce(&mut self, collective: &mut dyn Collective) -> Result<()> {
-        if collective.world_size() > 1 {
-            let sum = std::mem::take(&mut self.gradient)
-                .into_sum(&self.rule.layout, &self.rule.device)?;
-            self.gradient = Gradient::Flat(collective.all_reduce(sum)?);
+    fn take_reduction(&mut self) -> Result<Reduction> {
+        let (earlier, Rule { layout, device, .. }) =
+            (std::mem::take(&mut self.gradient), &self.rule);
+        self.reduction
+            .take()
+            .map_or_else(|| Reduction::new(earlier, layout, device, &self.ranks, self.in_bf16), Ok)
+    }
+
+    /// Starts what the backward pass hasn't of the sum over the ranks.
+    pub fn start_sum(&mut self) -> Result<()> {
+        let reduction = self.take_reduction()?;
+        self.reduction.insert(reduction).send_rest()
+    }
+
+    /// The buckets that this rank has more for.
+    pub fn late(&self) -> Vec<usize> {
+        self.reduction.as_ref().map(Reduction::late).unwrap_or_default()
+    }
+
+    /// `late` has the buckets that any rank has more for.
+    pub fn finish_sum(&mut self, late: &[usize]) -> Result<()> {
+        if self.ranks.world_size() > 1 {
+            self.gradient = self.take_reduction()?.finish(late)?;
         }
         Ok(())
+    }
+
+    /// For a sum to which no rank had anything to add.
+    pub fn discard_sum(&mut self) -> Result<()> {
+        self.take_reduction()?.finish(&[]).map(drop)
     }
 
     /// Asks the schedule for the coming update's rates.
@@ -270,13 +337,19 @@ impl Updater {
         Ok(Some(Verdict::Skipped(self.rule.paths[culprit].clone())))
     }
 
-    fn export(&self) -> Result<(Scalars, Vec<(String, AnyTensor)>)> {
-        self.rule.export(&self.member.of_groups(&self.group_of))
+    /// With sharded state all ranks call it, and those that `want` it get the tensors.
+    fn export(&self, want: bool) -> Result<Exported> {
+        let own = self.rule.export(&self.member.of_groups(&self.group_of))?;
+        self.rule.shards.join_state(own, &self.rule.device, want)
     }
 
-    /// What a checkpoint keeps.
-    pub fn state(&mut self) -> Result<(Value, Vec<(String, AnyTensor)>)> {
-        let (scalars, tensors) = self.export()?;
+    pub fn is_sharded(&self) -> bool {
+        self.rule.shards.ranks().world_size() > 1
+    }
+
+    /// If it [is sharded](Self::is_sharded), all ranks call this, and rank 0 gets the tensors.
+    pub fn state(&mut self) -> Result<OptimizerState> {
+        let (scalars, tensors) = self.export(self.ranks.rank() == 0)?;
         let schedule = self.member.schedule.as_mut().and_then(|schedule| schedule.stateful());
         let schedule = schedule.map(|schedule| schedule.state()).transpose()?;
         let saved =

@@ -3,6 +3,8 @@
 //! A job has one error. The first rank to fail is left to report it in its own way and the others
 //! are ended. A rank that dies without a word is reported here.
 
+pub(crate) mod lifeline;
+pub(crate) mod protocol;
 mod spawn;
 
 use std::io::Write;
@@ -11,6 +13,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use nilas_core::{Error, Result};
+use protocol::{GO, supervisor_socket};
 use rustix::process::Signal;
 use spawn::Event;
 use tokio::io::AsyncWriteExt;
@@ -20,7 +23,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, timeout_at};
 
 use crate::Job;
-use crate::protocol::{GO, Placement, supervisor_socket};
+use crate::launcher::{Seat, Variables};
 
 /// How long a rank has to exit once the job is over.
 const GRACE: Duration = Duration::from_secs(8);
@@ -59,12 +62,14 @@ async fn attempt(job: &Job, restarts: u64) -> Result<(i32, bool)> {
     let listener = UnixListener::bind(&socket).map_err(|cause| Error::writing(&socket, cause))?;
     let (sender, events) = unbounded_channel();
     spawn::forward_signals(&sender)?;
-    let reports = tokio::spawn(spawn::forward_reports(listener, sender.clone()));
+    let reports = tokio::spawn(spawn::forward_reports(listener, sender.clone(), job.timeout));
 
-    let mut supervisor = Supervisor { ranks: Vec::new(), events, signalled: None };
+    let mut supervisor = Supervisor { ranks: Vec::new(), first: 0, events, signalled: None };
     for rank in 0..job.ranks {
-        let placement = Placement { rank, folder: folder.path().into(), restarts };
-        let signals = spawn::start_rank(job, &placement, sender.clone())?;
+        let seat =
+            Seat { restarts, ..Seat::own(job, folder.path().into(), rank, &Variables::REAL)? };
+        let signals = spawn::start_rank(job, &seat, folder.path(), sender.clone())?;
+        supervisor.first = seat.rank - rank;
         supervisor.ranks.push(Rank { signals, answers: None, status: None });
     }
     let ending = match supervisor.gather(job.timeout).await {
@@ -119,6 +124,8 @@ impl Ending {
 
 struct Supervisor {
     ranks: Vec<Rank>,
+    /// The number that the first of them has in the whole job.
+    first: usize,
     events: UnboundedReceiver<Event>,
     /// The first signal that asked the supervisor itself to end the job.
     signalled: Option<Signal>,
@@ -152,13 +159,21 @@ impl Supervisor {
                     }
                 }
                 Some(Event::Exited(rank, status)) => {
-                    return Some(explain_exit(rank, status, " before it joined the job"));
+                    return Some(explain_exit(
+                        self.first + rank,
+                        status,
+                        " before it joined the job",
+                    ));
                 }
-                Some(Event::Failed { .. } | Event::Signalled(Signal::USR1)) => {}
+                Some(Event::Failed { .. } | Event::Silent(..) | Event::Signalled(Signal::USR1)) => {
+                }
                 Some(Event::Signalled(signal)) => return Some(Ending::Signalled(signal)),
                 None => {
                     return Some(Ending::Unreported(
-                        format!("rank {missing} hasn't joined the job after {timeout:?}"),
+                        format!(
+                            "rank {} hasn't joined the job after {timeout:?}",
+                            self.first + missing
+                        ),
                         1,
                     ));
                 }
@@ -182,7 +197,7 @@ impl Supervisor {
             match (event, likely.take()) {
                 (Event::Exited(_, Ok(status)), earlier) if status.success() => likely = earlier,
                 (Event::Exited(rank, status), earlier) => {
-                    match (explain_exit(rank, status, ""), earlier) {
+                    match (explain_exit(self.first + rank, status, ""), earlier) {
                         (ending, Some((_, Ending::Reported(_, witness, _)))) => {
                             return ending.witnessed(&witness);
                         }
@@ -193,6 +208,13 @@ impl Supervisor {
                         }
                         (ending, _) => return ending,
                     }
+                }
+                (Event::Silent(rank, whereabouts), None) => {
+                    let rank = self.first + rank;
+                    return Ending::Unreported(
+                        format!("rank {rank} has been stopped for {timeout:?}{whereabouts}"),
+                        1,
+                    );
                 }
                 (Event::Signalled(Signal::USR1), earlier) => {
                     self.signal(Signal::USR1, None);

@@ -1,8 +1,8 @@
 //! Starts ranks, and turns what they do into events.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
 
 use nilas_core::{Error, Result};
 use rustix::process::{Pid, Signal, kill_process};
@@ -14,8 +14,10 @@ use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use super::protocol::{FOLDER, LOCAL_RANK, RESTARTS, Report, socket_parent};
 use crate::Job;
-use crate::protocol::{Placement, Report};
+use crate::launcher::Seat;
+use crate::watch::tick_of;
 
 /// More than any rank has to say.
 const MAX_REPORT_BYTES: u64 = 1 << 20;
@@ -28,15 +30,15 @@ pub(super) enum Event {
         status: u8,
         bystander: bool,
     },
+    /// Its pulse has stopped; with where it last was.
+    Silent(usize, String),
     Exited(usize, std::io::Result<ExitStatus>),
     /// The supervisor itself was signalled.
     Signalled(Signal),
 }
 
 pub(super) fn private_folder() -> Result<TempDir> {
-    // A socket's path is limited to about a hundred bytes.
-    let usual = std::env::temp_dir();
-    let parent = if usual.as_os_str().len() <= 64 { usual.as_path() } else { Path::new("/tmp") };
+    let parent = &socket_parent();
     let folder = tempfile::Builder::new()
         .prefix("nilas-")
         .permissions(PermissionsExt::from_mode(0o700))
@@ -47,14 +49,18 @@ pub(super) fn private_folder() -> Result<TempDir> {
 /// Executes this program as a rank. The result sends it signals for as long as it lives.
 pub(super) fn start_rank(
     job: &Job,
-    placement: &Placement,
+    seat: &Seat,
+    folder: &std::path::Path,
     events: UnboundedSender<Event>,
 ) -> Result<UnboundedSender<Signal>> {
-    let rank = placement.rank;
+    let (rank, cores) =
+        (seat.local_rank, std::thread::available_parallelism().map_or(1, usize::from));
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1)).envs(placement.environment()).kill_on_drop(true);
-    command
-        .envs(defaults(job, rank).into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    command.args(std::env::args_os().skip(1)).kill_on_drop(true).env(FOLDER, folder);
+    command.env(LOCAL_RANK, rank.to_string()).env(RESTARTS, seat.restarts.to_string());
+    let threads = ("RAYON_NUM_THREADS", (cores / job.ranks).max(1).to_string());
+    let defaults = job.nccl_variables(seat).into_iter().chain([threads]);
+    command.envs(defaults.filter(|(name, _)| std::env::var_os(name).is_none()));
     if rank > 0 {
         command.stdin(Stdio::null());
     }
@@ -77,23 +83,6 @@ pub(super) fn start_rank(
     Ok(signals)
 }
 
-/// Variables that a rank gets unless the user has set them.
-fn defaults(job: &Job, rank: usize) -> Vec<(&'static str, String)> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut variables = vec![("RAYON_NUM_THREADS", (cores / job.ranks).max(1).to_string())];
-    if job.uses_nccl() {
-        variables.push(("NCCL_SOCKET_IFNAME", "lo".into()));
-    }
-    if job.uses_nccl() && job.shares_a_gpu() {
-        // NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-        variables.extend([
-            ("NCCL_HOSTID", format!("nilas-rank-{rank}")),
-            ("NCCL_IB_DISABLE", "1".into()),
-        ]);
-    }
-    variables
-}
-
 pub(super) fn forward_signals(events: &UnboundedSender<Event>) -> Result<()> {
     for number in [Signal::INT, Signal::TERM, Signal::USR1] {
         let (mut arrivals, events) =
@@ -106,16 +95,44 @@ pub(super) fn forward_signals(events: &UnboundedSender<Event>) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn forward_reports(listener: UnixListener, events: UnboundedSender<Event>) {
+pub(super) async fn forward_reports(
+    listener: UnixListener,
+    events: UnboundedSender<Event>,
+    timeout: Duration,
+) {
     while let Ok((stream, _)) = listener.accept().await {
         let ((reader, writer), events) = (stream.into_split(), events.clone());
         tokio::spawn(async move {
-            let mut lines = BufReader::new(reader.take(MAX_REPORT_BYTES)).lines();
-            let mut next = async || serde_json::from_str(&lines.next_line().await.ok()??).ok();
-            let Some(Report::Arrived(rank)) = next().await else { return };
-            let _ = events.send(Event::Arrived(rank, writer));
-            if let Some(Report::Failed { message, status, bystander }) = next().await {
-                let _ = events.send(Event::Failed { rank, message, status, bystander });
+            let (mut reader, mut line) = (BufReader::new(reader), Vec::new());
+            let (mut writer, mut rank, mut whereabouts) = (Some(writer), 0, None::<String>);
+            // Counted in ticks, so that a job that is suspended as a whole finds nobody silent.
+            let (tick, mut silence) = (tick_of(timeout), Duration::ZERO);
+            loop {
+                let mut limited =
+                    (&mut reader).take(MAX_REPORT_BYTES.saturating_sub(line.len() as u64));
+                if tokio::time::timeout(tick, limited.read_until(b'\n', &mut line)).await.is_err() {
+                    silence += tick;
+                    if let Some(whereabouts) =
+                        whereabouts.take_if(|_| silence > timeout + 2 * super::INQUEST)
+                    {
+                        let _ = events.send(Event::Silent(rank, whereabouts));
+                    }
+                    continue;
+                }
+                let _ = match (serde_json::from_slice(&std::mem::take(&mut line)), writer.take()) {
+                    (Ok(Report::Arrived(own)), Some(writer)) => {
+                        rank = own;
+                        events.send(Event::Arrived(rank, writer))
+                    }
+                    (Ok(Report::Pulse(place)), None) => {
+                        (whereabouts, silence) = (Some(place), Duration::ZERO);
+                        continue;
+                    }
+                    (Ok(Report::Failed { message, status, bystander }), None) => {
+                        events.send(Event::Failed { rank, message, status, bystander })
+                    }
+                    _ => return,
+                };
             }
         });
     }

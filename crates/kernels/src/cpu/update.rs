@@ -26,7 +26,7 @@ pub(crate) fn accumulate(
     for (part, range) in parts.into_iter().zip(&layout.ranges) {
         let Some(part) = part else { continue };
         let sums = sum[range.clone()].iter_mut();
-        sums.zip(part.into_vec()?).for_each(|(sum, value)| *sum += weight * value);
+        part.read(|values| sums.zip(values).for_each(|(sum, value)| *sum += weight * value))?;
     }
     Ok(flat(sum, device))
 }
@@ -64,7 +64,9 @@ pub(crate) fn adamw(
 
     let (mut first, mut second, factor) =
         (values(moments.first)?, values(moments.second)?, step.factor(total));
-    for ((tensor, range), rates) in weights.iter_mut().zip(&layout.ranges).zip(&step.rates) {
+    let gradient = &gradient[layout.start_of(step.shard.start)..];
+    let (layout, rates) = (layout.part(step.shard.clone()), &step.rates[step.shard.clone()]);
+    for ((tensor, range), rates) in weights.iter_mut().zip(&layout.ranges).zip(rates) {
         let Some(rates) = rates else { continue };
         let mut weight = tensor.clone().into_vec()?;
         let moments = first[range.clone()].iter_mut().zip(&mut second[range.clone()]);

@@ -1,16 +1,36 @@
-use burn::tensor::{DType, Device, Tensor};
+use std::sync::Arc;
+
+use burn::tensor::{Device, Tensor};
+use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut};
 
 use super::Stretch;
+use super::bridge::Lease;
 use super::buffer::Buffer;
 use super::ffi::nccl::{self, Communicator, UniqueId};
 use super::gpu::Gpu;
-use crate::error::{Error, Result, ensure};
+use crate::AnyTensor;
+use crate::error::{Error, Result};
 use crate::layout::check_device;
 
-/// One rank's end of an NCCL communicator.
+/// One rank's end of an NCCL communicator. Its transfers run on a stream of their own.
 pub struct Nccl {
     communicator: Communicator,
+    stream: Arc<CudaStream>,
     device: Device,
+}
+
+/// Transfers that are queued.
+pub struct NcclTransfers {
+    leases: Vec<Arc<Lease>>,
+    progress: NcclProgress,
+    device: Device,
+}
+
+/// Tells any thread whether some transfers are done.
+#[derive(Clone)]
+pub struct NcclProgress {
+    done: Arc<CudaEvent>,
+    health: nccl::Health,
 }
 
 impl Nccl {
@@ -27,50 +47,93 @@ impl Nccl {
     /// Joins the communicator, and returns when all ranks have.
     pub fn join(id: &[u8], rank: usize, ranks: usize, device: &Device) -> Result<Self> {
         let id = id.try_into().map_err(|_| Error::Invalid("this is no NCCL identifier".into()))?;
-        // NCCL takes the GPU whose context is current.
-        Gpu::of(device)?;
-        Ok(Self {
-            communicator: Communicator::join(UniqueId(id), rank, ranks)?,
-            device: device.clone(),
-        })
+        // NCCL takes the GPU whose context is current. Its few blocks go ahead of the many that wait.
+        let stream = Gpu::of(device)?.context.new_stream_with_priority(-1)?;
+        let communicator = Communicator::join(UniqueId(id), rank, ranks)?;
+        Ok(Self { communicator, stream, device: device.clone() })
     }
 
-    /// Queues the sum over all ranks, in buckets of at most `bucket` elements.
-    pub fn all_reduce(&mut self, values: Tensor<1>, bucket: usize) -> Result<Tensor<1>> {
-        self.in_place(values, |communicator, gpu, buffer| {
-            (0..buffer.len).step_by(bucket.max(1)).try_for_each(|start| {
-                communicator.all_reduce(
-                    &gpu.stream,
-                    buffer.address_of(start),
-                    bucket.clamp(1, buffer.len - start),
-                    buffer.dtype,
-                )
-            })
-        })
-    }
-
-    /// Queues a copy of the `root` rank's values to all ranks.
-    pub fn broadcast(&mut self, values: Tensor<1>, root: usize) -> Result<Tensor<1>> {
-        self.in_place(values, |communicator, gpu, buffer| {
-            communicator.broadcast(&gpu.stream, buffer.address, buffer.len, buffer.dtype, root)
-        })
-    }
-
-    fn in_place(
-        &mut self,
-        values: Tensor<1>,
-        operation: impl FnOnce(&mut Communicator, &Gpu, Buffer) -> Result<()>,
-    ) -> Result<Tensor<1>> {
-        let dtype = values.dtype();
-        ensure!(
-            matches!(dtype, DType::F32 | DType::F64),
-            "collectives take f32 or f64, not {dtype:?}"
-        );
-        check_device(&values.device(), &self.device)?;
+    /// Queues for each tensor a copy of that root rank's values, or with no root, the sum over all
+    /// ranks. They run beside a pass that goes on without a hand-over.
+    pub fn start(&mut self, transfers: Vec<(Tensor<1>, Option<usize>)>) -> Result<NcclTransfers> {
+        let (tensors, roots): (Vec<_>, Vec<_>) = transfers.into_iter().unzip();
+        tensors.iter().try_for_each(|tensor| check_device(&tensor.device(), &self.device))?;
         let mut stretch = Stretch::begin(&self.device)?;
-        let lease = stretch.borrow(vec![values.without_autodiff().into()])?.remove(0);
-        let lease = stretch.writable(lease)?;
-        operation(&mut self.communicator, stretch.gpu, Buffer::leased(lease.clone()))?;
-        Ok(lease.whole().0)
+        let tensors = tensors.into_iter().map(|tensor| AnyTensor::from(tensor).without_autodiff());
+        let leases = stretch.borrow(tensors.collect())?.into_iter();
+        let leases = leases.map(|lease| stretch.writable(lease)).collect::<Result<Vec<_>>>()?;
+        self.stream.wait(&stretch.gpu.stream.record_event(None)?)?;
+        for (lease, root) in leases.iter().zip(roots) {
+            let Buffer { address, len, dtype, .. } = Buffer::leased(lease.clone());
+            match root {
+                None => self.communicator.all_reduce(&self.stream, address, len, dtype)?,
+                Some(root) => {
+                    self.communicator.broadcast(&self.stream, address, len, dtype, root)?
+                }
+            }
+        }
+        let (done, health) =
+            (Arc::new(self.stream.record_event(None)?), self.communicator.health());
+        Ok(NcclTransfers {
+            leases,
+            progress: NcclProgress { done, health },
+            device: self.device.clone(),
+        })
+    }
+
+    /// All ranks' bytes, of which each has as many. It waits for the device, and calls `check`
+    /// meanwhile.
+    pub fn all_gather<E: From<Error>>(
+        &mut self,
+        own: &[u8],
+        mut check: impl FnMut() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Vec<u8>, E> {
+        let mut queue = || -> Result<_> {
+            let (stream, communicator) = (&self.stream, &mut self.communicator);
+            let (from, mut to) = (
+                stream.clone_htod(own)?,
+                stream.alloc_zeros::<u8>(own.len() * communicator.ranks)?,
+            );
+            communicator.all_gather(
+                stream,
+                from.device_ptr(stream).0,
+                to.device_ptr_mut(stream).0,
+                own.len(),
+            )?;
+            let done = Arc::new(stream.record_event(None)?);
+            Ok((to, NcclProgress { done, health: communicator.health() }))
+        };
+        let (all, progress) = queue()?;
+        while !progress.is_done()? {
+            check()?;
+            std::thread::yield_now();
+        }
+        Ok(self.stream.clone_dtoh(&all).map_err(Error::from)?)
+    }
+}
+
+impl NcclTransfers {
+    /// For a watchdog.
+    pub fn progress(&self) -> NcclProgress {
+        self.progress.clone()
+    }
+
+    /// The results. Operations on them are ordered after the transfers; the host doesn't wait.
+    pub fn finish(self) -> Result<Vec<Tensor<1>>> {
+        let stretch = Stretch::begin(&self.device)?;
+        stretch.gpu.stream.wait(&self.progress.done)?;
+        drop(stretch);
+        Ok(self.leases.iter().map(|lease| lease.whole().0).collect())
+    }
+}
+
+impl NcclProgress {
+    /// Fails once NCCL has met an error, such as a lost connection.
+    pub fn is_done(&self) -> Result<bool> {
+        self.done.context().bind_to_thread()?;
+        if self.done.is_complete() {
+            return Ok(true);
+        }
+        self.health.check().map(|()| false)
     }
 }

@@ -25,7 +25,7 @@ mod transfer;
 mod update;
 
 pub(crate) use bridge::index_of;
-pub use collective::Nccl;
+pub use collective::{Nccl, NcclProgress, NcclTransfers};
 pub(crate) use gpu::{memory, reset_memory_peak, wait};
 pub(crate) use preflight::{count, describe, open};
 pub(crate) use stretch::Stretch;

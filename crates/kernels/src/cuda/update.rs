@@ -154,9 +154,11 @@ pub(crate) fn adamw(
     let first = stretch.writable(leases[count + 1].clone())?;
     let second = stretch.writable(leases[count + 2].clone())?;
     // The old weights may have other owners, and writing beside them moves no more bytes.
-    let updated = stretch.output([layout.len].into(), DType::F32)?;
-    let tables =
-        tables(layout, leases.iter().map(|lease| lease.address).zip(step.rates.iter().copied()))?;
+    let of_shard = layout.part(step.shard.clone());
+    let updated = stretch.output([of_shard.len].into(), DType::F32)?;
+    let rates = step.rates[step.shard.clone()].iter().copied();
+    let own_tables = tables(&of_shard, leases.iter().map(|lease| lease.address).zip(rates))?;
+    let (tables, count) = (tables(layout, std::iter::repeat((0, None)))?, step.rates.len());
 
     let of_blocks = stretch.allocate(tables.iter().map(Table::blocks).sum(), FloatDType::F32)?;
     let norms = stretch.allocate(count + 1, FloatDType::F32)?;
@@ -177,7 +179,8 @@ pub(crate) fn adamw(
     }
     launch("sum_total", 1, &[&norms.address, &(count as u32)])?;
     let total = norms.address_of(count);
-    for table in &tables {
+    let gradient = gradient + (layout.start_of(step.shard.start) * size_of::<f32>()) as Address;
+    for table in &own_tables {
         let (weights, first, second) = (&updated.address, &first.address, &second.address);
         launch(
             "adamw",
@@ -197,7 +200,7 @@ pub(crate) fn adamw(
     }
     Ok(AdamWUpdate {
         squared_norms: Readback::pending(stretch.read(&[norms])?),
-        weights: parts_of(layout, &updated),
+        weights: parts_of(&of_shard, &updated),
         moments: Moments { first: first.whole().0, second: second.whole().0 },
     })
 }

@@ -20,9 +20,6 @@ use burn_autodiff::checkpoint::strategy::{
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 use burn_autodiff::{Autodiff, NodeId, grads};
 
-use super::engine::Engine;
-use super::graph::Program;
-use super::tape::Tape;
 use crate::AnyTensor;
 use crate::error::{Error, Result, ensure};
 
@@ -48,53 +45,6 @@ fn fail(error: Error) -> ! {
         resume_unwind(Box::new(error));
     }
     panic!("{error}");
-}
-
-pub(super) fn run<E: Engine>(program: Program, leaves: Vec<AnyTensor>) -> Result<Vec<AnyTensor>> {
-    let device = leaves[0].device().without_autodiff();
-    let tracked: Vec<_> = leaves.iter().map(|leaf| leaf.0.is_tracked()).collect();
-    let output_shapes: Vec<_> =
-        program.outputs.iter().map(|&id| program.nodes[id].dims.into()).collect();
-
-    let mut engine = E::open(&device)?;
-    let buffers =
-        engine.import(leaves.iter().cloned().map(AnyTensor::without_autodiff).collect())?;
-    let (outputs, mut backward) = match engine.shortcut(&program, &buffers, &tracked)? {
-        Some(outcome) => outcome,
-        None => {
-            let (outputs, mut tape) = Tape::forward(&mut engine, program, buffers, &tracked)?;
-            (
-                outputs,
-                Box::new(move |engine: &mut E, gradients| tape.backward(engine, gradients)) as _,
-            )
-        }
-    };
-    let outputs = engine.export(outputs.into_iter().zip(output_shapes).collect())?;
-    drop(engine);
-
-    let leaf_shapes: Vec<_> = leaves.iter().map(AnyTensor::shape).collect();
-    let differentiate = move |gradients: Slots| {
-        let mut engine = E::open(&device)?;
-        let gradients = on_present(gradients, |tensors| engine.import(tensors))?;
-        let gradients = backward(&mut engine, gradients)?;
-        let shaped =
-            gradients.into_iter().zip(leaf_shapes).map(|(buffer, shape)| Some((buffer?, shape)));
-        let tensors = on_present(shaped.collect(), |buffers| engine.export(buffers));
-        // The stretch ends before the tape gives Burn's memory back.
-        drop(engine);
-        tensors
-    };
-    with_backward(leaves, outputs, differentiate)
-}
-
-/// Maps the items that are there, all in one call.
-fn on_present<A, B>(
-    items: Vec<Option<A>>,
-    map: impl FnOnce(Vec<A>) -> Result<Vec<B>>,
-) -> Result<Vec<Option<B>>> {
-    let present: Vec<_> = items.iter().map(Option::is_some).collect();
-    let mut mapped = map(items.into_iter().flatten().collect())?.into_iter();
-    Ok(present.into_iter().map(|present| present.then(|| mapped.next())?).collect())
 }
 
 type Slots = Vec<Option<AnyTensor>>;

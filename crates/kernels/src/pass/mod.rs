@@ -2,7 +2,9 @@
 
 mod attention;
 mod autodiff;
+mod early;
 pub(crate) mod engine;
+mod execute;
 pub(crate) mod geometry;
 pub(crate) mod graph;
 mod plain;
@@ -14,6 +16,7 @@ use std::cell::RefCell;
 use burn::tensor::{FloatDType, Tensor};
 
 pub use autodiff::{backward, with_backward};
+pub use early::{GradientSink, backward_into};
 pub use geometry::ConvGeometry;
 use graph::{Graph, Op};
 pub use value::Value;
@@ -89,9 +92,9 @@ impl Pass {
                 let tuned =
                     matches!(self.dtype, FloatDType::F32 | FloatDType::F16 | FloatDType::BF16);
                 match if tuned { Route::of(&device) } else { Route::Plain } {
-                    Route::Cpu => autodiff::run::<crate::cpu::Cpu>(program, leaves)?,
+                    Route::Cpu => execute::run::<crate::cpu::Cpu>(program, leaves)?,
                     #[cfg(feature = "cuda")]
-                    Route::Cuda => autodiff::run::<crate::cuda::Stretch>(program, leaves)?,
+                    Route::Cuda => execute::run::<crate::cuda::Stretch>(program, leaves)?,
                     Route::Plain => plain::run(&program, &leaves),
                 }
             }

@@ -66,28 +66,53 @@ impl<E: Engine> Tape<E> {
     }
 
     /// From the outputs' gradients to the leaves'. `None` is a gradient that nothing fed.
+    #[cfg(feature = "cuda")]
     pub fn backward(
         &mut self,
         engine: &mut E,
         output_gradients: Vec<Option<E::Buffer>>,
     ) -> Result<Vec<Option<E::Buffer>>> {
-        let none = || vec![None; self.program.nodes.len()];
-        let mut sums = Sums { engine, of_node: none(), over_pixels: none() };
+        let mut unwound = self.begin_backward(engine, output_gradients)?;
+        self.unwind(engine, &mut unwound, 0)?;
+        Ok(unwound.of_leaves)
+    }
+
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    pub fn begin_backward(
+        &self,
+        engine: &mut E,
+        output_gradients: Vec<Option<E::Buffer>>,
+    ) -> Result<Unwound<E>> {
+        let count = self.program.nodes.len();
+        let (of_node, over_pixels) = (vec![None; count], vec![None; count]);
+        let mut unwound =
+            Unwound { left: count, of_node, over_pixels, of_leaves: vec![None; self.leaves.len()] };
+        let mut sums =
+            Sums { engine, of_node: &mut unwound.of_node, over_pixels: &mut unwound.over_pixels };
         for (&id, gradient) in self.program.outputs.iter().zip(output_gradients) {
             if let Some(gradient) = gradient {
                 sums.add(id, gradient)?;
             }
         }
-        let mut leaf_gradients = vec![None; self.leaves.len()];
-        for (id, node) in self.program.nodes.iter().enumerate().rev() {
+        Ok(unwound)
+    }
+
+    /// Takes the backward pass on, down to and including the node `last`.
+    pub fn unwind(&mut self, engine: &mut E, unwound: &mut Unwound<E>, last: usize) -> Result<()> {
+        let mut sums =
+            Sums { engine, of_node: &mut unwound.of_node, over_pixels: &mut unwound.over_pixels };
+        for id in (last..std::mem::replace(&mut unwound.left, last)).rev() {
             let saved = std::mem::take(&mut self.saved[id]);
             let Some(dy) = sums.of_node[id].take().filter(|_| self.tracked[id]) else { continue };
-            match node.op {
-                Op::Leaf(index, _) => leaf_gradients[index] = Some(dy),
+            match self.program.nodes[id].op {
+                Op::Leaf(index, _) => unwound.of_leaves[index] = Some(dy),
                 _ => self.differentiate(&mut sums, id, &dy, &saved)?,
             }
         }
-        Ok(leaf_gradients)
+        Ok(())
     }
 
     /// A node's value, and what to save for its backward step.
@@ -233,12 +258,21 @@ impl<E: Engine> Tape<E> {
     }
 }
 
-/// The gradients that have reached each node so far.
-struct Sums<'e, E: Engine> {
-    engine: &'e mut E,
+/// A backward pass under way.
+pub(crate) struct Unwound<E: Engine> {
+    /// The nodes still to be differentiated.
+    left: usize,
+    /// The gradients that have reached each node so far.
     of_node: Vec<Option<E::Buffer>>,
     /// Their channel sums, where an operation has left those too.
     over_pixels: Vec<Option<E::Buffer>>,
+    pub of_leaves: Vec<Option<E::Buffer>>,
+}
+
+struct Sums<'e, E: Engine> {
+    engine: &'e mut E,
+    of_node: &'e mut [Option<E::Buffer>],
+    over_pixels: &'e mut [Option<E::Buffer>],
 }
 
 impl<E: Engine> Sums<'_, E> {

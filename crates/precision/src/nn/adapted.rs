@@ -1,6 +1,8 @@
 use burn::nn::{BatchNorm, Gru, PositionalEncoding, Rnn, RnnState, RotaryEncoding};
 use burn::tensor::{FloatDType, Tensor};
 
+use nilas_core::{pool_statistics, pools_statistics};
+
 use super::wrapper::transparent;
 use crate::cast::cast_to;
 use crate::{autocast, cast, full_precision, widen};
@@ -30,10 +32,38 @@ fn single<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
 }
 
 impl Adapted<BatchNorm> {
-    /// As the stock layer's.
+    /// As the stock layer's. Under `sync_batchnorm`, the batch is that of all ranks.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        cast(full_precision(|| self.0.forward(widen(input))))
+        let pooled =
+            pools_statistics() && input.device().is_autodiff() && self.0.training.is_enabled();
+        cast(full_precision(|| match pooled {
+            true => over_all_ranks(&self.0, widen(input)),
+            false => self.0.forward(widen(input)),
+        }))
     }
+}
+
+fn over_all_ranks<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
+    let channels = input.clone().swap_dims(0, 1).flatten::<2>(1, D - 1);
+    let (mean, [width, count]) = (channels.clone().mean_dim(1), channels.dims());
+    let variance = (channels - mean.clone()).square().mean_dim(1);
+    let pooled = pool_statistics(
+        layer.gamma.id,
+        count,
+        [mean, variance].map(|moment| moment.reshape([width])),
+    );
+    // A layer returns no error, so the step's caller catches this one.
+    let [mean, variance] =
+        pooled.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)));
+    for (running, latest) in [(&layer.running_mean, &mean), (&layer.running_var, &variance)] {
+        let earlier = running.value_sync().to_device(&input.device()) * (1.0 - layer.momentum);
+        running.update((earlier + latest.clone().detach() * layer.momentum).detach());
+    }
+    let spread = |values: Tensor<1>| {
+        values.reshape(std::array::from_fn::<_, D, _>(|axis| if axis == 1 { width } else { 1 }))
+    };
+    let gain = layer.gamma.val() / (variance + layer.epsilon).sqrt();
+    (input - spread(mean)) * spread(gain) + spread(layer.beta.val())
 }
 
 impl Adapted<Gru> {

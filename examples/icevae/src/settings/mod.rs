@@ -59,6 +59,9 @@ pub struct RunSettings {
     pub accelerator: Accelerator,
     pub devices: Option<usize>,
     pub gpus: Option<Vec<usize>>,
+    pub num_nodes: usize,
+    pub bf16_gradients: bool,
+    pub shard_optimizer: bool,
     #[serde(deserialize_with = "parsed")]
     pub engine: Engine,
     #[serde(default, deserialize_with = "optional")]

@@ -1,6 +1,7 @@
 //! The `icevae` command, as its users run it.
 
 mod errors;
+mod ranks;
 mod runs;
 
 use std::process::Command;
@@ -10,6 +11,7 @@ use nilas_tests::{Need, Result};
 fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     errors::register(&mut suite);
+    ranks::register(&mut suite);
     runs::register(&mut suite);
     suite.main()
 }

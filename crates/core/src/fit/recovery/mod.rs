@@ -19,7 +19,6 @@ use store::{Outset, Store};
 pub(super) use writer::{Orders, answer_signals, await_writer, check_writer, save, save_alone};
 
 use super::{Limit, Run, Source, start};
-use crate::collective::gather;
 use crate::{Checkpoint, Error, LogDir, Result, Task, Weights};
 
 /// Where a fit starts.
@@ -134,6 +133,15 @@ pub(super) fn open<T: Task>(
     validation: &[Source<T>],
 ) -> Result<Option<Resumption>> {
     run.recovery.identity = identify(run, train, validation)?;
+    let Identity { substance, hyperparameters, settings, .. } = &run.recovery.identity;
+    let facts = substance
+        .iter()
+        .chain(hyperparameters)
+        .chain(settings.get_key_value("optimizers"))
+        .chain(settings.get_key_value("validation"));
+    run.context
+        .ranks
+        .check_agree(facts.map(|(name, value)| format!("{value} as {name}")).collect())?;
     if run.runner.options.resume.is_none() {
         return Ok(None);
     }
@@ -150,13 +158,14 @@ pub(super) fn open<T: Task>(
         (run.recovery.store, found) = (Some(store), checkpoint);
     }
     let path = found.as_ref().map(|(path, _)| path.clone());
-    let Some(path) =
-        gather(run.context.collective.as_mut(), "where to resume", path)?.swap_remove(0)
-    else {
+    let Some(path) = run.context.ranks.gather("where to resume", path)?.swap_remove(0) else {
         return Ok(None);
     };
-    let checkpoint =
-        found.map_or_else(|| Checkpoint::read(&path), |(_, checkpoint)| Ok(checkpoint))?;
+    let read = || {
+        Checkpoint::read(&path)
+            .map_err(|error| error.context("every rank must see rank 0's checkpoint"))
+    };
+    let checkpoint = found.map_or_else(read, |(_, checkpoint)| Ok(checkpoint))?;
     let is_named = matches!(run.runner.options.resume, Some(Resume::From(_)));
     let saved = Saved::of(&checkpoint).and_then(|saved| {
         run.recovery.identity.check(&saved.identity, !is_named)?;
@@ -195,8 +204,7 @@ pub(super) fn begin<T: Task>(run: &mut Run<T>, resumption: Option<Resumption>) -
         _ => store.record.outset.clone().unwrap_or_default(),
     });
     let Outset { log_marks, states } = outset.unwrap_or_default();
-    let states =
-        gather(run.context.collective.as_mut(), "the folder's first state", states)?.swap_remove(0);
+    let states = run.context.ranks.gather("the folder's first state", states)?.swap_remove(0);
     let states = state::file_states(run, states)?;
     let Some(mut store) = store else { return Ok(()) };
     // What follows a finished fit in its logs is another stage's.

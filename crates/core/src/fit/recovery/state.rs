@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::identity::Identity;
-use crate::checkpoint::{Contents, Snapshot};
-use crate::collective::gather;
+use crate::checkpoint::Snapshot;
 use crate::fit::Run;
 use crate::fit::plan::Sizes;
 use crate::fit::run::Phase;
 use crate::metrics::LedgerState;
+use crate::optim::{OptimizerState, Updater};
 use crate::weights::Switches;
-use crate::{Checkpoint, Error, Result, Stateful, Task, Weights, ensure};
+use crate::{Checkpoint, Context, Error, Result, Stateful, Task, Weights, ensure};
 
 const LOOP: &str = "loop";
 
@@ -75,24 +75,42 @@ pub(super) fn file_states<T: Task>(
     namers.map(state).collect()
 }
 
-/// Every rank's partial metrics.
-pub(super) fn gather_ledgers<T: Task>(run: &mut Run<T>) -> Result<Vec<LedgerState>> {
-    let own = run.context.ledger.state()?;
-    gather(run.context.collective.as_mut(), "metrics for a checkpoint", own)
+/// What a checkpoint takes from all ranks.
+pub(super) struct Pooled {
+    ledgers: Vec<LedgerState>,
+    optimizers: Vec<OptimizerState>,
 }
 
-/// Starts the copy of the run's tensors to the host.
-pub(super) fn capture<T: Task>(
-    run: &mut Run<T>,
-    contents: Contents,
-    ledgers: &[LedgerState],
-) -> Result<Snapshot> {
+impl Pooled {
+    /// Every rank calls it, and rank 0's result counts.
+    pub fn of_all<T: Task>(run: &mut Run<T>, with_optimizers: bool) -> Result<Self> {
+        let Context { ledger, ranks, updaters, rank, .. } = &mut run.context;
+        let needed =
+            |updater: &&mut Updater| with_optimizers && (*rank == 0 || updater.is_sharded());
+        let optimizers =
+            updaters.iter_mut().filter(needed).map(Updater::state).collect::<Result<_>>()?;
+        Ok(Self { ledgers: ranks.gather("metrics for a checkpoint", ledger.state()?)?, optimizers })
+    }
+
+    /// What one rank knows. `None` if it has only a shard of the optimizer's state.
+    pub fn of_one<T: Task>(run: &mut Run<T>) -> Result<Option<Self>> {
+        let Context { ledger, updaters, .. } = &mut run.context;
+        if updaters.iter().any(Updater::is_sharded) {
+            return Ok(None);
+        }
+        let optimizers = updaters.iter_mut().map(Updater::state).collect::<Result<_>>()?;
+        Ok(Some(Self { ledgers: vec![ledger.state()?], optimizers }))
+    }
+}
+
+/// Starts the copy of the run's tensors to the host. Without `pooled`, those are the weights alone.
+pub(super) fn capture<T: Task>(run: &mut Run<T>, pooled: Option<Pooled>) -> Result<Snapshot> {
     let (mut states, mut tensors) = (BTreeMap::new(), Vec::new());
     let mut add = |name: String, (state, own): (Value, Vec<(String, AnyTensor)>)| {
         tensors.extend(own.into_iter().map(|(key, tensor)| (format!("{name}.{key}"), tensor)));
         states.insert(name, state);
     };
-    if contents == Contents::Everything {
+    if let Some(Pooled { ledgers, optimizers }) = pooled {
         let saved = Saved {
             run_id: run
                 .recovery
@@ -109,12 +127,12 @@ pub(super) fn capture<T: Task>(
             stop_reason: run.stop_reason.clone(),
             elapsed: run.context.elapsed,
             validated: run.validated,
-            ledgers: ledgers.to_vec(),
+            ledgers,
         };
         add(LOOP.into(), (serde_json::to_value(saved)?, Vec::new()));
         add("precision".into(), (run.context.precision.state()?, Vec::new()));
-        for (index, updater) in run.context.updaters.iter_mut().enumerate() {
-            add(format!("optimizer.{index}"), updater.state()?);
+        for (index, state) in optimizers.into_iter().enumerate() {
+            add(format!("optimizer.{index}"), state);
         }
         for (name, part) in stateful_parts(run) {
             add(name, (part.state()?, part.tensors()?));

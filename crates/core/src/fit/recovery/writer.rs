@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::state::Pooled;
 use super::store::Store;
 use super::{Arrivals, signals, state};
 use crate::checkpoint::{Contents, Snapshot};
-use crate::collective::gather;
 use crate::fit::Run;
-use crate::metrics::LedgerState;
 use crate::{Error, Result, Task, files};
 
 /// What the ranks have asked for at one step boundary.
@@ -27,16 +26,18 @@ pub(in crate::fit) fn save<T: Task>(run: &mut Run<T>, orders: Orders) -> Result<
         return Ok(());
     }
     run.settle()?;
-    let ledgers = state::gather_ledgers(run)?;
+    let whole = run.recovery.signals.is_some()
+        || orders.save.iter().any(|(contents, _)| *contents == Contents::Everything);
+    let pooled = Pooled::of_all(run, whole)?;
     run.recovery.saved_at = run.context.elapsed;
-    if run.context.rank == 0 { start(run, orders, &ledgers, true) } else { Ok(()) }
+    if run.context.rank == 0 { start(run, orders, Some(pooled), true) } else { Ok(()) }
 }
 
 /// For a rank that has failed. It may be in the middle of a step, so the run doesn't resume from these.
 pub(in crate::fit) fn save_alone<T: Task>(run: &mut Run<T>, orders: Orders) -> Result<()> {
     if !orders.save.is_empty() {
-        let own = run.context.ledger.state()?;
-        start(run, orders, &[own], false)?;
+        let own = Pooled::of_one(run)?;
+        start(run, orders, own, false)?;
     }
     join(run)
 }
@@ -44,14 +45,16 @@ pub(in crate::fit) fn save_alone<T: Task>(run: &mut Run<T>, orders: Orders) -> R
 fn start<T: Task>(
     run: &mut Run<T>,
     orders: Orders,
-    ledgers: &[LedgerState],
+    mut pooled: Option<Pooled>,
     resumable: bool,
 ) -> Result<()> {
     join(run)?;
     let store = run.recovery.store.clone().filter(|_| resumable);
     let mut kinds: BTreeSet<_> = orders.save.iter().map(|(contents, _)| *contents).collect();
     kinds.extend(store.as_ref().map(|_| Contents::Everything));
-    let capture = |contents| Ok((contents, state::capture(run, contents, ledgers)?));
+    let capture = |contents| {
+        Ok((contents, state::capture(run, pooled.take_if(|_| contents == Contents::Everything))?))
+    };
     let snapshots = kinds.into_iter().rev().map(capture).collect::<Result<Vec<_>>>()?;
     let writer = std::thread::Builder::new().name("nilas-checkpoint".into());
     run.recovery.writer = Some(writer.spawn(move || write(snapshots, &orders, store))?);
@@ -91,6 +94,7 @@ fn write(
 
 fn join<T: Task>(run: &mut Run<T>) -> Result<()> {
     if let Some(writer) = run.recovery.writer.take() {
+        run.context.enter("the wait for a checkpoint's write", false);
         let store = writer.join().map_err(Error::from_panic)??;
         run.recovery.store = store.or(run.recovery.store.take());
     }
@@ -109,7 +113,7 @@ pub(in crate::fit) fn check_writer<T: Task>(run: &mut Run<T>) -> Result<()> {
 /// Returns on every rank once all checkpoints are on disk.
 pub(in crate::fit) fn await_writer<T: Task>(run: &mut Run<T>) -> Result<()> {
     join(run)?;
-    gather(run.context.collective.as_mut(), "a checkpoint", ()).map(drop)
+    run.context.ranks.gather("a checkpoint", ()).map(drop)
 }
 
 /// Follows the checkpoint that the signals asked for.

@@ -1,4 +1,4 @@
-//! NCCL's collectives on `f32`.
+//! NCCL's collectives.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -20,6 +20,8 @@ api! {
     fn ncclCommInitRank(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int;
     fn ncclAllReduce(Address, Address, usize, ncclDataType_t, ncclRedOp_t, *mut c_void, CUstream) -> c_int;
     fn ncclBroadcast(Address, Address, usize, ncclDataType_t, c_int, *mut c_void, CUstream) -> c_int;
+    fn ncclAllGather(Address, Address, usize, ncclDataType_t, *mut c_void, CUstream) -> c_int;
+    fn ncclCommGetAsyncError(*mut c_void, *mut c_int) -> c_int;
     fn ncclGetErrorString(c_int) -> *const c_char;
     fn ncclGetLastError(*mut c_void) -> *const c_char;
 }
@@ -55,6 +57,23 @@ pub fn unique_id() -> Result<UniqueId> {
 pub struct Communicator {
     api: &'static Api,
     handle: *mut c_void,
+    pub ranks: usize,
+}
+
+/// Asks a communicator for errors that its own threads have met.
+#[derive(Clone, Copy)]
+pub struct Health(&'static Api, *mut c_void);
+
+// SAFETY: NCCL lets any thread ask for a communicator's error, which is never destroyed.
+unsafe impl Send for Health {}
+
+impl Health {
+    pub fn check(self) -> Result<()> {
+        let (Self(api, handle), mut status) = (self, 0);
+        // SAFETY: the call writes one integer.
+        api.check("a query", unsafe { (api.ncclCommGetAsyncError)(handle, &mut status) })?;
+        api.check("a transfer", status)
+    }
 }
 
 // SAFETY: a communicator may move between threads, and `&mut self` keeps its calls apart.
@@ -68,7 +87,26 @@ impl Communicator {
         api.check("start-up", unsafe {
             (api.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int)
         })?;
-        Ok(Self { api, handle })
+        Ok(Self { api, handle, ranks })
+    }
+
+    pub fn health(&self) -> Health {
+        Health(self.api, self.handle)
+    }
+
+    pub fn all_gather(
+        &mut self,
+        stream: &CudaStream,
+        from: Address,
+        to: Address,
+        bytes: usize,
+    ) -> Result<()> {
+        let byte = ncclDataType_t::ncclUint8;
+        // SAFETY: the handles are live, `from` holds `bytes`, and `to` as many for each rank.
+        let status = unsafe {
+            (self.api.ncclAllGather)(from, to, bytes, byte, self.handle, stream.cu_stream())
+        };
+        self.api.check("all-gather", status)
     }
 
     pub fn all_reduce(
@@ -122,6 +160,8 @@ impl Communicator {
 fn data_type(dtype: FloatDType) -> ncclDataType_t {
     match dtype {
         FloatDType::F64 => ncclDataType_t::ncclFloat64,
+        FloatDType::F16 => ncclDataType_t::ncclFloat16,
+        FloatDType::BF16 => ncclDataType_t::ncclBfloat16,
         _ => ncclDataType_t::ncclFloat32,
     }
 }

@@ -1,0 +1,300 @@
+//! MPI's C functions, loaded at run time. Its three ABIs differ in their handles and constants.
+
+use std::ffi::{c_int, c_void};
+
+use burn::tensor::{DType, bf16};
+use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
+use nilas_core::{Error, Result};
+
+type Pointer = *mut c_void;
+/// Runs between polls. After its error, or MPI's, no further call may be made.
+type Pause<'a> = &'a mut dyn FnMut() -> Result<()>;
+
+/// `MPI_COMM_WORLD`. No slice may be longer than `i32::MAX`.
+pub trait World {
+    /// This rank, and the number of ranks.
+    fn place(&self) -> [usize; 2];
+    fn all_gather(&mut self, own: &[u8], pause: Pause) -> Result<Vec<u8>>;
+    fn sum(&mut self, values: &mut [u8], dtype: DType, pause: Pause) -> Result<()>;
+    fn broadcast(&mut self, values: &mut [u8], root: usize, pause: Pause) -> Result<()>;
+    fn finalize(&mut self);
+}
+
+pub struct Library(&'static unix::Library);
+
+/// The values of `mpi.h`, for handles of the type `H`.
+#[derive(Clone, Copy)]
+struct Constants<H> {
+    world: H,
+    errors_return: H,
+    sum: H,
+    byte: H,
+    uint16: H,
+    float: H,
+    double: H,
+    in_place: isize,
+    status_ignore: usize,
+    thread_funneled: c_int,
+}
+
+impl<H> Constants<H> {
+    fn new(
+        [world, errors_return, sum, byte, uint16, float, double]: [H; 7],
+        in_place: isize,
+        status_ignore: usize,
+        thread_funneled: c_int,
+    ) -> Self {
+        Self {
+            world,
+            errors_return,
+            sum,
+            byte,
+            uint16,
+            float,
+            double,
+            in_place,
+            status_ignore,
+            thread_funneled,
+        }
+    }
+}
+
+impl Library {
+    pub fn open(file: &str) -> std::result::Result<Self, String> {
+        // SAFETY: opening runs the initializers of the user's MPI. Open MPI's plug-ins need its symbols global.
+        let library = unsafe { unix::Library::open(Some(file), RTLD_NOW | RTLD_GLOBAL) };
+        let explain = |error: libloading::Error| {
+            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+        };
+        library.map(|library| Self(Box::leak(Box::new(library)))).map_err(explain)
+    }
+
+    /// # Safety
+    /// `T` is a pointer to what the symbol names.
+    unsafe fn get<T: Copy>(&self, name: &str) -> Result<T> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let symbol = unsafe { self.0.get::<T>(name) };
+        symbol.map(|symbol| *symbol).map_err(|_| {
+            Error::failed(format!("the MPI library has no {name}; MPI 3 or later is needed"))
+        })
+    }
+
+    fn has_standard_abi(&self) -> bool {
+        let [mut major, mut minor] = [-1; 2];
+        // SAFETY: this is the function's signature, and it may be called before MPI starts.
+        unsafe {
+            if let Ok(version) = self
+                .get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("MPI_Abi_get_version")
+            {
+                version(&mut major, &mut minor);
+            }
+        }
+        major >= 1
+    }
+
+    pub fn start(self) -> Result<Box<dyn World>> {
+        let objects =
+            ["comm_world", "errors_return", "op_sum", "byte", "uint16_t", "float", "double"];
+        // SAFETY: Open MPI's handles are the addresses of these objects.
+        let objects = objects.map(|name| {
+            unsafe { self.get::<Pointer>(&format!("ompi_mpi_{name}")) }.unwrap_or_default()
+        });
+        if self.has_standard_abi() {
+            let handles = [0x101, 0x143, 0x21, 0x247, 0x249, 0x210, 0x214]
+                .map(std::ptr::without_provenance_mut::<c_void>);
+            Calls::start(&self, Constants::new(handles, 1, 0, 1024))
+        } else if !objects.contains(&std::ptr::null_mut()) {
+            Calls::start(&self, Constants::new(objects, 1, 0, 1))
+        } else {
+            let handles: [c_int; 7] = [
+                0x4400_0000,
+                0x5400_0001,
+                0x5800_0003,
+                0x4c00_010d,
+                0x4c00_023c,
+                0x4c00_040a,
+                0x4c00_080b,
+            ];
+            Calls::start(&self, Constants::new(handles, -1, 1, 1))
+        }
+    }
+}
+
+type Reduction = unsafe extern "C" fn(*const bf16, *mut bf16, *const c_int, Pointer);
+
+/// MPI has no `bf16`, so its sum is ours.
+unsafe extern "C" fn add_bf16(
+    addends: *const bf16,
+    sums: *mut bf16,
+    len: *const c_int,
+    _: Pointer,
+) {
+    // SAFETY: MPI passes two buffers of `len` elements, which it may not have aligned.
+    unsafe {
+        for index in 0..*len as usize {
+            sums.add(index).write_unaligned(
+                sums.add(index).read_unaligned() + addends.add(index).read_unaligned(),
+            );
+        }
+    }
+}
+
+macro_rules! calls {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case, clippy::type_complexity)]
+        struct Functions<H> {
+            $($name: unsafe extern "C" fn($($argument),*) -> c_int,)*
+        }
+
+        impl<H> Functions<H> {
+            fn load(library: &Library) -> Result<Self> {
+                // SAFETY: the signatures are those of `mpi.h`.
+                Ok(Self { $($name: unsafe { library.get(stringify!($name)) }?,)* })
+            }
+        }
+    };
+}
+
+calls! {
+    MPI_Init_thread(Pointer, Pointer, c_int, *mut c_int);
+    MPI_Comm_set_errhandler(H, H);
+    MPI_Comm_rank(H, *mut c_int);
+    MPI_Comm_size(H, *mut c_int);
+    MPI_Op_create(Reduction, c_int, *mut H);
+    MPI_Iallgather(*const u8, c_int, H, *mut u8, c_int, H, H, *mut H);
+    MPI_Iallreduce(isize, *mut u8, c_int, H, H, H, *mut H);
+    MPI_Ibcast(*mut u8, c_int, H, c_int, H, *mut H);
+    MPI_Test(*mut H, *mut c_int, usize);
+    MPI_Error_string(c_int, *mut u8, *mut c_int);
+    MPI_Finalize();
+}
+
+struct Calls<H> {
+    mpi: Functions<H>,
+    constants: Constants<H>,
+    sum_of_bf16: H,
+    place: [c_int; 2],
+}
+
+impl<H: Copy + Default + 'static> Calls<H> {
+    fn start(library: &Library, constants: Constants<H>) -> Result<Box<dyn World>> {
+        let (world, null) = (constants.world, std::ptr::null_mut());
+        let mut calls = Self {
+            mpi: Functions::load(library)?,
+            constants,
+            sum_of_bf16: H::default(),
+            place: [0; 2],
+        };
+        let Self { mpi, constants, sum_of_bf16, place: [rank, ranks] } = &mut calls;
+        // SAFETY: the handles are the library's own, and each pointer is to one value.
+        let statuses = unsafe {
+            if (mpi.MPI_Init_thread)(null, null, constants.thread_funneled, &mut 0) != 0 {
+                return Err(Error::failed("MPI can't start"));
+            }
+            [
+                (mpi.MPI_Comm_set_errhandler)(world, constants.errors_return),
+                (mpi.MPI_Comm_rank)(world, rank),
+                (mpi.MPI_Comm_size)(world, ranks),
+                (mpi.MPI_Op_create)(add_bf16, 1, sum_of_bf16),
+            ]
+        };
+        statuses.into_iter().try_for_each(|status| calls.check(status))?;
+        Ok(Box::new(calls))
+    }
+
+    fn check(&self, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let (mut text, mut len) = ([0; 4096], 0);
+        // SAFETY: no ABI's `MPI_MAX_ERROR_STRING` is above the buffer's length.
+        unsafe { (self.mpi.MPI_Error_string)(status, text.as_mut_ptr(), &mut len) };
+        let text = String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default());
+        Err(Error::failed(format!(
+            "MPI failed: {}",
+            text.split_whitespace().collect::<Vec<_>>().join(" ")
+        )))
+    }
+
+    /// Starts an operation and polls it. MPI touches its buffers only inside these calls.
+    fn complete(&self, start: impl FnOnce(*mut H) -> c_int, pause: Pause) -> Result<()> {
+        let (mut request, mut done) = (H::default(), 0);
+        self.check(start(&mut request))?;
+        loop {
+            // SAFETY: the request is live until it is done.
+            self.check(unsafe {
+                (self.mpi.MPI_Test)(&mut request, &mut done, self.constants.status_ignore)
+            })?;
+            if done != 0 {
+                return Ok(());
+            }
+            pause()?;
+        }
+    }
+}
+
+impl<H: Copy + Default + 'static> World for Calls<H> {
+    fn place(&self) -> [usize; 2] {
+        self.place.map(|number| number as usize)
+    }
+
+    fn all_gather(&mut self, own: &[u8], pause: Pause) -> Result<Vec<u8>> {
+        let (Constants { byte, world, .. }, len) = (self.constants, own.len() as c_int);
+        let mut all = vec![0; own.len() * self.place()[1]];
+        // SAFETY: `all` has room for every rank's bytes.
+        let start = |request| unsafe {
+            (self.mpi.MPI_Iallgather)(
+                own.as_ptr(),
+                len,
+                byte,
+                all.as_mut_ptr(),
+                len,
+                byte,
+                world,
+                request,
+            )
+        };
+        self.complete(start, pause).map(|()| all)
+    }
+
+    fn sum(&mut self, values: &mut [u8], dtype: DType, pause: Pause) -> Result<()> {
+        let Constants { in_place, world, sum, uint16, float, double, .. } = self.constants;
+        let (kind, size, operation) = match dtype {
+            DType::F64 => (double, 8, sum),
+            DType::BF16 => (uint16, 2, self.sum_of_bf16),
+            _ => (float, 4, sum),
+        };
+        let count = (values.len() / size) as c_int;
+        // SAFETY: `values` holds `count` elements of that kind.
+        self.complete(
+            |request| unsafe {
+                (self.mpi.MPI_Iallreduce)(
+                    in_place,
+                    values.as_mut_ptr(),
+                    count,
+                    kind,
+                    operation,
+                    world,
+                    request,
+                )
+            },
+            pause,
+        )
+    }
+
+    fn broadcast(&mut self, values: &mut [u8], root: usize, pause: Pause) -> Result<()> {
+        let (Constants { byte, world, .. }, len) = (self.constants, values.len() as c_int);
+        // SAFETY: `values` holds `len` bytes.
+        self.complete(
+            |request| unsafe {
+                (self.mpi.MPI_Ibcast)(values.as_mut_ptr(), len, byte, root as c_int, world, request)
+            },
+            pause,
+        )
+    }
+
+    fn finalize(&mut self) {
+        // SAFETY: this is the thread that started MPI, and no request is live.
+        unsafe { (self.mpi.MPI_Finalize)() };
+    }
+}

@@ -1,0 +1,115 @@
+//! A rank's engines, under its watchdog.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use nilas_core::{Activity, Collective, Error, Pending, Result, Transfer};
+
+use crate::engine::courier::Courier;
+use crate::engine::nccl::WatchedNccl;
+use crate::watch::Watch;
+
+/// A job of one has no engine.
+pub(crate) struct Links {
+    pub ranks: usize,
+    pub local_rank: usize,
+    pub watch: Arc<Watch>,
+    /// For messages, and for tensors unless there is NCCL.
+    pub courier: Option<Arc<Courier>>,
+    pub nccl: Option<WatchedNccl>,
+}
+
+impl Watch {
+    /// Does `work`, which waits for peers. Its failure is the job's.
+    pub fn attend<T>(
+        &self,
+        purpose: &str,
+        calls: usize,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let mut state = self.state();
+        (state.awaited, state.calls, state.beats) =
+            (Some(purpose.to_owned()), state.calls + calls as u64, state.beats + 1);
+        drop(state);
+        let outcome = self.check().and_then(|()| work()).or_else(|error| {
+            self.record(error.clone(), false);
+            self.check().and(Err(error))
+        });
+        let mut state = self.state();
+        (state.awaited, state.beats) = (None, state.beats + 1);
+        outcome
+    }
+
+    /// What a courier brings, unless the job fails first.
+    pub fn receive<T>(&self, arrival: &Receiver<T>) -> Result<T> {
+        loop {
+            match arrival.recv_timeout(Duration::from_millis(50)) {
+                Ok(value) => return Ok(value),
+                Err(RecvTimeoutError::Timeout) => self.check()?,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return self.check().and(Err(Error::failed("the engine has stopped")));
+                }
+            }
+        }
+    }
+}
+
+impl Collective for Links {
+    fn rank(&self) -> usize {
+        self.watch.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.ranks
+    }
+
+    fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    fn exchange(&self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.watch.attend(purpose, 1, || match (&self.courier, &self.nccl) {
+            (Some(courier), _) => {
+                let (purpose, message) = (purpose.to_owned(), message.to_vec());
+                self.watch.receive(&courier.send(move |engine| engine.exchange(&purpose, &message)))
+            }
+            (None, Some(nccl)) => nccl.exchange(purpose, message),
+            (None, None) => Ok(vec![message.to_vec()]),
+        })
+    }
+
+    fn start(&self, purpose: &str, transfers: Vec<Transfer>) -> Result<Pending> {
+        self.watch.attend(purpose, transfers.len(), || match (&self.courier, &self.nccl) {
+            (_, Some(nccl)) if !transfers.is_empty() => nccl.start(purpose, transfers),
+            (Some(courier), _) => {
+                let sent =
+                    transfers.into_iter().map(|transfer| courier.transfer(purpose, transfer));
+                let (sent, watch, purpose) = (
+                    sent.collect::<Result<Vec<_>>>()?,
+                    Arc::clone(&self.watch),
+                    purpose.to_owned(),
+                );
+                Ok(Box::new(move || {
+                    watch.attend(&purpose, 0, || {
+                        sent.into_iter()
+                            .map(|(arrival, place)| watch.receive(&arrival).map(place))
+                            .collect()
+                    })
+                }))
+            }
+            (None, _) => {
+                Ok(Box::new(|| Ok(transfers.into_iter().map(|transfer| transfer.values).collect())))
+            }
+        })
+    }
+
+    fn note(&self, activity: Option<Activity>) {
+        let mut state = self.watch.state();
+        (state.activity, state.beats) = (activity, state.beats + 1);
+    }
+
+    fn abort(&self, error: Error) -> Error {
+        self.watch.fail(error)
+    }
+}
