@@ -166,7 +166,9 @@ pub fn isolated(launcher: impl AsRef<std::ffi::OsStr>) -> Command {
         return Command::new(launcher);
     }
     let mut unshare = Command::new("unshare");
-    unshare.args(["--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$0\" \"$@\""]).arg(launcher);
+    unshare
+        .args(["--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$0\" \"$@\""])
+        .arg(launcher);
     unshare
 }
 

@@ -23,8 +23,9 @@ use crate::{Engine, Group, Job};
 static AT_EXIT: OnceLock<(Arc<Watch>, Option<Arc<Courier>>)> = OnceLock::new();
 
 extern "C" fn leave() {
+    // A launcher can crash, or report success, when a job fails with a rank inside `MPI_Finalize`.
     if let Some((watch, mpi)) = AT_EXIT.get()
-        && watch.leave()
+        && watch.leave(mpi.is_some())
         && let Some(mpi) = mpi
     {
         let _ = mpi

@@ -64,7 +64,11 @@ fn faults_are_named(job: impl Fn() -> Command, more: &[(&str, &[&str])]) -> Resu
         ("stray", &["out of step", "a barrier"]),
     ];
     for (fault, words) in common.iter().chain(more) {
-        run(job().envs([("FAULT", *fault), ("TIMEOUT", "6")]))?.failed(1, words);
+        let outcome = run(job().envs([("FAULT", *fault), ("TIMEOUT", "6")]))?;
+        // MPICH's mpiexec exits with the signal that it ended the other ranks by.
+        let status =
+            if outcome.stdout.contains("BAD TERMINATION") { outcome.status.max(1) } else { 1 };
+        outcome.failed(status, words);
     }
     Ok(())
 }

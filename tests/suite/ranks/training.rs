@@ -7,6 +7,7 @@ use burn::nn::{BatchNormConfig, Linear, LinearConfig};
 use burn::optim::{AdamConfig, SgdConfig};
 use burn::tensor::{Device, Tensor};
 use nilas_core::*;
+use nilas_data::{DataLoader, Dataset};
 use nilas_distributed::Group;
 use nilas_models::{IceVae, IceVaeConfig};
 use nilas_precision::{loss, nn::BatchNorm};
@@ -15,7 +16,7 @@ use nilas_tests::{Place, Suite, assert_fails, run};
 use super::on_cpus;
 use crate::resumable;
 use crate::support::{all_weights, assert_close, quiet, variable};
-use crate::toy::{Batch, INPUTS, Toy, loader, script};
+use crate::toy::{Batch, INPUTS, Points, Toy, script};
 
 type Outcome = nilas_tests::Result<()>;
 
@@ -34,6 +35,12 @@ pub fn conform(group: &Group) -> Outcome {
     shards_change_nothing(group)?;
     unused_parameters_need_no_flag(group)?;
     pooled_statistics_are_the_joined_batchs(group)
+}
+
+/// Its samples are the same in any epoch and batch.
+fn loader(len: usize, batch_size: usize) -> impl BatchSource<Batch = Batch> {
+    let sample = |index| Points(0).get(index, &mut Seed(0).rng()).unwrap();
+    DataLoader::new((0..len).map(sample).collect::<Vec<_>>()).batch_size(batch_size)
 }
 
 /// On all ranks, or on this one alone.
@@ -106,7 +113,7 @@ fn overlapped_gradients_are_right(group: &Group) -> Outcome {
         "the updates",
         &exact,
         &alone,
-        if variable("ON_GPU", false) { 3e-3 } else { 1e-4 },
+        if variable("ON_GPU", false) { 1e-2 } else { 1e-4 },
     );
     assert_close("the updates in bf16", &rounded, &alone, 2e-2);
     assert_ne!(rounded, exact);

@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(16);
 
 fn two_hosts_train_lose_their_link_and_resume() -> Result<()> {
     let mut unshare = Command::new("unshare");
-    unshare.args(["--map-root-user", "--net", "--uts"]);
+    unshare.args(["--map-root-user", "--net", "--uts", "--mount"]);
     run(&mut under(unshare, &program(as_the_first_host)))?.succeeded();
     Ok(())
 }
@@ -41,18 +41,26 @@ fn as_the_first_host() -> Result<()> {
     let second = Running::start(Command::new("unshare").args([
         "--net",
         "--uts",
+        "--mount",
         "sh",
-        "-c",
-        "hostname second; touch made; exec sleep 600",
+        "-ec",
+        "hostname second; mount -t sysfs sysfs /sys; touch made; exec sleep 600",
     ]))?;
     assert!(wait_until(Duration::from_secs(30), || std::fs::exists("made").unwrap()));
-    let there = format!("nsenter --target {} --net --uts", second.id());
+    let there = format!("nsenter --target {} --net --uts --mount --wd", second.id());
     shell(&format!(
-        "hostname first; ip link add wire type veth peer name wire netns {}
+        "hostname first; mount -t sysfs sysfs /sys; ip link add wire type veth peer name wire netns {}
          ip link set lo up; ip address add 10.9.0.1/24 dev wire; ip link set wire up
          {there} sh -ec 'ip link set lo up; ip address add 10.9.0.2/24 dev wire; ip link set wire up'",
         second.id()
     ))?;
+    // UCX passes over a link that isn't running yet.
+    let await_link = || {
+        shell(&format!(
+            "for side in '' '{there}'; do until $side grep -q up /sys/class/net/wire/operstate; do sleep 0.1; done; done"
+        ))
+    };
+    await_link()?;
     script(
         "ssh",
         &format!(
@@ -105,7 +113,7 @@ fn as_the_first_host() -> Result<()> {
     }
     drop(broken);
 
-    shell("ip link set wire up")?;
+    shell("ip link set wire up").and_then(|()| await_link())?;
     let outcome = job("run", "")?.finish()?;
     assert!(
         outcome.status == 0 && read("err.0").contains("Resuming at step"),

@@ -129,6 +129,11 @@ impl Hub {
                 {
                     let _ = member.outbox.send(FromHub::Left { rank, calls });
                 }
+                if self.present().all(|(_, member)| member.has_left) {
+                    self.present()
+                        .rev()
+                        .for_each(|(_, member)| drop(member.outbox.send(FromHub::AllLeft)));
+                }
             }
             Event::Gone(rank) => {
                 let member = self.members[rank].as_mut().filter(|member| !member.has_left)?;

@@ -67,6 +67,7 @@ pub(crate) enum FromHub {
         rank: usize,
         calls: u64,
     },
+    AllLeft,
     Verdict(Verdict),
 }
 

@@ -57,6 +57,8 @@ pub(crate) struct State {
     first_exit: Option<(u64, usize)>,
     /// Whether rank 0, and whether this rank, is known to the hub as leaving.
     farewells: [bool; 2],
+    /// Whether the hub has nothing more to say.
+    is_over: bool,
     /// What another thread of this rank has met, and whether that only follows from a peer's fate.
     trouble: Option<(Error, bool)>,
     verdict: Option<Verdict>,
@@ -150,6 +152,7 @@ impl Watch {
                 state.farewells[0] |= rank == 0;
                 state.farewells[1] |= rank == self.rank;
             }
+            FromHub::AllLeft => state.is_over = true,
             FromHub::Verdict(verdict) => drop(state.verdict.get_or_insert(verdict)),
         }
         self.changed.notify_all();
@@ -157,6 +160,7 @@ impl Watch {
 
     fn lose_hub(&self, message: String) {
         let mut state = self.state();
+        state.is_over = true;
         if state.farewells == [false; 2] {
             let speaks = state.is_deputy || state.calls == 0;
             state.verdict.get_or_insert(Verdict {
@@ -182,9 +186,12 @@ impl Watch {
         outcome.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// For any thread but the rank's own, which will find it.
+    /// Keeps the first failure, for the rank's own thread to find.
     pub fn record(&self, error: Error, bystander: bool) {
-        self.state().trouble.get_or_insert((error, bystander));
+        let mut state = self.state();
+        if state.failure().is_none() {
+            state.trouble = Some((error, bystander));
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -244,16 +251,21 @@ impl Watch {
     }
 
     /// As the process exits: tells the others, and says whether the job is in good order.
-    pub fn leave(&self) -> bool {
+    pub fn leave(&self, waits_for_all: bool) -> bool {
         self.delivered.store(true, Relaxed);
         while !self.has_failed() && !self.state().on_device.is_empty() {
             std::thread::sleep(Duration::from_millis(5));
         }
         let calls = self.state().calls;
-        if !self.has_failed() && self.tell_hub(&ToHub::Leaving(calls)) {
-            drop(self.wait_until(COURTESY, |state| state.farewells != [false; 2]));
+        if self.has_failed() || !self.tell_hub(&ToHub::Leaving(calls)) {
+            return !self.has_failed();
         }
-        !self.has_failed()
+        if !waits_for_all {
+            drop(self.wait_until(COURTESY, |state| state.farewells != [false; 2]));
+            return true;
+        }
+        drop(self.wait_until(Duration::MAX, |state| state.is_over || state.verdict.is_some()));
+        self.check().is_ok()
     }
 }
 
