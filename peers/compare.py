@@ -89,6 +89,14 @@ def all_reduce(bench: Bench) -> Iterator[Row]:
     yield "all-reduce of 100 MB on two ranks, against Gloo", "ms", ours["all_reduce_ms"], peer["all_reduce_ms"]
 
 
+def sea_ice(bench: Bench) -> Iterator[Row]:
+    """These have no peer, and stand beside what a run needs."""
+    found = bench.ours("overhead", "sea-ice", on_cpu=True)
+    yield "indexing 6 lists of 16,436 days, against 2 s", "s", found["lists_s"], 2
+    yield "the same in folders", "s", found["folders_s"], 2
+    yield "loading a full clip, against 100 a second", "ms", 1000 / found["clips_per_s"], 10
+
+
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
@@ -100,6 +108,7 @@ ON_CPU = {
     "overhead": overhead,
     "resume": resume,
     "all-reduce": all_reduce,
+    "sea-ice": sea_ice,
 }
 
 

@@ -1,5 +1,7 @@
 //! Times the trainer against a hand-written loop, on a model so small that the loop is what shows.
-//! With the argument `resume` or `all-reduce`, times that instead. Prints one line of JSON.
+//! With the argument `resume`, `all-reduce` or `sea-ice`, times that instead. Prints one line of JSON.
+
+mod sea_ice;
 
 use std::cell::Cell;
 use std::path::Path;
@@ -119,21 +121,28 @@ fn time_all_reduce() -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    if std::env::args().nth(1).as_deref() == Some("all-reduce") {
-        return time_all_reduce();
+    match std::env::args().nth(1).as_deref() {
+        Some("all-reduce") => time_all_reduce(),
+        Some("resume") => time_resuming(),
+        Some("sea-ice") => sea_ice::time(),
+        _ => time_a_step(),
     }
-    if std::env::args().nth(1).as_deref() == Some("resume") {
-        let (folder, mut times) = (tempfile::tempdir()?, [Vec::new(), Vec::new()]);
-        // By turns, so that the machine's changes of pace fall on both.
-        for _ in 0..5 * ROUNDS {
-            for (step, times) in [10, 1_000_000].into_iter().zip(&mut times) {
-                times.push(milliseconds_to_reach(step, folder.path())?);
-            }
+}
+
+fn time_resuming() -> Result<()> {
+    let (folder, mut times) = (tempfile::tempdir()?, [Vec::new(), Vec::new()]);
+    // By turns, so that the machine's changes of pace fall on both.
+    for _ in 0..5 * ROUNDS {
+        for (step, times) in [10, 1_000_000].into_iter().zip(&mut times) {
+            times.push(milliseconds_to_reach(step, folder.path())?);
         }
-        let [early, late] = times.map(median);
-        println!(r#"{{"at_ten_ms": {early:.1}, "at_a_million_ms": {late:.1}}}"#);
-        return Ok(());
     }
+    let [early, late] = times.map(median);
+    println!(r#"{{"at_ten_ms": {early:.1}, "at_a_million_ms": {late:.1}}}"#);
+    Ok(())
+}
+
+fn time_a_step() -> Result<()> {
     let mut trainer =
         Trainer::builder().accelerator(Accelerator::Cpu).max_epochs(1).barebones(true).build()?;
     let device = trainer.device().clone();

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use nilas_tests::{Result, Suite, run};
+use nilas_tests::{Outcome, Result, Suite, run};
 
 pub fn register(suite: &mut Suite) {
     suite.test(the_quickstart_learns_and_is_no_longer_than_its_twin);
@@ -10,10 +10,15 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_classifier_learns_in_16_mixed);
     suite.test(the_gan_learns_its_ring);
     suite.test(each_crate_works_alone);
+    suite.test(latent_diffusion_runs_40_epochs_on_four_ranks);
 }
 
 /// Builds and runs an example, and returns the last value that it printed for `metric`.
 fn last(example: &str, arguments: &[&str], metric: &str) -> Result<f64> {
+    value(&outcome_of(example, arguments)?, metric)
+}
+
+fn outcome_of(example: &str, arguments: &[&str]) -> Result<Outcome> {
     let mut cargo = Command::new(env!("CARGO"));
     // The whole workspace, so that Burn's features are those that the tests were built with.
     cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
@@ -26,7 +31,10 @@ fn last(example: &str, arguments: &[&str], metric: &str) -> Result<f64> {
         built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let path =
         messages.filter_map(|message| Some(message["executable"].as_str()?.to_owned())).next_back();
-    let outcome = run(Command::new(path.expect("an executable")).args(arguments))?.succeeded();
+    Ok(run(Command::new(path.expect("an executable")).args(arguments))?.succeeded())
+}
+
+fn value(outcome: &Outcome, metric: &str) -> Result<f64> {
     let text = format!("{}{}", outcome.stdout, outcome.stderr).replace(" = ", "=");
     let value =
         text.split_whitespace().filter_map(|word| word.strip_prefix(metric)?.strip_prefix('='));
@@ -63,5 +71,34 @@ fn each_crate_works_alone() -> Result<()> {
     for example in ["precision-alone", "data-alone", "distributed-alone"] {
         assert!(last(example, &[], "loss")? < 1e-3, "{example}");
     }
+    Ok(())
+}
+
+fn latent_diffusion_runs_40_epochs_on_four_ranks() -> Result<()> {
+    let words = |line: &'static str| Vec::from_iter(line.split(' '));
+    outcome_of(
+        "icevae",
+        &words("train --task tiny --accelerator cpu --set coarsen=16 --max_steps 150 --out vae"),
+    )?;
+    let outcome = outcome_of(
+        "latent-diffusion",
+        &words(
+            "--model vae/model --out run --width 32 --batch_size 2 --members 2 --sampling_steps 4 --set accelerator='cpu' \
+         --set devices=4 --set precision=16 --set limit_train_batches=4 --set limit_val_batches=1",
+        ),
+    )?;
+    assert_eq!(value(&outcome, "epochs")?, 40.0);
+    let mut rows = csv::Reader::from_path("run/metrics.csv")?;
+    let column = rows.headers()?.iter().position(|name| name == "val_loss").unwrap();
+    let losses: Vec<f64> =
+        rows.records().flatten().filter_map(|row| row[column].parse().ok()).collect();
+    assert!(losses.len() == 40 && losses[39] < 0.8 * losses[0], "{losses:?}");
+    let [forecast, persistence] =
+        ["forecast_mae", "persistence_mae"].map(|name| value(&outcome, name).unwrap());
+    assert!(forecast != persistence && forecast < 2.0 * persistence, "{outcome}");
+    assert_eq!(
+        nilas_models::npy::Reader::open("run/forecast.npy".as_ref())?.shape(),
+        [4, 1, 28, 19]
+    );
     Ok(())
 }

@@ -10,6 +10,7 @@ use crate::golden::Golden;
 use crate::support::{all_weights, assert_close, device, values};
 
 pub fn register(suite: &mut Suite) {
+    suite.on_each_device(chunks_give_the_whole_series_result);
     suite.on_each_device(recomputation_changes_no_bit);
     suite.test_with(&[Need::Gpu], replayed_passes_change_no_bit);
     suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
@@ -212,5 +213,51 @@ fn replayed_passes_change_no_bit() -> Result<()> {
         plain.1,
         replayed.1
     );
+    Ok(())
+}
+
+fn chunks_give_the_whole_series_result(place: nilas_tests::Place) -> Result<()> {
+    use burn::tensor::FloatDType;
+    let device = crate::support::device(place)?.without_autodiff();
+    // Of these, the last is wide enough for our own GPU kernels.
+    for (halves, dim, dtype) in [
+        ([true, true], 4, FloatDType::F32),
+        ([false, false], 4, FloatDType::F32),
+        ([false, true], 96, FloatDType::F16),
+    ] {
+        let mut config = IceVaeConfig::default();
+        (config.dim, config.z_dim, config.dim_mult, config.num_res_blocks) =
+            (dim, 2, vec![1, 1, 2], 1);
+        (config.temporal_downsample, config.attn_scales) = (halves.into(), vec![0.25]);
+        let (model, each) = (config.init(Seed(3), &device)?, config.compression()[0]);
+        let clip: Tensor<5> = Seed(4).rng().normal_tensor([2, 1, 4 * each + 2, 10, 16], &device);
+        let tolerance = 10.0 * crate::support::rounding(place, dtype);
+        nilas_precision::autocast(dtype, || {
+            let ([mut encoded, mut decoded], whole) =
+                (<[nilas_models::Carry; 2]>::default(), model.encode(clip.clone())?.mu);
+            let days = clip.clone().split_with_sizes(vec![1, each, 3 * each, 1], 2).into_iter();
+            let latent = days
+                .map(|days| Ok(model.encode_next(days, &mut encoded)?.mu))
+                .collect::<Result<_>>()?;
+            crate::support::assert_close(
+                "the latent",
+                &values(Tensor::cat(latent, 2)),
+                &values(whole.clone()),
+                tolerance,
+            );
+            let frames = whole.clone().split_with_sizes(vec![1, 1, 3, 1], 2).into_iter();
+            let recon = frames
+                .map(|frames| Ok(model.decode_next(frames, &mut decoded)?))
+                .collect::<Result<_>>()?;
+            crate::support::assert_close(
+                "the days",
+                &values(Tensor::cat(recon, 2)),
+                &values(model.decode(whole)?),
+                tolerance,
+            );
+            assert_eq!(model.encode_next(clip, &mut encoded).is_err(), each > 1);
+            Result::<()>::Ok(())
+        })?;
+    }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::Path;
 
 use burn::tensor::{DType, TensorData};
@@ -24,6 +24,29 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     publish(path, |draft| File::create(draft)?.write_all(bytes))
 }
 
+/// Text as any editor saves it: UTF-8 or UTF-16, with any line ends. The result has no mark of its byte order.
+pub fn read_text(path: &Path) -> Result<String> {
+    const MAX_BYTES: u64 = 1 << 28;
+    let mut bytes = Vec::new();
+    let len = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
+    if len.map_err(|cause| Error::reading(path, cause))? as u64 == MAX_BYTES {
+        return Err(Error::reading(path, "it is too long for a text file"));
+    }
+    let wide = |from_pair: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&Vec::from_iter(
+            bytes.as_chunks().0.iter().copied().map(from_pair),
+        ))
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => wide(u16::from_be_bytes),
+        // What isn't UTF-8 is taken as Latin-1, which older Windows editors come close to.
+        _ => String::from_utf8(bytes)
+            .unwrap_or_else(|other| other.as_bytes().iter().copied().map(char::from).collect()),
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 /// Adds to a file, which is made if it is missing.
 pub(crate) fn append(path: &Path, bytes: &[u8]) -> Result<()> {
     let file = File::options().create(true).append(true).open(path);
@@ -39,7 +62,7 @@ pub fn check_writable(folder: &Path) -> Result<()> {
 }
 
 /// Has `fill` make a file beside `path`, then syncs it and renames it into place.
-pub(crate) fn publish(path: &Path, fill: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
+pub fn publish(path: &Path, fill: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let attempt = || {

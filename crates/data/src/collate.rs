@@ -20,7 +20,10 @@ pub trait Collate: Sized + Send + 'static {
     fn collate(samples: Vec<Self>) -> Result<Self::Host>;
 }
 
-fn stack<A: Clone, D: Dimension>(samples: Vec<Array<A, D>>) -> Result<Array<A, D::Larger>> {
+fn stack<A: Clone, D: Dimension>(mut samples: Vec<Array<A, D>>) -> Result<Array<A, D::Larger>> {
+    if samples.len() == 1 {
+        return Ok(samples.remove(0).insert_axis(Axis(0)));
+    }
     let first = samples.first().ok_or_else(|| Error::invalid("there is no sample to stack"))?;
     let mut dims = first.raw_dim().insert_axis(Axis(0));
     dims[0] = samples.len();

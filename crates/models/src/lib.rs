@@ -16,9 +16,10 @@
 //! ```
 
 mod icevae;
+pub mod npy;
 mod sea_ice;
 mod task;
 
-pub use icevae::{IceVae, IceVaeConfig, Output, Posterior};
-pub use sea_ice::{Clips, Date, Day, Series};
+pub use icevae::{Carry, IceVae, IceVaeConfig, Output, Posterior};
+pub use sea_ice::{Clips, DataCard, DataOptions, Date, Day, Series, Variable};
 pub use task::{IceVaeTask, Losses, Training};

@@ -23,11 +23,14 @@ pub struct Training {
     /// The weight of the KL term; 1e-5 by default. That term is a sum, so larger latents and
     /// batches need a lower weight.
     pub kl_weight: f64,
+    /// Whether the error leaves flagged cells out, such as land. The clips must then have
+    /// [masks](crate::Clips::with_masks).
+    pub ocean_mask: bool,
 }
 
 impl Default for Training {
     fn default() -> Self {
-        Self { learning_rate: 1e-4, weight_decay: 0.01, kl_weight: 1e-5 }
+        Self { learning_rate: 1e-4, weight_decay: 0.01, kl_weight: 1e-5, ocean_mask: false }
     }
 }
 
@@ -63,24 +66,45 @@ impl Losses {
         posterior: &Posterior,
         kl_weight: f64,
     ) -> Result<Self> {
+        Ok(Self::of_error(mean_absolute_error(clip, recon, None)?, posterior, kl_weight))
+    }
+
+    fn of_error(l1_loss: Tensor<1>, posterior: &Posterior, kl_weight: f64) -> Self {
         let (mu, log_var) = (posterior.mu.clone(), posterior.log_var.clone());
-        let l1_loss = mean_absolute_error(clip, recon)?;
         let kl_loss = (mu.square() + log_var.clone().exp() - log_var - 1.0).sum() * 0.5;
-        Ok(Self { loss: l1_loss.clone() + kl_loss.clone() * kl_weight, l1_loss, kl_loss })
+        Self { loss: l1_loss.clone() + kl_loss.clone() * kl_weight, l1_loss, kl_loss }
     }
 }
 
-fn mean_absolute_error(clip: Tensor<5>, recon: Tensor<5>) -> Result<Tensor<1>> {
+/// Over the cells that `mask` has, if there is one.
+fn mean(values: Tensor<5>, mask: Option<&Tensor<5>>) -> Tensor<1> {
+    match mask {
+        Some(mask) => (values * mask.clone()).sum() / mask.clone().sum().clamp_min(1.0),
+        None => values.mean(),
+    }
+}
+
+fn mean_absolute_error(
+    clip: Tensor<5>,
+    recon: Tensor<5>,
+    mask: Option<&Tensor<5>>,
+) -> Result<Tensor<1>> {
     let (truth, found) = (clip.dims(), recon.dims());
     ensure!(truth == found, "a clip of the shape {truth:?} was reconstructed as {found:?}");
-    Ok((recon - clip).abs().mean())
+    Ok(mean((recon - clip).abs(), mask))
 }
 
 /// The error of predicting one value for each channel: 0 or its mean, whichever is better.
-fn constant_error(clip: Tensor<5>) -> Tensor<1> {
-    let channels = clip.swap_dims(0, 1).flatten::<2>(1, 4);
-    let around_mean = (channels.clone() - channels.clone().mean_dim(1)).abs().mean_dim(1);
-    channels.abs().mean_dim(1).min_pair(around_mean).mean()
+fn constant_error(clip: Tensor<5>, mask: Option<&Tensor<5>>) -> Tensor<1> {
+    let of_channel = |channel| {
+        let (values, mask) = (
+            clip.clone().narrow(1, channel, 1),
+            mask.map(|mask| mask.clone().narrow(1, channel, 1)),
+        );
+        let around_mean = values.clone() - mean(values.clone(), mask.as_ref()).reshape([1; 5]);
+        mean(values.abs(), mask.as_ref()).min_pair(mean(around_mean.abs(), mask.as_ref()))
+    };
+    Tensor::cat((0..clip.dims()[1]).map(of_channel).collect(), 0).mean()
 }
 
 /// Trains an [`IceVae`] on batches of clips, with AdamW under a one-cycle schedule.
@@ -110,6 +134,20 @@ impl IceVaeTask {
         Self { extra_hyperparameters, ..self }
     }
 
+    /// The clip, and its mask if the loss takes one.
+    fn split(&self, batch: Tensor<5>) -> Result<(Tensor<5>, Option<Tensor<5>>)> {
+        if !self.training.ocean_mask {
+            return Ok((batch, None));
+        }
+        let (channels, given) = (self.model.config().in_channels, batch.dims()[1]);
+        ensure!(
+            given == 2 * channels,
+            "ocean_mask needs clips with masks: {} channels, not {given}",
+            2 * channels
+        );
+        Ok((batch.clone().narrow(1, 0, channels), Some(batch.narrow(1, channels, channels))))
+    }
+
     fn warn_of_collapse(&self, context: &Context) {
         let metric = |name| context.metrics().get(name).copied();
         if let (Some(error), Some(constant)) = (metric("val_l1_loss"), metric("val_constant_l1"))
@@ -129,19 +167,24 @@ impl IceVaeTask {
 impl Task for IceVaeTask {
     type Batch = Tensor<5>;
 
-    fn training_step(&mut self, clip: Tensor<5>, context: &mut Context) -> Result<Tensor<1>> {
+    fn training_step(&mut self, batch: Tensor<5>, context: &mut Context) -> Result<Tensor<1>> {
+        let (clip, mask) = self.split(batch)?;
         let output = self.model.forward(clip.clone(), context.seed())?;
-        let losses = Losses::new(clip, output.recon, &output.posterior, self.training.kl_weight)?;
+        let error = mean_absolute_error(clip, output.recon, mask.as_ref())?;
+        let losses = Losses::of_error(error, &output.posterior, self.training.kl_weight);
         context.log("loss", &losses.loss).prog_bar(true);
         context.log("l1_loss", losses.l1_loss);
         context.log("kl_loss", losses.kl_loss);
         Ok(losses.loss)
     }
 
-    fn validation_step(&mut self, clip: Tensor<5>, context: &mut Context) -> Result<()> {
+    fn validation_step(&mut self, batch: Tensor<5>, context: &mut Context) -> Result<()> {
+        let (clip, mask) = self.split(batch)?;
         let recon = self.model.reconstruct(clip.clone())?;
-        context.log("val_l1_loss", mean_absolute_error(clip.clone(), recon)?).prog_bar(true);
-        context.log("val_constant_l1", constant_error(clip)).logger(false);
+        context
+            .log("val_l1_loss", mean_absolute_error(clip.clone(), recon, mask.as_ref())?)
+            .prog_bar(true);
+        context.log("val_constant_l1", constant_error(clip, mask.as_ref())).logger(false);
         Ok(())
     }
 

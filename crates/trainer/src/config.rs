@@ -103,8 +103,8 @@ impl<T: Task> TrainerBuilder<T> {
     /// As [`toml`](Self::toml), from a file.
     pub fn config_file(self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|cause| Error::reading(path, cause))?;
-        self.toml(&text).map_err(|error| error.context(path.display()))
+        self.toml(&nilas_core::files::read_text(path)?)
+            .map_err(|error| error.context(path.display()))
     }
 
     /// Applies variables such as `PL_TRAINER_MAX_EPOCHS=3`. Call it first to have them as defaults,

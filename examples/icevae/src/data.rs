@@ -1,11 +1,13 @@
-//! From the settings to training and validation clips.
+//! From settings and flags to data.
 
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
-use nilas_models::{Clips, Date, Series};
+use std::path::{Path, PathBuf};
+
+use nilas_models::{Clips, DataCard, DataOptions, Date, Series, Variable};
 use nilas_trainer::core::{Limit, Result, ensure};
 
-use crate::settings::{RunSettings, Settings};
+use crate::settings::{RunSettings, Settings, Size};
 
 pub struct Data {
     pub train: Clips,
@@ -14,14 +16,20 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn open(Settings { run, .. }: &Settings) -> Result<Self> {
-        let series = run.data.as_ref().map_or(Ok(Series::synthetic()), Series::open)?;
+    pub fn open(Settings { run, options, training, .. }: &Settings) -> Result<Self> {
+        let series = open(&run.data, options)?;
         let series = match run.size {
             Some(size) => series.resize(size.0)?,
             None => series.coarsen(run.coarsen)?,
         };
         let (train, validation) = split(&series, run)?;
         let days = run.input_length.saturating_add(run.pred_length);
+        let in_training = |error: nilas_trainer::core::Error| {
+            error.context("the training days (see start_time and end_time)")
+        };
+        let train =
+            train.clips(days, 1).and_then(|_| train.scaled_by(&train)).map_err(in_training)?;
+        let validation = validation.scaled_by(&train)?;
         // Validation clips don't overlap, so that each day counts once.
         let validation = match run.limit_val_batches {
             Limit::Batches(0) | Limit::Fraction(0.0) => None,
@@ -29,15 +37,32 @@ impl Data {
                 error.context("the validation days (see val_start_time and val_end_time)")
             })),
         };
-        let train = train
-            .clips(days, 1)
-            .map_err(|error| error.context("the training days (see start_time and end_time)"))?;
-        Ok(Self { train, validation: validation.transpose()?, synthetic: run.data.is_none() })
+        let masked = |clips: Clips| clips.with_masks(training.ocean_mask);
+        Ok(Self {
+            train: masked(train.clips(days, 1)?),
+            validation: validation.transpose()?.map(masked),
+            synthetic: run.data.is_empty(),
+        })
     }
 
     pub fn describe(&self) {
         if self.synthetic {
             tracing::info!("the data is synthetic; give --data to train on real sea ice");
+        }
+        let series = self.train.series();
+        if !series.has_real_dates() {
+            tracing::warn!(
+                "the data has no dates, so its days are counted from 0001-01-01; first_date sets them"
+            );
+        }
+        for Variable { name, range, full_cover, .. } in
+            series.variables().iter().filter(|_| !self.synthetic)
+        {
+            let ([low, high], kind) = (
+                range.unwrap_or([0.0, 1.0]),
+                if full_cover.is_some() { ", ice concentration," } else { "" },
+            );
+            tracing::info!("{name}{kind} is scaled from {low} to {high}");
         }
         let parts = [("training", Some(&self.train)), ("validation", self.validation.as_ref())];
         for (purpose, clips) in parts {
@@ -46,15 +71,75 @@ impl Data {
             let (first, last, count) = (dates[0], dates[dates.len() - 1], clips.starts().len());
             tracing::info!("{count} {purpose} clips of {rows} × {columns}, {first} to {last}");
             let missing = last.days_since(first) + 1 - dates.len() as i64;
-            if missing > 0 {
-                tracing::warn!("{missing} {purpose} days are missing, and no clip spans one");
+            if let Some((days, _)) = clips.series().gaps().first() {
+                let first = days.start();
+                tracing::warn!(
+                    "{missing} {purpose} days are missing, from {first} on, and no clip spans one; icevae inspect lists them"
+                );
             }
         }
     }
 }
 
+fn open(paths: &[PathBuf], options: &DataOptions) -> Result<Series> {
+    if paths.is_empty() { Ok(Series::synthetic()) } else { Series::open_with(paths, options) }
+}
+
+/// Data as the model in this folder was shown it, if the folder says how that was.
+pub fn open_for_model(
+    model: &Path,
+    paths: &[PathBuf],
+    options: &DataOptions,
+    size: Option<Size>,
+) -> Result<(Series, Option<DataCard>)> {
+    let card = DataCard::load(model)?;
+    let series =
+        card.as_ref().map_or_else(|| open(paths, options), |card| card.open(paths, options))?;
+    if let Some(Variable { name, .. }) =
+        series.variables().iter().find(|variable| variable.range.is_none())
+    {
+        tracing::warn!(
+            "nothing says how the model's {name} was scaled, so it is left as it is; give --min_values and --max_values"
+        );
+    }
+    Ok((size.map_or(Ok(series.clone()), |size| series.as_stored().resize(size.0))?, card))
+}
+
+#[derive(clap::Args)]
+#[command(rename_all = "snake_case")]
+pub struct DateRange {
+    /// The first day to use.
+    #[arg(long, value_name = "DATE")]
+    start_time: Option<Date>,
+    /// The last day to use.
+    #[arg(long, value_name = "DATE")]
+    end_time: Option<Date>,
+}
+
+impl DateRange {
+    pub fn is_open(&self) -> bool {
+        (self.start_time, self.end_time) == (None, None)
+    }
+
+    /// At least one day.
+    pub fn select(&self, series: &Series) -> Result<Series> {
+        let (chosen, all) =
+            (series.between((bound(self.start_time), bound(self.end_time))), series.dates());
+        ensure!(
+            !chosen.dates().is_empty(),
+            "no day lies between start_time and end_time; the data runs from {} to {}",
+            all[0],
+            all[all.len() - 1]
+        );
+        Ok(chosen)
+    }
+}
+
+fn bound(date: Option<Date>) -> Bound<Date> {
+    date.map_or(Unbounded, Included)
+}
+
 fn split(series: &Series, run: &RunSettings) -> Result<(Series, Series)> {
-    let bound = |date: Option<Date>| date.map_or(Unbounded, Included);
     let train = series.between((bound(run.start_time), bound(run.end_time)));
     let (start, pool): (Bound<Date>, _) = match (run.val_start_time, run.val_end_time, run.end_time)
     {

@@ -17,9 +17,13 @@ pub struct TrainFlags {
     #[arg(long, default_value = "demo", value_name = "NAME|FILE.toml")]
     #[serde(skip)]
     task: PathBuf,
-    /// A folder of daily files. Without it, the data is generated.
+    /// A folder of daily files, a list of their paths, or a file of many days. Repeat it for several
+    /// channels. Without it, the data is generated.
     #[arg(long, value_name = "PATH")]
-    data: Option<String>,
+    data: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    options: nilas_models::DataOptions,
     /// Rows × columns: the data's grid, or a whole fraction of it.
     #[arg(long, value_name = "448*304")]
     size: Option<String>,
@@ -100,7 +104,11 @@ impl TrainFlags {
             overrides.push((key.trim().to_owned(), typed(text.trim())));
         }
         if let Value::Object(flags) = serde_json::to_value(self)? {
-            overrides.extend(flags.into_iter().filter(|(_, value)| !value.is_null()));
+            overrides.extend(
+                flags
+                    .into_iter()
+                    .filter(|(_, value)| !value.is_null() && *value != Value::Array(Vec::new())),
+            );
         }
         layers.apply(overrides)?;
         layers.finish()

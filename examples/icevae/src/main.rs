@@ -1,11 +1,13 @@
 //! Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
 
 mod bench;
+mod coding;
 mod data;
+mod evaluate;
+mod figure;
 mod flags;
+mod inspect;
 mod maps;
-mod npy;
-mod reconstruct;
 mod settings;
 mod train;
 
@@ -13,6 +15,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use coding::Direction;
 
 /// Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
 #[derive(Parser)]
@@ -20,8 +23,16 @@ use clap::Parser;
 enum Command {
     /// Trains a model.
     Train(Box<flags::TrainFlags>),
-    /// Encodes and decodes a clip with a trained model.
-    Reconstruct(reconstruct::Flags),
+    /// Shows a file's or a dataset's dates, gaps and ranges.
+    Inspect(inspect::Flags),
+    /// Judges a trained model, and writes a report.
+    Evaluate(evaluate::Flags),
+    /// From days to latents.
+    Encode(coding::Flags),
+    /// From latents to days.
+    Decode(coding::Flags),
+    /// Encodes and decodes.
+    Reconstruct(coding::Flags),
     /// Times a training step on random data.
     Bench(bench::Flags),
 }
@@ -31,7 +42,11 @@ fn main() -> ExitCode {
     nilas_trainer::print_diagnostics();
     let outcome = match command {
         Command::Train(flags) => flags.settings().and_then(|settings| train::train(&settings)),
-        Command::Reconstruct(flags) => reconstruct::reconstruct(&flags),
+        Command::Inspect(flags) => inspect::inspect(&flags),
+        Command::Evaluate(flags) => evaluate::evaluate(&flags),
+        Command::Encode(flags) => coding::run(&flags, Direction::Encode),
+        Command::Decode(flags) => coding::run(&flags, Direction::Decode),
+        Command::Reconstruct(flags) => coding::run(&flags, Direction::Both),
         Command::Bench(flags) => bench::bench(&flags),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

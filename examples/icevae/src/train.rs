@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nilas_models::IceVaeTask;
+use nilas_models::{DataCard, IceVaeTask};
 use nilas_trainer::prelude::*;
 
 use crate::data::Data;
@@ -71,7 +71,9 @@ pub fn train(settings: &Settings) -> Result<()> {
     let report = trainer.fit(&mut task, &mut loader(&data.train).shuffle(true), validation)?;
 
     if trainer.rank() == 0 {
-        task.model.save(report.log_dir.join("model"))?;
+        let folder = report.log_dir.join("model");
+        DataCard::new(&data.train, &settings.options).save(&folder)?;
+        task.model.save(folder)?;
         summarize(&report, trainer.world_size());
     }
     Ok(())

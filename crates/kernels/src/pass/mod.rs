@@ -75,6 +75,11 @@ impl Pass {
     ///
     /// A mistake made while recording, such as shapes that don't fit, is reported here.
     pub fn run<const N: usize>(&self, outputs: [Value<'_>; N]) -> Result<[Tensor<5>; N]> {
+        Ok(self.run_all(&outputs)?.try_into().expect("a program gives one tensor for each output"))
+    }
+
+    /// As [`run`](Self::run), for any number of outputs.
+    pub fn run_all(&self, outputs: &[Value<'_>]) -> Result<Vec<Tensor<5>>> {
         let recording = self.recording.borrow();
         if let Some(error) = &recording.first_error {
             return Err(error.clone());
@@ -82,7 +87,7 @@ impl Pass {
         let ids = outputs.iter().map(|output| output.id_in(self)).collect::<Result<Vec<_>>>()?;
         let program = recording.graph.program(ids, self.dtype, self.recompute);
         let leaves = recording.leaves.clone();
-        let mut tensors = match leaves.first().map(AnyTensor::device) {
+        let tensors = match leaves.first().map(AnyTensor::device) {
             None => Vec::new(),
             Some(device) => {
                 for leaf in &leaves {
@@ -98,12 +103,12 @@ impl Pass {
                     Route::Plain => plain::run(&program, &leaves),
                 }
             }
-        }
-        .into_iter();
-        Ok(outputs.map(|output| {
-            let tensor = tensors.next().expect("a program gives one tensor for each output");
-            tensor.with_dims(output.dims())
-        }))
+        };
+        Ok(tensors
+            .into_iter()
+            .zip(outputs)
+            .map(|(tensor, output)| tensor.with_dims(output.dims()))
+            .collect())
     }
 
     fn parameter(&self, tensor: AnyTensor, dims: [usize; 5]) -> usize {

@@ -2,29 +2,10 @@
 
 use burn::module::Module;
 use burn::nn::Identity;
-use nilas_core::Seed;
 use nilas_kernels::{ConvGeometry, Value};
 
 use super::layers::{Conv, Maker, Norm};
-
-/// Gives each residual block of a forward pass a mask of its own.
-pub(super) struct Dropout {
-    probability: f64,
-    seed: Seed,
-}
-
-impl Dropout {
-    pub const OFF: Self = Self::new(0.0, Seed(0));
-
-    pub const fn new(probability: f64, seed: Seed) -> Self {
-        Self { probability, seed }
-    }
-
-    fn forward<'p>(&mut self, x: Value<'p>) -> Value<'p> {
-        self.seed = self.seed.derive("dropout", 0);
-        x.dropout(self.probability, self.seed.0)
-    }
-}
+use super::walk::Walk;
 
 #[derive(Module, Debug)]
 pub(super) struct Residual {
@@ -46,11 +27,11 @@ impl Residual {
         }
     }
 
-    pub fn forward<'p>(&self, x: Value<'p>, dropout: &mut Dropout) -> Value<'p> {
-        let hidden = self.conv1.forward(self.norm1.with_silu(x));
-        let hidden = dropout.forward(self.norm2.with_silu(hidden));
+    pub fn forward<'p>(&self, x: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
+        let hidden = self.conv1.causal(self.norm1.with_silu(x), walk);
+        let hidden = walk.dropout(self.norm2.with_silu(hidden));
         let shortcut = self.conv_shortcut.as_ref().map_or(x, |conv| conv.forward(x));
-        self.conv2.forward(hidden) + shortcut
+        self.conv2.causal(hidden, walk) + shortcut
     }
 }
 
@@ -81,10 +62,10 @@ pub(super) fn forward_stack<'p>(
     resnets: &[Residual],
     attentions: &[Attention],
     x: Value<'p>,
-    dropout: &mut Dropout,
+    walk: &mut Walk<'p, '_>,
 ) -> Value<'p> {
     resnets.iter().enumerate().fold(x, |x, (index, resnet)| {
-        let x = resnet.forward(x, dropout);
+        let x = resnet.forward(x, walk);
         attentions.get(index).map_or(x, |attention| attention.forward(x))
     })
 }
@@ -103,8 +84,8 @@ impl Middle {
         }
     }
 
-    pub fn forward<'p>(&self, x: Value<'p>, dropout: &mut Dropout) -> Value<'p> {
-        forward_stack(&self.resnets, &self.attentions, x, dropout)
+    pub fn forward<'p>(&self, x: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
+        forward_stack(&self.resnets, &self.attentions, x, walk)
     }
 }
 
@@ -126,11 +107,14 @@ impl Shrink {
         }
     }
 
-    pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
+    pub fn forward<'p>(&self, x: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
         let x = self.resample.1.forward(x);
-        match &self.time_conv {
-            Some(conv) if x.dims()[1] > 1 => x.narrow(1, 0, 1).concat(conv.forward(x), 1),
-            _ => x,
+        let Some(conv) = &self.time_conv else { return x };
+        let all = walk.with_past(x, 1);
+        match walk.is_at_start() {
+            true if x.dims()[1] == 1 => x,
+            true => x.narrow(1, 0, 1).concat(conv.forward(x), 1),
+            false => conv.forward(all),
         }
     }
 }
@@ -152,16 +136,21 @@ impl Grow {
         }
     }
 
-    pub fn forward<'p>(&self, mut x: Value<'p>) -> Value<'p> {
-        let [batch, frames, rows, columns, channels] = x.dims();
-        if let Some(conv) = self.time_conv.as_ref().filter(|_| frames > 1) {
-            // Each half of the channels becomes a frame.
-            let later = conv
-                .forward(x.narrow(1, 1, frames - 1))
-                .reshape([batch, frames - 1, rows * columns, 2, channels])
-                .permute([0, 1, 3, 2, 4])
-                .reshape([batch, 2 * (frames - 1), rows, columns, channels]);
-            x = x.narrow(1, 0, 1).concat(later, 1);
+    pub fn forward<'p>(&self, mut x: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
+        let ([batch, frames, rows, columns, channels], first) =
+            (x.dims(), usize::from(walk.is_at_start()));
+        match &self.time_conv {
+            None => {}
+            Some(_) if frames == first => walk.skip(),
+            Some(conv) => {
+                // Each half of the channels becomes a frame.
+                let later = conv
+                    .causal(x.narrow(1, first, frames - first), walk)
+                    .reshape([batch, frames - first, rows * columns, 2, channels])
+                    .permute([0, 1, 3, 2, 4])
+                    .reshape([batch, 2 * (frames - first), rows, columns, channels]);
+                x = if first == 1 { x.narrow(1, 0, 1).concat(later, 1) } else { later };
+            }
         }
         self.resample.1.forward(x.upsample())
     }

@@ -2,8 +2,9 @@ use burn::module::Module;
 use nilas_kernels::Value;
 
 use super::IceVaeConfig;
-use super::blocks::{Attention, Dropout, Grow, Middle, Residual, forward_stack};
+use super::blocks::{Attention, Grow, Middle, Residual, forward_stack};
 use super::layers::{Conv, Maker, Norm};
+use super::walk::Walk;
 
 #[derive(Module, Debug)]
 pub(super) struct Decoder {
@@ -53,12 +54,12 @@ impl Decoder {
         }
     }
 
-    pub fn forward<'p>(&self, z: Value<'p>, dropout: &mut Dropout) -> Value<'p> {
-        let mut x = self.mid_block.forward(self.conv_in.forward(z), dropout);
+    pub fn forward<'p>(&self, z: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
+        let mut x = self.mid_block.forward(self.conv_in.causal(z, walk), walk);
         for level in &self.up_blocks {
-            x = forward_stack(&level.resnets, &level.attentions, x, dropout);
-            x = level.upsamplers.iter().fold(x, |x, grow| grow.forward(x));
+            x = forward_stack(&level.resnets, &level.attentions, x, walk);
+            x = level.upsamplers.iter().fold(x, |x, grow| grow.forward(x, walk));
         }
-        self.conv_out.forward(self.norm_out.with_silu(x))
+        self.conv_out.causal(self.norm_out.with_silu(x), walk)
     }
 }

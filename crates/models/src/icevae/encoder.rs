@@ -2,8 +2,9 @@ use burn::module::Module;
 use nilas_kernels::Value;
 
 use super::IceVaeConfig;
-use super::blocks::{Attention, Dropout, Middle, Residual, Shrink};
+use super::blocks::{Attention, Middle, Residual, Shrink};
 use super::layers::{Conv, Maker, Norm};
+use super::walk::Walk;
 
 #[derive(Module, Debug)]
 pub(super) struct Encoder {
@@ -47,12 +48,13 @@ impl Encoder {
         }
     }
 
-    pub fn forward<'p>(&self, clip: Value<'p>, dropout: &mut Dropout) -> Value<'p> {
-        let x = self.down_blocks.iter().fold(self.conv_in.forward(clip), |x, block| match block {
-            DownBlock::Residual(block) => block.forward(x, dropout),
-            DownBlock::Attention(block) => block.forward(x),
-            DownBlock::Shrink(block) => block.forward(x),
-        });
-        self.conv_out.forward(self.norm_out.with_silu(self.mid_block.forward(x, dropout)))
+    pub fn forward<'p>(&self, clip: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
+        let x =
+            self.down_blocks.iter().fold(self.conv_in.causal(clip, walk), |x, block| match block {
+                DownBlock::Residual(block) => block.forward(x, walk),
+                DownBlock::Attention(block) => block.forward(x),
+                DownBlock::Shrink(block) => block.forward(x, walk),
+            });
+        self.conv_out.causal(self.norm_out.with_silu(self.mid_block.forward(x, walk)), walk)
     }
 }

@@ -7,6 +7,8 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_core::{Rng, Seed};
 use nilas_kernels::{ConvGeometry, Value};
 
+use super::walk::Walk;
+
 /// Makes layers. It draws on the host, so a seed gives the same weights on every device.
 pub(super) struct Maker {
     rng: Rng,
@@ -62,6 +64,14 @@ pub(super) struct Conv<const D: usize> {
 impl<const D: usize> Conv<D> {
     pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
         x.conv(self.weight.base(), Some(self.bias.base()), self.geometry)
+    }
+
+    /// For a layer that sees earlier frames. Zeros stand for those before the series.
+    pub fn causal<'p>(&self, x: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
+        let mut geometry = self.geometry;
+        let all = walk.with_past(x, geometry.padding[0].0);
+        geometry.padding[0].0 -= all.dims()[1] - x.dims()[1];
+        all.conv(self.weight.base(), Some(self.bias.base()), geometry)
     }
 }
 

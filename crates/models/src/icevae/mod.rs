@@ -6,8 +6,8 @@ mod decoder;
 mod diffusers;
 mod encoder;
 mod layers;
+mod walk;
 
-use blocks::Dropout;
 use burn::module::Module;
 use burn::tensor::{Device, FloatDType, Tensor};
 pub use config::IceVaeConfig;
@@ -17,6 +17,8 @@ use layers::{Conv, Maker};
 use nilas_core::{Result, Seed, ensure};
 use nilas_kernels::Pass;
 use nilas_precision::{compute_dtype, widen};
+pub use walk::Carry;
+use walk::Walk;
 
 const CHANNELS_LAST: [usize; 5] = [0, 2, 3, 4, 1];
 const CHANNELS_SECOND: [usize; 5] = [0, 4, 1, 2, 3];
@@ -97,39 +99,71 @@ impl IceVae {
 
     /// The distribution of a clip's latent.
     pub fn encode(&self, clip: Tensor<5>) -> Result<Posterior> {
-        self.encode_with(clip, Dropout::OFF)
+        self.encode_with(clip, None, None)
     }
 
     /// The clip that a latent stands for, with any padding that encoding added.
     pub fn decode(&self, z: Tensor<5>) -> Result<Tensor<5>> {
-        self.decode_with(z, None, Dropout::OFF)
+        self.decode_with(z, None, None, None)
+    }
+
+    /// Encodes the next days of a series of any length, as [`encode`](Self::encode) would the whole.
+    ///
+    /// With `k` days to a latent frame, the first chunk has `1 + n·k` days and later ones `n·k`. The
+    /// last may have any number.
+    pub fn encode_next(&self, chunk: Tensor<5>, carry: &mut Carry) -> Result<Posterior> {
+        let each = self.config.compression()[0];
+        ensure!(
+            !carry.has_ended,
+            "only the last chunk may be short: the first has 1 + n·{each} days, and later ones n·{each}"
+        );
+        let is_short =
+            !chunk.dims()[2].saturating_sub(carry.is_fresh().into()).is_multiple_of(each);
+        self.encode_with(chunk, None, Some(carry)).inspect(|_| carry.has_ended = is_short)
+    }
+
+    /// Decodes the next frames of a latent, as [`decode`](Self::decode) would the whole.
+    pub fn decode_next(&self, z: Tensor<5>, carry: &mut Carry) -> Result<Tensor<5>> {
+        self.decode_with(z, None, None, Some(carry))
     }
 
     /// Decodes the mean of a clip's latent, to the clip's size.
     pub fn reconstruct(&self, clip: Tensor<5>) -> Result<Tensor<5>> {
         let size = clip.dims();
-        self.decode_with(self.encode(clip)?.mu, Some(size), Dropout::OFF)
+        self.decode_with(self.encode(clip)?.mu, Some(size), None, None)
     }
 
     /// A training pass. The latent's noise and the dropout masks depend on `seed` alone.
     pub fn forward(&self, clip: Tensor<5>, seed: Seed) -> Result<Output> {
-        let dropout = |half| Dropout::new(self.config.dropout, seed.derive(half, 0));
+        let dropout = |half| Some(seed.derive(half, 0));
         let (size, device) = (clip.dims(), clip.device());
-        let posterior = self.encode_with(clip, dropout("encoder"))?;
+        let posterior = self.encode_with(clip, dropout("encoder"), None)?;
         let noise =
             widen(seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device));
-        let recon = self.decode_with(posterior.sample(noise)?, Some(size), dropout("decoder"))?;
+        let recon =
+            self.decode_with(posterior.sample(noise)?, Some(size), dropout("decoder"), None)?;
         Ok(Output { recon, posterior })
     }
 
-    fn encode_with(&self, clip: Tensor<5>, mut dropout: Dropout) -> Result<Posterior> {
+    fn walk<'p, 'c>(&self, dropout: Option<Seed>, carry: Option<&'c mut Carry>) -> Walk<'p, 'c> {
+        dropout.map_or(Walk::inference(carry), |seed| Walk::training(self.config.dropout, seed))
+    }
+
+    fn encode_with(
+        &self,
+        clip: Tensor<5>,
+        dropout: Option<Seed>,
+        carry: Option<&mut Carry>,
+    ) -> Result<Posterior> {
         check_input("clip", &clip, self.config.in_channels)?;
         let (pass, z_dim) =
             (Pass::new(compute_dtype()).recompute(self.recompute), self.config.z_dim);
-        let clip = pass.input(self.pad(clip)).permute(CHANNELS_LAST);
-        let moments = self.quant_conv.forward(self.encoder.forward(clip, &mut dropout));
+        let mut walk = self.walk(dropout, carry);
+        let clip = pass.input(self.pad(clip, walk.is_at_start())).permute(CHANNELS_LAST);
+        let moments = self.quant_conv.forward(self.encoder.forward(clip, &mut walk));
         let halves = [0, z_dim].map(|start| moments.narrow(4, start, z_dim));
-        let [mu, log_var] = pass.run(halves.map(|half| half.permute(CHANNELS_SECOND)))?.map(widen);
+        let [mu, log_var] =
+            walk.run(&pass, halves.map(|half| half.permute(CHANNELS_SECOND)))?.map(widen);
         Ok(Posterior { mu, log_var })
     }
 
@@ -137,7 +171,8 @@ impl IceVae {
         &self,
         mut z: Tensor<5>,
         size: Option<[usize; 5]>,
-        mut dropout: Dropout,
+        dropout: Option<Seed>,
+        carry: Option<&mut Carry>,
     ) -> Result<Tensor<5>> {
         check_input("latent", &z, self.config.z_dim)?;
         if compute_dtype() == FloatDType::F16 {
@@ -145,21 +180,22 @@ impl IceVae {
         }
         let pass = Pass::new(compute_dtype()).recompute(self.recompute);
         let z = self.post_quant_conv.forward(pass.input(z).permute(CHANNELS_LAST));
-        let mut recon = self.decoder.forward(z, &mut dropout).permute(CHANNELS_SECOND);
+        let mut walk = self.walk(dropout, carry);
+        let mut recon = self.decoder.forward(z, &mut walk).permute(CHANNELS_SECOND);
         for (axis, len) in size.into_iter().flatten().enumerate().skip(2) {
             if len < recon.dims()[axis] {
                 recon = recon.narrow(axis, 0, len);
             }
         }
-        let [recon] = pass.run([recon])?;
+        let [recon] = walk.run(&pass, [recon])?;
         Ok(widen(recon))
     }
 
-    fn pad(&self, mut clip: Tensor<5>) -> Tensor<5> {
+    fn pad(&self, mut clip: Tensor<5>, is_at_start: bool) -> Tensor<5> {
         let ([.., days, rows, columns], block) = (clip.dims(), self.config.compression());
         let missing = |len: usize, axis: usize| len.next_multiple_of(block[axis]) - len;
         let (days_after, below, right) =
-            (missing(days - 1, 0), missing(rows, 1), missing(columns, 2));
+            (missing(days - usize::from(is_at_start), 0), missing(rows, 1), missing(columns, 2));
         if days_after > 0 {
             let last = clip.clone().narrow(2, days - 1, 1).repeat_dim(2, days_after);
             clip = Tensor::cat(vec![clip, last], 2);

@@ -11,6 +11,7 @@ pub struct Clips {
     series: Series,
     days: usize,
     starts: Vec<usize>,
+    has_masks: bool,
 }
 
 impl Series {
@@ -26,14 +27,25 @@ impl Series {
         };
         ensure!(
             !starts.is_empty(),
-            "a clip takes {days} days in a row, and from {first} to {last} there are at most {}",
-            self.unbroken_runs().map(|run| run.len()).max().unwrap_or(0)
+            "a clip takes {days} days in a row, and from {first} to {last} there are at most {}{}",
+            self.unbroken_runs().map(|run| run.len()).max().unwrap_or(0),
+            if self.gaps().is_empty() { "" } else { "; interpolate fills short gaps" }
         );
-        Ok(Clips { series: self.clone(), days, starts })
+        Ok(Clips { series: self.clone(), days, starts, has_masks: false })
     }
 }
 
 impl Clips {
+    /// Whether a mask follows the channels, one for each: 1 where a cell is valid, and 0 elsewhere.
+    pub fn with_masks(self, has_masks: bool) -> Self {
+        Self { has_masks, ..self }
+    }
+
+    /// The days in each.
+    pub fn days(&self) -> usize {
+        self.days
+    }
+
     /// The series that they are cut from.
     pub fn series(&self) -> &Series {
         &self.series
@@ -55,12 +67,41 @@ impl Clips {
     fn read(&self, index: usize) -> Result<Array4<f32>> {
         let count = self.starts.len();
         ensure!(index < count, "there is no clip {index} among {count}");
-        let [rows, columns] = self.series.size();
-        let mut clip = Array4::zeros([self.series.channels(), self.days, rows, columns]);
-        for (offset, mut day) in clip.axis_iter_mut(Axis(1)).enumerate() {
-            day.assign(&self.series.day(self.starts[index] + offset)?.values);
+        self.series.window(self.starts[index], self.days, self.has_masks)
+    }
+}
+
+impl Series {
+    /// `days` entries of [`dates`](Self::dates) from the `first`, as `[channels, days, rows, columns]`.
+    /// See [`Clips::with_masks`].
+    pub fn window(&self, first: usize, days: usize, has_masks: bool) -> Result<Array4<f32>> {
+        const MAX_VALUES: usize = 1 << 31;
+        let ([rows, columns], count) = (self.size, self.dates.len());
+        let dates = self.dates.get(first..first.saturating_add(days));
+        let dates = dates.ok_or_else(|| {
+            Error::invalid(format!(
+                "there are no {days} days from day {first} in a series of {count}"
+            ))
+        })?;
+        let dims = [self.channels() * (1 + usize::from(has_masks)), days, rows, columns];
+        ensure!(
+            dims.iter().product::<usize>() <= MAX_VALUES,
+            "a clip of {dims:?} is above the limit of 2^31 values"
+        );
+        let mut clip = vec![0.0; dims.iter().product()];
+        let (values, masks) = clip.split_at_mut(self.channels() * days * rows * columns);
+        let mut masks = masks.chunks_mut(rows * columns);
+        for (place, values) in values.chunks_mut(rows * columns).enumerate() {
+            let (date, channel) = (dates[place % days], place / days);
+            let Some(mask) = masks.next() else {
+                self.read_values(date, channel, values)?;
+                continue;
+            };
+            let plane = self.plane(date, channel)?;
+            values.copy_from_slice(&plane.values);
+            mask.iter_mut().zip(&plane.valid).for_each(|(mask, valid)| *mask = f32::from(*valid));
         }
-        Ok(clip)
+        Array4::from_shape_vec(dims, clip).map_err(Error::failed)
     }
 }
 

@@ -1,66 +1,156 @@
 use std::fmt;
 use std::str::FromStr;
 
-use jiff::ToSpan;
+use jiff::Span;
 use nilas_core::{Error, Result};
+use serde::{Deserialize, Serialize};
 
-/// A day of the calendar.
+const MONTHS: [&str; 12] = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+];
+
+/// A day of the calendar. It is parsed from any spelling that can't be misread.
 ///
 /// ```
 /// use nilas_models::Date;
 ///
-/// assert_eq!("19790101".parse::<Date>()?.to_string(), "1979-01-01");
-/// assert!("1979-02-30".parse::<Date>().is_err());
+/// for text in ["19790102", "1979-01-02", "1979/1/2", "2 Jan 1979", "1979-01-02T00:00:00Z"] {
+///     assert_eq!(text.parse::<Date>()?.to_string(), "1979-01-02");
+/// }
+/// assert!("1979-02-30".parse::<Date>().is_err() && "01/02/1979".parse::<Date>().is_err());
 /// # Ok::<(), nilas_core::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "String")]
 pub struct Date(pub(super) jiff::civil::Date);
 
+/// A run of digits or of letters, and the marks before it.
+#[derive(Clone, Copy)]
+struct Word<'a> {
+    marks: &'a str,
+    text: &'a str,
+}
+
+fn words(mut rest: &str) -> Vec<Word<'_>> {
+    let mut words = Vec::with_capacity(16);
+    while let Some(start) = rest.bytes().position(|byte| byte.is_ascii_alphanumeric()) {
+        let (marks, after) = rest.split_at(start);
+        let is_number = after.as_bytes()[0].is_ascii_digit();
+        let len = after
+            .bytes()
+            .take_while(|byte| byte.is_ascii_alphanumeric() && byte.is_ascii_digit() == is_number)
+            .count();
+        words.push(Word { marks, text: &after[..len] });
+        rest = &after[len..];
+    }
+    words
+}
+
 impl Date {
+    /// `None` if the calendar has no such day.
+    pub fn new(year: i32, month: u32, day: u32) -> Option<Self> {
+        jiff::civil::Date::new(year.try_into().ok()?, month.try_into().ok()?, day.try_into().ok()?)
+            .ok()
+            .map(Self)
+    }
+
     /// The days from `earlier` to this one.
     pub fn days_since(self, earlier: Self) -> i64 {
         self.0.duration_since(earlier.0).as_hours() / 24
     }
 
-    pub(super) fn series(self) -> impl Iterator<Item = Self> {
-        self.0.series(1.day()).map(Self)
+    /// The day that is `days` later; `None` beyond the year 9999.
+    pub fn plus(self, days: i64) -> Option<Self> {
+        self.0.checked_add(Span::new().try_days(days).ok()?).ok().map(Self)
     }
 
-    /// The first date in a file's name.
-    pub(super) fn find(name: &str) -> Option<Self> {
-        let numbers: Vec<_> = digit_runs(name).collect();
-        (0..numbers.len()).find_map(|start| match numbers[start..] {
-            [whole, ..] if whole.len() == 8 => Self::from_numbers(&[whole]),
-            [year, month, day, ..] if month.len() == 2 && day.len() == 2 => {
-                Self::from_numbers(&[year, month, day])
+    /// From 1 to 12.
+    pub fn month(self) -> u32 {
+        self.0.month() as u32
+    }
+
+    /// From 1 to 366.
+    pub fn day_of_year(self) -> u32 {
+        self.0.day_of_year() as u32
+    }
+
+    /// The dates in a file's name or path, in order. Years beyond the record are other numbers.
+    pub(super) fn all_in(name: &str) -> Vec<Self> {
+        let (words, mut dates, mut next) = (words(name), Vec::new(), 0);
+        while next < words.len() {
+            let found = Self::starting(&words[next..])
+                .filter(|(date, _)| (1800..2400).contains(&date.0.year()));
+            dates.extend(found.map(|(date, _)| date));
+            next += found.map_or(1, |(_, len)| len);
+        }
+        dates
+    }
+
+    /// The date that `words` start with, and how many of them it takes.
+    fn starting(words: &[Word]) -> Option<(Self, usize)> {
+        let number = |text: &str, lens: std::ops::RangeInclusive<usize>| {
+            text.parse::<u32>().ok().filter(|_| lens.contains(&text.len()))
+        };
+        let named = |text: &str| {
+            let is_it = |month: &&str| {
+                text.len() >= 3
+                    && month.get(..text.len()).is_some_and(|start| start.eq_ignore_ascii_case(text))
+            };
+            MONTHS.iter().position(is_it).map(|index| index as u32 + 1)
+        };
+        let date = |year, month: Option<u32>, day| {
+            Self::new(number(year, 4..=4)? as i32, month?, number(day, 1..=2)?)
+        };
+        let first = words.first()?.text;
+        match (first.len(), words) {
+            // An hour, and perhaps minutes and seconds, may follow.
+            (8 | 10 | 12 | 14, _)
+                if let Some(date) =
+                    date(&first[..4], number(&first[4..6], 2..=2), &first[6..8]) =>
+            {
+                Some((date, 1))
+            }
+            (7, _) if let Some(day) = number(&first[4..], 3..=3) => {
+                let year = number(&first[..4], 4..=4)? as i32;
+                Self::new(year, 1, 1)?
+                    .plus(i64::from(day) - 1)
+                    .filter(|date| i32::from(date.0.year()) == year)
+                    .map(|date| (date, 1))
+            }
+            (_, [_, second, third, ..]) if second.marks.len() <= 3 && third.marks.len() <= 3 => {
+                let (second, third) = (second.text, third.text);
+                let spellings = date(first, number(second, 1..=2).or(named(second)), third)
+                    .or(date(third, named(second), first))
+                    .or(date(third, named(first), second));
+                spellings.map(|date| (date, 3))
             }
             _ => None,
-        })
+        }
     }
-
-    fn from_numbers(numbers: &[&str]) -> Option<Self> {
-        let (year, month, day) = match *numbers {
-            [whole] if whole.len() == 8 => (&whole[..4], &whole[4..6], &whole[6..]),
-            [year, month, day] if year.len() == 4 => (year, month, day),
-            _ => return None,
-        };
-        let date =
-            jiff::civil::Date::new(year.parse().ok()?, month.parse().ok()?, day.parse().ok()?);
-        date.ok().map(Self)
-    }
-}
-
-fn digit_runs(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|letter: char| !letter.is_ascii_digit()).filter(|run| !run.is_empty())
 }
 
 impl FromStr for Date {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let numbers: Vec<_> = digit_runs(text).collect();
-        let date = Self::from_numbers(&numbers).filter(|_| !text.contains(char::is_alphabetic));
-        date.ok_or_else(|| {
+        let words = words(text);
+        // Nothing but a time of day may follow.
+        let is_time =
+            |rest: &[Word]| rest.is_empty() || rest.iter().take(3).any(|word| word.marks == ":");
+        let date = Self::starting(&words)
+            .filter(|(_, len)| is_time(&words[*len..]) && words[0].text.len() != 7);
+        date.map(|(date, _)| date).ok_or_else(|| {
             Error::invalid(format!("{text:?} is no date like 19790101 or 1979-01-01"))
         })
     }
@@ -69,5 +159,29 @@ impl FromStr for Date {
 impl fmt::Display for Date {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a date like 19790101 or 1979-01-01")]
+enum Written {
+    Text(String),
+    Number(u64),
+}
+
+impl TryFrom<Written> for Date {
+    type Error = Error;
+
+    fn try_from(written: Written) -> Result<Self> {
+        match written {
+            Written::Text(text) => text.parse(),
+            Written::Number(number) => number.to_string().parse(),
+        }
+    }
+}
+
+impl From<Date> for String {
+    fn from(date: Date) -> Self {
+        date.to_string()
     }
 }

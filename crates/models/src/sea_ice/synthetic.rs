@@ -9,12 +9,12 @@ use super::Date;
 
 pub(super) const GRID: [usize; 2] = [448, 304];
 const FIRST_DAY: Date = Date(jiff::civil::date(2015, 1, 1));
-const DAYS: usize = 731;
+const DAYS: i64 = 731;
 /// The ice is at its widest in early March.
 const PEAK_DAY: f32 = 65.0;
 
 pub(super) fn dates() -> impl Iterator<Item = Date> {
-    FIRST_DAY.series().take(DAYS)
+    (0..DAYS).filter_map(|day| FIRST_DAY.plus(day))
 }
 
 /// Concentration as a fraction, and NaN on land. The picture is the same at any size.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use nilas_models::{IceVaeConfig, Training};
-use nilas_trainer::core::{Error, Result};
+use nilas_models::{DataOptions, IceVaeConfig, Training};
+use nilas_trainer::core::{Error, Result, files};
 use serde_json::{Map, Value};
 
 use super::Settings;
@@ -15,8 +15,9 @@ const TASKS: [(&str, &str); 4] = [
     ("demo", include_str!("../../tasks/demo.toml")),
     ("tiny", include_str!("../../tasks/tiny.toml")),
 ];
-const PATHS: [&str; 3] = ["data", "out", "ckpt_dir"];
-const LISTS: [&str; 4] = ["dim_mult", "attn_scales", "temporal_downsample", "gpus"];
+const PATHS: [&str; 6] = ["data", "out", "ckpt_dir", "min_values", "max_values", "land_mask"];
+const LISTS: [&str; 6] =
+    ["data", "variables", "dim_mult", "attn_scales", "temporal_downsample", "gpus"];
 
 type Table = Map<String, Value>;
 
@@ -31,14 +32,13 @@ impl Layers {
         if !task.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
             return Self::of_name(&task.to_string_lossy());
         }
+        let text = files::read_text(task)?;
         let read = || {
-            let mut table = parse(&decode(std::fs::read(task)?)?)?;
+            let mut table = parse(&text)?;
             let base = table.remove("base").unwrap_or(TASKS[0].0.into());
             let mut layers = Self::of_name(base.as_str().unwrap_or(&base.to_string()))?;
             for (_, value) in table.iter_mut().filter(|(key, _)| PATHS.contains(&key.as_str())) {
-                if let (Value::String(path), Some(folder)) = (value, task.parent()) {
-                    *path = folder.join(&*path).to_string_lossy().into_owned();
-                }
+                place_beside(task, value);
             }
             layers.name = task.file_stem().unwrap_or_default().to_string_lossy().into_owned();
             layers.apply(table).map(|()| layers)
@@ -60,12 +60,14 @@ impl Layers {
 
     /// Takes the entries one by one, so that an error can name its key.
     pub fn apply(&mut self, layer: impl IntoIterator<Item = (String, Value)>) -> Result<()> {
-        let spelt = |key: String| key.replace('-', "_").replace("temperal", "temporal");
-        let layer: Vec<_> = layer.into_iter().map(|(key, value)| (spelt(key), value)).collect();
+        let layer: Vec<_> = layer.into_iter().map(|(key, value)| (spelt(&key), value)).collect();
         if layer.iter().any(|(key, _)| key == "max_steps") {
             self.table.remove("max_epochs");
         }
         for (key, mut value) in layer {
+            if let Some(names) = value.as_str().filter(|_| key == "variables") {
+                value = names.split(',').collect();
+            }
             if LISTS.contains(&key.as_str()) && !value.is_array() {
                 value = vec![value].into();
             }
@@ -89,6 +91,7 @@ impl Layers {
         };
         let model = take(serde_json::to_value(IceVaeConfig::default()));
         let training = take(serde_json::to_value(Training::default()));
+        let options = take(serde_json::to_value(DataOptions::default()));
         // Serde lists only one struct's keys.
         let explain = |cause: serde_json::Error| match cause.to_string() {
             unknown if unknown.starts_with("unknown field") => unknown + &others.concat(),
@@ -98,28 +101,46 @@ impl Layers {
             name: self.name.clone(),
             run: serde_json::from_value(rest.into()).map_err(explain)?,
             training: serde_json::from_value(training).map_err(explain)?,
+            options: serde_json::from_value(options).map_err(explain)?,
             model: serde_json::from_value(model).map_err(explain)?,
             written: self.table.clone(),
         })
     }
 }
 
-/// UTF-8, or the UTF-16 that Windows tools write.
-fn decode(bytes: Vec<u8>) -> Result<String> {
-    let from_pair = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        // Another encoding can only be in a comment or a path, which is then reported as missing.
-        _ => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(from_pair).collect();
-    String::from_utf16(&units).map_err(Error::invalid)
+fn spelt(key: &str) -> String {
+    match key.to_lowercase().replace('-', "_").as_str() {
+        "variable" => "variables".into(),
+        key => key.replace("temperal", "temporal"),
+    }
+}
+
+/// Makes a task file's relative paths start at its folder.
+fn place_beside(task: &Path, paths: &mut Value) {
+    match paths {
+        Value::Array(paths) => paths.iter_mut().for_each(|path| place_beside(task, path)),
+        Value::String(path) if !path.is_empty() => {
+            let written = path.replace('\\', "/");
+            let at_home = written
+                .strip_prefix("~/")
+                .zip(std::env::home_dir())
+                .map(|(rest, home)| home.join(rest));
+            *path = at_home
+                .unwrap_or_else(|| task.with_file_name(written))
+                .to_string_lossy()
+                .into_owned();
+        }
+        _ => {}
+    }
 }
 
 fn parse(text: &str) -> Result<Table> {
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let table: toml::Table = text.parse().map_err(Error::invalid)?;
-    Ok(table.into_iter().map(|(key, value)| (key, from_toml(value))).collect())
+    // A word processor curls quotes, and pasted text brings spaces that don't break.
+    let straightened =
+        || text.replace(['“', '”'], "\"").replace(['‘', '’'], "'").replace('\u{a0}', " ");
+    let table: toml::Table =
+        text.parse().or_else(|error| straightened().parse().map_err(|_| Error::invalid(error)))?;
+    Ok(table.into_iter().map(|(key, value)| (spelt(&key), from_toml(value))).collect())
 }
 
 pub fn from_toml(value: toml::Value) -> Value {

@@ -6,18 +6,20 @@ mod values;
 use std::path::PathBuf;
 
 pub use layers::{Layers, from_toml};
-use nilas_models::{Date, IceVaeConfig, Training};
+use nilas_models::{DataOptions, Date, IceVaeConfig, Training};
 use nilas_trainer::core::{Limit, Result, ensure};
 use nilas_trainer::prelude::{Accelerator, Engine, PrecisionMode, Resume};
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use values::{Size, limit, optional, parsed};
+pub use values::Size;
+use values::{limit, optional, parsed, paths};
 
 pub struct Settings {
     /// The task's.
     pub name: String,
     pub run: RunSettings,
     pub training: Training,
+    pub options: DataOptions,
     model: IceVaeConfig,
     /// All of the above, as they were written.
     written: Map<String, Value>,
@@ -27,8 +29,8 @@ pub struct Settings {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RunSettings {
-    #[serde(default, deserialize_with = "optional")]
-    pub data: Option<PathBuf>,
+    #[serde(default, deserialize_with = "paths")]
+    pub data: Vec<PathBuf>,
     #[serde(default, deserialize_with = "optional")]
     pub size: Option<Size>,
     pub coarsen: usize,

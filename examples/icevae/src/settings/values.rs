@@ -52,3 +52,10 @@ pub fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Limit, D::Error> {
         _ => Err(D::Error::custom(format!("{text} is no count of batches or fraction up to 1.0"))),
     }
 }
+
+pub fn paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<std::path::PathBuf>, D::Error> {
+    Vec::<Value>::deserialize(input)?
+        .into_iter()
+        .map(|path| parsed(path).map_err(D::Error::custom))
+        .collect()
+}

@@ -2,6 +2,7 @@
 
 mod errors;
 mod ranks;
+mod results;
 mod runs;
 
 use std::process::Command;
@@ -12,6 +13,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     errors::register(&mut suite);
     ranks::register(&mut suite);
+    results::register(&mut suite);
     runs::register(&mut suite);
     suite.main()
 }

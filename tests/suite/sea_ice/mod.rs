@@ -1,15 +1,36 @@
 //! The sea-ice dataset.
 
+mod garbled;
+mod layouts;
+mod untidy;
+
 use nilas_core::Seed;
 use nilas_data::Dataset;
-use nilas_models::Series;
+use nilas_models::{DataOptions, Series, npy};
 use nilas_tests::{Need, Result, Suite, assert_fails};
 
 pub fn register(suite: &mut Suite) {
+    garbled::register(suite);
+    layouts::register(suite);
+    untidy::register(suite);
     suite.test(clips_follow_dates_and_never_span_a_gap);
     suite.test(blocks_are_averaged_with_flags_as_zero);
     suite.test(damaged_or_doubled_files_are_named);
     suite.test_with(&[Need::Data], the_real_2016_has_the_mean_that_numpy_finds);
+}
+
+fn options(settings: serde_json::Value) -> DataOptions {
+    serde_json::from_value(settings).unwrap()
+}
+
+/// A channel's first cell on each day.
+fn firsts(series: &Series, channel: usize) -> Result<Vec<f32>> {
+    (0..series.dates().len()).map(|day| Ok(series.day(day)?.values[[channel, 0, 0]])).collect()
+}
+
+fn write_array(path: &str, shape: &[usize], values: impl Fn(usize) -> f32) -> Result<()> {
+    let values: Vec<_> = (0..shape.iter().product()).map(values).collect();
+    Ok(npy::write(path.as_ref(), shape, |file| file.put(0, &values))?)
 }
 
 fn write_day(path: &str, [rows, columns]: [usize; 2], cells: impl Fn(usize) -> u8) -> Result<()> {
@@ -65,7 +86,8 @@ fn damaged_or_doubled_files_are_named() -> Result<()> {
     assert_fails(Series::open("ice"), &["grids differ", "20150101", "20150102"]);
     std::fs::File::options().write(true).open("ice/nt_20150102_n.bin")?.set_len(310)?;
     assert_fails(Series::open("ice"), &["nt_20150102_n.bin", "truncated"]);
-    std::fs::rename("ice/nt_20150102_n.bin", "ice/copy_20150101.bin")?;
+    std::fs::remove_file("ice/nt_20150102_n.bin")?;
+    std::fs::copy("ice/nt_20150101_n.bin", "ice/copy_20150101.bin")?;
     assert_fails(Series::open("ice"), &["two files", "copy_20150101.bin", "nt_20150101_n.bin"]);
     Ok(())
 }

@@ -1,0 +1,149 @@
+//! From stored cells to what the model sees: flags, interpolation, scale and blocks.
+
+use std::sync::Arc;
+
+use ndarray::{Array2, Array3};
+use nilas_core::{Error, Result, ensure};
+
+use super::cache::Plane;
+use super::series::Source;
+use super::{Date, Series, synthetic};
+
+/// One day's fields, `[channels, rows, columns]`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Day {
+    /// Scaled by each variable's range. A flagged cell counts as 0.
+    pub values: Array3<f32>,
+    /// False where a cell, or most of an averaged block, is flagged: land, coast or missing.
+    pub valid: Array3<bool>,
+}
+
+impl Series {
+    /// The fields of the `index`-th of [`dates`](Self::dates).
+    pub fn day(&self, index: usize) -> Result<Day> {
+        let (date, dims) = (self.date(index)?, [self.channels(), self.size[0], self.size[1]]);
+        let planes = (0..self.channels())
+            .map(|channel| self.plane(date, channel))
+            .collect::<Result<Vec<_>>>()?;
+        let (values, valid): (Vec<_>, Vec<_>) =
+            planes.iter().map(|plane| (&plane.values[..], &plane.valid[..])).unzip();
+        Ok(Day {
+            values: Array3::from_shape_vec(dims, values.concat()).map_err(Error::failed)?,
+            valid: Array3::from_shape_vec(dims, valid.concat()).map_err(Error::failed)?,
+        })
+    }
+
+    /// One channel of that day on the stored grid and in the stored units, with NaN for a flag.
+    pub fn stored(&self, index: usize, channel: usize) -> Result<Array2<f32>> {
+        ensure!(
+            channel < self.channels(),
+            "there is no channel {channel} among {}",
+            self.channels()
+        );
+        let mut cells = vec![0.0; self.stored_grid().iter().product()];
+        self.read_stored(self.date(index)?, channel, &mut cells)?;
+        Array2::from_shape_vec(self.stored_grid(), cells).map_err(Error::failed)
+    }
+
+    fn date(&self, index: usize) -> Result<Date> {
+        let count = self.dates.len();
+        self.dates.get(index).copied().ok_or_else(|| {
+            Error::invalid(format!("there is no day {index} in a series of {count}"))
+        })
+    }
+
+    /// Generated data is made at the size that is asked for.
+    fn stored_grid(&self) -> [usize; 2] {
+        if self.sources.is_empty() { self.size } else { self.grid }
+    }
+
+    pub(super) fn read_stored(&self, date: Date, channel: usize, cells: &mut [f32]) -> Result<()> {
+        let Some(Source { index, layer }) = self.sources.get(channel) else {
+            cells
+                .iter_mut()
+                .zip(synthetic::generate(date, self.size))
+                .for_each(|(cell, made)| *cell = made);
+            return Ok(());
+        };
+        // Rounding may put a real value just outside its bounds.
+        let [low, high] = self.variables[channel]
+            .full_cover
+            .map_or([f32::MIN, f32::MAX], |full| [-0.001 * full, 1.001 * full]);
+        let read = |date, cells: &mut [f32]| {
+            index.read(date, *layer, cells).map(|()| {
+                cells.iter_mut().for_each(|cell| {
+                    *cell = if *cell >= low && *cell <= high { *cell } else { f32::NAN }
+                })
+            })
+        };
+        let [before, after] = index.around(date).unwrap_or([date; 2]);
+        read(before, cells)?;
+        if before != after {
+            let (mut later, share) = (
+                vec![0.0; cells.len()],
+                date.days_since(before) as f32 / after.days_since(before) as f32,
+            );
+            read(after, &mut later)?;
+            cells.iter_mut().zip(later).for_each(|(cell, later)| *cell += share * (later - *cell));
+        }
+        if let Some(land) = &self.land {
+            cells
+                .iter_mut()
+                .zip(land.iter())
+                .filter(|(_, is_land)| **is_land)
+                .for_each(|(cell, _)| *cell = f32::NAN);
+        }
+        Ok(())
+    }
+
+    /// Scales a channel's stored values, and makes flags 0.
+    fn scale(&self, channel: usize, cells: &mut [f32]) {
+        let [low, high] = self.variables[channel].range.unwrap_or([0.0, 1.0]);
+        cells.iter_mut().for_each(|cell| {
+            *cell = if cell.is_nan() { 0.0 } else { (*cell - low) / (high - low) }
+        });
+    }
+
+    pub(super) fn plane(&self, date: Date, channel: usize) -> Result<Arc<Plane>> {
+        self.cache.get((date, channel), || {
+            let grid = self.stored_grid();
+            let mut values = vec![0.0; grid[0] * grid[1]];
+            self.read_stored(date, channel, &mut values)?;
+            let valid = values.iter().map(|cell| !cell.is_nan()).collect();
+            self.scale(channel, &mut values);
+            let whole = Plane { values, valid };
+            Ok(if grid == self.size { whole } else { self.average_blocks(&whole) })
+        })
+    }
+
+    /// A plane's values alone. For plain floats at full size, the system's own cache is as quick as ours.
+    pub(super) fn read_values(&self, date: Date, channel: usize, values: &mut [f32]) -> Result<()> {
+        if self.size == self.grid
+            && self.sources.get(channel).is_some_and(|source| source.index.is_plain_f32)
+        {
+            return self.read_stored(date, channel, values).map(|()| self.scale(channel, values));
+        }
+        self.plane(date, channel).map(|plane| values.copy_from_slice(&plane.values))
+    }
+
+    /// Each block's mean, and whether at least half of it is valid.
+    fn average_blocks(&self, whole: &Plane) -> Plane {
+        let (width, mut tallies) = (self.grid[1], vec![(0.0, 0, 0); self.size[0] * self.size[1]]);
+        for (row, (values, valid)) in
+            whole.values.chunks(width).zip(whole.valid.chunks(width)).enumerate()
+        {
+            let parts = values.chunks(self.block[1]).zip(valid.chunks(self.block[1]));
+            for ((sum, good, all), (values, valid)) in
+                tallies[row / self.block[0] * self.size[1]..].iter_mut().zip(parts)
+            {
+                *sum += values.iter().sum::<f32>();
+                *good += valid.iter().filter(|valid| **valid).count();
+                *all += values.len();
+            }
+        }
+        let (values, valid) =
+            tallies.into_iter().map(|(sum, good, all)| (sum / all as f32, 2 * good >= all)).unzip();
+        Plane { values, valid }
+    }
+}

@@ -1,0 +1,128 @@
+//! From a folder tree, or a list of paths, to files and the dates in their names.
+
+use std::path::{Component, Path, PathBuf};
+
+use nilas_core::{Error, Result, ensure, files};
+use walkdir::WalkDir;
+
+use super::date::Date;
+use super::formats::Format;
+use super::names::matches;
+
+pub struct Found {
+    pub path: PathBuf,
+    /// The first date in its name, or else in its folders' names.
+    pub date: Option<Date>,
+}
+
+impl Found {
+    /// `shown` is the part of the path that may be searched for a date.
+    pub fn new(path: PathBuf, shown: &str) -> Self {
+        let name = shown.rsplit(['/', '\\']).next().unwrap_or(shown);
+        // For folders such as 2015/03_Mar/11.npy.
+        let without_letters =
+            || shown.replace(|letter: char| letter.is_alphabetic() || letter == '_', "");
+        Self {
+            path,
+            date: Date::all_in(name)
+                .first()
+                .copied()
+                .or_else(|| Date::all_in(shown).pop())
+                .or_else(|| Date::all_in(&without_letters()).pop()),
+        }
+    }
+}
+
+fn is_wanted(shown: &str, pattern: Option<&str>) -> bool {
+    pattern.is_none_or(|pattern| matches(&format!("*{pattern}*"), shown))
+}
+
+pub fn is_hidden(name: &std::ffi::OsStr) -> bool {
+    // The second is what a Synology server leaves in each folder.
+    name.as_encoded_bytes().starts_with(b".") || name == "@eaDir"
+}
+
+/// The files of a known format. Others are strays.
+pub fn in_folder(root: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
+    let (mut found, entries) = (Vec::new(), WalkDir::new(root).follow_links(true).into_iter());
+    for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.file_name())) {
+        let path = match entry {
+            Ok(entry) if entry.file_type().is_dir() => continue,
+            Ok(entry) => entry.into_path(),
+            Err(cause) if cause.loop_ancestor().is_some() => continue,
+            // A link that leads nowhere matters only if it is a day's, and is then reported as that.
+            Err(cause) => {
+                match cause.path().filter(|path| path.is_symlink() || path.ends_with("lost+found"))
+                {
+                    Some(path) if cause.depth() > 0 => path.to_owned(),
+                    _ => return Err(Error::reading(root, cause)),
+                }
+            }
+        };
+        let shown = path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned();
+        // The Sea Ice Index has a map of the extent beside each of the concentration.
+        let is_data = |format| format != Format::GeoTiff || !matches("*_extent_*", &shown);
+        if Format::by_name(&path).is_some_and(is_data) && is_wanted(&shown, pattern) {
+            found.push(Found::new(path, &shown));
+        }
+    }
+    Ok(found)
+}
+
+/// One path a line. A relative one starts at the list's folder, or else at the working directory.
+pub fn in_list(list: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
+    let (text, folder) = (files::read_text(list)?, list.parent().unwrap_or(Path::new("")));
+    ensure!(!text.contains('\0'), "{} is no sea-ice file, and no list of paths", list.display());
+    let mut found = Vec::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        let line = line.trim_matches(|letter: char| {
+            letter.is_whitespace() || "\u{feff}\"'“”‘’,".contains(letter)
+        });
+        if line.is_empty() || line.starts_with('#') || !is_wanted(line, pattern) {
+            continue;
+        }
+        // A table's heading.
+        if number == 1
+            && !line.contains(|letter: char| letter.is_ascii_digit() || "./\\".contains(letter))
+        {
+            continue;
+        }
+        let fault =
+            |what: &str| Error::reading(list, format!("line {number} names {line}, {what}"));
+        let day =
+            Found::new(locate(line, folder).ok_or_else(|| fault("which doesn't exist"))?, line);
+        if day.date.is_none() && Format::by_name(&day.path) != Some(Format::NetCdf) {
+            return Err(fault("which has no date in its name"));
+        }
+        found.push(day);
+    }
+    Ok(found)
+}
+
+fn locate(line: &str, folder: &Path) -> Option<PathBuf> {
+    Some(folder.join(line)).filter(|path| path.exists()).or_else(|| {
+        let line = line.replace('\\', "/");
+        let home = line.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        let places: Vec<_> = [folder.join(&line), line.into()].into_iter().chain(home).collect();
+        places
+            .iter()
+            .find(|path| path.exists())
+            .cloned()
+            .or_else(|| places.iter().find_map(|path| in_any_case(path)))
+    })
+}
+
+/// The file that a system that ignores letter case would open.
+pub fn in_any_case(path: &Path) -> Option<PathBuf> {
+    path.components().try_fold(PathBuf::from("."), |folder, part| match part {
+        Component::Normal(name) if !folder.join(name).exists() => {
+            let mut alike = folder
+                .read_dir()
+                .ok()?
+                .flatten()
+                .filter(|entry| entry.file_name().eq_ignore_ascii_case(name));
+            alike.next().filter(|_| alike.next().is_none()).map(|entry| entry.path())
+        }
+        part => Some(folder.join(part)),
+    })
+}

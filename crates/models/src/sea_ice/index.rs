@@ -1,0 +1,313 @@
+//! Which file holds each day of one source. Few files are opened to learn that.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nilas_core::{Error, Result, ensure};
+
+use super::find::{self, Found};
+use super::formats::{Format, Header, Reader};
+use super::{DataOptions, Date};
+
+/// How many files have their headers checked at once, beside any of an odd length. The rest are
+/// checked when they are read.
+const CHECKED: usize = 32;
+/// Where the days of a file that has no dates are put.
+pub(super) const NOMINAL_START: Date = Date(jiff::civil::date(1, 1, 1));
+
+pub(super) struct Index {
+    /// In the order of their dates, each with its file and its frame there.
+    days: Vec<(Date, u32, u32)>,
+    files: Vec<PathBuf>,
+    variable: Option<String>,
+    /// The first file's.
+    pub header: Header,
+    /// The variables that each frame holds.
+    pub layers: usize,
+    pub is_plain_f32: bool,
+    /// A file of many days stays open.
+    latest: Mutex<Option<(u32, Arc<Reader>)>>,
+}
+
+impl Index {
+    pub fn open(path: &Path, variable: Option<&str>, options: &DataOptions) -> Result<Self> {
+        let (kind, pattern) = (
+            path.metadata().map_err(|cause| Error::reading(path, cause))?,
+            options.file_pattern.as_deref(),
+        );
+        ensure!(
+            kind.is_dir() || kind.is_file(),
+            "{} is neither a file nor a folder",
+            path.display()
+        );
+        let mut found = match kind.is_file() {
+            false => find::in_folder(path, pattern)?,
+            true if Format::of(path).is_none() => find::in_list(path, pattern)?,
+            true => {
+                return Self::of_files(
+                    vec![Found::new(
+                        path.to_owned(),
+                        &path.file_name().unwrap_or_default().to_string_lossy(),
+                    )],
+                    variable,
+                    options,
+                );
+            }
+        };
+        found.sort_unstable_by(|a, b| {
+            a.date.cmp(&b.date).then_with(|| a.path.as_os_str().cmp(b.path.as_os_str()))
+        });
+        found.dedup_by(|a, b| {
+            a.date == b.date && (a.path == b.path || is_same_file(&a.path, &b.path))
+        });
+        // Beside daily files, one without a date is a stray unless it holds several days.
+        let has_daily = found.last().is_some_and(|file| file.date.is_some());
+        let is_data = |path: &Path| match Reader::open(path, variable) {
+            Ok(file) => file.header.dates.is_some_and(|dates| !has_daily || dates.len() > 1),
+            Err(_) => !has_daily,
+        };
+        found.retain(|file| {
+            file.date.is_some()
+                || (Format::by_name(&file.path) == Some(Format::NetCdf) && is_data(&file.path))
+        });
+        let fitting = pattern
+            .map(|pattern| format!(" that fit the file_pattern {pattern}"))
+            .unwrap_or_default();
+        let none = || {
+            Err(Error::invalid(format!(
+                "{} holds no daily sea-ice files{fitting}, such as nt_20150101_f17_nrt_n.bin; to read a list \
+             or a file of many days, name that file",
+                path.display()
+            )))
+        };
+        if found.is_empty() { none() } else { Self::of_files(found, variable, options) }
+            .map_err(|error| name_variables(path, error))
+    }
+
+    fn of_files(found: Vec<Found>, variable: Option<&str>, options: &DataOptions) -> Result<Self> {
+        let first = Reader::open(&found[0].path, variable)?;
+        let gap =
+            found.windows(2).filter_map(|pair| Some(pair[1].date?.days_since(pair[0].date?))).min();
+        let layers = match first.header.stack[..] {
+            [_, layers] => layers,
+            // A stack too high to be the days up to the next file is one day's variables.
+            [layers]
+                if Format::of(&found[0].path) == Some(Format::Npy)
+                    && gap.is_some_and(|gap| gap < layers as i64) =>
+            {
+                layers
+            }
+            _ => 1,
+        };
+        let (header, is_plain_f32, variable) =
+            (first.header.clone(), first.is_plain_f32(), variable.map(str::to_owned));
+        let files = found.iter().map(|file| file.path.clone()).collect();
+        let mut index = Self {
+            days: Vec::new(),
+            files,
+            variable,
+            header,
+            layers,
+            is_plain_f32,
+            latest: Mutex::default(),
+        };
+
+        // Files are taken at their names for as long as those that are opened bear theirs out.
+        let (every, mut trusted_len) = (found.len().div_ceil(CHECKED), None);
+        let mut names_are_true = true;
+        for (number, file) in found.iter().enumerate() {
+            let len =
+                file.path.metadata().map_err(|cause| Error::reading(&file.path, cause))?.len();
+            let is_packed =
+                matches!(Format::by_name(&file.path), Some(Format::NetCdf | Format::GeoTiff));
+            let is_usual = trusted_len.is_some_and(|usual| {
+                len == usual || (is_packed && len > usual / 2 && len < 2 * usual)
+            });
+            match file.date.filter(|_| {
+                names_are_true
+                    && is_usual
+                    && !number.is_multiple_of(every)
+                    && number + 1 < found.len()
+            }) {
+                Some(date) => index.days.push((date, number as u32, 0)),
+                None => {
+                    let dates = index.dates_of(
+                        file,
+                        &index.checked(number)?.header,
+                        found.len() == 1,
+                        options,
+                    )?;
+                    match file.date {
+                        Some(date) if dates == [date] => trusted_len = Some(len),
+                        Some(date) if dates.len() == 1 && trusted_len.is_some() => {
+                            return Err(misnamed(&file.path, date, dates[0]));
+                        }
+                        Some(_) if dates.len() == 1 => names_are_true = false,
+                        _ => {}
+                    }
+                    index.days.extend(
+                        dates
+                            .into_iter()
+                            .zip(0..)
+                            .map(|(date, frame)| (date, number as u32, frame)),
+                    );
+                }
+            }
+        }
+        index.days.sort_unstable();
+        match index.days.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            None => Ok(index),
+            Some(&[(date, first, _), (_, second, _)]) if first != second => {
+                let [first, second] =
+                    [first, second].map(|file| index.files[file as usize].display());
+                Err(Error::invalid(format!(
+                    "two files hold {date}: {first} and {second}; keep one with --file_pattern"
+                )))
+            }
+            Some(pair) => Err(Error::reading(
+                &index.files[pair[0].1 as usize],
+                format!("it holds {} more than once; average it to days", pair[0].0),
+            )),
+        }
+    }
+
+    fn dates_of(
+        &self,
+        file: &Found,
+        header: &Header,
+        is_alone: bool,
+        options: &DataOptions,
+    ) -> Result<Vec<Date>> {
+        if let Some(dates) = &header.dates {
+            return Ok(dates.clone());
+        }
+        let first = options.first_date.filter(|_| is_alone).or(file.date).unwrap_or(NOMINAL_START);
+        let dates: Option<_> =
+            (0..header.planes() / self.layers).map(|frame| first.plus(frame as i64)).collect();
+        dates.ok_or_else(|| Error::reading(&file.path, "its days run past the year 9999"))
+    }
+
+    /// Opens a file, which must be laid out as the first is.
+    fn checked(&self, file: usize) -> Result<Reader> {
+        let reader = Reader::open(&self.files[file], self.variable.as_deref())?;
+        check_same_grid((&self.files[0], &self.header), (&self.files[file], &reader.header))?;
+        let (planes, layers) = (reader.header.planes(), self.layers);
+        let fits = planes.is_multiple_of(layers)
+            && reader.header.stack.get(1).is_none_or(|&own| own == layers);
+        ensure!(
+            fits,
+            "{} has {layers} variables a day, and {} a stack of {:?}",
+            self.files[0].display(),
+            self.files[file].display(),
+            reader.header.stack
+        );
+        Ok(reader)
+    }
+
+    pub fn first_file(&self) -> &Path {
+        &self.files[0]
+    }
+
+    pub fn dates(&self) -> impl ExactSizeIterator<Item = Date> {
+        self.days.iter().map(|day| day.0)
+    }
+
+    /// The nearest days at or before `date`, and at or after it.
+    pub fn around(&self, date: Date) -> Option<[Date; 2]> {
+        let next = self.days.partition_point(|day| day.0 < date);
+        let after = self.days.get(next)?.0;
+        Some([if after == date { date } else { self.days[next.checked_sub(1)?].0 }, after])
+    }
+
+    /// Reads a day that it has.
+    pub fn read(&self, date: Date, layer: usize, cells: &mut [f32]) -> Result<()> {
+        let place = self
+            .days
+            .binary_search_by_key(&date, |day| day.0)
+            .map_err(|_| Error::invalid(format!("no file holds {date}")))?;
+        let ((_, file, frame), latest) =
+            (self.days[place], || self.latest.lock().unwrap_or_else(PoisonError::into_inner));
+        let kept = latest().clone().filter(|(kept, _)| *kept == file);
+        let reader = kept
+            .map_or_else(|| self.checked(file as usize).map(Arc::new), |(_, reader)| Ok(reader))?;
+        if reader.header.planes() > 1 {
+            *latest() = Some((file, Arc::clone(&reader)));
+        }
+        if let Some(held) = reader
+            .header
+            .dates
+            .as_ref()
+            .and_then(|dates| dates.get(frame as usize))
+            .filter(|held| **held != date)
+        {
+            return Err(misnamed(&self.files[file as usize], date, *held));
+        }
+        reader.read(frame as usize * self.layers + layer, cells)
+    }
+}
+
+fn misnamed(path: &Path, named: Date, held: Date) -> Error {
+    Error::reading(path, format!("its name says {named}, and its time {held}"))
+}
+
+fn is_same_file(first: &Path, second: &Path) -> bool {
+    first
+        .canonicalize()
+        .is_ok_and(|first| second.canonicalize().is_ok_and(|second| first == second))
+}
+
+pub(super) fn check_same_grid(first: (&Path, &Header), second: (&Path, &Header)) -> Result<()> {
+    let ([rows, columns], [other_rows, other_columns]) = (first.1.grid, second.1.grid);
+    let (names, remedy) =
+        ([first.0.display(), second.0.display()], "keep to one with --file_pattern or --variable");
+    ensure!(
+        first.1.grid == second.1.grid,
+        "the grids differ: {} has {rows} × {columns}, and {} has {other_rows} × {other_columns}; {remedy}",
+        names[0],
+        names[1]
+    );
+    let is_flipped = first
+        .1
+        .rows_ascend
+        .zip(second.1.rows_ascend)
+        .is_some_and(|(first, second)| first != second);
+    ensure!(
+        !is_flipped,
+        "the grids differ: the rows of {} and of {} run in opposite directions; {remedy}",
+        names[0],
+        names[1]
+    );
+    Ok(())
+}
+
+/// Where a folder can't be one variable, and has several folders or lists in it, says so.
+fn name_variables(folder: &Path, error: Error) -> Error {
+    let inside = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| !find::is_hidden(&entry.file_name()));
+    let name = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.path().is_dir() {
+            Some(name)
+        } else {
+            name.strip_suffix(".txt").map(str::to_owned)
+        }
+    };
+    let names: BTreeSet<_> = inside
+        .filter_map(name)
+        .filter(|name| !name.starts_with(|letter: char| letter.is_ascii_digit()))
+        .collect();
+    match names.len() > 1
+        && ["two files", "holds no daily"].iter().any(|words| error.to_string().contains(words))
+    {
+        true => Error::invalid(format!(
+            "{error}. If it holds several variables, name them in order: --variable {}",
+            Vec::from_iter(names).join(",")
+        )),
+        false => error,
+    }
+}

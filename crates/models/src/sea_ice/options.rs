@@ -1,0 +1,44 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Date;
+
+/// How to read files that don't explain themselves. Most data needs none of these.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(rename_all = "snake_case", about = None, long_about = None))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DataOptions {
+    /// The channels, in order: NetCDF variables, or the folders or path lists inside the data's folder.
+    /// With several paths, one for each. A `*` stands for any text.
+    #[cfg_attr(
+        feature = "clap",
+        arg(long = "variable", alias = "variables", value_delimiter = ',', value_name = "NAME")
+    )]
+    pub variables: Vec<String>,
+    /// Takes only files whose paths contain this. A `*` stands for any text.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT"))]
+    pub file_pattern: Option<String>,
+    /// The first day of a file of many days that has no dates.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "DATE"))]
+    pub first_date: Option<Date>,
+    /// Fills gaps of up to this many days, linearly. 1 suits the record before mid-1987.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "DAYS"))]
+    pub interpolate: Option<u32>,
+    /// The variable that is ice concentration, or "none", where names and attributes don't tell.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    pub concentration: Option<String>,
+    /// The stored value of full ice cover, if it is neither 1 nor 100.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "VALUE"))]
+    pub full_cover: Option<f32>,
+    /// A .npy file of the value that each channel's 0 stands for; by default, the data's `min_values.npy`.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub min_values: Option<PathBuf>,
+    /// The same for 1; by default, the data's `max_values.npy`.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub max_values: Option<PathBuf>,
+    /// A grid that is 0 on the ocean, for data whose land isn't flagged.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub land_mask: Option<PathBuf>,
+}

@@ -1,0 +1,271 @@
+//! A dataset: its channels, its days, and the grid and scale at which it is seen.
+
+use std::ops::{Range, RangeBounds, RangeInclusive};
+use std::path::Path;
+use std::sync::Arc;
+
+use ndarray::Array2;
+use nilas_core::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::cache::Cache;
+use super::formats::check_grid;
+use super::index::{Index, NOMINAL_START};
+use super::{Date, open, synthetic};
+
+/// How many days are read to find a variable's range.
+const SAMPLED_DAYS: usize = 366;
+
+/// Daily fields on one grid, in the order of their dates. A day is read when it is asked for.
+///
+/// ```
+/// use nilas_models::{Date, Series};
+///
+/// let series = Series::synthetic().coarsen(8)?;
+/// let training = series.between(.."2016-01-01".parse::<Date>()?);
+/// assert_eq!((training.dates().len(), training.size()), (365, [56, 38]));
+/// assert_eq!(training.day(0)?.values.shape(), [1, 56, 38]);
+/// # Ok::<(), nilas_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Series {
+    /// One for each channel, and none for generated data.
+    pub(super) sources: Arc<[Source]>,
+    pub(super) variables: Arc<[Variable]>,
+    pub(super) dates: Arc<[Date]>,
+    /// As it is stored.
+    pub(super) grid: [usize; 2],
+    pub(super) size: [usize; 2],
+    /// The stored rows and columns that are averaged into one cell.
+    pub(super) block: [usize; 2],
+    pub(super) land: Option<Arc<[bool]>>,
+    pub(super) cache: Arc<Cache>,
+}
+
+pub(super) struct Source {
+    pub index: Arc<Index>,
+    pub layer: usize,
+}
+
+/// What a channel holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Variable {
+    /// That of the NetCDF variable, or else of the folder, list or file.
+    pub name: String,
+    /// The stored values that become 0 and 1. With none, the model sees them as they are.
+    pub range: Option<[f32; 2]>,
+    /// If it is ice concentration, the stored value of full cover. Any beyond 0 and this is a flag.
+    pub full_cover: Option<f32>,
+}
+
+impl Variable {
+    /// From a value as the model sees it to the variable's own units, which for concentration are a fraction.
+    pub fn unscale(&self, value: f32) -> f32 {
+        let [low, high] = self.range.unwrap_or([0.0, 1.0]);
+        (low + value * (high - low)) / self.full_cover.unwrap_or(1.0)
+    }
+}
+
+/// At most `count` of `all`, evenly spaced.
+pub(super) fn spread<T: Copy>(all: &[T], count: usize) -> impl Iterator<Item = T> {
+    let count = count.min(all.len());
+    (0..count).map(move |index| all[(2 * index + 1) * all.len() / (2 * count)])
+}
+
+impl Series {
+    pub(super) fn new(
+        sources: Vec<Source>,
+        variables: Vec<Variable>,
+        dates: Vec<Date>,
+        grid: [usize; 2],
+        land: Option<Arc<[bool]>>,
+    ) -> Self {
+        let cache = Arc::new(Cache::new(variables.len(), grid));
+        Self {
+            sources: sources.into(),
+            variables: variables.into(),
+            dates: dates.into(),
+            grid,
+            size: grid,
+            block: [1, 1],
+            land,
+            cache,
+        }
+    }
+
+    /// For a series that is now seen in another way.
+    pub(super) fn with_new_cache(self) -> Self {
+        Self { cache: Arc::new(Cache::new(self.channels(), self.size)), ..self }
+    }
+
+    /// Generated concentration for 2015 and 2016 on 448 × 304 cells. It is the same every time.
+    pub fn synthetic() -> Self {
+        let ice = Variable {
+            name: "synthetic concentration".into(),
+            range: Some([0.0, 1.0]),
+            full_cover: Some(1.0),
+        };
+        Self::new(Vec::new(), vec![ice], synthetic::dates().collect(), synthetic::GRID, None)
+    }
+
+    /// The days that there are data for.
+    pub fn dates(&self) -> &[Date] {
+        &self.dates
+    }
+
+    /// False for a file that gives no dates, whose days are counted from 0001-01-01.
+    pub fn has_real_dates(&self) -> bool {
+        self.sources.iter().all(|source| source.index.dates().next() != Some(NOMINAL_START))
+    }
+
+    /// The days between the first and the last that are missing, each stretch with the channels that lack it.
+    pub fn gaps(&self) -> Vec<(RangeInclusive<Date>, Vec<&str>)> {
+        let gap = |pair: &[Date]| {
+            let days = pair[0].plus(1)?..=pair[1].plus(-1)?;
+            let lacks = |source: &Source| {
+                source.index.around(*days.start()).is_none_or(|[before, _]| before != *days.start())
+            };
+            let lacking =
+                self.sources.iter().zip(&*self.variables).filter(|(source, _)| lacks(source));
+            (!days.is_empty()).then(|| {
+                (days.clone(), lacking.map(|(_, variable)| variable.name.as_str()).collect())
+            })
+        };
+        self.dates
+            .windows(2)
+            .filter(|pair| pair[1].days_since(pair[0]) > 1)
+            .filter_map(gap)
+            .collect()
+    }
+
+    /// The number of variables.
+    pub fn channels(&self) -> usize {
+        self.variables.len()
+    }
+
+    /// What each channel holds.
+    pub fn variables(&self) -> &[Variable] {
+        &self.variables
+    }
+
+    /// The channel that is ice concentration.
+    pub fn concentration(&self) -> Option<usize> {
+        self.variables.iter().position(|variable| variable.full_cover.is_some())
+    }
+
+    /// Rows and columns.
+    pub fn size(&self) -> [usize; 2] {
+        self.size
+    }
+
+    /// The same on the grid that is stored, with no blocks averaged.
+    pub fn as_stored(&self) -> Self {
+        Self { size: self.grid, block: [1, 1], ..self.clone() }.with_new_cache()
+    }
+
+    /// Averages blocks down to `size`, which must be a whole fraction of the present one.
+    /// Generated data takes any size.
+    pub fn resize(&self, size: [usize; 2]) -> Result<Self> {
+        check_grid(size)?;
+        ensure!(
+            self.sources.is_empty() || [0, 1].iter().all(|&a| self.size[a].is_multiple_of(size[a])),
+            "the size {} × {} is no whole fraction of the data's {} rows × {} columns",
+            size[0],
+            size[1],
+            self.size[0],
+            self.size[1]
+        );
+        let block = [0, 1].map(|axis| self.block[axis] * (self.size[axis] / size[axis]).max(1));
+        Ok(Self { size, block, ..self.clone() }.with_new_cache())
+    }
+
+    /// Averages blocks of `factor` × `factor` cells. Those at the far edges may be smaller.
+    pub fn coarsen(&self, factor: usize) -> Result<Self> {
+        let most = self.size[0].max(self.size[1]);
+        ensure!((1..=most).contains(&factor), "coarsen must be from 1 to {most}, not {factor}");
+        let size = self.size.map(|side| side.div_ceil(factor));
+        Ok(Self { size, block: self.block.map(|side| side * factor), ..self.clone() }
+            .with_new_cache())
+    }
+
+    /// The days in a range of dates.
+    pub fn between(&self, range: impl RangeBounds<Date>) -> Self {
+        self.only(|date| range.contains(&date))
+    }
+
+    /// The days that `keep` accepts.
+    pub fn only(&self, keep: impl Fn(Date) -> bool) -> Self {
+        Self {
+            dates: self.dates.iter().copied().filter(|date| keep(*date)).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// Gives each variable that has no range that of its values in `training`, on up to 366 days
+    /// that are spread over it.
+    pub fn scaled_by(&self, training: &Self) -> Result<Self> {
+        ensure!(training.channels() == self.channels(), "the two series have different channels");
+        let (mut variables, mut cells) =
+            (self.variables.to_vec(), vec![0.0; training.grid[0] * training.grid[1]]);
+        for (channel, variable) in
+            variables.iter_mut().enumerate().filter(|(_, variable)| variable.range.is_none())
+        {
+            let [mut low, mut high] = [f32::MAX, f32::MIN];
+            for date in spread(&training.dates, SAMPLED_DAYS) {
+                training.read_stored(date, channel, &mut cells)?;
+                // Both pass over NaN.
+                (low, high) = cells
+                    .iter()
+                    .fold((low, high), |(low, high), &cell| (low.min(cell), high.max(cell)));
+            }
+            ensure!(
+                low <= high && (high - low).is_finite(),
+                "{} has no usable value on the training days",
+                variable.name
+            );
+            variable.range =
+                Some([low, if (high - low).is_normal() { high } else { low + low.abs().max(1.0) }]);
+        }
+        Ok(Self { variables: variables.into(), ..self.clone() }.with_new_cache())
+    }
+
+    /// Each cell's area in km²: from NSIDC's file of areas or a grid of them, or else the nominal area
+    /// of NSIDC's 25 km grids. `None` if neither tells.
+    pub fn cell_areas(&self, file: Option<&Path>) -> Result<Option<Array2<f32>>> {
+        let stored = match file {
+            Some(path) => open::read_grid(path, self.grid)?,
+            None if [[448, 304], [332, 316]].contains(&self.grid) => {
+                vec![625.0; self.grid[0] * self.grid[1]]
+            }
+            None => return Ok(None),
+        };
+        let mut areas = Array2::zeros(self.size);
+        for (cell, area) in stored.into_iter().enumerate().filter(|(_, area)| area.is_finite()) {
+            ensure!((0.0..1e6).contains(&area), "a cell's area is {area}, and must be in km²");
+            let place = [cell / self.grid[1], cell % self.grid[1]];
+            areas[[0, 1].map(|axis| (place[axis] / self.block[axis]).min(self.size[axis] - 1))] +=
+                area;
+        }
+        Ok(Some(areas))
+    }
+
+    /// The stretches of days that have no gap, as ranges of indices.
+    pub fn unbroken_runs(&self) -> impl Iterator<Item = Range<usize>> {
+        let runs = self.dates.chunk_by(|earlier, later| later.days_since(*earlier) == 1);
+        runs.scan(0, |end, run| {
+            *end += run.len();
+            Some(*end - run.len()..*end)
+        })
+    }
+}
+
+impl std::fmt::Debug for Series {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Series")
+            .field("variables", &self.variables)
+            .field("days", &self.dates.len())
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}

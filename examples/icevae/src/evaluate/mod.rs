@@ -1,0 +1,216 @@
+//! `icevae evaluate`: how well a model reconstructs data, beside climatology.
+
+mod climatology;
+mod report;
+mod scores;
+
+use std::path::PathBuf;
+
+use clap::Args;
+use climatology::Climatology;
+use ndarray::{Array2, Zip, s};
+use nilas_models::{DataOptions, Date, IceVae, Series};
+use nilas_trainer::Accelerator;
+use nilas_trainer::core::{Result, ensure, files};
+pub use scores::extent;
+use scores::{Errors, Scores};
+
+use crate::coding::reconstruct_days;
+use crate::data::{DateRange, open_for_model};
+use crate::figure::{Row, short, unscaled};
+use crate::print;
+use crate::settings::Size;
+
+/// For a model that doesn't say what it was trained on.
+const USUAL_DAYS: usize = 9;
+
+#[derive(Args)]
+#[command(rename_all = "snake_case")]
+pub struct Flags {
+    /// A model folder, saved by Nilas or by diffusers.
+    #[arg(long, value_name = "DIR")]
+    model: PathBuf,
+    /// Any data that train takes. Without dates, the days that the model wasn't trained on are judged.
+    #[arg(long, value_name = "PATH")]
+    data: Vec<PathBuf>,
+    /// The folder for the results; by default, evaluation/ beside the model's.
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Each cell's area: psn25area_v3.dat, or a grid in km².
+    #[arg(long, value_name = "FILE")]
+    cell_areas: Option<PathBuf>,
+    /// The size to average the data down to; by default, as in training.
+    #[arg(long, value_name = "448*304")]
+    size: Option<Size>,
+    /// The days in a clip; by default, as in training.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    days: Option<u16>,
+    /// auto, cpu or cuda.
+    #[arg(long, default_value = "auto")]
+    accelerator: Accelerator,
+    #[command(flatten)]
+    dates: DateRange,
+    #[command(flatten)]
+    options: DataOptions,
+}
+
+struct Evaluation {
+    series: Series,
+    /// The concentration, or else the first channel.
+    channel: usize,
+    /// What a reader should know of the method.
+    notes: Vec<String>,
+    /// Whether areas are in km², and not in cells.
+    has_areas: bool,
+    /// Of the model, and of climatology.
+    daily: Vec<[Scores; 2]>,
+    of_variables: Vec<Errors>,
+    /// The days of the most ice, of the least, and of the largest error, each with that measure.
+    notable: [Option<(f64, Row)>; 3],
+    /// Each cell's sum of absolute errors, and its valid days.
+    of_cells: Array2<(f32, u32)>,
+}
+
+pub fn evaluate(flags: &Flags) -> Result<()> {
+    let model = IceVae::load(&flags.model, &flags.accelerator.device()?)?;
+    let (all, card) = open_for_model(&flags.model, &flags.data, &flags.options, flags.size)?;
+    let (channels, config) = (all.channels(), model.config());
+    ensure!(
+        [config.in_channels, config.out_channels] == [channels; 2],
+        "the model has {} channels, and the data {channels}; choose with --variable",
+        config.in_channels
+    );
+    let is_unseen = |date: Date| {
+        card.as_ref()
+            .is_none_or(|card| !(card.trained_on()[0]..=card.trained_on()[1]).contains(&date))
+    };
+    let series = match flags.dates.is_open() && all.dates().iter().copied().any(is_unseen) {
+        true => all.only(is_unseen),
+        false => flags.dates.select(&all)?,
+    };
+    let out = flags
+        .out
+        .clone()
+        .unwrap_or_else(|| flags.model.parent().unwrap_or(&flags.model).join("evaluation"));
+    let (channel, areas) =
+        (series.concentration().unwrap_or(0), series.cell_areas(flags.cell_areas.as_deref())?);
+    files::check_writable(&out)?;
+
+    let days =
+        flags.days.map(usize::from).or(card.as_ref().map(|card| card.days())).unwrap_or(USUAL_DAYS);
+    let (climatology, origin) = Climatology::new(&all, &series, channel)?;
+    let mut notes = vec![
+        format!(
+            "Each day is reconstructed once, in a clip of up to {days} days, from the mean of its latent. Errors are over valid cells, which leaves land out."
+        ),
+        origin,
+    ];
+    let seen = series.dates().iter().filter(|date| !is_unseen(**date)).count();
+    notes.extend(
+        (seen > 0).then(|| format!("{seen} of these days lie in the model's training period.")),
+    );
+    notes.extend(flags.data.is_empty().then(|| "The data is synthetic.".into()));
+    notes.extend((!series.has_real_dates()).then(|| "The data has no dates, so its days are counted from 0001-01-01 and the months mean nothing; give --first_date.".into()));
+    notes.extend(series.concentration().map(|_| match (&flags.cell_areas, &areas) {
+        (Some(path), _) => format!("Extent and ice-edge error are at 15%, with the cell areas of {}.", path.file_name().unwrap_or_default().display()),
+        (None, Some(_)) => "Extent and ice-edge error are at 15%, with a nominal 625 km² for each stored cell; --cell_areas gives the true ones.".into(),
+        (None, None) => "Extent and ice-edge error are at 15%, and count cells; --cell_areas gives them in km².".into(),
+    }));
+    let (of_variables, of_cells) =
+        (vec![Errors::default(); channels], Array2::default(series.size()));
+    let mut evaluation = Evaluation {
+        series,
+        channel,
+        notes,
+        has_areas: areas.is_some(),
+        daily: Vec::new(),
+        of_variables,
+        notable: [None, None, None],
+        of_cells,
+    };
+    evaluation.judge(
+        &model,
+        days,
+        &climatology,
+        &areas.unwrap_or_else(|| Array2::ones(all.size())),
+    )?;
+    report::write(&evaluation, &out)?;
+
+    let [model, usual] = Scores::total(&evaluation.daily)
+        .map(|scores| [scores.errors.mae(), scores.errors.rmse()].map(short));
+    let dates = evaluation.series.dates();
+    print(format!("{} days, from {} to {}", dates.len(), dates[0], dates[dates.len() - 1]));
+    print(format!(
+        "MAE {} and RMSE {}, against climatology's {} and {}",
+        model[0], model[1], usual[0], usual[1]
+    ));
+    print(format!("The report is {}.", out.join("report.html").display()));
+    Ok(())
+}
+
+impl Evaluation {
+    fn judge(
+        &mut self,
+        model: &IceVae,
+        days: usize,
+        climatology: &Climatology,
+        areas: &Array2<f32>,
+    ) -> Result<()> {
+        let series = self.series.clone();
+        for clip in series.unbroken_runs().flat_map(|run| {
+            run.clone().step_by(days).map(move |first| first..run.end.min(first + days))
+        }) {
+            let recon = reconstruct_days(model, &series, clip.clone())?;
+            ensure!(
+                recon.iter().all(|value| value.is_finite()),
+                "the model gives NaN or infinity for {}",
+                series.dates()[clip.start]
+            );
+            for (offset, index) in clip.enumerate() {
+                let (day, date) = (series.day(index)?, series.dates()[index]);
+                for (channel, variable) in series.variables().iter().enumerate() {
+                    let [truth, recon] = [
+                        day.values.slice(s![channel, .., ..]),
+                        recon.slice(s![channel, offset, .., ..]),
+                    ]
+                    .map(|values| unscaled(variable, values, day.valid.slice(s![channel, .., ..])));
+                    self.of_variables[channel] += Errors::of(&truth, &recon);
+                    if channel == self.channel {
+                        self.daily.push(
+                            [&recon, climatology.of(date)]
+                                .map(|guess| Scores::of(&truth, guess, areas)),
+                        );
+                        self.note(date, truth, recon);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps what the maps need of the day that was just scored.
+    fn note(&mut self, date: Date, truth: Array2<f32>, recon: Array2<f32>) {
+        Zip::from(&mut self.of_cells).and(&truth).and(&recon).for_each(
+            |(sum, days), truth, recon| {
+                if !truth.is_nan() {
+                    (*sum, *days) = (*sum + (recon - truth).abs(), *days + 1);
+                }
+            },
+        );
+        let Some([Scores { errors, true_extent, .. }, _]) = self.daily.last() else { return };
+        let is_ice = self.series.concentration().is_some();
+        let measures = [
+            ("the most ice", *true_extent),
+            ("the least ice", -true_extent),
+            ("the largest error", errors.mae()),
+        ];
+        for (best, (title, measure)) in
+            self.notable.iter_mut().zip(measures).skip(if is_ice { 0 } else { 2 })
+        {
+            if errors.mae().is_finite() && best.as_ref().is_none_or(|(most, _)| measure > *most) {
+                let caption = format!("{date}, the day of {title}: MAE {}", short(errors.mae()));
+                *best = Some((measure, Row::comparison(caption, truth.clone(), recon.clone())));
+            }
+        }
+    }
+}
