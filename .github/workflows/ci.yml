@@ -28,3 +28,14 @@ jobs:
         env:
           # The CPU build of PyTorch fits the runner's disk.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  package:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # cargo can't install from a shallow clone.
+          fetch-depth: 0
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: cargo xtask package

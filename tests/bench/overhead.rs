@@ -1,6 +1,8 @@
 //! Times the trainer against a hand-written loop, on a model so small that the loop is what shows.
-//! With the argument `resume`, `all-reduce` or `sea-ice`, times that instead. Prints one line of JSON.
+//! With the argument `resume`, `all-reduce`, `overlap` or `sea-ice`, times that instead.
+//! Prints one line of JSON.
 
+mod overlap;
 mod sea_ice;
 
 use std::cell::Cell;
@@ -123,6 +125,7 @@ fn time_all_reduce() -> Result<()> {
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some("all-reduce") => time_all_reduce(),
+        Some("overlap") => overlap::time(),
         Some("resume") => time_resuming(),
         Some("sea-ice") => sea_ice::time(),
         _ => time_a_step(),

@@ -3,6 +3,7 @@
 //! So a test can launch ranks, seed Burn's generator and write to its working directory. One whose
 //! [`Need`] isn't met is reported as ignored.
 
+mod mirror;
 mod process;
 
 use std::path::PathBuf;
@@ -10,6 +11,9 @@ use std::process::{Command, ExitCode};
 
 pub use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
+pub use mirror::mirrored;
+// As a dev-dependency it would change Burn's features, and so have it built twice.
+pub use npyz;
 pub use process::{Outcome, Running, run, wait_until};
 
 /// Names the one body that a child process runs.
@@ -205,4 +209,14 @@ pub fn assert_fails<T, E: std::fmt::Display>(outcome: std::result::Result<T, E>,
     let Err(error) = outcome else { panic!("expected an error with {words:?}") };
     let message = error.to_string();
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+}
+
+/// Has `cargo test` compile the manual's programs.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+
+    #[doc = include_str!("../../docs/data.md")]
+    struct Data;
 }

@@ -1,4 +1,4 @@
-//! The direction of the crates' dependencies.
+//! What a user of the crates gets with each.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -8,6 +8,8 @@ use serde_json::Value;
 
 pub fn register(suite: &mut Suite) {
     suite.test(each_crate_knows_only_those_below_it);
+    suite.test(a_cpu_user_builds_no_cuda_code_and_no_sibling_crate);
+    suite.test(the_readme_shows_the_quickstart);
 }
 
 fn each_crate_knows_only_those_below_it() -> Result<()> {
@@ -40,5 +42,33 @@ fn each_crate_knows_only_those_below_it() -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+fn a_cpu_user_builds_no_cuda_code_and_no_sibling_crate() -> Result<()> {
+    let siblings = ["nilas-precision", "nilas-data", "nilas-distributed"];
+    for name in siblings.into_iter().chain(["nilas-trainer", "icevae"]) {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["tree", "--offline", "--edges=no-dev", "--prefix=none", "--package", name]);
+        let tree = run(cargo.current_dir(env!("CARGO_MANIFEST_DIR")))?.succeeded().stdout;
+        let built: Vec<_> =
+            tree.lines().skip(1).filter_map(|line| line.split(' ').next()).collect();
+        assert!(built.contains(&"burn"), "{tree}");
+        for other in built {
+            assert!(!other.contains("cuda") && !other.contains("llvm"), "{name} builds {other}");
+            assert!(
+                !siblings.contains(&name) || !siblings.contains(&other),
+                "{name} builds {other}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// So the README's program is also run.
+fn the_readme_shows_the_quickstart() -> Result<()> {
+    let (_, program) =
+        include_str!("../../examples/quickstart/src/main.rs").split_once("\n\n").unwrap();
+    assert!(include_str!("../../README.md").contains(program));
     Ok(())
 }

@@ -21,7 +21,8 @@ pub struct Flags {
     /// Writes nilas-bench.tar.xz here, which runs the benchmarks on a GPU machine with no Rust.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// Any of full, bf16, small, cpu, loader, overhead, resume, all-reduce and sea-ice; by default, all that this machine can run.
+    /// Any of full, bf16, small, cpu, loader, overhead, resume, all-reduce, sea-ice and overlap;
+    /// by default, all that this machine can run.
     benchmarks: Vec<String>,
 }
 

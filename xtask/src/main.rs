@@ -5,6 +5,7 @@ mod bundle;
 mod cargo;
 mod chaos;
 mod gpu_test;
+mod package;
 
 use std::process::ExitCode;
 
@@ -20,6 +21,8 @@ enum Chore {
     Bench(bench::Flags),
     /// Breaks real runs with kills, signals, damaged files and a full disk, and checks how they end.
     Chaos(chaos::Flags),
+    /// Packages the committed crates, installs icevae from the packages and from git, and trains with each.
+    Package,
 }
 
 fn main() -> ExitCode {
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Chore::GpuTest(flags) => gpu_test::run(&flags),
         Chore::Bench(flags) => bench::run(&flags),
         Chore::Chaos(flags) => chaos::run(&flags),
+        Chore::Package => package::run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");

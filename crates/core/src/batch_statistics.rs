@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use nilas_kernels::{AnyTensor, Readback, with_backward};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::{Readback, with_backward};
 use serde::{Deserialize, Serialize};
 
 use crate::{Ranks, Result, Weights};

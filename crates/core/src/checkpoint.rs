@@ -5,7 +5,8 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::TensorData;
-use nilas_kernels::{AnyTensor, HostCopy};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::HostCopy;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -74,7 +74,7 @@ pub struct Context {
     pub(crate) steps: Option<u64>,
     /// Or never. Monitors then check at the end of the epoch, and otherwise after each validation.
     pub(crate) validates_once_an_epoch: bool,
-    pub(crate) batch_index: usize,
+    pub(crate) batch_idx: usize,
     pub(crate) batch_count: Option<usize>,
     pub(crate) sanity_checking: bool,
     pub(crate) updaters: Vec<Updater>,
@@ -133,7 +133,7 @@ impl Context {
             epochs: None,
             steps: None,
             validates_once_an_epoch: true,
-            batch_index: 0,
+            batch_idx: 0,
             batch_count: None,
             sanity_checking: false,
             updaters: Vec::new(),
@@ -279,8 +279,8 @@ impl Context {
     }
 
     /// The current batch's place among this rank's in this training or validation epoch.
-    pub fn batch_index(&self) -> usize {
-        self.batch_index
+    pub fn batch_idx(&self) -> usize {
+        self.batch_idx
     }
 
     /// How many batches this rank has in this training or validation epoch, if that is known.

@@ -55,6 +55,7 @@ mod checkpoint;
 mod collective;
 mod context;
 mod error;
+#[doc(hidden)]
 pub mod files;
 mod fit;
 mod hooks;
@@ -67,7 +68,6 @@ mod ranks;
 mod recompute;
 mod weights;
 
-pub use batch_statistics::{pool_statistics, pools_statistics};
 pub use batches::{Batch, BatchSource, Batches, FixedBatches, PerRank, Share, Sources};
 pub use callbacks::{
     DeviceStatsMonitor, EarlyStopping, LearningRateMonitor, Mode, ModelCheckpoint, ModelSummary,
@@ -83,7 +83,7 @@ pub use logger::{
     CsvLogger, HtmlReport, Image, JsonLinesLogger, LogDir, LogStart, Logger, TensorBoardLogger,
 };
 pub use metrics::{Logged, MetricValue, Metrics, Reduction};
-pub use nilas_kernels::{AnyTensor, Tuning, Upload, gpu};
+pub use nilas_kernels::{AnyTensor, Tuning, gpu};
 pub use optim::{
     AdamW, Anneal, BurnSchedule, ClipAlgorithm, Cosine, Interval, OneCycle, Optimization,
     Optimizer, Plateau, Rates, Schedule, Warmup,
@@ -92,7 +92,17 @@ pub use precision::{FullPrecision, NonFinite, Precision};
 pub use random::{Rng, Seed, seed_everything};
 pub use ranks::Ranks;
 pub use recompute::recompute;
+/// The version that hyperparameters and saved state are made of.
+pub use serde_json;
 pub use weights::Weights;
+
+/// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use nilas_kernels::internal::{Nccl, NcclProgress, Upload};
+
+    pub use crate::batch_statistics::{pool_statistics, pools_statistics};
+}
 
 /// Tells the user what they must know even if their program shows no diagnostics.
 fn notify(line: &str) {

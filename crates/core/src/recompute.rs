@@ -1,6 +1,7 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
-use nilas_kernels::{AnyTensor, autocast, compute_dtype, with_backward};
+use nilas_kernels::internal::with_backward;
+use nilas_kernels::{AnyTensor, autocast, compute_dtype};
 
 use crate::weights::for_training;
 use crate::{Result, Weights, random};

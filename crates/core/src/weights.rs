@@ -3,7 +3,8 @@ use std::collections::{HashMap, HashSet};
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor, TensorData};
 use foldhash::fast::FixedState;
-use nilas_kernels::{AnyTensor, Layout};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::Layout;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 

@@ -6,8 +6,7 @@
 //!
 //! ```
 //! use burn::tensor::Device;
-//! use ndarray::Array1;
-//! use nilas_data::{BatchSource, DataLoader, Dataset, Result, Rng, Seed, Share};
+//! use nilas_data::{DataLoader, Dataset, Result, Rng, ndarray::Array1};
 //!
 //! struct Noise;
 //!
@@ -25,8 +24,8 @@
 //!
 //! let mut loader = DataLoader::new(Noise).batch_size(5).shuffle(true).num_workers(2);
 //! for epoch in 0..2 {
-//!     for batch in loader.batches(&Share::new(Seed(1), epoch, &Device::flex()))? {
-//!         let (inputs, labels) = batch?.data.unwrap();
+//!     for batch in loader.iter(epoch, &Device::flex())? {
+//!         let (inputs, labels) = batch?;
 //!         assert_eq!((inputs.dims(), labels.dims()), ([5, 3], [5]));
 //!     }
 //! }
@@ -47,7 +46,20 @@ mod upload;
 pub use collate::{Collate, Padded, pad_sequence};
 pub use dataset::{Dataset, from_burn, from_fn};
 pub use loader::DataLoader;
-pub use nilas_core::{Batch, BatchSource, Error, PerRank, Result, Rng, Seed, Share};
+/// The version that samples are made of.
+pub use ndarray;
+pub use nilas_core::{
+    Batch, BatchSource, Batches, Error, PerRank, Result, Rng, Seed, Share, seed_everything,
+};
 pub use sampler::{LengthBuckets, Sampler, Shuffle, WeightedSampler};
 pub use stream::StreamLoader;
 pub use upload::{HostBatch, Staged, Uploader, into_data};
+
+fn whole_epoch<'a, S: BatchSource>(
+    source: &'a mut S,
+    epoch: u64,
+    device: &burn::tensor::Device,
+) -> Result<impl Iterator<Item = Result<S::Batch>> + use<'a, S>> {
+    let batches = source.batches(&Share::new(Seed::global(), epoch, device))?;
+    Ok(batches.filter_map(|batch| batch.map(|batch| batch.data).transpose()))
+}

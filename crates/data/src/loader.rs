@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use burn::tensor::Device;
 use nilas_core::{BatchSource, Batches, Error, Result, Share, ensure};
 
 use crate::ahead::Ahead;
@@ -89,6 +90,17 @@ impl<D: Dataset> DataLoader<D> {
     /// Each rank counts its own. By default the first is an error.
     pub fn skip_failed_samples(self, max_skipped: usize) -> Self {
         Self { max_skipped, ..self }
+    }
+
+    /// An epoch's batches on `device`, for a hand-written loop. They depend on `epoch` and on
+    /// [`seed_everything`](crate::seed_everything). For one rank's part of them, give
+    /// [`batches`](BatchSource::batches) a [`Share`].
+    pub fn iter(
+        &mut self,
+        epoch: u64,
+        device: &Device,
+    ) -> Result<impl Iterator<Item = Result<<Self as BatchSource>::Batch>> + use<'_, D>> {
+        crate::whole_epoch(self, epoch, device)
     }
 
     /// The indices of the samples that this rank has left out so far.

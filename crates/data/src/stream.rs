@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::Duration;
 
+use burn::tensor::Device;
 use nilas_core::{Batch, BatchSource, Batches, Error, Result, Rng, Share, ensure};
 
 use crate::ahead::{Ahead, Feed};
@@ -22,10 +23,10 @@ type Samples<S> = Box<dyn Iterator<Item = Result<S>>>;
 ///
 /// ```
 /// use burn::tensor::Device;
-/// use nilas_data::{BatchSource, Seed, Share, StreamLoader};
+/// use nilas_data::StreamLoader;
 ///
 /// let mut loader = StreamLoader::new(|_| Ok((0..10i64).map(Ok))).batch_size(4).shuffle_buffer(8);
-/// assert_eq!(loader.batches(&Share::new(Seed(1), 0, &Device::flex()))?.count(), 3);
+/// assert_eq!(loader.iter(0, &Device::flex())?.count(), 3);
 /// # Ok::<(), nilas_data::Error>(())
 /// ```
 pub struct StreamLoader<S> {
@@ -76,8 +77,8 @@ impl<S: Collate> StreamLoader<S> {
     }
 
     /// How many batches may wait, up to 1,024; 2 by default.
-    pub fn prefetch(self, prefetch: usize) -> Self {
-        Self { prefetch: prefetch.min(1024), ..self }
+    pub fn prefetch_factor(self, prefetch_factor: usize) -> Self {
+        Self { prefetch: prefetch_factor.min(1024), ..self }
     }
 
     /// As [`DataLoader::pin_memory`](crate::DataLoader::pin_memory).
@@ -88,6 +89,15 @@ impl<S: Collate> StreamLoader<S> {
     /// How long the stream may give no sample before the loader fails; ten minutes by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// As [`DataLoader::iter`](crate::DataLoader::iter).
+    pub fn iter(
+        &mut self,
+        epoch: u64,
+        device: &Device,
+    ) -> Result<impl Iterator<Item = Result<<Self as BatchSource>::Batch>> + use<'_, S>> {
+        crate::whole_epoch(self, epoch, device)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use ndarray::{Array, Dimension, Ix1, Ix2, Ix3, Ix4, Ix5, Ix6};
-use nilas_core::{Result, Share, Upload};
+use nilas_core::internal::Upload;
+use nilas_core::{Result, Share};
 
 /// Host data that can be put on a device.
 ///

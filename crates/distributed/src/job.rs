@@ -181,7 +181,7 @@ impl Job {
             chosen => chosen,
         };
         match engine {
-            Engine::Nccl => gpu::Nccl::check()?,
+            Engine::Nccl => nilas_core::internal::Nccl::check()?,
             Engine::Mpi => ensure!(
                 matches!(seat.launcher, Launcher::Mpiexec | Launcher::Srun),
                 "the mpi engine needs ranks that mpiexec or srun started, as in: mpiexec -n {} PROGRAM",

@@ -4,7 +4,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use nilas_core::gpu::Nccl;
+use nilas_core::internal::Nccl;
 use nilas_core::{Error, Ranks, Result, ensure};
 
 use crate::engine::courier::Courier;

@@ -2,9 +2,10 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
+use crate::AnyTensor;
 use crate::error::{Result, ensure};
+use crate::internal::{Layout, Readback};
 use crate::route::Route;
-use crate::{AnyTensor, Layout, Readback};
 
 /// AdamW's running means of the gradient and of its square, as flat tensors.
 #[derive(Clone, Debug)]

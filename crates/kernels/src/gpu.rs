@@ -1,12 +1,10 @@
-//! Finds and checks NVIDIA GPUs, and joins them over NCCL.
+//! Finds and checks NVIDIA GPUs.
 //!
 //! Burn panics when the driver, NVRTC or the CUDA headers are missing. [`open`] looks first.
 
 use burn::tensor::{Device, FloatDType};
 
 use crate::cuda;
-#[doc(hidden)]
-pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers};
 use crate::error::{Error, Result, ensure};
 
 /// How many GPUs this process can see: at least one, or an error that says why there is none.

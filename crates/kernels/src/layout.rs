@@ -15,7 +15,7 @@ pub(crate) const ALIGNMENT: usize = 128;
 ///
 /// ```
 /// use burn::tensor::{Device, Tensor};
-/// use nilas_kernels::Layout;
+/// use nilas_kernels::internal::Layout;
 ///
 /// let device = Device::flex();
 /// let layout = Layout::new([[2, 3].into(), [4].into()]);

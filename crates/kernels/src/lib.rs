@@ -1,9 +1,8 @@
 //! Tuned CPU and CUDA operations for Burn.
 //!
 //! A [`Pass`] records a stretch of a model and runs it as one differentiable Burn operation: on
-//! cuDNN and our own kernels for CUDA tensors, on SIMD code for CPU tensors. [`adamw`] updates all
-//! weights at once. Each operation has a twin in plain Burn, which serves other backends and which
-//! [`plain`] selects.
+//! cuDNN and our own kernels for CUDA tensors, on SIMD code for CPU tensors. Each operation has a
+//! twin in plain Burn, which serves other backends and which [`plain`] selects.
 //!
 //! ```
 //! use burn::tensor::{Device, FloatDType, Tensor};
@@ -41,13 +40,20 @@ mod route;
 mod transfer;
 mod tuning;
 
-pub use adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norms};
 pub use any_tensor::AnyTensor;
 pub use autocast::{autocast, compute_dtype};
 pub use error::{Error, Result};
-pub use host_copy::HostCopy;
-pub use layout::Layout;
-pub use pass::{ConvGeometry, GradientSink, Pass, Value, backward, backward_into, with_backward};
+pub use pass::{ConvGeometry, Pass, Value, backward};
 pub use route::plain;
-pub use transfer::{Readback, Upload};
 pub use tuning::Tuning;
+
+/// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norms};
+    pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers};
+    pub use crate::host_copy::HostCopy;
+    pub use crate::layout::Layout;
+    pub use crate::pass::{GradientSink, backward_into, with_backward};
+    pub use crate::transfer::{Readback, Upload};
+}

@@ -26,8 +26,9 @@ impl LossScaler {
             result: GradientsParams::new(),
         };
         model.visit(&mut unscaler);
-        let norms =
-            nilas_kernels::squared_norms(unscaler.found.iter().map(|(_, gradient)| gradient))?;
+        let norms = nilas_kernels::internal::squared_norms(
+            unscaler.found.iter().map(|(_, gradient)| gradient),
+        )?;
         let fault = match norms.iter().position(|norm| !norm.is_finite()) {
             None => None,
             Some(_) if !AnyTensor::from(loss).into_vec()?.iter().all(|loss| loss.is_finite()) => {

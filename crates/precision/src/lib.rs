@@ -37,4 +37,10 @@ pub use mixed::{MixedPrecision, PrecisionMode};
 pub use nilas_core::{Error, NonFinite, Result};
 pub use nilas_kernels::{autocast, compute_dtype};
 pub use scaler::LossScaler;
-pub use weights::{check_sync_batchnorm, prepare, release};
+pub use weights::{prepare, release};
+
+/// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::weights::check_sync_batchnorm;
+}

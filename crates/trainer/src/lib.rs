@@ -5,8 +5,7 @@
 //! ```
 //! use burn::nn::{Linear, LinearConfig};
 //! use burn::prelude::*;
-//! use ndarray::arr1;
-//! use nilas_trainer::prelude::*;
+//! use nilas_trainer::{data::ndarray::arr1, prelude::*};
 //!
 //! #[derive(Module, Debug)]
 //! struct Regression {

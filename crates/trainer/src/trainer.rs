@@ -5,7 +5,8 @@ use nilas_core::{
     BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result, Runner,
     Sources, Stage, Task,
 };
-use nilas_precision::{PrecisionMode, check_sync_batchnorm, prepare, release};
+use nilas_precision::internal::check_sync_batchnorm;
+use nilas_precision::{PrecisionMode, prepare, release};
 
 use crate::data_module::Reloading;
 use crate::{DataModule, Loader, TrainerBuilder};

@@ -3,7 +3,7 @@
 use burn::nn::LinearConfig;
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::tensor::Device;
-use nilas_data::{BatchSource, DataLoader, Result, Seed, Share, from_fn};
+use nilas_data::{DataLoader, Result, from_fn};
 
 fn main() -> Result<()> {
     let points = from_fn(1000, |index, rng| {
@@ -17,8 +17,8 @@ fn main() -> Result<()> {
         (LinearConfig::new(1, 1).init(&device), SgdConfig::new().init());
     for epoch in 0..4 {
         let mut total = 0.0;
-        for batch in loader.batches(&Share::new(Seed(1), epoch, &device))? {
-            let Some((x, y)) = batch?.data else { continue };
+        for batch in loader.iter(epoch, &device)? {
+            let (x, y) = batch?;
             let loss = (model.forward(x) - y).square().mean();
             let gradients = GradientsParams::from_grads(loss.backward(), &model);
             model = optimizer.step(0.1, model, gradients);

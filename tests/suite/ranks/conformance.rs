@@ -1,12 +1,14 @@
 //! One suite for every engine.
 
+use burn::module::Param;
+use burn::optim::GradientsParams;
 use burn::tensor::{FloatDType, Tensor, TensorData};
 use nilas_core::Error;
 use nilas_distributed::Group;
 use nilas_tests::{Need, Result, Suite, assert_fails, mpiexec, program, run};
 
 use super::{launch, on_cpus, on_gpu, training};
-use crate::support::values;
+use crate::support::{assert_close, values};
 
 pub fn register(suite: &mut Suite) {
     suite.program(conform);
@@ -48,7 +50,10 @@ fn mpich_conforms() -> Result<()> {
 }
 
 fn nccl_conforms_on_two_ranks() -> Result<()> {
-    run(&mut on_gpu(conform, 2)).map(|outcome| assert_conforms(outcome, 2))
+    for blocking in ["1", "0"] {
+        assert_conforms(run(on_gpu(conform, 2).env("NCCL_COMM_BLOCKING", blocking))?, 2);
+    }
+    Ok(())
 }
 
 fn nccl_conforms_on_three_ranks() -> Result<()> {
@@ -64,6 +69,7 @@ pub fn conform() -> Result<()> {
     sums(&group)?;
     copies(&group)?;
     messages(&group)?;
+    modules(&group)?;
     training::conform(&group)?;
     group.barrier()?;
     if group.rank() == 0 {
@@ -126,6 +132,30 @@ fn copies(group: &Group) -> Result<()> {
     for (rank, part) in all.into_iter().enumerate() {
         assert_eq!((part.dims(), values(part)), ([rank + 1, 2], values(rows(rank))));
     }
+    Ok(())
+}
+
+fn modules(group: &Group) -> Result<()> {
+    let (own, ranks, device) =
+        (group.rank(), group.world_size(), group.device().clone().autodiff());
+    let param = |len| Param::from_tensor(Tensor::<1>::full([len], own as f32, &device));
+    let mut params = [param(2), param(3), param(1)];
+    group.broadcast_module(&mut params, 1)?;
+    assert_eq!(values(params[1].val()), [1.0; 3]);
+
+    // All ranks use the first, rank 1 alone the second, and none the third.
+    let mut loss = params[0].val().sum() * own as f32;
+    if own == 1 {
+        loss = loss + params[1].val().sum() * ranks as f32;
+    }
+    let mean =
+        group.average_gradients(&params, GradientsParams::from_grads(loss.backward(), &params))?;
+    let [of_all, of_one, of_none] =
+        params.each_ref().map(|param| mean.get::<1>(param.id).map(values));
+    assert_close("used by all", &of_all.unwrap(), &[(ranks - 1) as f32 / 2.0; 2], 1e-6);
+    assert_close("used by one", &of_one.unwrap(), &[1.0; 3], 1e-6);
+    assert_eq!(of_none, None);
+    assert_fails(group.broadcast_module(&mut [param(1 + own)], 0), &["ranks differ", "[1]", "[2]"]);
     Ok(())
 }
 

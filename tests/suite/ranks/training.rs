@@ -282,31 +282,6 @@ fn pooled_statistics_are_the_joined_batchs(group: &Group) -> Outcome {
     Ok(())
 }
 
-/// Rank 0 of two whose twin says the same. It notes the values of each transfer.
-struct Mirror(Arc<Mutex<Vec<usize>>>);
-
-impl Collective for Mirror {
-    fn rank(&self) -> usize {
-        0
-    }
-
-    fn world_size(&self) -> usize {
-        2
-    }
-
-    fn exchange(&self, _: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![message.to_vec(); 2])
-    }
-
-    fn start(&self, purpose: &str, transfers: Vec<Transfer>) -> Result<Pending> {
-        let values: Vec<_> = transfers.into_iter().map(|transfer| transfer.values).collect();
-        if purpose == "gradients" {
-            self.0.lock().unwrap().push(values.iter().map(|values| values.dims()[0]).sum());
-        }
-        Ok(Box::new(|| Ok(values)))
-    }
-}
-
 fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
     let (device, events) = (Device::flex().autodiff(), Arc::new(Mutex::new(Vec::new())));
     // A clip's gradient is the last thing that a backward pass makes, and is noted as 0.
@@ -319,7 +294,7 @@ fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
             events.lock().unwrap().push(0);
             Ok(gradients)
         };
-        let mut marked = nilas_kernels::with_backward(
+        let mut marked = nilas_kernels::internal::with_backward(
             vec![clip.clone().into()],
             vec![clip.without_autodiff().into()],
             note,
@@ -327,7 +302,12 @@ fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
         Ok((marked.remove(0).into_tensor()?, 1))
     };
     let (mut runner, mut task) = (Runner::new(&device), Clips::new(&device, false)?);
-    (runner.ranks, runner.options.max_epochs) = (Ranks::new(Mirror(Arc::clone(&events))), Some(1));
+    let noted = Arc::clone(&events);
+    runner.ranks = nilas_tests::mirrored(move |values| {
+        noted.lock().unwrap().push(values.iter().map(|values| values.dims()[0]).sum());
+        Ok(())
+    });
+    runner.options.max_epochs = Some(1);
     runner.options.accumulate_grad_batches = 3;
     runner.fit(
         &mut task,
@@ -423,8 +403,11 @@ fn ranks_that_differ_fail_before_step_0() -> Outcome {
     let stock = Stock {
         layers: (LinearConfig::new(1, 1).init(&device), BatchNormConfig::new(1).init(&device)),
     };
-    assert_fails(nilas_precision::check_sync_batchnorm(&stock), &["layers.1", "nn::BatchNorm"]);
-    Ok(nilas_precision::check_sync_batchnorm(&Normed::new(&device))?)
+    assert_fails(
+        nilas_precision::internal::check_sync_batchnorm(&stock),
+        &["layers.1", "nn::BatchNorm"],
+    );
+    Ok(nilas_precision::internal::check_sync_batchnorm(&Normed::new(&device))?)
 }
 
 fn a_sharded_optimizer_changes_no_bit_and_resumes_on_other_ranks() -> Outcome {

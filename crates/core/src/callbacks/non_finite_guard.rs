@@ -1,4 +1,4 @@
-use nilas_kernels::Readback;
+use nilas_kernels::internal::Readback;
 
 use crate::{Callback, Context, Error, Result};
 
@@ -45,7 +45,7 @@ impl NonFiniteGuard {
         self.check_loss()?;
         if let Some(loss) = context.loss() {
             let loss = Readback::start(vec![loss.clone()])?;
-            self.pending = Some((loss, context.progress().epoch, context.batch_index()));
+            self.pending = Some((loss, context.progress().epoch, context.batch_idx()));
         }
         if self.immediate { self.check_loss() } else { Ok(()) }
     }

@@ -53,10 +53,10 @@ impl ProgressBar {
     }
 
     fn evaluate(&mut self, context: &Context, title: &str) -> Result<()> {
-        if context.batch_index() == 0 {
+        if context.batch_idx() == 0 {
             self.clear();
         }
-        self.show(context, || title.to_owned(), context.batch_index());
+        self.show(context, || title.to_owned(), context.batch_idx());
         Ok(())
     }
 
@@ -102,7 +102,7 @@ impl<T> Callback<T> for ProgressBar {
     }
 
     fn on_train_batch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.show(context, || epoch_title(context), context.batch_index() + 1);
+        self.show(context, || epoch_title(context), context.batch_idx() + 1);
         Ok(())
     }
 

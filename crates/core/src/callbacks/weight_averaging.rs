@@ -70,8 +70,10 @@ impl WeightAveraging {
         Ok(())
     }
 
-    fn layout(&self, wide: bool) -> nilas_kernels::Layout {
-        let layout = nilas_kernels::Layout::new(self.shapes.iter().map(|(_, shape)| shape.clone()));
+    fn layout(&self, wide: bool) -> nilas_kernels::internal::Layout {
+        let layout = nilas_kernels::internal::Layout::new(
+            self.shapes.iter().map(|(_, shape)| shape.clone()),
+        );
         if wide { layout.in_f64() } else { layout }
     }
 }

@@ -108,7 +108,7 @@ pub(super) fn predict<T: Predict>(
     start::start(run)?;
     let mut own = Vec::new();
     evaluate(run, &PREDICTION, sources, &extents, &mut |task, batch, context| {
-        own.push((context.batch_index, task.predict_step(batch, context)?));
+        own.push((context.batch_idx, task.predict_step(batch, context)?));
         Ok(())
     })
     .map_err(|error| error.context(PREDICTION.name))?;
@@ -145,7 +145,7 @@ fn evaluate<T: Task>(
     extents: &[Extent],
     step: Step<T>,
 ) -> Result<()> {
-    let training_position = (run.context.batch_index, run.context.batch_count);
+    let training_position = (run.context.batch_idx, run.context.batch_count);
     let trained: HashSet<_> =
         Weights::listed(run.task).trainable().iter().map(|(path, _)| path.to_owned()).collect();
     *run.task = run.task.valid();
@@ -153,12 +153,12 @@ fn evaluate<T: Task>(
     let outcome = run.hook(kind.hooks[0][0]).and_then(|()| {
         // Running statistics drift apart. Rank 0's are the ones that are saved, so they are the ones judged.
         let fixed = Weights::listed(run.task).filter(|path| !trained.contains(path));
-        start::share_rank_0s(fixed, run.task, &run.context)?;
+        run.context.ranks.broadcast_weights(fixed, run.task, 0)?;
         epoch(run, kind, sources, extents, step)
     });
     *run.task = for_training(run.task.clone());
     run.context.device = run.runner.device.clone();
-    (run.context.batch_index, run.context.batch_count) = training_position;
+    (run.context.batch_idx, run.context.batch_count) = training_position;
     outcome
 }
 

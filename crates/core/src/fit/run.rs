@@ -183,7 +183,7 @@ impl<T: Task> Run<'_, T> {
             FloatDType::F16 | FloatDType::BF16 if !self.task.autocast_batches() => FloatDType::F32,
             dtype => dtype,
         };
-        context.batch_index = start / ranks;
+        context.batch_idx = start / ranks;
         context.batch_count = extent.count().map(|count| share.numbers(count).len());
         share.first += start.saturating_sub(context.rank).div_ceil(ranks) * ranks;
         share
@@ -192,7 +192,7 @@ impl<T: Task> Run<'_, T> {
     /// Makes the micro-batch of this `number` the current one.
     pub fn begin_batch(&mut self, share: &Share, number: usize, samples: usize) {
         let context = &mut self.context;
-        context.batch_index = number / share.stride;
+        context.batch_idx = number / share.stride;
         context.seed = share.seed.derive("step", number as u64);
         crate::random::seed_device(&context.device, context.seed.derive("device", 0));
         context.ledger.samples = samples;

@@ -2,11 +2,10 @@
 
 use super::plan::{Plan, Rhythm};
 use super::{Run, Runner, Source, recovery};
-use crate::collective::Transfer;
 use crate::hooks::Hook;
 use crate::optim::Updater;
 use crate::weights::for_training;
-use crate::{Context, Optimization, Result, Stage, Task, Weights, ensure};
+use crate::{Optimization, Result, Stage, Task, Weights, ensure};
 
 impl<T: Task> Runner<T> {
     /// Moves `task` to the device. Burn draws a parameter's values at its first use, so any that
@@ -39,31 +38,15 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<()> {
             format!("the {role} weight {path} of shape {:?}", tensor.shape().as_slice())
         }));
         context.ranks.check_agree(facts)?;
-        share_rank_0s(weights, *task, context)?;
+        context.ranks.broadcast_weights(weights, *task, 0)?;
     }
     open_loggers(run)
-}
-
-/// Gives `task` the values that these weights of it have on rank 0.
-pub(super) fn share_rank_0s(
-    weights: Weights,
-    task: &mut impl Task,
-    context: &Context,
-) -> Result<()> {
-    if context.world_size > 1 && weights.iter().len() > 0 {
-        let (layout, parts) = (weights.layout(), weights.tensors().into_iter().map(Some).collect());
-        let flat = layout.accumulate(None, parts, 1.0, &context.device)?;
-        let flat =
-            context.ranks.0.start("weights", vec![Transfer::broadcast(flat, 0)])?()?.remove(0);
-        weights.replace(task, layout.split(flat)?);
-    }
-    Ok(())
 }
 
 /// Gives all ranks the running statistics of rank 0, which are the ones that are saved.
 pub(super) fn share_fixed_weights<T: Task>(run: &mut Run<T>) -> Result<()> {
     let fixed = Weights::of(run.task).filter_by(|_, weight| !weight.is_require_grad());
-    share_rank_0s(fixed, run.task, &run.context)
+    run.context.ranks.broadcast_weights(fixed, run.task, 0)
 }
 
 fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
-use nilas_kernels::{AnyTensor, Readback};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::Readback;
 use serde::{Deserialize, Serialize};
 
 use crate::metrics::Scope;

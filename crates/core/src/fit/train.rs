@@ -144,7 +144,7 @@ fn pools_statistics<T>(run: &Run<T>) -> bool {
 
 fn forward_and_backward<T: Task>(run: &mut Run<T>, batch: T::Batch, sends: bool) -> Result<()> {
     run.hook(Hook::TrainBatchStart)?;
-    let (index, samples) = (run.context.batch_index, run.context.ledger.samples);
+    let (index, samples) = (run.context.batch_idx, run.context.ledger.samples);
     let _pooling = pools_statistics(run).then(|| run.context.rounds.begin_batch(index, samples));
     let loss = run.step(("training_step", Scope::TrainBatch), |task, context| {
         task.training_step(batch, context)

@@ -81,7 +81,7 @@ impl<T> Callback<T> for Sweeper {
     fn on_before_optimizer_step(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         const KEPT: f64 = 0.98;
         // Every rank calls this hook, so it may communicate.
-        let own = nilas_kernels::Readback::start(context.losses[1].clone())?.wait()?;
+        let own = nilas_kernels::internal::Readback::start(context.losses[1].clone())?.wait()?;
         let losses = context.ranks.gather("the sweep's loss", own)?.concat();
         let loss = losses.iter().sum::<f64>() / losses.len() as f64;
         self.mean = (KEPT * self.mean.0 + (1.0 - KEPT) * loss, KEPT * self.mean.1 + (1.0 - KEPT));

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-const MAX_POINTS: usize = 2000;
+/// More than the plot is wide. Each checkpoint holds them all.
+const MAX_POINTS: usize = 500;
 /// The plot's left, top, right and bottom, in a picture of 420 × 220.
 const FRAME: [f64; 4] = [58.0, 10.0, 404.0, 184.0];
 

@@ -17,7 +17,7 @@ const DATA_END: &str = "</script>";
 /// latest of each picture and the hyperparameters. It is rewritten as the run goes, at most every
 /// ten seconds, and a browser that shows it reloads.
 ///
-/// Beyond 2,000 points, a curve shows the means of neighbours.
+/// Beyond 500 points, a curve shows the means of neighbours.
 #[derive(Clone, Debug)]
 pub struct HtmlReport {
     location: LogDir,

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use nilas_kernels::Readback;
+use nilas_kernels::internal::Readback;
 use serde::{Deserialize, Serialize};
 
 use super::tally::{Tallies, Tally};

@@ -1,6 +1,7 @@
 use burn::optim::{RecordState, StateSink, StateSource};
 use burn::tensor::{Device, Tensor};
-use nilas_kernels::{AdamWRates, AnyTensor};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::AdamWRates;
 
 use crate::{Result, ensure};
 

@@ -1,7 +1,8 @@
 //! The gradient of one update, as it is summed.
 
 use burn::tensor::{Device, Tensor};
-use nilas_kernels::{AnyTensor, Layout};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::Layout;
 
 use crate::Result;
 

@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, FloatDType};
-use nilas_kernels::{AnyTensor, GradientSink, Layout};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::{GradientSink, Layout};
 
 use super::gradient::{Gradient, Parts};
 use crate::collective::{Pending, Transfer};

@@ -2,7 +2,8 @@
 
 use burn::optim::{DynOptimizer, DynState, StateSink, StateSource, join_path};
 use burn::tensor::{DType, Device};
-use nilas_kernels::{AdamWStep, AnyTensor, Layout, Moments, Readback, adamw};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::{AdamWStep, Layout, Moments, Readback, adamw};
 
 use super::adamw::{MOMENTS, STEP, Unfused};
 use super::gradient::Gradient;
@@ -154,7 +155,7 @@ impl Rule {
             .into_iter()
             .map(|part| part.map(|part| times(part, weight / order.divisor)))
             .collect();
-        let mut found = nilas_kernels::squared_norms(parts.iter().flatten())?.into_iter();
+        let mut found = nilas_kernels::internal::squared_norms(parts.iter().flatten())?.into_iter();
         let mut norms: Vec<_> = parts
             .iter()
             .map(|part| part.as_ref().and_then(|_| found.next()).unwrap_or(0.0))

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Device};
-use nilas_kernels::{AnyTensor, Layout};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::Layout;
 
 use super::rule::Scalars;
 use crate::ranks::layout_for;

@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use burn::module::Module;
 use burn::optim::StateSource;
 use burn::tensor::{Device, Tensor, TensorData};
-use nilas_kernels::{AnyTensor, GradientSink, Readback};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::{GradientSink, Readback};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -229,7 +230,7 @@ impl Updater {
         let mut reduction = self.take_reduction()?;
         reduction.expect(weights, weight);
         let (mut gradients, mut reduction) =
-            nilas_kernels::backward_into(loss, weights, reduction)?;
+            nilas_kernels::internal::backward_into(loss, weights, reduction)?;
         for (index, weight) in weights.iter().enumerate() {
             weight
                 .take_gradient(&mut gradients)

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use nilas_core::gpu::{Nccl, NcclProgress};
+use nilas_core::internal::{Nccl, NcclProgress};
 use nilas_core::{Pending, Result, Transfer};
 
 use super::frame;

@@ -4,6 +4,9 @@ use nilas_core::{Error, Result};
 
 use super::{DEFAULT_PORT, Launcher, Seat, Variables};
 
+/// Steps from this number on are SLURM's own, such as the shell of `salloc`.
+const SPECIAL_STEPS: u64 = 0xffff_fff0;
+
 pub(super) fn detect(variables: &Variables) -> Result<Option<Seat>> {
     let is = |name, words: &[&str]| {
         variables.text(name).is_some_and(|text| words.contains(&text.as_str()))
@@ -17,6 +20,10 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Seat>> {
     {
         return Ok(None);
     }
+    let step: u64 = variables.number(&["SLURM_STEP_ID"])?.unwrap_or(0);
+    if step >= SPECIAL_STEPS {
+        return Ok(None);
+    }
     let [rank, ranks, local_rank] = ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"]
         .map(|name| variables.needed(name, "srun started this process"));
     let seat = Seat::new(Launcher::Srun, rank?, ranks?, local_rank?);
@@ -26,7 +33,6 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Seat>> {
     let hosts = list.as_deref().map(Hosts::parse).transpose()?;
     let nodes: Option<usize> = variables.number(&["SLURM_STEP_NUM_NODES", "SLURM_NNODES"])?;
     let job: Option<u64> = variables.number(&["SLURM_JOB_ID"])?;
-    let step: u64 = variables.number(&["SLURM_STEP_ID"])?.unwrap_or(0);
     // Lightning's port, moved for each step so that steps can share a machine.
     let usual =
         job.map_or(DEFAULT_PORT, |job| 15_000 + ((job % 10_000 + step % 10_000) % 10_000) as u16);

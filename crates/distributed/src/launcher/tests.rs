@@ -55,6 +55,7 @@ fn scripts_shells_and_lone_tasks_launch_their_own_ranks() {
         "ENVIRONMENT=BATCH",
         "SLURM_JOB_NAME=bash",
         "SLURM_JOB_NAME=interactive",
+        "SLURM_STEP_ID=4294967290",
         "SLURM_NTASKS=1 SLURM_PROCID=0",
         "SLURM_PROCID=",
     ] {

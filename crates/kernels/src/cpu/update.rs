@@ -3,8 +3,9 @@
 use burn::tensor::{Device, Tensor};
 use pulp::Arch;
 
+use crate::AnyTensor;
 use crate::error::Result;
-use crate::{AdamWStep, AdamWUpdate, AnyTensor, Layout, Moments, Readback};
+use crate::internal::{AdamWStep, AdamWUpdate, Layout, Moments, Readback};
 
 fn values(flat: Tensor<1>) -> Result<Vec<f32>> {
     AnyTensor::from(flat).into_vec()

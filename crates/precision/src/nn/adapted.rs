@@ -1,7 +1,7 @@
 use burn::nn::{BatchNorm, Gru, PositionalEncoding, Rnn, RnnState, RotaryEncoding};
 use burn::tensor::{FloatDType, Tensor};
 
-use nilas_core::{pool_statistics, pools_statistics};
+use nilas_core::internal::{pool_statistics, pools_statistics};
 
 use super::wrapper::transparent;
 use crate::cast::cast_to;

@@ -191,7 +191,7 @@ fn encode_and_decode_in_chunks_give_the_whole_clips_result() -> Result<()> {
         Tensor::from_data(TensorData::new(values, dims), &device),
     );
     let assert_holds = |path: &str, expected: Tensor<5>| -> Result<()> {
-        let file = npyz::NpyFile::new(std::fs::File::open(path)?)?;
+        let file = nilas_tests::npyz::NpyFile::new(std::fs::File::open(path)?)?;
         assert_eq!(file.shape(), expected.dims().map(|len| len as u64));
         assert!(
             file.into_vec::<f32>()?

@@ -2,8 +2,8 @@
 
 use burn::tensor::{Device, Tensor, TensorData};
 use nilas_models::IceVae;
+use nilas_tests::npyz::{self, WriterBuilder};
 use nilas_tests::{Need, Result, Suite, run};
-use npyz::WriterBuilder;
 use serde_json::Value;
 
 use crate::{column, icevae, weights};

@@ -213,13 +213,15 @@ pub(super) fn begin<T: Task>(run: &mut Run<T>, resumption: Option<Resumption>) -
     }
     let goes_on =
         run.context.resumed_from.as_ref().is_some_and(|path| path.starts_with(&store.folder));
-    let log_marks = run.runner.loggers.marks()?;
-    store.record.outset = (!goes_on).then_some(Outset { log_marks, states });
+    store.record.outset = match goes_on {
+        true => None,
+        false => Some(Outset { log_marks: run.runner.loggers.marks()?, states }),
+    };
     run.recovery.store.insert(store).begin()?;
     // Weights, and AdamW's two moments.
     let bytes: usize = Weights::listed(run.task)
         .iter()
         .map(|(_, weight)| 3 * 4 * weight.shape().num_elements())
         .sum();
-    Ok(nilas_kernels::HostCopy::reserve(bytes, &run.runner.device)?)
+    Ok(nilas_kernels::internal::HostCopy::reserve(bytes, &run.runner.device)?)
 }

@@ -186,10 +186,16 @@ impl<H: Copy + Default + 'static> Calls<H> {
             place: [0; 2],
         };
         let Self { mpi, constants, sum_of_bf16, place: [rank, ranks] } = &mut calls;
+        let mut provided = 0;
         // SAFETY: the handles are the library's own, and each pointer is to one value.
         let statuses = unsafe {
-            if (mpi.MPI_Init_thread)(null, null, constants.thread_funneled, &mut 0) != 0 {
+            if (mpi.MPI_Init_thread)(null, null, constants.thread_funneled, &mut provided) != 0 {
                 return Err(Error::failed("MPI can't start"));
+            }
+            if provided < constants.thread_funneled {
+                return Err(Error::failed(
+                    "this MPI was built for programs without threads; use one with MPI_THREAD_FUNNELED",
+                ));
             }
             [
                 (mpi.MPI_Comm_set_errhandler)(world, constants.errors_return),

@@ -26,6 +26,9 @@ api! {
     fn ncclGetLastError(*mut c_void) -> *const c_char;
 }
 
+/// `ncclInProgress`, which calls return under `NCCL_COMM_BLOCKING=0`.
+const IN_PROGRESS: c_int = 7;
+
 impl Api {
     fn check(&self, operation: &str, status: c_int) -> Result<()> {
         if status == 0 {
@@ -69,10 +72,26 @@ unsafe impl Send for Health {}
 
 impl Health {
     pub fn check(self) -> Result<()> {
+        match self.status()? {
+            IN_PROGRESS => Ok(()),
+            status => self.0.check("a transfer", status),
+        }
+    }
+
+    fn status(self) -> Result<c_int> {
         let (Self(api, handle), mut status) = (self, 0);
         // SAFETY: the call writes one integer.
         api.check("a query", unsafe { (api.ncclCommGetAsyncError)(handle, &mut status) })?;
-        api.check("a transfer", status)
+        Ok(status)
+    }
+
+    /// Sees a call through, as NCCL demands before the next. The watchdog bounds the wait.
+    fn settle(self, operation: &str, mut status: c_int) -> Result<()> {
+        while status == IN_PROGRESS {
+            std::thread::yield_now();
+            status = self.status()?;
+        }
+        self.0.check(operation, status)
     }
 }
 
@@ -84,9 +103,9 @@ impl Communicator {
     pub fn join(id: UniqueId, rank: usize, ranks: usize) -> Result<Self> {
         let (api, mut handle) = (Api::get()?, std::ptr::null_mut());
         // SAFETY: the call writes one handle.
-        api.check("start-up", unsafe {
-            (api.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int)
-        })?;
+        let status =
+            unsafe { (api.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int) };
+        Health(api, handle).settle("start-up", status)?;
         Ok(Self { api, handle, ranks })
     }
 
@@ -106,7 +125,7 @@ impl Communicator {
         let status = unsafe {
             (self.api.ncclAllGather)(from, to, bytes, byte, self.handle, stream.cu_stream())
         };
-        self.api.check("all-gather", status)
+        self.health().settle("all-gather", status)
     }
 
     pub fn all_reduce(
@@ -129,7 +148,7 @@ impl Communicator {
                 stream.cu_stream(),
             )
         };
-        self.api.check("all-reduce", status)
+        self.health().settle("all-reduce", status)
     }
 
     pub fn broadcast(
@@ -153,7 +172,7 @@ impl Communicator {
                 stream.cu_stream(),
             )
         };
-        self.api.check("broadcast", status)
+        self.health().settle("broadcast", status)
     }
 }
 

@@ -1,7 +1,10 @@
+mod modules;
+
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Tensor};
-use nilas_kernels::{AnyTensor, Layout};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::internal::Layout;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -61,8 +64,7 @@ impl Ranks {
 
     /// The `root` rank's tensor. The others give one of the same shape.
     pub fn broadcast<const D: usize>(&self, tensor: Tensor<D>, root: usize) -> Result<Tensor<D>> {
-        let ranks = self.world_size();
-        ensure!(root < ranks, "there is no rank {root} in a job of {ranks}");
+        self.check_root(root)?;
         self.transfer("broadcast", tensor, Some(root))
     }
 
@@ -105,6 +107,12 @@ impl Ranks {
     /// report, this process is ended instead, so that the job has one error.
     pub fn abort(&self, error: Error) -> Error {
         self.0.abort(error)
+    }
+
+    fn check_root(&self, root: usize) -> Result<()> {
+        let ranks = self.world_size();
+        ensure!(root < ranks, "there is no rank {root} in a job of {ranks}");
+        Ok(())
     }
 
     fn transfer<const D: usize>(

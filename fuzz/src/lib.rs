@@ -1,0 +1,87 @@
+//! The readers' own sources, over a stand-in for `nilas-core`, so that fuzzing needn't build Burn.
+
+#![allow(dead_code)]
+
+extern crate self as nilas_core;
+
+#[path = "../../crates/models/src/npy.rs"]
+mod npy;
+#[path = "../../crates/models/src/sea_ice"]
+mod sea_ice {
+    pub mod date;
+    pub mod find;
+    pub mod formats;
+    pub mod names;
+}
+#[path = "../../crates/core/src/files"]
+mod files {
+    mod text;
+    pub use text::read_text;
+
+    pub fn publish(path: &std::path::Path, fill: impl FnOnce(&std::path::Path) -> std::io::Result<()>) -> crate::Result<()> {
+        Ok(fill(path)?)
+    }
+}
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug)]
+struct Error(String);
+type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    fn invalid(message: impl Display) -> Self {
+        Self(message.to_string())
+    }
+
+    fn reading(_: &Path, cause: impl Display) -> Self {
+        Self::invalid(cause)
+    }
+
+    fn writing(_: &Path, cause: impl Display) -> Self {
+        Self::invalid(cause)
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::invalid(cause)
+    }
+}
+
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err(nilas_core::Error::invalid(format!($($message)*)));
+        }
+    };
+}
+
+fn stored(ending: &str, bytes: &[u8]) -> PathBuf {
+    let path = std::env::temp_dir().join(format!("nilas-fuzz-{}.{ending}", std::process::id()));
+    std::fs::write(&path, bytes).unwrap();
+    path
+}
+
+pub fn read_file(ending: &str, bytes: &[u8]) {
+    let Ok(file) = sea_ice::formats::Reader::open(&stored(ending, bytes), None) else { return };
+    let cells = file.header.grid[0] * file.header.grid[1];
+    if cells <= 1 << 20 {
+        let _ = file.read(file.header.planes() - 1, &mut vec![0.0; cells]);
+    }
+}
+
+pub fn read_text(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let (pattern, name) = text.split_once('\n').unwrap_or(("", &text));
+    let _ = (text.parse::<sea_ice::date::Date>(), sea_ice::find::Found::new(PathBuf::new(), &text));
+    let _ = (sea_ice::names::matches(pattern, name), sea_ice::find::in_list(&stored("txt", bytes), None));
+}

@@ -1,0 +1,92 @@
+//! `cargo xtask package`: checks the crates as users get them.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::cargo::{cargo, execute, root};
+
+/// Unoptimized, and alike for all builds here, so that they share what they can of Burn.
+const PROFILE: [&str; 4] = [
+    "profile.dev.opt-level=0",
+    "profile.dev.debug=false",
+    r#"profile.dev.package."*".debug-assertions=false"#,
+    r#"profile.dev.package."*".overflow-checks=false"#,
+];
+const SHORT_RUN: &str =
+    "train --task tiny --set coarsen=16 --max_steps 2 --limit_val_batches 1 --out run";
+
+struct Workspace {
+    /// The name and version of each crate that is published.
+    published: Vec<(String, String)>,
+    unpublished: Vec<String>,
+    target: PathBuf,
+}
+
+impl Workspace {
+    fn read() -> Result<Self> {
+        let output = cargo().args(["metadata", "--no-deps", "--format-version=1"]).output()?;
+        let metadata: Value =
+            serde_json::from_slice(&output.stdout).context("cargo metadata failed")?;
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (published, unpublished): (Vec<_>, Vec<_>) = metadata["packages"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .partition(|package| package["publish"].is_null());
+        Ok(Self {
+            published: published
+                .iter()
+                .map(|package| (text(&package["name"]), text(&package["version"])))
+                .collect(),
+            unpublished: unpublished.iter().map(|package| text(&package["name"])).collect(),
+            target: Path::new(&text(&metadata["target_directory"])).join("package-check"),
+        })
+    }
+
+    fn cargo(&self, verb: &str) -> Command {
+        let mut command = cargo();
+        command.arg(verb).env("CARGO_TARGET_DIR", &self.target);
+        command.args(PROFILE.map(|setting| format!("--config={setting}")));
+        command
+    }
+
+    /// Installs `icevae` from `source`, and trains with it in `folder`.
+    fn install_and_train(&self, source: &[String], folder: &Path) -> Result<()> {
+        std::fs::create_dir(folder)?;
+        execute(
+            self.cargo("install").current_dir(folder).args(["--debug", "--root=."]).args(source),
+        )?;
+        execute(
+            Command::new(folder.join("bin/icevae")).current_dir(folder).args(SHORT_RUN.split(' ')),
+        )?;
+        ensure!(folder.join("run/model/config.json").exists(), "icevae train left no model");
+        Ok(())
+    }
+}
+
+pub fn run() -> Result<()> {
+    let (workspace, outside) = (Workspace::read()?, tempfile::tempdir()?);
+    let excluded = workspace.unpublished.iter().map(|name| format!("--exclude={name}"));
+    execute(workspace.cargo("package").arg("--workspace").args(excluded))?;
+
+    let mut from_packages = Vec::new();
+    for (name, version) in &workspace.published {
+        let package = workspace.target.join(format!("package/{name}-{version}.crate"));
+        execute(Command::new("tar").current_dir(&outside).arg("-xzf").arg(package))?;
+        let folder = outside.path().join(format!("{name}-{version}"));
+        from_packages.push(match name.as_str() {
+            "icevae" => format!("--path={}", folder.display()),
+            _ => format!("--config=patch.crates-io.{name}.path={folder:?}"),
+        });
+    }
+    workspace.install_and_train(&from_packages, &outside.path().join("from-packages"))?;
+
+    let from_git =
+        [format!("--git=file://{}", root().display()), "--locked".into(), "icevae".into()];
+    workspace.install_and_train(&from_git, &outside.path().join("from-git"))?;
+    println!("icevae trains when it is installed from the packages, and from git.");
+    Ok(())
+}
