@@ -65,7 +65,7 @@ def one_variable(grid: tuple[int, int], root: str) -> None:
         netcdf(f"{root}/netcdf3/{index}.nc", [day], {"sic": (signed[0][today], signed[1])}, "NETCDF3_CLASSIC")
     made(f"{root}/list.txt").write_text("\n".join(str(path.relative_to(root)) for path in Path(root).glob("npy/*/*/*")))
     shifted = (np.where(land, -999, steps - 125).astype("i2"), offset)
-    netcdf(f"{root}/many.nc", DAYS, {"ice_conc": shifted}, units="hours since 1900-01-01 00:00:0.0")
+    netcdf(f"{root}/many.nc", DAYS, {"ice_conc": shifted}, units="hours since 1900-01-01 00:00:0.0 UTC")
     percent = (np.where(land, 1e20, steps * 0.4).astype("f4"), ice | {"missing_value": 1e20, "units": "1"})
     backwards = {"siconc": (percent[0][::-1], percent[1])}
     netcdf(f"{root}/turned.nc", DAYS[::-1], backwards, "NETCDF3_64BIT_OFFSET", axes=("x", "y", "time"))

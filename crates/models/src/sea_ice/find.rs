@@ -19,18 +19,26 @@ impl Found {
     /// `shown` is the part of the path that may be searched for a date.
     pub fn new(path: PathBuf, shown: &str) -> Self {
         let name = shown.rsplit(['/', '\\']).next().unwrap_or(shown);
-        // For folders such as 2015/03_Mar/11.npy.
-        let without_letters =
-            || shown.replace(|letter: char| letter.is_alphabetic() || letter == '_', "");
         Self {
             path,
             date: Date::all_in(name)
                 .first()
                 .copied()
                 .or_else(|| Date::all_in(shown).pop())
-                .or_else(|| Date::all_in(&without_letters()).pop()),
+                .or_else(|| date_by_folders(shown)),
         }
     }
+}
+
+/// For paths such as `2015/03_Mar/day11.npy`, whose last three parts have one number each.
+fn date_by_folders(shown: &str) -> Option<Date> {
+    let mut parts = shown.rsplit(['/', '\\']);
+    let mut number = |digits: usize| {
+        let number = parts.next()?.trim_matches(|letter: char| !letter.is_ascii_digit());
+        number.parse::<u32>().ok().filter(|_| number.len() == digits)
+    };
+    let (day, month, year) = (number(2)?, number(2)?, number(4)?);
+    Date::new(year as i32, month, day)
 }
 
 fn is_wanted(shown: &str, pattern: Option<&str>) -> bool {

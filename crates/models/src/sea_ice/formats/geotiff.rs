@@ -5,11 +5,11 @@ use std::path::Path;
 
 use nilas_core::{Error, Result, ensure};
 use tiff::decoder::{Decoder, DecodingResult};
-use tiff::tags::{ByteOrder, Tag};
+use tiff::tags::{ByteOrder, Tag, Type};
 
-use super::{Header, Quantity, fraction};
+use super::{Header, Quantity, check_grid, fraction};
 
-const PALETTE: u16 = 3;
+const GREY: u16 = 1;
 
 fn decoder<R: Read + Seek>(bytes: R) -> Result<Decoder<R>> {
     Decoder::new(bytes)
@@ -28,36 +28,52 @@ pub fn header(path: &Path) -> Result<Header> {
 }
 
 pub fn read(path: &Path, cells: &mut [f32]) -> Result<()> {
+    let damaged = |cause| Error::invalid(format!("it is damaged ({cause})"));
     let mut bytes = std::fs::read(path)?;
-    ignore_palette(&mut bytes)?;
-    let stored: Vec<i32> = match decoder(Cursor::new(bytes))?
-        .read_image()
-        .map_err(|cause| Error::invalid(format!("it is damaged ({cause})")))?
-    {
-        DecodingResult::U16(stored) => stored.into_iter().map(i32::from).collect(),
-        DecodingResult::I16(stored) => stored.into_iter().map(i32::from).collect(),
-        _ => Vec::new(),
-    };
-    ensure!(stored.len() == cells.len(), "it doesn't hold one whole number for each cell");
-    cells.iter_mut().zip(stored).for_each(|(cell, stored)| *cell = fraction(stored, 1000));
+    let mut tiff = decoder(Cursor::new(&bytes))?;
+    let (columns, rows) = tiff.dimensions().map_err(damaged)?;
+    let (width, height) = tiff.chunk_dimensions();
+    let [columns, rows, width, height] =
+        [columns, rows, width, height.min(rows)].map(|len| len as usize);
+    check_grid([height, width])?;
+    ensure!(rows * columns == cells.len(), "it doesn't hold one whole number for each cell");
+
+    // The decoder refuses these files' colour table. Called grey, they give their numbers.
+    set_tag(&mut bytes, Tag::PhotometricInterpretation, GREY)?;
+    // Its LZW can fail when it reads row by row, as it does for a tile that overhangs the grid.
+    let across = columns.div_ceil(width);
+    set_tag(&mut bytes, Tag::ImageWidth, (across * width) as u16)?;
+
+    let mut tiff = decoder(Cursor::new(bytes))?;
+    for chunk in 0..across * rows.div_ceil(height) {
+        let stored: Vec<i32> = match tiff.read_chunk(chunk as u32).map_err(damaged)? {
+            DecodingResult::U16(stored) => stored.into_iter().map(i32::from).collect(),
+            DecodingResult::I16(stored) => stored.into_iter().map(i32::from).collect(),
+            _ => return Err(Error::invalid("it doesn't hold one whole number for each cell")),
+        };
+        let (top, left) = (chunk / across * height, chunk % across * width);
+        for (row, stored) in cells.chunks_mut(columns).skip(top).zip(stored.chunks(width)) {
+            row[left..]
+                .iter_mut()
+                .zip(stored)
+                .for_each(|(cell, &stored)| *cell = fraction(stored, 1000));
+        }
+    }
     Ok(())
 }
 
-/// These files come with a colour table, which the decoder refuses. Called grey, they give their numbers.
-fn ignore_palette(bytes: &mut [u8]) -> Result<()> {
+fn set_tag(bytes: &mut [u8], tag: Tag, value: u16) -> Result<()> {
     let mut tiff = decoder(Cursor::new(&*bytes))?;
     let start = tiff.ifd_pointer().map_or(0, |pointer| pointer.0 as usize);
     let is_little = tiff.byte_order() == ByteOrder::LittleEndian;
     let word = |value: u16| if is_little { value.to_le_bytes() } else { value.to_be_bytes() };
     // The bytes before the first entry, in an entry, and before an entry's value: in BigTIFF, or the classic form.
-    let (skip, pitch, value) = if bytes[2..4] == word(43) { (8, 20, 12) } else { (2, 12, 8) };
+    let (skip, pitch, place) = if bytes[2..4] == word(43) { (8, 20, 12) } else { (2, 12, 8) };
     let mut entries =
         bytes.get_mut(start.saturating_add(skip)..).unwrap_or_default().chunks_exact_mut(pitch);
-    if let Some(entry) =
-        entries.find(|entry| entry[..2] == word(Tag::PhotometricInterpretation.to_u16()))
-        && entry[value..][..2] == word(PALETTE)
-    {
-        entry[value..][..2].copy_from_slice(&word(1));
+    if let Some(entry) = entries.find(|entry| entry[..2] == word(tag.to_u16())) {
+        entry[2..4].copy_from_slice(&word(Type::SHORT.to_u16()));
+        entry[place..][..2].copy_from_slice(&word(value));
     }
     Ok(())
 }

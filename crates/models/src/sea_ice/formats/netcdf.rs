@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use netcdf_reader::cf::time::{decode_time_exact, time_ref_from_variable};
+use netcdf_reader::cf::time::{CfCalendar, decode_time_exact, parse_time_units};
 use netcdf_reader::{
     FileStorage, NcDimension, NcFile, NcOpenOptions, NcSliceInfo, NcSliceInfoElem, NcVariable,
 };
@@ -144,13 +144,25 @@ impl NetCdf {
     }
 }
 
+/// Time units without what CF allows and the parser refuses: `sec`, and a time zone. The days are
+/// then those of the file's own zone, which are the ones that its maker meant.
+fn plain_units(units: &str) -> String {
+    let units = units.to_lowercase();
+    let (unit, epoch) = units.split_once(" since ").unwrap_or_default();
+    let unit = if unit.trim() == "sec" { "seconds" } else { unit };
+    let (day, rest) = epoch.trim().split_once([' ', 't']).unwrap_or((epoch.trim(), ""));
+    let time =
+        rest.trim().split(|mark: char| !mark.is_ascii_digit() && !":.".contains(mark)).next();
+    format!("{unit} since {} {}", day.trim_end_matches('z'), time.unwrap_or_default())
+}
+
 fn dates(file: &NcFile, time: &NcVariable) -> Result<Vec<Date>> {
     let unreadable = |cause: &dyn std::fmt::Display| {
         Error::invalid(format!("its times, in {:?}, can't be read: {cause}", text(time, "units")))
     };
-    let reference = time_ref_from_variable(time)
-        .map_err(|cause| unreadable(&cause))?
-        .ok_or_else(|| unreadable(&"they have no units"))?;
+    let calendar = CfCalendar::parse(&text(time, "calendar"));
+    let reference = parse_time_units(&plain_units(&text(time, "units")), calendar)
+        .map_err(|cause| unreadable(&cause))?;
     let date = |&value: &f64| {
         let moment = decode_time_exact(value, &reference).map_err(|cause| unreadable(&cause))?;
         let (year, month, day) = (moment.year, moment.month, moment.day);

@@ -36,7 +36,10 @@ pub fn choose<'a>(all: &'a [NcVariable], wanted: Option<&str>) -> Result<&'a NcV
     let fields: Vec<_> = all.iter().filter(|variable| is_field(variable, all)).collect();
     let is_ice = |variable: &&NcVariable| text(variable, "standard_name") == CONCENTRATION;
     let candidates: Vec<_> = match wanted {
-        Some(wanted) => all.iter().filter(|variable| matches(wanted, &variable.name)).collect(),
+        Some(wanted) => all
+            .iter()
+            .filter(|variable| variable.ndim() >= 2 && matches(wanted, &variable.name))
+            .collect(),
         None if fields.iter().any(is_ice) => fields.iter().copied().filter(is_ice).collect(),
         None => fields.clone(),
     };
