@@ -1,4 +1,4 @@
-//! The task: diffusion over how a frozen autoencoder's latent will change.
+//! The task: diffusion over how a frozen autoencoder's latent will differ from that of persistence.
 //!
 //! The encoder is causal, so a clip's first latent frames depend on its past days alone. At the noise
 //! level `a`, a change `x` and noise `e` mix to `x·cos a + e·sin a`, and the network predicts the
@@ -100,14 +100,24 @@ impl Forecaster {
         usize::from(self.settings.pred_length) / self.autoencoder.config().compression()[0]
     }
 
-    /// The past's latent, and how the future's differs from its last frame.
+    /// The latent of a clip in which the last of the known days stays as it is.
+    fn persistence(&self, clip: Tensor<5>) -> Result<Tensor<5>> {
+        let known = usize::from(self.settings.input_length);
+        let still =
+            clip.clone().narrow(2, known - 1, 1).repeat_dim(2, self.settings.pred_length.into());
+        Ok(self.autoencoder.encode(Tensor::cat(vec![clip.narrow(2, 0, known), still], 2))?.mu)
+    }
+
+    /// The past's frames, and the future's.
+    fn divide(&self, latent: Tensor<5>) -> (Tensor<5>, Tensor<5>) {
+        let past = latent.dims()[2] - self.future_frames();
+        (latent.clone().narrow(2, 0, past), latent.narrow(2, past, self.future_frames()))
+    }
+
+    /// The past's latent, and how the future's differs from that of persistence.
     fn latents(&self, clip: Tensor<5>) -> Result<(Tensor<5>, Tensor<5>)> {
-        let (latent, future) = (self.autoencoder.encode(clip)?.mu, self.future_frames());
-        let past = latent.dims()[2] - future;
-        Ok((
-            latent.clone().narrow(2, 0, past),
-            latent.clone().narrow(2, past, future) - latent.narrow(2, past - 1, 1),
-        ))
+        let (past, still) = self.divide(self.persistence(clip.clone())?);
+        Ok((past, self.divide(self.autoencoder.encode(clip)?.mu).1 - still))
     }
 
     fn loss(&self, (clip, season): (Tensor<5>, Tensor<1>), context: &Context) -> Result<Tensor<1>> {
@@ -151,20 +161,15 @@ impl Forecaster {
     /// which keeps the autoencoder's own error out of it.
     pub fn forecast(&self, past: Tensor<5>, season: Tensor<1>, seed: Seed) -> Result<Tensor<5>> {
         let ([_, _, days, rows, columns], members) = (past.dims(), self.settings.members);
-        let latent = self.autoencoder.encode(past.clone())?.mu;
-        let last = latent.clone().narrow(2, latent.dims()[2] - 1, 1);
-        let mut forecast = past.narrow(2, days - 1, 1);
+        let (latent, still) = self.divide(self.persistence(past.clone())?);
+        let decode = |future: Tensor<5>| -> Result<_> {
+            let clip = self.autoencoder.decode(Tensor::cat(vec![latent.clone(), future], 2))?;
+            Ok(clip.slice(s![.., .., days.., ..rows, ..columns]))
+        };
+        let mut forecast = past.narrow(2, days - 1, 1) - decode(still.clone())?;
         for member in 0..members {
-            let future =
-                last.clone() + self.sample(&latent, &season, seed.derive("member", member.into()));
-            let decoded = self
-                .autoencoder
-                .decode(Tensor::cat(vec![latent.clone(), future], 2))?
-                .narrow(3, 0, rows)
-                .narrow(4, 0, columns);
-            let change = decoded.clone().narrow(2, days, self.settings.pred_length.into())
-                - decoded.narrow(2, days - 1, 1);
-            forecast = forecast + change / f32::from(members);
+            let change = self.sample(&latent, &season, seed.derive("member", member.into()));
+            forecast = forecast + decode(still.clone() + change)? / f32::from(members);
         }
         let (channel, variable) = &self.judged;
         Ok(match variable.full_cover {
