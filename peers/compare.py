@@ -11,6 +11,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+
+from projection import NETWORKS, wait_ms
 
 PEERS = Path(__file__).parent
 STRINGS, WORKERS = "3000000", "2"
@@ -25,7 +28,7 @@ class Bench:
         names = ["NILAS_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
         self.environment = os.environ | {name: str(caches / name) for name in names}
 
-    def measure(self, command: list[str], on_cpu: bool) -> dict[str, float]:
+    def measure(self, command: list[str], on_cpu: bool) -> dict[str, Any]:
         cores = sorted(os.sched_getaffinity(0))[: 2 if on_cpu else None]
         done = subprocess.run(
             command,
@@ -40,10 +43,10 @@ class Bench:
         print(line, file=sys.stderr, flush=True)
         return json.loads(line)
 
-    def ours(self, program: str, *arguments: str, on_cpu: bool = False) -> dict[str, float]:
+    def ours(self, program: str, *arguments: str, on_cpu: bool = False) -> dict[str, Any]:
         return self.measure([str(self.programs / program), *arguments], on_cpu)
 
-    def peer(self, script: str, *arguments: str, on_cpu: bool = False) -> dict[str, float]:
+    def peer(self, script: str, *arguments: str, on_cpu: bool = False) -> dict[str, Any]:
         return self.measure([sys.executable, "-B", str(PEERS / script), *arguments], on_cpu)
 
 
@@ -97,10 +100,20 @@ def sea_ice(bench: Bench) -> Iterator[Row]:
     yield "loading a full clip, against 100 a second", "ms", 1000 / found["clips_per_s"], 10
 
 
+def overlap(bench: Bench) -> Iterator[Row]:
+    alone, rank = bench.ours("icevae", "bench", "full", "--json")["step_ms"], bench.ours("overhead", "overlap")
+    yield "full as one of several ranks, with no network, against alone", "ms", rank["step_ms"], alone
+    for gpus in (8, 64, 1024):
+        for name, rate in NETWORKS.items():
+            projected = rank["step_ms"] + wait_ms(rank["megabytes_and_ms_before_the_last"], gpus, rate)
+            yield f"projected to {gpus} GPUs, {name} a machine", "ms", projected, alone
+
+
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
     "small": step("small", "graphed", "16-mixed", 200),
+    "overlap": overlap,
 }
 ON_CPU = {
     "cpu": step("cpu", "eager", "32-true", 20),
