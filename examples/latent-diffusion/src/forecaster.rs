@@ -120,8 +120,8 @@ impl Forecaster {
         Ok((past, self.divide(self.autoencoder.encode(clip)?.mu).1 - still))
     }
 
-    fn loss(&self, (clip, season): (Tensor<5>, Tensor<1>), context: &Context) -> Result<Tensor<1>> {
-        let (device, mut rng) = (context.device(), context.seed().rng());
+    fn loss(&self, batch: <Self as Task>::Batch, seed: Seed, device: &Device) -> Result<Tensor<1>> {
+        let ((clip, season), mut rng) = (batch, seed.rng());
         let (past, change) = self.latents(self.split(clip).0)?;
         let tracked = |latent: Tensor<5>, spread: f32| {
             let planes = as_planes(latent / spread);
@@ -190,13 +190,15 @@ impl Task for Forecaster {
     type Batch = (Tensor<5>, Tensor<1>);
 
     fn training_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<Tensor<1>> {
-        let loss = self.loss(batch, context)?;
+        let loss = self.loss(batch, context.seed(), context.device())?;
         context.log("loss", &loss).prog_bar(true);
         Ok(loss)
     }
 
     fn validation_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<()> {
-        let loss = self.loss(batch, context)?;
+        // The same noise in each epoch, so that their losses can be compared.
+        let number = context.batch_idx() * context.world_size() + context.rank();
+        let loss = self.loss(batch, Seed(number as u64), context.device())?;
         context.log("val_loss", loss).prog_bar(true);
         Ok(())
     }
