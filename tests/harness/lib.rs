@@ -8,6 +8,7 @@ mod process;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
+use std::sync::RwLock;
 
 pub use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
@@ -20,10 +21,12 @@ pub use process::{Outcome, Running, run, wait_until};
 const BODY: &str = "NILAS_TEST_BODY";
 
 /// What a test needs of the machine. A variable of the environment says that it is there.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     /// `NILAS_TEST_GPU`, which `cargo xtask gpu-test` sets.
     Gpu,
+    /// The same, while no other test runs: this one fills the GPU's memory.
+    WholeGpu,
     /// `NILAS_TEST_DATA`: a folder with NSIDC-0081's 2015 and 2016 in `nsidc0081_daily_north`.
     Data,
     /// `NILAS_TEST_PYTHON`: an interpreter with the packages of `.ci/requirements.txt`.
@@ -39,7 +42,7 @@ pub enum Need {
 impl Need {
     fn value(self) -> Option<PathBuf> {
         let variable = match self {
-            Self::Gpu => "NILAS_TEST_GPU",
+            Self::Gpu | Self::WholeGpu => "NILAS_TEST_GPU",
             Self::Data => "NILAS_TEST_DATA",
             Self::Python => "NILAS_TEST_PYTHON",
             Self::OpenMpi => "NILAS_TEST_OPEN_MPI",
@@ -90,7 +93,8 @@ impl Suite {
 
     /// A test with needs.
     pub fn test_with(&mut self, needs: &[Need], body: impl Fn() -> Result<()> + 'static) {
-        let prefix = if needs.iter().any(|need| matches!(need, Need::Gpu)) { "gpu::" } else { "" };
+        let on_gpu = needs.contains(&Need::Gpu) || needs.contains(&Need::WholeGpu);
+        let prefix = if on_gpu { "gpu::" } else { "" };
         let name = format!("{prefix}{}", name_of(&body));
         self.bodies.push(Body { name, needs: Some(needs.to_vec()), run: Box::new(body) });
     }
@@ -119,12 +123,26 @@ impl Suite {
             eprintln!("error: {error:#}");
             return ExitCode::FAILURE;
         }
-        let trials = self.bodies.into_iter().filter_map(|Body { name, needs, .. }| {
-            let ignored = needs?.iter().any(|need| need.value().is_none());
-            Some(Trial::test(name.clone(), move || in_child(&name)).with_ignored_flag(ignored))
-        });
+        let (alone, together): (Vec<_>, Vec<_>) = self
+            .bodies
+            .into_iter()
+            .filter_map(|body| Some((body.name, body.needs?)))
+            .partition(|(_, needs)| needs.contains(&Need::WholeGpu));
+        // Those come last, so that the others don't wait for their turn behind one.
+        let trials = together.into_iter().chain(alone).map(|(name, needs)| trial(name, needs));
         libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
     }
+}
+
+fn trial(name: String, needs: Vec<Need>) -> Trial {
+    static GPU: RwLock<()> = RwLock::new(());
+    let ignored = needs.iter().any(|need| need.value().is_none());
+    let trial = Trial::test(name.clone(), move || {
+        let alone = needs.contains(&Need::WholeGpu);
+        let _turn = (alone.then(|| GPU.write()), (!alone).then(|| GPU.read()));
+        in_child(&name)
+    });
+    trial.with_ignored_flag(ignored)
 }
 
 fn in_child(name: &str) -> std::result::Result<(), libtest_mimic::Failed> {

@@ -22,7 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_profiler_blames_a_slow_loader_and_only_that);
     suite.test(checkpoints_follow_their_options);
     suite.test(the_finders_leave_the_task_as_it_was);
-    suite.test_with(&[Need::Gpu], the_batch_size_finder_stops_below_a_full_gpu);
+    suite.test_with(&[Need::WholeGpu], the_batch_size_finder_stops_below_a_full_gpu);
 }
 
 fn the_average_skips_skipped_updates_and_is_what_validation_sees(place: Place) -> Result<()> {

@@ -16,6 +16,8 @@ use serde_json::Value;
 use crate::support::{FLOATS, assert_close, device, quiet, rounding, values};
 use crate::toy::watch;
 
+const KL_WEIGHT: f64 = 1e-5;
+
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(outputs_and_gradients_match_pytorch);
     suite.on_each_device(the_loss_curve_matches_pytorch);
@@ -40,8 +42,12 @@ impl Case {
         self.0[name].iter().collect()
     }
 
+    fn tensor(&self, name: &str, device: &Device) -> Tensor<5> {
+        Tensor::from_data(self.0[name].clone(), (device, DType::F32))
+    }
+
     fn inputs(&self, device: &Device) -> [Tensor<5>; 2] {
-        ["clip", "noise"].map(|name| Tensor::from_data(self.0[name].clone(), (device, DType::F32)))
+        ["clip", "noise"].map(|name| self.tensor(name, device))
     }
 }
 
@@ -69,7 +75,7 @@ impl Golden {
     ) -> nilas_core::Result<(Tensor<5>, Posterior, Losses)> {
         let posterior = self.model.encode(clip.clone())?;
         let recon = self.model.decode(posterior.sample(noise)?)?;
-        let losses = Losses::new(clip, recon.clone(), &posterior, 1e-5)?;
+        let losses = Losses::new(clip, recon.clone(), &posterior, KL_WEIGHT)?;
         Ok((recon, posterior, losses))
     }
 }
@@ -96,13 +102,13 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     let golden = Golden::new(&device)?;
     let (recon, posterior, losses) = autocast(dtype, || golden.forward(case.inputs(&device)))?;
     let exact = (place, dtype) == (Place::Cpu, FloatDType::F32);
-    // Rounding flips the sign of a share of the L1 loss's terms, which moves gradients by its root.
+    // Small gradients are sums of terms that cancel, and so lose more than the outputs do.
     let rounding = rounding(place, dtype);
     let tolerances = if exact { [1e-5, 1e-4] } else { [10.0 * rounding, 4.0 * rounding.sqrt()] };
     let outputs = [
-        ("recon", values(recon)),
-        ("mu", values(posterior.mu)),
-        ("log_var", values(posterior.log_var)),
+        ("recon", values(recon.clone())),
+        ("mu", values(posterior.mu.clone())),
+        ("log_var", values(posterior.log_var.clone())),
         ("loss", values(losses.loss.clone())),
         ("l1_loss", values(losses.l1_loss)),
         ("kl_loss", values(losses.kl_loss)),
@@ -110,7 +116,13 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     for (name, found) in outputs {
         assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(name), tolerances[0]);
     }
-    let mut gradients = nilas_kernels::backward(&(losses.loss * LOSS_SCALE))?;
+    // Rounding flips the sign of some of the L1 loss's terms, and each flip moves every gradient.
+    // This target leaves the terms as PyTorch had them.
+    let target = nilas_precision::widen(recon.clone()).detach() - case.tensor("recon", &device)
+        + case.tensor("clip", &device);
+    let loss =
+        if exact { losses.loss } else { Losses::new(target, recon, &posterior, KL_WEIGHT)?.loss };
+    let mut gradients = nilas_kernels::backward(&(loss * LOSS_SCALE))?;
     let weights = Weights::of(&golden.model);
     assert_eq!(
         weights.iter().len(),

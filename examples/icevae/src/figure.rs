@@ -55,9 +55,11 @@ impl Scale {
 
     fn colour(&self, value: f32) -> [u8; 3] {
         let place = (value - self.ends[0]) / (self.ends[1] - self.ends[0]);
+        // A scale without width gives 0 / 0.
+        let place = if place.is_nan() { 0.0 } else { place.clamp(0.0, 1.0) };
         match value.is_nan() {
             true => LAND,
-            false => self.gradient.eval_continuous(f64::from(place).max(0.0).min(1.0)).into_array(),
+            false => self.gradient.eval_continuous(place.into()).into_array(),
         }
     }
 }

@@ -95,8 +95,8 @@ impl Library {
     pub fn start(self) -> Result<Box<dyn World>> {
         let objects =
             ["comm_world", "errors_return", "op_sum", "byte", "uint16_t", "float", "double"];
-        // SAFETY: Open MPI's handles are the addresses of these objects.
         let objects = objects.map(|name| {
+            // SAFETY: Open MPI's handles are the addresses of these objects.
             unsafe { self.get::<Pointer>(&format!("ompi_mpi_{name}")) }.unwrap_or_default()
         });
         if self.has_standard_abi() {
