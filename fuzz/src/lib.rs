@@ -27,7 +27,7 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
 #[derive(Debug)]
-struct Error(String);
+pub struct Error(String);
 type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
