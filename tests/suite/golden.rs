@@ -102,9 +102,10 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     let golden = Golden::new(&device)?;
     let (recon, posterior, losses) = autocast(dtype, || golden.forward(case.inputs(&device)))?;
     let exact = (place, dtype) == (Place::Cpu, FloatDType::F32);
-    // Small gradients are sums of terms that cancel, and so lose more than the outputs do.
+    // Small gradients are sums of terms that cancel. Under PyTorch's own bf16 autocast on a CPU, the
+    // worst is off by up to 61 roundings, and the whole gradient by 10.
     let rounding = rounding(place, dtype);
-    let tolerances = if exact { [1e-5, 1e-4] } else { [10.0 * rounding, 4.0 * rounding.sqrt()] };
+    let tolerances = if exact { [1e-5, 1e-4] } else { [10.0 * rounding, 80.0 * rounding] };
     let outputs = [
         ("recon", values(recon.clone())),
         ("mu", values(posterior.mu.clone())),

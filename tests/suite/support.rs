@@ -61,7 +61,7 @@ pub fn assert_close(what: &str, found: &[f32], expected: &[f32], tolerance: f64)
     let scale = length(&mut expected.iter().copied());
     assert!(
         distance <= tolerance * scale,
-        "{what} is off by {:.2e}, above {tolerance:.0e}: {:?} against {:?}",
+        "{what} is off by {:.2e}, above {tolerance:.2e}: {:?} against {:?}",
         distance / scale,
         &found[..found.len().min(6)],
         &expected[..found.len().min(6)]
