@@ -56,7 +56,7 @@ impl Scale {
     fn colour(&self, value: f32) -> [u8; 3] {
         let place = (value - self.ends[0]) / (self.ends[1] - self.ends[0]);
         // A scale without width gives 0 / 0.
-        let place = if place.is_nan() { 0.0 } else { place.clamp(0.0, 1.0) };
+        let place = if place.is_nan() { 0.0 } else { place };
         match value.is_nan() {
             true => LAND,
             false => self.gradient.eval_continuous(place.into()).into_array(),
