@@ -78,7 +78,9 @@ fn latent_diffusion_runs_40_epochs_on_four_ranks() -> Result<()> {
     let words = |line: &'static str| Vec::from_iter(line.split(' '));
     outcome_of(
         "icevae",
-        &words("train --task tiny --accelerator cpu --set coarsen=16 --max_steps 600 --out vae"),
+        &words(
+            "train --task tiny --accelerator cpu --set coarsen=16 --set learning_rate=5e-3 --max_steps 600 --out vae",
+        ),
     )?;
     let outcome = outcome_of(
         "latent-diffusion",
@@ -88,11 +90,14 @@ fn latent_diffusion_runs_40_epochs_on_four_ranks() -> Result<()> {
         ),
     )?;
     assert_eq!(value(&outcome, "epochs")?, 40.0);
-    let mut rows = csv::Reader::from_path("run/metrics.csv")?;
-    let column = rows.headers()?.iter().position(|name| name == "val_loss").unwrap();
-    let losses: Vec<f64> =
-        rows.records().flatten().filter_map(|row| row[column].parse().ok()).collect();
-    assert!(losses.len() == 40 && losses[39] < 0.9 * losses[0], "{losses:?}");
+    let logged = |name: &str| -> Result<Vec<f64>> {
+        let mut rows = csv::Reader::from_path("run/metrics.csv")?;
+        let column = rows.headers()?.iter().position(|header| header == name).unwrap();
+        Ok(rows.records().flatten().filter_map(|row| row[column].parse().ok()).collect())
+    };
+    let losses = logged("val_loss")?;
+    assert!(losses.len() == 40 && losses[39] < 0.8 * losses[0], "{losses:?}");
+    assert_ne!(logged("forecast_mae")?, logged("persistence_mae")?);
     let [forecast, persistence] =
         ["forecast_mae", "persistence_mae"].map(|name| value(&outcome, name).unwrap());
     // So small an autoencoder barely tells the days apart, which keeps the forecast near persistence.
