@@ -1,6 +1,8 @@
 //! What a rank knows of its own progress and of the job's health, and how it fails.
 
 mod dog;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -223,13 +225,14 @@ impl Watch {
 
     /// Has the hub, and then the supervisor, choose who reports which error.
     fn settle(&self, mut error: Error, mut bystander: bool) -> Error {
-        let (mut speaks, brief) = (true, abridged(&error));
-        let patience = if self.tell_hub(&ToHub::Failed(brief)) { COURTESY } else { Duration::ZERO };
-        if let Some(verdict) = self
-            .wait_until(patience, |state| state.verdict.is_some() || state.farewells[0])
-            .verdict
-            .clone()
-        {
+        let mut speaks = true;
+        self.tell_hub(&ToHub::Failed(abridged(&error)));
+        // Even if that write failed: the reader may yet find a verdict, or that the hub is lost.
+        let patience = if lock(&self.to_hub).is_some() { COURTESY } else { Duration::ZERO };
+        let is_settled =
+            |state: &State| state.verdict.is_some() || state.farewells[0] || state.is_over;
+        let verdict = self.wait_until(patience, is_settled).verdict.clone();
+        if let Some(verdict) = verdict {
             speaks = verdict.speaks;
             if verdict.origin.is_some_and(|origin| origin != self.rank) {
                 (error, bystander) = (verdict.error, true);
