@@ -1,6 +1,7 @@
 //! Our launcher on several machines, torchrun and SLURM.
 
 use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
@@ -88,15 +89,13 @@ fn the_rendezvous_names_the_missing_and_turns_strays_away() -> Result<()> {
     finish([task(brief(), 1, 1, 2)])?.failed(1, &["rank 0 hasn't opened the rendezvous"]);
 
     let first = task(program(count_off), 2, 0, 2);
-    let hub = || {
-        std::fs::read_dir(".")
-            .ok()?
-            .flatten()
-            .map(|entry| entry.path().join("hub"))
-            .find(|hub| hub.exists())
+    // The socket's file is there a moment before it takes calls.
+    let call_hub = || {
+        let mut folders = std::fs::read_dir(".").ok()?.flatten();
+        folders.find_map(|folder| UnixStream::connect(folder.path().join("hub")).ok())
     };
-    assert!(wait_until(Duration::from_secs(60), || hub().is_some()));
-    let mut stray = std::os::unix::net::UnixStream::connect(hub().unwrap())?;
+    assert!(wait_until(Duration::from_secs(60), || call_hub().is_some()));
+    let mut stray = call_hub().unwrap();
     stray.write_all(b"{\"rank\": 1}\n")?;
     finish([task(program(count_off), 2, 1, 3)])?
         .failed(1, &["refused", "a job of 2, and rank 1 one of 3"]);
