@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(any_spelling_of_a_date_and_any_stray_reads_alike);
     suite.test(channels_are_matched_by_date_and_gaps_can_be_filled);
     suite.test(ranges_come_from_files_or_from_the_training_days_alone);
+    suite.test(a_flag_doesnt_turn_a_fraction_into_percent);
     suite.test(doubt_is_an_error_that_names_its_setting);
     suite.test(a_card_shows_other_data_as_the_model_saw_its_own);
     suite.test(seven_thousand_days_take_the_memory_of_seven_hundred);
@@ -142,6 +143,18 @@ fn ranges_come_from_files_or_from_the_training_days_alone() -> Result<()> {
     );
     assert_eq!([0, 1].map(|channel| series.variables()[channel].unscale(0.25)), [0.5, 250.0]);
     assert_fails(Series::open(&both("data")[0]), &["2 values for 1 channels", "--min_values"]);
+    Ok(())
+}
+
+fn a_flag_doesnt_turn_a_fraction_into_percent() -> Result<()> {
+    let fractions = [-9.0, 2.54, 9.0, 99.0, 254.0].map(|flag| (1.0, flag));
+    for (full_cover, flag) in fractions.into_iter().chain([(100.0, -9.0), (100.0, 120.0)]) {
+        // The cubes put many values below 1 in percent too.
+        let cover = |cell: usize| (cell as f32 / 63.0).powi(3) * full_cover;
+        write_array("sic.npy", &[1, 8, 8], |cell| if cell == 0 { flag } else { cover(cell) })?;
+        let day = Series::open("sic.npy")?.day(0)?;
+        assert_eq!((day.valid[[0, 0, 0]], day.values[[0, 7, 7]]), (false, 1.0), "flag {flag}");
+    }
     Ok(())
 }
 

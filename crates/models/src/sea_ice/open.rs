@@ -162,15 +162,23 @@ fn guess_full_cover(Source { index, layer }: &Source, name: &str) -> Result<f32>
     const MOST_FLAGS: usize = 8;
     let (mut cells, dates) =
         (vec![0.0; index.header.grid.iter().product()], Vec::from_iter(index.dates()));
-    let (mut above_one, mut beyond, mut is_percent) = (BTreeSet::new(), BTreeSet::new(), false);
+    let [mut below_one, mut above_one, mut beyond] = <[BTreeSet<u32>; 3]>::default();
+    let mut is_percent = false;
     for date in spread(&dates, 5) {
         index.read(date, *layer, &mut cells)?;
-        for &cell in cells.iter().filter(|cell| **cell > 1.001 || **cell < -0.1) {
+        for &cell in cells.iter().filter(|cell| !cell.is_nan()) {
             is_percent |= (2.6..=100.1).contains(&cell);
-            let seen = if (0.0..=100.1).contains(&cell) { &mut above_one } else { &mut beyond };
+            let seen = match cell {
+                -0.1..=0.0 | 1.0..=1.001 => continue,
+                0.0..1.0 => &mut below_one,
+                1.0..=100.1 => &mut above_one,
+                _ => &mut beyond,
+            };
             seen.extend((seen.len() <= MOST_FLAGS).then_some(cell.to_bits()));
         }
     }
+    // Beside a greater variety of fractions, a 9 or a 99 is a flag too.
+    is_percent &= above_one.len() >= below_one.len();
     ensure!(
         beyond.len() <= MOST_FLAGS && (is_percent || above_one.len() <= MOST_FLAGS),
         "{name} is taken for ice concentration, but is neither a fraction nor in percent; give its --full_cover, or --concentration none"
