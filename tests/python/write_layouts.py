@@ -27,7 +27,8 @@ def netcdf(path, days, fields, kind="NETCDF4", units="days since 1601-01-01", ax
             file.createDimension(axis, None if axis == axes[0] == "time" else size)
         time = file.createVariable("time", "f8", ("time",))
         time.units, time.calendar = units, "standard"
-        time[:] = netCDF4.date2num([datetime.datetime(day.year, day.month, day.day, 12) for day in days], units)
+        noons = [datetime.datetime(day.year, day.month, day.day, 12) for day in days]
+        time[:] = netCDF4.date2num(noons, units) if "since" in units else [float(f"{day:%Y%m%d}.5") for day in days]
         file.createVariable("latitude", "f4", ("y", "x"))[:] = 80
         for name, (values, attributes) in fields.items():
             attributes = dict(attributes)
@@ -69,6 +70,10 @@ def one_variable(grid: tuple[int, int], root: str) -> None:
     percent = (np.where(land, 1e20, steps * 0.4).astype("f4"), ice | {"missing_value": 1e20, "units": "1"})
     backwards = {"siconc": (percent[0][::-1], percent[1])}
     netcdf(f"{root}/turned.nc", DAYS[::-1], backwards, "NETCDF3_64BIT_OFFSET", axes=("x", "y", "time"))
+    netcdf(f"{root}/cdo.nc", DAYS, {"sic": packed}, units="day as %Y%m%d.%f")
+    misnamed = (packed[0], packed[1] | {"units": "%"})
+    netcdf(f"{root}/oisst.nc", DAYS, {"ice": misnamed}, units="milliseconds since 1978-01-01")
+    netcdf(f"{root}/doubtful.nc", DAYS, {"a_ice": (fraction, ice | {"units": "%"})})
     for year, part in [(2015, slice(4)), (2016, slice(4, None))]:
         fields = {"cdr": (packed[0][part], packed[1])}
         netcdf(f"{root}/yearly/ice_{year}.nc", DAYS[part], fields, units="seconds since 1970-01-01T00:00:00Z")

@@ -165,7 +165,7 @@ fn describe(summary @ Summary { shape: [rows, columns], days, days_read, gaps, .
     print(match gaps.len() {
         0 => "No day is missing.".into(),
         count => format!(
-            "{} days are missing, in {count} gaps. No clip spans one; --interpolate fills short ones.",
+            "Days missing: {}. Gaps: {count}. No clip spans a gap; --interpolate fills short ones.",
             summary.missing_days
         ),
     });

@@ -59,11 +59,15 @@ fn each_layout_gives_the_same_batches() -> Result<()> {
     python(include_str!("../../python/write_layouts.py"), &[])?;
     for hemisphere in ["north", "south"] {
         let expected = expected(&format!("{hemisphere}/expected.npy"), &[0, 1, 2, 3, 4, 6], 1)?;
-        for layout in "nasa bootstrap geotiff tiled npy percent flagged list.txt netcdf4 netcdf3 many.nc turned.nc yearly stacks".split(' ') {
+        for layout in "nasa bootstrap geotiff tiled npy percent flagged list.txt netcdf4 netcdf3 many.nc turned.nc cdo.nc oisst.nc yearly stacks".split(' ') {
             let series = Series::open(format!("{hemisphere}/{layout}"))?;
             assert_eq!((series.dates()[0], series.dates()[7]), ("20151228".parse()?, "20160105".parse()?), "{layout}");
             assert_same(layout, &batches(&series)?, &expected);
         }
+        let doubtful = [PathBuf::from(format!("{hemisphere}/doubtful.nc"))];
+        assert_fails(Series::open(&doubtful[0]), &["in percent", "end at 1;", "--full_cover"]);
+        let settled = Series::open_with(&doubtful, &options(json!({ "full_cover": 1 })))?;
+        assert_same("doubtful.nc", &batches(&settled)?, &expected);
     }
 
     let expected = expected("three/expected.npy", &[0, 1, 2, 3, 4], 3)?;

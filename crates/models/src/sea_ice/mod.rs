@@ -3,6 +3,7 @@
 mod cache;
 mod card;
 mod clips;
+mod concentration;
 mod date;
 mod day;
 mod find;

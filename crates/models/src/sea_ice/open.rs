@@ -1,17 +1,15 @@
 //! From paths and options to channels: their sources, their common days, and their units.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nilas_core::{Error, Result, ensure};
 
 use super::find::in_any_case;
-use super::formats::{Format, Quantity, Reader};
+use super::formats::{Format, Reader};
 use super::index::{Index, check_same_grid};
-use super::names::suggests_concentration;
-use super::series::{Source, Variable, spread};
-use super::{DataOptions, Date, Series};
+use super::series::{Source, Variable};
+use super::{DataOptions, Date, Series, concentration};
 use crate::npy;
 
 /// A bound on what a header can make a clip allocate.
@@ -61,17 +59,13 @@ impl Series {
             )?;
         }
         let ranges = read_ranges(paths, options, variables.len())?;
-        if let Some(ice) = find_concentration(&variables, &sources, options)? {
-            let stated = match sources[ice].index.header.quantity {
-                Quantity::Concentration(full) => options.full_cover.or(full),
-                _ => options.full_cover,
-            };
+        if let Some(ice) = concentration::find(&variables, &sources, options)? {
             ensure!(
-                stated.is_none_or(|full| full.is_normal() && full > 0.0),
+                options.full_cover.is_none_or(|full| full.is_normal() && full > 0.0),
                 "full_cover must be above 0"
             );
-            let full_cover =
-                stated.map_or_else(|| guess_full_cover(&sources[ice], &variables[ice].name), Ok);
+            let found = || concentration::full_cover(&sources[ice], &variables[ice].name);
+            let full_cover = options.full_cover.map_or_else(found, Ok);
             // With ranges, a lone variable needn't be concentration.
             variables[ice].full_cover =
                 full_cover.map(Some).or_else(|error| ranges.as_ref().map(|_| None).ok_or(error))?;
@@ -120,70 +114,6 @@ fn channels(paths: &[PathBuf], names: &[String]) -> Result<Vec<(PathBuf, Option<
             .map_or((path.clone(), Some(name.to_owned())), |inside| (inside, None)))
     };
     (0..paths.len().max(names.len())).map(channel).collect()
-}
-
-fn find_concentration(
-    variables: &[Variable],
-    sources: &[Source],
-    options: &DataOptions,
-) -> Result<Option<usize>> {
-    let quantities = || sources.iter().map(|source| source.index.header.quantity);
-    let is_named = |channel: &usize| {
-        let Source { index, .. } = &sources[*channel];
-        let file = index.first_file().file_name().unwrap_or_default().to_string_lossy();
-        index.header.quantity == Quantity::Unknown
-            && index.layers == 1
-            && (suggests_concentration(&variables[*channel].name) || suggests_concentration(&file))
-    };
-    Ok(match options.concentration.as_deref() {
-        Some(none) if none.eq_ignore_ascii_case("none") => None,
-        Some(name) => Some(
-            variables
-                .iter()
-                .position(|variable| variable.name.eq_ignore_ascii_case(name))
-                .ok_or_else(|| {
-                    let names: Vec<_> =
-                        variables.iter().map(|variable| variable.name.as_str()).collect();
-                    Error::invalid(format!(
-                        "concentration is {name}, and the variables are {}",
-                        names.join(", ")
-                    ))
-                })?,
-        ),
-        None if quantities().eq([Quantity::Unknown]) => Some(0),
-        None => quantities()
-            .position(|quantity| matches!(quantity, Quantity::Concentration(_)))
-            .or((0..sources.len()).find(is_named)),
-    })
-}
-
-/// 1 or 100, by a few days' values. A handful of values beyond it are flags, such as 2.54 or 254 for land.
-fn guess_full_cover(Source { index, layer }: &Source, name: &str) -> Result<f32> {
-    const MOST_FLAGS: usize = 8;
-    let (mut cells, dates) =
-        (vec![0.0; index.header.grid.iter().product()], Vec::from_iter(index.dates()));
-    let [mut below_one, mut above_one, mut beyond] = <[BTreeSet<u32>; 3]>::default();
-    let mut is_percent = false;
-    for date in spread(&dates, 5) {
-        index.read(date, *layer, &mut cells)?;
-        for &cell in cells.iter().filter(|cell| !cell.is_nan()) {
-            is_percent |= (2.6..=100.1).contains(&cell);
-            let seen = match cell {
-                -0.1..=0.0 | 1.0..=1.001 => continue,
-                0.0..1.0 => &mut below_one,
-                1.0..=100.1 => &mut above_one,
-                _ => &mut beyond,
-            };
-            seen.extend((seen.len() <= MOST_FLAGS).then_some(cell.to_bits()));
-        }
-    }
-    // Beside a greater variety of fractions, a 9 or a 99 is a flag too.
-    is_percent &= above_one.len() >= below_one.len();
-    ensure!(
-        beyond.len() <= MOST_FLAGS && (is_percent || above_one.len() <= MOST_FLAGS),
-        "{name} is taken for ice concentration, but is neither a fraction nor in percent; give its --full_cover, or --concentration none"
-    );
-    Ok(if is_percent { 100.0 } else { 1.0 })
 }
 
 fn read_ranges(

@@ -3,6 +3,7 @@
 mod binary;
 mod geotiff;
 mod netcdf;
+mod netcdf_time;
 mod netcdf_variable;
 
 use std::fs::File;

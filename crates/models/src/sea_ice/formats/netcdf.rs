@@ -1,17 +1,16 @@
-//! NetCDF-3 and NetCDF-4: a variable's axes and dates.
+//! NetCDF-3 and NetCDF-4: a variable's axes and cells.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use netcdf_reader::cf::time::{CfCalendar, decode_time_exact, parse_time_units};
 use netcdf_reader::{
     FileStorage, NcDimension, NcFile, NcOpenOptions, NcSliceInfo, NcSliceInfoElem, NcVariable,
 };
 use nilas_core::{Error, Result, ensure};
 
-use super::netcdf_variable::{Packing, choose, quantity, text};
+use super::netcdf_time::{dates, is_time};
+use super::netcdf_variable::{Packing, choose, quantity};
 use super::{Header, MAX_PLANES, MAX_SIDE, check_grid};
-use crate::sea_ice::date::Date;
 
 pub struct NetCdf {
     file: NcFile,
@@ -25,15 +24,15 @@ pub struct NetCdf {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    Error::invalid(format!("it is damaged or no NetCDF file ({cause})"))
+    let fault = match cause.to_string().contains("unsupported filter:") {
+        true => "its compression is unknown; write it again with deflate (zlib)",
+        false => "it is damaged or no NetCDF file",
+    };
+    Error::invalid(format!("{fault} ({cause})"))
 }
 
 fn is_along(variable: &NcVariable, axis: &NcDimension) -> bool {
     matches!(variable.dimensions(), [only] if only.name == axis.name && only.size == axis.size)
-}
-
-fn is_time(variable: &NcVariable) -> bool {
-    text(variable, "units").to_lowercase().contains(" since ")
 }
 
 impl NetCdf {
@@ -47,7 +46,7 @@ impl NetCdf {
         let variable = choose(all, wanted)?;
         let (axes, name) = (variable.dimensions(), variable.name.clone());
 
-        let times = || all.iter().filter(|other| is_time(other));
+        let times = || all.iter().filter(|other| is_time(&file, other));
         let on_axis = |(index, axis)| {
             times()
                 .filter(|time| is_along(time, axis))
@@ -142,37 +141,4 @@ impl NetCdf {
             .for_each(|(cell, &stored)| *cell = self.packing.unpack(stored));
         Ok(())
     }
-}
-
-/// Time units without what CF allows and the parser refuses: `sec`, and a time zone. The days are
-/// then those of the file's own zone, which are the ones that its maker meant.
-fn plain_units(units: &str) -> String {
-    let units = units.to_lowercase();
-    let (unit, epoch) = units.split_once(" since ").unwrap_or_default();
-    let unit = if unit.trim() == "sec" { "seconds" } else { unit };
-    let (day, rest) = epoch.trim().split_once([' ', 't']).unwrap_or((epoch.trim(), ""));
-    let time =
-        rest.trim().split(|mark: char| !mark.is_ascii_digit() && !":.".contains(mark)).next();
-    format!("{unit} since {} {}", day.trim_end_matches('z'), time.unwrap_or_default())
-}
-
-fn dates(file: &NcFile, time: &NcVariable) -> Result<Vec<Date>> {
-    let unreadable = |cause: &dyn std::fmt::Display| {
-        Error::invalid(format!("its times, in {:?}, can't be read: {cause}", text(time, "units")))
-    };
-    let calendar = CfCalendar::parse(&text(time, "calendar"));
-    let reference = parse_time_units(&plain_units(&text(time, "units")), calendar)
-        .map_err(|cause| unreadable(&cause))?;
-    let date = |&value: &f64| {
-        let moment = decode_time_exact(value, &reference).map_err(|cause| unreadable(&cause))?;
-        let (year, month, day) = (moment.year, moment.month, moment.day);
-        let date = Date::new(year, month.into(), day.into()).ok_or_else(|| {
-            unreadable(&format!("{year}-{month}-{day} is no day of our calendar"))
-        })?;
-        // A midnight that rounding has put just before itself.
-        let is_midnight = (moment.hour, moment.minute, moment.second) == (23, 59, 59)
-            && moment.nanosecond > 999_000_000;
-        Ok(date.plus(is_midnight.into()).unwrap_or(date))
-    };
-    file.read_variable_as_f64(&time.name).map_err(damaged)?.iter().map(date).collect()
 }

@@ -48,7 +48,9 @@ pub fn choose<'a>(all: &'a [NcVariable], wanted: Option<&str>) -> Result<&'a NcV
     };
     match (&candidates[..], wanted) {
         ([only], _) => Ok(only),
-        ([], None) => Err(Error::invalid("it has no variable on a grid")),
+        ([], None) => {
+            Err(Error::invalid("it has no variable on a grid; any inside a group is passed over"))
+        }
         ([], Some(wanted)) => Err(Error::invalid(format!(
             "it has no variable {wanted}; set --variable to one of {}",
             names(&fields)
@@ -130,6 +132,13 @@ impl Packing {
         }
     }
 
+    /// Whether the valid values end at 1.
+    fn ends_at_one(&self) -> bool {
+        let end = self.valid[1];
+        let end = if self.valid_when_unpacked { end } else { end * self.scale + self.offset };
+        (end - 1.0).abs() < 1e-3
+    }
+
     pub fn unpack(&self, stored: f64) -> f32 {
         let stored = if stored < 0.0 { stored + self.wrap } else { stored };
         let value = stored * self.scale + self.offset;
@@ -155,9 +164,11 @@ pub fn quantity(variable: &NcVariable) -> Quantity {
         && is_share
         && (suggests_concentration(&variable.name)
             || suggests_concentration(&text(variable, "long_name")));
+    // NOAA's OISST calls its fractions percent.
+    let full_cover = if Packing::of(variable).ends_at_one() { 1.0 } else { 100.0 };
     match (standard_name == CONCENTRATION || is_named, standard_name.is_empty() && is_share) {
         // Files in percent often claim the units "1", so short of a percent sign the values decide.
-        (true, _) => Quantity::Concentration(is_percent.then_some(100.0)),
+        (true, _) => Quantity::Concentration(is_percent.then_some(full_cover)),
         (false, true) => Quantity::Unknown,
         (false, false) => Quantity::Other,
     }
