@@ -82,6 +82,7 @@ pub fn read_file(ending: &str, bytes: &[u8]) {
 pub fn read_text(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (pattern, name) = text.split_once('\n').unwrap_or(("", &text));
-    let _ = (text.parse::<sea_ice::date::Date>(), sea_ice::find::Found::new(PathBuf::new(), &text));
-    let _ = (sea_ice::names::matches(pattern, name), sea_ice::find::in_list(&stored("txt", bytes), None));
+    let patterns = sea_ice::find::Patterns { file: None, date: sea_ice::date::DatePattern::new(pattern).ok() };
+    let _ = (text.parse::<sea_ice::date::Date>(), patterns.dated(PathBuf::new(), name));
+    let _ = (sea_ice::names::matches(pattern, name), sea_ice::find::in_list(&stored("txt", bytes), patterns));
 }

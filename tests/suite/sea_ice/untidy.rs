@@ -12,6 +12,7 @@ use crate::support::variable;
 pub fn register(suite: &mut Suite) {
     suite.test(path_lists_from_any_editor_read_alike);
     suite.test(any_spelling_of_a_date_and_any_stray_reads_alike);
+    suite.test(dates_that_could_be_misread_take_a_pattern);
     suite.test(channels_are_matched_by_date_and_gaps_can_be_filled);
     suite.test(ranges_come_from_files_or_from_the_training_days_alone);
     suite.test(a_flag_doesnt_turn_a_fraction_into_percent);
@@ -59,7 +60,8 @@ fn path_lists_from_any_editor_read_alike() -> Result<()> {
 
 fn any_spelling_of_a_date_and_any_stray_reads_alike() -> Result<()> {
     let names = "z/sic_20150301.npy v2_2015-03-02.NPY ice.2015.03.03.npy 2015_3_4.npy ice_ease2-250_v3p0_201503051200.npy \
-                 2015/03/06.npy 2015/03/07/sic.npy n2015067.npy 09Mar2015.npy f08_2015-MARCH-10_v01.npy 2015/03_Mar/11.npy";
+                 2015/03/06.npy 2015/03/07/sic.npy n2015067.npy 09Mar2015.npy f08_2015-MARCH-10_v01.npy 2015/03_Mar/11.npy \
+                 ORCA025_y2015m03d12.npy year=2015/month=03/day=13/sic.npy";
     for (day, name) in names.split_whitespace().enumerate() {
         write_array(&format!("ice/{name}"), &[2, 2], |_| day as f32 / 16.0)?;
     }
@@ -72,8 +74,38 @@ fn any_spelling_of_a_date_and_any_stray_reads_alike() -> Result<()> {
         std::os::unix::fs::symlink(target, link)?;
     }
     let series = Series::open("ice/")?;
-    assert_eq!(firsts(&series, 0)?, Vec::from_iter((0..11).map(|day| day as f32 / 16.0)));
+    assert_eq!(firsts(&series, 0)?, Vec::from_iter((0..13).map(|day| day as f32 / 16.0)));
     assert_eq!((series.dates()[0], series.gaps().len()), (Date::new(2015, 3, 1).unwrap(), 0));
+    Ok(())
+}
+
+fn dates_that_could_be_misread_take_a_pattern() -> Result<()> {
+    let days = ["2015-01-31", "2015-02-01"].map(|date| date.parse::<Date>().unwrap());
+    for (folder, (pattern, names)) in [
+        ("%d%m%Y", ["sic_31012015.npy", "sic_01022015.npy"]),
+        ("%d.%m.%Y", ["31.01.2015.npy", "1.2.2015.npy"]),
+        ("%m-%d-%Y", ["é-01-31-2015.npy", "é-02-01-2015.npy"]),
+        ("%y%m%d", ["sic_150131_v101.npy", "sic_150201_v101.npy"]),
+        ("%Y/%j", ["2015/031.npy", "2015/032/sic.npy"]),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        for (name, cover) in names.into_iter().zip([0.25, 0.5]) {
+            write_array(&format!("{folder}/{name}"), &[1, 1], |_| cover)?;
+        }
+        let list = format!("{folder}/list.txt");
+        std::fs::write(&list, names.join("\n").replace('/', "\\"))?;
+        for path in [folder.to_string(), list].map(PathBuf::from) {
+            assert_fails(Series::open(&path), &[".npy", "--date_pattern"]);
+            let series = Series::open_with(&[path], &options(json!({ "date_pattern": pattern })))?;
+            assert_eq!((series.dates(), firsts(&series, 0)?), (&days[..], vec![0.25, 0.5]));
+        }
+    }
+    for pattern in ["", "ddmmyyyy", "%Y%m", "%", "%Q", "%999d"] {
+        let open = Series::open_with(&["0".into()], &options(json!({ "date_pattern": pattern })));
+        assert_fails(open, &["date_pattern", "no whole date"]);
+    }
     Ok(())
 }
 

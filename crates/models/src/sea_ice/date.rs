@@ -2,7 +2,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use jiff::Span;
-use nilas_core::{Error, Result};
+use jiff::fmt::strtime::{self, BrokenDownTime};
+use nilas_core::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 const MONTHS: [&str; 12] = [
@@ -85,12 +86,16 @@ impl Date {
         self.0.day_of_year() as u32
     }
 
-    /// The dates in a file's name or path, in order. Years beyond the record are other numbers.
+    /// In a path, a year beyond these is some other number.
+    fn is_in_record(self) -> bool {
+        (1800..2400).contains(&self.0.year())
+    }
+
+    /// The dates in a file's name or path, in order.
     pub(super) fn all_in(name: &str) -> Vec<Self> {
         let (words, mut dates, mut next) = (words(name), Vec::new(), 0);
         while next < words.len() {
-            let found = Self::starting(&words[next..])
-                .filter(|(date, _)| (1800..2400).contains(&date.0.year()));
+            let found = Self::starting(&words[next..]).filter(|(date, _)| date.is_in_record());
             dates.extend(found.map(|(date, _)| date));
             next += found.map_or(1, |(_, len)| len);
         }
@@ -112,6 +117,9 @@ impl Date {
         let date = |year, month: Option<u32>, day| {
             Self::new(number(year, 4..=4)? as i32, month?, number(day, 1..=2)?)
         };
+        let labels = |word: &Word, label: &str| {
+            [label, &label[..1]].iter().any(|label| word.text.eq_ignore_ascii_case(label))
+        };
         let first = words.first()?.text;
         match (first.len(), words) {
             // An hour, and perhaps minutes and seconds, may follow.
@@ -128,6 +136,10 @@ impl Date {
                     .filter(|date| i32::from(date.0.year()) == year)
                     .map(|date| (date, 1))
             }
+            // NEMO's y2015m03d01, or year=2015/month=03/day=01.
+            (4, [_, m, month, d, day, ..]) if labels(m, "month") && labels(d, "day") => {
+                date(first, number(month.text, 1..=2), day.text).map(|date| (date, 5))
+            }
             (_, [_, second, third, ..]) if second.marks.len() <= 3 && third.marks.len() <= 3 => {
                 let (second, third) = (second.text, third.text);
                 let spellings = date(first, number(second, 1..=2).or(named(second)), third)
@@ -137,6 +149,34 @@ impl Date {
             }
             _ => None,
         }
+    }
+}
+
+/// A spelling of dates, in strftime's notation.
+#[derive(Clone, Copy)]
+pub struct DatePattern<'a>(&'a str);
+
+impl<'a> DatePattern<'a> {
+    pub fn new(text: &'a str) -> Result<Self> {
+        let (pattern, sample) = (Self(text), jiff::civil::date(2015, 12, 31));
+        let spelt = strtime::format(text, sample.at(0, 0, 0, 0)).unwrap_or_default();
+        ensure!(
+            pattern.last_in(&spelt) == Some(Date(sample)),
+            "the date_pattern {text:?} spells no whole date, as %d%m%Y or %Y/%j does"
+        );
+        Ok(pattern)
+    }
+
+    /// The last date of this spelling in a path. None starts or ends inside a number.
+    pub fn last_in(self, path: &str) -> Option<Date> {
+        let path = path.replace('\\', "/").into_bytes();
+        let is_digit = |place: usize| path.get(place).is_some_and(u8::is_ascii_digit);
+        let splits = |place: usize| place > 0 && is_digit(place - 1) && is_digit(place);
+        (0..path.len()).rev().filter(|&start| !splits(start)).find_map(|start| {
+            let (time, len) = BrokenDownTime::parse_prefix(self.0, &path[start..]).ok()?;
+            Some(Date(time.to_date().ok()?))
+                .filter(|date| date.is_in_record() && !splits(start + len))
+        })
     }
 }
 

@@ -5,28 +5,36 @@ use std::path::{Component, Path, PathBuf};
 use nilas_core::{Error, Result, ensure, files};
 use walkdir::WalkDir;
 
-use super::date::Date;
+use super::date::{Date, DatePattern};
 use super::formats::Format;
 use super::names::matches;
 
 pub struct Found {
     pub path: PathBuf,
-    /// The first date in its name, or else in its folders' names.
+    /// The date of the user's pattern, or the first in its name, or else one in its folders' names.
     pub date: Option<Date>,
 }
 
-impl Found {
+/// What the user has said of the files' names.
+#[derive(Clone, Copy)]
+pub struct Patterns<'a> {
+    pub file: Option<&'a str>,
+    pub date: Option<DatePattern<'a>>,
+}
+
+impl Patterns<'_> {
     /// `shown` is the part of the path that may be searched for a date.
-    pub fn new(path: PathBuf, shown: &str) -> Self {
+    pub fn dated(self, path: PathBuf, shown: &str) -> Found {
         let name = shown.rsplit(['/', '\\']).next().unwrap_or(shown);
-        Self {
-            path,
-            date: Date::all_in(name)
-                .first()
-                .copied()
-                .or_else(|| Date::all_in(shown).pop())
-                .or_else(|| date_by_folders(shown)),
-        }
+        let date = (self.date.and_then(|pattern| pattern.last_in(shown)))
+            .or_else(|| Date::all_in(name).first().copied())
+            .or_else(|| Date::all_in(shown).pop())
+            .or_else(|| date_by_folders(shown));
+        Found { path, date }
+    }
+
+    fn wants(self, shown: &str) -> bool {
+        self.file.is_none_or(|pattern| matches(&format!("*{pattern}*"), shown))
     }
 }
 
@@ -41,17 +49,13 @@ fn date_by_folders(shown: &str) -> Option<Date> {
     Date::new(year as i32, month, day)
 }
 
-fn is_wanted(shown: &str, pattern: Option<&str>) -> bool {
-    pattern.is_none_or(|pattern| matches(&format!("*{pattern}*"), shown))
-}
-
 pub fn is_hidden(name: &std::ffi::OsStr) -> bool {
     // The second is what a Synology server leaves in each folder.
     name.as_encoded_bytes().starts_with(b".") || name == "@eaDir"
 }
 
 /// The files of a known format. Others are strays.
-pub fn in_folder(root: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
+pub fn in_folder(root: &Path, patterns: Patterns) -> Result<Vec<Found>> {
     let (mut found, entries) = (Vec::new(), WalkDir::new(root).follow_links(true).into_iter());
     for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.file_name())) {
         let path = match entry {
@@ -70,15 +74,15 @@ pub fn in_folder(root: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
         let shown = path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned();
         // The Sea Ice Index has a map of the extent beside each of the concentration.
         let is_data = |format| format != Format::GeoTiff || !matches("*_extent_*", &shown);
-        if Format::by_name(&path).is_some_and(is_data) && is_wanted(&shown, pattern) {
-            found.push(Found::new(path, &shown));
+        if Format::by_name(&path).is_some_and(is_data) && patterns.wants(&shown) {
+            found.push(patterns.dated(path, &shown));
         }
     }
     Ok(found)
 }
 
 /// One path a line. A relative one starts at the list's folder, or else at the working directory.
-pub fn in_list(list: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
+pub fn in_list(list: &Path, patterns: Patterns) -> Result<Vec<Found>> {
     let (text, folder) = (files::read_text(list)?, list.parent().unwrap_or(Path::new("")));
     ensure!(!text.contains('\0'), "{} is no sea-ice file, and no list of paths", list.display());
     let mut found = Vec::new();
@@ -86,7 +90,7 @@ pub fn in_list(list: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
         let line = line.trim_matches(|letter: char| {
             letter.is_whitespace() || "\u{feff}\"'“”‘’,".contains(letter)
         });
-        if line.is_empty() || line.starts_with('#') || !is_wanted(line, pattern) {
+        if line.is_empty() || line.starts_with('#') || !patterns.wants(line) {
             continue;
         }
         // A table's heading.
@@ -98,9 +102,11 @@ pub fn in_list(list: &Path, pattern: Option<&str>) -> Result<Vec<Found>> {
         let fault =
             |what: &str| Error::reading(list, format!("line {number} names {line}, {what}"));
         let day =
-            Found::new(locate(line, folder).ok_or_else(|| fault("which doesn't exist"))?, line);
+            patterns.dated(locate(line, folder).ok_or_else(|| fault("which doesn't exist"))?, line);
         if day.date.is_none() && Format::by_name(&day.path) != Some(Format::NetCdf) {
-            return Err(fault("which has no date in its name"));
+            return Err(fault(
+                "which has no date in its name that can't be misread; give a --date_pattern",
+            ));
         }
         found.push(day);
     }

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nilas_core::{Error, Result, ensure};
 
-use super::find::{self, Found};
+use super::date::DatePattern;
+use super::find::{self, Found, Patterns};
 use super::formats::{Format, Header, Reader};
 use super::{DataOptions, Date};
 
@@ -32,21 +33,22 @@ pub(super) struct Index {
 
 impl Index {
     pub fn open(path: &Path, variable: Option<&str>, options: &DataOptions) -> Result<Self> {
-        let (kind, pattern) = (
-            path.metadata().map_err(|cause| Error::reading(path, cause))?,
-            options.file_pattern.as_deref(),
-        );
+        let kind = path.metadata().map_err(|cause| Error::reading(path, cause))?;
+        let patterns = Patterns {
+            file: options.file_pattern.as_deref(),
+            date: options.date_pattern.as_deref().map(DatePattern::new).transpose()?,
+        };
         ensure!(
             kind.is_dir() || kind.is_file(),
             "{} is neither a file nor a folder",
             path.display()
         );
         let mut found = match kind.is_file() {
-            false => find::in_folder(path, pattern)?,
-            true if Format::of(path).is_none() => find::in_list(path, pattern)?,
+            false => find::in_folder(path, patterns)?,
+            true if Format::of(path).is_none() => find::in_list(path, patterns)?,
             true => {
                 return Self::of_files(
-                    vec![Found::new(
+                    vec![patterns.dated(
                         path.to_owned(),
                         &path.file_name().unwrap_or_default().to_string_lossy(),
                     )],
@@ -67,22 +69,16 @@ impl Index {
             Ok(file) => file.header.dates.is_some_and(|dates| !has_daily || dates.len() > 1),
             Err(_) => !has_daily,
         };
+        let example = found.first().map(|file| file.path.clone());
         found.retain(|file| {
             file.date.is_some()
                 || (Format::by_name(&file.path) == Some(Format::NetCdf) && is_data(&file.path))
         });
-        let fitting = pattern
-            .map(|pattern| format!(" that fit the file_pattern {pattern}"))
-            .unwrap_or_default();
-        let none = || {
-            Err(Error::invalid(format!(
-                "{} holds no daily sea-ice files{fitting}, such as nt_20150101_f17_nrt_n.bin; to read a list \
-             or a file of many days, name that file",
-                path.display()
-            )))
-        };
-        if found.is_empty() { none() } else { Self::of_files(found, variable, options) }
-            .map_err(|error| name_variables(path, error))
+        match found.is_empty() {
+            true => Err(no_days(path, patterns, example)),
+            false => Self::of_files(found, variable, options),
+        }
+        .map_err(|error| name_variables(path, error))
     }
 
     fn of_files(found: Vec<Found>, variable: Option<&str>, options: &DataOptions) -> Result<Self> {
@@ -245,6 +241,22 @@ impl Index {
         }
         reader.read(frame as usize * self.layers + layer, cells)
     }
+}
+
+fn no_days(folder: &Path, patterns: Patterns, undated: Option<PathBuf>) -> Error {
+    let fitting = patterns.file.map(|pattern| format!(" that fit the file_pattern {pattern}"));
+    let undated = undated.map(|path| {
+        format!(
+            "; if {} is one, give a --date_pattern that fits it, such as %d%m%Y",
+            path.display()
+        )
+    });
+    Error::invalid(format!(
+        "{} holds no daily sea-ice files{}, such as nt_20150101_f17_nrt_n.bin{}; to read a list or a file of many days, name that file",
+        folder.display(),
+        fitting.unwrap_or_default(),
+        undated.unwrap_or_default()
+    ))
 }
 
 fn misnamed(path: &Path, named: Date, held: Date) -> Error {

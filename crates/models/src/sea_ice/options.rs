@@ -20,6 +20,9 @@ pub struct DataOptions {
     /// Takes only files whose paths contain this. A `*` stands for any text.
     #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT"))]
     pub file_pattern: Option<String>,
+    /// How paths spell dates that could be misread, as in strftime: `%d%m%Y`, `%y%m%d` or `%Y/%j`.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT"))]
+    pub date_pattern: Option<String>,
     /// The first day of a file of many days that has no dates.
     #[cfg_attr(feature = "clap", arg(long, value_name = "DATE"))]
     pub first_date: Option<Date>,
