@@ -174,6 +174,10 @@ impl Evaluation {
             "<tfoot>{}</tfoot></table>\n<h2>By day</h2>",
             row(("All", dates.len(), Scores::total(&self.daily)))
         );
+        // Inside a chart, the legend would hide part of a curve.
+        page.extend(SOURCES.map(|(source, RGBColor(red, green, blue))| {
+            format!("<b style=\"color: rgb({red} {green} {blue})\">━━</b> {source} &emsp;")
+        }));
         for (title, places) in groups().filter(|(title, _)| *title != "RMSE") {
             page += &self.chart(title, places.clone()).map_err(Error::failed)?;
         }
@@ -243,7 +247,7 @@ impl Evaluation {
                 .margin_right(40)
                 .x_label_area_size(28)
                 .y_label_area_size(70)
-                .build_cartesian_2d(0..last, 0.0..1.3 * most)?;
+                .build_cartesian_2d(0..last, 0.0..1.1 * most)?;
             let date =
                 |days: &i64| dates[0].plus(*days).as_ref().map(Date::to_string).unwrap_or_default();
             let mut mesh = chart.configure_mesh();
@@ -256,27 +260,17 @@ impl Evaluation {
                 .y_label_formatter(&|value| short(*value))
                 .y_desc(format!("{title}, {units}"))
                 .draw()?;
-            for ((_, measure), (source, colour)) in MEASURES[places].iter().zip(SOURCES) {
+            for ((_, measure), (_, colour)) in MEASURES[places].iter().zip(SOURCES) {
                 for run in self.series.unbroken_runs() {
                     let points = run
                         .clone()
                         .map(|index| point(*measure, index))
                         .filter(|(_, value)| value.is_finite());
-                    let line = chart.draw_series(
+                    chart.draw_series(
                         LineSeries::new(points, colour).point_size(u32::from(run.len() == 1)),
                     )?;
-                    if run.start == 0 {
-                        line.label(source).legend(move |(x, y)| {
-                            PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2))
-                        });
-                    }
                 }
             }
-            chart
-                .configure_series_labels()
-                .position(SeriesLabelPosition::UpperRight)
-                .label_font(("sans-serif", 15))
-                .draw()?;
         }
         Ok(svg)
     }
