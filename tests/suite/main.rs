@@ -16,6 +16,7 @@ mod precision;
 mod ranks;
 mod resumable;
 mod resume;
+mod run_ahead;
 mod sea_ice;
 mod supervision;
 mod support;
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
         ranks::register,
         resumable::register,
         resume::register,
+        run_ahead::register,
         sea_ice::register,
         supervision::register,
         trainer::register,

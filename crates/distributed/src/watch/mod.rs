@@ -174,8 +174,11 @@ impl Watch {
         self.changed.notify_all();
     }
 
-    fn tell_hub(&self, message: &ToHub) -> bool {
-        lock(&self.to_hub).as_mut().is_some_and(|hub| hub.write_all(&line(message)).is_ok())
+    /// A failed write settles nothing: the reader may yet find a verdict, or that the hub is lost.
+    fn tell_hub(&self, message: &ToHub) {
+        if let Some(hub) = &mut *lock(&self.to_hub) {
+            let _ = hub.write_all(&line(message));
+        }
     }
 
     fn wait_until(
@@ -227,7 +230,6 @@ impl Watch {
     fn settle(&self, mut error: Error, mut bystander: bool) -> Error {
         let mut speaks = true;
         self.tell_hub(&ToHub::Failed(abridged(&error)));
-        // Even if that write failed: the reader may yet find a verdict, or that the hub is lost.
         let patience = if lock(&self.to_hub).is_some() { COURTESY } else { Duration::ZERO };
         let is_settled =
             |state: &State| state.verdict.is_some() || state.farewells[0] || state.is_over;
@@ -260,11 +262,12 @@ impl Watch {
             std::thread::sleep(Duration::from_millis(5));
         }
         let calls = self.state().calls;
-        if self.has_failed() || !self.tell_hub(&ToHub::Leaving(calls)) {
+        if self.has_failed() || lock(&self.to_hub).is_none() {
             return !self.has_failed();
         }
+        self.tell_hub(&ToHub::Leaving(calls));
         if !waits_for_all {
-            drop(self.wait_until(COURTESY, |state| state.farewells != [false; 2]));
+            drop(self.wait_until(COURTESY, |state| state.farewells != [false; 2] || state.is_over));
             return true;
         }
         drop(self.wait_until(Duration::MAX, |state| state.is_over || state.verdict.is_some()));

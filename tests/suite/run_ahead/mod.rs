@@ -1,0 +1,69 @@
+//! The invariant that the host doesn't wait for the device: it must get on while the GPU is held.
+
+mod gate;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use gate::Gate;
+use nilas_core::Seed;
+use nilas_data::DataLoader;
+use nilas_models::{IceVaeConfig, IceVaeTask, Series, Training};
+use nilas_precision::{LossScaler, PrecisionMode};
+use nilas_tests::{Need, Place, Result, Suite};
+
+use crate::support::{quiet, values};
+use crate::toy::{Notes, script};
+
+pub fn register(suite: &mut Suite) {
+    suite.test_with(&[Need::Gpu], a_step_is_queued_while_the_gpu_stands_still);
+    suite.test_with(&[Need::Gpu], a_hook_that_reads_the_loss_does_wait);
+}
+
+/// Holds the GPU from a backward pass to the next step's: through an upload, a whole micro-batch,
+/// the update and a forward pass. Returns, for each of three steps, whether the host got that far.
+fn steps_that_ran_ahead(reads_loss: bool, patience: Duration) -> Result<Vec<bool>> {
+    /// By then the kernels are compiled and chosen, and the passes captured.
+    const WARM: u64 = 6;
+    let (notes, mut gate) = (Notes::default(), None::<(u64, Gate)>);
+    let noted = Rc::clone(&notes);
+    let keeper = script(move |hook, context, _: &mut IceVaeTask| {
+        let step = context.progress().global_step;
+        match hook {
+            "on_after_backward" if gate.is_none() && (WARM..WARM + 3).contains(&step) => {
+                gate = Some((step, Gate::close(patience).unwrap()));
+            }
+            "on_before_backward" => {
+                let due = gate.take_if(|(closed_at, _)| *closed_at < step);
+                noted.borrow_mut().extend(due.map(|(_, gate)| gate.open()));
+            }
+            "on_train_batch_end" if reads_loss => drop(values(context.loss().unwrap().clone())),
+            _ => {}
+        }
+    });
+    let mut trainer = quiet(Place::Gpu, 1)
+        .precision(PrecisionMode::F16Mixed)
+        .loss_scaler(LossScaler::new().init_scale(256.0))
+        .accumulate_grad_batches(2)
+        .gradient_clip_val(1.0)
+        .max_steps(WARM + 4)
+        .callback(keeper)
+        .build()?;
+    let mut config = IceVaeConfig::default();
+    (config.dim, config.z_dim, config.num_res_blocks) = (8, 2, 1);
+    let mut task = IceVaeTask::new(config.init(Seed(1), trainer.device())?, Training::default())?;
+    let clips = Series::synthetic().resize([32, 24])?.clips(5, 1)?;
+    trainer.fit(&mut task, &mut DataLoader::new(clips).num_workers(2).pin_memory(true), ())?;
+    Ok(notes.take())
+}
+
+fn a_step_is_queued_while_the_gpu_stands_still() -> Result<()> {
+    assert_eq!(steps_that_ran_ahead(false, Duration::from_secs(10))?, [true; 3]);
+    Ok(())
+}
+
+/// Which shows that the gate does hold the GPU.
+fn a_hook_that_reads_the_loss_does_wait() -> Result<()> {
+    assert_eq!(steps_that_ran_ahead(true, Duration::from_secs(1))?, [false; 3]);
+    Ok(())
+}
