@@ -13,7 +13,7 @@ use nilas_precision::{LossScaler, autocast};
 use nilas_tests::{Place, Result, Suite};
 use serde_json::Value;
 
-use crate::support::{FLOATS, assert_close, device, quiet, rounding, values};
+use crate::support::{FLOATS, assert_close, device, quiet, relative_error, rounding, values};
 use crate::toy::watch;
 
 const KL_WEIGHT: f64 = 1e-5;
@@ -129,15 +129,20 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
         weights.iter().len(),
         case.0.keys().filter(|name| name.starts_with("grad.")).count()
     );
-    let (mut all, mut expected) = (Vec::new(), Vec::new());
+    let (mut all, mut expected, mut errors) = (Vec::new(), Vec::new(), Vec::new());
     for (path, weight) in weights.iter() {
         let found = values(weight.take_gradient(&mut gradients).expect("a gradient"));
         let found: Vec<_> = found.iter().map(|value| value / LOSS_SCALE).collect();
         let name = format!("grad.{path}");
         assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(&name), tolerances[1]);
+        errors.push(relative_error(&found, &case.values(&name)));
         all.extend(found);
         expected.extend(case.values(&name));
     }
+    errors.sort_by(f64::total_cmp);
+    let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+    let whole = relative_error(&all, &expected);
+    println!("{dtype:?} gradients: median {median:.4}, worst {worst:.4}, whole {whole:.4}");
     assert_close(&format!("the whole gradient in {dtype:?}"), &all, &expected, tolerances[1] / 4.0);
     Ok(())
 }
@@ -157,6 +162,8 @@ fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
     let mut trainer = quiet(place, 1).tf32(false).max_steps(20).callback(watcher).build()?;
     let mut batches = FixedBatches::new([(case.inputs(trainer.device()), 2)]);
     trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, ())?;
+    // Training magnifies rounding, so a new order of sums can fail this: PyTorch's own `f32` curve
+    // is off by 0.7e-4 to 3.5e-4, as the weights' last bits vary.
     let tolerance = if place == Place::Cpu { 1e-4 } else { 5e-4 };
     assert_close("the curve", &curve.borrow(), &case.values("loss_curve"), tolerance);
     Ok(())

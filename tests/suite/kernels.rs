@@ -12,6 +12,7 @@ use crate::support::{FLOATS, assert_close, device, properties, rounding, values}
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(convolutions_match_their_twin);
     suite.on_each_device(wide_convolutions_with_a_residual_match_their_twin);
+    suite.on_each_device(upsampled_convolutions_match_their_twin);
     suite.on_each_device(norms_match_their_twin);
     suite.on_each_device(attention_matches_its_twin);
     suite.on_each_device(rearrangements_and_dropout_match_their_twin);
@@ -95,6 +96,26 @@ fn wide_convolutions_with_a_residual_match_their_twin(place: Place) -> Result<()
         compare(place, &shapes, &|x, weights| {
             x.conv(weights[0].clone() * 0.05, Some(flat(&weights[1])), ConvGeometry::causal([3; 3]))
                 + x
+        })?;
+    }
+    Ok(())
+}
+
+fn upsampled_convolutions_match_their_twin(place: Place) -> Result<()> {
+    let planar = ConvGeometry::causal([1, 3, 3]);
+    for (dims @ [.., inputs], outputs) in
+        [([2, 3, 5, 7, 64], 32), ([1, 1, 1, 1, 3], 5), ([1, 2, 9, 2, 12], 19)]
+    {
+        let shapes = [dims, [outputs, inputs, 1, 3, 3], [1, 1, 1, 1, outputs]];
+        compare(place, &shapes, &|x, weights| {
+            x.upsample().conv(weights[0].clone(), Some(flat(&weights[1])), planar)
+        })?;
+        // The large tensor has a second reader, whose geometry keeps it out of the pair.
+        compare(place, &shapes[..2], &|x, weights| {
+            let large = x.upsample();
+            let shifted = ConvGeometry::new([1; 3], [(0, 0), (2, 0), (1, 1)]);
+            large.conv(weights[0].clone(), None, planar)
+                + large.conv(weights[0].clone(), None, shifted)
         })?;
     }
     Ok(())

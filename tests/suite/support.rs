@@ -50,19 +50,23 @@ pub fn all_weights(module: &impl Module) -> Vec<f32> {
     Weights::of(module).iter().flat_map(|(_, tensor)| values(tensor.clone())).collect()
 }
 
-/// Asserts that the relative L2 distance is at most `tolerance`.
-#[track_caller]
-pub fn assert_close(what: &str, found: &[f32], expected: &[f32], tolerance: f64) {
-    assert_eq!(found.len(), expected.len(), "{what}: the lengths differ");
+/// In the L2 norm.
+pub fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
     let length = |values: &mut dyn Iterator<Item = f32>| {
         values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
     };
     let distance = length(&mut found.iter().zip(expected).map(|(a, b)| a - b));
-    let scale = length(&mut expected.iter().copied());
+    if distance == 0.0 { 0.0 } else { distance / length(&mut expected.iter().copied()) }
+}
+
+/// Asserts that the relative error is at most `tolerance`.
+#[track_caller]
+pub fn assert_close(what: &str, found: &[f32], expected: &[f32], tolerance: f64) {
+    assert_eq!(found.len(), expected.len(), "{what}: the lengths differ");
+    let error = relative_error(found, expected);
     assert!(
-        distance <= tolerance * scale,
-        "{what} is off by {:.2e}, above {tolerance:.2e}: {:?} against {:?}",
-        distance / scale,
+        error <= tolerance,
+        "{what} is off by {error:.2e}, above {tolerance:.2e}: {:?} against {:?}",
         &found[..found.len().min(6)],
         &expected[..found.len().min(6)]
     );

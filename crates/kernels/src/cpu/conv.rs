@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::add_to;
 use super::tile::{HEIGHT, Panels, Tile, TileJob};
 use crate::pass::geometry::{ConvShape, Dims, volume};
+use crate::pass::upsampled::Taps;
 
 /// A copy of a tensor's lines with zeros at both ends, and enough more that a tile may overrun.
 struct Lines {
@@ -130,6 +131,26 @@ pub(super) fn input_gradient(dy: &[f32], weight: &[f32], shape: &ConvShape) -> V
     let mut dx = vec![0.0; volume(&shape.input)];
     sweep.add_to(&mut dx, shape.input[3], panels, |line, tap| output_line(shape, line, tap));
     dx
+}
+
+pub(super) fn map_taps(x: &[f32], way: Taps, outputs: usize) -> Vec<f32> {
+    let (from, to) = if way == Taps::Spread { (9, 16) } else { (16, 9) };
+    let (pairs, mut y) = (x.len() / from, vec![0.0; x.len() / from * to]);
+    let inputs = pairs / outputs;
+    for pair in 0..pairs {
+        let swapped = pair % inputs * outputs + pair / inputs;
+        for tap in 0..9 {
+            for reach in [0, 1, 4, 5] {
+                let nine = pair * 9 + tap;
+                let sixteen = swapped * 16 + (2 - tap / 3) * 4 + 2 - tap % 3 + reach;
+                match way {
+                    Taps::Spread => y[sixteen] += x[nine],
+                    Taps::Collect => y[nine] += x[sixteen],
+                }
+            }
+        }
+    }
+    y
 }
 
 /// Slides a packed filter along lines.

@@ -24,6 +24,7 @@ use crate::error::Result;
 use crate::pass::engine::Engine;
 use crate::pass::geometry::{ConvShape, Dims, Matrices, View};
 use crate::pass::graph::Dropout;
+use crate::pass::upsampled::Taps;
 
 /// About this many elements make a task that is worth handing to another thread.
 const TASK: usize = 16 * 1024;
@@ -148,9 +149,14 @@ impl Engine for Cpu {
         &mut self,
         dy: &Buffer,
         filter: &Buffer,
+        bias: Option<&Buffer>,
         shape: &ConvShape,
     ) -> Result<Buffer> {
-        Ok(Buffer::rounded(conv::input_gradient(dy, filter, shape), dy.dtype))
+        let mut dx = conv::input_gradient(dy, filter, shape);
+        if let Some(bias) = bias {
+            dx.chunks_mut(shape.inputs()).for_each(|pixel| add_to(pixel, bias));
+        }
+        Ok(Buffer::rounded(dx, dy.dtype))
     }
 
     fn conv_weight_gradient(
@@ -162,6 +168,10 @@ impl Engine for Cpu {
         // cuDNN gives this gradient in the half type, where it can overflow. So must we.
         let gradient = Buffer::rounded(conv::weight_gradient(dy, x, shape), dy.dtype);
         self.cast(&gradient, FloatDType::F32)
+    }
+
+    fn map_taps(&mut self, x: &Buffer, way: Taps, outputs: usize) -> Result<Buffer> {
+        Ok(Buffer::exact(conv::map_taps(x, way, outputs), FloatDType::F32))
     }
 
     fn channel_sums(&mut self, x: &Buffer, channels: usize) -> Result<Buffer> {

@@ -15,6 +15,7 @@ use crate::layout::ALIGNMENT;
 use crate::pass::engine::{Engine, Outcome};
 use crate::pass::geometry::{ConvShape, Dims, Matrices, View, volume};
 use crate::pass::graph::{Dropout, Program};
+use crate::pass::upsampled::Taps;
 
 #[repr(C)]
 struct Strides {
@@ -99,6 +100,17 @@ impl Stretch {
             convolutions.run(self, problem, buffers.map(|buffer| buffer.address), addends);
         self.state.convolutions = Some(convolutions);
         outcome
+    }
+
+    fn add_in_place(&mut self, y: &Buffer, addends: Addends, channels: usize) -> Result<()> {
+        let width = pack_width(channels);
+        let packs = (channels / width) as u32;
+        self.each(
+            "add_bias_and_residual",
+            y.dtype,
+            (y.len, width),
+            &[&y.address, &addends.bias, &addends.residual, &packs],
+        )
     }
 
     fn pixel_blocks(&self, pixels: usize, row: Row, per_multiprocessor: usize) -> usize {
@@ -267,14 +279,7 @@ impl Engine for Stretch {
         let added = self.convolve(Direction::Forward, padded, [&x, filter, &y], offered)?;
         let y = self.refit(&y, padded.output, shape.output)?;
         if addends != if added { offered } else { Addends::default() } {
-            let width = pack_width(shape.outputs());
-            let (Addends { bias, residual }, packs) = (addends, (shape.outputs() / width) as u32);
-            self.each(
-                "add_bias_and_residual",
-                y.dtype,
-                (y.len, width),
-                &[&y.address, &bias, &residual, &packs],
-            )?;
+            self.add_in_place(&y, addends, shape.outputs())?;
         }
         Ok(y)
     }
@@ -283,13 +288,18 @@ impl Engine for Stretch {
         &mut self,
         dy: &Buffer,
         filter: &Buffer,
+        bias: Option<&Buffer>,
         shape: &ConvShape,
     ) -> Result<Buffer> {
         let padded = aligned(shape);
         let dy = self.refit(dy, shape.output, padded.output)?;
         let dx = self.allocate(volume(&padded.input), dy.dtype)?;
         self.convolve(Direction::InputGradient, padded, [&dx, filter, &dy], Addends::default())?;
-        self.refit(&dx, padded.input, shape.input)
+        let dx = self.refit(&dx, padded.input, shape.input)?;
+        if let Some(bias) = bias {
+            self.add_in_place(&dx, Addends { bias: bias.address, residual: 0 }, shape.inputs())?;
+        }
+        Ok(dx)
     }
 
     fn conv_weight_gradient(
@@ -316,6 +326,17 @@ impl Engine for Stretch {
             &[&filter.address, &weight.address, &inputs, &padded, &taps],
         )?;
         Ok(weight)
+    }
+
+    fn map_taps(&mut self, x: &Buffer, way: Taps, outputs: usize) -> Result<Buffer> {
+        let (name, from, to) = match way {
+            Taps::Spread => ("spread_taps", 9, 16),
+            Taps::Collect => ("collect_taps", 16, 9),
+        };
+        let y = self.allocate(x.len / from * to, FloatDType::F32)?;
+        let [outputs, inputs] = [outputs, x.len / from / outputs].map(|n| n as u32);
+        self.each(name, FloatDType::F32, (y.len, 1), &[&x.address, &y.address, &outputs, &inputs])?;
+        Ok(y)
     }
 
     fn channel_sums(&mut self, x: &Buffer, channels: usize) -> Result<Buffer> {

@@ -106,6 +106,7 @@ impl Wanted {
                 Op::Conv { .. } => {
                     values * (volume(&nodes[node.inputs[1]].dims) / node.dims[4]) as f64
                 }
+                Op::UpsampledConv(_) => values * 4.0 * nodes[node.inputs[0]].dims[4] as f64,
                 Op::Leaf(..) => 0.0,
                 _ => values,
             }

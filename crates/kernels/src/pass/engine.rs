@@ -4,6 +4,7 @@ use burn::tensor::{Device, FloatDType, Shape};
 
 use super::geometry::{ConvShape, Dims, Matrices, View};
 use super::graph::{Dropout, Program};
+use super::upsampled::Taps;
 use crate::AnyTensor;
 use crate::error::Result;
 
@@ -65,10 +66,12 @@ pub(crate) trait Engine: Sized + 'static {
         residual: Option<&Self::Buffer>,
         shape: &ConvShape,
     ) -> Result<Self::Buffer>;
+    /// This is also a transposed convolution, which may have a bias.
     fn conv_input_gradient(
         &mut self,
         dy: &Self::Buffer,
         filter: &Self::Buffer,
+        bias: Option<&Self::Buffer>,
         shape: &ConvShape,
     ) -> Result<Self::Buffer>;
     /// In PyTorch's order.
@@ -78,6 +81,8 @@ pub(crate) trait Engine: Sized + 'static {
         x: &Self::Buffer,
         shape: &ConvShape,
     ) -> Result<Self::Buffer>;
+    /// Of an `f32` weight with this many `outputs`, or of its gradient.
+    fn map_taps(&mut self, x: &Self::Buffer, way: Taps, outputs: usize) -> Result<Self::Buffer>;
     fn channel_sums(&mut self, x: &Self::Buffer, channels: usize) -> Result<Self::Buffer>;
 
     fn norm(&mut self, x: &Self::Buffer, gamma: &Self::Buffer, silu: bool) -> Result<Self::Buffer>;

@@ -3,6 +3,7 @@
 use burn::tensor::FloatDType;
 
 use super::geometry::{ConvShape, Dims};
+use super::upsampled::UpsampledConv;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
@@ -27,6 +28,8 @@ pub(crate) enum Op {
         bias: bool,
         residual: bool,
     },
+    /// Takes the input of the upsampling and the weight, then the bias if there is one.
+    UpsampledConv(UpsampledConv),
     /// Takes the input and gamma.
     Norm {
         silu: bool,

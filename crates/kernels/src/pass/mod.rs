@@ -9,6 +9,7 @@ pub(crate) mod geometry;
 pub(crate) mod graph;
 mod plain;
 pub(crate) mod tape;
+pub(crate) mod upsampled;
 mod value;
 
 use std::cell::RefCell;

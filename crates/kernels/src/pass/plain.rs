@@ -5,7 +5,7 @@ use burn::tensor::module::conv3d;
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{FloatDType, Tensor};
 
-use super::geometry::{ConvShape, Dims, View, volume};
+use super::geometry::{ConvGeometry, Dims, View, volume};
 use super::graph::{Op, Program};
 use crate::AnyTensor;
 
@@ -16,6 +16,10 @@ pub(super) fn run(program: &Program, leaves: &[AnyTensor]) -> Vec<AnyTensor> {
     let mut values: Vec<Tensor<5>> = Vec::new();
     for node in &program.nodes {
         let input = |position: usize| values[node.inputs[position]].clone();
+        let convolved = |x, geometry| {
+            let product = conv(x, round(input(1)), geometry);
+            round((2..node.inputs.len()).fold(product, |sum, addend| sum + input(addend)))
+        };
         let value = match node.op {
             Op::Leaf(index, _) => leaves[index].clone().cast(wide).with_dims(node.dims),
             Op::Cast => round(input(0)),
@@ -24,18 +28,9 @@ pub(super) fn run(program: &Program, leaves: &[AnyTensor]) -> Vec<AnyTensor> {
             Op::Narrow { axis, start } => input(0).narrow(axis, start, node.dims[axis]),
             Op::Concat { axis } => Tensor::cat(vec![input(0), input(1)], axis),
             Op::Add => round(input(0) + input(1)),
-            Op::Upsample => {
-                let doubled = View::doubled(input(0).dims()).dims;
-                let [lines, _, columns, _, channels] = doubled;
-                input(0)
-                    .reshape([lines, 1, columns, 1, channels])
-                    .expand(doubled)
-                    .reshape(node.dims)
-            }
-            Op::Conv { shape, .. } => {
-                let product = conv(input(0), round(input(1)), &shape);
-                round((2..node.inputs.len()).fold(product, |sum, addend| sum + input(addend)))
-            }
+            Op::Upsample => upsample(input(0)),
+            Op::Conv { shape, .. } => convolved(input(0), shape.geometry),
+            Op::UpsampledConv(_) => convolved(upsample(input(0)), ConvGeometry::causal([1, 3, 3])),
             Op::Norm { silu: activate } => {
                 let length = input(0).square().sum_dim(4).clamp_min(1e-24).sqrt();
                 let normed = input(0) / length * input(1) * (node.dims[4] as f64).sqrt();
@@ -53,10 +48,17 @@ pub(super) fn run(program: &Program, leaves: &[AnyTensor]) -> Vec<AnyTensor> {
     program.outputs.iter().map(|&id| values[id].clone().cast(program.dtype).into()).collect()
 }
 
-fn conv(x: Tensor<5>, weight: Tensor<5>, shape: &ConvShape) -> Tensor<5> {
-    let [frames, rows, columns] = shape.geometry.padding;
+fn upsample(x: Tensor<5>) -> Tensor<5> {
+    let dims @ [batch, frames, rows, columns, channels] = x.dims();
+    x.reshape([batch * frames * rows, 1, columns, 1, channels])
+        .expand(View::doubled(dims).dims)
+        .reshape([batch, frames, 2 * rows, 2 * columns, channels])
+}
+
+fn conv(x: Tensor<5>, weight: Tensor<5>, geometry: ConvGeometry) -> Tensor<5> {
+    let [frames, rows, columns] = geometry.padding;
     let padded = x.permute([0, 4, 1, 2, 3]).pad([(0, 0), (0, 0), frames, rows, columns], 0.0);
-    let options = ConvOptions::new(shape.geometry.stride, [0; 3], [1; 3], 1);
+    let options = ConvOptions::new(geometry.stride, [0; 3], [1; 3], 1);
     conv3d(padded, weight, None, options).permute([0, 2, 3, 4, 1])
 }
 

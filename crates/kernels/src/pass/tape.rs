@@ -123,6 +123,8 @@ impl<E: Engine> Tape<E> {
         inputs: Vec<E::Buffer>,
     ) -> Result<(E::Buffer, Vec<E::Buffer>)> {
         let dtype = self.program.dtype;
+        let with_input =
+            |filter| [filter].into_iter().chain(self.to_keep(node.inputs[0], &inputs[0])).collect();
         let value = match node.op {
             Op::Leaf(index, _) => self.leaves[index].clone(),
             Op::Cast => engine.cast(&inputs[0], dtype)?,
@@ -147,10 +149,12 @@ impl<E: Engine> Tape<E> {
                 let (bias, residual) =
                     (bias.then(|| &inputs[2]), inputs.last().filter(|_| residual));
                 let value = engine.conv(&inputs[0], &filter, bias, residual, &shape)?;
-                return Ok((
-                    value,
-                    [filter].into_iter().chain(self.to_keep(node.inputs[0], &inputs[0])).collect(),
-                ));
+                return Ok((value, with_input(filter)));
+            }
+            Op::UpsampledConv(conv) => {
+                let (value, filter) =
+                    conv.forward(engine, [&inputs[0], &inputs[1]], inputs.get(2), dtype)?;
+                return Ok((value, with_input(filter)));
             }
             Op::Norm { silu } => return Ok((engine.norm(&inputs[0], &inputs[1], silu)?, inputs)),
             Op::Attention => {
@@ -194,16 +198,21 @@ impl<E: Engine> Tape<E> {
                 (Op::Upsample, _) => engine.sum_quads(dy, source.dims)?,
                 (Op::Dropout(dropout), _) => engine.dropout(dy, dropout)?,
                 (Op::Conv { shape, bias, .. }, _) => match position {
-                    0 => engine.conv_input_gradient(dy, &saved[0], &shape)?,
+                    0 => engine.conv_input_gradient(dy, &saved[0], None, &shape)?,
                     1 => {
                         let x = self.kept_or_rebuilt(engine, node.inputs[0], saved.get(1))?;
                         engine.conv_weight_gradient(dy, &x, &shape)?
                     }
-                    2 if bias => match sums.over_pixels[id].take() {
-                        Some(known) => known,
-                        None => engine.channel_sums(dy, shape.outputs())?,
-                    },
+                    2 if bias => sums.for_bias(id, dy, node.dims[4])?,
                     _ => dy.clone(),
+                },
+                (Op::UpsampledConv(conv), _) => match position {
+                    0 => conv.input_gradient(engine, dy, &saved[0])?,
+                    1 => {
+                        let x = self.kept_or_rebuilt(engine, node.inputs[0], saved.get(1))?;
+                        conv.weight_gradient(engine, dy, &x)?
+                    }
+                    _ => sums.for_bias(id, dy, node.dims[4])?,
                 },
                 (Op::Attention, _) => Attention::new(node.dims, self.program.dtype)
                     .backward(engine, dy, &saved[0], &saved[1])?,
@@ -276,6 +285,10 @@ struct Sums<'e, E: Engine> {
 }
 
 impl<E: Engine> Sums<'_, E> {
+    fn for_bias(&mut self, id: usize, dy: &E::Buffer, channels: usize) -> Result<E::Buffer> {
+        self.over_pixels[id].take().map_or_else(|| self.engine.channel_sums(dy, channels), Ok)
+    }
+
     fn add(&mut self, id: usize, gradient: E::Buffer) -> Result<()> {
         self.over_pixels[id] = None;
         self.of_node[id] = Some(match self.of_node[id].take() {

@@ -1,8 +1,9 @@
-use burn::tensor::Tensor;
+use burn::tensor::{FloatDType, Tensor};
 
 use super::Pass;
 use super::geometry::{ConvGeometry, ConvShape, Dims, volume};
-use super::graph::{Dropout, Op};
+use super::graph::{Dropout, Node, Op};
+use super::upsampled::UpsampledConv;
 use crate::error::{Result, ensure};
 
 /// A tensor inside a [`Pass`], not yet computed.
@@ -82,7 +83,7 @@ impl<'p> Value<'p> {
         bias: Option<Tensor<1>>,
         geometry: ConvGeometry,
     ) -> Self {
-        self.record(|dims| {
+        let conv = self.record(|dims| {
             let weight_dims = match weight.dims()[..] {
                 [outputs, inputs, rows, columns] => [outputs, inputs, 1, rows, columns],
                 ref other => {
@@ -97,7 +98,10 @@ impl<'p> Value<'p> {
             }
             let op = Op::Conv { shape, bias: inputs.len() == 2, residual: false };
             Ok((op, inputs, shape.output))
-        })
+        });
+        // It rounds sums of taps, so full precision keeps to the definition.
+        let is_half = matches!(self.pass.dtype, FloatDType::F16 | FloatDType::BF16);
+        is_half.then(|| conv.on_small_grid()).flatten().unwrap_or(conv)
     }
 
     /// `x / max(|x|, 1e-12) · √channels · gamma` over each pixel's channels.
@@ -142,6 +146,20 @@ impl<'p> Value<'p> {
     pub(super) fn id_in(self, pass: &Pass) -> Result<usize> {
         ensure!(std::ptr::eq(self.pass, pass), "a value was used outside its own pass");
         Ok(self.id)
+    }
+
+    /// This convolution joined with the upsampling before it, if they are such a pair.
+    fn on_small_grid(self) -> Option<Self> {
+        let graph = &mut self.pass.recording.borrow_mut().graph;
+        let Node { op: Op::Conv { shape, residual: false, .. }, mut inputs, dims } =
+            graph.nodes[self.id].clone()
+        else {
+            return None;
+        };
+        let large = Some(&graph.nodes[inputs[0]]).filter(|node| node.op == Op::Upsample)?;
+        inputs[0] = large.inputs[0];
+        let conv = UpsampledConv::new(graph.nodes[inputs[0]].dims, &shape)?;
+        Some(Self::new(self.pass, graph.push(Op::UpsampledConv(conv), inputs, dims)))
     }
 
     fn normalize<const D: usize>(self, gamma: Tensor<D>, silu: bool) -> Self {

@@ -86,6 +86,26 @@ KERNEL unpack_filter(u32 count, const ELEMENT* filter, float* weight, u32 inputs
     if (index < count) weight[index] = widen(filter[(pair / inputs * taps + index % taps) * padded_inputs + pair % inputs]);
 }
 
+// [output][input][3][3] to [input][output][4][4], as `upsampled.rs` derives it.
+KERNEL spread_taps(u32 count, const float* nine, float* sixteen, u32 outputs, u32 inputs) {
+    u32 index = thread_index(), pair = index / 16;
+    if (index >= count) return;
+    nine += (pair % outputs * inputs + pair / outputs) * 9;
+    float sum = 0.0f;
+    EACH(i, 4) {
+        u32 row = 2 + i / 2 - index / 4 % 4, column = 2 + i % 2 - index % 4;
+        if (row < 3 && column < 3) sum += nine[row * 3 + column];
+    }
+    sixteen[index] = sum;
+}
+
+KERNEL collect_taps(u32 count, const float* sixteen, float* nine, u32 outputs, u32 inputs) {
+    u32 index = thread_index(), pair = index / 9;
+    if (index >= count) return;
+    sixteen += (pair % inputs * outputs + pair / inputs) * 16 + (2 - index / 3 % 3) * 4 + 2 - index % 3;
+    nine[index] = sixteen[0] + sixteen[1] + sixteen[4] + sixteen[5];
+}
+
 // One block for each row.
 KERNEL softmax(const float* scores, ELEMENT* y, u32 width) {
     scores += blockIdx.x * width;
