@@ -162,11 +162,20 @@ fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
     let mut trainer = quiet(place, 1).tf32(false).max_steps(20).callback(watcher).build()?;
     let mut batches = FixedBatches::new([(case.inputs(trainer.device()), 2)]);
     trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, ())?;
+    let (curve, expected) = (curve.borrow(), case.values("loss_curve"));
+    assert_close("the curve's start", &curve[..5], &expected[..5], 1e-5);
     // Training magnifies rounding, so a new order of sums can fail this: PyTorch's own `f32` curve
     // is off by 0.7e-4 to 3.5e-4, as the weights' last bits vary.
-    let tolerance = if place == Place::Cpu { 1e-4 } else { 5e-4 };
-    assert_close("the curve", &curve.borrow(), &case.values("loss_curve"), tolerance);
+    let tolerance = if place == Place::Cpu && is_x86_with_fma() { 1e-4 } else { 5e-4 };
+    assert_close("the curve", &curve, &expected, tolerance);
     Ok(())
+}
+
+fn is_x86_with_fma() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn traces() -> Result<Value> {

@@ -20,26 +20,22 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], a_hook_that_reads_the_loss_does_wait);
 }
 
-/// Holds the GPU from a backward pass to the next step's: through an upload, a whole micro-batch,
-/// the update and a forward pass. Returns, for each of three steps, whether the host got that far.
-fn steps_that_ran_ahead(reads_loss: bool, patience: Duration) -> Result<Vec<bool>> {
+/// Holds the GPU from before one backward pass to before the next: through an update if one is due,
+/// an upload and a forward pass. Returns, for each of four batches, whether the host got that far.
+fn batches_that_ran_ahead(reads_loss: bool, patience: Duration) -> Result<Vec<bool>> {
     /// By then the kernels are compiled and chosen, and the passes captured.
     const WARM: u64 = 6;
-    let (notes, mut gate) = (Notes::default(), None::<(u64, Gate)>);
+    let (notes, mut gate) = (Notes::default(), None::<Gate>);
     let noted = Rc::clone(&notes);
-    let keeper = script(move |hook, context, _: &mut IceVaeTask| {
-        let step = context.progress().global_step;
-        match hook {
-            "on_after_backward" if gate.is_none() && (WARM..WARM + 3).contains(&step) => {
-                gate = Some((step, Gate::close(patience).unwrap()));
+    let keeper = script(move |hook, context, _: &mut IceVaeTask| match hook {
+        "on_before_backward" => {
+            noted.borrow_mut().extend(gate.take().map(Gate::open));
+            if (WARM..WARM + 2).contains(&context.progress().global_step) {
+                gate = Some(Gate::close(patience).unwrap());
             }
-            "on_before_backward" => {
-                let due = gate.take_if(|(closed_at, _)| *closed_at < step);
-                noted.borrow_mut().extend(due.map(|(_, gate)| gate.open()));
-            }
-            "on_train_batch_end" if reads_loss => drop(values(context.loss().unwrap().clone())),
-            _ => {}
         }
+        "on_train_batch_end" if reads_loss => drop(values(context.loss().unwrap().clone())),
+        _ => {}
     });
     let mut trainer = quiet(Place::Gpu, 1)
         .precision(PrecisionMode::F16Mixed)
@@ -58,12 +54,12 @@ fn steps_that_ran_ahead(reads_loss: bool, patience: Duration) -> Result<Vec<bool
 }
 
 fn a_step_is_queued_while_the_gpu_stands_still() -> Result<()> {
-    assert_eq!(steps_that_ran_ahead(false, Duration::from_secs(10))?, [true; 3]);
+    assert_eq!(batches_that_ran_ahead(false, Duration::from_secs(10))?, [true; 4]);
     Ok(())
 }
 
 /// Which shows that the gate does hold the GPU.
 fn a_hook_that_reads_the_loss_does_wait() -> Result<()> {
-    assert_eq!(steps_that_ran_ahead(true, Duration::from_secs(1))?, [false; 3]);
+    assert_eq!(batches_that_ran_ahead(true, Duration::from_secs(1))?, [false; 4]);
     Ok(())
 }
