@@ -9,10 +9,10 @@ use super::Stretch;
 use super::buffer::Buffer;
 use super::conv::{Direction, Problem};
 use super::ffi::Address;
-use super::ffi::driver::Argument;
+use super::ffi::driver::{self, Argument};
 use super::kernel::{Source, THREADS};
 use crate::error::Result;
-use crate::pass::geometry::volume;
+use crate::pass::geometry::{ConvGeometry, ConvShape, volume};
 
 const SPOTS: usize = 256;
 /// Far above bf16's rounding, and far below the effect of one misplaced tap.
@@ -29,7 +29,9 @@ impl Argument for Geometry {}
 pub(super) struct Audition {
     /// The input, the filter and the output, or their gradients.
     buffers: [Buffer; 3],
-    /// Which of them is computed.
+    /// NaNs right after the output, which show up an engine that reads or writes past its end.
+    margin: Buffer,
+    /// Which of the buffers is computed.
     result: usize,
     expected: Vec<f32>,
 }
@@ -40,14 +42,16 @@ impl Audition {
         Problem { direction, shape, dtype, .. }: Problem,
     ) -> Result<Self> {
         let filter = shape.outputs() * shape.taps() * shape.inputs();
-        let [x, filter, y] = [volume(&shape.input), filter, volume(&shape.output)]
-            .map(|len| stretch.allocate(len, dtype));
+        let (output, margin) = (volume(&shape.output), overrun(&shape).max(SPOTS));
+        let [x, filter] = [volume(&shape.input), filter].map(|len| stretch.allocate(len, dtype));
+        let roomy = stretch.allocate_unchecked(output + margin, dtype)?;
+        let (buffers, margin) = ([x?, filter?, roomy.part(0, output)], roomy.part(output, margin));
         let result = match direction {
             Direction::InputGradient => 0,
             Direction::FilterGradient => 1,
             Direction::Forward => 2,
         };
-        let mut audition = Self { buffers: [x?, filter?, y?], result, expected: Vec::new() };
+        let mut audition = Self { buffers, margin, result, expected: Vec::new() };
         (0..3).try_for_each(|index| audition.fill(stretch, index))?;
 
         let (stride, padding) = (shape.geometry.stride, shape.geometry.padding.map(|pad| pad.0));
@@ -57,8 +61,9 @@ impl Audition {
                 .map(|all| all.map(|n| n as u32)),
         };
         let [x, filter, y] = audition.addresses();
-        audition.expected = audition.spots(
+        audition.expected = spots(
             stretch,
+            &audition.buffers[result],
             "compute_spots",
             &[&(result as u32), &geometry, &x, &filter, &y],
         )?;
@@ -73,6 +78,7 @@ impl Audition {
     ) -> Result<Option<f32>> {
         // An earlier candidate's result mustn't pass for this one's.
         self.fill(stretch, self.result)?;
+        driver::fill(&stretch.gpu.stream, self.margin.address, u8::MAX, self.margin.bytes())?;
         // The first run also loads the kernel.
         candidate(stretch, self.addresses())?;
         let (stream, dtype) = (stretch.gpu.stream.clone(), self.buffers[0].dtype);
@@ -81,10 +87,12 @@ impl Audition {
         candidate(stretch, self.addresses())?;
         let end = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
 
-        let found = self.spots(stretch, "read_spots", &[&self.addresses()[self.result]])?;
+        let mut read = |buffer: &Buffer| spots(stretch, buffer, "read_spots", &[&buffer.address]);
+        let (found, margin) = (read(&self.buffers[self.result])?, read(&self.margin)?);
         let error: f32 = found.iter().zip(&self.expected).map(|(a, b)| (a - b).powi(2)).sum();
         let size: f32 = self.expected.iter().map(|value| value.powi(2)).sum();
-        Ok((error <= TOLERANCE.powi(2) * size).then_some(start.elapsed_ms(&end)?))
+        let is_sound = error <= TOLERANCE.powi(2) * size && margin.iter().all(|spot| spot.is_nan());
+        Ok(is_sound.then_some(start.elapsed_ms(&end)?))
     }
 
     fn addresses(&self) -> [Address; 3] {
@@ -96,19 +104,26 @@ impl Audition {
         let arguments: [&dyn Argument; 3] = [&(len as u32), &address, &(index as u64 + 1)];
         stretch.launch(Source::Spot { dtype }, "fill_with_noise", len.div_ceil(THREADS), &arguments)
     }
+}
 
-    /// Runs a kernel that takes the result's length first, and leaves a value for each spot last.
-    fn spots(
-        &self,
-        stretch: &mut Stretch,
-        name: &'static str,
-        arguments: &[&dyn Argument],
-    ) -> Result<Vec<f32>> {
-        let (result, values) =
-            (&self.buffers[self.result], stretch.allocate(SPOTS, FloatDType::F32)?);
-        let len = result.len as u32;
-        let arguments = [&[&len as &dyn Argument], arguments, &[&values.address]].concat();
-        stretch.launch(Source::Spot { dtype: result.dtype }, name, SPOTS, &arguments)?;
-        stretch.read(&[values])?.wait()
+/// Runs a kernel that takes the length of `buffer` first, and leaves a value for each spot last.
+fn spots(
+    stretch: &mut Stretch,
+    buffer: &Buffer,
+    name: &'static str,
+    arguments: &[&dyn Argument],
+) -> Result<Vec<f32>> {
+    let (len, values) = (buffer.len as u32, stretch.allocate(SPOTS, FloatDType::F32)?);
+    let arguments = [&[&len as &dyn Argument], arguments, &[&values.address]].concat();
+    stretch.launch(Source::Spot { dtype: buffer.dtype }, name, SPOTS, &arguments)?;
+    stretch.read(&[values])?.wait()
+}
+
+/// The elements that the output gains if each axis is padded evenly, as some engines assume it is.
+fn overrun(shape: &ConvShape) -> usize {
+    let (ConvGeometry { stride, padding }, mut even) = (shape.geometry, shape.output);
+    for (axis, (before, after)) in padding.into_iter().enumerate() {
+        even[axis + 1] += before.abs_diff(after).div_ceil(stride[axis]);
     }
+    volume(&even) - volume(&shape.output)
 }

@@ -202,7 +202,7 @@ impl Engine for Stretch {
     fn scatter(&mut self, parts: &[(&Buffer, View)], len: usize) -> Result<Buffer> {
         let whole = self.allocate(len, parts[0].0.dtype)?;
         if parts.iter().map(|(part, _)| part.len).sum::<usize>() < len {
-            driver::zero(&self.gpu.stream, whole.address, whole.bytes())?;
+            driver::fill(&self.gpu.stream, whole.address, 0, whole.bytes())?;
         }
         for (part, view) in parts {
             self.copy(part, View::dense(view.dims), &whole, *view)?;

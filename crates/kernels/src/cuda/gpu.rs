@@ -85,7 +85,7 @@ impl Gpu {
         let context = CudaContext::new(index)?;
         let stream = context.new_stream()?;
         let counter = Allocation::new(&stream, size_of::<u32>())?;
-        driver::zero(&stream, counter.address, size_of::<u32>())?;
+        driver::fill(&stream, counter.address, 0, size_of::<u32>())?;
         let gpu = Self {
             description,
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,

@@ -65,6 +65,11 @@ impl Stretch {
     /// New memory from our pool.
     pub(super) fn allocate(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
         check_len(len)?;
+        self.allocate_unchecked(len, dtype)
+    }
+
+    /// For memory of which kernels see only parts.
+    pub(super) fn allocate_unchecked(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
         if let Some(arena) = &self.arena {
             return arena.allocate(len, dtype);
         }

@@ -125,7 +125,7 @@ pub(crate) fn accumulate(
         Some(sum) => stretch.writable(sum)?,
         None => {
             let sum = stretch.output([layout.len].into(), DType::F32)?;
-            driver::zero(&stretch.gpu.stream, sum.address, layout.len * size_of::<f32>())?;
+            driver::fill(&stretch.gpu.stream, sum.address, 0, layout.len * size_of::<f32>())?;
             sum
         }
     };

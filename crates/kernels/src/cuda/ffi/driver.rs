@@ -169,9 +169,9 @@ pub fn copy(stream: &CudaStream, from: Address, to: Address, bytes: usize) -> Re
     Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?)
 }
 
-pub fn zero(stream: &CudaStream, address: Address, bytes: usize) -> Result<()> {
+pub fn fill(stream: &CudaStream, address: Address, byte: u8, bytes: usize) -> Result<()> {
     // SAFETY: this is a device address of at least `bytes`.
-    Ok(unsafe { result::memset_d8_async(address, 0, bytes, stream.cu_stream()) }?)
+    Ok(unsafe { result::memset_d8_async(address, byte, bytes, stream.cu_stream()) }?)
 }
 
 /// Compiled kernels. They stay loaded for the life of the process.
