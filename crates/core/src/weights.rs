@@ -4,7 +4,7 @@ use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor, TensorData};
 use foldhash::fast::FixedState;
 use nilas_kernels::AnyTensor;
-use nilas_kernels::internal::Layout;
+use nilas_kernels::internal::{Layout, drop_all};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -157,9 +157,9 @@ impl Weights {
 
     /// Puts `tensors`, which have these weights' order and shapes, in their places in `module`.
     pub(crate) fn replace(self, module: &mut impl Module, tensors: Vec<AnyTensor>) {
-        let ids = self.entries.into_iter().map(|entry| entry.id);
-        let mut replacer = Replacer(ids.zip(tensors.into_iter().map(Replacement::New)).collect());
-        *module = module.clone().map(&mut replacer);
+        let replacements = self.ids().zip(tensors.into_iter().map(Replacement::New));
+        *module = module.clone().map(&mut Replacer(replacements.collect()));
+        drop_all(self.entries.into_iter().map(|entry| entry.tensor).collect());
     }
 }
 

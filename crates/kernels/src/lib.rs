@@ -51,7 +51,7 @@ pub use tuning::Tuning;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norms};
-    pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers};
+    pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers, drop_all};
     pub use crate::host_copy::HostCopy;
     pub use crate::layout::Layout;
     pub use crate::pass::{GradientSink, backward_into, with_backward};

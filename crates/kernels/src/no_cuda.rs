@@ -2,6 +2,7 @@
 
 use burn::tensor::{Device, Tensor};
 
+use crate::AnyTensor;
 use crate::error::{Error, Result};
 use crate::gpu::{Description, Memory};
 
@@ -34,6 +35,9 @@ pub fn memory(_device: &Device) -> Result<Option<Memory>> {
 pub fn reset_memory_peak(_device: &Device) -> Result<()> {
     Ok(())
 }
+
+/// Only on a GPU is there a quicker way to drop many tensors.
+pub fn drop_all(_tensors: Vec<AnyTensor>) {}
 
 /// It takes the `cuda` feature to make one of these.
 #[derive(Clone)]

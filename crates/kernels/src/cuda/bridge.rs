@@ -1,4 +1,7 @@
 //! Reaches the memory under Burn's tensors, and makes tensors of memory.
+//!
+//! Burn's fusion thread spends several microseconds on any operation, even one that only makes or
+//! drops a tensor. So a model's parameters cross together, in one.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
@@ -11,8 +14,8 @@ use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::custom::{
     CustomOpIr, HandleContainer, Operation, OperationIr, OperationOutput, StreamId, TensorIr,
 };
-use burn_fusion::{ExecutionError, FusionBackend, FusionHandle, NoOp, get_client};
-use burn_ir::{BackendIr, InitOperationIr};
+use burn_fusion::{ExecutionError, FusionBackend, FusionHandle, FusionTensor, NoOp, get_client};
+use burn_ir::TensorId;
 use cubecl_cuda::CudaRuntime;
 use cubecl_runtime::runtime::Runtime;
 
@@ -118,32 +121,63 @@ fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
 
 impl Lease {
     pub fn whole(&self) -> AnyTensor {
-        publish(self.tensor.clone())
+        AnyTensor(Tensor::from_primitive::<Cube>(publish(vec![self.tensor.clone()]).remove(0)))
     }
 
     pub fn integers<const D: usize>(&self) -> Tensor<D, Int> {
-        Tensor::from_primitive::<Cube>(register(self.tensor.clone()))
+        Tensor::from_primitive::<Cube>(publish(vec![self.tensor.clone()]).remove(0))
     }
 
-    /// A tensor that shares the memory from `offset` bytes on.
-    pub fn part(&self, offset: usize, shape: Shape, dtype: DType) -> AnyTensor {
-        let CubeTensor { client, handle, device, .. } = self.tensor.clone();
-        let after = handle.size_in_used() - (offset + shape.num_elements() * dtype.size()) as u64;
-        let handle = handle.offset_start(offset as u64).offset_end(after);
-        publish(CubeTensor::new_contiguous(client, device, shape, handle, dtype))
+    /// Tensors that share the memory, each from its offset in bytes on.
+    pub fn parts(&self, parts: impl Iterator<Item = (usize, Shape, DType)>) -> Vec<AnyTensor> {
+        let part = |(offset, shape, dtype): (usize, Shape, DType)| {
+            let CubeTensor { client, handle, device, .. } = self.tensor.clone();
+            let end = offset + shape.num_elements() * dtype.size();
+            let after = handle.size_in_used() - end as u64;
+            let handle = handle.offset_start(offset as u64).offset_end(after);
+            CubeTensor::new_contiguous(client, device, shape, handle, dtype)
+        };
+        let parts = publish(parts.map(part).collect());
+        parts.into_iter().map(|part| AnyTensor(Tensor::from_primitive::<Cube>(part))).collect()
     }
 }
 
-fn publish(tensor: CubeTensor) -> AnyTensor {
-    AnyTensor(Tensor::from_primitive::<Cube>(register(tensor)))
+/// Hands them all to Burn as the results of one operation.
+fn publish(tensors: Vec<CubeTensor>) -> Vec<FusionTensor<Fusion>> {
+    let Some(first) = tensors.first() else { return Vec::new() };
+    let client = get_client::<CubeBackend>(&first.device);
+    let describe = |tensor: &CubeTensor| {
+        TensorIr::uninit(client.create_empty_handle(), tensor.shape(), tensor.dtype)
+    };
+    let outputs: Vec<_> = tensors.iter().map(describe).collect();
+    let operation = OperationIr::Custom(CustomOpIr::new("nilas_publish", &[], &outputs));
+    let named = outputs.iter().map(|output| output.id).zip(tensors).collect();
+    client.register(StreamId::current(), operation, Publish(Mutex::new(named)))
 }
 
-fn register(tensor: CubeTensor) -> burn_fusion::FusionTensor<Fusion> {
-    let client = get_client::<CubeBackend>(&tensor.device);
-    let (shape, dtype) = (tensor.shape(), tensor.dtype);
-    let handle = CubeBackend::float_tensor_handle(tensor);
-    let init = InitOperationIr::create(shape, dtype, || client.register_tensor_handle(handle));
-    let tensor =
-        client.register(StreamId::current(), OperationIr::Init(init), NoOp::<CubeBackend>::new());
-    tensor.output()
+#[derive(Debug)]
+struct Publish(Mutex<Vec<(TensorId, CubeTensor)>>);
+
+impl Operation<Fusion> for Publish {
+    fn execute(
+        &self,
+        handles: &mut HandleContainer<FusionHandle<Fusion>>,
+    ) -> std::result::Result<(), ExecutionError> {
+        for (id, tensor) in lock(&self.0).drain(..) {
+            handles.register_float_tensor::<CubeBackend>(&id, tensor);
+        }
+        Ok(())
+    }
+}
+
+/// Drops the tensors. Those of one GPU go as the inputs of one operation.
+pub fn drop_all(tensors: Vec<AnyTensor>) {
+    let Some(gpu) = tensors.first().and_then(|tensor| index_of(&tensor.device())) else { return };
+    let primitive = |tensor: AnyTensor| tensor.without_autodiff().0.try_into_primitive::<Cube>();
+    let there = tensors.into_iter().filter(|tensor| index_of(&tensor.device()) == Some(gpu));
+    let tensors: Vec<_> = there.flat_map(primitive).collect();
+    let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else { return };
+    let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
+    let operation = OperationIr::Custom(CustomOpIr::new("nilas_drop", &inputs, &[]));
+    client.register(StreamId::current(), operation, NoOp::<CubeBackend>::new());
 }

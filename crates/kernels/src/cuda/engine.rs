@@ -167,10 +167,9 @@ impl Engine for Stretch {
         let offsets: Vec<_> = buffers.iter().map(place).collect();
         let targets = offsets.iter().map(|&offset| whole.address + offset as u64);
         self.copy_all(buffers.iter().map(|(buffer, _)| buffer).zip(targets))?;
-        let part = |((buffer, shape), offset): ((Buffer, Shape), usize)| {
-            whole.part(offset, shape, buffer.dtype.into())
-        };
-        Ok(buffers.into_iter().zip(offsets).map(part).collect())
+        let part =
+            |((buffer, shape), offset): ((Buffer, Shape), _)| (offset, shape, buffer.dtype.into());
+        Ok(whole.parts(buffers.into_iter().zip(offsets).map(part)))
     }
 
     fn shortcut(

@@ -24,6 +24,7 @@ mod stretch;
 mod transfer;
 mod update;
 
+pub use bridge::drop_all;
 pub(crate) use bridge::index_of;
 pub use collective::{Nccl, NcclProgress, NcclTransfers};
 pub(crate) use gpu::{memory, reset_memory_peak, wait};

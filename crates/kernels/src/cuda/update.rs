@@ -97,9 +97,9 @@ impl Stretch {
 
 fn parts_of(layout: &Layout, flat: &Lease) -> Vec<AnyTensor> {
     let parts = layout.ranges.iter().zip(&layout.shapes);
-    parts
-        .map(|(range, shape)| flat.part(range.start * size_of::<f32>(), shape.clone(), DType::F32))
-        .collect()
+    flat.parts(
+        parts.map(|(range, shape)| (range.start * size_of::<f32>(), shape.clone(), DType::F32)),
+    )
 }
 
 pub(crate) fn split(layout: &Layout, flat: Tensor<1>) -> Result<Vec<AnyTensor>> {
