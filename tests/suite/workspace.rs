@@ -69,6 +69,8 @@ fn a_cpu_user_builds_no_cuda_code_and_no_sibling_crate() -> Result<()> {
 fn the_readme_shows_the_quickstart() -> Result<()> {
     let (_, program) =
         include_str!("../../examples/quickstart/src/main.rs").split_once("\n\n").unwrap();
-    assert!(include_str!("../../README.md").contains(program));
+    // Read, not included, so that editing the README leaves the test programs as they are.
+    let readme = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md"))?;
+    assert!(readme.contains(program));
     Ok(())
 }
