@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::NamedTempFile;
 
-/// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// Only a hang takes this long. The longest test needs seven minutes of two slow cores to itself.
+const PATIENCE: Duration = Duration::from_secs(1200);
 
 /// How a process ended.
 #[derive(Debug)]

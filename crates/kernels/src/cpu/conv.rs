@@ -7,8 +7,8 @@
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::add_to;
-use super::tile::{HEIGHT, Panels, Tile, TileJob};
+use super::tile::{HEIGHT, Packed, Panels, Tile, TileJob};
+use super::{add_to, zeros};
 use crate::pass::geometry::{ConvShape, Dims, volume};
 use crate::pass::upsampled::Taps;
 
@@ -23,7 +23,7 @@ impl Lines {
     fn new(x: &[f32], dims: Dims, first: usize, spacing: usize, pixels: usize) -> Self {
         let [.., columns, channels] = dims;
         let len = pixels.max(first + columns * spacing) * channels + HEIGHT;
-        let mut values = vec![0.0; volume(&dims[..3]) * len];
+        let mut values = zeros(volume(&dims[..3]) * len);
         let lines = values.par_chunks_mut(len).zip(x.par_chunks(columns * channels));
         lines.with_min_len(super::TASK.div_ceil(len)).for_each(|(line, source)| {
             let line = &mut line[first * channels..];
@@ -94,10 +94,16 @@ pub(super) fn forward(
     let filter = panels.pack(taps * inputs, outputs, |k, output| {
         weight[(output * inputs + k % inputs) * taps + k / inputs]
     });
-    let mut y = residual.map_or_else(|| vec![0.0; volume(&shape.output)], <[f32]>::to_vec);
-    if let Some(bias) = bias {
-        y.chunks_mut(outputs).for_each(|pixel| add_to(pixel, bias));
-    }
+    let mut y = zeros(volume(&shape.output));
+    let task = super::TASK.next_multiple_of(outputs);
+    y.par_chunks_mut(task).enumerate().for_each(|(index, y)| {
+        if let Some(residual) = residual {
+            y.copy_from_slice(&residual[index * task..][..y.len()]);
+        }
+        if let Some(bias) = bias {
+            y.chunks_mut(outputs).for_each(|pixel| add_to(pixel, bias));
+        }
+    });
     let sweep = Sweep {
         source: Lines::of_input(x, shape),
         filter,
@@ -128,7 +134,7 @@ pub(super) fn input_gradient(dy: &[f32], weight: &[f32], shape: &ConvShape) -> V
         pitch: outputs,
         channels: inputs,
     };
-    let mut dx = vec![0.0; volume(&shape.input)];
+    let mut dx = zeros(volume(&shape.input));
     sweep.add_to(&mut dx, shape.input[3], panels, |line, tap| output_line(shape, line, tap));
     dx
 }
@@ -156,7 +162,7 @@ pub(super) fn map_taps(x: &[f32], way: Taps, outputs: usize) -> Vec<f32> {
 /// Slides a packed filter along lines.
 struct Sweep {
     source: Lines,
-    filter: Vec<f32>,
+    filter: Packed,
     taps: usize,
     /// Source elements between the windows of neighbouring target pixels.
     pitch: usize,
@@ -194,16 +200,25 @@ struct SweepLine<'a> {
 impl TileJob for SweepLine<'_> {
     #[inline(always)]
     fn run<S: Simd, const VECTORS: usize>(self, simd: S) {
+        /// Tiles that take turns with a tap's weights, while those are in the first-level cache.
+        const BANDS: usize = 4;
         let Sweep { filter, taps, pitch, channels, .. } = self.sweep;
         let tap_len = filter.len() / self.panels / taps;
         for (panel, filter) in filter.chunks(taps * tap_len).enumerate() {
-            for (band, pixels) in self.target.chunks_mut(HEIGHT * channels).enumerate() {
-                let mut tile = Tile::<S, VECTORS>::zeros(simd);
+            for (group, pixels) in self.target.chunks_mut(BANDS * HEIGHT * channels).enumerate() {
+                let mut tiles = [Tile::<S, VECTORS>::zeros(simd); BANDS];
+                let tiles = &mut tiles[..pixels.len().div_ceil(HEIGHT * channels)];
                 for (tap, line) in self.sources {
                     let weights = &filter[tap * tap_len..][..tap_len];
-                    tile.add_product(simd, &line[band * HEIGHT * pitch..], *pitch, weights);
+                    for (band, kept) in (group * BANDS..).zip(&mut *tiles) {
+                        let mut tile = *kept;
+                        tile.add_product(simd, &line[band * HEIGHT * pitch..], *pitch, weights);
+                        *kept = tile;
+                    }
                 }
-                tile.add_to(pixels, *channels, panel * Tile::<S, VECTORS>::WIDTH);
+                for (pixels, tile) in pixels.chunks_mut(HEIGHT * channels).zip(tiles) {
+                    tile.add_to(simd, pixels, *channels, panel * Tile::<S, VECTORS>::WIDTH);
+                }
             }
         }
     }
@@ -236,13 +251,14 @@ pub(super) fn weight_gradient(dy: &[f32], x: &[f32], shape: &ConvShape) -> Vec<f
     });
     let sums = super::rows::sum_in_order(shares.collect());
     let mut gradient = vec![0.0; sums.len()];
-    for (output, kernels) in gradient.chunks_mut(inputs * taps).enumerate() {
+    let filters = gradient.par_chunks_mut(inputs * taps).enumerate();
+    filters.with_min_len(super::TASK.div_ceil(inputs * taps)).for_each(|(output, kernels)| {
         for (input, kernel) in kernels.chunks_mut(taps).enumerate() {
             for (tap, value) in kernel.iter_mut().enumerate() {
                 *value = sums[(tap * inputs + input) * outputs + output];
             }
         }
-    }
+    });
     gradient
 }
 
@@ -280,7 +296,7 @@ impl TileJob for Correlation<'_> {
                         let dy = &dy[line * line_len..][..line_len];
                         tile.add_transposed_product(simd, &source[band * HEIGHT..], pitch, dy);
                     }
-                    tile.add_to(sums, outputs, panel * width);
+                    tile.add_to(simd, sums, outputs, panel * width);
                 }
             }
         }

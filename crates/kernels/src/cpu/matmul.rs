@@ -43,7 +43,7 @@ impl TileJob for Product<'_> {
             for (panel, right) in self.right.chunks(self.depth * width).enumerate() {
                 let mut tile = Tile::<S, VECTORS>::zeros(simd);
                 tile.add_product(simd, left, self.depth, right);
-                tile.add_to(band, self.columns, panel * width);
+                tile.add_to(simd, band, self.columns, panel * width);
             }
         }
     }

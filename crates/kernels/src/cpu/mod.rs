@@ -67,6 +67,14 @@ impl std::ops::Deref for Buffer {
     }
 }
 
+/// Large ones are cleared, and their pages touched, by all threads.
+fn zeros(len: usize) -> Vec<f32> {
+    let blocks = (0..len.div_ceil(64)).into_par_iter().with_min_len(TASK / 16).map(|_| [0.0; 64]);
+    let mut zeros = blocks.collect::<Vec<_>>().into_flattened();
+    zeros.truncate(len);
+    zeros
+}
+
 fn add_to(sums: &mut [f32], addends: &[f32]) {
     sums.iter_mut().zip(addends).for_each(|(sum, addend)| *sum += addend);
 }
@@ -192,7 +200,8 @@ impl Engine for Cpu {
     ) -> Result<(Buffer, Buffer, Option<Buffer>)> {
         let (mut dx, d_gamma) = rows::norm_gradients(dy, x, gamma, silu);
         if let Some(earlier) = earlier {
-            add_to(&mut dx, earlier);
+            let tasks = dx.par_chunks_mut(TASK).zip(earlier.par_chunks(TASK));
+            tasks.for_each(|(dx, earlier)| add_to(dx, earlier));
         }
         Ok((Buffer::rounded(dx, dy.dtype), Buffer::exact(d_gamma, FloatDType::F32), None))
     }

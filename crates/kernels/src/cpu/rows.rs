@@ -3,7 +3,7 @@
 use pulp::Arch;
 use rayon::prelude::*;
 
-use super::{TASK, add_to};
+use super::{TASK, add_to, zeros};
 
 /// Vectors shorter than this are divided by it instead, as in PyTorch's `normalize`.
 const MIN_LENGTH: f32 = 1e-12;
@@ -84,7 +84,7 @@ fn normalize(x: &[f32], units: &mut [f32], width: usize) -> Vec<f32> {
 }
 
 pub(super) fn norm(x: &[f32], gamma: &[f32], silu: bool) -> Vec<f32> {
-    let (gains, mut y) = (gains(gamma), vec![0.0; x.len()]);
+    let (gains, mut y) = (gains(gamma), zeros(x.len()));
     y.par_chunks_mut(gains.len()).zip(x.par_chunks(gains.len())).for_each(|(y, x)| {
         Arch::new().dispatch(
             #[inline(always)]
@@ -106,7 +106,7 @@ pub(super) fn norm_gradients(
     gamma: &[f32],
     silu: bool,
 ) -> (Vec<f32>, Vec<f32>) {
-    let (width, gains, mut dx) = (gamma.len(), gains(gamma), vec![0.0; x.len()]);
+    let (width, gains, mut dx) = (gamma.len(), gains(gamma), zeros(x.len()));
     let (task, root) = (gains.len(), (width as f32).sqrt());
     let tasks = dx.par_chunks_mut(task).zip(x.par_chunks(task)).zip(dy.par_chunks(task));
     let d_gammas = tasks.map(|((dx, x), dy)| {

@@ -1,9 +1,12 @@
 //! The inner loop of convolutions and matrix products: a block of sums that stays in registers.
 
 use pulp::{Arch, Simd, WithSimd};
+use rayon::prelude::*;
 
 /// Eight independent sums hide the latency of a multiply-add on two ports.
 pub(super) const HEIGHT: usize = 8;
+const UNROLL: usize = 4;
+const CACHE_LINE: usize = 64;
 
 /// Work that is written once for every instruction set and tile width.
 pub(super) trait TileJob {
@@ -41,18 +44,20 @@ impl Panels {
         &self,
         depth: usize,
         columns: usize,
-        entry: impl Fn(usize, usize) -> f32,
-    ) -> Vec<f32> {
-        let mut packed = vec![0.0; self.count * depth * self.width];
-        for (panel, values) in packed.chunks_mut(depth * self.width).enumerate() {
-            let first = panel * self.width;
-            for (k, line) in values.chunks_mut(self.width).enumerate() {
-                line.iter_mut()
-                    .zip(first..columns)
-                    .for_each(|(value, column)| *value = entry(k, column));
-            }
-        }
-        packed
+        entry: impl Fn(usize, usize) -> f32 + Sync,
+    ) -> Packed {
+        let len = self.count * depth * self.width;
+        let mut values = vec![0.0; len + CACHE_LINE / size_of::<f32>()];
+        let start = values.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
+        values.truncate(start + len);
+        let lines = values[start..].par_chunks_mut(self.width).enumerate();
+        lines.with_min_len(super::TASK / self.width).for_each(|(index, line)| {
+            let (first, k) = (index / depth * self.width, index % depth);
+            line.iter_mut()
+                .zip(first..columns)
+                .for_each(|(value, column)| *value = entry(k, column));
+        });
+        Packed { values, start }
     }
 
     pub fn run(&self, job: impl TileJob) {
@@ -68,7 +73,22 @@ impl Panels {
     }
 }
 
+/// Panels that start on a cache line, since a vector that straddles two costs two loads.
+pub(super) struct Packed {
+    values: Vec<f32>,
+    start: usize,
+}
+
+impl std::ops::Deref for Packed {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.values[self.start..]
+    }
+}
+
 /// [`HEIGHT`] rows of sums, each `VECTORS` vectors wide.
+#[derive(Clone, Copy)]
 pub(super) struct Tile<S: Simd, const VECTORS: usize>([[S::f32s; VECTORS]; HEIGHT]);
 
 impl<S: Simd, const VECTORS: usize> Tile<S, VECTORS> {
@@ -81,11 +101,8 @@ impl<S: Simd, const VECTORS: usize> Tile<S, VECTORS> {
 
     #[inline(always)]
     fn add_outer_product(&mut self, simd: S, left: [f32; HEIGHT], right: &[f32]) {
-        let right: [S::f32s; VECTORS] = std::array::from_fn(|vector| {
-            bytemuck::pod_read_unaligned(bytemuck::cast_slice(
-                &right[vector * S::F32_LANES..][..S::F32_LANES],
-            ))
-        });
+        let right: [S::f32s; VECTORS] =
+            std::array::from_fn(|vector| load::<S>(&right[vector * S::F32_LANES..]));
         for (sums, left) in self.0.iter_mut().zip(left) {
             let left = simd.splat_f32s(left);
             for (sum, right) in sums.iter_mut().zip(right) {
@@ -98,14 +115,22 @@ impl<S: Simd, const VECTORS: usize> Tile<S, VECTORS> {
     #[inline(always)]
     pub fn add_product(&mut self, simd: S, left: &[f32], pitch: usize, right: &[f32]) {
         let depth = right.len() / Self::WIDTH;
-        let mut rows = [&left[..depth]; HEIGHT];
+        let whole = depth - depth % UNROLL;
+        // Several steps share one computation of the rows' addresses.
+        let mut rows = [left[..whole].as_chunks::<UNROLL>().0; HEIGHT];
         for (index, row) in rows.iter_mut().enumerate() {
-            *row = &left[index * pitch..][..depth];
+            *row = left[index * pitch..][..whole].as_chunks().0;
         }
-        for (k, right) in (0..depth).zip(right.chunks_exact(Self::WIDTH)) {
-            let mut column = [0.0; HEIGHT];
-            column.iter_mut().zip(rows).for_each(|(entry, row)| *entry = row[k]);
-            self.add_outer_product(simd, column, right);
+        for (k, right) in (0..whole / UNROLL).zip(right.chunks_exact(UNROLL * Self::WIDTH)) {
+            for step in 0..UNROLL {
+                let mut column = [0.0; HEIGHT];
+                column.iter_mut().zip(rows).for_each(|(entry, row)| *entry = row[k][step]);
+                self.add_outer_product(simd, column, &right[step * Self::WIDTH..]);
+            }
+        }
+        for k in whole..depth {
+            let column = std::array::from_fn(|row| left[row * pitch + k]);
+            self.add_outer_product(simd, column, &right[k * Self::WIDTH..]);
         }
     }
 
@@ -122,13 +147,21 @@ impl<S: Simd, const VECTORS: usize> Tile<S, VECTORS> {
     /// Adds the tile to `target`, whose rows hold `columns` values, from column `first` on.
     /// Rows and columns past the target's end are dropped.
     #[inline(always)]
-    pub fn add_to(self, target: &mut [f32], columns: usize, first: usize) {
+    pub fn add_to(self, simd: S, target: &mut [f32], columns: usize, first: usize) {
         for (row, sums) in target.chunks_mut(columns).zip(self.0) {
-            let sums: &[f32] = bytemuck::cast_slice(&sums);
-            match row.get_mut(first..first + Self::WIDTH) {
-                Some(whole) => whole.iter_mut().zip(sums).for_each(|(value, sum)| *value += sum),
-                None => super::add_to(&mut row[first..], sums),
+            let Some(whole) = row.get_mut(first..first + Self::WIDTH) else {
+                super::add_to(&mut row[first..], bytemuck::cast_slice(&sums));
+                continue;
+            };
+            for (values, sum) in whole.chunks_exact_mut(S::F32_LANES).zip(sums) {
+                let total = simd.add_f32s(load::<S>(values), sum);
+                values.copy_from_slice(bytemuck::cast_slice(&[total]));
             }
         }
     }
+}
+
+#[inline(always)]
+fn load<S: Simd>(values: &[f32]) -> S::f32s {
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..S::F32_LANES]))
 }
