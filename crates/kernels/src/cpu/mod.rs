@@ -67,6 +67,13 @@ impl std::ops::Deref for Buffer {
     }
 }
 
+/// Compiles an `#[inline(always)]` closure for each instruction set, and runs the best. Without
+/// the `FnOnce` bound, the closure is called through a shim that has only the baseline's.
+#[inline(always)]
+fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
+
 /// Large ones are cleared, and their pages touched, by all threads.
 fn zeros(len: usize) -> Vec<f32> {
     let blocks = (0..len.div_ceil(64)).into_par_iter().with_min_len(TASK / 16).map(|_| [0.0; 64]);

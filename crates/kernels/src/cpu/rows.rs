@@ -1,9 +1,8 @@
 //! Operations along the last axis: norms, sums and softmax.
 
-use pulp::Arch;
 use rayon::prelude::*;
 
-use super::{TASK, add_to, zeros};
+use super::{TASK, add_to, vectorized, zeros};
 
 /// Vectors shorter than this are divided by it instead, as in PyTorch's `normalize`.
 const MIN_LENGTH: f32 = 1e-12;
@@ -86,7 +85,7 @@ fn normalize(x: &[f32], units: &mut [f32], width: usize) -> Vec<f32> {
 pub(super) fn norm(x: &[f32], gamma: &[f32], silu: bool) -> Vec<f32> {
     let (gains, mut y) = (gains(gamma), zeros(x.len()));
     y.par_chunks_mut(gains.len()).zip(x.par_chunks(gains.len())).for_each(|(y, x)| {
-        Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 normalize(x, y, gamma.len());
@@ -110,7 +109,7 @@ pub(super) fn norm_gradients(
     let (task, root) = (gains.len(), (width as f32).sqrt());
     let tasks = dx.par_chunks_mut(task).zip(x.par_chunks(task)).zip(dy.par_chunks(task));
     let d_gammas = tasks.map(|((dx, x), dy)| {
-        Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 let (mut units, mut d_gains) = (vec![0.0; x.len()], dy.to_vec());
@@ -144,7 +143,7 @@ pub(super) fn norm_gradients(
 pub(super) fn softmax(scores: &[f32], width: usize) -> Vec<f32> {
     let mut shares = scores.to_vec();
     shares.par_chunks_mut(task_len(width)).for_each(|rows| {
-        Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 for row in rows.chunks_mut(width) {

@@ -1,8 +1,8 @@
 //! Gradient accumulation and AdamW.
 
 use burn::tensor::{Device, Tensor};
-use pulp::Arch;
 
+use super::vectorized;
 use crate::AnyTensor;
 use crate::error::Result;
 use crate::internal::{AdamWStep, AdamWUpdate, Layout, Moments, Readback};
@@ -72,7 +72,7 @@ pub(crate) fn adamw(
         let mut weight = tensor.clone().into_vec()?;
         let moments = first[range.clone()].iter_mut().zip(&mut second[range.clone()]);
         let elements = weight.iter_mut().zip(&gradient[range.clone()]).zip(moments);
-        Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 for ((weight, gradient), (first, second)) in elements {
