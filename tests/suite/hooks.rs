@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
 
 /// The hooks that the pseudocode of `Runner::fit` names for one epoch of one update of two batches.
 fn documented() -> Vec<String> {
-    let source = include_str!("../../crates/core/src/fit/mod.rs");
+    let source = include_str!("../../crates/core/src/loops/fit.rs");
     let code = source.split("```text").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
     let (fit, validation) = code.split_once("VALIDATION:").unwrap();
     let (before, rest) = fit.split_once("each of its micro-batches:").unwrap();

@@ -2,7 +2,7 @@
 
 use burn::tensor::{Device, FloatDType, Shape, Tensor};
 use nilas_core::Seed;
-use nilas_kernels::internal::{AdamWRates, AdamWStep, Layout, Moments, adamw};
+use nilas_kernels::device::{AdamWRates, AdamWStep, Layout, Moments, adamw};
 use nilas_kernels::{AnyTensor, ConvGeometry, Pass, Value, backward, gpu, plain};
 use nilas_tests::{Place, Result, Suite, assert_fails};
 use proptest::prelude::*;

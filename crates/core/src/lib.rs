@@ -48,64 +48,67 @@
 #[macro_use]
 mod setters;
 
-mod batch_statistics;
-mod batches;
-mod callbacks;
-mod checkpoint;
-mod collective;
-mod context;
-mod error;
+mod base;
 #[doc(hidden)]
 pub mod files;
-mod fit;
-mod hooks;
-mod logger;
-mod metrics;
-mod optim;
-mod precision;
-mod random;
-mod ranks;
-mod recompute;
-mod weights;
 
-pub use batches::{Batch, BatchSource, Batches, FixedBatches, PerRank, Share, Sources};
+mod api;
+mod report;
+
+mod optim;
+mod step;
+
+mod persist;
+
+mod hooks;
+
+mod callbacks;
+mod loops;
+
+pub use api::batches::{Batch, BatchSource, Batches, FixedBatches, PerRank, Share, Sources};
+pub use api::collective::{Activity, Collective, Pending, Transfer};
+pub use api::precision::{FullPrecision, NonFinite, Precision};
+pub use api::progress::{Progress, Stage};
+pub use api::ranks::Ranks;
+pub use api::recompute::recompute;
+pub use api::stateful::Stateful;
+pub use api::weights::Weights;
+pub use base::error::{Error, ErrorKind, Result};
+pub use base::random::{Rng, Seed, seed_everything};
 pub use callbacks::{
-    DeviceStatsMonitor, EarlyStopping, LearningRateMonitor, Mode, ModelCheckpoint, ModelSummary,
+    DeviceStatsMonitor, EarlyStopping, LearningRateMonitor, ModelCheckpoint, ModelSummary,
     NonFiniteGuard, Profile, Profiler, ProgressBar, ThroughputMonitor, Timer, WeightAveraging,
 };
-pub use checkpoint::{Checkpoint, Stateful};
-pub use collective::{Activity, Collective, Pending, Transfer};
-pub use context::{Context, Progress, Stage};
-pub use error::{Error, ErrorKind, Result};
-pub use fit::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Resume, Runner, ValCheckInterval};
-pub use hooks::{Callback, Predict, Task};
-pub use logger::{
+pub use hooks::context::Context;
+pub use hooks::task::{Callback, Effect, Predict, Task};
+pub use loops::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Runner, ValCheckInterval};
+pub use nilas_kernels::{AnyTensor, Tuning, gpu};
+pub use optim::adamw::AdamW;
+pub use optim::one_cycle::{Anneal, OneCycle};
+pub use optim::optimization::{ClipAlgorithm, Optimization, Optimizer};
+pub use optim::plateau::Plateau;
+pub use optim::schedule::{BurnSchedule, Cosine, Interval, Rates, Schedule, Warmup};
+pub use persist::checkpoint::Checkpoint;
+pub use persist::ownership::FileOwner;
+pub use persist::search::Resume;
+pub use report::logger::{
     CsvLogger, HtmlReport, Image, JsonLinesLogger, LogDir, LogStart, Logger, TensorBoardLogger,
 };
-pub use metrics::{Logged, MetricValue, Metrics, Reduction};
-pub use nilas_kernels::{AnyTensor, Tuning, gpu};
-pub use optim::{
-    AdamW, Anneal, BurnSchedule, ClipAlgorithm, Cosine, Interval, OneCycle, Optimization,
-    Optimizer, Plateau, Rates, Schedule, Warmup,
-};
-pub use precision::{FullPrecision, NonFinite, Precision};
-pub use random::{Rng, Seed, seed_everything};
-pub use ranks::Ranks;
-pub use recompute::recompute;
+pub use report::metrics::{Logged, MetricValue, Metrics, Mode, Reduction};
 /// The version that hyperparameters and saved state are made of.
 pub use serde_json;
-pub use weights::Weights;
 
 /// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use nilas_kernels::internal::{Nccl, NcclProgress, Upload};
+    pub use nilas_kernels::device::Upload;
 
-    pub use crate::batch_statistics::{pool_statistics, pools_statistics};
-}
-
-/// Tells the user what they must know even if their program shows no diagnostics.
-fn notify(line: &str) {
-    // A closed terminal is no reason to end a run.
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
+    pub use crate::api::batches::needs_format_1_order;
+    pub use crate::base::memory::check_memory;
+    pub use crate::base::notice::warn;
+    pub use crate::base::panic::{guarded, raise};
+    pub use crate::base::written::parsed;
+    pub use crate::persist::key::running_executable;
+    pub use crate::persist::signals::ignores_hangups;
+    pub use crate::step::batch_statistics::{pool_statistics, pools_statistics};
 }

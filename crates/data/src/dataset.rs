@@ -1,6 +1,7 @@
 use nilas_core::{Error, Result, Rng};
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::Collate;
+use crate::{Collate, HostBatch};
 
 /// Samples by index, which all workers read at once.
 pub trait Dataset: Send + Sync + 'static {
@@ -21,6 +22,12 @@ pub trait Dataset: Send + Sync + 'static {
         String::new()
     }
 
+    /// A hash of all its values, if that can be had. Rank 0 asks once as a fit starts, and the run
+    /// isn't resumed on data for which it differs. Without it, only the first batch is compared.
+    fn checksum(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// One sample. Draw augmentations from `rng`: it is new for each sample and epoch, and the same
     /// whichever worker or rank asks.
     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample>;
@@ -31,6 +38,14 @@ impl<S: Collate + Clone + Sync> Dataset for Vec<S> {
 
     fn len(&self) -> usize {
         Vec::len(self)
+    }
+
+    fn checksum(&self) -> Result<Option<u64>> {
+        let mut hash = Xxh3::new();
+        for sample in self {
+            S::collate(vec![sample.clone()])?.hash_values(&mut hash);
+        }
+        Ok(Some(hash.digest()))
     }
 
     fn get(&self, index: usize, _: &mut Rng) -> Result<S> {
@@ -97,6 +112,10 @@ impl<D: Dataset> Dataset for std::sync::Arc<D> {
 
     fn identity(&self) -> String {
         D::identity(self)
+    }
+
+    fn checksum(&self) -> Result<Option<u64>> {
+        D::checksum(self)
     }
 
     fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Sample> {

@@ -1,8 +1,8 @@
 //! The making of one host batch, on whichever thread.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use nilas_core::internal::guarded;
 use nilas_core::{Error, Result, Seed};
 
 use crate::{Collate, Dataset};
@@ -75,9 +75,4 @@ impl Fetch {
         let more = if self.indices.len() > SHOWN { " and more" } else { "" };
         format!("the batch of samples {:?}{more}", &self.indices[..self.indices.len().min(SHOWN)])
     }
-}
-
-/// Turns a panic in the user's code into an error.
-pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(Error::from_panic)?
 }

@@ -38,6 +38,7 @@ mod dataset;
 mod epoch;
 mod fetch;
 mod loader;
+mod permutation;
 mod pool;
 mod sampler;
 mod stream;

@@ -1,22 +1,50 @@
+use std::any::{Any, TypeId};
 use std::collections::BTreeSet;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
 use burn::tensor::Device;
+use nilas_core::internal::{guarded, needs_format_1_order, warn};
 use nilas_core::{BatchSource, Batches, Error, Result, Share, ensure};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::ahead::Ahead;
+use crate::ahead::{Ahead, Feed};
 use crate::epoch::Epoch;
+use crate::permutation::Permutation;
 use crate::pool::Pool;
 use crate::{Collate, Dataset, HostBatch, Sampler, Shuffle, Uploader};
 
 const MAX_WORKERS: usize = 1024;
+/// A larger dataset is shuffled without a table, which would take over 128 MiB on each rank.
+const MAX_TABLE: usize = 1 << 24;
+
+/// Which sample is at each place of an epoch.
+enum Order {
+    AsStored,
+    Table(Vec<usize>),
+    Computed(Permutation),
+}
+
+impl Order {
+    fn at(&self, place: usize) -> usize {
+        match self {
+            Self::AsStored => place,
+            Self::Table(indices) => indices[place],
+            Self::Computed(permutation) => permutation.at(place),
+        }
+    }
+}
 
 /// Batches a [`Dataset`]. Names and defaults are those of PyTorch's `DataLoader`.
 pub struct DataLoader<D> {
     pub(crate) dataset: Arc<D>,
     batch_size: usize,
+    shuffle: bool,
     sampler: Option<Box<dyn Sampler>>,
+    /// Whether that is [`Shuffle`].
+    is_plain_shuffle: bool,
     drop_last: bool,
     pub(crate) num_workers: usize,
     pub(crate) prefetch_factor: usize,
@@ -33,7 +61,9 @@ impl<D: Dataset> DataLoader<D> {
         Self {
             dataset: Arc::new(dataset),
             batch_size: 1,
+            shuffle: false,
             sampler: None,
+            is_plain_shuffle: false,
             drop_last: false,
             num_workers: 0,
             prefetch_factor: 2,
@@ -50,14 +80,15 @@ impl<D: Dataset> DataLoader<D> {
         Self { batch_size, ..self }
     }
 
-    /// Whether each epoch has a new order.
+    /// Whether each epoch has a new order. A [`sampler`](Self::sampler) decides that by itself.
     pub fn shuffle(self, shuffle: bool) -> Self {
-        Self { sampler: shuffle.then(|| Box::new(Shuffle) as _), ..self }
+        Self { shuffle, ..self }
     }
 
     /// Chooses and orders each epoch's samples, in place of `shuffle`.
     pub fn sampler(self, sampler: impl Sampler) -> Self {
-        Self { sampler: Some(Box::new(sampler)), ..self }
+        let is_plain_shuffle = sampler.type_id() == TypeId::of::<Shuffle>();
+        Self { sampler: Some(Box::new(sampler)), is_plain_shuffle, ..self }
     }
 
     /// Whether a short last batch is left out.
@@ -113,6 +144,59 @@ impl<D: Dataset> DataLoader<D> {
         &self.dataset
     }
 
+    fn order(&self, share: &Share) -> Result<Order> {
+        let len = self.dataset.len();
+        let sampler: &dyn Sampler = match &self.sampler {
+            _ if share.in_order => return Ok(Order::AsStored),
+            Some(sampler) if !self.is_plain_shuffle => sampler.as_ref(),
+            None if !self.shuffle => return Ok(Order::AsStored),
+            _ if len <= MAX_TABLE || needs_format_1_order(share) => &Shuffle,
+            _ => return Ok(Order::Computed(Permutation::new(len, share.seed))),
+        };
+        let order = sampler.order(len, self.batch_size, share.seed)?;
+        let promised = sampler.epoch_len(len);
+        ensure!(
+            order.len() == promised,
+            "the sampler gave {} of its {promised} samples",
+            order.len()
+        );
+        let last = order.iter().max();
+        ensure!(last < Some(&len), "the sampler chose sample {} of {len}", last.unwrap_or(&0));
+        Ok(Order::Table(order))
+    }
+
+    /// Checks the settings, and starts the workers unless they run.
+    fn start_workers(&mut self) -> Result<()> {
+        ensure!(self.batch_size > 0, "batch_size must be at least 1");
+        ensure!(self.prefetch_factor > 0, "prefetch_factor must be at least 1");
+        ensure!(
+            self.num_workers <= MAX_WORKERS,
+            "num_workers can be at most {MAX_WORKERS}, not {}",
+            self.num_workers
+        );
+        let threads = self.num_workers.max(1);
+        if self.pool.as_ref().map(Pool::size) != Some(threads) {
+            self.pool = Some(Pool::new(threads)?);
+        }
+        Ok(())
+    }
+
+    /// Each of the share's micro-batches: its number, and the indices of its samples.
+    fn indices(
+        &self,
+        share: &Share,
+        order: Order,
+    ) -> impl Iterator<Item = (usize, Vec<usize>)> + use<D> {
+        let count = if share.in_order { self.batch_count_in_order() } else { self.batch_count() };
+        let len =
+            if let Order::Table(indices) = &order { indices.len() } else { self.dataset.len() };
+        let size = self.batch_size;
+        share.numbers(count.unwrap_or(0)).map(move |number| {
+            let places = number * size..(number * size).saturating_add(size).min(len);
+            (number, places.map(|place| order.at(place)).collect())
+        })
+    }
+
     pub(crate) fn skip(&mut self, index: usize, error: Error) -> Result<()> {
         match self.max_skipped {
             _ if self.skipped.contains(&index) => Ok(()),
@@ -121,7 +205,7 @@ impl<D: Dataset> DataLoader<D> {
                 Err(error.context(format!("after {most} skipped samples")))
             }
             _ => {
-                tracing::warn!("skipping {error}");
+                warn(format!("skipping {error}"));
                 self.skipped.insert(index);
                 Ok(())
             }
@@ -153,50 +237,40 @@ impl<D: Dataset> BatchSource for DataLoader<D> {
         Some(self.dataset.len().div_ceil(self.batch_size.max(1)))
     }
 
-    fn batches(&mut self, share: &Share) -> Result<Batches<'_, Self::Batch>> {
-        ensure!(self.batch_size > 0, "batch_size must be at least 1");
-        ensure!(self.prefetch_factor > 0, "prefetch_factor must be at least 1");
-        ensure!(
-            self.num_workers <= MAX_WORKERS,
-            "num_workers can be at most {MAX_WORKERS}, not {}",
-            self.num_workers
-        );
-        let threads = self.num_workers.max(1);
-        if self.pool.as_ref().map(Pool::size) != Some(threads) {
-            self.pool = Some(Pool::new(threads)?);
-        }
-        let (len, size) = (self.dataset.len(), self.batch_size);
-        let order = match self.sampler.as_ref().filter(|_| !share.in_order) {
-            None => None,
-            Some(sampler) => {
-                let (order, promised) =
-                    (sampler.order(len, size, share.seed)?, sampler.epoch_len(len));
-                ensure!(
-                    order.len() == promised,
-                    "the sampler gave {} of its {promised} samples",
-                    order.len()
-                );
-                let last = order.iter().max();
-                ensure!(
-                    last < Some(&len),
-                    "the sampler chose sample {} of {len}",
-                    last.unwrap_or(&0)
-                );
-                Some(order)
-            }
+    fn settings(&self) -> Value {
+        let order = match &self.sampler {
+            Some(_) if !self.is_plain_shuffle => "a sampler's",
+            None if !self.shuffle => "as stored",
+            _ => "shuffled",
         };
-        let count = if share.in_order { self.batch_count_in_order() } else { self.batch_count() };
-        let batches = share.numbers(count.unwrap_or(0)).map(move |number| {
-            let end =
-                (number * size).saturating_add(size).min(order.as_ref().map_or(len, Vec::len));
-            (
-                number,
-                order.as_ref().map_or_else(
-                    || (number * size..end).collect(),
-                    |all| all[number * size..end].to_vec(),
-                ),
-            )
-        });
+        json!({ "order": order, "drop_last": self.drop_last })
+    }
+
+    /// It also covers the order of all samples, and the dataset's checksum.
+    fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>> {
+        self.start_workers()?;
+        // A sample that can't be read is reported, or skipped, when its turn comes.
+        let Ok(checksum) = guarded(|| self.dataset.checksum()) else { return Ok(None) };
+        let mut hash = Xxh3::new();
+        checksum.hash(&mut hash);
+        let order = self.order(share)?;
+        if let Order::Table(indices) = &order {
+            indices.hash(&mut hash);
+        }
+        let first = self.indices(share, order).take(1);
+        let batch = Epoch::new(self, share.seed, first).receive(true).transpose()?;
+        if batch.as_ref().is_some_and(|batch| batch.skipped > 0) {
+            return Ok(None);
+        }
+        if let Some(host) = batch.and_then(|batch| batch.data) {
+            host.hash_values(&mut hash);
+        }
+        Ok(Some(hash.finish()))
+    }
+
+    fn batches(&mut self, share: &Share) -> Result<Batches<'_, Self::Batch>> {
+        self.start_workers()?;
+        let batches = self.indices(share, self.order(share)?);
         let uploader = Uploader::new(share, self.pin_memory);
         Ok(Box::new(Ahead::new(Epoch::new(self, share.seed, batches), uploader)))
     }

@@ -1,5 +1,6 @@
 //! The order of an epoch's samples.
 
+use nilas_core::internal::check_memory;
 use nilas_core::{Result, Seed, ensure};
 
 /// Chooses and orders an epoch's samples. Each run of `batch_size` of them is a micro-batch, and
@@ -24,12 +25,17 @@ pub trait Sampler: Send + 'static {
     fn order(&self, dataset_len: usize, batch_size: usize, seed: Seed) -> Result<Vec<usize>>;
 }
 
+fn check_table(len: usize, what: impl FnOnce() -> String) -> Result<()> {
+    check_memory((len as u64).saturating_mul(size_of::<usize>() as u64), what)
+}
+
 /// Every sample once, in a new order each epoch.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shuffle;
 
 impl Sampler for Shuffle {
     fn order(&self, dataset_len: usize, _: usize, seed: Seed) -> Result<Vec<usize>> {
+        check_table(dataset_len, || format!("a table to shuffle {dataset_len} samples"))?;
         let mut order: Vec<_> = (0..dataset_len).collect();
         seed.derive("order", 0).rng().shuffle(&mut order);
         Ok(order)
@@ -63,6 +69,7 @@ impl Sampler for WeightedSampler {
 
     fn order(&self, dataset_len: usize, _: usize, seed: Seed) -> Result<Vec<usize>> {
         let (weights, draws) = (&self.weights, self.num_samples);
+        check_table(draws, || format!("WeightedSampler's num_samples of {draws}"))?;
         ensure!(
             weights.len() == dataset_len,
             "there are {} weights for {dataset_len} samples",

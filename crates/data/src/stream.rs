@@ -1,15 +1,19 @@
 //! Data that can only be read from start to end.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::hash::Hasher;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
+use nilas_core::internal::guarded;
 use nilas_core::{Batch, BatchSource, Batches, Error, Result, Rng, Share, ensure};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::ahead::{Ahead, Feed};
-use crate::fetch::guarded;
 use crate::pool::Pool;
 use crate::{Collate, HostBatch, Uploader};
 
@@ -35,6 +39,10 @@ pub struct StreamLoader<S> {
     prefetch: usize,
     pin_memory: bool,
     timeout: Duration,
+    /// A [`Reading`] whose first batch has been looked at. Some streams can be opened only once, so
+    /// the first epoch takes it over.
+    peeked: Mutex<Option<Box<dyn Any + Send>>>,
+    /// It is dropped after `peeked`, which its thread may be waiting on.
     pool: Option<Pool>,
 }
 
@@ -58,6 +66,7 @@ impl<S: Collate> StreamLoader<S> {
             pin_memory: false,
             timeout: Duration::from_secs(600),
             pool: None,
+            peeked: Mutex::default(),
         }
     }
 
@@ -108,24 +117,66 @@ impl<S: Collate> BatchSource for StreamLoader<S> {
         None
     }
 
+    fn settings(&self) -> Value {
+        let Cut { batch_size, drop_last, shuffle_buffer } = self.cut;
+        json!({ "batch_size": batch_size, "drop_last": drop_last, "shuffle_buffer": shuffle_buffer })
+    }
+
+    fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>> {
+        // An earlier look holds the thread, and is the one to keep.
+        let earlier = self.take_peeked().map(|reading| (reading, self.pool.take()));
+        let mut reading = self.start_reading(share)?;
+        reading.first = reading.wait(share, self.timeout, &mut self.pool).transpose()?;
+        let mut hash = Xxh3::new();
+        if let Some(host) = reading.first.as_ref().and_then(|batch| batch.data.as_ref()) {
+            host.hash_values(&mut hash);
+        }
+        if let Some((earlier, pool)) = earlier {
+            reading = earlier;
+            self.pool = pool;
+        }
+        self.peeked = Mutex::new(Some(Box::new(reading)));
+        Ok(Some(hash.finish()))
+    }
+
     fn batches(&mut self, share: &Share) -> Result<Batches<'_, Self::Batch>> {
-        ensure!(self.cut.batch_size > 0, "batch_size must be at least 1");
-        let cut = if share.in_order {
-            Cut { drop_last: false, shuffle_buffer: 0, ..self.cut }
-        } else {
-            self.cut
+        let reading = match self.take_peeked().filter(|reading| reading.covers(share)) {
+            Some(reading) => reading,
+            None => self.start_reading(share)?,
         };
-        let ((sender, batches), watch) =
-            (mpsc::sync_channel(self.prefetch), Arc::<Watch>::default());
-        let (open, seed, numbers) = (Arc::clone(&self.open), share.seed, share.numbers(usize::MAX));
-        let reader =
-            Reader { cut, sender, watch: Arc::clone(&watch), rng: seed.derive("order", 0).rng() };
+        let uploader = Uploader::new(share, self.pin_memory);
+        Ok(Box::new(Ahead::new(Listener { loader: self, reading, share: share.clone() }, uploader)))
+    }
+}
+
+impl<S: Collate> StreamLoader<S> {
+    fn take_peeked(&mut self) -> Option<Reading<S::Host>> {
+        let peeked = self.peeked.get_mut().unwrap_or_else(PoisonError::into_inner).take()?;
+        peeked.downcast().ok().map(|reading| *reading)
+    }
+
+    fn start_reading(&mut self, share: &Share) -> Result<Reading<S::Host>> {
+        ensure!(self.cut.batch_size > 0, "batch_size must be at least 1");
+        let cut = match share.in_order {
+            true => Cut { drop_last: false, shuffle_buffer: 0, ..self.cut },
+            false => self.cut,
+        };
+        let (sender, batches) = mpsc::sync_channel(self.prefetch);
+        let watch = Arc::<Watch>::default();
+        let seed = share.seed;
+        let reader = Reader::<S> {
+            cut,
+            sender,
+            watch: Arc::clone(&watch),
+            rng: seed.derive("order", 0).rng(),
+        };
+        let open = Arc::clone(&self.open);
+        let numbers = share.numbers(usize::MAX);
         let pool = self.pool.take().map_or_else(|| Pool::new(1), Ok)?;
         self.pool
             .insert(pool)
             .submit(move || reader.read(|| open(seed.derive("stream", 0).rng()), numbers));
-        let uploader = Uploader::new(share, self.pin_memory);
-        Ok(Box::new(Ahead::new(Listener { loader: self, batches, watch }, uploader)))
+        Ok(Reading { share: share.clone(), next: share.first, first: None, batches, watch })
     }
 }
 
@@ -191,37 +242,85 @@ impl<S: Collate> Reader<S> {
 }
 
 /// The rank's side of an epoch.
+struct Reading<H> {
+    share: Share,
+    /// The number of the next batch to be taken.
+    next: usize,
+    /// That batch, if it has been received already.
+    first: Option<Batch<H>>,
+    batches: Receiver<Result<Batch<H>>>,
+    watch: Arc<Watch>,
+}
+
+impl<H> Reading<H> {
+    /// Whether the batches of `share` are among its own.
+    fn covers(&self, share: &Share) -> bool {
+        let of = |share: &Share| {
+            (share.seed, share.stride, share.first % share.stride.max(1), share.end, share.in_order)
+        };
+        of(&self.share) == of(share) && self.next <= share.first
+    }
+
+    /// Waits for the next batch for as long as samples keep coming. A stuck `pool` is given up.
+    fn wait(
+        &mut self,
+        share: &Share,
+        timeout: Duration,
+        pool: &mut Option<Pool>,
+    ) -> Option<Result<Batch<H>>> {
+        const REPORT_INTERVAL: Duration = Duration::from_millis(50);
+        let mut read = self.watch.samples_read.load(Relaxed);
+        let mut since = Instant::now();
+        loop {
+            match self.batches.recv_timeout(timeout.min(REPORT_INTERVAL)) {
+                Err(RecvTimeoutError::Timeout) => {}
+                outcome => return outcome.ok(),
+            }
+            let now_read = self.watch.samples_read.load(Relaxed);
+            if now_read > read {
+                read = now_read;
+                since = Instant::now();
+                share.report_progress();
+            } else if since.elapsed() >= timeout {
+                pool.take().into_iter().for_each(Pool::abandon);
+                return Some(Err(Error::failed(format!(
+                    "sample {read} of the stream hasn't loaded after {timeout:?}"
+                ))));
+            }
+        }
+    }
+}
+
+impl<H> Drop for Reading<H> {
+    fn drop(&mut self) {
+        self.watch.cancelled.store(true, Relaxed);
+    }
+}
+
 struct Listener<'a, S: Collate> {
     loader: &'a mut StreamLoader<S>,
-    batches: Receiver<Result<Batch<S::Host>>>,
-    watch: Arc<Watch>,
+    reading: Reading<S::Host>,
+    share: Share,
 }
 
 impl<S: Collate> Feed for Listener<'_, S> {
     type Host = S::Host;
 
     fn receive(&mut self, wait: bool) -> Option<Result<Batch<S::Host>>> {
-        if !wait {
-            return self.batches.try_recv().ok();
-        }
+        let Self { loader, reading, share } = self;
         loop {
-            let (read, timeout) = (self.watch.samples_read.load(Relaxed), self.loader.timeout);
-            match self.batches.recv_timeout(timeout) {
-                Err(RecvTimeoutError::Timeout) if self.watch.samples_read.load(Relaxed) > read => {}
-                Err(RecvTimeoutError::Timeout) => {
-                    self.loader.pool.take().into_iter().for_each(Pool::abandon);
-                    let message =
-                        format!("sample {read} of the stream hasn't loaded after {timeout:?}");
-                    return Some(Err(Error::failed(message)));
-                }
-                outcome => return outcome.ok(),
+            let batch = match reading.first.take() {
+                Some(first) => Ok(first),
+                None if wait => reading.wait(share, loader.timeout, &mut loader.pool)?,
+                None => reading.batches.try_recv().ok()?,
+            };
+            let number = reading.next;
+            reading.next = number.saturating_add(share.stride);
+            // A resumed run has had the batches before its share's first.
+            if number >= share.first || batch.is_err() {
+                return Some(batch);
             }
+            share.report_progress();
         }
-    }
-}
-
-impl<S: Collate> Drop for Listener<'_, S> {
-    fn drop(&mut self) {
-        self.watch.cancelled.store(true, Relaxed);
     }
 }

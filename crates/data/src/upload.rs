@@ -1,5 +1,8 @@
 //! From a batch on the host to one on the device. This runs on the thread that iterates.
 
+use std::any::Any;
+use std::hash::{Hash, Hasher};
+
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use ndarray::{Array, Dimension, Ix1, Ix2, Ix3, Ix4, Ix5, Ix6};
 use nilas_core::internal::Upload;
@@ -15,6 +18,12 @@ pub trait HostBatch: Send + 'static {
 
     /// Starts the copies, a step before the batch is needed where it can.
     fn upload(self, uploader: &Uploader) -> Result<Staged<Self::Batch>>;
+
+    /// Gives its values to `state`, so that a run can tell this data from other data of its size.
+    /// Without it, only the order of the samples is compared.
+    fn hash_values(&self, state: &mut dyn Hasher) {
+        let _ = state;
+    }
 }
 
 /// Starts copies to a rank's device, through pinned buffers if the loader has `pin_memory`.
@@ -97,6 +106,11 @@ macro_rules! upload_arrays {
             fn upload(self, uploader: &Uploader) -> Result<Staged<Self::Batch>> {
                 uploader.$method(into_data(self))
             }
+
+            fn hash_values(&self, mut state: &mut dyn Hasher) {
+                self.shape().hash(&mut state);
+                state.write(&self.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
+            }
         }
     )*};
 }
@@ -114,6 +128,11 @@ impl<T: Send + 'static> HostBatch for Vec<T> {
     fn upload(self, _: &Uploader) -> Result<Staged<Self>> {
         Ok(Staged::ready(self))
     }
+
+    /// Only strings can be looked into.
+    fn hash_values(&self, mut state: &mut dyn Hasher) {
+        (self as &dyn Any).downcast_ref::<Vec<String>>().hash(&mut state);
+    }
 }
 
 macro_rules! upload_tuples {
@@ -124,6 +143,10 @@ macro_rules! upload_tuples {
             fn upload(self, uploader: &Uploader) -> Result<Staged<Self::Batch>> {
                 let parts = ($(self.$index.upload(uploader)?,)*);
                 Ok(Staged(Box::new(|| Ok(($(parts.$index.finish()?,)*)))))
+            }
+
+            fn hash_values(&self, state: &mut dyn Hasher) {
+                $(self.$index.hash_values(state);)*
             }
         }
     )*};

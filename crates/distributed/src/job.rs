@@ -47,6 +47,8 @@ impl FromStr for Engine {
     }
 }
 
+nilas_core::deserialize_by_parsing!(Engine);
+
 /// The ranks to start, and how they talk.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
@@ -150,21 +152,17 @@ impl Job {
         if variables.iter().any(|(name, _)| *name == HOST_ID && std::env::var_os(name).is_none()) {
             // Changing the environment of a process that has threads isn't safe.
             let unset = variables.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
-            return Err(std::process::Command::new(std::env::current_exe()?)
-                .args(std::env::args_os().skip(1))
-                .envs(unset)
-                .exec()
-                .into());
+            return Err(supervisor::this_program()?.envs(unset).exec().into());
         }
         let (asked, given) = (self.ranks.saturating_mul(self.nodes), seat.ranks);
         if seat.rank == 0 && (!given.is_multiple_of(asked) || (self.nodes > 1 && asked != given)) {
-            tracing::warn!(
+            nilas_core::internal::warn(format!(
                 "the program asks for {asked} ranks, and runs on the {given} that its launcher started"
-            );
+            ));
         }
         if seat.rank == 0 && self.max_restarts > 0 {
-            tracing::warn!(
-                "max_restarts has no effect under an outside launcher; use that launcher's own restarts"
+            nilas_core::internal::warn(
+                "max_restarts has no effect under an outside launcher; use that launcher's own restarts",
             );
         }
         Ok(())
@@ -181,7 +179,7 @@ impl Job {
             chosen => chosen,
         };
         match engine {
-            Engine::Nccl => nilas_core::internal::Nccl::check()?,
+            Engine::Nccl => nilas_kernels::device::Nccl::check()?,
             Engine::Mpi => ensure!(
                 matches!(seat.launcher, Launcher::Mpiexec | Launcher::Srun),
                 "the mpi engine needs ranks that mpiexec or srun started, as in: mpiexec -n {} PROGRAM",

@@ -4,10 +4,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use nilas_core::internal::Nccl;
 use nilas_core::{Error, Ranks, Result, ensure};
+use nilas_kernels::device::Nccl;
 
-use crate::engine::courier::Courier;
+use crate::engine::comm_thread::CommThread;
 use crate::engine::mesh::{self, Mesh};
 use crate::engine::mpi;
 use crate::engine::nccl::WatchedNccl;
@@ -19,8 +19,8 @@ use crate::supervisor::protocol::{Report, socket_parent};
 use crate::watch::Watch;
 use crate::{Engine, Group, Job};
 
-/// What has to be told when the process exits. The courier is MPI's.
-static AT_EXIT: OnceLock<(Arc<Watch>, Option<Arc<Courier>>)> = OnceLock::new();
+/// What has to be told when the process exits. The communication thread is MPI's.
+static AT_EXIT: OnceLock<(Arc<Watch>, Option<Arc<CommThread>>)> = OnceLock::new();
 
 extern "C" fn leave() {
     // A launcher can crash, or report success, when a job fails with a rank inside `MPI_Finalize`.
@@ -42,7 +42,7 @@ pub(crate) fn alone(job: &Job) -> Result<Group> {
         ranks: 1,
         local_rank: 0,
         watch: Watch::start([0, 1], job.timeout, None)?,
-        courier: None,
+        comm_thread: None,
         nccl: None,
     };
     Ok(Group { ranks: Ranks::new(links), device: job.device(0)?, restarts: 0 })
@@ -64,19 +64,19 @@ pub(crate) fn join(job: &Job, seat: &Seat) -> Result<Group> {
     let watch = Watch::start(place, job.timeout, lifeline)?;
     let start_mpi = |library: mpi::Library| {
         let for_engine = Arc::clone(&watch);
-        Courier::start(&watch, move || library.start(place, for_engine)).map(Arc::new)
+        CommThread::start(&watch, move || library.start(place, for_engine)).map(Arc::new)
     };
-    let courier = library.map(start_mpi).transpose()?;
+    let comm_thread = library.map(start_mpi).transpose()?;
     let mut links = Links {
         ranks: seat.ranks,
         local_rank: seat.local_rank,
         watch: Arc::clone(&watch),
-        courier: courier.clone(),
+        comm_thread: comm_thread.clone(),
         nccl: None,
     };
     let device = connect(job, seat, engine, &mut links).map_err(|error| watch.fail(error))?;
     // Handlers run from the last to the first, so the GPU's libraries still work in ours.
-    if AT_EXIT.set((watch, courier)).is_ok() {
+    if AT_EXIT.set((watch, comm_thread)).is_ok() {
         crate::exit::call_at_exit(leave);
     }
     let ranks = Ranks::new(links);
@@ -133,7 +133,7 @@ fn connect(
     }
     let nccl_id = nccl_id?;
     if let Some(mesh) = mesh.transpose()? {
-        links.courier = Some(Arc::new(Courier::start(&watch, || Ok(Box::new(mesh)))?));
+        links.comm_thread = Some(Arc::new(CommThread::start(&watch, || Ok(Box::new(mesh)))?));
     }
     let device = job.device(job.device_number(seat)?)?;
     if engine == Engine::Nccl {
@@ -146,7 +146,8 @@ fn connect(
 
 /// Where the ranks meet. Rank 0 opens the hub there.
 fn invite(job: &Job, seat: &Seat, engine: Engine, links: &Links) -> Result<Invitation> {
-    let (secret, through_mpi) = (Variables::REAL.text("NILAS_JOB_TOKEN"), links.courier.is_some());
+    let (secret, through_mpi) =
+        (Variables::REAL.text("NILAS_JOB_TOKEN"), links.comm_thread.is_some());
     let own = || -> Result<Invitation> {
         let identity = if through_mpi {
             format!("{:032x}", rand::random::<u128>())
@@ -172,8 +173,8 @@ fn invite(job: &Job, seat: &Seat, engine: Engine, links: &Links) -> Result<Invit
                         )
                     })?;
                 if seat.rank == 0 && secret.is_none() && !seat.is_on_loopback() {
-                    tracing::warn!(
-                        "the job's token can be guessed; on a network that others use, set NILAS_JOB_TOKEN"
+                    nilas_core::internal::warn(
+                        "the job's token can be guessed; on a network that others use, set NILAS_JOB_TOKEN",
                     );
                 }
                 Address::Network(host, port)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nilas_core::{Activity, Collective, Error, Pending, Result, Transfer};
 
-use crate::engine::courier::Courier;
+use crate::engine::comm_thread::CommThread;
 use crate::engine::nccl::WatchedNccl;
 use crate::watch::Watch;
 
@@ -16,7 +16,7 @@ pub(crate) struct Links {
     pub local_rank: usize,
     pub watch: Arc<Watch>,
     /// For messages, and for tensors unless there is NCCL.
-    pub courier: Option<Arc<Courier>>,
+    pub comm_thread: Option<Arc<CommThread>>,
     pub nccl: Option<WatchedNccl>,
 }
 
@@ -41,7 +41,7 @@ impl Watch {
         outcome
     }
 
-    /// What a courier brings, unless the job fails first.
+    /// What a communication thread brings, unless the job fails first.
     pub fn receive<T>(&self, arrival: &Receiver<T>) -> Result<T> {
         loop {
             match arrival.recv_timeout(Duration::from_millis(50)) {
@@ -69,10 +69,11 @@ impl Collective for Links {
     }
 
     fn exchange(&self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.watch.attend(purpose, 1, || match (&self.courier, &self.nccl) {
-            (Some(courier), _) => {
+        self.watch.attend(purpose, 1, || match (&self.comm_thread, &self.nccl) {
+            (Some(comm_thread), _) => {
                 let (purpose, message) = (purpose.to_owned(), message.to_vec());
-                self.watch.receive(&courier.send(move |engine| engine.exchange(&purpose, &message)))
+                self.watch
+                    .receive(&comm_thread.send(move |engine| engine.exchange(&purpose, &message)))
             }
             (None, Some(nccl)) => nccl.exchange(purpose, message),
             (None, None) => Ok(vec![message.to_vec()]),
@@ -80,11 +81,11 @@ impl Collective for Links {
     }
 
     fn start(&self, purpose: &str, transfers: Vec<Transfer>) -> Result<Pending> {
-        self.watch.attend(purpose, transfers.len(), || match (&self.courier, &self.nccl) {
+        self.watch.attend(purpose, transfers.len(), || match (&self.comm_thread, &self.nccl) {
             (_, Some(nccl)) if !transfers.is_empty() => nccl.start(purpose, transfers),
-            (Some(courier), _) => {
+            (Some(comm_thread), _) => {
                 let sent =
-                    transfers.into_iter().map(|transfer| courier.transfer(purpose, transfer));
+                    transfers.into_iter().map(|transfer| comm_thread.transfer(purpose, transfer));
                 let (sent, watch, purpose) = (
                     sent.collect::<Result<Vec<_>>>()?,
                     Arc::clone(&self.watch),

@@ -3,8 +3,8 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 
 use crate::AnyTensor;
+use crate::device::{Layout, Readback};
 use crate::error::{Result, ensure};
-use crate::internal::{Layout, Readback};
 use crate::route::Route;
 
 /// AdamW's running means of the gradient and of its square, as flat tensors.

@@ -15,7 +15,7 @@ pub(crate) const ALIGNMENT: usize = 128;
 ///
 /// ```
 /// use burn::tensor::{Device, Tensor};
-/// use nilas_kernels::internal::Layout;
+/// use nilas_kernels::device::Layout;
 ///
 /// let device = Device::flex();
 /// let layout = Layout::new([[2, 3].into(), [4].into()]);
@@ -48,6 +48,11 @@ impl Layout {
     /// The same layout for a flat tensor of `f64`, which takes no tuned code.
     pub fn in_f64(self) -> Self {
         Self { dtype: DType::F64, ..self }
+    }
+
+    /// The flat tensor's type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
     }
 
     /// The layout of a run of its tensors.

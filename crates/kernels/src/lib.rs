@@ -49,11 +49,12 @@ pub use tuning::Tuning;
 
 /// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
 #[doc(hidden)]
-pub mod internal {
+pub mod device {
     pub use crate::adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norms};
     pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers, drop_all};
     pub use crate::host_copy::HostCopy;
     pub use crate::layout::Layout;
     pub use crate::pass::{GradientSink, backward_into, with_backward};
+    pub use crate::route::runs_ahead;
     pub use crate::transfer::{Readback, Upload};
 }

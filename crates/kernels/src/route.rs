@@ -46,3 +46,14 @@ pub fn plain<T>(work: impl FnOnce() -> T) -> T {
     let _restore = Restore(PLAIN_ONLY.replace(true));
     work()
 }
+
+/// Whether the host can go on while `device` works, and fetch results later: whether it is a CUDA GPU.
+pub fn runs_ahead(device: &Device) -> bool {
+    #[cfg(feature = "cuda")]
+    return crate::cuda::index_of(device).is_some();
+    #[cfg(not(feature = "cuda"))]
+    {
+        let _ = device;
+        false
+    }
+}

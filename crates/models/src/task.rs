@@ -154,12 +154,12 @@ impl IceVaeTask {
             && error > 0.95 * constant
             && context.rank() == 0
         {
-            tracing::warn!(
+            nilas_core::internal::warn(format!(
                 "the model does no better than a constant (val_l1_loss is {error:.4}, and a \
                  constant scores {constant:.4}); train longer, or lower kl_weight ({:e}), which \
                  collapses the posterior when it is too high",
                 self.training.kl_weight
-            );
+            ));
         }
     }
 }

@@ -26,7 +26,7 @@ impl LossScaler {
             result: GradientsParams::new(),
         };
         model.visit(&mut unscaler);
-        let norms = nilas_kernels::internal::squared_norms(
+        let norms = nilas_kernels::device::squared_norms(
             unscaler.found.iter().map(|(_, gradient)| gradient),
         )?;
         let fault = match norms.iter().position(|norm| !norm.is_finite()) {

@@ -91,6 +91,8 @@ impl FromStr for PrecisionMode {
     }
 }
 
+nilas_core::deserialize_by_parsing!(PrecisionMode);
+
 /// Steps in another type than `f32`, with the loss scaler that `f16` needs.
 #[derive(Clone, Debug)]
 pub struct MixedPrecision {
@@ -113,6 +115,10 @@ impl Precision for MixedPrecision {
 
     fn compute_dtype(&self) -> FloatDType {
         self.mode.compute_dtype()
+    }
+
+    fn settings(&self) -> Value {
+        self.scaler.as_ref().map_or(Value::Null, LossScaler::settings)
     }
 
     fn loss_scale(&self) -> f32 {

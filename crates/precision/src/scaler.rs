@@ -11,6 +11,7 @@ const MAX_SCALE: f32 = (1u64 << 40) as f32;
 /// gradient overflows, and grows after a long run of updates in which none did.
 #[derive(Clone, Debug)]
 pub struct LossScaler {
+    init_scale: f32,
     growth_factor: f32,
     backoff_factor: f32,
     growth_interval: u32,
@@ -35,6 +36,7 @@ impl LossScaler {
     pub fn new() -> Self {
         let state = State { scale: 65536.0, clean_updates: 0 };
         Self {
+            init_scale: state.scale,
             growth_factor: 2.0,
             backoff_factor: 0.5,
             growth_interval: 2000,
@@ -45,7 +47,7 @@ impl LossScaler {
 
     /// The first scale.
     pub fn init_scale(self, scale: f32) -> Self {
-        Self { state: State { scale, clean_updates: 0 }, ..self }
+        Self { init_scale: scale, state: State { scale, clean_updates: 0 }, ..self }
     }
 
     /// What growth multiplies the scale by.
@@ -93,6 +95,16 @@ impl LossScaler {
             None => State { scale: (scale * self.growth_factor).min(MAX_SCALE), clean_updates: 0 },
         };
         Ok(())
+    }
+
+    pub(crate) fn settings(&self) -> Value {
+        serde_json::json!({
+            "init_scale": self.init_scale,
+            "growth_factor": self.growth_factor,
+            "backoff_factor": self.backoff_factor,
+            "growth_interval": self.growth_interval,
+            "min_scale": self.min_scale,
+        })
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -9,7 +9,7 @@ use nilas_distributed::Engine;
 use nilas_precision::{LossScaler, PrecisionMode};
 
 use crate::Accelerator;
-use crate::config::FromToml;
+use crate::config::Setting;
 use crate::hardware::Hardware;
 
 /// The settings of a [`Trainer`](crate::Trainer), under Lightning's names.
@@ -60,7 +60,8 @@ macro_rules! settings {
         pub(crate) fn set(self, key: &str, value: &toml::Value) -> Result<Self> {
             match key {
                 $(stringify!($name) => {
-                    Ok(self.$name(<$type>::from_toml(value).map_err(|error| error.context(key))?))
+                    let invalid = |cause: toml::de::Error| Error::invalid(format!("{key}: {}", cause.message()));
+                    Ok(self.$name(<$type>::read(value.clone()).map_err(invalid)?))
                 })*
                 _ => Err(Error::invalid(format!(
                     "there is no trainer setting {key:?}; there are {}",

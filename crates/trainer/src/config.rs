@@ -1,84 +1,81 @@
 //! The builder's settings, from TOML and from the environment.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
+use nilas_core::internal::parsed;
 use nilas_core::{ClipAlgorithm, Error, Limit, Result, Resume, Seed, Task, ValCheckInterval};
 use nilas_distributed::Engine;
 use nilas_precision::PrecisionMode;
+use serde::Deserialize;
 use toml::Value;
 
 use crate::{Accelerator, TrainerBuilder};
 
-/// A setting's type.
-pub(crate) trait FromToml: Sized {
-    fn from_toml(value: &Value) -> Result<Self>;
+/// A setting's type. It is read by `serde`, and this adds the forms that types of other crates lack.
+pub(crate) trait Setting: Sized {
+    fn read(value: Value) -> std::result::Result<Self, toml::de::Error>;
 }
 
-/// Implements [`FromToml`] by what a type is written as, and a pattern for each way.
-macro_rules! from_toml {
-    ($($type:ty, $expected:literal { $($pattern:pat $(if $guard:expr)? => $read:expr,)* })*) => {$(
-        impl FromToml for $type {
-            fn from_toml(value: &Value) -> Result<Self> {
-                match value {
-                    $($pattern $(if $guard)? => Ok($read),)*
-                    _ => Err(Error::invalid(format!("expected {}, not {value}", $expected))),
-                }
+/// Implements [`Setting`] for each type by a function from the value.
+macro_rules! read_by {
+    ($($($type:ty),* => $read:expr;)*) => {$($(
+        impl Setting for $type {
+            fn read(value: Value) -> std::result::Result<Self, toml::de::Error> {
+                $read(value)
             }
         }
-    )*};
+    )*)*};
 }
 
-from_toml! {
-    bool, "true or false" { Value::Boolean(on) => *on, }
-    u64, "a whole number of 0 or more" { Value::Integer(count @ 0..) => *count as u64, }
-    usize, "a whole number of 0 or more" { Value::Integer(count @ 0..) => *count as usize, }
-    Seed, "a whole number of 0 or more" { Value::Integer(seed @ 0..) => Seed(*seed as u64), }
-    f64, "a number" {
-        Value::Integer(number) => *number as f64,
-        Value::Float(number) => *number,
-    }
-    PathBuf, "a path" { Value::String(path) => path.into(), }
-    Vec<usize>, "a list of numbers" {
-        Value::Array(items) => items.iter().map(usize::from_toml).collect::<Result<_>>()?,
-    }
-    Accelerator, "auto, cpu or cuda" { Value::String(name) => name.parse()?, }
-    Resume, "auto, never or a path" { Value::String(text) => text.parse()?, }
-    Engine, "an engine's name" { Value::String(name) => name.parse()?, }
-    PrecisionMode, "a precision's name" {
-        Value::String(name) => name.parse()?,
-        Value::Integer(bits) => bits.to_string().parse()?,
-    }
-    ClipAlgorithm, "norm or value" {
-        Value::String(name) if name == "norm" => Self::Norm,
-        Value::String(name) if name == "value" => Self::Value,
-    }
-    Limit, "a count of batches or a fraction" {
-        Value::Integer(count @ 0..) => Self::Batches(*count as usize),
-        Value::Float(fraction) => Self::Fraction(*fraction),
-    }
-    ValCheckInterval, "a count of batches, a fraction or \"DD:HH:MM:SS\"" {
-        Value::Integer(count @ 0..) => Self::Batches(*count as usize),
-        Value::Float(fraction) => Self::Fraction(*fraction),
-        text @ Value::String(_) => Self::Time(Duration::from_toml(text)?),
-    }
-    Duration, "seconds or \"DD:HH:MM:SS\"" {
-        Value::Integer(seconds @ 0..) => Self::from_secs(*seconds as u64),
-        Value::Float(seconds) => Self::try_from_secs_f64(*seconds).map_err(Error::invalid)?,
-        Value::String(text) => clock_time(text).ok_or_else(|| Error::invalid(format!("{text:?} isn't DD:HH:MM:SS")))?,
-    }
+read_by! {
+    bool, f64, PathBuf, Vec<usize>, Accelerator, ClipAlgorithm, Engine, Limit, PrecisionMode, Resume => Self::deserialize;
+    u64, usize => |value| parsed(value).map(|Count(count)| count as Self);
+    Seed => |value| parsed(value).map(|Count(seed)| Seed(seed));
+    Duration => |value| parsed(value).map(|Time(time)| time);
+    ValCheckInterval => |value: Value| Ok(match value {
+        Value::String(_) => Self::Time(Duration::read(value)?),
+        Value::Float(fraction) => Self::Fraction(fraction),
+        _ => Self::Batches(usize::read(value)?),
+    });
 }
 
 /// TOML has no null, so that is `"none"`, or Lightning's `-1` or `"auto"`.
-impl<V: FromToml> FromToml for Option<V> {
-    fn from_toml(value: &Value) -> Result<Self> {
-        match value {
+impl<V: Setting> Setting for Option<V> {
+    fn read(value: Value) -> std::result::Result<Self, toml::de::Error> {
+        match &value {
             Value::Integer(-1) => Ok(None),
             Value::String(word) if ["none", "auto"].contains(&word.to_lowercase().as_str()) => {
                 Ok(None)
             }
-            _ => V::from_toml(value).map(Some),
+            _ => V::read(value).map(Some),
         }
+    }
+}
+
+struct Count(u64);
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        text.parse()
+            .map(Self)
+            .map_err(|_| format!("expected a whole number of 0 or more, not {text}"))
+    }
+}
+
+struct Time(Duration);
+
+impl FromStr for Time {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let seconds =
+            text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let time = seconds.or_else(|| clock_time(text));
+        time.map(Self).ok_or_else(|| format!("expected seconds or \"DD:HH:MM:SS\", not {text}"))
     }
 }
 
@@ -96,7 +93,7 @@ impl<T: Task> TrainerBuilder<T> {
     /// A time is seconds or `"DD:HH:MM:SS"`, and an absent value is `"none"` or `-1`.
     pub fn toml(self, text: &str) -> Result<Self> {
         let table: toml::Table =
-            text.trim_start_matches('\u{feff}').parse().map_err(Error::invalid)?;
+            text.parse().map_err(|cause| Error::invalid(&cause).with_source(cause))?;
         table.iter().try_fold(self, |builder, (key, value)| builder.set(key, value))
     }
 

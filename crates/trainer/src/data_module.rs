@@ -54,6 +54,8 @@ pub(crate) struct Reloading<'a, M: DataModule> {
     /// Among the validation loaders; `None` is the training loader.
     pub place: Option<usize>,
     pub every: u64,
+    /// How often it has been asked for anew.
+    pub reloads: u64,
     pub loader: Loader<M::Batch>,
 }
 
@@ -68,6 +70,17 @@ impl<M: DataModule> BatchSource for Reloading<'_, M> {
         self.loader.identity()
     }
 
+    fn settings(&self) -> serde_json::Value {
+        serde_json::json!({ "loader": self.loader.settings(), "reload_dataloaders_every_n_epochs": self.every })
+    }
+
+    fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>>
+    where
+        M::Batch: 'static,
+    {
+        self.loader.first_batch_hash(share)
+    }
+
     fn batch_count_in_order(&self) -> Option<usize> {
         self.loader.batch_count_in_order()
     }
@@ -77,8 +90,11 @@ impl<M: DataModule> BatchSource for Reloading<'_, M> {
     }
 
     fn renew(&mut self, epoch: u64) -> Result<bool> {
-        let is_due = epoch > 0 && epoch.is_multiple_of(self.every);
-        if is_due {
+        // A resumed run makes up for the calls that it has missed, which the module may count.
+        let due = epoch.checked_div(self.every).unwrap_or(0);
+        let is_due = due > self.reloads;
+        while self.reloads < due {
+            self.reloads += 1;
             let mut module = self.module.borrow_mut();
             self.loader = match self.place {
                 None => module.train_dataloader()?,

@@ -41,6 +41,8 @@ impl FromStr for Accelerator {
     }
 }
 
+nilas_core::deserialize_by_parsing!(Accelerator);
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Hardware {
     pub accelerator: Accelerator,

@@ -69,8 +69,13 @@ impl<T: Task> Trainer<T> {
         self.with_module(data, Stage::Fit, |trainer, data| {
             let (train, validation) = (data.train_dataloader()?, data.val_dataloaders()?);
             let (module, every) = (&RefCell::new(data), trainer.reload_every);
-            let reloading =
-                |place, loader: Loader<T::Batch>| Reloading { module, place, every, loader };
+            let reloading = |place, loader: Loader<T::Batch>| Reloading {
+                module,
+                place,
+                every,
+                reloads: 0,
+                loader,
+            };
             let validation = validation
                 .into_iter()
                 .enumerate()

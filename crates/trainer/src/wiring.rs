@@ -1,8 +1,9 @@
 //! From the settings to a rank's runner.
 
+use nilas_core::internal::warn;
 use nilas_core::{
-    CsvLogger, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary, NonFiniteGuard, Precision,
-    Profiler, ProgressBar, Ranks, Result, Resume, Runner, Task, TensorBoardLogger,
+    CsvLogger, Effect, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary, NonFiniteGuard,
+    Precision, Profiler, ProgressBar, Ranks, Result, Resume, Runner, Task, TensorBoardLogger,
     ValCheckInterval, ensure, gpu,
 };
 use nilas_distributed::{Group, Job};
@@ -43,9 +44,7 @@ impl<T: Task> TrainerBuilder<T> {
 
     fn add_defaults(&mut self) -> Result<()> {
         let Self { settings, callbacks, loggers } = self;
-        let mut names =
-            callbacks.iter_mut().filter_map(|callback| callback.stateful()).map(|(name, _)| name);
-        let saves = names.any(|name| name == "ModelCheckpoint");
+        let saves = callbacks.iter().any(|callback| matches!(callback.effect(), Effect::Saving(_)));
         for (name, asked) in [
             ("a logger", settings.logging == Some(true) || !loggers.is_empty()),
             ("checkpoints", settings.checkpointing == Some(true) || saves),
@@ -61,6 +60,11 @@ impl<T: Task> TrainerBuilder<T> {
             settings.options.num_sanity_val_steps = Some(0);
         }
         let is_on = |switch: Option<bool>| switch.unwrap_or(!settings.barebones);
+        if settings.log_dir.is_some() && !(is_on(settings.logging) && loggers.is_empty()) {
+            warn(
+                "log_dir has no effect: it is for the default loggers, which this trainer doesn't have",
+            );
+        }
         if is_on(settings.logging) && loggers.is_empty() {
             let folder = settings
                 .log_dir
@@ -133,11 +137,11 @@ impl Settings {
         }
         let job = gpus.clone().map_or(Job::cpu(self.hardware.devices.unwrap_or(1)), Job::gpus);
         let job = job.num_nodes(self.nodes.unwrap_or(1));
-        let group = self
-            .timeout
-            .into_iter()
-            .fold(job.engine(self.engine).max_restarts(self.max_restarts), Job::timeout)
-            .launch()?;
+        let mut job = job.engine(self.engine).max_restarts(self.max_restarts);
+        if let Some(timeout) = self.timeout {
+            job = job.timeout(timeout);
+        }
+        let group = job.launch()?;
         if group.rank() == 0 {
             let (ranks, place) = (group.world_size(), self.hardware.describe(gpus.as_deref())?);
             tracing::info!(

@@ -1,8 +1,10 @@
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Mode, is_its_turn, monitored};
-use crate::{Callback, Context, Result, Stateful, ensure};
+use super::monitoring::{is_its_turn, monitored};
+use crate::base::json::any_float;
+use crate::base::notice::warn;
+use crate::{Callback, Context, Effect, Mode, Result, Stateful, ensure};
 
 /// Stops training when a metric no longer improves.
 ///
@@ -26,8 +28,15 @@ pub struct EarlyStopping {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct State {
+    #[serde(with = "any_float")]
     best_score: Option<f64>,
     wait_count: u32,
+    /// The step of the value that it last checked.
+    #[serde(default)]
+    checked_step: Option<u64>,
+    /// The metric and the mode that these are of.
+    #[serde(default)]
+    subject: Option<(String, String)>,
 }
 
 impl EarlyStopping {
@@ -76,14 +85,21 @@ impl EarlyStopping {
         }
         match monitored(context, "EarlyStopping", &self.monitor) {
             Ok(score) => {
-                self.judge(score).into_iter().for_each(|reason| context.request_stop(reason));
+                // A value that hasn't been logged anew says nothing about the steps since.
+                let step = context.metric_step(&self.monitor);
+                if step.is_none() || std::mem::replace(&mut self.state.checked_step, step) == step {
+                    return Ok(());
+                }
+                if let Some(reason) = self.judge(score) {
+                    context.request_stop(reason);
+                }
                 if self.verbose && context.rank() == 0 {
                     let (name, waited) = (&self.monitor, self.state.wait_count);
                     tracing::info!("{name} is {score}; checks since it last improved: {waited}");
                 }
             }
             Err(error) if self.strict => return Err(error),
-            Err(error) => tracing::warn!("{error}"),
+            Err(error) => warn(error),
         }
         Ok(())
     }
@@ -110,7 +126,8 @@ impl EarlyStopping {
         }
         let best = self.state.best_score.unwrap_or(f64::NAN);
         if cost + self.min_delta < mode.cost(best) {
-            self.state = State { best_score: Some(score), wait_count: 0 };
+            self.state.best_score = Some(score);
+            self.state.wait_count = 0;
             return None;
         }
         self.state.wait_count = self.state.wait_count.saturating_add(1);
@@ -123,6 +140,20 @@ impl EarlyStopping {
 impl<T> Callback<T> for EarlyStopping {
     fn monitors(&self) -> bool {
         true
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Stopping(json!({
+            "kind": "EarlyStopping",
+            "monitor": self.monitor,
+            "mode": self.mode.name(),
+            "min_delta": self.min_delta,
+            "patience": self.patience,
+            "check_finite": self.check_finite,
+            "stopping_threshold": self.stopping_threshold,
+            "divergence_threshold": self.divergence_threshold,
+            "check_on_train_epoch_end": self.check_on_train_epoch_end,
+        }))
     }
 
     fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
@@ -138,7 +169,10 @@ impl<T> Callback<T> for EarlyStopping {
             "EarlyStopping's min_delta must be 0 or more, not {}",
             self.min_delta
         );
-        self.state = State::default();
+        self.state = State {
+            subject: Some((self.monitor.clone(), self.mode.name().into())),
+            ..State::default()
+        };
         Ok(())
     }
 
@@ -157,7 +191,11 @@ impl Stateful for EarlyStopping {
     }
 
     fn restore(&mut self, state: Value) -> Result<()> {
-        self.state = serde_json::from_value(state)?;
+        let saved: State = serde_json::from_value(state)?;
+        // Another metric's best is no mark to beat.
+        if saved.subject.is_none() || saved.subject == self.state.subject {
+            self.state = State { subject: self.state.subject.take(), ..saved };
+        }
         Ok(())
     }
 }

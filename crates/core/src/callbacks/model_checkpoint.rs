@@ -1,18 +1,22 @@
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Mode, filename, is_its_turn, monitored};
-use crate::checkpoint::Contents;
-use crate::{Callback, Context, Result, Stage, Stateful, ensure, files};
+use super::filename;
+use super::monitoring::{is_its_turn, monitored};
+use crate::base::json::any_float;
+use crate::{Callback, Context, Effect, FileOwner, Mode, Result, Stage, Stateful, ensure, files};
+
+/// Each checkpoint lists those that are ranked.
+const MAX_TOP_K: usize = 1000;
 
 /// Saves checkpoints, and keeps the newest or the best.
 ///
-/// A new file is whole before an old one goes, and files of earlier runs are never touched: a name
-/// that is taken gets `-v1`, `-v2` and so on.
+/// A new file is whole before an old one goes, and files of other runs are never touched: a name
+/// that is taken gets `-v1`, `-v2` and so on. A checkpoint is ranked only by a value of its own step,
+/// so a trigger that comes between two values waits for the next.
 ///
 /// ```
 /// let callback = nilas_core::ModelCheckpoint::new()
@@ -39,23 +43,34 @@ pub struct ModelCheckpoint {
     every_n_train_steps: Option<u64>,
     train_time_interval: Option<Duration>,
     folder: PathBuf,
-
+    /// Whether the files that a restored state lists have been looked for.
+    has_checked_files: bool,
+    /// The last name that was wanted, and the version that it got.
+    last_version: (String, u32),
     state: State,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct State {
-    /// File names with their scores, the best first. JSON has no NaN, so that is `None`.
-    kept: Vec<(String, Option<f64>)>,
+    /// File names with their scores, the best first. Where all are kept, only the best is listed.
+    kept: Vec<Ranked>,
     last: Option<String>,
     /// Those that last made way, which a run that was killed may not have removed.
     dropped: Vec<String>,
-    /// The names in the folder when the run began, and those used since.
-    taken: BTreeSet<String>,
     /// The step of the latest ranked checkpoint, then that of `last`.
     saved_at_step: [Option<u64>; 2],
     saved_at_time: Duration,
+    /// Whether a trigger waits for the monitored metric's next value.
+    #[serde(default)]
+    is_waiting: bool,
+    /// The metric and the mode that the scores are of.
+    #[serde(default)]
+    subject: Option<(Option<String>, String)>,
 }
+
+/// A file's name and its score, which is `None` for NaN.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Ranked(String, #[serde(with = "any_float")] Option<f64>);
 
 impl Default for ModelCheckpoint {
     fn default() -> Self {
@@ -83,7 +98,8 @@ impl ModelCheckpoint {
             every_n_train_steps: None,
             train_time_interval: None,
             folder: PathBuf::new(),
-
+            has_checked_files: true,
+            last_version: Default::default(),
             state: State::default(),
         }
     }
@@ -103,7 +119,7 @@ impl ModelCheckpoint {
         Self { monitor: Some(metric.into()), ..self }
     }
 
-    /// How many to keep; `None` keeps all.
+    /// How many to keep, up to 1,000; `None` keeps all.
     pub fn save_top_k(self, count: impl Into<Option<usize>>) -> Self {
         Self { save_top_k: count.into(), ..self }
     }
@@ -135,28 +151,57 @@ impl ModelCheckpoint {
         train_time_interval: Duration;
     }
 
-    fn free_name(&mut self, stem: &str) -> String {
-        let (mut name, mut version) = (format!("{stem}.ckpt"), 0);
-        while !self.state.taken.insert(name.clone()) && self.enable_version_counter {
+    /// A name that no file has, or that one is making way for.
+    fn free_name(&mut self, context: &Context, stem: &str) -> String {
+        // Where all are kept, no earlier version comes free.
+        let goes_on = self.save_top_k.is_none() && self.last_version.0 == stem;
+        let mut version = if goes_on { self.last_version.1 } else { 0 };
+        loop {
+            let name = if version == 0 {
+                format!("{stem}.ckpt")
+            } else {
+                format!("{stem}-v{version}.ckpt")
+            };
+            if !self.enable_version_counter
+                || context.file_owner(&self.folder.join(&name)) == FileOwner::Nobody
+            {
+                self.last_version = (stem.to_owned(), version);
+                return name;
+            }
             version += 1;
-            name = format!("{stem}-v{version}.ckpt");
         }
-        name
     }
 
     fn request(&self, context: &mut Context, name: &str) {
-        let contents =
-            if self.save_weights_only { Contents::WeightsOnly } else { Contents::Everything };
         let path = self.folder.join(name);
-        if self.verbose && context.rank() == 0 {
+        if self.verbose {
             tracing::info!("saving {}", path.display());
         }
-        context.requests.save.push((contents, path));
+        if self.save_weights_only {
+            context.request_weights(path)
+        } else {
+            context.request_checkpoint(path)
+        }
     }
 
     fn remove_dropped(&self, context: &mut Context) {
-        let dropped = self.state.dropped.iter();
-        context.requests.remove.extend(dropped.map(|name| self.folder.join(name)));
+        for name in &self.state.dropped {
+            context.request_removal(self.folder.join(name));
+        }
+    }
+
+    /// After a resume: forgets the files that are gone, elsewhere or another run's.
+    fn check_files(&mut self, context: &mut Context) {
+        if std::mem::replace(&mut self.has_checked_files, true) {
+            return;
+        }
+        let is_own =
+            |name: &String| context.file_owner(&self.folder.join(name)) == FileOwner::ThisRun;
+        self.state.kept.retain(|Ranked(name, _)| is_own(name));
+        if self.state.last.take_if(|name| !is_own(name)).is_some() {
+            self.state.saved_at_step[1] = None;
+        }
+        self.remove_dropped(context);
     }
 
     /// Whether the checkpoint of this `kind` has yet to be saved at this step, which it then is.
@@ -166,9 +211,12 @@ impl ModelCheckpoint {
     }
 
     fn save_ranked(&mut self, context: &mut Context, score: Option<f64>) -> Result<()> {
+        self.check_files(context);
         let cost = |score: Option<f64>| self.mode.cost(score.unwrap_or(f64::NAN));
         let place = match self.monitor {
-            Some(_) => self.state.kept.partition_point(|(_, kept)| cost(*kept) <= cost(score)),
+            Some(_) => {
+                self.state.kept.partition_point(|Ranked(_, kept)| cost(*kept) <= cost(score))
+            }
             None => 0,
         };
         let room = self.save_top_k.unwrap_or(usize::MAX);
@@ -183,39 +231,51 @@ impl ModelCheckpoint {
             })?;
         // The one that makes way gives up its name first, so a fixed name stays as it is.
         let dropped = self.state.kept.drain((room - 1).min(self.state.kept.len())..);
-        self.state.dropped = dropped.map(|(name, _)| name).collect();
-        self.state.taken.retain(|name| !self.state.dropped.contains(name));
-        let name = self.free_name(&stem);
-        self.request(context, &name);
-        self.state.kept.insert(place, (name.clone(), score.filter(|score| !score.is_nan())));
-        self.state.dropped.retain(|dropped| *dropped != name);
+        self.state.dropped = dropped.map(|Ranked(name, _)| name).collect();
         self.remove_dropped(context);
+        let name = self.free_name(context, &stem);
+        self.request(context, &name);
+        self.state.dropped.retain(|dropped| *dropped != name);
+        self.state.kept.insert(place, Ranked(name.clone(), score.filter(|score| !score.is_nan())));
         let mut places = 0..;
-        self.state.kept.retain(|(kept, _)| places.next() == Some(place) || *kept != name);
+        self.state.kept.retain(|Ranked(kept, _)| places.next() == Some(place) || *kept != name);
+        if self.save_top_k.is_none() {
+            self.state.kept.truncate(1);
+        }
         Ok(())
     }
 
     fn save_latest(&mut self, context: &mut Context) {
-        if self.save_last && self.claim_step(context, 1) {
-            let name = self.state.last.take().unwrap_or_else(|| self.free_name("last"));
+        if context.rank() > 0 || !self.save_last {
+            return;
+        }
+        self.check_files(context);
+        if self.claim_step(context, 1) {
+            let name = self.state.last.take().unwrap_or_else(|| self.free_name(context, "last"));
             self.request(context, &name);
             self.state.last = Some(name);
         }
     }
 
-    fn save(&mut self, context: &mut Context) -> Result<()> {
-        let score = self.monitor.as_ref().map(|name| monitored(context, "ModelCheckpoint", name));
-        match score.transpose() {
-            Ok(score) => self.save_ranked(context, score)?,
-            // The name has passed the check after the first step, so its value is yet to come.
-            Err(error) if self.counted_epochs().is_none() && context.rank() == 0 => {
-                tracing::warn!("{error}")
-            }
-            Err(_) if self.counted_epochs().is_none() => {}
-            Err(error) => return Err(error),
+    /// Saves the ranked checkpoint that a trigger has asked for, once there is a score of this step.
+    fn save_if_scored(&mut self, context: &mut Context) -> Result<()> {
+        let step = Some(context.progress().global_step);
+        if !self.state.is_waiting
+            || self.monitor.as_ref().is_some_and(|name| context.metric_step(name) != step)
+        {
+            return Ok(());
         }
-        self.save_latest(context);
+        self.state.is_waiting = false;
+        let score = self.monitor.as_ref().map(|name| monitored(context, "ModelCheckpoint", name));
+        // Rank 0 alone looks at the folder and chooses names.
+        if context.rank() == 0 { self.save_ranked(context, score.transpose()?) } else { Ok(()) }
+    }
+
+    fn trigger(&mut self, context: &mut Context) -> Result<()> {
+        self.state.is_waiting = true;
         self.state.saved_at_time = context.elapsed();
+        self.save_if_scored(context)?;
+        self.save_latest(context);
         Ok(())
     }
 
@@ -233,9 +293,15 @@ impl ModelCheckpoint {
         let is_due = self
             .counted_epochs()
             .is_some_and(|each| (context.progress().epoch + 1).is_multiple_of(each));
-        match is_due && is_its_turn(context, self.save_on_train_epoch_end, at_epoch_end) {
-            true => self.save(context),
-            false => Ok(()),
+        if is_due && is_its_turn(context, self.save_on_train_epoch_end, at_epoch_end) {
+            if let Some(name) = &self.monitor {
+                monitored(context, "ModelCheckpoint", name)?;
+            }
+            self.trigger(context)
+        } else if context.stage() == Stage::Fit && !context.sanity_checking() {
+            self.save_if_scored(context)
+        } else {
+            Ok(())
         }
     }
 }
@@ -243,6 +309,11 @@ impl ModelCheckpoint {
 impl<T> Callback<T> for ModelCheckpoint {
     fn monitors(&self) -> bool {
         true
+    }
+
+    fn effect(&self) -> Effect {
+        let ranking = |monitor| json!({ "monitor": monitor, "mode": self.mode.name() });
+        Effect::Saving(self.monitor.as_ref().map_or(Value::Null, ranking))
     }
 
     fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
@@ -263,23 +334,22 @@ impl<T> Callback<T> for ModelCheckpoint {
             "ModelCheckpoint needs a monitor to keep the top {}",
             self.save_top_k.unwrap_or_default()
         );
+        ensure!(
+            self.save_top_k.is_none_or(|count| count <= MAX_TOP_K),
+            "ModelCheckpoint can rank {MAX_TOP_K} checkpoints, not {}; save_top_k(None) keeps all",
+            self.save_top_k.unwrap_or_default()
+        );
         filename::render(&self.filename, true, |_| 0.0)?;
-        self.folder = self.dirpath.clone().unwrap_or_else(|| context.checkpoint_dir.clone());
+        self.folder = self.dirpath.clone().unwrap_or_else(|| context.checkpoint_dir().to_owned());
         ensure!(self.folder.to_str().is_some(), "the path {} isn't UTF-8", self.folder.display());
         if context.rank() == 0 {
             files::check_writable(&self.folder)?;
         }
-        // Nothing is saved before all ranks have looked, so they choose the same names.
-        let entries = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let taken = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        self.state = State { taken, ..State::default() };
-        Ok(())
-    }
-
-    fn on_train_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        if context.rank() == 0 {
-            self.state.dropped.iter().for_each(|name| files::remove(&self.folder.join(name)));
-        }
+        self.state = State {
+            subject: Some((self.monitor.clone(), self.mode.name().into())),
+            ..State::default()
+        };
+        self.last_version = Default::default();
         Ok(())
     }
 
@@ -289,7 +359,11 @@ impl<T> Callback<T> for ModelCheckpoint {
             .every_n_train_steps
             .is_some_and(|each| context.progress().global_step.is_multiple_of(each))
             || self.train_time_interval.is_some_and(|each| waited >= each);
-        if is_due { self.save(context) } else { Ok(()) }
+        if !is_due {
+            return Ok(());
+        }
+        context.reduce_step_metrics()?;
+        self.trigger(context)
     }
 
     fn on_validation_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
@@ -306,13 +380,11 @@ impl<T> Callback<T> for ModelCheckpoint {
     }
 
     fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        if let Some((name, score)) = self.state.kept.first()
-            && context
-                .best_checkpoint
-                .as_ref()
-                .is_none_or(|best| best.1.is_none() && score.is_some())
-        {
-            context.best_checkpoint = Some((self.folder.join(name), *score));
+        if context.rank() == 0 {
+            self.check_files(context);
+            if let Some(Ranked(name, score)) = self.state.kept.first() {
+                context.offer_best_checkpoint(self.folder.join(name), *score);
+            }
         }
         Ok(())
     }
@@ -322,7 +394,7 @@ impl<T> Callback<T> for ModelCheckpoint {
             && context.stage() == Stage::Fit
             && context.progress().global_step > 0
         {
-            let name = self.free_name("exception");
+            let name = self.free_name(context, "exception");
             self.request(context, &name);
         }
         Ok(())
@@ -337,14 +409,21 @@ impl Stateful for ModelCheckpoint {
     fn restore(&mut self, state: Value) -> Result<()> {
         let state: State = serde_json::from_value(state)?;
         // These files get deleted, so a checkpoint mustn't be able to name any outside the folder.
-        for name in state.kept.iter().map(|(name, _)| name).chain(&state.last).chain(&state.dropped)
+        for name in
+            state.kept.iter().map(|Ranked(name, _)| name).chain(&state.last).chain(&state.dropped)
         {
             ensure!(
                 name.ends_with(".ckpt") && !name.contains(['/', '\\']),
                 "{name:?} is no checkpoint's name"
             );
         }
-        self.state = state;
+        let subject = self.state.subject.take();
+        self.state = State { subject: subject.clone(), ..state };
+        // Files that were ranked by another metric stay, and no longer compete.
+        if state.subject.is_some() && state.subject != subject {
+            self.state.kept.clear();
+        }
+        self.has_checked_files = false;
         Ok(())
     }
 }

@@ -1,7 +1,6 @@
-use std::io::Write;
-
 use burn::module::Module;
 
+use crate::base::notice::notify;
 use crate::{Callback, Context, Result, Weights};
 
 /// Prints the sizes of a task's parts to standard error when a fit starts.
@@ -54,8 +53,7 @@ impl ModelSummary {
 impl<T: Module> Callback<T> for ModelSummary {
     fn on_fit_start(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
         if context.rank() == 0 {
-            // A closed terminal is no reason to end a run.
-            let _ = writeln!(std::io::stderr(), "{}", Self::table(task));
+            notify(Self::table(task));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{Callback, Context, Reduction, Result, gpu};
+use crate::{Callback, Context, Reduction, Result, Stateful, gpu};
 
 /// Logs each optimizer's learning rate: `lr`, with `-name` for a named optimizer and `/groupN`
 /// for its groups.
@@ -25,19 +25,16 @@ impl LearningRateMonitor {
 
 impl<T> Callback<T> for LearningRateMonitor {
     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        let Context { updaters, ledger, .. } = context;
-        for updater in updaters {
-            let own = format!("lr-{}", updater.name());
-            for (group, rates) in updater.rates().enumerate() {
-                let mut name = own.strip_suffix('-').unwrap_or(&own).to_owned();
+        for (optimizer, groups) in context.all_rates() {
+            for (group, rates) in groups.into_iter().enumerate() {
+                let mut name =
+                    if optimizer.is_empty() { "lr".to_owned() } else { format!("lr-{optimizer}") };
                 if group > 0 {
                     name += &format!("/group{group}");
                 }
-                ledger.log(&name, rates.lr.into()).reduce_fx(Reduction::Max);
+                context.log(&name, rates.lr).reduce_fx(Reduction::Max);
                 if let Some(momentum) = rates.momentum.filter(|_| self.log_momentum) {
-                    ledger
-                        .log(&format!("{name}-momentum"), momentum.into())
-                        .reduce_fx(Reduction::Max);
+                    context.log(&format!("{name}-momentum"), momentum).reduce_fx(Reduction::Max);
                 }
             }
         }
@@ -65,7 +62,14 @@ impl ThroughputMonitor {
     }
 }
 
+/// Nothing that it sets at an epoch's start needs to outlast a resume.
+impl Stateful for ThroughputMonitor {}
+
 impl<T> Callback<T> for ThroughputMonitor {
+    fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
+        Some(("ThroughputMonitor", self))
+    }
+
     fn on_train_epoch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         self.restart(context)
     }
@@ -107,7 +111,14 @@ fn resident_bytes() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
+/// Nothing that it sets at an epoch's start needs to outlast a resume.
+impl Stateful for DeviceStatsMonitor {}
+
 impl<T> Callback<T> for DeviceStatsMonitor {
+    fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
+        Some(("DeviceStatsMonitor", self))
+    }
+
     fn on_train_epoch_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         Ok(gpu::reset_memory_peak(context.device())?)
     }

@@ -1,4 +1,4 @@
-use nilas_kernels::internal::Readback;
+use nilas_kernels::device::Readback;
 
 use crate::{Callback, Context, Error, Result};
 
@@ -13,6 +13,8 @@ pub struct NonFiniteGuard {
     /// The previous micro-batch's loss, and where that batch was.
     pending: Option<(Readback, u64, usize)>,
     in_a_row: u32,
+    /// Whether it has seen the current micro-batch before its backward pass, as it hasn't in a manual step.
+    has_seen_batch: bool,
 }
 
 impl NonFiniteGuard {
@@ -53,11 +55,12 @@ impl NonFiniteGuard {
 
 impl<T> Callback<T> for NonFiniteGuard {
     fn on_before_backward(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        self.has_seen_batch = true;
         self.take_loss(context)
     }
 
     fn on_train_batch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        if context.manual { self.take_loss(context) } else { Ok(()) }
+        if std::mem::take(&mut self.has_seen_batch) { Ok(()) } else { self.take_loss(context) }
     }
 
     fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {

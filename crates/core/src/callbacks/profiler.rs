@@ -1,10 +1,10 @@
 use std::cell::RefCell;
 use std::fmt;
-use std::io::Write;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::{Callback, Context, Result, gpu};
+use crate::base::notice::notify;
+use crate::{Callback, Context, Result, Stateful, gpu};
 
 const PARTS: [&str; 6] = ["loader", "forward", "backward", "all-reduce", "update", "other"];
 const LOADER: usize = 0;
@@ -87,7 +87,14 @@ impl Profiler {
     }
 }
 
+/// Nothing that it sets at an epoch's start needs to outlast a resume.
+impl Stateful for Profiler {}
+
 impl<T> Callback<T> for Profiler {
+    fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
+        Some(("Profiler", self))
+    }
+
     fn on_fit_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
         self.profile.take();
         Ok(())
@@ -149,8 +156,7 @@ impl<T> Callback<T> for Profiler {
     fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         let profile = self.profile.borrow();
         if context.rank() == 0 || profile.loader_is_the_bottleneck() {
-            // A closed terminal is no reason to end a run.
-            let _ = writeln!(std::io::stderr(), "Rank {}: {profile}", context.rank());
+            notify(format!("Rank {}: {profile}", context.rank()));
         }
         Ok(())
     }

@@ -1,9 +1,10 @@
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressStyle;
 
-use crate::{Callback, Context, Result, Stage};
+use crate::base::notice::notify;
+use crate::{Callback, Context, Result, Stage, Stateful};
 
 /// Off a terminal, a long epoch gets a line this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
@@ -26,7 +27,10 @@ impl ProgressBar {
     }
 
     fn show(&mut self, context: &Context, title: impl Fn() -> String, done: usize) {
-        let Some((_, shown)) = self.clock.as_mut().filter(|_| context.rank() == 0) else { return };
+        if context.rank() > 0 {
+            return;
+        }
+        let (_, shown) = self.clock.get_or_insert_with(|| (Instant::now(), Instant::now()));
         let on_terminal = *self.on_terminal.get_or_insert_with(|| std::io::stderr().is_terminal());
         let interval = if on_terminal { BAR_INTERVAL } else { LINE_INTERVAL };
         if shown.elapsed() < interval && (self.bar.is_some() || !on_terminal) {
@@ -86,19 +90,21 @@ fn metrics(context: &Context) -> String {
 
 fn print(context: &Context, line: &str) {
     if context.rank() == 0 {
-        // A closed terminal is no reason to end a run.
-        let _ = writeln!(std::io::stderr(), "{}", line.trim_end());
+        notify(line.trim_end());
     }
 }
 
+/// Nothing that it sets at an epoch's start needs to outlast a resume.
+impl Stateful for ProgressBar {}
+
 impl<T> Callback<T> for ProgressBar {
-    fn setup(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
-        self.clock = Some((Instant::now(), Instant::now()));
-        Ok(())
+    fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
+        Some(("ProgressBar", self))
     }
 
-    fn on_train_epoch_start(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
-        self.setup(context, task)
+    fn on_train_epoch_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
+        self.clock = Some((Instant::now(), Instant::now()));
+        Ok(())
     }
 
     fn on_train_batch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
@@ -128,6 +134,7 @@ impl<T> Callback<T> for ProgressBar {
 
     fn teardown(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         self.clear();
+        self.clock = None;
         if context.stage() != Stage::Fit {
             context
                 .metrics()

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Callback, Context, Interval, Result};
+use crate::{Callback, Context, Effect, Interval, Result};
 
 /// Stops training once it has taken a given time, and logs `elapsed_s` after each epoch.
 ///
@@ -36,6 +36,13 @@ impl Timer {
 }
 
 impl<T> Callback<T> for Timer {
+    fn effect(&self) -> Effect {
+        self.duration.map_or(Effect::None, |limit| {
+            let whole_epochs = self.interval == Interval::Epoch;
+            Effect::Stopping(serde_json::json!({ "kind": "Timer", "seconds": limit.as_secs_f64(), "whole epochs": whole_epochs }))
+        })
+    }
+
     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         self.check(context, Interval::Step);
         Ok(())

@@ -1,11 +1,12 @@
 use std::collections::HashMap;
 
 use burn::module::Module;
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_kernels::AnyTensor;
-use serde_json::Value;
+use nilas_kernels::device::Layout;
+use serde_json::{Value, json};
 
-use crate::{Callback, Context, Error, Result, Stage, Stateful, Weights, ensure};
+use crate::{Callback, Context, Effect, Error, Result, Stage, Stateful, Weights, ensure};
 
 /// Keeps an average of the weights and buffers over the updates that were applied.
 ///
@@ -21,8 +22,8 @@ pub struct WeightAveraging {
     start_step: u64,
     every_n_steps: u64,
     count: u64,
-    /// For the paths and shapes.
-    shapes: Vec<(String, burn::tensor::Shape)>,
+    paths: Vec<String>,
+    layout: Layout,
     device: Device,
     average: Option<Tensor<1>>,
     /// The weights that training goes on from, while validation has the average.
@@ -42,7 +43,8 @@ impl WeightAveraging {
             start_step: 0,
             every_n_steps: 1,
             count: 0,
-            shapes: Vec::new(),
+            paths: Vec::new(),
+            layout: Layout::new([]),
             device: Device::flex(),
             average: None,
             set_aside: None,
@@ -60,25 +62,29 @@ impl WeightAveraging {
     fn lend(&self, task: &mut impl Module) -> Result<Option<Vec<AnyTensor>>> {
         let Some(average) = &self.average else { return Ok(None) };
         let weights = Weights::of(task);
-        let (own, average) = (weights.tensors(), weights.layout().split(average.clone())?);
-        weights.replace(task, average);
+        let own = weights.iter().map(|(_, tensor)| tensor.clone()).collect();
+        weights.replace(task, self.layout.split(average.clone())?)?;
         Ok(Some(own))
     }
 
     fn take_back(&mut self, task: &mut impl Module) -> Result<()> {
-        self.set_aside.take().into_iter().for_each(|own| Weights::of(task).replace(task, own));
-        Ok(())
-    }
-
-    fn layout(&self, wide: bool) -> nilas_kernels::internal::Layout {
-        let layout = nilas_kernels::internal::Layout::new(
-            self.shapes.iter().map(|(_, shape)| shape.clone()),
-        );
-        if wide { layout.in_f64() } else { layout }
+        match self.set_aside.take() {
+            Some(own) => Weights::of(task).replace(task, own),
+            None => Ok(()),
+        }
     }
 }
 
 impl<T: Module> Callback<T> for WeightAveraging {
+    fn effect(&self) -> Effect {
+        Effect::Training(json!({
+            "kind": "WeightAveraging",
+            "decay": self.decay,
+            "start_step": self.start_step,
+            "every_n_steps": self.every_n_steps,
+        }))
+    }
+
     fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
         Some(("WeightAveraging", self))
     }
@@ -91,11 +97,14 @@ impl<T: Module> Callback<T> for WeightAveraging {
             "an average's decay must be at least 0 and below 1, not {decay}"
         );
         ensure!(self.every_n_steps > 0, "an average's every_n_steps must be at least 1");
-        (self.count, self.average) = (0, None);
-        self.shapes = Weights::of(task)
-            .iter()
-            .map(|(path, weight)| (path.to_owned(), weight.shape()))
-            .collect();
+        self.count = 0;
+        self.average = None;
+        let weights = Weights::of(task);
+        self.paths = weights.iter().map(|(path, _)| path.to_owned()).collect();
+        self.layout = Layout::new(weights.iter().map(|(_, weight)| weight.shape()));
+        if weights.iter().any(|(_, weight)| weight.dtype() == DType::F64) {
+            self.layout = self.layout.clone().in_f64();
+        }
         Ok(())
     }
 
@@ -104,11 +113,9 @@ impl<T: Module> Callback<T> for WeightAveraging {
         if since.is_some_and(|since| since.is_multiple_of(self.every_n_steps)) {
             let even = self.count as f64 / (self.count as f64 + 1.0);
             let kept = self.decay.filter(|_| self.average.is_some()).unwrap_or(even);
-            let (weights, device) = (Weights::of(task), context.device());
-            let (old, new) = (self.average.take().map(|old| old * kept), weights.tensors());
-            let new = new.into_iter().map(Some).collect();
-
-            self.average = Some(weights.layout().accumulate(old, new, 1.0 - kept, device)?);
+            let old = self.average.take().map(|old| old * kept);
+            let new = Weights::of(task).iter().map(|(_, tensor)| Some(tensor.clone())).collect();
+            self.average = Some(self.layout.accumulate(old, new, 1.0 - kept, &self.device)?);
             self.count = self.count.saturating_add(1);
         }
         Ok(())
@@ -144,26 +151,28 @@ impl Stateful for WeightAveraging {
         Ok(())
     }
 
+    fn holds_weights(&self) -> bool {
+        true
+    }
+
     fn tensors(&self) -> Result<Vec<(String, AnyTensor)>> {
         let Some(average) = &self.average else { return Ok(Vec::new()) };
-        let parts = self.layout(average.dtype().size() == 8).split(average.clone())?;
-        Ok(self.shapes.iter().map(|(path, _)| path.clone()).zip(parts).collect())
+        let parts = self.layout.split(average.clone())?;
+        Ok(self.paths.iter().cloned().zip(parts).collect())
     }
 
     fn restore_tensors(&mut self, mut tensors: HashMap<String, TensorData>) -> Result<()> {
-        if tensors.is_empty() {
+        self.average = None;
+        if tensors.is_empty() || self.count == 0 {
             return Ok(());
         }
-        let (wide, device) =
-            (tensors.values().any(|data| data.dtype().size() == 8), self.device.clone());
-        let part = |(path, _): &(String, _)| {
-            let data = tensors
-                .remove(path)
-                .ok_or_else(|| Error::invalid(format!("the average lacks {path}")))?;
-            Ok(Some(AnyTensor::from_data(data, &device)?))
+        let part = |path: &String| {
+            let data = tensors.remove(path);
+            let data = data.ok_or_else(|| Error::invalid(format!("the average lacks {path}")))?;
+            Ok(Some(AnyTensor::from_data(data.convert_dtype(self.layout.dtype()), &self.device)?))
         };
-        let parts = self.shapes.iter().map(part).collect::<Result<_>>()?;
-        self.average = Some(self.layout(wide).accumulate(None, parts, 1.0, &device)?);
+        let parts = self.paths.iter().map(part).collect::<Result<_>>()?;
+        self.average = Some(self.layout.accumulate(None, parts, 1.0, &self.device)?);
         Ok(())
     }
 }

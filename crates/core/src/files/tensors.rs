@@ -2,23 +2,35 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{BoolStore, DType, TensorData};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use super::publish;
+use super::atomic::{check_local, publish};
 use crate::{Error, Result};
 
-const FLOAT_TYPES: [(DType, Dtype); 4] = [
+const TYPES: [(DType, Dtype); 13] = [
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::F64, Dtype::F64),
+    (DType::I64, Dtype::I64),
+    (DType::I32, Dtype::I32),
+    (DType::I16, Dtype::I16),
+    (DType::I8, Dtype::I8),
+    (DType::U64, Dtype::U64),
+    (DType::U32, Dtype::U32),
+    (DType::U16, Dtype::U16),
+    (DType::U8, Dtype::U8),
+    (DType::Bool(BoolStore::Native), Dtype::BOOL),
 ];
+/// The limit that safetensors sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// Writes float tensors as a safetensors file. With at most one entry of metadata, equal
+/// Writes tensors as a safetensors file. With at most one entry of metadata, equal
 /// tensors give equal bytes.
 pub fn write_tensors(
     path: &Path,
@@ -27,7 +39,7 @@ pub fn write_tensors(
 ) -> Result<()> {
     let mut views = Vec::new();
     for (name, data) in tensors {
-        let dtype = FLOAT_TYPES.iter().find(|(ours, _)| *ours == data.dtype());
+        let dtype = TYPES.iter().find(|(ours, _)| *ours == data.dtype());
         let (_, dtype) = dtype
             .ok_or_else(|| Error::writing(path, format!("{name} holds {:?}", data.dtype())))?;
         let view = TensorView::new(*dtype, data.shape().to_vec(), data.as_bytes());
@@ -49,7 +61,7 @@ pub fn write_tensors(
 
 /// As safetensors spells it.
 pub(crate) fn type_name(dtype: DType) -> String {
-    FLOAT_TYPES
+    TYPES
         .iter()
         .find(|(ours, _)| *ours == dtype)
         .map(|(_, theirs)| theirs.to_string())
@@ -66,24 +78,54 @@ pub struct TensorFile {
     pub metadata: HashMap<String, String>,
 }
 
-/// Reads a safetensors file of float tensors.
-pub fn read_tensors(path: &Path) -> Result<TensorFile> {
-    let damaged =
-        |cause| Error::reading(path, format!("it is damaged or no safetensors file ({cause})"));
+/// A safetensors file's metadata, without reading its tensors.
+pub(crate) fn read_metadata(path: &Path) -> Result<HashMap<String, String>> {
+    #[derive(serde::Deserialize)]
+    struct Header {
+        #[serde(rename = "__metadata__", default)]
+        metadata: HashMap<String, String>,
+    }
+    check_is_file(path)?;
+    let read = || -> std::io::Result<Header> {
+        let mut file = File::open(path)?;
+        let mut len = [0; 8];
+        file.read_exact(&mut len)?;
+        let mut header = Vec::new();
+        file.take(u64::from_le_bytes(len).min(MAX_HEADER_BYTES)).read_to_end(&mut header)?;
+        Ok(serde_json::from_slice(&header)?)
+    };
+    Ok(read().map_err(|cause| Error::read_failed(path, cause))?.metadata)
+}
+
+fn check_is_file(path: &Path) -> Result<()> {
+    check_local(path)?;
     if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return Err(Error::reading(path, "it isn't a file"));
     }
-    let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
+    Ok(())
+}
+
+/// Reads a safetensors file.
+pub fn read_tensors(path: &Path) -> Result<TensorFile> {
+    let damaged =
+        |cause| Error::reading(path, format!("it is damaged or no safetensors file ({cause})"));
+    check_is_file(path)?;
+    let bytes = std::fs::read(path).map_err(|cause| Error::read_failed(path, cause))?;
     let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
     let mut tensors = HashMap::new();
     for (name, view) in SafeTensors::deserialize(&bytes).map_err(damaged)?.tensors() {
-        let dtype = FLOAT_TYPES.iter().find(|(_, theirs)| *theirs == view.dtype());
+        let dtype = TYPES.iter().find(|(_, theirs)| *theirs == view.dtype());
         let (dtype, _) = dtype.ok_or_else(|| {
-            Error::reading(path, format!("{name} holds {}, not floats", view.dtype()))
+            Error::reading(path, format!("{name} holds {}, which Burn lacks", view.dtype()))
         })?;
         // An empty tensor's other axes are bounded by nothing else.
         if view.shape().len() > 8 || view.shape().iter().any(|&len| len > bytes.len()) {
             return Err(Error::reading(path, format!("{name} has an impossible shape")));
+        }
+        if view.dtype() == Dtype::BOOL {
+            let values = view.data().iter().map(|&byte| byte != 0).collect();
+            tensors.insert(name, TensorData::new::<bool, _>(values, view.shape().to_vec()));
+            continue;
         }
         // The file's bytes needn't be aligned for their type; a zeroed tensor's are.
         let mut data = TensorData::full_dtype(view.shape().to_vec(), 0.0, *dtype);

@@ -2,27 +2,30 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use super::atomic::check_local;
 use crate::{Error, Result};
 
-/// Text as any editor saves it: UTF-8 or UTF-16, with any line ends. The result has no mark of its byte order.
+const MAX_BYTES: u64 = 1 << 28;
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte order mark. The result has no mark, and
+/// its lines end in `\n`.
 pub fn read_text(path: &Path) -> Result<String> {
-    const MAX_BYTES: u64 = 1 << 28;
+    check_local(path)?;
     let mut bytes = Vec::new();
     let len = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
-    if len.map_err(|cause| Error::reading(path, cause))? as u64 == MAX_BYTES {
+    if len.map_err(|cause| Error::read_failed(path, cause))? as u64 == MAX_BYTES {
         return Err(Error::reading(path, "it is too long for a text file"));
     }
-    let wide = |from_pair: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(
-            bytes.as_chunks().0.iter().copied().map(from_pair),
-        ))
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => wide(u16::from_be_bytes),
-        // What isn't UTF-8 is taken as Latin-1, which older Windows editors come close to.
-        _ => String::from_utf8(bytes)
-            .unwrap_or_else(|other| other.as_bytes().iter().copied().map(char::from).collect()),
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    // Files that were joined have a mark where each began.
+    let text = text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n");
+    // No text holds NUL, and UTF-16 without its mark would otherwise pass for UTF-8.
+    let is_bad = |letter| letter == '\0' || (has_errors && letter == char::REPLACEMENT_CHARACTER);
+    match text.lines().position(|line| line.contains(is_bad)) {
+        None => Ok(text),
+        Some(index) => Err(Error::reading(
+            path,
+            format!("line {} isn't {} text; save the file as UTF-8", index + 1, encoding.name()),
+        )),
+    }
 }

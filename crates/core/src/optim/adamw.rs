@@ -1,21 +1,21 @@
 use burn::optim::{RecordState, StateSink, StateSource};
 use burn::tensor::{Device, Tensor};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::internal::AdamWRates;
+use nilas_kernels::device::AdamWRates;
 
 use crate::{Result, ensure};
 
 /// The names under which either form of AdamW keeps a parameter's state.
-pub(super) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
-pub(super) const STEP: &str = "step";
+pub(crate) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
+pub(crate) const STEP: &str = "step";
 
 /// AdamW with PyTorch's arithmetic and defaults, as one fused operation over all weights.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
-    pub(super) lr: f64,
-    pub(super) betas: (f64, f64),
-    eps: f64,
-    weight_decay: f64,
+    pub(crate) lr: f64,
+    pub(crate) betas: (f64, f64),
+    pub(crate) eps: f64,
+    pub(crate) weight_decay: f64,
 }
 
 impl AdamW {
@@ -39,15 +39,11 @@ impl AdamW {
         Self { weight_decay, ..self }
     }
 
-    pub(super) fn coefficients(&self, lr: f64, step: u64) -> AdamWRates {
+    pub(crate) fn coefficients(&self, lr: f64, step: u64) -> AdamWRates {
         AdamWRates::new(lr, self.betas, self.eps, self.weight_decay, step)
     }
 
-    pub(super) fn describe(&self) -> String {
-        format!("AdamW {} {:?} {} {}", self.lr, self.betas, self.eps, self.weight_decay)
-    }
-
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         for (name, value) in [("learning rate", self.lr), ("weight decay", self.weight_decay)] {
             ensure!(
                 (0.0..f64::INFINITY).contains(&value),
@@ -71,10 +67,10 @@ impl AdamW {
 
 /// AdamW tensor by tensor, for weights that aren't `f32` or that share a step with another rule.
 #[derive(Clone)]
-pub(super) struct Unfused(pub AdamW);
+pub(crate) struct Unfused(pub AdamW);
 
 #[derive(Clone)]
-pub(super) struct State<const D: usize> {
+pub(crate) struct State<const D: usize> {
     step: u64,
     moments: [Tensor<D>; 2],
 }

@@ -1,4 +1,6 @@
-use super::{Rates, Schedule};
+use serde_json::{Value, json};
+
+use super::schedule::{Rates, Schedule};
 use crate::{Error, Result, ensure};
 
 /// The shape of a rise or a fall.
@@ -108,6 +110,23 @@ impl Schedule for OneCycle {
             Error::invalid("OneCycle needs the run's length, which isn't known: set max_steps, or its total_steps")
         })?;
         Ok(())
+    }
+
+    fn settings(&self) -> Option<Value> {
+        Some(json!({
+            "kind": "OneCycle",
+            "max_lr": self.max_lr,
+            "total_steps": self.total_steps,
+            "pct_start": self.pct_start,
+            "anneal_strategy": match self.anneal {
+                Anneal::Cos => "cos",
+                Anneal::Linear => "linear",
+            },
+            "cycle_momentum": self.momentum,
+            "div_factor": self.div_factor,
+            "final_div_factor": self.final_div_factor,
+            "three_phase": self.three_phase,
+        }))
     }
 
     fn rates(&mut self, applied: u64, _: f64) -> Rates {

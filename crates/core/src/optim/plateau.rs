@@ -1,11 +1,11 @@
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Rates, Schedule};
+use super::schedule::{Rates, Schedule};
 use crate::{Metrics, Mode, Result, Stateful, ensure};
 
 /// PyTorch's `ReduceLROnPlateau`: lowers the rate when a metric has stopped improving. It checks
-/// after each epoch that has logged the metric.
+/// after each validation or epoch that has logged the metric.
 #[derive(Clone, Debug)]
 pub struct Plateau {
     monitor: String,
@@ -69,6 +69,19 @@ impl Schedule for Plateau {
 
     fn rates(&mut self, _: u64, lr: f64) -> Rates {
         Rates::new((lr * self.factor.powf(self.state.reductions.into())).max(self.min_lr.min(lr)))
+    }
+
+    fn settings(&self) -> Option<Value> {
+        Some(json!({
+            "kind": "Plateau",
+            "monitor": self.monitor,
+            "mode": self.mode.name(),
+            "factor": self.factor,
+            "patience": self.patience,
+            "threshold": self.threshold,
+            "cooldown": self.cooldown,
+            "min_lr": self.min_lr,
+        }))
     }
 
     fn monitor(&self) -> Option<&str> {

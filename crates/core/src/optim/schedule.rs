@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::tensor::Bytes;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Error, Metrics, Result, Stateful, ensure};
 
@@ -54,7 +54,14 @@ pub trait Schedule {
         None
     }
 
-    /// Sees the metrics after each epoch that has logged the monitored one.
+    /// Its kind and settings as a JSON object, which tell its runs from others. With `None`, a
+    /// second one from `configure_optimizers` is asked for its rates before the run starts.
+    fn settings(&self) -> Option<Value> {
+        None
+    }
+
+    /// Sees each new value of the monitored metric once: after the validation or the epoch that
+    /// logged it. Without a monitor, it sees each epoch's metrics.
     fn observe(&mut self, metrics: &Metrics) {
         let _ = metrics;
     }
@@ -108,9 +115,25 @@ impl Schedule for Cosine {
         Ok(())
     }
 
+    fn settings(&self) -> Option<Value> {
+        Some(json!({ "kind": "Cosine", "eta_min": self.eta_min, "t_max": self.t_max }))
+    }
+
     fn rates(&mut self, ticks: u64, lr: f64) -> Rates {
         let done = (ticks as f64 / self.length.max(1) as f64).min(1.0);
         Rates::new(self.eta_min + (lr - self.eta_min) * (1.0 + (PI * done).cos()) / 2.0)
+    }
+}
+
+struct Constant;
+
+impl Schedule for Constant {
+    fn settings(&self) -> Option<Value> {
+        Some(json!({ "kind": "constant" }))
+    }
+
+    fn rates(&mut self, _: u64, lr: f64) -> Rates {
+        Rates::new(lr)
     }
 }
 
@@ -123,7 +146,7 @@ pub struct Warmup {
 impl Warmup {
     /// The first tick has `1 / ticks` of the rate.
     pub fn new(ticks: u64) -> Self {
-        Self { ticks, then: Box::new(|_: u64| 1.0) }
+        Self { ticks, then: Box::new(Constant) }
     }
 
     /// What follows, over the rest of the run.
@@ -140,6 +163,10 @@ impl Schedule for Warmup {
     fn rates(&mut self, ticks: u64, lr: f64) -> Rates {
         let rates = self.then.rates(ticks.saturating_sub(self.ticks), lr);
         Rates { lr: rates.lr * ((ticks as f64 + 1.0) / self.ticks as f64).min(1.0), ..rates }
+    }
+
+    fn settings(&self) -> Option<Value> {
+        Some(json!({ "kind": "Warmup", "ticks": self.ticks, "then": self.then.settings()? }))
     }
 
     fn monitor(&self) -> Option<&str> {

@@ -1,6 +1,6 @@
 //! What carries messages and tensors.
 
-pub(crate) mod courier;
+pub(crate) mod comm_thread;
 mod frame;
 pub(crate) mod local;
 pub(crate) mod mesh;

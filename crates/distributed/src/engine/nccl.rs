@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use nilas_core::internal::{Nccl, NcclProgress};
 use nilas_core::{Pending, Result, Transfer};
+use nilas_kernels::device::{Nccl, NcclProgress};
 
 use super::frame;
 use crate::lock;

@@ -128,7 +128,8 @@ impl Seat {
             "NODE_RANK is {node}, but num_nodes is {nodes}; the numbers start at 0"
         );
         ensure!(nodes <= MAX_WORLD, "num_nodes is {nodes}, above the limit of {MAX_WORLD}");
-        let program = std::env::current_exe().unwrap_or_default();
+        // Not the executable's path, which changes when its file is rebuilt.
+        let program = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
         Ok(Self {
             rank: node * job.ranks + local_rank,
             ranks: nodes * job.ranks,

@@ -7,7 +7,7 @@ use nilas_core::{Error, Result};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::MissedTickBehavior;
 
-use super::door::Door;
+use super::listener::Listener;
 use super::{Address, FromHub, Hello, Invitation, ToHub, Verdict};
 use crate::name_ranks;
 use crate::watch::tick_of;
@@ -49,14 +49,14 @@ impl Hub {
         nccl_id: Vec<u8>,
         timeout: Duration,
     ) -> Result<()> {
-        let door = Door::open(&invitation.address).map_err(|cause| {
+        let listener = Listener::open(&invitation.address).map_err(|cause| {
             Error::failed(format!(
                 "can't open the rendezvous at {}: {cause}; does another job use it?",
                 invitation.address
             ))
         })?;
         if let Address::Network(_, port) = &mut invitation.address {
-            *port = door.port()?;
+            *port = listener.port()?;
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let members = std::iter::repeat_with(|| None).take(ranks).collect();
@@ -67,8 +67,8 @@ impl Hub {
         crate::spawn("hub", move || {
             runtime.block_on(async {
                 let (sender, events) = unbounded_channel();
-                let door = tokio::spawn(door.admit(token, sender));
-                hub.run(events, || door.abort()).await;
+                let listener = tokio::spawn(listener.admit(token, sender));
+                hub.run(events, || listener.abort()).await;
                 // The connections' tasks still have the verdict to write.
                 std::future::pending().await
             })

@@ -2,8 +2,8 @@
 //!
 //! Rank 0 runs the hub, and each rank has one connection to it. A message is a line of JSON.
 
-mod door;
 mod hub;
+mod listener;
 #[cfg(test)]
 mod tests;
 

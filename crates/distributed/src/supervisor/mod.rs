@@ -16,6 +16,7 @@ use nilas_core::{Error, Result};
 use protocol::{GO, supervisor_socket};
 use rustix::process::Signal;
 use spawn::Event;
+pub(crate) use spawn::this_program;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 use tokio::net::unix::OwnedWriteHalf;
@@ -142,7 +143,7 @@ impl Supervisor {
             self.ranks[*rank].status =
                 Some(status.as_ref().ok().and_then(ExitStatus::code).unwrap_or(1));
         }
-        if let Event::Signalled(signal @ (Signal::INT | Signal::TERM)) = event {
+        if let Event::Signalled(signal @ (Signal::INT | Signal::TERM | Signal::HUP)) = event {
             self.signalled.get_or_insert(signal);
         }
         Some(event)
@@ -296,13 +297,14 @@ fn explain_exit(rank: usize, status: std::io::Result<ExitStatus>, when: &str) ->
     };
     match (status.signal().and_then(Signal::from_named_raw), status.code()) {
         // A terminal or a scheduler signals all processes, and a rank's exit can come first.
-        (Some(signal @ (Signal::INT | Signal::TERM)), _) => Ending::Signalled(signal),
+        (Some(signal @ (Signal::INT | Signal::TERM | Signal::HUP)), _) => Ending::Signalled(signal),
         (Some(Signal::KILL), _) => Ending::Unreported(
             format!(
                 "rank {rank} was killed{when} ({status}); a machine that is out of memory does that"
             ),
             1,
         ),
+        (_, Some(129)) => Ending::Signalled(Signal::HUP),
         (_, Some(130)) => Ending::Signalled(Signal::INT),
         (_, Some(2)) => Ending::Unreported(format!("rank {rank} ended{when} ({status})"), 2),
         _ => Ending::Unreported(format!("rank {rank} ended{when} ({status})"), 1),

@@ -1,9 +1,12 @@
 //! Starts ranks, and turns what they do into events.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
+use nilas_core::internal::{ignores_hangups, running_executable};
 use nilas_core::{Error, Result};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -46,17 +49,35 @@ pub(super) fn private_folder() -> Result<TempDir> {
     folder.map_err(|cause| Error::writing(parent, cause))
 }
 
+/// The program that is running, with its arguments, even if its file has been rebuilt since it started.
+pub(crate) fn this_program() -> Result<std::process::Command> {
+    let mut arguments = std::env::args_os();
+    let path = std::env::current_exe().ok().filter(|path| is_running_executable(path));
+    // By its own path where that still holds, since `ps` shows the name that a process is started by.
+    let mut command = std::process::Command::new(path.map_or_else(running_executable, Ok)?);
+    if let Some(name) = arguments.next() {
+        command.arg0(name);
+    }
+    command.args(arguments);
+    Ok(command)
+}
+
+fn is_running_executable(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    running_executable().is_ok_and(|running| identity(&running) == identity(path))
+}
+
 /// Executes this program as a rank. The result sends it signals for as long as it lives.
 pub(super) fn start_rank(
     job: &Job,
     seat: &Seat,
-    folder: &std::path::Path,
+    folder: &Path,
     events: UnboundedSender<Event>,
 ) -> Result<UnboundedSender<Signal>> {
     let (rank, cores) =
         (seat.local_rank, std::thread::available_parallelism().map_or(1, usize::from));
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1)).kill_on_drop(true).env(FOLDER, folder);
+    let mut command = Command::from(this_program()?);
+    command.kill_on_drop(true).env(FOLDER, folder);
     command.env(LOCAL_RANK, rank.to_string()).env(RESTARTS, seat.restarts.to_string());
     let threads = ("RAYON_NUM_THREADS", (cores / job.ranks).max(1).to_string());
     let defaults = job.nccl_variables(seat).into_iter().chain([threads]);
@@ -84,7 +105,8 @@ pub(super) fn start_rank(
 }
 
 pub(super) fn forward_signals(events: &UnboundedSender<Event>) -> Result<()> {
-    for number in [Signal::INT, Signal::TERM, Signal::USR1] {
+    let hangup = (!ignores_hangups()).then_some(Signal::HUP);
+    for number in [Signal::INT, Signal::TERM, Signal::USR1].into_iter().chain(hangup) {
         let (mut arrivals, events) =
             (signal(SignalKind::from_raw(number.as_raw()))?, events.clone());
         tokio::spawn(async move {

@@ -1,8 +1,8 @@
 //! What a rank knows of its own progress and of the job's health, and how it fails.
 
-mod dog;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -111,7 +111,7 @@ impl Watch {
             delivered,
         });
         let (weak, tick) = (Arc::downgrade(&watch), tick_of(timeout));
-        crate::spawn("watchdog", move || dog::patrol(&weak, tick))?;
+        crate::spawn("watchdog", move || watchdog::run(&weak, tick))?;
         Ok(watch)
     }
 
@@ -249,7 +249,7 @@ impl Watch {
             });
         } else if !speaks {
             // A launcher ends all ranks when one exits.
-            std::thread::sleep(COURTESY + dog::PATIENCE);
+            std::thread::sleep(COURTESY + watchdog::PATIENCE);
             signal_hook::low_level::exit(error.exit_status().into());
         }
         error

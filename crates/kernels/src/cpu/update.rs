@@ -4,8 +4,8 @@ use burn::tensor::{Device, Tensor};
 
 use super::vectorized;
 use crate::AnyTensor;
+use crate::device::{AdamWStep, AdamWUpdate, Layout, Moments, Readback};
 use crate::error::Result;
-use crate::internal::{AdamWStep, AdamWUpdate, Layout, Moments, Readback};
 
 fn values(flat: Tensor<1>) -> Result<Vec<f32>> {
     AnyTensor::from(flat).into_vec()

@@ -10,21 +10,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 const FOLDER: &str = "kernels-1";
 
 fn path(key: &str) -> Option<PathBuf> {
-    let variable =
-        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let usual = || {
-        Some(
-            variable("XDG_CACHE_HOME")
-                .or(variable("HOME").map(|home| home.join(".cache")))?
-                .join("nilas"),
-        )
-    };
-    Some(
-        variable("NILAS_CACHE")
-            .or_else(usual)?
-            .join(FOLDER)
-            .join(format!("{:032x}", xxh3_128(key.as_bytes()))),
-    )
+    let chosen = std::env::var_os("NILAS_CACHE").filter(|folder| !folder.is_empty());
+    let folder = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("nilas")))?;
+    Some(folder.join(FOLDER).join(format!("{:032x}", xxh3_128(key.as_bytes()))))
 }
 
 fn checksum(value: &str) -> String {

@@ -12,8 +12,8 @@ use super::ffi::driver::{self, Argument};
 use super::kernel::Source;
 use super::stretch::check_len;
 use crate::AnyTensor;
+use crate::device::{AdamWRates, AdamWStep, AdamWUpdate, Layout, Moments, Readback};
 use crate::error::Result;
-use crate::internal::{AdamWRates, AdamWStep, AdamWUpdate, Layout, Moments, Readback};
 
 /// As many as fit a kernel's 4 KiB of parameters.
 const PARTS: usize = 64;

@@ -91,13 +91,13 @@ impl Middle {
 
 /// Halves rows and columns. In time, keeps the first frame and halves the rest.
 #[derive(Module, Debug)]
-pub(super) struct Shrink {
+pub(super) struct Downsample {
     /// The stored name of the convolution is `resample.1`.
     resample: (Identity, Conv<4>),
     time_conv: Option<Conv<5>>,
 }
 
-impl Shrink {
+impl Downsample {
     pub fn new(make: &mut Maker, channels: usize, in_time: bool) -> Self {
         let in_space = ConvGeometry::new([1, 2, 2], [(0, 0), (0, 1), (0, 1)]);
         let over_frames = ConvGeometry::new([2, 1, 1], [(0, 0); 3]);
@@ -122,13 +122,13 @@ impl Shrink {
 /// In time, keeps the first frame and doubles the rest, which don't see it. Then doubles rows and
 /// columns, and halves the channels.
 #[derive(Module, Debug)]
-pub(super) struct Grow {
+pub(super) struct Upsample {
     /// The stored name of the convolution is `resample.1`.
     resample: (Identity, Conv<4>),
     time_conv: Option<Conv<5>>,
 }
 
-impl Grow {
+impl Upsample {
     pub fn new(make: &mut Maker, channels: usize, in_time: bool) -> Self {
         Self {
             resample: (Identity, make.planar(channels, channels / 2, 3)),

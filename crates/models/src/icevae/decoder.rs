@@ -2,7 +2,7 @@ use burn::module::Module;
 use nilas_kernels::Value;
 
 use super::IceVaeConfig;
-use super::blocks::{Attention, Grow, Middle, Residual, forward_stack};
+use super::blocks::{Attention, Middle, Residual, Upsample, forward_stack};
 use super::layers::{Conv, Maker, Norm};
 use super::walk::Walk;
 
@@ -20,7 +20,7 @@ struct Level {
     resnets: Vec<Residual>,
     attentions: Vec<Attention>,
     /// One, except at the last level.
-    upsamplers: Vec<Grow>,
+    upsamplers: Vec<Upsample>,
 }
 
 impl Decoder {
@@ -40,7 +40,7 @@ impl Decoder {
                 }
             }
             if level > 0 {
-                upsamplers.push(Grow::new(make, width, config.temporal_downsample[level - 1]));
+                upsamplers.push(Upsample::new(make, width, config.temporal_downsample[level - 1]));
                 width /= 2;
             }
             up_blocks.push(Level { resnets, attentions, upsamplers });
@@ -58,7 +58,7 @@ impl Decoder {
         let mut x = self.mid_block.forward(self.conv_in.causal(z, walk), walk);
         for level in &self.up_blocks {
             x = forward_stack(&level.resnets, &level.attentions, x, walk);
-            x = level.upsamplers.iter().fold(x, |x, grow| grow.forward(x, walk));
+            x = level.upsamplers.iter().fold(x, |x, upsampler| upsampler.forward(x, walk));
         }
         self.conv_out.causal(self.norm_out.with_silu(x), walk)
     }

@@ -36,11 +36,11 @@ impl IceVae {
         let (folder, config) = (folder.as_ref(), &self.config);
         let [days, side, _] = config.compression();
         if !config.attn_scales.is_empty() || days > 4 {
-            tracing::warn!(
+            nilas_core::internal::warn(format!(
                 "diffusers won't compute the same from {}: it matches only with empty attn_scales \
                  and at most two halvings in temporal_downsample",
                 folder.display()
-            );
+            ));
         }
         let mut theirs = json!({
             "_class_name": CLASS,
@@ -61,8 +61,8 @@ impl IceVae {
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let (config_path, weights_path) =
             (folder.as_ref().join(CONFIG), folder.as_ref().join(WEIGHTS));
-        let config =
-            read_config(&config_path).map_err(|cause| Error::reading(&config_path, cause))?;
+        let config = parse_config(&files::read_text(&config_path)?);
+        let config = config.map_err(|cause| Error::read_failed(&config_path, cause))?;
         let stored = files::read_tensors(&weights_path)?.tensors;
         // So that a wrong size in the small file can't ask for more memory than the large one holds.
         let widest = config.dim * config.dim_mult.iter().max().unwrap_or(&1);
@@ -77,9 +77,8 @@ impl IceVae {
     }
 }
 
-fn read_config(path: &Path) -> Result<IceVaeConfig> {
-    let text = std::fs::read_to_string(path)?;
-    let theirs: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+fn parse_config(text: &str) -> Result<IceVaeConfig> {
+    let theirs: Value = serde_json::from_str(text)?;
     let (class, version) = (&theirs["_class_name"], &theirs[VERSION_KEY]);
     ensure!(theirs.is_object(), "it is no JSON object");
     ensure!(class.is_null() || class == CLASS, "it describes {class}, not {CLASS}");

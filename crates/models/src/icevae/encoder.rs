@@ -2,7 +2,7 @@ use burn::module::Module;
 use nilas_kernels::Value;
 
 use super::IceVaeConfig;
-use super::blocks::{Attention, Middle, Residual, Shrink};
+use super::blocks::{Attention, Downsample, Middle, Residual};
 use super::layers::{Conv, Maker, Norm};
 use super::walk::Walk;
 
@@ -20,7 +20,7 @@ pub(super) struct Encoder {
 enum DownBlock {
     Residual(Residual),
     Attention(Attention),
-    Shrink(Shrink),
+    Downsample(Downsample),
 }
 
 impl Encoder {
@@ -36,7 +36,7 @@ impl Encoder {
                 }
             }
             if let Some(&in_time) = config.temporal_downsample.get(level) {
-                blocks.push(DownBlock::Shrink(Shrink::new(make, width, in_time)));
+                blocks.push(DownBlock::Downsample(Downsample::new(make, width, in_time)));
             }
         }
         Self {
@@ -53,7 +53,7 @@ impl Encoder {
             self.down_blocks.iter().fold(self.conv_in.causal(clip, walk), |x, block| match block {
                 DownBlock::Residual(block) => block.forward(x, walk),
                 DownBlock::Attention(block) => block.forward(x),
-                DownBlock::Shrink(block) => block.forward(x, walk),
+                DownBlock::Downsample(block) => block.forward(x, walk),
             });
         self.conv_out.causal(self.norm_out.with_silu(self.mid_block.forward(x, walk)), walk)
     }

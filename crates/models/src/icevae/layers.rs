@@ -11,13 +11,21 @@ use super::walk::Walk;
 
 /// Makes layers. It draws on the host, so a seed gives the same weights on every device.
 pub(super) struct Maker {
-    rng: Rng,
+    /// `None` while it only counts.
+    rng: Option<Rng>,
     device: Device,
+    /// The values in the parameters so far.
+    pub count: u64,
 }
 
 impl Maker {
     pub fn new(seed: Seed, device: &Device) -> Self {
-        Self { rng: seed.derive("icevae", 0).rng(), device: device.clone() }
+        Self { rng: Some(seed.derive("icevae", 0).rng()), device: device.clone(), count: 0 }
+    }
+
+    /// One whose parameters hold a single value each, for finding a model's size.
+    pub fn counting() -> Self {
+        Self { rng: None, device: Device::flex(), count: 0 }
     }
 
     /// Starts as PyTorch's does: weight and bias uniform in ±1/√fan-in.
@@ -38,17 +46,24 @@ impl Maker {
 
     pub fn norm<const D: usize>(&mut self, channels: usize) -> Norm<D> {
         let dims: [usize; D] = std::array::from_fn(|axis| if axis == 0 { channels } else { 1 });
-        Norm { gamma: self.parameter(vec![1.0; channels], dims) }
+        Norm { gamma: self.parameter(dims, |_| 1.0) }
     }
 
     fn uniform<const D: usize>(&mut self, dims: [usize; D], bound: f32) -> Param<Tensor<D>> {
-        let draws = (0..dims.iter().product()).map(|_: usize| self.rng.uniform());
-        let values = draws.map(|draw| (2.0 * draw - 1.0) * bound).collect();
-        self.parameter(values, dims)
+        self.parameter(dims, |rng| (2.0 * rng.uniform() - 1.0) * bound)
     }
 
-    fn parameter<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Param<Tensor<D>> {
-        let data = TensorData::new(values, dims);
+    fn parameter<const D: usize>(
+        &mut self,
+        dims: [usize; D],
+        value: impl Fn(&mut Rng) -> f32,
+    ) -> Param<Tensor<D>> {
+        let count = dims.iter().product();
+        self.count += count as u64;
+        let data = match &mut self.rng {
+            Some(rng) => TensorData::new((0..count).map(|_: usize| value(rng)).collect(), dims),
+            None => TensorData::new(vec![0f32], [1; D]),
+        };
         Param::from_tensor(Tensor::from_data(data, (&self.device, DType::F32)))
     }
 }

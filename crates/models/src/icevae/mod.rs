@@ -14,8 +14,10 @@ pub use config::IceVaeConfig;
 use decoder::Decoder;
 use encoder::Encoder;
 use layers::{Conv, Maker};
+use nilas_core::internal::check_memory;
 use nilas_core::{Result, Seed, ensure};
 use nilas_kernels::Pass;
+use nilas_kernels::device::runs_ahead;
 use nilas_precision::{compute_dtype, widen};
 pub use walk::Carry;
 use walk::Walk;
@@ -74,15 +76,30 @@ impl IceVaeConfig {
     /// A new model, whose weights depend on `seed` alone.
     pub fn init(&self, seed: Seed, device: &Device) -> Result<IceVae> {
         self.check()?;
-        let make = &mut Maker::new(seed, device);
-        Ok(IceVae {
+        if !runs_ahead(device) {
+            let mut counter = Maker::counting();
+            self.build(&mut counter);
+            // Training adds the gradient, twice, and AdamW's two moments.
+            let copies = if device.is_autodiff() { 5 } else { 1 };
+            check_memory(4 * copies * counter.count, || {
+                format!(
+                    "a model of {} parameters (dim = {}, dim_mult = {:?})",
+                    counter.count, self.dim, self.dim_mult
+                )
+            })?;
+        }
+        Ok(self.build(&mut Maker::new(seed, device)))
+    }
+
+    fn build(&self, make: &mut Maker) -> IceVae {
+        IceVae {
             encoder: Encoder::new(make, self),
             quant_conv: make.causal(2 * self.z_dim, 2 * self.z_dim, [1; 3]),
             post_quant_conv: make.causal(self.z_dim, self.z_dim, [1; 3]),
             decoder: Decoder::new(make, self),
             config: self.clone(),
             recompute: false,
-        })
+        }
     }
 }
 

@@ -1,7 +1,10 @@
+use std::hash::Hash;
+
 use burn::tensor::{DType, Device, Tensor};
 use ndarray::{Array4, Axis};
 use nilas_core::{Error, Result, Rng, ensure};
 use nilas_data::{Dataset, into_data};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::Series;
 
@@ -123,6 +126,23 @@ impl Dataset for Clips {
             format!("{} (sum {:.1})", dates[place], sum.unwrap_or(f64::NAN))
         });
         format!("clips of {} × {rows} × {columns} from {first} to {last}", self.days)
+    }
+
+    /// Of every day as the model sees it, so it reads them all once.
+    fn checksum(&self) -> Result<Option<u64>> {
+        let series = &self.series;
+        let mut hash = Xxh3::new();
+        (&self.starts, self.has_masks).hash(&mut hash);
+        let mut values = vec![0.0; series.size[0] * series.size[1]];
+        // Generated days depend on nothing but their dates and the size.
+        for date in series.dates.iter().filter(|_| !series.sources.is_empty()) {
+            hash.update(date.to_string().as_bytes());
+            for channel in 0..series.channels() {
+                series.read_values(*date, channel, &mut values)?;
+                hash.update(bytemuck::cast_slice(&values));
+            }
+        }
+        Ok(Some(hash.digest()))
     }
 
     fn get(&self, index: usize, _: &mut Rng) -> Result<Array4<f32>> {

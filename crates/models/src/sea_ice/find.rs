@@ -2,12 +2,12 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use nilas_core::{Error, Result, ensure, files};
+use nilas_core::{Error, Result, files};
 use walkdir::WalkDir;
 
 use super::date::{Date, DatePattern};
 use super::formats::Format;
-use super::names::matches;
+use super::names::Wildcard;
 
 pub struct Found {
     pub path: PathBuf,
@@ -33,8 +33,9 @@ impl Patterns<'_> {
         Found { path, date }
     }
 
-    fn wants(self, shown: &str) -> bool {
-        self.file.is_none_or(|pattern| matches(&format!("*{pattern}*"), shown))
+    /// What the paths of the wanted files fit.
+    fn wanted(self) -> Result<Wildcard> {
+        Wildcard::new(&format!("*{}*", self.file.unwrap_or_default()))
     }
 }
 
@@ -56,6 +57,7 @@ pub fn is_hidden(name: &std::ffi::OsStr) -> bool {
 
 /// The files of a known format. Others are strays.
 pub fn in_folder(root: &Path, patterns: Patterns) -> Result<Vec<Found>> {
+    let wanted = patterns.wanted()?;
     let (mut found, entries) = (Vec::new(), WalkDir::new(root).follow_links(true).into_iter());
     for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.file_name())) {
         let path = match entry {
@@ -73,8 +75,9 @@ pub fn in_folder(root: &Path, patterns: Patterns) -> Result<Vec<Found>> {
         };
         let shown = path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned();
         // The Sea Ice Index has a map of the extent beside each of the concentration.
-        let is_data = |format| format != Format::GeoTiff || !matches("*_extent_*", &shown);
-        if Format::by_name(&path).is_some_and(is_data) && patterns.wants(&shown) {
+        let is_data =
+            |format| format != Format::GeoTiff || !shown.to_lowercase().contains("_extent_");
+        if Format::by_name(&path).is_some_and(is_data) && wanted.matches(&shown) {
             found.push(patterns.dated(path, &shown));
         }
     }
@@ -83,14 +86,17 @@ pub fn in_folder(root: &Path, patterns: Patterns) -> Result<Vec<Found>> {
 
 /// One path a line. A relative one starts at the list's folder, or else at the working directory.
 pub fn in_list(list: &Path, patterns: Patterns) -> Result<Vec<Found>> {
-    let (text, folder) = (files::read_text(list)?, list.parent().unwrap_or(Path::new("")));
-    ensure!(!text.contains('\0'), "{} is no sea-ice file, and no list of paths", list.display());
+    let text = files::read_text(list);
+    let text = text.map_err(|error| {
+        error.context(format!("{} is no sea-ice file, and no list of paths", list.display()))
+    })?;
+    let folder = list.parent().unwrap_or(Path::new(""));
+    let wanted = patterns.wanted()?;
     let mut found = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
-        let line = line.trim_matches(|letter: char| {
-            letter.is_whitespace() || "\u{feff}\"'“”‘’,".contains(letter)
-        });
-        if line.is_empty() || line.starts_with('#') || !patterns.wants(line) {
+        let line =
+            line.trim_matches(|letter: char| letter.is_whitespace() || "\"'“”‘’,".contains(letter));
+        if line.is_empty() || line.starts_with('#') || !wanted.matches(line) {
             continue;
         }
         // A table's heading.

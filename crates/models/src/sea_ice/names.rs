@@ -1,16 +1,28 @@
 //! What the names of files and variables say.
 
-/// Whether all of `name` fits `pattern`, in which `*` is any text. Letter case doesn't count.
-pub fn matches(pattern: &str, name: &str) -> bool {
-    let (pattern, name) = (pattern.to_lowercase(), name.to_lowercase());
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inside = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
-    inside
-        .and_then(|inside| {
-            middle.split('*').try_fold(inside, |left, part| Some(left.split_once(part)?.1))
-        })
-        .is_some()
+use globset::{GlobBuilder, GlobMatcher};
+use nilas_core::{Error, Result};
+
+/// A pattern in which `*` is any text, and all else stands for itself. Letter case doesn't count.
+#[derive(Clone)]
+pub struct Wildcard(GlobMatcher);
+
+impl Wildcard {
+    pub fn new(pattern: &str) -> Result<Self> {
+        let pattern = pattern.to_lowercase();
+        // Two stars in a row would mean something else.
+        let mut glob = pattern.split('*').map(globset::escape).collect::<Vec<_>>().join("*");
+        while glob.contains("**") {
+            glob = glob.replace("**", "*");
+        }
+        let glob = GlobBuilder::new(&glob).backslash_escape(false).build();
+        Ok(Self(glob.map_err(|cause| Error::invalid(&cause).with_source(cause))?.compile_matcher()))
+    }
+
+    /// Whether all of `name` fits.
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.is_match(name.to_lowercase())
+    }
 }
 
 pub fn suggests_concentration(name: &str) -> bool {

@@ -1,7 +1,7 @@
 use burn::nn::{BatchNorm, Gru, PositionalEncoding, Rnn, RnnState, RotaryEncoding};
 use burn::tensor::{FloatDType, Tensor};
 
-use nilas_core::internal::{pool_statistics, pools_statistics};
+use nilas_core::internal::{pool_statistics, pools_statistics, raise};
 
 use super::wrapper::transparent;
 use crate::cast::cast_to;
@@ -52,9 +52,7 @@ fn over_all_ranks<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor
         count,
         [mean, variance].map(|moment| moment.reshape([width])),
     );
-    // A layer returns no error, so the step's caller catches this one.
-    let [mean, variance] =
-        pooled.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)));
+    let [mean, variance] = pooled.unwrap_or_else(|error| raise(error));
     for (running, latest) in [(&layer.running_mean, &mean), (&layer.running_var, &variance)] {
         let earlier = running.value_sync().to_device(&input.device()) * (1.0 - layer.momentum);
         running.update((earlier + latest.clone().detach() * layer.momentum).detach());

@@ -2,6 +2,7 @@ use burn::module::Param;
 use burn::nn::conv::{Conv2d, Conv3d};
 use burn::nn::{PaddingConfig2d, PaddingConfig3d, RmsNorm};
 use burn::tensor::Tensor;
+use nilas_core::internal::raise;
 use nilas_kernels::{ConvGeometry, Pass, Value, compute_dtype};
 
 use super::wrapper::transparent;
@@ -32,9 +33,7 @@ fn master<const D: usize>(param: &Param<Tensor<D>>) -> Tensor<D> {
 
 fn run(input: Tensor<5>, layer: impl for<'p> FnOnce(Value<'p>) -> Value<'p>) -> Tensor<5> {
     let pass = Pass::new(compute_dtype());
-    let [output] = pass.run([layer(pass.input(input))]).unwrap_or_else(|error| {
-        std::panic::resume_unwind(Box::new(nilas_core::Error::from(error)))
-    });
+    let [output] = pass.run([layer(pass.input(input))]).unwrap_or_else(|error| raise(error.into()));
     output
 }
 
@@ -99,7 +98,7 @@ impl Tuned<Conv3d> {
 }
 
 impl Tuned<RmsNorm> {
-    /// As the stock layer's, except that `epsilon` is ignored: only a length below 1e-12 is raised.
+    /// As the stock layer's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let (dims, gamma) = (input.dims(), master(&self.0.gamma));
         let rows = input.reshape([1, 1, 1, dims[..D - 1].iter().product(), dims[D - 1]]);

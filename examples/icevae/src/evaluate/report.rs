@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use html_escape::encode_double_quoted_attribute as escape;
 use nilas_models::Date;
 use nilas_trainer::core::{Error, Image, Result, files};
 use plotters::prelude::*;
@@ -46,10 +47,6 @@ const MEASURES: [(&str, Measure); 9] = [
     ("climatology_extent", |both| both[1].extent),
     ("true_extent", |both| both[0].true_extent),
 ];
-
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;")
-}
 
 fn cells(tag: &str, texts: impl IntoIterator<Item = String>) -> String {
     format!(
@@ -189,7 +186,14 @@ impl Evaluation {
             );
             let variables = self.series.variables().iter().zip(&self.of_variables);
             page.extend(variables.map(|(variable, errors)| {
-                cells("td", [escape(&variable.name), short(errors.mae()), short(errors.rmse())])
+                cells(
+                    "td",
+                    [
+                        escape(&variable.name).into_owned(),
+                        short(errors.mae()),
+                        short(errors.rmse()),
+                    ],
+                )
             }));
             page += "</table>";
         }

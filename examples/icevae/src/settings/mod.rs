@@ -12,7 +12,7 @@ use nilas_trainer::prelude::{Accelerator, Engine, PrecisionMode, Resume};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 pub use values::Size;
-use values::{limit, optional, parsed, paths};
+use values::{limit, optional, paths};
 
 pub struct Settings {
     /// The task's.
@@ -57,16 +57,13 @@ pub struct RunSettings {
     pub num_sanity_val_steps: usize,
     pub log_every_n_steps: u64,
     pub patience: u32,
-    #[serde(deserialize_with = "parsed")]
     pub accelerator: Accelerator,
     pub devices: Option<usize>,
     pub gpus: Option<Vec<usize>>,
     pub num_nodes: usize,
     pub bf16_gradients: bool,
     pub shard_optimizer: bool,
-    #[serde(deserialize_with = "parsed")]
     pub engine: Engine,
-    #[serde(default, deserialize_with = "optional")]
     pub precision: Option<PrecisionMode>,
     pub num_workers: usize,
     pub pin_memory: bool,
@@ -77,7 +74,6 @@ pub struct RunSettings {
     pub ckpt_dir: Option<PathBuf>,
     pub checkpoint_every_n_steps: Option<u64>,
     pub checkpoint_every_n_minutes: u64,
-    #[serde(deserialize_with = "parsed")]
     pub resume: Resume,
     pub max_restarts: u64,
     pub timeout: u64,

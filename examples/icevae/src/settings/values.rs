@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use nilas_trainer::core::Limit;
+use nilas_trainer::core::internal::parsed;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -24,32 +25,19 @@ impl FromStr for Size {
     }
 }
 
-pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
-    input: D,
-) -> Result<T, D::Error> {
-    let text = match Value::deserialize(input)? {
-        Value::String(text) => text,
-        other => other.to_string(),
-    };
-    if text.is_empty() {
-        return Err(D::Error::custom("it is empty"));
-    }
-    text.parse().map_err(D::Error::custom)
-}
-
 pub fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     input: D,
 ) -> Result<Option<T>, D::Error> {
     parsed(input).map(Some)
 }
 
-/// As in Lightning, a whole number counts batches and a float is a fraction.
+/// Unlike the trainer's own check, this one names the file or flag.
 pub fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Limit, D::Error> {
-    let text: String = parsed(input)?;
-    match (text.parse(), text.parse()) {
-        (Ok(batches), _) => Ok(Limit::Batches(batches)),
-        (_, Ok(fraction @ 0.0..=1.0)) => Ok(Limit::Fraction(fraction)),
-        _ => Err(D::Error::custom(format!("{text} is no count of batches or fraction up to 1.0"))),
+    match Limit::deserialize(input)? {
+        Limit::Fraction(fraction) if fraction > 1.0 => Err(D::Error::custom(format!(
+            "{fraction} is no count of batches or fraction up to 1.0"
+        ))),
+        limit => Ok(limit),
     }
 }
 

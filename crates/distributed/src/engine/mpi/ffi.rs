@@ -6,9 +6,9 @@ use burn::tensor::{DType, bf16};
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
 use nilas_core::{Error, Result};
 
+use super::request::{Pause, await_request};
+
 type Pointer = *mut c_void;
-/// Runs between polls. After its error, or MPI's, no further call may be made.
-type Pause<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 /// `MPI_COMM_WORLD`. No slice may be longer than `i32::MAX`.
 pub trait World {
@@ -222,20 +222,20 @@ impl<H: Copy + Default + 'static> Calls<H> {
         )))
     }
 
-    /// Starts an operation and polls it. MPI touches its buffers only inside these calls.
+    /// Starts an operation, and returns only once MPI has let go of its buffers.
     fn complete(&self, start: impl FnOnce(*mut H) -> c_int, pause: Pause) -> Result<()> {
-        let (mut request, mut done) = (H::default(), 0);
+        let mut request = H::default();
         self.check(start(&mut request))?;
-        loop {
+        let is_done = || {
+            let mut done = 0;
             // SAFETY: the request is live until it is done.
-            self.check(unsafe {
+            let status = unsafe {
                 (self.mpi.MPI_Test)(&mut request, &mut done, self.constants.status_ignore)
-            })?;
-            if done != 0 {
-                return Ok(());
-            }
-            pause()?;
-        }
+            };
+            self.check(status).map(|()| done != 0)
+        };
+        await_request(is_done, pause);
+        Ok(())
     }
 }
 

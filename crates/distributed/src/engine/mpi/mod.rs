@@ -2,7 +2,9 @@
 
 #[allow(unsafe_code)]
 mod ffi;
+mod request;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -58,16 +60,19 @@ impl Library {
 }
 
 /// What to do between polls. Once all ranks are known to be there, each poll moves data.
-fn pause(watch: &Watch, all_are_there: bool) -> impl FnMut() -> Result<()> {
+fn pause(watch: &Watch, all_are_there: bool) -> impl FnMut(Option<Error>) -> ControlFlow<()> {
     let start = Instant::now();
-    move || {
+    move |failure| {
+        if let Some(error) = failure {
+            watch.record(error, false);
+        }
         match start.elapsed() {
             waited if all_are_there || waited < Duration::from_micros(200) => {
                 std::thread::yield_now()
             }
             waited => std::thread::sleep((waited / 16).min(Duration::from_millis(1))),
         }
-        if watch.has_failed() { Err(Error::failed("the job has failed")) } else { Ok(()) }
+        if watch.has_failed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }
 

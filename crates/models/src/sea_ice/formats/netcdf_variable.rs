@@ -4,7 +4,7 @@ use netcdf_reader::{NcAttrValue, NcType, NcVariable};
 use nilas_core::{Error, Result};
 
 use super::Quantity;
-use crate::sea_ice::names::{matches, suggests_concentration};
+use crate::sea_ice::names::{Wildcard, suggests_concentration};
 
 const CONCENTRATION: &str = "sea_ice_area_fraction";
 
@@ -36,10 +36,12 @@ pub fn choose<'a>(all: &'a [NcVariable], wanted: Option<&str>) -> Result<&'a NcV
     let fields: Vec<_> = all.iter().filter(|variable| is_field(variable, all)).collect();
     let is_ice = |variable: &&NcVariable| text(variable, "standard_name") == CONCENTRATION;
     let candidates: Vec<_> = match wanted {
-        Some(wanted) => all
-            .iter()
-            .filter(|variable| variable.ndim() >= 2 && matches(wanted, &variable.name))
-            .collect(),
+        Some(wanted) => {
+            let wanted = Wildcard::new(wanted)?;
+            all.iter()
+                .filter(|variable| variable.ndim() >= 2 && wanted.matches(&variable.name))
+                .collect()
+        }
         None if fields.iter().any(is_ice) => fields.iter().copied().filter(is_ice).collect(),
         None => fields.clone(),
     };

@@ -1,0 +1,11 @@
+//! What a run is made of, apart from the task: data, precision, ranks and weights.
+
+pub(crate) mod batch_hash;
+pub(crate) mod batches;
+pub(crate) mod collective;
+pub(crate) mod precision;
+pub(crate) mod progress;
+pub(crate) mod ranks;
+pub(crate) mod recompute;
+pub(crate) mod stateful;
+pub(crate) mod weights;

@@ -1,0 +1,63 @@
+use std::fmt;
+
+use burn::tensor::FloatDType;
+
+use crate::{Error, Result, Stateful};
+
+/// The float type that steps compute in, and the loss scale that goes with it.
+pub trait Precision: Stateful {
+    /// Lightning's name for it, such as `16-mixed`.
+    fn name(&self) -> &'static str;
+
+    /// The type that autocast sets for steps.
+    fn compute_dtype(&self) -> FloatDType {
+        FloatDType::F32
+    }
+
+    /// Its settings beyond its name, as a JSON object. They tell its runs from others.
+    fn settings(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    /// Multiplies the loss before the backward pass.
+    fn loss_scale(&self) -> f32 {
+        1.0
+    }
+
+    /// Hears how an update went: with a `fault` it was skipped. An error ends the run. All ranks
+    /// hear the same.
+    fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {
+        fault.map_or(Ok(()), |fault| Err(Error::failed(fault)))
+    }
+}
+
+/// Why an update was skipped.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum NonFinite {
+    /// The loss itself wasn't finite on this rank.
+    Loss(usize),
+    /// The loss was, but not the gradient of the parameter with this path.
+    Gradient(String),
+}
+
+impl fmt::Display for NonFinite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Loss(rank) => write!(f, "the loss is not finite on rank {rank}"),
+            Self::Gradient(path) => write!(f, "the gradient of {path} is not finite"),
+        }
+    }
+}
+
+/// Everything in `f32`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FullPrecision;
+
+impl Precision for FullPrecision {
+    fn name(&self) -> &'static str {
+        "32-true"
+    }
+}
+
+impl Stateful for FullPrecision {}

@@ -1,0 +1,16 @@
+//! A module's parameters and buffers, by path.
+
+mod buffers;
+mod discrete;
+mod listing;
+mod loading;
+mod paths;
+mod replacing;
+mod switches;
+
+pub(crate) use buffers::Buffers;
+pub use listing::Weights;
+pub(crate) use listing::{FloatParams, for_training};
+pub(crate) use loading::Form;
+pub(crate) use replacing::Replacements;
+pub(crate) use switches::Switches;

@@ -1,0 +1,9 @@
+//! Errors, messages and random numbers, which all other modules use.
+
+pub(crate) mod error;
+pub(crate) mod json;
+pub(crate) mod memory;
+pub(crate) mod notice;
+pub(crate) mod panic;
+pub(crate) mod random;
+pub(crate) mod written;

@@ -1,0 +1,125 @@
+//! Calls into the user's steps and hooks.
+
+use burn::tensor::FloatDType;
+use nilas_kernels::autocast;
+
+use super::run::Run;
+use crate::base::panic::{catch_panic, guarded};
+use crate::hooks::task::{Hook, identity};
+use crate::report::metrics::Scope;
+use crate::{Context, Effect, Error, ErrorKind, Result, Stage, Task};
+
+/// Who a hook is called on.
+#[derive(Clone, Copy)]
+pub(super) enum Callee {
+    Callback(usize),
+    Task,
+}
+
+impl<T: Task> Run<'_, T> {
+    /// The callbacks, then the task.
+    pub fn callees(&self) -> impl Iterator<Item = Callee> + use<T> {
+        (0..self.runner.callbacks.len()).map(Callee::Callback).chain([Callee::Task])
+    }
+
+    /// Calls a hook on everyone, up to the first that fails. Returns whether anyone has given it a body.
+    pub fn hook(&mut self, hook: Hook) -> Result<bool> {
+        self.enter(hook);
+        let mut is_heard = false;
+        for callee in self.callees() {
+            is_heard |= self.call(hook, callee)?;
+        }
+        Ok(is_heard)
+    }
+
+    /// As [`hook`](Self::hook), once the step's update has been made. The step can't be taken back
+    /// then, so an error is [deferred](Self::defer) and the others still hear of the step.
+    pub fn hook_after_update(&mut self, hook: Hook) -> Result<bool> {
+        self.enter(hook);
+        let mut is_heard = false;
+        for callee in self.callees() {
+            let outcome = self.call(hook, callee);
+            is_heard |= !matches!(outcome, Ok(false));
+            let progress = self.context.progress();
+            let place = |error: Error| {
+                error.context(format!(
+                    "epoch {}, step {}",
+                    progress.epoch,
+                    progress.global_step - 1
+                ))
+            };
+            self.defer(outcome.map(drop).map_err(place))?;
+        }
+        Ok(is_heard)
+    }
+
+    /// Readies the context for the calls of one hook.
+    pub fn enter(&mut self, hook: Hook) {
+        self.context.metrics.scope = hook.scope();
+        self.context.enter(hook.name(), hook.is_on_all_ranks());
+        if self.context.stage() != Stage::Fit {
+            return;
+        }
+        match hook {
+            // These follow the drawing of the weights on every start.
+            Hook::Setup | Hook::FitStart => {}
+            // A run calls it on each start, wherever it is by then.
+            Hook::TrainStart => self.set_seed(self.runner.options.seed.derive(hook.name(), 0)),
+            _ if hook.is_on_all_ranks() && hook.scope() != Scope::TrainStep => {
+                self.seed_by_position(hook.name())
+            }
+            // These go on with the draws of their batch.
+            _ => {}
+        }
+    }
+
+    /// Returns whether the callee has given the hook a body.
+    pub fn call(&mut self, hook: Hook, callee: Callee) -> Result<bool> {
+        let Run { runner, task, context, .. } = self;
+        let had_stop = context.outbox.requests.stop.is_some();
+        context.outbox.ran_default_hook = None;
+        let (outcome, own) = match callee {
+            Callee::Task => (guarded(|| hook.call_task(*task, context)), identity(&**task)),
+            Callee::Callback(index) => {
+                let callback = runner.callbacks[index].as_mut();
+                let outcome = guarded(|| hook.call(callback, context, task));
+                if let Some(stop) = context.outbox.requests.stop.as_mut().filter(|_| !had_stop)
+                    && let Effect::Stopping(settings) = callback.effect()
+                {
+                    stop.by = Some(settings);
+                }
+                (outcome, identity(callback))
+            }
+        };
+        let outcome = outcome.and_then(|()| context.metrics.check());
+        outcome.map_err(|error| error.showing_line().context(hook.name()))?;
+        Ok(context.outbox.ran_default_hook != Some(own))
+    }
+
+    /// Calls one of the task's steps under autocast.
+    pub fn call_step<R>(
+        &mut self,
+        (name, scope): (&'static str, Scope),
+        step: impl FnOnce(&mut T, &mut Context) -> Result<R>,
+    ) -> Result<R> {
+        self.context.metrics.scope = scope;
+        self.context.enter(name, false);
+        let dtype = self.context.compute_dtype();
+        let outcome = catch_panic(|| autocast(dtype, || step(self.task, &mut self.context)));
+        let outcome = outcome.map_err(|panic| with_autocast_advice(panic.showing_line(), dtype))?;
+        let value = outcome.map_err(Error::showing_line)?;
+        self.context.metrics.check()?;
+        Ok(value)
+    }
+}
+
+/// Burn panics when float types meet, which is the usual mistake under autocast.
+fn with_autocast_advice(panic: Error, dtype: FloatDType) -> Error {
+    if dtype == FloatDType::F32 || panic.kind() != ErrorKind::Failed {
+        return panic;
+    }
+    panic.followed_by(format!(
+        ". If tensors of different float types met under autocast to {dtype:?}, pass those that the step \
+         makes through nilas_precision::cast, or compute in nilas_precision::full_precision"
+    ))
+}

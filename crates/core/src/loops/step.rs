@@ -1,0 +1,284 @@
+//! One training step, from its first batch to its row of metrics.
+
+use std::iter::{Fuse, Peekable};
+use std::time::{Duration, Instant};
+
+use nilas_kernels::device::runs_ahead;
+use serde::{Deserialize, Serialize};
+
+use super::boundary::{self, Salvage};
+use super::run::Run;
+use crate::base::panic::catch_panic;
+use crate::hooks::task::Hook;
+use crate::report::metrics::{Period, Scope};
+use crate::step::{Contribution, Event};
+use crate::{Batch, Batches, Error, Result, Share, Task};
+
+/// This rank's micro-batches for the rest of an epoch.
+pub(super) struct Feed<'a, B> {
+    share: Share,
+    numbers: Peekable<Box<dyn Iterator<Item = usize>>>,
+    batches: Fuse<Batches<'a, B>>,
+}
+
+/// What went into one step: on one rank, or on all.
+#[derive(Default, Serialize, Deserialize)]
+struct Window {
+    batches: usize,
+    samples: usize,
+    skipped_samples: usize,
+    gradient: Contribution,
+    /// Whether the user's code or the data has failed.
+    has_failed: bool,
+    /// Whether a manual optimizer's state is no longer that of a step boundary.
+    is_mid_step: bool,
+    /// Whether anyone could tell if the verdict on the update came late.
+    needs_verdict: bool,
+    /// Whether anyone's `on_before_optimizer_step` might fail.
+    checks_update: bool,
+}
+
+/// Why a step's batches broke off.
+enum Fault {
+    /// The user's code or the data failed. The ranks can still take the step back and save.
+    Recoverable(Error),
+    /// The backward pass failed, so the sum over the ranks may have lost a part.
+    Fatal(Error),
+}
+
+/// Makes one update from this rank's share of the next micro-batches. Returns how many there were on
+/// all ranks; with none, the epoch is over.
+pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -> Result<usize> {
+    let before = *run.context.progress();
+    let here = |error: Error| {
+        error.context(format!("epoch {}, step {}", before.epoch, before.global_step))
+    };
+    let end = before.epoch_batches.saturating_add(run.plan.sizes.per_update).min(feed.share.end);
+    let is_manual = run.context.stepper.is_manual();
+    // Where there may be a batch, every rank starts the sum before it knows of the others'.
+    let overlaps = run.context.world_size() > 1
+        && !is_manual
+        && !pools_statistics(run)
+        && run.plan.train.count().is_none_or(|count| before.epoch_batches < count);
+
+    // Forward and backward passes, each rank by itself.
+    let had_gradient = run.context.stepper.has_gradient();
+    run.context.metrics.step = before.global_step;
+    run.context.stepper.begin_step(run.task);
+    let mut window = Window::default();
+    match accumulate(run, feed, end, overlaps, &mut window) {
+        Ok(()) => {}
+        Err(Fault::Recoverable(error)) => run.defer(Err(here(error)))?,
+        Err(Fault::Fatal(error)) => return Err(here(error)),
+    }
+    if window.samples == 0 {
+        run.seed_by_position("a step without a batch");
+    }
+
+    // The ranks learn what the others had.
+    let pools_statistics = pools_statistics(run);
+    let context = &mut run.context;
+    if is_manual || pools_statistics {
+        context
+            .stepper
+            .join_manual_updates(run.task, None, &mut context.position.progress)
+            .map_err(here)?;
+    }
+    window.gradient =
+        context.stepper.contribute(overlaps, &mut context.position.progress).map_err(here)?;
+    let attempts = |progress: &crate::Progress| progress.applied_updates + progress.skipped_updates;
+    let has_stepped = attempts(context.progress()) > attempts(&before);
+    window.is_mid_step = is_manual
+        && (has_stepped
+            || (window.samples > 0 && (had_gradient || context.stepper.has_gradient())));
+    window.has_failed = run.failure.is_some();
+    window.checks_update = run.listeners.before_optimizer_step;
+    window.needs_verdict = !runs_ahead(context.device())
+        || run.listeners.update_applied
+        || context.stepper.buffers_may_have_changed(run.task)
+        || pools_statistics;
+    let windows = run.context.run.ranks.gather("an update's samples", window).map_err(here)?;
+    let all = windows.into_iter().reduce(Window::merge).unwrap_or_default();
+    if all.has_failed {
+        return Err(abandon(run, all.is_mid_step, had_gradient));
+    }
+
+    // The update.
+    if all.gradient.weight == 0 {
+        run.context.stepper.discard_gradient().map_err(here)?;
+    } else {
+        run.context.stepper.finish_sum(0, &all.gradient, before.epoch).map_err(here)?;
+        let outcome = run.hook(Hook::BeforeOptimizerStep).map_err(here);
+        run.listeners.before_optimizer_step = !matches!(outcome, Ok(false));
+        if all.checks_update && has_any_failed(run, outcome.clone().map(drop))? {
+            return Err(abandon(run, false, false));
+        }
+        outcome?;
+        let context = &mut run.context;
+        let progress = &mut context.position.progress;
+        context
+            .stepper
+            .update(run.task, 0, &all.gradient, all.needs_verdict, progress)
+            .map_err(here)?;
+    }
+    if all.batches == 0 {
+        return Ok(0);
+    }
+    let progress = &mut run.context.position.progress;
+    progress.global_step += 1;
+    progress.total_batches += (end - progress.epoch_batches).div_ceil(run.plan.sizes.ranks) as u64;
+    progress.epoch_batches = end;
+    progress.samples += all.samples as u64;
+    progress.skipped_samples += all.skipped_samples as u64;
+
+    // Hooks and metrics.
+    if run.context.loss().is_some() {
+        run.hook_after_update(Hook::TrainBatchEnd)?;
+        run.context.position.loss = None;
+    }
+    run.context.metrics.send()?;
+    run.hook_after_update(Hook::StepEnd)?;
+    run.context.metrics.send()?;
+    if run.context.stepper.take_events().contains(&Event::Applied) {
+        run.listeners.update_applied = run.hook_after_update(Hook::UpdateApplied)?;
+    }
+    if (before.global_step + 1).is_multiple_of(run.runner.options.log_every_n_steps)
+        || run.is_over()
+    {
+        run.context.enter("the wait for the device", false);
+        let row = run.context.reduce(Period::Step).map_err(here)?;
+        run.write_metrics(&row)?;
+    }
+    Ok(all.batches)
+}
+
+/// Runs this rank's micro-batches with numbers below `end`. The last one's `on_train_batch_end` is
+/// left for after the update.
+fn accumulate<T: Task>(
+    run: &mut Run<T>,
+    feed: &mut Feed<T::Batch>,
+    end: usize,
+    overlaps: bool,
+    window: &mut Window,
+) -> std::result::Result<(), Fault> {
+    run.context.position.loader_wait = Duration::ZERO;
+    while let Some(number) = feed.numbers.next_if(|&number| number < end)
+        && let Some(batch) = next_batch(run, feed)?
+    {
+        window.batches += 1;
+        window.skipped_samples += batch.skipped;
+        let Some(data) = batch.data.filter(|_| batch.samples > 0) else { continue };
+        window.samples += batch.samples;
+        if run.context.loss().is_some() {
+            run.hook(Hook::TrainBatchEnd)?;
+            run.context.position.loss = None;
+        }
+        run.context.metrics.send()?;
+
+        run.begin_batch(&feed.share, number, batch.samples);
+        run.hook(Hook::TrainBatchStart)?;
+        let rounds = &run.context.stepper.rounds;
+        let _pooling = pools_statistics(run).then(|| rounds.begin_batch(run.context.batch_idx()));
+        let step = |task: &mut T, context: &mut _| task.training_step(data, context);
+        let loss = run.call_step(("training_step", Scope::TrainBatch), step)?;
+        let loss = run.context.stepper.check_loss(loss)?;
+        run.context.position.loss = Some(loss.clone().without_autodiff());
+        let is_manual = run.context.stepper.is_manual();
+        if !is_manual {
+            run.hook(Hook::BeforeBackward)?;
+        }
+        // The previous batch's values, while the device works on this one.
+        run.context.enter("the wait for the device", false);
+        run.context.metrics.receive()?;
+        if is_manual {
+            continue;
+        }
+
+        let is_last = feed.numbers.peek().is_none_or(|&next| next >= end);
+        let context = &mut run.context;
+        let loss = (loss, context.metrics.weight);
+        let progress = &mut context.position.progress;
+        context
+            .stepper
+            .backward(run.task, 0, loss, overlaps && is_last, progress)
+            .map_err(Fault::Fatal)?;
+        run.hook(Hook::AfterBackward)?;
+    }
+    Ok(())
+}
+
+fn next_batch<T: Task>(
+    run: &mut Run<T>,
+    feed: &mut Feed<T::Batch>,
+) -> Result<Option<Batch<T::Batch>>> {
+    run.context.enter("the wait for a batch", false);
+    let start = Instant::now();
+    let batch = catch_panic(|| feed.batches.next());
+    run.context.position.loader_wait += start.elapsed();
+    batch?.transpose()
+}
+
+/// Whether the hook that gave `outcome` failed on any rank, if the run can then be saved.
+fn has_any_failed<T: Task>(run: &mut Run<T>, outcome: Result<()>) -> Result<bool> {
+    if !run.can_resume() {
+        return Ok(false);
+    }
+    // The others may be waiting in one of the hook's own collectives.
+    if run.context.outbox.communicates.get() && run.context.world_size() > 1 {
+        outcome.clone()?;
+    }
+    run.defer(outcome)?;
+    Ok(run
+        .context
+        .run
+        .ranks
+        .gather("the outcome of a hook", run.failure.is_some())?
+        .contains(&true))
+}
+
+/// Takes back a step that has failed on some rank before its update, and saves the run.
+fn abandon<T: Task>(run: &mut Run<T>, is_mid_step: bool, had_gradient: bool) -> Error {
+    if is_mid_step {
+        return boundary::fail_together(run, Salvage::Weights);
+    }
+    // A manual optimizer that already had a gradient gets here only if no batch was run.
+    if !had_gradient {
+        run.context.stepper.restore_buffers(run.task);
+    }
+    match run.context.stepper.discard_gradient().and_then(|()| run.context.metrics.discard_step()) {
+        Ok(()) => boundary::fail_together(run, Salvage::Run(Default::default())),
+        Err(error) => run.failure.take().unwrap_or(error),
+    }
+}
+
+fn pools_statistics<T: Task>(run: &Run<T>) -> bool {
+    run.runner.options.sync_batchnorm && run.context.world_size() > 1
+}
+
+impl<'a, B> Feed<'a, B> {
+    pub fn new(share: Share, batches: Batches<'a, B>) -> Self {
+        let numbers: Box<dyn Iterator<Item = usize>> = Box::new(share.numbers(usize::MAX));
+        Self { share, numbers: numbers.peekable(), batches: batches.fuse() }
+    }
+}
+
+impl Window {
+    fn merge(self, other: Self) -> Self {
+        Self {
+            batches: self.batches + other.batches,
+            samples: self.samples + other.samples,
+            skipped_samples: self.skipped_samples + other.skipped_samples,
+            gradient: self.gradient.merge(other.gradient),
+            has_failed: self.has_failed || other.has_failed,
+            is_mid_step: self.is_mid_step || other.is_mid_step,
+            needs_verdict: self.needs_verdict || other.needs_verdict,
+            checks_update: self.checks_update || other.checks_update,
+        }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Recoverable(error)
+    }
+}

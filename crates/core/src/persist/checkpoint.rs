@@ -1,0 +1,275 @@
+//! The checkpoint file, which `docs/checkpoints.md` describes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use burn::module::Module;
+use burn::tensor::TensorData;
+use nilas_kernels::AnyTensor;
+use nilas_kernels::device::HostCopy;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::api::weights::Form;
+use crate::base::json::check_depth;
+use crate::files::tensors::{read_metadata, read_tensors, type_name, write_tensors};
+use crate::{Error, Progress, Result, Weights, ensure};
+
+/// Of checkpoints and of `run.json`.
+pub(crate) const FORMAT_VERSION: u64 = 2;
+const MANIFEST_KEY: &str = "nilas";
+const CHECKSUM_KEY: &str = "nilas_checksum";
+/// A safetensors header holds 100 MB, and escapes the manifest's quotes.
+const MAX_MANIFEST_BYTES: usize = 48 << 20;
+pub(crate) const WEIGHTS: &str = "weights.";
+/// Before the names of what a run had when it was stopped within an epoch, before it ended that epoch.
+pub(crate) const BEFORE_STOP: &str = "before_stop.";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Contents {
+    Everything,
+    WeightsOnly,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub format_version: u64,
+    /// Empty in format 1, in a file of weights only.
+    #[serde(default)]
+    pub run_id: String,
+    pub progress: Progress,
+    #[serde(default)]
+    pub progress_before_stop: Option<Progress>,
+    pub hyperparameters: Value,
+    pub states: BTreeMap<String, Value>,
+    /// The state whose tensors are the weights that validation saw, if those are others.
+    #[serde(default)]
+    pub averaged: Option<String>,
+    pub checksums: BTreeMap<String, String>,
+    /// Of its own text.
+    #[serde(skip)]
+    pub checksum: String,
+}
+
+impl Manifest {
+    /// Reads and checks a checkpoint's manifest, and none of its tensors.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path, &read_metadata(path)?)
+    }
+
+    fn parse(path: &Path, metadata: &HashMap<String, String>) -> Result<Self> {
+        let damaged = |cause: &dyn std::fmt::Display| {
+            Error::reading(path, format!("its manifest is damaged ({cause})"))
+        };
+        let text = metadata.get(MANIFEST_KEY);
+        let text = text.ok_or_else(|| Error::reading(path, "it is no Nilas checkpoint"))?;
+        let checksum = checksum(text);
+        if metadata.get(CHECKSUM_KEY) != Some(&checksum) {
+            return Err(damaged(&"its checksum differs"));
+        }
+        let json: Value = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
+        let version = &json["format_version"];
+        if !version.as_u64().is_some_and(|version| (1..=FORMAT_VERSION).contains(&version)) {
+            let problem = format!(
+                "its format is version {version}, and this Nilas reads 1 to {FORMAT_VERSION}"
+            );
+            return Err(Error::reading(path, problem));
+        }
+        let progresses = ["progress", "progress_before_stop"].map(|name| json[name].as_object());
+        let mut counters = progresses.into_iter().flatten().flat_map(|progress| progress.values());
+        if counters.any(|count| count.as_u64() > Some(1 << 53)) {
+            return Err(damaged(&"a counter is impossible"));
+        }
+        let mut manifest = Self::deserialize(&json).map_err(|cause| damaged(&cause))?;
+        manifest.checksum = checksum;
+        if manifest.format_version == 1 {
+            manifest.upgrade();
+        }
+        Ok(manifest)
+    }
+
+    /// Moves what format 1 had elsewhere to where format 2 has it.
+    fn upgrade(&mut self) {
+        let id = self.states.get("loop").and_then(|state| state["run_id"].as_str());
+        self.run_id = id.unwrap_or_default().to_owned();
+        self.averaged = Some("WeightAveraging.0".into());
+        for index in 0.. {
+            let Some(optimizer) = self.states.get(&format!("optimizer.{index}")) else { break };
+            if !optimizer["schedule"].is_null() {
+                self.states.insert(format!("schedule.{index}"), optimizer["schedule"].clone());
+            }
+        }
+    }
+}
+
+/// A run as it stood at a step boundary.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub(crate) manifest: Manifest,
+    tensors: Vec<(String, TensorData)>,
+}
+
+fn checksum(text: &str) -> String {
+    format!("{:016x}", xxh3_64(text.as_bytes()))
+}
+
+/// Each covers a tensor's type and shape too.
+fn checksums(tensors: &[(String, TensorData)]) -> BTreeMap<String, String> {
+    let of_tensor = |(name, data): &(String, TensorData)| {
+        let axes: String = data.shape().iter().map(|len| format!(" {len}")).collect();
+        let seed = xxh3_64(format!("{}{axes}", type_name(data.dtype())).as_bytes());
+        (name.clone(), format!("{:016x}", xxh3_64_with_seed(data.as_bytes(), seed)))
+    };
+    tensors.iter().map(of_tensor).collect()
+}
+
+/// States and tensors by name, on their way into a checkpoint. It holds tensors, and copies none.
+#[derive(Clone, Default)]
+pub(crate) struct Entries {
+    pub states: BTreeMap<String, Value>,
+    pub tensors: Vec<(String, AnyTensor)>,
+    /// Integer and Boolean tensors, which are already on the host.
+    pub discrete: Vec<(String, TensorData)>,
+}
+
+impl Entries {
+    pub fn add(&mut self, name: String, state: Value, tensors: Vec<(String, AnyTensor)>) {
+        self.tensors
+            .extend(tensors.into_iter().map(|(key, tensor)| (format!("{name}.{key}"), tensor)));
+        self.states.insert(name, state);
+    }
+
+    pub fn add_weights(&mut self, weights: &Weights) -> Result<()> {
+        for (path, tensor) in weights.iter() {
+            self.tensors.push((format!("{WEIGHTS}{path}"), tensor.clone()));
+        }
+        for (path, tensor) in weights.discrete() {
+            self.discrete.push((format!("{WEIGHTS}{path}"), tensor.to_data()?));
+        }
+        Ok(())
+    }
+
+    /// Adds all of `other`, with `prefix` before its names.
+    pub fn extend(&mut self, prefix: &str, other: Self) {
+        fn rename<V>(prefix: &str, (name, value): (String, V)) -> (String, V) {
+            (format!("{prefix}{name}"), value)
+        }
+        self.states.extend(other.states.into_iter().map(|entry| rename(prefix, entry)));
+        self.tensors.extend(other.tensors.into_iter().map(|entry| rename(prefix, entry)));
+        self.discrete.extend(other.discrete.into_iter().map(|entry| rename(prefix, entry)));
+    }
+}
+
+/// A checkpoint whose tensors are on their way to the host.
+pub(crate) struct Snapshot {
+    manifest: Manifest,
+    names: Vec<String>,
+    copy: HostCopy,
+    discrete: Vec<(String, TensorData)>,
+}
+
+impl Snapshot {
+    /// `manifest` gets its states from `entries`.
+    pub fn start(manifest: Manifest, entries: Entries) -> Result<Self> {
+        check_depth(&manifest.hyperparameters, "the task's hyperparameters")?;
+        let manifest =
+            Manifest { format_version: FORMAT_VERSION, states: entries.states, ..manifest };
+        let (names, tensors) = entries.tensors.into_iter().unzip();
+        Ok(Self { manifest, names, copy: HostCopy::start(tensors)?, discrete: entries.discrete })
+    }
+
+    pub fn finish(self) -> Result<Checkpoint> {
+        let mut tensors: Vec<_> = self.names.into_iter().zip(self.copy.finish()?).collect();
+        tensors.extend(self.discrete);
+        let mut checksums = checksums(&tensors);
+        // What the end of a stopped epoch left as it was is stored once.
+        tensors.retain(|(name, _)| {
+            let twin = name.strip_prefix(BEFORE_STOP).and_then(|name| checksums.get(name));
+            let is_twin = twin.is_some() && twin == checksums.get(name);
+            if is_twin {
+                checksums.remove(name);
+            }
+            !is_twin
+        });
+        Ok(Checkpoint { manifest: Manifest { checksums, ..self.manifest }, tensors })
+    }
+}
+
+impl Checkpoint {
+    pub(crate) fn write(&self, path: &Path) -> Result<()> {
+        let manifest = serde_json::to_string(&self.manifest)?;
+        if manifest.len() > MAX_MANIFEST_BYTES {
+            let largest =
+                self.manifest.states.iter().max_by_key(|(_, state)| state.to_string().len());
+            let name = largest.map_or("", |(name, _)| name);
+            let problem =
+                format!("its states are above the limit of 48 MiB, and {name} is the largest");
+            return Err(Error::writing(path, problem));
+        }
+        let metadata = [(MANIFEST_KEY, manifest.as_str()), (CHECKSUM_KEY, &checksum(&manifest))];
+        write_tensors(path, &self.tensors, &metadata)
+    }
+
+    /// Reads a checkpoint, and checks all of it against its checksums.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file = read_tensors(path)?;
+        let manifest = Manifest::parse(path, &file.metadata)?;
+        let tensors: Vec<_> = file.tensors.into_iter().collect();
+        let found = checksums(&tensors);
+        let differs = |name: &&String| found.get(*name) != manifest.checksums.get(*name);
+        if let Some(name) = found.keys().chain(manifest.checksums.keys()).find(differs) {
+            return Err(Error::reading(path, format!("the tensor {name} is damaged")));
+        }
+        Ok(Self { manifest, tensors })
+    }
+
+    /// How far the run had come.
+    pub fn progress(&self) -> &Progress {
+        &self.manifest.progress
+    }
+
+    /// What the task gave as its hyperparameters.
+    pub fn hyperparameters(&self) -> &Value {
+        &self.manifest.hyperparameters
+    }
+
+    /// Makes a task from the saved hyperparameters and gives it the saved weights: Lightning's
+    /// `load_from_checkpoint`.
+    pub fn load<H: DeserializeOwned, T: Module>(
+        &self,
+        make: impl FnOnce(H) -> Result<T>,
+    ) -> Result<T> {
+        let hyperparameters = H::deserialize(self.hyperparameters()).map_err(|cause| {
+            Error::invalid(format!("the checkpoint's hyperparameters don't fit: {cause}"))
+        })?;
+        let mut task = make(hyperparameters)?;
+        self.load_weights(&mut task)?;
+        Ok(task)
+    }
+
+    /// Gives `task` the saved weights.
+    pub fn load_weights(&self, task: &mut impl Module) -> Result<()> {
+        Weights::load_in(Form::Held, task, self.under(WEIGHTS))
+    }
+
+    /// Gives `task` the averages that [`WeightAveraging`](crate::WeightAveraging) had formed.
+    pub fn load_averaged_weights(&self, task: &mut impl Module) -> Result<()> {
+        let averages = self.manifest.averaged.as_ref().map(|name| self.under(&format!("{name}.")));
+        let averages = averages.unwrap_or_default();
+        ensure!(!averages.is_empty(), "the checkpoint holds no averaged weights");
+        // Integers aren't averaged.
+        let mut weights = self.under(WEIGHTS);
+        weights.extend(averages);
+        Weights::load_in(Form::Held, task, weights)
+    }
+
+    pub(crate) fn under(&self, prefix: &str) -> HashMap<String, TensorData> {
+        let part = |(name, data): &(String, TensorData)| {
+            Some((name.strip_prefix(prefix)?.to_owned(), data.clone()))
+        };
+        self.tensors.iter().filter_map(part).collect()
+    }
+}

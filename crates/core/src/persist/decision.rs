@@ -1,0 +1,176 @@
+//! Whether a saved run is the one that is starting. It reads no file and asks no clock.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::key::RunKey;
+use super::loop_state::Stop;
+use super::starting_weights::Likeness;
+
+/// How the user has pointed at the saved run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Place {
+    /// Not at all: it is in one of the `version_N` folders.
+    Version,
+    /// By naming its folder.
+    Folder,
+    /// By naming one of its checkpoints.
+    Checkpoint,
+}
+
+/// When a fit ends.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Limits {
+    pub max_epochs: Option<u64>,
+    pub max_steps: Option<u64>,
+    pub max_time: Option<Duration>,
+    pub min_epochs: u64,
+    pub min_steps: u64,
+}
+
+/// How far a run has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Position {
+    /// Whole epochs.
+    pub epochs: u64,
+    pub steps: u64,
+    pub elapsed: Duration,
+}
+
+impl Limits {
+    pub fn is_late(&self, at: Position) -> bool {
+        self.max_time.is_some_and(|limit| at.elapsed >= limit)
+    }
+
+    /// Whether no further step is made.
+    pub fn are_reached(&self, at: Position, is_asked_to_stop: bool) -> bool {
+        let may_stop = at.epochs >= self.min_epochs && at.steps >= self.min_steps;
+        (may_stop && (is_asked_to_stop || self.is_late(at)))
+            || self.max_steps.is_some_and(|most| at.steps >= most)
+            || self.max_epochs.is_some_and(|most| at.epochs >= most)
+    }
+
+    fn are_exceeded(&self, at: Position) -> bool {
+        self.max_steps.is_some_and(|most| at.steps > most)
+            || self.max_epochs.is_some_and(|most| at.epochs > most)
+    }
+}
+
+/// A run on disk.
+#[derive(Clone, Default)]
+pub(crate) struct SavedRun {
+    pub key: RunKey,
+    pub position: Position,
+    /// Whether it came to its end.
+    pub has_ended: bool,
+    pub stop: Option<Stop>,
+    /// Whether its program had gone on to a later fit, and didn't finish that.
+    pub has_unfinished_sequel: bool,
+}
+
+/// The run that is starting.
+#[derive(Clone, Default)]
+pub(crate) struct StartingRun {
+    pub key: RunKey,
+    pub limits: Limits,
+    /// For each callback, its settings if they say when it stops a run.
+    pub callbacks: Vec<Option<Value>>,
+    /// Whether `setup` has been called, so that the key has what it changed.
+    pub is_set_up: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Decision {
+    /// It is another run, and this one starts in a new version. With the differences.
+    Fresh(Vec<String>),
+    /// It goes on. With what has changed all the same.
+    Resume(Vec<String>),
+    /// It is this run, and nothing is left to do. With what has changed all the same.
+    Finished(Vec<String>),
+    /// It is another run, in a place that the user named. With the differences.
+    Refuse(Vec<String>),
+}
+
+pub(crate) const PROGRAM_CHANGED: &str = "the program or its arguments have changed";
+
+/// Whether the saved request to stop still holds: not if whoever made it is gone or has changed.
+pub(crate) fn stop_holds(saved: &SavedRun, starting: &StartingRun) -> bool {
+    match &saved.stop {
+        None => false,
+        Some(Stop { by: by @ Some(_), .. }) => starting.callbacks.contains(by),
+        Some(Stop { by: None, callbacks, .. }) => {
+            starting.callbacks.len() >= *callbacks
+                && saved.key.length == starting.key.length
+                && saved.key.program.is_none_or(|was| Some(was) == starting.key.program)
+        }
+    }
+}
+
+pub(crate) fn decide(saved: &SavedRun, starting: &StartingRun, place: Place) -> Decision {
+    let was = &saved.key;
+    let now = &starting.key;
+    let [task_was, task_now] =
+        [was, now].map(|key| if starting.is_set_up { key.latest_task() } else { &key.task });
+    let is_done =
+        saved.has_ended && starting.limits.are_reached(saved.position, stop_holds(saved, starting));
+    let is_same_program = was.program.is_some() && was.program == now.program;
+
+    // The differences that rule the saved run out, and those that are only told.
+    let mut bars = now.data.changes_since(&was.data);
+    let mut notes = Vec::new();
+    bars.extend(task_now.shapes.changes_since(&task_was.shapes));
+    if bars.is_empty() && was.first_batch.zip(now.first_batch).is_some_and(|(was, now)| was != now)
+    {
+        bars.push("the training data has other values or another order".into());
+    }
+    let mut sort = |changes: Vec<String>, rules_out: bool| {
+        if rules_out { &mut bars } else { &mut notes }.extend(changes);
+    };
+
+    let mut method = task_now.method_changes_since(task_was);
+    method.extend(now.method.changes_since(&was.method));
+    method.extend(now.per_rank_changes_since(was));
+    sort(method, place != Place::Checkpoint || is_done);
+
+    // A named checkpoint replaces the starting weights, whatever they are.
+    match task_now.weights.compare(&task_was.weights) {
+        _ if place == Place::Checkpoint => {}
+        Likeness::Same => {}
+        Likeness::AnotherDraw(_) if was.drawn_on != now.drawn_on => {}
+        Likeness::AnotherDraw(path) => {
+            let arguments = |key: &RunKey| key.program.map(|program| program.arguments);
+            let may_be_chance = !now.is_seeded && arguments(was) == arguments(now) && !is_done;
+            let excuse = if may_be_chance {
+                ", which is put down to the program setting no seed"
+            } else {
+                ""
+            };
+            sort(vec![format!("{path} starts from other values{excuse}")], !may_be_chance);
+        }
+        Likeness::Different(path) => sort(vec![format!("{path} starts from other values")], true),
+    }
+
+    let is_past = starting.limits.are_exceeded(saved.position) && place != Place::Checkpoint;
+    sort(now.length.changes_since(&was.length), place == Place::Version || is_past);
+    let is_final = is_done && place != Place::Checkpoint;
+    sort(now.adjustable.changes_since(&was.adjustable), place == Place::Version || is_final);
+    sort(now.monitoring.changes_since(&was.monitoring), is_final);
+    if place == Place::Version && was.repetition != now.repetition {
+        sort(vec!["it is another of the program's fits".into()], true);
+    }
+    if !is_same_program {
+        let is_its_result = saved.has_ended && !saved.has_unfinished_sequel;
+        sort(vec![PROGRAM_CHANGED.into()], place == Place::Version && is_its_result);
+    }
+
+    match place {
+        _ if bars.is_empty() && is_done => Decision::Finished(notes),
+        _ if bars.is_empty() => Decision::Resume(notes),
+        Place::Version => Decision::Fresh(bars),
+        Place::Folder | Place::Checkpoint => Decision::Refuse(bars),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,14 @@
+//! Checkpoints on disk: their format, which run each belongs to, and their writing.
+
+pub(crate) mod checkpoint;
+pub(crate) mod decision;
+pub(crate) mod format_1;
+pub(crate) mod key;
+pub(crate) mod loop_state;
+pub(crate) mod ownership;
+pub(crate) mod record;
+pub(crate) mod search;
+pub(crate) mod signals;
+pub(crate) mod starting_weights;
+pub(crate) mod store;
+pub(crate) mod writer;

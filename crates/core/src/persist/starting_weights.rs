@@ -1,0 +1,99 @@
+//! Knows the weights that a run started from.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use crate::{Result, Weights};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StartingWeights(BTreeMap<String, Summary>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Summary {
+    hash: u64,
+    count: usize,
+    mean: f64,
+    deviation: f64,
+}
+
+/// How two sets of starting weights compare, at the paths that both have.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Likeness {
+    Same,
+    /// They differ, at this path first, but no more than two draws of one initializer would.
+    AnotherDraw(String),
+    Different(String),
+}
+
+impl Summary {
+    fn of(values: &[f32]) -> Self {
+        let mut hash = Xxh3::new();
+        let mut sums = [0.0; 2];
+        for chunk in values.chunks(4096) {
+            hash.update(&chunk.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
+            // A mask may hold infinities, and JSON can't.
+            for value in
+                chunk.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value))
+            {
+                sums = [sums[0] + value, sums[1] + value * value];
+            }
+        }
+        let [mean, square] = sums.map(|sum| sum / values.len().max(1) as f64);
+        let is_constant = values.windows(2).all(|pair| pair[0] == pair[1]);
+        let deviation = if is_constant { 0.0 } else { (square - mean * mean).max(0.0).sqrt() };
+        Self { hash: hash.digest(), count: values.len(), mean, deviation }
+    }
+
+    /// Whether the means and deviations are within six standard errors. `None` if too few values tell.
+    fn is_like(&self, other: &Self) -> Option<bool> {
+        let deviation = self.deviation.max(other.deviation);
+        // Rounding to bf16 moves a value by up to this share.
+        let rounding = self.mean.abs() / 128.0;
+        let allowed = 6.0 * deviation * (2.0 / self.count as f64).sqrt() + rounding;
+        let is_near = (self.mean - other.mean).abs() <= allowed
+            && (self.deviation - other.deviation).abs() <= allowed;
+        let is_clear = self.count >= 8 || (self.count > 1 && deviation == 0.0);
+        (is_near || is_clear)
+            .then_some(is_near && (self.deviation == 0.0) == (other.deviation == 0.0))
+    }
+}
+
+impl StartingWeights {
+    /// It waits for the device.
+    pub fn of(weights: &Weights) -> Result<Self> {
+        let mut summaries = BTreeMap::new();
+        for (path, tensor) in weights.iter() {
+            summaries.insert(path.to_owned(), Summary::of(&tensor.clone().into_vec()?));
+        }
+        for (path, tensor) in weights.discrete() {
+            let data = tensor.to_data()?;
+            let values: Vec<_> = data.iter::<i64>().map(|value| value as f32).collect();
+            let summary = Summary { hash: xxh3_64(data.as_bytes()), ..Summary::of(&values) };
+            summaries.insert(path.to_owned(), summary);
+        }
+        Ok(Self(summaries))
+    }
+
+    pub fn compare(&self, other: &Self) -> Likeness {
+        let mut first = None;
+        let mut is_like = false;
+        for (path, own) in &self.0 {
+            let Some(theirs) = other.0.get(path).filter(|theirs| theirs.hash != own.hash) else {
+                continue;
+            };
+            first.get_or_insert(path);
+            match own.is_like(theirs) {
+                Some(false) => return Likeness::Different(path.clone()),
+                Some(true) => is_like = true,
+                None => {}
+            }
+        }
+        match first {
+            None => Likeness::Same,
+            Some(path) if is_like => Likeness::AnotherDraw(path.clone()),
+            Some(path) => Likeness::Different(path.clone()),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Writes checkpoints in the background, one set at a time.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::{Contents, Snapshot};
+use super::store::Store;
+use crate::files::atomic;
+use crate::{Error, Result};
+
+/// The files that the ranks have asked for at one step boundary.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct FileRequests {
+    pub save: BTreeSet<(Contents, PathBuf)>,
+    /// Deleted once the others are whole.
+    pub remove: BTreeSet<PathBuf>,
+}
+
+#[derive(Default)]
+pub(crate) struct Writer {
+    /// On rank 0, if the run keeps checkpoints to resume from.
+    pub store: Option<Store>,
+    thread: Option<JoinHandle<Result<Option<Store>>>>,
+}
+
+impl Writer {
+    /// Starts writing the files, and if `is_resumable`, a checkpoint to resume from.
+    pub fn start(
+        &mut self,
+        snapshots: Vec<(Contents, Snapshot)>,
+        files: FileRequests,
+        is_resumable: bool,
+    ) -> Result<()> {
+        self.wait()?;
+        let store = self.store.clone().filter(|_| is_resumable);
+        let thread = std::thread::Builder::new().name("nilas-checkpoint".into());
+        self.thread = Some(thread.spawn(move || write(snapshots, &files, store))?);
+        Ok(())
+    }
+
+    /// Waits for the write under way, if there is one.
+    pub fn wait(&mut self) -> Result<()> {
+        if let Some(thread) = self.thread.take()
+            && let Some(store) = thread.join().map_err(Error::from_panic)??
+        {
+            self.store = Some(store);
+        }
+        Ok(())
+    }
+
+    /// Fails if the last write has.
+    pub fn check(&mut self) -> Result<()> {
+        if self.thread.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
+    }
+}
+
+/// The one to resume from comes last, so that every file that it knows of is there.
+fn write(
+    snapshots: Vec<(Contents, Snapshot)>,
+    files: &FileRequests,
+    mut store: Option<Store>,
+) -> Result<Option<Store>> {
+    for (contents, snapshot) in snapshots {
+        let checkpoint = snapshot.finish()?;
+        let mut twin = None::<PathBuf>;
+        // Checkpoints are replaced and never changed, so equal ones can share their bytes.
+        let mut write = |path: &Path| match twin.replace(path.to_owned()) {
+            Some(twin)
+                if atomic::publish(path, |draft| std::fs::hard_link(&twin, draft)).is_ok() =>
+            {
+                Ok(())
+            }
+            _ => checkpoint.write(path),
+        };
+        for (_, path) in files.save.iter().filter(|(kind, _)| *kind == contents) {
+            write(path)?;
+        }
+        if let Some(store) = store.as_mut().filter(|_| contents == Contents::Everything) {
+            store.add(write)?;
+        }
+    }
+    for path in &files.remove {
+        if files.save.iter().all(|(_, saved)| saved != path) {
+            atomic::remove(path);
+        }
+    }
+    Ok(store)
+}

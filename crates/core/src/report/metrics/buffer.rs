@@ -1,0 +1,315 @@
+//! Carries logged values from the device to their reductions.
+//!
+//! A value is *open* when logged, *sent* once its copy to the host is queued, and *arrived* when
+//! that is done. The loop waits one batch late, so it never waits for the newest work. Arrived
+//! values are tallied once their step is sure to count.
+
+use std::collections::{BTreeMap, HashSet};
+
+use nilas_kernels::device::Readback;
+use serde::{Deserialize, Serialize};
+
+use super::logged::{Logged, MetricValue, Metrics, Options, Reduction, Scope, Source};
+use super::tally::{Tallies, Tally};
+use crate::{Ranks, Result, ensure};
+
+/// Each checkpoint and each row of a CSV file grows with the number of names.
+const MAX_NAMES: usize = 10_000;
+
+/// What a reduction spans.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Period {
+    Step,
+    TrainEpoch,
+    Evaluation,
+}
+
+#[derive(Default)]
+pub(crate) struct MetricBuffer {
+    pub scope: Scope,
+    /// The weight of the current batch.
+    pub weight: usize,
+    /// The number of the update that the current batch goes into.
+    pub step: u64,
+    /// Which evaluation source is being read, if there are several.
+    pub source: Option<usize>,
+    pub reduced: Metrics,
+    /// The step at which each of them was reduced.
+    pub reduced_at: BTreeMap<String, u64>,
+    /// Those of them that this training epoch has given.
+    fresh: Metrics,
+    /// Those for the progress bar.
+    pub shown: Metrics,
+    names: HashSet<String>,
+    open: Vec<Logged>,
+    /// How many of `open` have been checked.
+    checked: usize,
+    /// Where the current batch's start in `open`.
+    batch_start: usize,
+    sent: Vec<(Vec<Logged>, Readback)>,
+    arrived: Vec<(Logged, f64)>,
+    /// With the step that they are of.
+    of_step: (u64, Tallies),
+    of_train_epoch: Tallies,
+    of_evaluation: Tallies,
+}
+
+/// What a checkpoint keeps of one rank's metrics. Values are bits, since JSON has no NaN.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MetricState {
+    of_train_epoch: Tallies,
+    /// The reduced, the fresh and the shown.
+    metrics: [BTreeMap<String, u64>; 3],
+    #[serde(default)]
+    reduced_at: BTreeMap<String, u64>,
+}
+
+impl MetricBuffer {
+    pub fn state(&mut self) -> Result<MetricState> {
+        self.tally_all()?;
+        let bits = |metrics: &Metrics| {
+            metrics.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect()
+        };
+        Ok(MetricState {
+            of_train_epoch: self.of_train_epoch.clone(),
+            metrics: [&self.reduced, &self.fresh, &self.shown].map(bits),
+            reduced_at: self.reduced_at.clone(),
+        })
+    }
+
+    /// Takes this rank's part of what any number of ranks had, after `steps` steps.
+    pub fn restore(&mut self, states: &[MetricState], steps: u64, ranks: &Ranks) -> Result<()> {
+        *self = Self::default();
+        if let Some(first) = states.first() {
+            let values = |bits: &BTreeMap<String, u64>| {
+                bits.iter().map(|(name, bits)| (name.clone(), f64::from_bits(*bits))).collect()
+            };
+            [self.reduced, self.fresh, self.shown] = first.metrics.each_ref().map(values);
+            self.reduced_at = first.reduced_at.clone();
+            // Format 1 didn't keep the steps, so what this epoch has given is taken to be of the latest.
+            for name in self.fresh.keys() {
+                self.reduced_at.entry(name.clone()).or_insert(steps);
+            }
+        }
+        for state in states.iter().skip(ranks.rank()).step_by(ranks.world_size()) {
+            for (name, tally) in &state.of_train_epoch.0 {
+                self.of_train_epoch.add(name, *tally)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn begin_batch(&mut self, samples: usize) {
+        self.weight = samples;
+        self.batch_start = self.open.len();
+    }
+
+    /// Changes the weight of the current batch, also in what it has logged so far.
+    pub fn set_weight(&mut self, weight: usize) {
+        self.weight = weight;
+        for entry in self.open.iter_mut().skip(self.batch_start).filter(|entry| entry.follows_batch)
+        {
+            entry.weight = weight;
+        }
+    }
+
+    pub fn log(&mut self, name: &str, value: MetricValue) -> &mut Logged {
+        let on_step = matches!(self.scope, Scope::TrainBatch | Scope::TrainStep);
+        let in_batch = matches!(self.scope, Scope::TrainBatch | Scope::EvaluationBatch);
+        self.open.push_mut(Logged {
+            name: name.to_owned(),
+            value: value.0,
+            options: Options {
+                on_step,
+                on_epoch: !on_step,
+                prog_bar: false,
+                logger: true,
+                reduction: Reduction::Mean,
+            },
+            weight: if in_batch { self.weight } else { 1 },
+            follows_batch: in_batch,
+            scope: self.scope,
+            step: self.step,
+            source: self.source,
+        })
+    }
+
+    /// Checks what user code has just logged.
+    pub fn check(&mut self) -> Result<()> {
+        for Logged { name, value, options, scope, .. } in &self.open[self.checked..] {
+            ensure!(
+                *scope != Scope::Closed,
+                "{name:?} can't be logged here: no step or epoch is under way"
+            );
+            ensure!(
+                !["", "step", "epoch"].contains(&name.as_str()),
+                "a metric can't be named {name:?}"
+            );
+            ensure!(
+                options.on_step || options.on_epoch,
+                "{name:?} is logged neither on_step nor on_epoch"
+            );
+            ensure!(
+                !options.on_step || matches!(scope, Scope::TrainBatch | Scope::TrainStep),
+                "{name:?} can't be logged on_step outside a training step"
+            );
+            if let Source::Device(tensor) = value {
+                let [count] = tensor.dims();
+                ensure!(
+                    count == 1,
+                    "the metric {name:?} holds {count} values; log their mean or sum"
+                );
+            }
+            if !self.names.contains(name) {
+                ensure!(
+                    self.names.len() < MAX_NAMES,
+                    "{name:?} is one name too many: a run can log {MAX_NAMES} different metrics"
+                );
+                self.names.insert(name.clone());
+            }
+        }
+        self.checked = self.open.len();
+        Ok(())
+    }
+
+    /// Forgets what was logged since the last [`check`](Self::check) that passed.
+    pub fn discard_unchecked(&mut self) {
+        self.open.truncate(self.checked);
+    }
+
+    /// Forgets the current step's values, since the step isn't to count.
+    pub fn discard_step(&mut self) -> Result<()> {
+        self.discard_unchecked();
+        self.send()?;
+        self.receive()?;
+        self.arrived.clear();
+        Ok(())
+    }
+
+    /// Queues the copy of the open values, and lets go of their tensors.
+    pub fn send(&mut self) -> Result<()> {
+        if self.open.is_empty() {
+            return Ok(());
+        }
+        let mut tensors = Vec::new();
+        let mut entries = std::mem::take(&mut self.open);
+        self.checked = 0;
+        self.batch_start = 0;
+        // Those that wait for the copy go first, in its order.
+        entries.sort_by_key(|entry| matches!(entry.value, Source::Host(_)));
+        for entry in &mut entries {
+            match std::mem::replace(&mut entry.value, Source::Host(f64::NAN)) {
+                Source::Device(tensor) => tensors.push(*tensor),
+                number => entry.value = number,
+            }
+        }
+        self.sent.push((entries, Readback::start(tensors)?));
+        Ok(())
+    }
+
+    /// Waits for the values that were sent, and tallies all but the current training step's.
+    pub fn receive(&mut self) -> Result<()> {
+        for (entries, readback) in std::mem::take(&mut self.sent) {
+            let mut copied = readback.wait()?.into_iter();
+            for entry in entries {
+                let Source::Host(number) = entry.value else {
+                    unreachable!("`send` took the tensors")
+                };
+                self.arrived.push((entry, copied.next().unwrap_or(number)));
+            }
+        }
+        let is_of_this_step = |(entry, _): &(Logged, f64)| {
+            entry.step == self.step && matches!(entry.scope, Scope::TrainBatch | Scope::TrainStep)
+        };
+        let settled = self.arrived.iter().rposition(|entry| !is_of_this_step(entry));
+        self.tally(settled.map_or(0, |last| last + 1))
+    }
+
+    fn tally_all(&mut self) -> Result<()> {
+        self.send()?;
+        self.receive()?;
+        self.tally(self.arrived.len())
+    }
+
+    /// Tallies the first `count` values that have arrived.
+    fn tally(&mut self, count: usize) -> Result<()> {
+        for (entry, value) in self.arrived.drain(..count) {
+            let Logged { mut name, options, weight, scope, step, source, .. } = entry;
+            if let Some(index) = source {
+                name = format!("{name}/dataloader_idx_{index}");
+            }
+            let tally = Tally::new(value, weight, options);
+            if options.on_step {
+                if self.of_step.0 != step {
+                    self.of_step = (step, Tallies::default());
+                }
+                self.of_step.1.add(&name, tally)?;
+                if options.prog_bar {
+                    self.shown.insert(name.clone(), value);
+                }
+            }
+            match scope {
+                Scope::EvaluationBatch | Scope::EvaluationEpoch => {
+                    self.of_evaluation.add(&name, tally)?
+                }
+                _ => self.of_train_epoch.add(&name, tally)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Reduces a period's values so far over all ranks, after `steps` steps. Returns those for the loggers.
+    pub fn reduce(&mut self, period: Period, steps: u64, ranks: &Ranks) -> Result<Metrics> {
+        self.tally_all()?;
+        let own = match period {
+            Period::Step if self.of_step.0 != self.step => Default::default(),
+            Period::Step => self.of_step.1.0.clone(),
+            Period::TrainEpoch => self.of_train_epoch.0.clone(),
+            Period::Evaluation => self.of_evaluation.0.clone(),
+        };
+        let mut all = Tallies::default();
+        for (name, tally) in ranks.gather("metrics", own)?.into_iter().flatten() {
+            all.add(&name, tally)?;
+        }
+        let mut row = Metrics::new();
+        for (name, tally) in all.0 {
+            let options = tally.options;
+            let value = tally.value();
+            let suffix = if period == Period::Step { "step" } else { "epoch" };
+            let column = if options.on_step && options.on_epoch {
+                format!("{name}_{suffix}")
+            } else {
+                name.clone()
+            };
+            if period == Period::Step || options.on_epoch {
+                if options.logger {
+                    row.insert(column.clone(), value);
+                }
+                if options.prog_bar && period != Period::Step {
+                    self.shown.insert(column.clone(), value);
+                }
+            }
+            for name in [column, name] {
+                self.fresh.insert(name.clone(), value);
+                self.reduced_at.insert(name.clone(), steps);
+                self.reduced.insert(name, value);
+            }
+        }
+        Ok(row)
+    }
+
+    pub fn end_evaluation(&mut self) {
+        self.of_evaluation = Tallies::default();
+    }
+
+    /// Keeps a value out of what [`end_epoch`](Self::end_epoch) returns, and tells whether there was one.
+    pub fn take_fresh(&mut self, name: &str) -> bool {
+        self.fresh.remove(name).is_some()
+    }
+
+    /// Returns the metrics that the epoch gave.
+    pub fn end_epoch(&mut self) -> Metrics {
+        self.of_train_epoch = Tallies::default();
+        std::mem::take(&mut self.fresh)
+    }
+}

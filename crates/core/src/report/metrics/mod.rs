@@ -1,0 +1,9 @@
+//! Values that are logged, and their reduction over batches and ranks.
+
+mod buffer;
+mod logged;
+mod tally;
+
+pub(crate) use buffer::{MetricBuffer, MetricState, Period};
+pub(crate) use logged::Scope;
+pub use logged::{Logged, MetricValue, Metrics, Mode, Reduction};

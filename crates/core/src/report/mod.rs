@@ -1,0 +1,4 @@
+//! Metrics, and the loggers that record them.
+
+pub(crate) mod logger;
+pub(crate) mod metrics;

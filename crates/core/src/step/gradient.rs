@@ -1,0 +1,58 @@
+//! The gradient of one update, as it is summed.
+
+use burn::tensor::{Device, Tensor};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::device::Layout;
+
+use crate::Result;
+
+pub(super) type Parts = Vec<Option<AnyTensor>>;
+
+/// The sum of each micro-batch's gradient times its weight.
+#[derive(Clone, Default)]
+#[allow(clippy::large_enum_variant)] // There is one for each optimizer.
+pub(super) enum Gradient {
+    #[default]
+    Zero,
+    /// A lone micro-batch's, with its weight yet to be applied. An update that needs no sum then
+    /// sees the very bits that a hand-written loop would.
+    Lone(Parts, f64),
+    Flat(Tensor<1>),
+}
+
+impl Gradient {
+    pub fn add(self, parts: Parts, weight: f64, layout: &Layout, device: &Device) -> Result<Self> {
+        if let Self::Zero = self {
+            return Ok(Self::Lone(parts, weight));
+        }
+        let sum = self.into_sum(layout, device)?;
+        Ok(Self::Flat(layout.accumulate(Some(sum), parts, weight, device)?))
+    }
+
+    pub fn into_sum(self, layout: &Layout, device: &Device) -> Result<Tensor<1>> {
+        Ok(match self {
+            Self::Zero => layout.zeros(device),
+            Self::Lone(parts, weight) => layout.accumulate(None, parts, weight, device)?,
+            Self::Flat(sum) => sum,
+        })
+    }
+
+    /// A flat tensor, and what it has to be multiplied by to be the sum.
+    pub fn into_flat(self, layout: &Layout, device: &Device) -> Result<(Tensor<1>, f64)> {
+        match self {
+            Self::Lone(parts, weight) => Ok((layout.accumulate(None, parts, 1.0, device)?, weight)),
+            sum => Ok((sum.into_sum(layout, device)?, 1.0)),
+        }
+    }
+
+    /// As [`into_flat`](Self::into_flat), parameter by parameter.
+    pub fn into_parts(self, layout: &Layout, device: &Device) -> Result<(Parts, f64)> {
+        match self {
+            Self::Lone(parts, weight) => Ok((parts, weight)),
+            sum => {
+                let parts = layout.split(sum.into_sum(layout, device)?)?;
+                Ok((parts.into_iter().map(Some).collect(), 1.0))
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! From a loss to new weights: accumulation, the sum over the ranks, and the update.
+
+mod all_reduce;
+pub(crate) mod batch_statistics;
+mod gradient;
+mod rule;
+mod selection;
+mod shards;
+mod stepper;
+mod updater;
+
+pub(crate) use stepper::{Event, Stepper};
+pub(crate) use updater::{Contribution, PendingGradient, UpdateSettings, Updater};

@@ -1,0 +1,318 @@
+//! The one owner of the precision, the optimizers and the update in flight.
+
+use std::collections::HashSet;
+
+use burn::module::Module;
+use burn::tensor::{DType, Tensor};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::device::Readback;
+
+use super::batch_statistics::Rounds;
+use super::updater::{Contribution, Updater, Verdict};
+use crate::api::weights::Buffers;
+use crate::base::notice::warn;
+use crate::{Error, NonFinite, Precision, Progress, Ranks, Result, ensure};
+
+/// Makes backward passes and updates.
+///
+/// A GPU checks a gradient and skips or applies its update by itself, so the host needn't wait for
+/// the verdict. Each method that depends on one waits for it first.
+pub(crate) struct Stepper {
+    precision: Box<dyn Precision>,
+    updaters: Vec<Updater>,
+    is_manual: bool,
+    state: State,
+    /// The task's buffers before the forward passes of the coming update.
+    buffers: Buffers,
+    events: Vec<Event>,
+    ranks: Ranks,
+    pub rounds: Rounds,
+    /// Of the latest backward pass.
+    loss_scale: f32,
+    /// Of the latest update that was applied.
+    gradient_norm: Option<f64>,
+    has_warned_of_half_loss: bool,
+}
+
+enum State {
+    /// Nothing has happened since the last verdict.
+    Idle,
+    /// With the losses whose gradients have been added since.
+    Accumulating(Vec<Tensor<1>>),
+    /// An update is queued, and its verdict hasn't been read.
+    InFlight { optimizer: usize, step: u64, losses: Vec<Tensor<1>> },
+}
+
+/// What has become of an update.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Event {
+    Applied,
+    Skipped,
+}
+
+impl Stepper {
+    pub fn new(precision: Box<dyn Precision>, ranks: &Ranks) -> Self {
+        Self {
+            loss_scale: precision.loss_scale(),
+            precision,
+            updaters: Vec::new(),
+            is_manual: false,
+            state: State::Idle,
+            buffers: Buffers::default(),
+            events: Vec::new(),
+            ranks: ranks.clone(),
+            rounds: Rounds::new(ranks),
+            gradient_norm: None,
+            has_warned_of_half_loss: false,
+        }
+    }
+
+    pub fn set_optimizers(&mut self, updaters: Vec<Updater>, is_manual: bool) {
+        self.updaters = updaters;
+        self.is_manual = is_manual;
+    }
+
+    pub fn into_precision(self) -> Box<dyn Precision> {
+        self.precision
+    }
+
+    pub fn precision(&self) -> &dyn Precision {
+        self.precision.as_ref()
+    }
+
+    pub fn updaters(&self) -> &[Updater] {
+        &self.updaters
+    }
+
+    /// The precision and the optimizers, with no update in flight, to be saved, restored or changed.
+    pub fn parts(
+        &mut self,
+        progress: &mut Progress,
+    ) -> Result<(&mut dyn Precision, &mut [Updater])> {
+        self.settle(progress)?;
+        Ok((self.precision.as_mut(), &mut self.updaters))
+    }
+
+    pub fn is_manual(&self) -> bool {
+        self.is_manual
+    }
+
+    pub fn loss_scale(&self) -> f32 {
+        self.loss_scale
+    }
+
+    pub fn gradient_norm(&self) -> Option<f64> {
+        self.gradient_norm
+    }
+
+    /// Takes back what a checkpoint kept of the last two.
+    pub fn restore_readings(&mut self, loss_scale: Option<f32>, gradient_norm: Option<f64>) {
+        self.loss_scale = loss_scale.unwrap_or(self.precision.loss_scale());
+        self.gradient_norm = gradient_norm;
+    }
+
+    /// The losses that have gone into the coming update.
+    pub fn losses(&self) -> &[Tensor<1>] {
+        match &self.state {
+            State::Accumulating(losses) => losses,
+            State::Idle | State::InFlight { .. } => &[],
+        }
+    }
+
+    /// What has become of the updates whose verdicts were read since the last call.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Before a step's first forward pass: notes the buffers that a skipped update goes back to.
+    pub fn begin_step(&mut self, task: &impl Module) {
+        if !self.has_gradient() {
+            self.buffers = Buffers::of(task);
+        }
+    }
+
+    /// Whether an optimizer has a gradient that it hasn't applied. Between steps only a manual one can.
+    pub fn has_gradient(&self) -> bool {
+        self.updaters.iter().any(Updater::has_gradient)
+    }
+
+    pub fn buffers_may_have_changed(&self, task: &impl Module) -> bool {
+        self.buffers.may_have_changed(task)
+    }
+
+    /// Checks a loss, and gives it at least 32 bits so that it can be scaled.
+    pub fn check_loss(&mut self, loss: Tensor<1>) -> Result<Tensor<1>> {
+        let [count] = loss.dims();
+        ensure!(count == 1, "the loss holds {count} values; it must be one");
+        if loss.dtype() == DType::F16 && !std::mem::replace(&mut self.has_warned_of_half_loss, true)
+        {
+            warn(
+                "the loss was computed in f16, where large sums overflow; pass the model's output \
+                 through nilas_precision::widen, or use nilas_precision::loss",
+            );
+        }
+        Ok(AnyTensor::from(loss).widen().into_tensor()?)
+    }
+
+    /// Adds the gradient of `loss`, times `weight`, to an optimizer's. If it `sends`, the sum over
+    /// the ranks starts meanwhile.
+    pub fn backward(
+        &mut self,
+        task: &impl Module,
+        optimizer: usize,
+        (loss, weight): (Tensor<1>, usize),
+        sends: bool,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        // The scale depends on the last verdict. The forward pass is queued, so the device has work
+        // while we wait for it.
+        self.settle(progress)?;
+        if weight == 0 {
+            return Ok(());
+        }
+        self.ranks.note(progress.global_step, "the backward pass");
+        let scale = self.precision.loss_scale();
+        self.loss_scale = scale;
+        match &mut self.state {
+            State::Accumulating(losses) => losses.push(loss.clone().without_autodiff()),
+            idle => *idle = State::Accumulating(vec![loss.clone().without_autodiff()]),
+        }
+        let loss = if scale == 1.0 { loss } else { loss * scale };
+        // Another optimizer's update can change the scale before this one steps.
+        let factor = if self.is_manual { f64::from(scale).recip() } else { 1.0 };
+        self.updaters[optimizer].backward(task, &loss, weight, factor, sends)
+    }
+
+    /// What this rank has for the automatic optimizer's update. If it `sends`, the rest of its
+    /// gradient leaves now.
+    pub fn contribute(&mut self, sends: bool, progress: &mut Progress) -> Result<Contribution> {
+        // A rank that had no batch hasn't heard the last verdict yet.
+        self.settle(progress)?;
+        if self.is_manual {
+            return Ok(Contribution::default());
+        }
+        if sends {
+            self.updaters[0].start_sum()?;
+        }
+        Ok(self.updaters[0].contribution())
+    }
+
+    /// Finishes an optimizer's sum over the ranks, and sets its rates.
+    pub fn finish_sum(&mut self, optimizer: usize, all: &Contribution, epoch: u64) -> Result<()> {
+        self.updaters[optimizer].finish_sum(all)?;
+        self.updaters[optimizer].set_rates(epoch)
+    }
+
+    /// Drops the automatic optimizer's gradient, once what was sent of it has arrived.
+    pub fn discard_gradient(&mut self) -> Result<()> {
+        if !self.is_manual {
+            self.state = State::Idle;
+            self.updaters[0].discard_gradient()?;
+        }
+        Ok(())
+    }
+
+    /// Takes the task's buffers back to where the step began.
+    pub fn restore_buffers(&self, task: &mut impl Module) {
+        let trained: HashSet<_> =
+            self.updaters.iter().flat_map(Updater::paths).map(String::as_str).collect();
+        self.buffers.put_back(task, |path| trained.contains(path));
+    }
+
+    /// Queues an optimizer's update. If it `waits`, the verdict is read at once, and a skipped
+    /// update takes the buffers back; it must whenever they may have changed.
+    pub fn update(
+        &mut self,
+        task: &mut impl Module,
+        optimizer: usize,
+        all: &Contribution,
+        waits: bool,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        self.ranks.note(progress.global_step, "the update");
+        let scale = if self.is_manual { 1.0 } else { self.precision.loss_scale() };
+        self.updaters[optimizer].update(task, f64::from(scale), all)?;
+        let losses = match std::mem::replace(&mut self.state, State::Idle) {
+            State::Accumulating(losses) => losses,
+            State::Idle | State::InFlight { .. } => Vec::new(),
+        };
+        self.state = State::InFlight { optimizer, step: progress.global_step, losses };
+        progress.applied_updates += 1;
+        if !waits {
+            return Ok(());
+        }
+        let outcome = self.settle(progress);
+        if self.events.last() == Some(&Event::Skipped) {
+            self.restore_buffers(task);
+        }
+        outcome
+    }
+
+    /// Makes the manual updates that the ranks ask for, until this rank's `wish` is met. A rank that
+    /// wishes for none takes part until no rank does, so all make the same collective calls.
+    pub fn join_manual_updates(
+        &mut self,
+        task: &mut impl Module,
+        wish: Option<usize>,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        loop {
+            let own: Vec<_> = self.updaters.iter().map(Updater::contribution).collect();
+            let all = self.rounds.gather((wish, own))?;
+            let Some(chosen) = all.iter().filter_map(|(wish, _)| *wish).min() else {
+                return Ok(());
+            };
+            let parts = all.into_iter().map(|(_, mut parts)| parts.swap_remove(chosen));
+            if let Some(sum) = parts.reduce(Contribution::merge).filter(|sum| sum.weight > 0) {
+                self.finish_sum(chosen, &sum, progress.epoch)?;
+                self.update(task, chosen, &sum, true, progress)?;
+            }
+            if wish == Some(chosen) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Counts the verdict on the update in flight without a word to the other ranks, and returns
+    /// the path of a parameter that made it skip, its step and its losses.
+    pub fn count_verdict(
+        &mut self,
+        progress: &mut Progress,
+    ) -> Result<Option<(String, u64, Vec<Tensor<1>>)>> {
+        let State::InFlight { optimizer, step, losses } = &mut self.state else { return Ok(None) };
+        let (optimizer, step, losses) = (*optimizer, *step, std::mem::take(losses));
+        self.state = State::Idle;
+        self.ranks.note(progress.global_step, "the wait for the device");
+        match self.updaters[optimizer].verdict()? {
+            Verdict::Applied { gradient_norm } => {
+                self.gradient_norm = Some(gradient_norm);
+                self.events.push(Event::Applied);
+                self.precision.record(None).map(|()| None)
+            }
+            Verdict::Skipped(parameter) => {
+                progress.applied_updates -= 1;
+                progress.skipped_updates += 1;
+                self.events.push(Event::Skipped);
+                Ok(Some((parameter, step, losses)))
+            }
+        }
+    }
+
+    /// Waits for the verdict on the update in flight, if there is one, and acts on it.
+    ///
+    /// After a skipped update this communicates. Every rank gets here between the same two other
+    /// collective calls, and all have the same verdict, since they reduced to the same gradient.
+    fn settle(&mut self, progress: &mut Progress) -> Result<()> {
+        let Some((parameter, step, losses)) = self.count_verdict(progress)? else { return Ok(()) };
+        let is_finite = Readback::start(losses)?.wait()?.into_iter().all(f64::is_finite);
+        let are_finite = self.ranks.gather("an overflow's cause", is_finite)?;
+        let culprit = are_finite.iter().position(|is_finite| !is_finite);
+        let fault = culprit.map_or(NonFinite::Gradient(parameter), NonFinite::Loss);
+        let in_update = |error: Error| error.context(format!("in update {step}"));
+        self.precision.record(Some(&fault)).map_err(in_update)?;
+        if culprit.is_some() && self.ranks.rank() == 0 {
+            warn(format!("update {step} was skipped: {fault}"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,465 @@
+//! One optimizer during a run: it accumulates gradients and applies them.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use burn::module::Module;
+use burn::optim::StateSource;
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use nilas_kernels::AnyTensor;
+use nilas_kernels::device::{GradientSink, Readback, backward_into, drop_all, runs_ahead};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::all_reduce::AllReduce;
+use super::gradient::Gradient;
+use super::rule::{Order, Rule};
+use super::selection::Selection;
+use super::shards::{Exported, Scalars};
+use crate::api::weights::Replacements;
+use crate::base::memory::check_memory;
+use crate::optim::optimization::{Kind, Member};
+use crate::{ClipAlgorithm, Error, Interval, Optimizer, Ranks, Rates, Result, Weights, ensure};
+
+/// The trainer's settings that concern each optimizer.
+pub(crate) struct UpdateSettings {
+    pub clip: Option<(ClipAlgorithm, f64)>,
+    pub shard_optimizer: bool,
+    pub bf16_gradients: bool,
+}
+
+pub(crate) struct Updater {
+    pub member: Member,
+    clip: Option<(ClipAlgorithm, f64)>,
+    rule: Rule,
+    selection: Selection,
+    /// Each parameter's place in [`Member::optimizers`].
+    group_of: Vec<usize>,
+    gradient: Gradient,
+    /// Has the gradient while it is summed over the ranks.
+    all_reduce: Option<AllReduce>,
+    ranks: Ranks,
+    in_bf16: bool,
+    /// The weights of the batches in `gradient`, together.
+    weight: usize,
+    /// The parameters that have a part in `gradient`.
+    used: Vec<bool>,
+    /// Those that have had one on any rank since [`take_idle_paths`](Self::take_idle_paths).
+    ever_used: Vec<bool>,
+    /// The latest update's norms, and the parameters that it was for.
+    in_flight: Option<(Readback, Vec<bool>)>,
+    applied: u64,
+    /// The updates that it has been asked for since the program started.
+    pub attempted: u64,
+    /// Each group's optimizer at the latest rates.
+    current: Vec<Optimizer>,
+}
+
+pub(super) enum Verdict {
+    Applied {
+        gradient_norm: f64,
+    },
+    /// With the path of a parameter whose gradient wasn't finite.
+    Skipped(String),
+}
+
+/// What went into one optimizer's gradient: on one rank, or on all.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Contribution {
+    /// The weights of its batches, together.
+    pub weight: usize,
+    /// The positions of the parameters that got no gradient.
+    unused: Vec<usize>,
+    /// The buckets that need a second round.
+    late: Vec<usize>,
+}
+
+impl Contribution {
+    pub fn merge(mut self, other: Self) -> Self {
+        self.weight = self.weight.saturating_add(other.weight);
+        self.unused.retain(|index| other.unused.binary_search(index).is_ok());
+        self.late.extend(other.late);
+        self.late.sort_unstable();
+        self.late.dedup();
+        self
+    }
+}
+
+/// One rank's gradient that a manual optimizer has yet to apply, apart from its tensors.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PendingGradient {
+    weight: usize,
+    /// What the tensors are to be multiplied by.
+    factor: f64,
+    /// The parameters that they are for.
+    pub paths: Vec<String>,
+}
+
+/// What a checkpoint keeps of an optimizer, apart from its tensors and its schedule's own state.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    applied: u64,
+    parameters: Vec<String>,
+    scalars: Scalars,
+    /// The schedule's latest rate and momentum.
+    #[serde(default)]
+    rates: Option<(f64, Option<f64>)>,
+}
+
+impl Updater {
+    pub fn new(
+        task: &impl Module,
+        member: Member,
+        settings: &UpdateSettings,
+        device: &Device,
+        ranks: &Ranks,
+    ) -> Result<Self> {
+        let weights = Weights::of(task);
+        member.check(&weights)?;
+        let weights = weights.trainable().filter_floats(|path, _| member.accepts(path));
+        ensure!(weights.iter().len() > 0, "{} has no trainable parameter", member.title());
+        if !runs_ahead(device) {
+            // The weights, their gradient as it comes and as one tensor, and two moments.
+            let count: usize =
+                weights.iter().map(|(_, weight)| weight.shape().num_elements()).sum();
+            let copies =
+                if matches!(member.optimizer.kind, Kind::AdamW(_)) && !settings.shard_optimizer {
+                    5
+                } else {
+                    3
+                };
+            check_memory(4 * copies * count as u64, || format!("training {count} parameters"))?;
+        }
+        let sharers = if settings.shard_optimizer { ranks } else { &Ranks::default() };
+        let group_of = member.groups_of(&weights);
+        let optimizers = member.of_groups(&group_of);
+        let rule = Rule::new(&weights, &optimizers, &mut StateSource::default(), device, sharers)?;
+        Ok(Self {
+            current: member.optimizers().cloned().collect(),
+            used: vec![false; group_of.len()],
+            ever_used: vec![false; group_of.len()],
+            member,
+            clip: settings.clip,
+            rule,
+            selection: Selection::default(),
+            group_of,
+            gradient: Gradient::Zero,
+            all_reduce: None,
+            ranks: ranks.clone(),
+            in_bf16: settings.bf16_gradients,
+            weight: 0,
+            in_flight: None,
+            applied: 0,
+            attempted: 0,
+        })
+    }
+
+    pub fn paths(&self) -> &[String] {
+        &self.rule.paths
+    }
+
+    /// Takes on the parameters that have been unfrozen. Those that were frozen keep their state.
+    pub fn adopt_unfrozen(&mut self, task: &impl Module) -> Result<()> {
+        let known: HashSet<_> = self.rule.paths.iter().map(String::as_str).collect();
+        let weights = Weights::listed(task).filter_floats(|path, weight| {
+            self.member.accepts(path) && (weight.is_require_grad() || known.contains(path))
+        });
+        if weights.iter().len() <= known.len() {
+            return Ok(());
+        }
+        let (scalars, tensors) = self.export(true)?;
+        let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.into_data()?)));
+        let pending = self.pending_gradient()?;
+        self.rebuild(&weights, scalars, tensors.collect::<Result<_>>()?)?;
+        match pending {
+            Some((pending, tensors)) => self.add_pending(pending, tensors),
+            None => Ok(()),
+        }
+    }
+
+    fn rebuild(
+        &mut self,
+        weights: &Weights,
+        scalars: Scalars,
+        tensors: HashMap<String, TensorData>,
+    ) -> Result<()> {
+        // State that was saved in another precision takes this one's type.
+        let is_wide = weights.iter().any(|(_, weight)| weight.dtype() == DType::F64);
+        let dtype = if is_wide { DType::F64 } else { DType::F32 };
+        let mut source = StateSource::new(scalars);
+        for (name, data) in tensors {
+            let data = if data.dtype().is_float() { data.convert_dtype(dtype) } else { data };
+            source.insert_tensor(name, data);
+        }
+        self.group_of = self.member.groups_of(weights);
+        let optimizers = self.member.of_groups(&self.group_of);
+        let Rule { device, shards, .. } = &self.rule;
+        self.rule = Rule::new(weights, &optimizers, &mut source, device, shards.ranks())?;
+        self.selection = Selection::default();
+        self.ever_used = vec![false; self.group_of.len()];
+        self.clear_gradient();
+        Ok(())
+    }
+
+    fn clear_gradient(&mut self) {
+        self.gradient = Gradient::Zero;
+        self.weight = 0;
+        self.used.clear();
+        self.used.resize(self.group_of.len(), false);
+    }
+
+    pub fn has_gradient(&self) -> bool {
+        self.weight > 0
+    }
+
+    /// Adds a micro-batch's gradient, times `weight` and `factor`. If it `sends`, the sum over the
+    /// ranks starts during the backward pass.
+    pub(super) fn backward(
+        &mut self,
+        task: &impl Module,
+        loss: &Tensor<1>,
+        weight: usize,
+        factor: f64,
+        sends: bool,
+    ) -> Result<()> {
+        let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        self.weight = self.weight.saturating_add(weight);
+        let factor = weight as f64 * factor;
+        if sends {
+            return self.backward_and_send(&params, loss, factor);
+        }
+        let mut gradients = nilas_kernels::backward(loss)?;
+        self.add(params.iter().map(|param| param.take_gradient(&mut gradients)).collect(), factor)
+    }
+
+    fn add(&mut self, parts: Vec<Option<AnyTensor>>, factor: f64) -> Result<()> {
+        for (used, part) in self.used.iter_mut().zip(&parts) {
+            *used |= part.is_some();
+        }
+        let sum = std::mem::take(&mut self.gradient);
+        self.gradient = sum.add(parts, factor, &self.rule.layout, &self.rule.device)?;
+        Ok(())
+    }
+
+    fn backward_and_send(
+        &mut self,
+        params: &[AnyTensor],
+        loss: &Tensor<1>,
+        factor: f64,
+    ) -> Result<()> {
+        let mut all_reduce = self.take_all_reduce()?;
+        all_reduce.expect(params, factor);
+        let (mut gradients, mut all_reduce) = backward_into(loss, params, all_reduce)?;
+        for (index, param) in params.iter().enumerate() {
+            if let Some(part) = param.take_gradient(&mut gradients) {
+                all_reduce.receive(index, part);
+            }
+            self.used[index] |= all_reduce.received[index];
+        }
+        self.all_reduce.insert(all_reduce).send_rest()
+    }
+
+    pub(super) fn contribution(&self) -> Contribution {
+        Contribution {
+            weight: self.weight,
+            unused: (0..self.used.len()).filter(|&index| !self.used[index]).collect(),
+            late: self.all_reduce.as_ref().map(AllReduce::late).unwrap_or_default(),
+        }
+    }
+
+    fn take_all_reduce(&mut self) -> Result<AllReduce> {
+        if let Some(begun) = self.all_reduce.take() {
+            return Ok(begun);
+        }
+        let earlier = std::mem::take(&mut self.gradient);
+        AllReduce::new(earlier, &self.rule.layout, &self.rule.device, &self.ranks, self.in_bf16)
+    }
+
+    /// Starts what the backward pass hasn't of the sum over the ranks.
+    pub(super) fn start_sum(&mut self) -> Result<()> {
+        let all_reduce = self.take_all_reduce()?;
+        self.all_reduce.insert(all_reduce).send_rest()
+    }
+
+    pub(super) fn finish_sum(&mut self, all: &Contribution) -> Result<()> {
+        if self.ranks.world_size() > 1 {
+            self.gradient = self.take_all_reduce()?.finish(&all.late)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn discard_gradient(&mut self) -> Result<()> {
+        if let Some(begun) = self.all_reduce.take() {
+            begun.finish(&[])?;
+        }
+        self.clear_gradient();
+        Ok(())
+    }
+
+    /// The rates that the schedule has for the coming update, if there is a schedule.
+    pub fn coming_rates(&mut self, epoch: u64) -> Option<Rates> {
+        let ticks = if self.member.interval == Interval::Epoch { epoch } else { self.applied };
+        Some(self.member.schedule.as_mut()?.rates(ticks, self.member.optimizer.lr))
+    }
+
+    pub(super) fn set_rates(&mut self, epoch: u64) -> Result<()> {
+        self.coming_rates(epoch).map_or(Ok(()), |rates| self.apply_rates(rates))
+    }
+
+    fn apply_rates(&mut self, Rates { lr, momentum }: Rates) -> Result<()> {
+        ensure!(
+            (0.0..f64::INFINITY).contains(&lr)
+                && momentum.is_none_or(|beta| (0.0..1.0).contains(&beta)),
+            "the schedule gave the learning rate {lr} and the momentum {momentum:?}"
+        );
+        let main = self.member.optimizer.lr;
+        for (current, given) in self.current.iter_mut().zip(self.member.optimizers()) {
+            current.lr = if main > 0.0 { lr * (given.lr / main) } else { lr };
+            if let (Kind::AdamW(adamw), Some(momentum)) = (&mut current.kind, momentum) {
+                adamw.betas.0 = momentum;
+            }
+        }
+        Ok(())
+    }
+
+    /// The latest rates: the main ones, then each group's.
+    pub fn rates(&self) -> impl Iterator<Item = Rates> {
+        self.current.iter().map(|optimizer| match &optimizer.kind {
+            Kind::AdamW(adamw) => Rates { lr: optimizer.lr, momentum: Some(adamw.betas.0) },
+            Kind::Burn(_) => Rates::new(optimizer.lr),
+        })
+    }
+
+    /// Queues an update by the gradient, which is `scale` times too large.
+    /// [`verdict`](Self::verdict) must follow before the next.
+    pub(super) fn update(
+        &mut self,
+        task: &mut impl Module,
+        scale: f64,
+        all: &Contribution,
+    ) -> Result<()> {
+        let mut used = vec![true; self.used.len()];
+        for &index in &all.unused {
+            used[index] = false;
+        }
+        let of_parameter = |(used, group): (&bool, &usize)| used.then(|| &self.current[*group]);
+        let optimizers = used.iter().zip(&self.group_of).map(of_parameter).collect();
+        let order = Order { optimizers, divisor: scale * all.weight as f64, clip: self.clip };
+        let (ids, old) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        let (new, norms) =
+            self.rule.apply(old.clone(), std::mem::take(&mut self.gradient), &order)?;
+        Replacements::floats(ids.into_iter().zip(new)).apply(task);
+        drop_all(old);
+        for (ever, now) in self.ever_used.iter_mut().zip(&used) {
+            *ever |= now;
+        }
+        self.clear_gradient();
+        self.attempted += 1;
+        self.in_flight = Some((norms, used));
+        Ok(())
+    }
+
+    /// Waits for the update in flight.
+    pub(super) fn verdict(&mut self) -> Result<Verdict> {
+        let (norms, used) =
+            self.in_flight.take().ok_or_else(|| Error::failed("no update is in flight"))?;
+        let norms = norms.wait()?;
+        let total = norms[used.len()];
+        let norms = &norms[..used.len()];
+        if total.is_finite() {
+            self.rule.confirm(&used);
+            self.applied += 1;
+            return Ok(Verdict::Applied { gradient_norm: total.sqrt() });
+        }
+        // Finite norms can still overflow in their sum; the largest is then to blame.
+        let largest = || (0..norms.len()).max_by(|&a, &b| norms[a].total_cmp(&norms[b]));
+        let culprit = norms.iter().position(|norm| !norm.is_finite()).or_else(largest).unwrap_or(0);
+        Ok(Verdict::Skipped(self.rule.paths[culprit].clone()))
+    }
+
+    /// The parameters that have had no gradient since the last call.
+    pub fn take_idle_paths(&mut self) -> BTreeSet<String> {
+        let is_idle = |&index: &usize| !self.ever_used[index] && !self.used[index];
+        let idle = (0..self.used.len()).filter(is_idle).map(|index| self.rule.paths[index].clone());
+        let idle = idle.collect();
+        self.ever_used.fill(false);
+        idle
+    }
+
+    /// With sharded state all ranks call it, and those that `want` it get the tensors.
+    fn export(&self, want: bool) -> Result<Exported> {
+        let own = self.rule.export(&self.member.of_groups(&self.group_of))?;
+        self.rule.shards.join_state(own, &self.rule.device, want)
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.rule.shards.ranks().world_size() > 1
+    }
+
+    /// If it [is sharded](Self::is_sharded), all ranks call this, and rank 0 gets the tensors.
+    pub fn state(&self) -> Result<(Value, Vec<(String, AnyTensor)>)> {
+        let (scalars, tensors) = self.export(self.ranks.rank() == 0)?;
+        let rates = self.rates().next().filter(|_| self.member.schedule.is_some());
+        let saved = Saved {
+            applied: self.applied,
+            parameters: self.rule.paths.clone(),
+            scalars,
+            rates: rates.map(|rates| (rates.lr, rates.momentum)),
+        };
+        Ok((serde_json::to_value(saved)?, tensors))
+    }
+
+    /// Takes back what [`state`](Self::state) gave, and returns the schedule's rate at that time.
+    /// Its rates are taken back only if it `is_unchanged`, since they'd otherwise outlast new settings.
+    pub fn restore(
+        &mut self,
+        task: &impl Module,
+        state: &Value,
+        tensors: HashMap<String, TensorData>,
+        is_unchanged: bool,
+    ) -> Result<Option<f64>> {
+        let Saved { applied, parameters, scalars, rates } = Saved::deserialize(state)?;
+        let counts = scalars.values().filter_map(|scalar| u64::try_from(*scalar).ok());
+        ensure!(
+            counts.chain([applied]).all(|count| count <= 1 << 53),
+            "an optimizer's counter is impossible"
+        );
+        let known: HashSet<_> = parameters.iter().map(String::as_str).collect();
+        let weights = Weights::listed(task)
+            .filter_floats(|path, _| self.member.accepts(path) && known.contains(path));
+        ensure!(
+            weights.iter().len() == parameters.len() && !parameters.is_empty(),
+            "{} had other parameters",
+            self.member.title()
+        );
+        self.rebuild(&weights, scalars, tensors)?;
+        self.applied = applied;
+        if let Some((lr, momentum)) = rates.filter(|_| is_unchanged) {
+            self.apply_rates(Rates { lr, momentum })?;
+        }
+        Ok(rates.map(|(lr, _)| lr))
+    }
+
+    /// The gradient that it has yet to apply, with a tensor for each of its paths.
+    pub fn pending_gradient(&self) -> Result<Option<(PendingGradient, Vec<AnyTensor>)>> {
+        if !self.has_gradient() {
+            return Ok(None);
+        }
+        let (parts, factor) =
+            self.gradient.clone().into_parts(&self.rule.layout, &self.rule.device)?;
+        let all = self.rule.paths.iter().zip(parts).zip(&self.used);
+        let used =
+            all.filter_map(|((path, part), &used)| Some((path.clone(), part.filter(|_| used)?)));
+        let (paths, tensors) = used.unzip();
+        Ok(Some((PendingGradient { weight: self.weight, factor, paths }, tensors)))
+    }
+
+    /// Adds what [`pending_gradient`](Self::pending_gradient) gave.
+    pub fn add_pending(&mut self, pending: PendingGradient, tensors: Vec<AnyTensor>) -> Result<()> {
+        let Rule { paths, layout, device, .. } = &self.rule;
+        let mut by_path: HashMap<_, _> = pending.paths.iter().zip(tensors).collect();
+        let part = |path| Some(by_path.remove(path)?.to_device(device).cast(layout.dtype().into()));
+        let parts = paths.iter().map(part).collect();
+        self.weight = self.weight.saturating_add(pending.weight);
+        self.add(parts, pending.factor)
+    }
+}

@@ -1,0 +1,73 @@
+//! The thread that a host engine runs on, so that transfers go on beside the backward pass and a
+//! wait for them can be given up.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use burn::tensor::{DType, Tensor, TensorData};
+use nilas_core::{AnyTensor, Result, Transfer, ensure};
+
+use super::HostEngine;
+use crate::watch::Watch;
+
+/// It returns whether the engine is still of use.
+type Job = Box<dyn FnOnce(&mut dyn HostEngine, &Watch) -> bool + Send>;
+
+pub(crate) struct CommThread(Sender<Job>);
+
+impl CommThread {
+    /// The engine is made on the thread. A failure there, or in any job, goes to `watch`.
+    pub fn start(
+        watch: &Arc<Watch>,
+        open: impl FnOnce() -> Result<Box<dyn HostEngine>> + Send + 'static,
+    ) -> Result<Self> {
+        let ((sender, jobs), watch) = (channel::<Job>(), Arc::clone(watch));
+        crate::spawn("comm", move || match open() {
+            Err(error) => watch.record(error, false),
+            Ok(mut engine) => {
+                let _ = jobs.iter().all(|job| job(engine.as_mut(), &watch));
+                // Closed sockets would tell the peers of a failure before its cause is known.
+                std::mem::forget(engine);
+            }
+        })?;
+        Ok(Self(sender))
+    }
+
+    pub fn send<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn HostEngine) -> Result<T> + Send + 'static,
+    ) -> Receiver<T> {
+        let (sender, result) = channel();
+        let _ = self.0.send(Box::new(move |engine, watch| {
+            let outcome = work(engine).map_err(|error| watch.record(error, engine.lost_a_peer()));
+            watch.state().beats += 1;
+            outcome.map(|value| drop(sender.send(value))).is_ok()
+        }));
+        result
+    }
+
+    /// A GPU's tensor passes through the host.
+    pub fn transfer(
+        &self,
+        purpose: &str,
+        Transfer { values, root, .. }: Transfer,
+    ) -> Result<(Receiver<TensorData>, impl FnOnce(TensorData) -> Tensor<1> + use<>)> {
+        let (dtype, device, [len]) =
+            (values.dtype(), values.device().without_autodiff(), values.dims());
+        ensure!(
+            matches!(dtype, DType::F32 | DType::F64 | DType::BF16),
+            "{dtype:?} can't be transferred"
+        );
+        let from = root.map(|root| format!(" from rank {root}")).unwrap_or_default();
+        let purpose = format!("{purpose} ({len} of {dtype:?}{from})");
+        let (mut bytes, shape, _) = AnyTensor::from(values).into_data()?.into_parts();
+        let arrival = self.send(move |engine| {
+            match root {
+                None => engine.sum(&purpose, &mut bytes, dtype)?,
+                Some(root) => engine.broadcast(&purpose, &mut bytes, root)?,
+            }
+            Ok(TensorData::from_bytes(bytes, shape, dtype))
+        });
+        Ok((arrival, move |data| Tensor::from_data(data, (&device, dtype))))
+    }
+}
