@@ -1,6 +1,6 @@
 //! Tuned CPU and CUDA operations for Burn.
 //!
-//! A [`Pass`] records a stretch of a model and runs it as one differentiable Burn operation: on
+//! A [`Pass`] records a part of a model and runs it as one differentiable Burn operation: on
 //! cuDNN and our own kernels for CUDA tensors, on SIMD code for CPU tensors. Each operation has a
 //! twin in plain Burn, which serves other backends and which [`plain`] selects.
 //!
@@ -22,39 +22,30 @@
 //! # Ok::<(), nilas_kernels::Error>(())
 //! ```
 
-mod adamw;
-mod any_tensor;
-mod autocast;
+#[doc(hidden)]
+pub mod autodiff;
+mod base;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(not(feature = "cuda"))]
 #[path = "no_cuda.rs"]
 mod cuda;
-mod error;
-pub mod gpu;
-mod host_copy;
-mod layout;
-mod pass;
-mod route;
-mod transfer;
-mod tuning;
-
-pub use any_tensor::AnyTensor;
-pub use autocast::{autocast, compute_dtype};
-pub use error::{Error, Result};
-pub use pass::{ConvGeometry, Pass, Value, backward};
-pub use route::plain;
-pub use tuning::Tuning;
-
-/// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
 #[doc(hidden)]
-pub mod device {
-    pub use crate::adamw::{AdamWRates, AdamWStep, AdamWUpdate, Moments, adamw, squared_norms};
-    pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers, drop_all};
-    pub use crate::host_copy::HostCopy;
-    pub use crate::layout::Layout;
-    pub use crate::pass::{GradientSink, backward_into, with_backward};
-    pub use crate::route::runs_ahead;
-    pub use crate::transfer::{Readback, Upload};
-}
+pub mod device;
+mod engine;
+pub mod gpu;
+mod ops;
+mod pass;
+mod program;
+mod route;
+
+#[doc(inline)]
+pub use autodiff::backward;
+pub use base::any_tensor::AnyTensor;
+pub use base::autocast::{autocast, compute_dtype};
+pub use base::error::{Error, Result};
+pub use base::geometry::ConvGeometry;
+pub use base::tuning::Tuning;
+pub use ops::{Pass, Value};
+pub use route::plain;

@@ -2,9 +2,9 @@
 
 use burn::tensor::{Device, Tensor};
 
-use crate::AnyTensor;
-use crate::error::{Error, Result};
-use crate::gpu::{Description, Memory};
+use crate::base::any_tensor::AnyTensor;
+use crate::base::description::{Description, Memory};
+use crate::base::error::{Error, Result};
 
 fn unavailable<T>() -> Result<T> {
     Err(Error::Unavailable(

@@ -22,6 +22,10 @@ impl Route {
         if PLAIN_ONLY.get() {
             return Self::Plain;
         }
+        Self::of_backend(device)
+    }
+
+    fn of_backend(device: &Device) -> Self {
         #[cfg(feature = "cuda")]
         if crate::cuda::index_of(device).is_some() {
             return Self::Cuda;
@@ -31,6 +35,11 @@ impl Route {
             _ => Self::Plain,
         }
     }
+}
+
+/// Whether `device` is the CPU or a CUDA GPU.
+pub(crate) fn is_known_backend(device: &Device) -> bool {
+    Route::of_backend(device) != Route::Plain
 }
 
 /// Runs `work` with every operation of this crate replaced by its twin in plain Burn.

@@ -7,7 +7,7 @@
 //! ```
 //! use burn::nn::LinearConfig;
 //! use burn::tensor::{DType, Device, FloatDType, Tensor};
-//! use nilas_precision::{LossScaler, PrecisionMode, autocast, cast, prepare, widen};
+//! use nilas_precision::{LossScaler, PrecisionMode, autocast, backward, cast, prepare, widen};
 //!
 //! let device = Device::flex().autodiff();
 //! let mut model = LinearConfig::new(4, 4).init(&device);
@@ -17,7 +17,7 @@
 //! let input = Tensor::<2>::ones([2, 4], &device);
 //! let output = autocast(FloatDType::F16, || model.forward(cast(input)));
 //! assert_eq!(output.dtype(), DType::F16);
-//! let gradients = (widen(output).mean() * scaler.scale()).backward();
+//! let gradients = backward(&(widen(output).mean() * scaler.scale()))?;
 //! let gradient = model.weight.grad(&gradients).unwrap() / scaler.scale();
 //! assert_eq!((gradient.dtype(), gradient.sum().into_scalar::<f32>()), (DType::F32, 4.0));
 //! scaler.record(None)?;
@@ -35,7 +35,7 @@ mod weights;
 pub use cast::{cast, full_precision, widen};
 pub use mixed::{MixedPrecision, PrecisionMode};
 pub use nilas_core::{Error, NonFinite, Result};
-pub use nilas_kernels::{autocast, compute_dtype};
+pub use nilas_kernels::{autocast, backward, compute_dtype};
 pub use scaler::LossScaler;
 pub use weights::{prepare, release};
 

@@ -1,10 +1,16 @@
 //! Makes the weights of Burn's stock layers follow autocast.
 
+use std::collections::HashSet;
+use std::sync::Once;
+
 use burn::module::{
-    Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
+    Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
 };
 use burn::tensor::{FloatDType, Tensor};
+use nilas_core::internal::{raise, warn};
 use nilas_core::{Error, Result};
+use nilas_kernels::autodiff::cast_embedding_table;
+use nilas_kernels::compute_dtype;
 
 use crate::cast::cast_to;
 use crate::nn::ADAPTED;
@@ -37,7 +43,7 @@ pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     if mode.converts_weights() {
         ready = ready.map(&mut Converter { dtype: mode.compute_dtype(), in_batch_norm: 0 });
     }
-    *model = ready.apply_reparameterization(Autocast {});
+    *model = ready.apply_reparameterization(AddAutocast { tables: inspector.embedding_tables });
     Ok(())
 }
 
@@ -68,25 +74,51 @@ thread_local! {
 }
 
 #[derive(Module, Debug)]
-struct Autocast {}
+struct Autocast {
+    #[module(skip)]
+    is_embedding_table: bool,
+}
 
 impl Reparameterization for Autocast {
     const NAME: &'static str = "autocast";
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        if RELEASING.get() { base } else { cast(base) }
+        let dtype = compute_dtype();
+        if RELEASING.get() {
+            base
+        } else if self.is_embedding_table && matches!(dtype, FloatDType::F16 | FloatDType::BF16) {
+            cast_embedding_table(base, dtype, warn_of_half_sum)
+                .unwrap_or_else(|error| raise(error.into()))
+        } else {
+            cast(base)
+        }
     }
 }
 
-impl Reparameterizer for Autocast {
-    type Reparam = Self;
+fn warn_of_half_sum() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        warn(
+            "an Embedding's gradient was summed in half precision, which loses much of a frequent \
+             token's; call nilas_precision::backward(&loss) in place of loss.backward()",
+        );
+    });
+}
+
+struct AddAutocast {
+    tables: HashSet<ParamId>,
+}
+
+impl Reparameterizer for AddAutocast {
+    type Reparam = Autocast;
 
     fn reparameterize<const D: usize>(
         &mut self,
         _: &str,
         param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<Self>) {
-        (param, Some(Self {}))
+    ) -> (Param<Tensor<D>>, Option<Autocast>) {
+        let is_embedding_table = self.tables.contains(&param.id);
+        (param, Some(Autocast { is_embedding_table }))
     }
 }
 
@@ -98,11 +130,21 @@ struct Inspector {
     objection: Option<String>,
     /// The first one's path.
     stock_batch_norm: Option<String>,
+    is_in_embedding: bool,
+    embedding_tables: HashSet<ParamId>,
 }
 
 impl Inspector {
     fn new(mode: PrecisionMode) -> Self {
-        Self { mode, path: Vec::new(), adapted: 0, objection: None, stock_batch_norm: None }
+        Self {
+            mode,
+            path: Vec::new(),
+            adapted: 0,
+            objection: None,
+            stock_batch_norm: None,
+            is_in_embedding: false,
+            embedding_tables: HashSet::new(),
+        }
     }
 }
 
@@ -130,10 +172,18 @@ impl ModuleVisitor for Inspector {
                 path()
             ));
         }
+        self.is_in_embedding = (layer, name) == ("Embedding", "weight");
         self.path.push(name.to_owned());
     }
 
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if self.is_in_embedding {
+            self.embedding_tables.insert(param.id);
+        }
+    }
+
     fn exit_module(&mut self, _: &str, _: &str) {
+        self.is_in_embedding = false;
         self.path.pop();
     }
 }

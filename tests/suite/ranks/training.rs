@@ -294,7 +294,7 @@ fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
             events.lock().unwrap().push(0);
             Ok(gradients)
         };
-        let mut marked = nilas_kernels::device::with_backward(
+        let mut marked = nilas_kernels::autodiff::with_backward(
             vec![clip.clone().into()],
             vec![clip.without_autodiff().into()],
             note,

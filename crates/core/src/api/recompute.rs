@@ -1,6 +1,6 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
-use nilas_kernels::device::with_backward;
+use nilas_kernels::autodiff::with_backward;
 use nilas_kernels::{AnyTensor, autocast, compute_dtype};
 
 use super::weights::for_training;

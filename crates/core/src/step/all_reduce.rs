@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Device, FloatDType};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::device::{GradientSink, Layout};
+use nilas_kernels::autodiff::GradientSink;
+use nilas_kernels::device::Layout;
 
 use super::gradient::{Gradient, Parts};
 use crate::api::collective::{Pending, Transfer};

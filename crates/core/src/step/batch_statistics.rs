@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::device::{Readback, with_backward};
+use nilas_kernels::autodiff::with_backward;
+use nilas_kernels::device::Readback;
 use serde::{Deserialize, Serialize};
 
 use crate::{Ranks, Result, Weights};

@@ -6,7 +6,8 @@ use burn::module::Module;
 use burn::optim::StateSource;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::device::{GradientSink, Readback, backward_into, drop_all, runs_ahead};
+use nilas_kernels::autodiff::{GradientSink, backward_into};
+use nilas_kernels::device::{Readback, drop_all, runs_ahead};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -7,10 +7,10 @@
 use pulp::Simd;
 use rayon::prelude::*;
 
+use super::parallel::{TASK, add_to, zeros};
 use super::tile::{HEIGHT, Packed, Panels, Tile, TileJob};
-use super::{add_to, zeros};
-use crate::pass::geometry::{ConvShape, Dims, volume};
-use crate::pass::upsampled::Taps;
+use crate::base::geometry::{ConvShape, Dims, volume};
+use crate::engine::Taps;
 
 /// A copy of a tensor's lines with zeros at both ends, and enough more that a tile may overrun.
 struct Lines {
@@ -25,7 +25,7 @@ impl Lines {
         let len = pixels.max(first + columns * spacing) * channels + HEIGHT;
         let mut values = zeros(volume(&dims[..3]) * len);
         let lines = values.par_chunks_mut(len).zip(x.par_chunks(columns * channels));
-        lines.with_min_len(super::TASK.div_ceil(len)).for_each(|(line, source)| {
+        lines.with_min_len(TASK.div_ceil(len)).for_each(|(line, source)| {
             let line = &mut line[first * channels..];
             if spacing == 1 {
                 line[..source.len()].copy_from_slice(source);
@@ -95,7 +95,7 @@ pub(super) fn forward(
         weight[(output * inputs + k % inputs) * taps + k / inputs]
     });
     let mut y = zeros(volume(&shape.output));
-    let task = super::TASK.next_multiple_of(outputs);
+    let task = TASK.next_multiple_of(outputs);
     y.par_chunks_mut(task).enumerate().for_each(|(index, y)| {
         if let Some(residual) = residual {
             y.copy_from_slice(&residual[index * task..][..y.len()]);
@@ -230,7 +230,7 @@ pub(super) fn weight_gradient(dy: &[f32], x: &[f32], shape: &ConvShape) -> Vec<f
     let (source, panels) = (Lines::of_input(x, shape), Panels::new(outputs));
     let line_len = shape.output[3] * outputs;
     // Each share of the lines sums into a gradient of its own, as `[tap][input][output]`.
-    let share_lines = volume(&shape.output[..3]).div_ceil(SHARES).max(super::TASK / line_len);
+    let share_lines = volume(&shape.output[..3]).div_ceil(SHARES).max(TASK / line_len);
     let shares = dy.par_chunks(share_lines * line_len).enumerate().map(|(share, dy)| {
         let mut sums = vec![0.0; taps * inputs * outputs];
         // A few lines at a time, so that they stay in the cache for all taps.
@@ -252,7 +252,7 @@ pub(super) fn weight_gradient(dy: &[f32], x: &[f32], shape: &ConvShape) -> Vec<f
     let sums = super::rows::sum_in_order(shares.collect());
     let mut gradient = vec![0.0; sums.len()];
     let filters = gradient.par_chunks_mut(inputs * taps).enumerate();
-    filters.with_min_len(super::TASK.div_ceil(inputs * taps)).for_each(|(output, kernels)| {
+    filters.with_min_len(TASK.div_ceil(inputs * taps)).for_each(|(output, kernels)| {
         for (input, kernel) in kernels.chunks_mut(taps).enumerate() {
             for (tap, value) in kernel.iter_mut().enumerate() {
                 *value = sums[(tap * inputs + input) * outputs + output];

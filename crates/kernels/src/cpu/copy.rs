@@ -1,7 +1,7 @@
 //! Moves elements between layouts.
 
-use super::add_to;
-use crate::pass::geometry::{Dims, View, volume};
+use super::parallel::add_to;
+use crate::base::geometry::{Dims, View, volume};
 
 /// Copies between two views of the same dimensions.
 pub(super) fn copy(source: &[f32], from: View, target: &mut [f32], to: View) {

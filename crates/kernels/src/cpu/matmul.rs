@@ -2,7 +2,7 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::tile::{HEIGHT, Panels, Tile, TileJob};
-use crate::pass::geometry::Matrices;
+use crate::base::geometry::Matrices;
 
 pub(super) fn matmul(a: (&[f32], Matrices), b: (&[f32], Matrices), scale: f32) -> Vec<f32> {
     let ((rows, depth), (_, columns)) = (a.1.dims(), b.1.dims());

@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::{TASK, add_to, vectorized, zeros};
+use super::parallel::{TASK, add_to, vectorized, zeros};
+use crate::engine::NormForm;
 
 /// Vectors shorter than this are divided by it instead, as in PyTorch's `normalize`.
 const MIN_LENGTH: f32 = 1e-12;
@@ -71,10 +72,10 @@ fn gains(gamma: &[f32]) -> Vec<f32> {
 
 /// Writes each row over its length to `units`, and returns the lengths.
 #[inline(always)]
-fn normalize(x: &[f32], units: &mut [f32], width: usize) -> Vec<f32> {
+fn normalize(x: &[f32], units: &mut [f32], width: usize, form: NormForm) -> Vec<f32> {
     let mut lengths = vec![0.0; x.len() / width];
     lengths.iter_mut().zip(x.chunks(width)).for_each(|(length, row)| *length = dot(row, row));
-    lengths.iter_mut().for_each(|length| *length = length.sqrt());
+    lengths.iter_mut().for_each(|length| *length = (*length + form.added_to_squares).sqrt());
     for ((unit, row), length) in units.chunks_mut(width).zip(x.chunks(width)).zip(&lengths) {
         let shrink = length.max(MIN_LENGTH).recip();
         unit.iter_mut().zip(row).for_each(|(unit, value)| *unit = value * shrink);
@@ -82,16 +83,16 @@ fn normalize(x: &[f32], units: &mut [f32], width: usize) -> Vec<f32> {
     lengths
 }
 
-pub(super) fn norm(x: &[f32], gamma: &[f32], silu: bool) -> Vec<f32> {
+pub(super) fn norm(x: &[f32], gamma: &[f32], form: NormForm) -> Vec<f32> {
     let (gains, mut y) = (gains(gamma), zeros(x.len()));
     y.par_chunks_mut(gains.len()).zip(x.par_chunks(gains.len())).for_each(|(y, x)| {
         vectorized(
             #[inline(always)]
             || {
-                normalize(x, y, gamma.len());
+                normalize(x, y, gamma.len(), form);
                 for (y, gain) in y.iter_mut().zip(&gains) {
                     *y *= gain;
-                    *y *= if silu { sigmoid(*y) } else { 1.0 };
+                    *y *= if form.silu { sigmoid(*y) } else { 1.0 };
                 }
             },
         );
@@ -103,7 +104,7 @@ pub(super) fn norm_gradients(
     dy: &[f32],
     x: &[f32],
     gamma: &[f32],
-    silu: bool,
+    form: NormForm,
 ) -> (Vec<f32>, Vec<f32>) {
     let (width, gains, mut dx) = (gamma.len(), gains(gamma), zeros(x.len()));
     let (task, root) = (gains.len(), (width as f32).sqrt());
@@ -113,13 +114,13 @@ pub(super) fn norm_gradients(
             #[inline(always)]
             || {
                 let (mut units, mut d_gains) = (vec![0.0; x.len()], dy.to_vec());
-                let lengths = normalize(x, &mut units, width);
+                let lengths = normalize(x, &mut units, width, form);
                 for (((d_unit, d_gain), unit), gain) in
                     dx.iter_mut().zip(&mut d_gains).zip(&units).zip(&gains)
                 {
                     let (normed, gate) = (unit * gain, sigmoid(unit * gain));
-                    let d_normed =
-                        *d_gain * if silu { gate * (1.0 + normed * (1.0 - gate)) } else { 1.0 };
+                    let d_normed = *d_gain
+                        * if form.silu { gate * (1.0 + normed * (1.0 - gate)) } else { 1.0 };
                     (*d_unit, *d_gain) = (d_normed * gain, d_normed * unit * root);
                 }
                 for ((dx, unit), length) in
@@ -141,24 +142,24 @@ pub(super) fn norm_gradients(
 }
 
 pub(super) fn softmax(scores: &[f32], width: usize) -> Vec<f32> {
-    let mut shares = scores.to_vec();
-    shares.par_chunks_mut(task_len(width)).for_each(|rows| {
+    let mut probs = scores.to_vec();
+    probs.par_chunks_mut(task_len(width)).for_each(|rows| {
         vectorized(
             #[inline(always)]
             || {
                 for row in rows.chunks_mut(width) {
                     let top = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-                    // Shares under e^-60 would be subnormal in later products, which is slow.
+                    // Probabilities under e^-60 would be subnormal in later products, which is slow.
                     row.iter_mut().for_each(|score| {
                         *score = if *score - top < -60.0 { 0.0 } else { exp(*score - top) }
                     });
                     let shrink = row.iter().sum::<f32>().recip();
-                    row.iter_mut().for_each(|share| *share *= shrink);
+                    row.iter_mut().for_each(|prob| *prob *= shrink);
                 }
             },
         );
     });
-    shares
+    probs
 }
 
 pub(super) fn softmax_gradient(y: &[f32], dy: &[f32], width: usize) -> Vec<f32> {

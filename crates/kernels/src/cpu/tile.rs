@@ -3,6 +3,8 @@
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
+use super::parallel::{TASK, add_to};
+
 /// Eight independent sums hide the latency of a multiply-add on two ports.
 pub(super) const HEIGHT: usize = 8;
 const UNROLL: usize = 4;
@@ -51,7 +53,7 @@ impl Panels {
         let start = values.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
         values.truncate(start + len);
         let lines = values[start..].par_chunks_mut(self.width).enumerate();
-        lines.with_min_len(super::TASK / self.width).for_each(|(index, line)| {
+        lines.with_min_len(TASK / self.width).for_each(|(index, line)| {
             let (first, k) = (index / depth * self.width, index % depth);
             line.iter_mut()
                 .zip(first..columns)
@@ -150,7 +152,7 @@ impl<S: Simd, const VECTORS: usize> Tile<S, VECTORS> {
     pub fn add_to(self, simd: S, target: &mut [f32], columns: usize, first: usize) {
         for (row, sums) in target.chunks_mut(columns).zip(self.0) {
             let Some(whole) = row.get_mut(first..first + Self::WIDTH) else {
-                super::add_to(&mut row[first..], bytemuck::cast_slice(&sums));
+                add_to(&mut row[first..], bytemuck::cast_slice(&sums));
                 continue;
             };
             for (values, sum) in whole.chunks_exact_mut(S::F32_LANES).zip(sums) {

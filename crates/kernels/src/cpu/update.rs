@@ -2,10 +2,11 @@
 
 use burn::tensor::{Device, Tensor};
 
-use super::vectorized;
-use crate::AnyTensor;
-use crate::device::{AdamWStep, AdamWUpdate, Layout, Moments, Readback};
-use crate::error::Result;
+use super::parallel::vectorized;
+use crate::base::adamw::{AdamWStep, Moments, Updated};
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::Result;
+use crate::base::layout::Layout;
 
 fn values(flat: Tensor<1>) -> Result<Vec<f32>> {
     AnyTensor::from(flat).into_vec()
@@ -49,7 +50,7 @@ pub(crate) fn adamw(
     gradient: Tensor<1>,
     moments: Moments,
     step: &AdamWStep,
-) -> Result<AdamWUpdate> {
+) -> Result<Updated<Vec<f64>>> {
     let device = gradient.device();
     let gradient = values(gradient)?;
     let norm = |range: &std::ops::Range<usize>| {
@@ -58,9 +59,9 @@ pub(crate) fn adamw(
     let mut norms: Vec<_> = layout.ranges.iter().map(norm).collect();
     let total: f32 = norms.iter().sum();
     norms.push(total);
-    let squared_norms = Readback::ready(norms.into_iter().map(f64::from).collect());
+    let squared_norms = norms.into_iter().map(f64::from).collect();
     if !total.is_finite() {
-        return Ok(AdamWUpdate { weights, moments, squared_norms });
+        return Ok((weights, moments, squared_norms));
     }
 
     let (mut first, mut second, factor) =
@@ -84,5 +85,5 @@ pub(crate) fn adamw(
         *tensor = AnyTensor::from_vec(weight, tensor.shape(), &device);
     }
     let moments = Moments { first: flat(first, &device), second: flat(second, &device) };
-    Ok(AdamWUpdate { weights, moments, squared_norms })
+    Ok((weights, moments, squared_norms))
 }

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::FloatDType;
 
 use super::buffer::{Buffer, bytes};
-use super::ffi::Address;
-use super::ffi::driver::Allocation;
-use super::gpu::{Gpu, lock};
-use crate::error::Result;
+use super::ffi::memory::DeviceSlice;
+use super::gpu::Gpu;
+use super::locks::lock;
+use crate::base::error::Result;
 
 /// Its clones are handles on the same memory.
 #[derive(Clone)]
@@ -16,16 +16,16 @@ pub(super) struct Arena(Arc<Blocks>);
 
 struct Blocks {
     gpu: &'static Gpu,
-    all: Mutex<Vec<(usize, Allocation)>>,
-    spare: Mutex<Vec<(usize, Address)>>,
+    all: Mutex<Vec<DeviceSlice>>,
+    spare: Mutex<Vec<DeviceSlice>>,
 }
 
 /// Makes its block spare again when the last buffer on it goes.
-struct Loan(Arena, (usize, Address));
+struct Loan(Arena, DeviceSlice);
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        lock(&self.0.0.spare).push(self.1);
+        lock(&self.0.0.spare).push(self.1.clone());
     }
 }
 
@@ -42,20 +42,22 @@ impl Arena {
     }
 
     pub fn bytes(&self) -> usize {
-        lock(&self.0.all).iter().map(|(size, _)| size).sum()
+        lock(&self.0.all).iter().map(DeviceSlice::bytes).sum()
     }
 
     /// Our main stream is being captured, so new memory comes in the order of the other.
     pub fn allocate(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
         let (size, mut spare) = (bytes(len, dtype).next_multiple_of(512), lock(&self.0.spare));
-        let block = match spare.iter().rposition(|block| block.0 == size) {
+        let block = match spare.iter().rposition(|block| block.bytes() == size) {
             Some(index) => spare.swap_remove(index),
             None => {
-                let memory = Allocation::new(&self.0.gpu.upload_stream, size)?;
-                (size, lock(&self.0.all).push_mut((size, memory)).1.address)
+                let memory = DeviceSlice::allocate(&self.0.gpu.upload_stream, size)?;
+                lock(&self.0.all).push(memory.clone());
+                memory
             }
         };
-        Ok(Buffer::new(block.1, len, dtype, Arc::new(Loan(self.clone(), block))))
+        let memory = block.part(0, bytes(len, dtype)).guarded(Loan(self.clone(), block));
+        Ok(Buffer::new(memory, dtype))
     }
 
     /// Must precede the first use of new memory.

@@ -3,7 +3,6 @@
 //! Burn's fusion thread spends several microseconds on any operation, even one that only makes or
 //! drops a tensor. So a model's parameters cross together, in one.
 
-use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use burn::backend::{Cube, DispatchDevice, TensorMetadata};
@@ -16,13 +15,12 @@ use burn_fusion::custom::{
 };
 use burn_fusion::{ExecutionError, FusionBackend, FusionHandle, FusionTensor, NoOp, get_client};
 use burn_ir::TensorId;
-use cubecl_cuda::CudaRuntime;
-use cubecl_runtime::runtime::Runtime;
 
-use super::ffi::Address;
-use super::gpu::lock;
-use crate::AnyTensor;
-use crate::error::{Error, Result};
+use super::buffer::Buffer;
+use super::ffi::memory::DeviceSlice;
+use super::locks::lock;
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::{Error, Result};
 
 type Fusion = <CubeBackend as FusionBackend>::FusionRuntime;
 
@@ -35,11 +33,10 @@ pub(crate) fn index_of(device: &Device) -> Option<usize> {
 
 /// A dense Burn tensor whose address holds: CubeCL neither frees nor moves it meanwhile.
 pub(crate) struct Lease {
-    pub address: Address,
+    pub memory: DeviceSlice,
     pub tensor: CubeTensor,
     /// Whether nothing else refers to the memory, so that it may be written.
     pub exclusive: bool,
-    _guard: Mutex<Box<dyn Any + Send>>,
 }
 
 /// New memory from Burn's pool.
@@ -107,11 +104,8 @@ fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
     let client = tensors[0].client.clone();
     let pin_one = |tensor: CubeTensor| {
         let exclusive = tensor.handle.can_mut();
-        let guard =
-            tensor.client.get_resource::<<CudaRuntime as Runtime>::Server>(tensor.handle.clone());
-        let guard = guard.map_err(Error::from_burn)?;
-        let address = guard.resource().ptr;
-        Ok(Arc::new(Lease { address, tensor, exclusive, _guard: Mutex::new(Box::new(guard)) }))
+        let memory = DeviceSlice::of_tensor(&tensor)?;
+        Ok(Arc::new(Lease { memory, tensor, exclusive }))
     };
     // On CubeCL's own thread, each lookup is a plain call.
     client
@@ -120,6 +114,11 @@ fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
 }
 
 impl Lease {
+    /// For a tensor of floats.
+    pub fn buffer(&self) -> Buffer {
+        Buffer::new(self.memory.clone(), self.tensor.dtype.into())
+    }
+
     pub fn whole(&self) -> AnyTensor {
         AnyTensor(Tensor::from_primitive::<Cube>(publish(vec![self.tensor.clone()]).remove(0)))
     }

@@ -1,16 +1,14 @@
 use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
-use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{CudaEvent, CudaStream};
 
-use super::Stretch;
 use super::bridge::Lease;
-use super::buffer::Buffer;
 use super::ffi::nccl::{self, Communicator, UniqueId};
 use super::gpu::Gpu;
-use crate::AnyTensor;
-use crate::error::{Error, Result};
-use crate::layout::check_device;
+use super::scope::StreamScope;
+use crate::base::any_tensor::{AnyTensor, check_device};
+use crate::base::error::{Error, Result};
 
 /// One rank's end of an NCCL communicator. Its transfers run on a stream of their own.
 pub struct Nccl {
@@ -54,21 +52,21 @@ impl Nccl {
     }
 
     /// Queues for each tensor a copy of that root rank's values, or with no root, the sum over all
-    /// ranks. They run beside a pass that goes on without a hand-over.
+    /// ranks. They run beside a pass that goes on without a switch to Burn.
     pub fn start(&mut self, transfers: Vec<(Tensor<1>, Option<usize>)>) -> Result<NcclTransfers> {
         let (tensors, roots): (Vec<_>, Vec<_>) = transfers.into_iter().unzip();
         tensors.iter().try_for_each(|tensor| check_device(&tensor.device(), &self.device))?;
-        let mut stretch = Stretch::begin(&self.device)?;
+        let mut scope = StreamScope::begin(&self.device)?;
         let tensors = tensors.into_iter().map(|tensor| AnyTensor::from(tensor).without_autodiff());
-        let leases = stretch.borrow(tensors.collect())?.into_iter();
-        let leases = leases.map(|lease| stretch.writable(lease)).collect::<Result<Vec<_>>>()?;
-        self.stream.wait(&stretch.gpu.stream.record_event(None)?)?;
+        let leases = scope.borrow(tensors.collect())?.into_iter();
+        let leases = leases.map(|lease| scope.writable(lease)).collect::<Result<Vec<_>>>()?;
+        self.stream.wait(&scope.gpu.stream.record_event(None)?)?;
         for (lease, root) in leases.iter().zip(roots) {
-            let Buffer { address, len, dtype, .. } = Buffer::leased(lease.clone());
+            let dtype = lease.tensor.dtype.into();
             match root {
-                None => self.communicator.all_reduce(&self.stream, address, len, dtype)?,
+                None => self.communicator.all_reduce(&self.stream, &lease.memory, dtype)?,
                 Some(root) => {
-                    self.communicator.broadcast(&self.stream, address, len, dtype, root)?
+                    self.communicator.broadcast(&self.stream, &lease.memory, dtype, root)?
                 }
             }
         }
@@ -94,12 +92,7 @@ impl Nccl {
                 stream.clone_htod(own)?,
                 stream.alloc_zeros::<u8>(own.len() * communicator.ranks)?,
             );
-            communicator.all_gather(
-                stream,
-                from.device_ptr(stream).0,
-                to.device_ptr_mut(stream).0,
-                own.len(),
-            )?;
+            communicator.all_gather(stream, &from, &mut to)?;
             let done = Arc::new(stream.record_event(None)?);
             Ok((to, NcclProgress { done, health: communicator.health() }))
         };
@@ -120,9 +113,9 @@ impl NcclTransfers {
 
     /// The results. Operations on them are ordered after the transfers; the host doesn't wait.
     pub fn finish(self) -> Result<Vec<Tensor<1>>> {
-        let stretch = Stretch::begin(&self.device)?;
-        stretch.gpu.stream.wait(&self.progress.done)?;
-        drop(stretch);
+        let scope = StreamScope::begin(&self.device)?;
+        scope.gpu.stream.wait(&self.progress.done)?;
+        drop(scope);
         Ok(self.leases.iter().map(|lease| lease.whole().0).collect())
     }
 }

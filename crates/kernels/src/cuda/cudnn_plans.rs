@@ -8,15 +8,14 @@ use cudarc::cudnn::sys::{
     cudnnBackendNumericalNote_t as Numerics, cudnnConvolutionMode_t, cudnnDataType_t,
 };
 
-use super::Stretch;
-use super::audition::Audition;
-use super::buffer::bytes;
-use super::conv::{Direction, Problem};
-use super::ffi::Address;
+use super::autotuner::Autotuner;
+use super::buffer::{Buffer, bytes, pointer_or_null};
+use super::conv_problem::{Direction, Operands, Problem};
 use super::ffi::cudnn::{Cudnn, Descriptor, Setting};
 use super::gpu::Gpu;
-use crate::error::{Error, Result};
-use crate::pass::geometry::{Dims, View, volume};
+use super::scope::StreamScope;
+use crate::base::error::{Error, Result};
+use crate::base::geometry::{Dims, View, volume};
 
 /// How many of the engines that cuDNN suggests are timed. Its first is often not the fastest.
 const TRIALS: usize = 6;
@@ -48,31 +47,33 @@ impl Planner {
         Ok(Self { cudnn: Cudnn::new(&gpu.stream)? })
     }
 
-    /// `buffers` are the input, the filter and the output, or their gradients.
-    pub fn execute(&self, stretch: &mut Stretch, plan: &Plan, buffers: [Address; 3]) -> Result<()> {
+    pub fn execute(&self, scope: &mut StreamScope, plan: &Plan, buffers: Operands) -> Result<()> {
         let workspace = (plan.workspace > 0)
-            .then(|| stretch.allocate(plan.workspace.div_ceil(4), FloatDType::F32))
+            .then(|| scope.allocate(plan.workspace.div_ceil(4), FloatDType::F32))
             .transpose()?;
         let buffers = Descriptor::new(
             CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
             &[
                 (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Setting::Integers(&IDS)),
-                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Setting::Addresses(&buffers)),
+                (
+                    CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,
+                    Setting::Pointers(&buffers.map(Buffer::pointer)),
+                ),
                 (
                     CUDNN_ATTR_VARIANT_PACK_WORKSPACE,
-                    Setting::Addresses(&[workspace.as_ref().map_or(0, |memory| memory.address)]),
+                    Setting::Pointers(&[pointer_or_null(workspace.as_ref())]),
                 ),
             ],
         )?;
         self.cudnn.execute(&plan.plan, &buffers)
     }
 
-    /// The best plan that passes the audition, and its milliseconds.
+    /// The fastest plan that gives the right result, and its milliseconds.
     pub fn fastest(
         &self,
-        stretch: &mut Stretch,
+        scope: &mut StreamScope,
         problem: Problem,
-        audition: &Audition,
+        autotuner: &Autotuner,
     ) -> Result<(f32, Plan)> {
         let (graph, parts) = self.graph(problem)?;
         let roomy = (256 << 20)
@@ -86,8 +87,10 @@ impl Planner {
                 if best.is_some() && !problem.tuning.times() {
                     break;
                 }
-                let run = |stretch: &mut Stretch, buffers| self.execute(stretch, &plan, buffers);
-                match audition.hear(stretch, run) {
+                let run = |scope: &mut StreamScope, buffers: Operands| {
+                    self.execute(scope, &plan, buffers)
+                };
+                match autotuner.time(scope, run) {
                     Ok(None) => tracing::debug!(?problem, "a cuDNN engine gave a wrong result"),
                     Ok(Some(time)) => {
                         tracing::trace!(?problem, time, plan.workspace, "timed a cuDNN engine");

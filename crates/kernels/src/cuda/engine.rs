@@ -1,21 +1,33 @@
-//! A pass's primitive operations, as launches on our stream.
+//! The kernels of a pass, as launches on our stream.
 
-use burn::tensor::{DType, Device, FloatDType, Shape};
+use std::sync::MutexGuard;
 
-use super::Stretch;
-use super::buffer::{Buffer, address_or_null};
-use super::conv::{Addends, Convolutions, Direction, Problem};
+use burn::tensor::{Device, FloatDType};
+
+use super::buffer::{Buffer, pointer_or_null};
+use super::conv::Convolutions;
+use super::conv_problem::{Addends, Direction, Operands, Problem};
 use super::ffi::cublas::Cublas;
-use super::ffi::driver::{self, Argument};
+use super::ffi::launch::Argument;
 use super::kernel::{Row, Source, THREADS, pack_width};
-use super::stretch::check_len;
-use crate::AnyTensor;
-use crate::error::Result;
-use crate::layout::ALIGNMENT;
-use crate::pass::engine::{Engine, Outcome};
-use crate::pass::geometry::{ConvShape, Dims, Matrices, View, volume};
-use crate::pass::graph::{Dropout, Program};
-use crate::pass::upsampled::Taps;
+use super::locks::PerGpu;
+use super::scope::StreamScope;
+use crate::base::error::Result;
+use crate::base::geometry::{ConvShape, Dims, Matrices, View, volume};
+use crate::base::tuning::Tuning;
+use crate::engine::{DropoutMask, Engine, NormForm, Taps};
+
+pub(crate) struct Cuda {
+    libraries: MutexGuard<'static, Libraries>,
+    pub(super) scope: StreamScope,
+}
+
+/// Each is loaded when a pass first needs it.
+#[derive(Default)]
+struct Libraries {
+    convolutions: Option<Convolutions>,
+    cublas: Option<Cublas>,
+}
 
 #[repr(C)]
 struct Strides {
@@ -34,7 +46,13 @@ fn aligned(shape: &ConvShape) -> ConvShape {
     shape
 }
 
-impl Stretch {
+impl Cuda {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        static LIBRARIES: PerGpu<Libraries> = PerGpu::new();
+        let scope = StreamScope::begin(device)?;
+        Ok(Self { libraries: LIBRARIES.lock(scope.gpu.index), scope })
+    }
+
     /// Launches a thread for each `width` of `len` elements. The kernel's first parameter is their count.
     fn each(
         &mut self,
@@ -46,7 +64,7 @@ impl Stretch {
         let count = len / width;
         let blocks = count.div_ceil(THREADS);
         let count = count as u32;
-        self.launch(
+        self.scope.launch(
             Source::Elementwise { dtype, width },
             name,
             blocks,
@@ -64,13 +82,13 @@ impl Stretch {
         let mut dims = from.dims.map(|len| len as u32);
         dims[4] /= width as u32;
         let strides = Strides { dims, from: in_packs(from), to: in_packs(to) };
-        let (source_start, target_start) =
-            (source.address_of(from.offset), target.address_of(to.offset));
+        let source = source.skip(from.offset);
+        let target = target.skip(to.offset);
         self.each(
             "copy_strided",
             source.dtype,
             (from.len(), width),
-            &[&source_start, &target_start, &strides],
+            &[&source.pointer(), &target.pointer(), &strides],
         )
     }
 
@@ -85,21 +103,21 @@ impl Stretch {
         }
     }
 
+    /// Returns whether the addends were added.
     fn convolve(
         &mut self,
         direction: Direction,
         shape: ConvShape,
-        buffers: [&Buffer; 3],
+        buffers: Operands,
         addends: Addends,
     ) -> Result<bool> {
-        let mut convolutions =
-            self.state.convolutions.take().map_or_else(|| Convolutions::new(self.gpu), Ok)?;
+        let convolutions = match &mut self.libraries.convolutions {
+            Some(convolutions) => convolutions,
+            none => none.insert(Convolutions::new(self.scope.gpu)?),
+        };
         let problem =
-            Problem { direction, shape, dtype: buffers[0].dtype, tuning: crate::Tuning::current() };
-        let outcome =
-            convolutions.run(self, problem, buffers.map(|buffer| buffer.address), addends);
-        self.state.convolutions = Some(convolutions);
-        outcome
+            Problem { direction, shape, dtype: buffers[0].dtype, tuning: Tuning::current() };
+        convolutions.run(&mut self.scope, problem, buffers, addends)
     }
 
     fn add_in_place(&mut self, y: &Buffer, addends: Addends, channels: usize) -> Result<()> {
@@ -109,12 +127,19 @@ impl Stretch {
             "add_bias_and_residual",
             y.dtype,
             (y.len, width),
-            &[&y.address, &addends.bias, &addends.residual, &packs],
+            &[
+                &y.pointer(),
+                &pointer_or_null(addends.bias),
+                &pointer_or_null(addends.residual),
+                &packs,
+            ],
         )
     }
 
     fn pixel_blocks(&self, pixels: usize, row: Row, per_multiprocessor: usize) -> usize {
-        (pixels * row.lanes()).div_ceil(THREADS).min(self.gpu.multiprocessors * per_multiprocessor)
+        (pixels * row.lanes())
+            .div_ceil(THREADS)
+            .min(self.scope.gpu.multiprocessors * per_multiprocessor)
     }
 
     /// Runs a kernel that leaves `N` rows of sums for each block, and adds each kind up. Its first
@@ -129,57 +154,24 @@ impl Stretch {
         let (source, channels) = (Source::Rows { dtype: x.dtype, row }, row.channels);
         let (pixels, len) = (x.len / channels, N * channels);
         let blocks = self.pixel_blocks(pixels, row, 4);
-        let (partials, sums) =
-            (self.allocate(blocks * len, FloatDType::F32)?, self.allocate(len, FloatDType::F32)?);
-        let first: [&dyn Argument; 2] = [&(pixels as u32), &partials.address];
-        self.launch(source, name, blocks, &[&first, arguments].concat())?;
-        self.launch(
+        let (partials, sums) = (
+            self.scope.allocate(blocks * len, FloatDType::F32)?,
+            self.scope.allocate(len, FloatDType::F32)?,
+        );
+        let first: [&dyn Argument; 2] = [&(pixels as u32), &partials.pointer()];
+        self.scope.launch(source, name, blocks, &[&first, arguments].concat())?;
+        self.scope.launch(
             source,
             "sum_partials",
             len,
-            &[&partials.address, &sums.address, &(blocks as u32)],
+            &[&partials.pointer(), &sums.pointer(), &(blocks as u32)],
         )?;
         Ok(std::array::from_fn(|index| sums.part(index * channels, channels)))
     }
 }
 
-impl Engine for Stretch {
+impl Engine for Cuda {
     type Buffer = Buffer;
-
-    fn open(device: &Device) -> Result<Self> {
-        Self::begin(device)
-    }
-
-    fn import(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Buffer>> {
-        tensors.iter().try_for_each(|tensor| check_len(tensor.len()))?;
-        Ok(self.borrow(tensors)?.into_iter().map(Buffer::leased).collect())
-    }
-
-    /// All results share one of Burn's allocations, since each costs a round trip to its thread.
-    fn export(&mut self, buffers: Vec<(Buffer, Shape)>) -> Result<Vec<AnyTensor>> {
-        let room = |buffer: &Buffer| buffer.bytes().next_multiple_of(ALIGNMENT * size_of::<f32>());
-        let bytes: usize = buffers.iter().map(|(buffer, _)| room(buffer)).sum();
-        let (whole, mut end) = (self.output([bytes].into(), DType::U8)?, 0);
-        let place = |(buffer, _): &(Buffer, Shape)| {
-            end += room(buffer);
-            end - room(buffer)
-        };
-        let offsets: Vec<_> = buffers.iter().map(place).collect();
-        let targets = offsets.iter().map(|&offset| whole.address + offset as u64);
-        self.copy_all(buffers.iter().map(|(buffer, _)| buffer).zip(targets))?;
-        let part =
-            |((buffer, shape), offset): ((Buffer, Shape), _)| (offset, shape, buffer.dtype.into());
-        Ok(whole.parts(buffers.into_iter().zip(offsets).map(part)))
-    }
-
-    fn shortcut(
-        &mut self,
-        program: &Program,
-        leaves: &[Buffer],
-        tracked: &[bool],
-    ) -> Result<Option<Outcome<Self>>> {
-        self.replay(program, leaves, tracked)
-    }
 
     fn cast(&mut self, x: &Buffer, dtype: FloatDType) -> Result<Buffer> {
         let (name, half) = match (x.dtype, dtype) {
@@ -187,21 +179,21 @@ impl Engine for Stretch {
             (FloatDType::F32, to) => ("from_f32", to),
             (from, _) => ("to_f32", from),
         };
-        let y = self.allocate(x.len, dtype)?;
-        self.each(name, half, (x.len, pack_width(x.len)), &[&x.address, &y.address])?;
+        let y = self.scope.allocate(x.len, dtype)?;
+        self.each(name, half, (x.len, pack_width(x.len)), &[&x.pointer(), &y.pointer()])?;
         Ok(y)
     }
 
     fn gather(&mut self, x: &Buffer, view: View) -> Result<Buffer> {
-        let dense = self.allocate(view.len(), x.dtype)?;
+        let dense = self.scope.allocate(view.len(), x.dtype)?;
         self.copy(x, view, &dense, View::dense(view.dims))?;
         Ok(dense)
     }
 
     fn scatter(&mut self, parts: &[(&Buffer, View)], len: usize) -> Result<Buffer> {
-        let whole = self.allocate(len, parts[0].0.dtype)?;
+        let whole = self.scope.allocate(len, parts[0].0.dtype)?;
         if parts.iter().map(|(part, _)| part.len).sum::<usize>() < len {
-            driver::fill(&self.gpu.stream, whole.address, 0, whole.bytes())?;
+            whole.memory.fill(&self.scope.gpu.stream, 0)?;
         }
         for (part, view) in parts {
             self.copy(part, View::dense(view.dims), &whole, *view)?;
@@ -210,39 +202,35 @@ impl Engine for Stretch {
     }
 
     fn add(&mut self, x: &Buffer, y: &Buffer) -> Result<Buffer> {
-        let sum = self.allocate(x.len, x.dtype)?;
+        let sum = self.scope.allocate(x.len, x.dtype)?;
         self.each(
             "add",
             x.dtype,
             (x.len, pack_width(x.len)),
-            &[&x.address, &y.address, &sum.address],
+            &[&x.pointer(), &y.pointer(), &sum.pointer()],
         )?;
         Ok(sum)
     }
 
     fn sum_quads(&mut self, x: &Buffer, dims: Dims) -> Result<Buffer> {
-        let (y, width) = (self.allocate(volume(&dims), x.dtype)?, pack_width(dims[4]));
+        let (y, width) = (self.scope.allocate(volume(&dims), x.dtype)?, pack_width(dims[4]));
         let (columns, packs) = (dims[3] as u32, (dims[4] / width) as u32);
         self.each(
             "sum_quads",
             x.dtype,
             (y.len, width),
-            &[&x.address, &y.address, &columns, &packs],
+            &[&x.pointer(), &y.pointer(), &columns, &packs],
         )?;
         Ok(y)
     }
 
-    fn dropout(
-        &mut self,
-        x: &Buffer,
-        dropout @ Dropout { seed, threshold }: Dropout,
-    ) -> Result<Buffer> {
-        let y = self.allocate(x.len, x.dtype)?;
+    fn dropout(&mut self, x: &Buffer, mask: DropoutMask) -> Result<Buffer> {
+        let y = self.scope.allocate(x.len, x.dtype)?;
         self.each(
             "dropout",
             x.dtype,
             (x.len, pack_width(x.len)),
-            &[&x.address, &y.address, &seed, &threshold, &dropout.gain()],
+            &[&x.pointer(), &y.pointer(), &mask.seed, &mask.threshold, &mask.gain()],
         )?;
         Ok(y)
     }
@@ -250,14 +238,14 @@ impl Engine for Stretch {
     fn filter(&mut self, weight: &Buffer, shape: &ConvShape, dtype: FloatDType) -> Result<Buffer> {
         let padded = aligned(shape);
         let pairs = padded.outputs() * padded.inputs();
-        let filter = self.allocate(pairs * shape.taps(), dtype)?;
+        let filter = self.scope.allocate(pairs * shape.taps(), dtype)?;
         let [outputs, inputs, padded, taps] =
             [shape.outputs(), shape.inputs(), padded.inputs(), shape.taps()].map(|n| n as u32);
         self.each(
             "pack_filter",
             dtype,
             (pairs, 1),
-            &[&weight.address, &filter.address, &outputs, &inputs, &padded, &taps],
+            &[&weight.pointer(), &filter.pointer(), &outputs, &inputs, &padded, &taps],
         )?;
         Ok(filter)
     }
@@ -272,12 +260,14 @@ impl Engine for Stretch {
     ) -> Result<Buffer> {
         let padded = aligned(shape);
         let x = self.refit(x, shape.input, padded.input)?;
-        let y = self.allocate(volume(&padded.output), x.dtype)?;
-        let addends = Addends { bias: address_or_null(bias), residual: address_or_null(residual) };
-        let offered = if padded.output == shape.output { addends } else { Addends::default() };
+        let y = self.scope.allocate(volume(&padded.output), x.dtype)?;
+        let addends = Addends { bias, residual };
+        // The addends don't have the padded channels.
+        let fit = padded.output == shape.output;
+        let offered = if fit { addends } else { Addends::default() };
         let added = self.convolve(Direction::Forward, padded, [&x, filter, &y], offered)?;
         let y = self.refit(&y, padded.output, shape.output)?;
-        if addends != if added { offered } else { Addends::default() } {
+        if (bias.is_some() || residual.is_some()) && !(fit && added) {
             self.add_in_place(&y, addends, shape.outputs())?;
         }
         Ok(y)
@@ -292,11 +282,11 @@ impl Engine for Stretch {
     ) -> Result<Buffer> {
         let padded = aligned(shape);
         let dy = self.refit(dy, shape.output, padded.output)?;
-        let dx = self.allocate(volume(&padded.input), dy.dtype)?;
+        let dx = self.scope.allocate(volume(&padded.input), dy.dtype)?;
         self.convolve(Direction::InputGradient, padded, [&dx, filter, &dy], Addends::default())?;
         let dx = self.refit(&dx, padded.input, shape.input)?;
-        if let Some(bias) = bias {
-            self.add_in_place(&dx, Addends { bias: bias.address, residual: 0 }, shape.inputs())?;
+        if bias.is_some() {
+            self.add_in_place(&dx, Addends { bias, residual: None }, shape.inputs())?;
         }
         Ok(dx)
     }
@@ -312,17 +302,19 @@ impl Engine for Stretch {
             self.refit(x, shape.input, padded.input)?,
             self.refit(dy, shape.output, padded.output)?,
         );
-        let filter = self.allocate(padded.outputs() * padded.inputs() * shape.taps(), dy.dtype)?;
+        let filter =
+            self.scope.allocate(padded.outputs() * padded.inputs() * shape.taps(), dy.dtype)?;
         self.convolve(Direction::FilterGradient, padded, [&x, &filter, &dy], Addends::default())?;
-        let weight =
-            self.allocate(shape.outputs() * shape.inputs() * shape.taps(), FloatDType::F32)?;
+        let weight = self
+            .scope
+            .allocate(shape.outputs() * shape.inputs() * shape.taps(), FloatDType::F32)?;
         let [inputs, padded, taps] =
             [shape.inputs(), padded.inputs(), shape.taps()].map(|n| n as u32);
         self.each(
             "unpack_filter",
             dy.dtype,
             (weight.len, 1),
-            &[&filter.address, &weight.address, &inputs, &padded, &taps],
+            &[&filter.pointer(), &weight.pointer(), &inputs, &padded, &taps],
         )?;
         Ok(weight)
     }
@@ -332,28 +324,42 @@ impl Engine for Stretch {
             Taps::Spread => ("spread_taps", 9, 16),
             Taps::Collect => ("collect_taps", 16, 9),
         };
-        let y = self.allocate(x.len / from * to, FloatDType::F32)?;
+        let y = self.scope.allocate(x.len / from * to, FloatDType::F32)?;
         let [outputs, inputs] = [outputs, x.len / from / outputs].map(|n| n as u32);
-        self.each(name, FloatDType::F32, (y.len, 1), &[&x.address, &y.address, &outputs, &inputs])?;
+        self.each(
+            name,
+            FloatDType::F32,
+            (y.len, 1),
+            &[&x.pointer(), &y.pointer(), &outputs, &inputs],
+        )?;
         Ok(y)
     }
 
     fn channel_sums(&mut self, x: &Buffer, channels: usize) -> Result<Buffer> {
-        let [sums] = self.sum_over_pixels("channel_sums", x, Row::new(channels), &[&x.address])?;
+        let [sums] =
+            self.sum_over_pixels("channel_sums", x, Row::new(channels), &[&x.pointer()])?;
         Ok(sums)
     }
 
-    fn norm(&mut self, x: &Buffer, gamma: &Buffer, silu: bool) -> Result<Buffer> {
-        let (y, channels, pixels) = (self.allocate(x.len, x.dtype)?, gamma.len, x.len / gamma.len);
+    fn norm(&mut self, x: &Buffer, gamma: &Buffer, form: NormForm) -> Result<Buffer> {
+        let (y, channels, pixels) =
+            (self.scope.allocate(x.len, x.dtype)?, gamma.len, x.len / gamma.len);
         let (source, blocks) = (
             Source::Rows { dtype: x.dtype, row: Row::new(channels) },
             self.pixel_blocks(pixels, Row::new(channels), 24),
         );
-        self.launch(
+        self.scope.launch(
             source,
             "normalize",
             blocks,
-            &[&(pixels as u32), &x.address, &gamma.address, &y.address, &u32::from(silu)],
+            &[
+                &(pixels as u32),
+                &x.pointer(),
+                &gamma.pointer(),
+                &y.pointer(),
+                &u32::from(form.silu),
+                &form.added_to_squares,
+            ],
         )?;
         Ok(y)
     }
@@ -364,12 +370,19 @@ impl Engine for Stretch {
         x: &Buffer,
         gamma: &Buffer,
         earlier: Option<&Buffer>,
-        silu: bool,
+        form: NormForm,
     ) -> Result<(Buffer, Buffer, Option<Buffer>)> {
         let (dx, earlier, silu) =
-            (self.allocate(x.len, x.dtype)?, address_or_null(earlier), u32::from(silu));
-        let arguments: [&dyn Argument; 6] =
-            [&dy.address, &x.address, &gamma.address, &earlier, &dx.address, &silu];
+            (self.scope.allocate(x.len, x.dtype)?, pointer_or_null(earlier), u32::from(form.silu));
+        let arguments: [&dyn Argument; 7] = [
+            &dy.pointer(),
+            &x.pointer(),
+            &gamma.pointer(),
+            &earlier,
+            &dx.pointer(),
+            &silu,
+            &form.added_to_squares,
+        ];
         let [d_gamma, sums] =
             self.sum_over_pixels("normalize_gradients", x, Row::lean(gamma.len), &arguments)?;
         Ok((dx, d_gamma, Some(sums)))
@@ -382,37 +395,38 @@ impl Engine for Stretch {
         scale: f32,
         dtype: FloatDType,
     ) -> Result<Buffer> {
-        let product = self.allocate(a.1.count * a.1.dims().0 * b.1.dims().1, dtype)?;
-        let cublas = match &mut self.state.cublas {
+        let product = self.scope.allocate(a.1.count * a.1.dims().0 * b.1.dims().1, dtype)?;
+        let cublas = match &mut self.libraries.cublas {
             Some(cublas) => cublas,
-            none => none.insert(Cublas::new(&self.gpu.stream)?),
+            none => none.insert(Cublas::new(&self.scope.gpu.stream)?),
         };
-        let operands =
-            [a, b].map(|(buffer, matrices)| (buffer.address_of(matrices.offset), matrices));
-        cublas.matmul(operands, a.0.dtype, scale, (product.address, dtype))?;
+        let operands = [a, b].map(|(buffer, matrices)| (&buffer.memory, matrices));
+        cublas.matmul(operands, a.0.dtype, scale, (&product.memory, dtype))?;
         Ok(product)
     }
 
     fn softmax(&mut self, scores: &Buffer, width: usize, dtype: FloatDType) -> Result<Buffer> {
         let (y, source) =
-            (self.allocate(scores.len, dtype)?, Source::Elementwise { dtype, width: 1 });
-        self.launch(
+            (self.scope.allocate(scores.len, dtype)?, Source::Elementwise { dtype, width: 1 });
+        self.scope.launch(
             source,
             "softmax",
             y.len / width,
-            &[&scores.address, &y.address, &(width as u32)],
+            &[&scores.pointer(), &y.pointer(), &(width as u32)],
         )?;
         Ok(y)
     }
 
     fn softmax_gradient(&mut self, y: &Buffer, dy: &Buffer, width: usize) -> Result<Buffer> {
-        let (d_scores, source) =
-            (self.allocate(y.len, y.dtype)?, Source::Elementwise { dtype: y.dtype, width: 1 });
-        self.launch(
+        let (d_scores, source) = (
+            self.scope.allocate(y.len, y.dtype)?,
+            Source::Elementwise { dtype: y.dtype, width: 1 },
+        );
+        self.scope.launch(
             source,
             "softmax_gradient",
             y.len / width,
-            &[&y.address, &dy.address, &d_scores.address, &(width as u32)],
+            &[&y.pointer(), &dy.pointer(), &d_scores.pointer(), &(width as u32)],
         )?;
         Ok(d_scores)
     }

@@ -1,47 +1,46 @@
 //! What this process keeps for each GPU.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use burn::tensor::Device;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
-use super::conv::Convolutions;
-use super::ffi::cublas::Cublas;
-use super::ffi::driver::{self, Allocation, Pool};
-use super::ffi::pinned::Pinned;
+use super::bridge::index_of;
+use super::ffi::memory::{DeviceSlice, Pool};
 use super::kernel::Kernels;
-use super::replay::Replays;
-use super::transfer::UploadJob;
-use crate::error::{Error, Result};
-use crate::gpu::{Description, Memory};
+use super::locks::lock;
+use super::preflight::describe;
+use super::staging::{StagingPool, UploadJob};
+use crate::base::description::{Description, Memory};
+use crate::base::error::{Error, Result};
 
 pub(super) struct Gpu {
+    pub index: usize,
     pub description: Description,
     pub multiprocessors: usize,
     /// The primary context, which CubeCL uses too.
     pub context: Arc<CudaContext>,
     pub stream: Arc<CudaStream>,
     pub upload_stream: Arc<CudaStream>,
-    pub hand_over: CudaEvent,
+    /// Orders our stream after Burn's, and Burn's after ours.
+    pub switch: CudaEvent,
     pub pool: Pool,
     /// A kernel counts its tiles in it, and leaves it at 0.
-    pub counter: Allocation,
-    pub spare_pinned: Mutex<Vec<Pinned>>,
-    /// Held for the length of a stretch.
+    pub counter: DeviceSlice,
+    pub staging: StagingPool,
+    /// Held for the length of a scope.
     pub state: Mutex<State>,
 }
 
 #[derive(Default)]
 pub(super) struct State {
     pub kernels: Kernels,
-    pub convolutions: Option<Convolutions>,
-    pub cublas: Option<Cublas>,
+
     pub waiting_uploads: Vec<Weak<Mutex<UploadJob>>>,
     /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
     pub peak_memory: Option<Peak>,
-    pub replays: Replays,
 }
 
 #[derive(Default)]
@@ -54,8 +53,8 @@ pub(super) struct Peak {
 impl Peak {
     /// After a few steps, Burn is asked only when our own pool has grown.
     pub fn sample(&mut self, of_our_pool: u64, device: &Device) {
-        const STRETCHES_OF_A_FEW_STEPS: u32 = 32;
-        if self.samples < STRETCHES_OF_A_FEW_STEPS || of_our_pool > self.of_our_pool {
+        const SCOPES_OF_A_FEW_STEPS: u32 = 32;
+        if self.samples < SCOPES_OF_A_FEW_STEPS || of_our_pool > self.of_our_pool {
             self.total = self.total.max(of_our_pool + burn_memory(device).0);
             self.of_our_pool = self.of_our_pool.max(of_our_pool);
             self.samples += 1;
@@ -63,14 +62,9 @@ impl Peak {
     }
 }
 
-/// Locks data that a panic can't leave half changed.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Gpu {
     pub fn of(device: &Device) -> Result<&'static Self> {
-        let index = super::index_of(device);
+        let index = index_of(device);
         Self::get(index.ok_or_else(|| Error::Invalid(format!("{device:?} is not a CUDA GPU")))?)
     }
 
@@ -81,20 +75,21 @@ impl Gpu {
             gpu.context.bind_to_thread()?;
             return Ok(gpu);
         }
-        let description = super::describe(index)?;
+        let description = describe(index)?;
         let context = CudaContext::new(index)?;
         let stream = context.new_stream()?;
-        let counter = Allocation::new(&stream, size_of::<u32>())?;
-        driver::fill(&stream, counter.address, 0, size_of::<u32>())?;
+        let counter = DeviceSlice::allocate(&stream, size_of::<u32>())?;
+        counter.fill(&stream, 0)?;
         let gpu = Self {
+            index,
             description,
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             stream,
             counter,
             upload_stream: context.new_stream()?,
-            hand_over: context.new_event(None)?,
+            switch: context.new_event(None)?,
             pool: Pool::of(&context)?,
-            spare_pinned: Mutex::default(),
+            staging: StagingPool::new(context.clone()),
             state: Mutex::default(),
             context,
         };
@@ -108,12 +103,18 @@ fn burn_memory(device: &Device) -> (u64, u64) {
     usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
 }
 
+pub fn open(index: usize) -> Result<Device> {
+    // Making the context first turns a GPU that is full or taken into an error.
+    Gpu::get(index)?;
+    Ok(Device::cuda(index))
+}
+
 pub fn wait(device: &Device) -> Result<()> {
-    super::index_of(device).map_or(Ok(()), |index| Ok(Gpu::get(index)?.context.synchronize()?))
+    index_of(device).map_or(Ok(()), |index| Ok(Gpu::get(index)?.context.synchronize()?))
 }
 
 pub fn memory(device: &Device) -> Result<Option<Memory>> {
-    let Some(index) = super::index_of(device) else { return Ok(None) };
+    let Some(index) = index_of(device) else { return Ok(None) };
     let gpu = Gpu::get(index)?;
     device.sync().map_err(Error::from_burn)?;
     let (burn_in_use, burn_reserved) = burn_memory(device);
@@ -123,7 +124,7 @@ pub fn memory(device: &Device) -> Result<Option<Memory>> {
 }
 
 pub fn reset_memory_peak(device: &Device) -> Result<()> {
-    let Some(index) = super::index_of(device) else { return Ok(()) };
+    let Some(index) = index_of(device) else { return Ok(()) };
     let gpu = Gpu::get(index)?;
     device.sync().map_err(Error::from_burn)?;
     gpu.stream.synchronize()?;

@@ -4,27 +4,18 @@
 
 use burn::tensor::FloatDType;
 
-use super::Stretch;
-use super::conv::{Addends, Direction, Problem};
-use super::ffi::Address;
-use super::ffi::driver::{Argument, TensorMap};
-use super::kernel::{Launch, Source, THREADS};
-use crate::error::Result;
-use crate::pass::geometry::Dims;
+use super::buffer::pointer_or_null;
+use super::conv_problem::{Addends, Direction, Operands, Problem};
+use super::ffi::launch::{Argument, TensorMap};
+use super::kernel::{Launch, Source, THREADS, Tiling};
+use super::scope::StreamScope;
+use crate::base::error::Result;
+use crate::base::geometry::Dims;
 
 /// The channels in a row of shared memory, and its bytes.
 const CHUNK: usize = 32;
 const ROW: usize = 64;
 const MAX_JOBS: usize = 160;
-
-/// How a block cuts the work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Tiling {
-    /// The channels of the result that it sums at once.
-    pub channels: usize,
-    /// The rows and columns of pixels.
-    pub pixels: [usize; 2],
-}
 
 #[derive(Clone, Copy)]
 #[repr(C)] // `hopper.cu` declares the same fields.
@@ -95,7 +86,7 @@ impl Problem {
     }
 }
 
-impl Stretch {
+impl StreamScope {
     /// The tilings worth trying. There are none for a problem or a GPU that these kernels don't cover.
     pub(super) fn tilings(&self, problem: Problem) -> Vec<Tiling> {
         let (shape, [batch, frames, rows, columns, channels]) = (problem.shape, problem.sides().1);
@@ -143,30 +134,29 @@ impl Stretch {
         tilings
     }
 
-    /// `buffers` are the input, the filter and the output, or their gradients.
     pub(super) fn convolve_on_hopper(
         &mut self,
         problem: Problem,
         tiling: Tiling,
-        [x, filter, y]: [Address; 3],
+        [x, filter, y]: Operands,
         addends: Addends,
     ) -> Result<()> {
         match problem.direction {
-            Direction::Forward => self.sweep(problem, tiling, [x, filter, y], addends),
-            Direction::InputGradient => self.sweep(problem, tiling, [y, filter, x], addends),
-            Direction::FilterGradient => self.correlate(problem, tiling, [x, filter, y]),
+            Direction::Forward => self.fprop_dgrad(problem, tiling, [x, filter, y], addends),
+            Direction::InputGradient => self.fprop_dgrad(problem, tiling, [y, filter, x], addends),
+            Direction::FilterGradient => self.wgrad(problem, tiling, [x, filter, y]),
         }
     }
 
-    fn sweep(
+    fn fprop_dgrad(
         &mut self,
         problem: Problem,
         tiling: Tiling,
-        [from, filter, to]: [Address; 3],
+        [from, filter, to]: Operands,
         Addends { bias, residual }: Addends,
     ) -> Result<()> {
         let (source, geometry) =
-            (Source::Sweep { dtype: problem.dtype, tiling }, problem.geometry());
+            (Source::FpropDgrad { dtype: problem.dtype, tiling }, problem.geometry());
         let ((read, written), [rows, columns]) = (problem.sides(), tiling.pixels);
         let len = written[4].next_multiple_of(tiling.channels)
             * problem.shape.taps()
@@ -174,13 +164,13 @@ impl Stretch {
         let arranged = self.allocate(len, problem.dtype)?;
         let (packs, mirrored) = (len / 8, u32::from(problem.direction == Direction::InputGradient));
         let arguments: [&dyn Argument; 5] =
-            [&(packs as u32), &filter, &arranged.address, &geometry, &mirrored];
+            [&(packs as u32), &filter.pointer(), &arranged.pointer(), &geometry, &mirrored];
         self.launch(source, "arrange_filter", packs.div_ceil(THREADS), &arguments)?;
 
         let units = [1, 1, rows, columns, tiling.channels];
         let tiles: usize =
             written.iter().zip(units).map(|(len, unit)| len.div_ceil(unit)).product();
-        let map = TensorMap::new(from, read, [rows + 2, columns + 2, CHUNK])?;
+        let map = TensorMap::new(&from.memory, read, [rows + 2, columns + 2, CHUNK])?;
         let stages = 3 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
             + 4 * 3 * tiling.channels * ROW;
         let launch = Launch {
@@ -188,47 +178,46 @@ impl Stretch {
             threads: 384,
             shared_bytes: stages + 1024,
         };
-        let taken = self.gpu.counter.address;
+        let taken = self.gpu.counter.pointer();
         self.launch_as(
             source,
-            "sweep",
+            "fprop_dgrad",
             launch,
-            &[&map, &geometry, &(tiles as u32), &taken, &arranged.address, &bias, &residual, &to],
+            &[
+                &map,
+                &geometry,
+                &(tiles as u32),
+                &taken,
+                &arranged.pointer(),
+                &pointer_or_null(bias),
+                &pointer_or_null(residual),
+                &to.pointer(),
+            ],
         )
     }
 
-    fn correlate(
-        &mut self,
-        problem: Problem,
-        tiling: Tiling,
-        [x, filter, dy]: [Address; 3],
-    ) -> Result<()> {
+    fn wgrad(&mut self, problem: Problem, tiling: Tiling, [x, filter, dy]: Operands) -> Result<()> {
         let (source, geometry) =
-            (Source::Correlate { dtype: problem.dtype, tiling }, problem.geometry());
-        let (jobs, count) = share_out(problem, tiling, self.gpu.multiprocessors);
+            (Source::Wgrad { dtype: problem.dtype, tiling }, problem.geometry());
+        let (jobs, count) = plan_jobs(problem, tiling, self.gpu.multiprocessors);
         let blocks = jobs.0.iter().map(|job| job.blocks as usize).sum();
         let (partial, [rows, columns]) = (9 * tiling.channels * 2 * CHUNK, tiling.pixels);
         let partials = self.allocate(blocks * partial, FloatDType::F32)?;
-        let x = TensorMap::new(x, problem.shape.input, [rows + 2, columns + 2, CHUNK])?;
-        let dy = TensorMap::new(dy, problem.shape.output, [rows, columns, CHUNK])?;
+        let x = TensorMap::new(&x.memory, problem.shape.input, [rows + 2, columns + 2, CHUNK])?;
+        let dy = TensorMap::new(&dy.memory, problem.shape.output, [rows, columns, CHUNK])?;
         let stage = 2 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
             + tiling.channels / CHUNK * rows * columns * ROW;
         let launch = Launch { blocks, threads: 256, shared_bytes: 4 * stage + 1024 };
-        self.launch_as(
-            source,
-            "correlate",
-            launch,
-            &[&x, &dy, &geometry, &jobs, &partials.address],
-        )?;
+        self.launch_as(source, "wgrad", launch, &[&x, &dy, &geometry, &jobs, &partials.pointer()])?;
         let threads = count * partial / 4;
         let arguments: [&dyn Argument; 5] =
-            [&(threads as u32), &partials.address, &geometry, &jobs, &filter];
+            [&(threads as u32), &partials.pointer(), &geometry, &jobs, &filter.pointer()];
         self.launch(source, "gather_filter", threads.div_ceil(THREADS), &arguments)
     }
 }
 
 /// The jobs of a filter's gradient and their number. Each gets blocks in proportion to its frames.
-fn share_out(problem: Problem, tiling: Tiling, multiprocessors: usize) -> (Jobs, usize) {
+fn plan_jobs(problem: Problem, tiling: Tiling, multiprocessors: usize) -> (Jobs, usize) {
     /// Fewer tiles than this aren't worth a block's partial sums.
     const LEAST_TILES: usize = 6;
     let (shape, [pairs, widths]) = (problem.shape, problem.job_counts(tiling.channels));
@@ -263,20 +252,4 @@ fn share_out(problem: Problem, tiling: Tiling, multiprocessors: usize) -> (Jobs,
         jobs[next].first_block = jobs[next - 1].first_block + jobs[next - 1].blocks
     });
     (all, pairs * widths)
-}
-
-/// The function that adds a product of 64 × `columns` × 16 to a warp group's sums. The instruction
-/// names each register, so no template can write it.
-pub(super) fn multiply_source(columns: usize, element: &str) -> String {
-    let list =
-        |item: fn(usize) -> String| (0..columns / 2).map(item).collect::<Vec<_>>().join(", ");
-    let (names, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
-    let [left, right, transposed] = [0, 1, 2].map(|place| columns / 2 + place);
-    format!(
-        r#"template <int TRANSPOSED> INLINE void multiply(float (&sums)[{left}], u64 left, u64 right) {{
-    asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {{{names}}}, %{left}, %{right}, 1, 1, 1, %{transposed}, %{transposed};"
-                 : {sums} : "l"(left), "l"(right), "n"(TRANSPOSED));
-}}
-"#
-    )
 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use burn::tensor::FloatDType;
 
-use super::ffi::driver::{self, Argument, Function, Module};
-use super::hopper::{Tiling, multiply_source};
-use super::{Stretch, cache};
-use crate::error::Result;
+use super::cache;
+use super::ffi::launch::{self, Function, Module};
+use crate::base::description::Description;
+use crate::base::error::Result;
 
 /// In a block of most of our kernels.
 pub(super) const THREADS: usize = 256;
@@ -27,11 +27,11 @@ pub(super) enum Source {
     Spot {
         dtype: FloatDType,
     },
-    Sweep {
+    FpropDgrad {
         dtype: FloatDType,
         tiling: Tiling,
     },
-    Correlate {
+    Wgrad {
         dtype: FloatDType,
         tiling: Tiling,
     },
@@ -44,6 +44,15 @@ pub(super) struct Launch {
     pub threads: usize,
     /// The same at each launch of one kernel.
     pub shared_bytes: usize,
+}
+
+/// How a block of a Hopper convolution cuts the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    /// The channels of the result that it sums at once.
+    pub channels: usize,
+    /// The rows and columns of pixels.
+    pub pixels: [usize; 2],
 }
 
 /// Elements that one thread loads at once, where `count` must divide evenly.
@@ -82,50 +91,29 @@ pub(super) struct Kernels {
     functions: HashMap<(Source, &'static str), Function>,
 }
 
-impl Stretch {
-    pub(super) fn launch(
+impl Kernels {
+    /// `shared_bytes` is the same at each call for one kernel.
+    pub fn get(
         &mut self,
         source: Source,
         name: &'static str,
-        blocks: usize,
-        arguments: &[&dyn Argument],
-    ) -> Result<()> {
-        self.launch_as(
-            source,
-            name,
-            Launch { blocks, threads: THREADS, shared_bytes: 0 },
-            arguments,
-        )
-    }
-
-    pub(super) fn launch_as(
-        &mut self,
-        source: Source,
-        name: &'static str,
-        launch: Launch,
-        arguments: &[&dyn Argument],
-    ) -> Result<()> {
-        let [blocks, threads, shared_bytes] =
-            [launch.blocks, launch.threads, launch.shared_bytes].map(|count| count as u32);
-        let Kernels { modules, functions } = &mut self.state.kernels;
-        let function = match functions.entry((source, name)) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(slot) => {
-                let module = match modules.entry(source) {
-                    Entry::Occupied(known) => *known.get(),
-                    Entry::Vacant(slot) => *slot.insert(compile(source, &self.gpu.description)?),
-                };
-                *slot.insert(module.function(name, shared_bytes)?)
-            }
-        };
-        if blocks == 0 {
-            return Ok(());
+        shared_bytes: u32,
+        gpu: &Description,
+    ) -> Result<Function> {
+        if let Some(function) = self.functions.get(&(source, name)) {
+            return Ok(*function);
         }
-        function.launch(&self.gpu.stream, [blocks, threads, shared_bytes], arguments)
+        let module = match self.modules.entry(source) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => *slot.insert(compile(source, gpu)?),
+        };
+        let function = module.function(name, shared_bytes)?;
+        self.functions.insert((source, name), function);
+        Ok(function)
     }
 }
 
-fn compile(source: Source, gpu: &crate::gpu::Description) -> Result<Module> {
+fn compile(source: Source, gpu: &Description) -> Result<Module> {
     let (text, dtype, mut defines) = match source {
         Source::Elementwise { dtype, width } => {
             (include_str!("source/elementwise.cu"), dtype, vec![("WIDTH", width)])
@@ -136,17 +124,17 @@ fn compile(source: Source, gpu: &crate::gpu::Description) -> Result<Module> {
             (include_str!("source/rows.cu"), dtype, defines)
         }
         Source::Spot { dtype } => (include_str!("source/spot.cu"), dtype, vec![("WIDTH", 1)]),
-        Source::Sweep { dtype, tiling: Tiling { channels, pixels: [rows, columns] } } => {
+        Source::FpropDgrad { dtype, tiling: Tiling { channels, pixels: [rows, columns] } } => {
             let defines = vec![
                 ("WIDTH", 8),
                 ("COLUMNS", channels),
                 ("TILE_ROWS", rows),
                 ("TILE_COLUMNS", columns),
             ];
-            (include_str!("source/sweep.cu"), dtype, defines)
+            (include_str!("source/fprop_dgrad.cu"), dtype, defines)
         }
-        Source::Correlate { dtype, tiling } => (
-            include_str!("source/correlate.cu"),
+        Source::Wgrad { dtype, tiling } => (
+            include_str!("source/wgrad.cu"),
             dtype,
             vec![("WIDTH", 8), ("COLUMNS", tiling.channels)],
         ),
@@ -164,7 +152,7 @@ fn compile(source: Source, gpu: &crate::gpu::Description) -> Result<Module> {
     options.push(format!("-DELEMENT={element}"));
     let (mut whole, (major, minor)) = (include_str!("source/common.cu").to_owned(), gpu.capability);
     let mut architecture = format!("--gpu-architecture=compute_{major}{minor}");
-    if let Source::Sweep { tiling, .. } | Source::Correlate { tiling, .. } = source {
+    if let Source::FpropDgrad { tiling, .. } | Source::Wgrad { tiling, .. } = source {
         whole += include_str!("source/hopper.cu");
         for columns in BTreeSet::from([32, 64, tiling.channels]) {
             whole += &multiply_source(columns, element);
@@ -173,10 +161,26 @@ fn compile(source: Source, gpu: &crate::gpu::Description) -> Result<Module> {
     }
     options.push(architecture);
     whole += text;
-    let key = format!("{}{options:?}{whole}", driver::compiler_version());
+    let key = format!("{}{options:?}{whole}", launch::compiler_version());
     let ptx = match cache::read(&key) {
         Some(ptx) => ptx,
-        None => driver::compile(&whole, options).inspect(|ptx| cache::write(&key, ptx))?,
+        None => launch::compile(&whole, options).inspect(|ptx| cache::write(&key, ptx))?,
     };
     Module::load(ptx)
+}
+
+/// The function that adds a product of 64 × `columns` × 16 to a warp group's sums. The instruction
+/// names each register, so no template can write it.
+fn multiply_source(columns: usize, element: &str) -> String {
+    let list =
+        |item: fn(usize) -> String| (0..columns / 2).map(item).collect::<Vec<_>>().join(", ");
+    let (names, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+    let [left, right, transposed] = [0, 1, 2].map(|place| columns / 2 + place);
+    format!(
+        r#"template <int TRANSPOSED> INLINE void multiply(float (&sums)[{left}], u64 left, u64 right) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {{{names}}}, %{left}, %{right}, 1, 1, 1, %{transposed}, %{transposed};"
+                 : {sums} : "l"(left), "l"(right), "n"(TRANSPOSED));
+}}
+"#
+    )
 }

@@ -1,12 +1,11 @@
 //! Checks for all that CubeCL would panic without.
 
-use burn::tensor::Device;
 use cudarc::driver::sys::{CUDA_VERSION, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use super::ffi::driver;
-use crate::error::{Error, Result, ensure};
-use crate::gpu::Description;
+use crate::base::description::Description;
+use crate::base::error::{Error, Result, ensure};
 
 fn missing<T>(message: String) -> Result<T> {
     Err(Error::Unavailable(message))
@@ -59,10 +58,4 @@ pub fn describe(index: usize) -> Result<Description> {
         ));
     }
     driver::describe(index)
-}
-
-pub fn open(index: usize) -> Result<Device> {
-    // Making the context first turns a GPU that is full or taken into an error.
-    super::gpu::Gpu::get(index)?;
-    Ok(Device::cuda(index))
 }

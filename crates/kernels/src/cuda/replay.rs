@@ -8,17 +8,18 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use super::Stretch;
 use super::arena::Arena;
 use super::buffer::Buffer;
+use super::engine::Cuda;
 use super::ffi::graph::Graph;
-use super::gpu::lock;
-use crate::Tuning;
-use crate::error::Result;
-use crate::pass::engine::{Outcome, Slots};
-use crate::pass::geometry::volume;
-use crate::pass::graph::{Op, Program};
-use crate::pass::tape::Tape;
+use super::locks::{PerGpu, lock};
+use crate::base::error::Result;
+use crate::base::geometry::volume;
+use crate::base::tuning::Tuning;
+use crate::ops::operation::Operation;
+use crate::program::executor::{Outcome, Slots};
+use crate::program::graph::Program;
+use crate::program::tape::Tape;
 
 /// Runs before a pass is captured. They choose and compile its kernels, which a capture can't.
 const PLAIN_RUNS: u32 = 2;
@@ -29,8 +30,7 @@ const MAX_HELD_BYTES: usize = 2 << 30;
 /// A program, which of its leaves want a gradient, and how its kernels were chosen.
 type Key = (Program, Vec<bool>, Tuning);
 
-#[derive(Default)]
-pub(super) struct Replays(HashMap<Key, History>);
+static REPLAYS: PerGpu<HashMap<Key, History>> = PerGpu::new();
 
 #[derive(Default)]
 struct History {
@@ -40,7 +40,7 @@ struct History {
 
 struct Replay {
     forward: Captured,
-    tape: Tape<Stretch>,
+    tape: Tape<Cuda>,
     /// By which outputs have a gradient. `None` has run once, uncaptured.
     backward: HashMap<Vec<bool>, Option<Captured>>,
     arena: Arena,
@@ -59,47 +59,47 @@ fn is_worth_replaying(program: &Program) -> bool {
     let nodes = &program.nodes;
     nodes.len() >= LEAST_NODES
         && nodes.iter().map(|node| volume(&node.dims)).sum::<usize>() <= MOST_ELEMENTS * nodes.len()
-        // Its seed is new each time.
-        && !nodes.iter().any(|node| matches!(node.op, Op::Dropout(_)))
+        && nodes.iter().all(|node| node.op.properties().is_replayable)
 }
 
 impl Captured {
     /// Records `work` on inputs like these. Nothing runs yet.
     fn new(
-        stretch: &mut Stretch,
+        engine: &mut Cuda,
         arena: &Arena,
         like: &[Buffer],
-        work: impl FnOnce(&mut Stretch, Vec<Buffer>) -> Result<Slots<Buffer>>,
+        work: impl FnOnce(&mut Cuda, Vec<Buffer>) -> Result<Slots<Buffer>>,
     ) -> Result<Self> {
-        let gpu = stretch.gpu;
+        let gpu = engine.scope.gpu;
         let inputs = like
             .iter()
             .map(|like| arena.allocate(like.len, like.dtype))
             .collect::<Result<Vec<_>>>()?;
-        stretch.arena = Some(arena.clone());
-        let captured = Graph::capture(&gpu.stream, || work(stretch, inputs.clone()));
-        stretch.arena = None;
+        engine.scope.arena = Some(arena.clone());
+        let captured = Graph::capture(&gpu.stream, || work(engine, inputs.clone()));
+        engine.scope.arena = None;
         arena.await_memory()?;
         captured.map(|(graph, outputs)| Self { graph, inputs, outputs })
     }
 
-    fn run(&self, stretch: &mut Stretch, inputs: &[Buffer]) -> Result<Slots<Buffer>> {
-        stretch.copy_all(inputs.iter().zip(self.inputs.iter().map(|own| own.address)))?;
-        self.graph.launch(&stretch.gpu.stream)?;
+    fn run(&self, engine: &mut Cuda, inputs: &[Buffer]) -> Result<Slots<Buffer>> {
+        let copies = inputs.iter().zip(&self.inputs);
+        engine.scope.copy_all(copies.map(|(input, own)| (&input.memory, &own.memory)))?;
+        self.graph.launch(&engine.scope.gpu.stream)?;
         Ok(self.outputs.clone())
     }
 }
 
 impl Replay {
     fn new(
-        stretch: &mut Stretch,
+        engine: &mut Cuda,
         program: Program,
         leaves: &[Buffer],
         tracked: &[bool],
     ) -> Result<Self> {
-        let (arena, mut recorded) = (Arena::new(stretch.gpu), None);
-        let forward = Captured::new(stretch, &arena, leaves, |stretch, leaves| {
-            let (outputs, tape) = Tape::forward(stretch, program, leaves, tracked)?;
+        let (arena, mut recorded) = (Arena::new(engine.scope.gpu), None);
+        let forward = Captured::new(engine, &arena, leaves, |engine, leaves| {
+            let (outputs, tape) = Tape::forward(engine, program, leaves, tracked)?;
             recorded = Some(tape);
             Ok(outputs.into_iter().map(Some).collect())
         })?;
@@ -107,34 +107,28 @@ impl Replay {
         Ok(Self { forward, tape, backward: HashMap::new(), arena })
     }
 
-    fn backward(
-        &mut self,
-        stretch: &mut Stretch,
-        gradients: Slots<Buffer>,
-    ) -> Result<Slots<Buffer>> {
+    fn backward(&mut self, engine: &mut Cuda, gradients: Slots<Buffer>) -> Result<Slots<Buffer>> {
         let pattern: Vec<_> = gradients.iter().map(Option::is_some).collect();
         let Some(captured) = self.backward.get_mut(&pattern) else {
-            let result = self.tape.clone().backward(stretch, gradients)?;
+            let result = self.tape.clone().backward(engine, gradients)?;
             self.backward.insert(pattern, None);
             return Ok(result);
         };
         let present: Vec<_> = gradients.into_iter().flatten().collect();
         let captured = match captured {
             Some(captured) => captured,
-            none => {
-                none.insert(Captured::new(stretch, &self.arena, &present, |stretch, inputs| {
-                    let mut inputs = inputs.into_iter();
-                    let gradients =
-                        pattern.iter().map(|&present| present.then(|| inputs.next())?).collect();
-                    self.tape.clone().backward(stretch, gradients)
-                })?)
-            }
+            none => none.insert(Captured::new(engine, &self.arena, &present, |engine, inputs| {
+                let mut inputs = inputs.into_iter();
+                let gradients =
+                    pattern.iter().map(|&present| present.then(|| inputs.next())?).collect();
+                self.tape.clone().backward(engine, gradients)
+            })?),
         };
-        captured.run(stretch, &present)
+        captured.run(engine, &present)
     }
 }
 
-impl Stretch {
+impl Cuda {
     /// The pass's outputs and its backward pass, unless it is to run the usual way. The outputs are
     /// overwritten by the next replay.
     pub(super) fn replay(
@@ -147,7 +141,8 @@ impl Stretch {
         if !tuning.graphs || !is_worth_replaying(program) {
             return Ok(None);
         }
-        let (known, key) = (&mut self.state.replays.0, (program.clone(), tracked.to_vec(), tuning));
+        let mut known = REPLAYS.lock(self.scope.gpu.index);
+        let key = (program.clone(), tracked.to_vec(), tuning);
         if known.len() >= MAX_KNOWN {
             known.retain(|_, history| history.replay.is_some());
         }
@@ -172,7 +167,7 @@ impl Stretch {
                     bytes = replay.arena.bytes(),
                     "captured a pass"
                 );
-                let history = self.state.replays.0.entry(key).or_default();
+                let history = known.entry(key).or_default();
                 Arc::clone(history.replay.insert(Arc::new(Mutex::new(replay))))
             }
             _ => return Ok(None),
@@ -180,7 +175,7 @@ impl Stretch {
         let outputs = lock(&replay).forward.run(self, leaves)?.into_iter().flatten().collect();
         Ok(Some((
             outputs,
-            Box::new(move |stretch, gradients| lock(&replay).backward(stretch, gradients)),
+            Box::new(move |engine, gradients| lock(&replay).backward(engine, gradients)),
         )))
     }
 }

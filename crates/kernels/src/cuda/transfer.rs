@@ -4,63 +4,22 @@ use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Device, Shape, TensorData};
 
-use super::Stretch;
 use super::bridge::{self, Lease};
 use super::buffer::Buffer;
-use super::ffi::driver::hold_all_streams;
-use super::ffi::pinned::Pinned;
-use super::gpu::{Gpu, lock};
-use crate::AnyTensor;
-use crate::error::Result;
+use super::gpu::Gpu;
+use super::locks::lock;
+use super::scope::StreamScope;
+use super::staging::{PendingRead, Staging, UploadJob};
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::Result;
 
-/// Page-locking is slow and freeing waits for the device, so buffers go back to a pool.
-struct Staging {
-    gpu: &'static Gpu,
-    pinned: Option<Pinned>,
-    bytes: usize,
-}
-
-impl Staging {
-    fn new(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
-        let capacity = bytes.next_power_of_two().max(4096);
-        let mut spare = lock(&gpu.spare_pinned);
-        let pinned = match spare
-            .iter()
-            .position(|pinned| pinned.capacity() == capacity && pinned.copied.is_complete())
-        {
-            Some(index) => spare.swap_remove(index),
-            None => Pinned::new(&gpu.context, capacity)?,
-        };
-        Ok(Self { gpu, pinned: Some(pinned), bytes })
-    }
-
-    fn pinned(&mut self) -> &mut Pinned {
-        self.pinned.as_mut().expect("only dropping takes the buffer")
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        lock(&self.gpu.spare_pinned).extend(self.pinned.take());
-    }
-}
-
-pub(crate) struct PendingRead(Staging);
-
-impl PendingRead {
-    pub fn wait(mut self) -> Result<Vec<f32>> {
-        let len = self.0.bytes;
-        Ok(bytemuck::pod_collect_to_vec(&self.0.pinned().bytes()?[..len]))
-    }
-}
-
-impl Stretch {
+impl StreamScope {
     /// Queues a copy of `f32` buffers to the host.
     pub(super) fn read(&mut self, buffers: &[Buffer]) -> Result<PendingRead> {
-        let mut staging = Staging::new(self.gpu, buffers.iter().map(Buffer::bytes).sum())?;
+        let mut staging = self.gpu.staging.take(buffers.iter().map(Buffer::bytes).sum())?;
         let mut offset = 0;
         for buffer in buffers {
-            staging.pinned().receive(&self.gpu.stream, buffer.address, offset, buffer.bytes())?;
+            staging.pinned().receive(&self.gpu.stream, &buffer.memory, offset)?;
             offset += buffer.bytes();
         }
         Ok(PendingRead(staging))
@@ -68,40 +27,9 @@ impl Stretch {
 }
 
 pub(crate) fn start_read(tensors: Vec<AnyTensor>, device: &Device) -> Result<PendingRead> {
-    let mut stretch = Stretch::begin(device)?;
-    let buffers: Vec<_> = stretch.borrow(tensors)?.into_iter().map(Buffer::leased).collect();
-    stretch.read(&buffers)
-}
-
-/// Host values in a page-locked buffer, and the device memory that they are for.
-pub(super) struct UploadJob {
-    staging: Staging,
-    target: Arc<Lease>,
-    sent: bool,
-}
-
-impl UploadJob {
-    pub fn send(&mut self) -> Result<()> {
-        let (gpu, bytes) = (self.staging.gpu, self.staging.bytes);
-        self.sent = true;
-        self.staging.pinned().send(&gpu.upload_stream, self.target.address, bytes)
-    }
-
-    /// Orders all later work after the copy.
-    fn settle(&mut self) -> Result<()> {
-        let gpu = self.staging.gpu;
-        gpu.context.bind_to_thread()?;
-        hold_all_streams(&gpu.context, &self.staging.pinned().copied)
-    }
-}
-
-impl Drop for UploadJob {
-    fn drop(&mut self) {
-        // An abandoned copy mustn't land in memory that Burn has given to another tensor.
-        if self.sent {
-            let _ = self.settle();
-        }
-    }
+    let mut scope = StreamScope::begin(device)?;
+    let buffers: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
+    scope.read(&buffers)
 }
 
 pub(crate) struct PendingUpload {
@@ -109,10 +37,10 @@ pub(crate) struct PendingUpload {
     device: Device,
 }
 
-/// The copy starts with the next stretch, which it then runs beside.
+/// The copy starts with the next scope, which it then runs beside.
 pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<PendingUpload> {
     let (gpu, bytes) = (Gpu::of(device)?, data.as_bytes());
-    let mut staging = Staging::new(gpu, bytes.len())?;
+    let mut staging = gpu.staging.take(bytes.len())?;
     staging.pinned().bytes()?[..bytes.len()].copy_from_slice(bytes);
     let target = bridge::allocate(device, data.shape().clone(), data.dtype())?;
     let job = Arc::new(Mutex::new(UploadJob { staging, target, sent: false }));
@@ -123,7 +51,7 @@ pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<Pending
 impl PendingUpload {
     pub fn finish(self) -> Result<Arc<Lease>> {
         if !lock(&self.job).sent {
-            Stretch::begin(&self.device)?.follow_burn()?;
+            StreamScope::begin(&self.device)?.follow_burn()?;
         }
         let mut job = lock(&self.job);
         job.settle()?;
@@ -141,7 +69,7 @@ pub(crate) struct PendingCopy {
     pieces: Vec<Staging>,
 }
 
-/// Calls `visit` with a piece, a place in it, a place in the tensor and a length, for each stretch of
+/// Calls `visit` with a piece, a place in it, a place in the tensor and a length, for each part of
 /// a tensor's `bytes` that start at `end`, which it advances.
 fn each_piece(
     end: &mut usize,
@@ -159,7 +87,7 @@ fn each_piece(
 }
 
 fn pieces(gpu: &'static Gpu, bytes: usize) -> Result<Vec<Staging>> {
-    (0..bytes.div_ceil(PIECE)).map(|_| Staging::new(gpu, PIECE)).collect()
+    (0..bytes.div_ceil(PIECE)).map(|_| gpu.staging.take(PIECE)).collect()
 }
 
 pub(crate) fn reserve_for_copy(bytes: usize, device: &Device) -> Result<()> {
@@ -168,14 +96,14 @@ pub(crate) fn reserve_for_copy(bytes: usize, device: &Device) -> Result<()> {
 
 /// There is at least one tensor, and all are on one GPU.
 pub(crate) fn start_copy(tensors: Vec<AnyTensor>) -> Result<PendingCopy> {
-    let mut stretch = Stretch::begin(&tensors[0].device())?;
+    let mut scope = StreamScope::begin(&tensors[0].device())?;
     let kinds = tensors.iter().map(|tensor| (tensor.shape(), tensor.dtype())).collect();
-    let buffers: Vec<_> = stretch.borrow(tensors)?.into_iter().map(Buffer::leased).collect();
-    let (gpu, mut end) = (stretch.gpu, 0);
+    let buffers: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
+    let (gpu, mut end) = (scope.gpu, 0);
     let mut pieces = pieces(gpu, buffers.iter().map(Buffer::bytes).sum())?;
     for buffer in buffers {
         each_piece(&mut end, buffer.bytes(), |[piece, place, done, len]| {
-            pieces[piece].pinned().receive(&gpu.stream, buffer.address + done as u64, place, len)
+            pieces[piece].pinned().receive(&gpu.stream, &buffer.memory.part(done, len), place)
         })?;
     }
     Ok(PendingCopy { tensors: kinds, pieces })

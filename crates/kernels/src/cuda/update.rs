@@ -1,19 +1,18 @@
-//! Copies, gradient accumulation and AdamW, many parameters to a launch.
-
-use std::sync::Arc;
+//! Gradient accumulation, norms and AdamW, many parameters to a launch.
 
 use burn::tensor::{DType, Device, FloatDType, Tensor};
 
-use super::Stretch;
 use super::bridge::Lease;
 use super::buffer::Buffer;
-use super::ffi::Address;
-use super::ffi::driver::{self, Argument};
+use super::ffi::launch::Argument;
+use super::ffi::memory::Pointer;
 use super::kernel::Source;
-use super::stretch::check_len;
-use crate::AnyTensor;
-use crate::device::{AdamWRates, AdamWStep, AdamWUpdate, Layout, Moments, Readback};
-use crate::error::Result;
+use super::scope::{StreamScope, check_len};
+use super::staging::PendingRead;
+use crate::base::adamw::{AdamWRates, AdamWStep, Moments, Updated};
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::Result;
+use crate::base::layout::Layout;
 
 /// As many as fit a kernel's 4 KiB of parameters.
 const PARTS: usize = 64;
@@ -21,8 +20,8 @@ const BLOCK_LEN: usize = 4096;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Part {
-    values: Address,
+struct Part<'a> {
+    values: Pointer<'a>,
     offset: u64,
     len: u32,
     first_block: u32,
@@ -31,23 +30,23 @@ struct Part {
 }
 
 #[repr(C)]
-struct Table {
-    parts: [Part; PARTS],
+struct Table<'a> {
+    parts: [Part<'a>; PARTS],
     count: u32,
 }
 
-impl Argument for Table {}
+impl Argument for Table<'_> {}
 
-impl Table {
+impl Table<'_> {
     fn blocks(&self) -> usize {
         self.parts.iter().map(|part| (part.len as usize).div_ceil(BLOCK_LEN)).sum()
     }
 }
 
-fn tables(
+fn tables<'a>(
     layout: &Layout,
-    parts: impl Iterator<Item = (Address, Option<AdamWRates>)>,
-) -> Result<Vec<Table>> {
+    parts: impl Iterator<Item = (Pointer<'a>, Option<AdamWRates>)>,
+) -> Result<Vec<Table<'a>>> {
     let (mut all, mut blocks) = (Vec::new(), 0);
     for ((values, rates), range) in parts.zip(&layout.ranges) {
         check_len(range.len())?;
@@ -61,38 +60,11 @@ fn tables(
         });
         blocks += range.len().div_ceil(BLOCK_LEN);
     }
-    let table = |parts: &[Part]| Table {
+    let table = |parts: &[Part<'a>]| Table {
         parts: std::array::from_fn(|index| parts.get(index).copied().unwrap_or_default()),
         count: parts.len() as u32,
     };
     Ok(all.chunks(PARTS).map(table).collect())
-}
-
-const COPIES: usize = 120;
-const COPY_BYTES: usize = 32768;
-
-/// Each copy's source, target, bytes and first block.
-#[repr(C)]
-struct Copies([[u64; 4]; COPIES]);
-
-impl Argument for Copies {}
-
-impl Stretch {
-    /// Copies each buffer to its address.
-    pub(super) fn copy_all<'a>(
-        &mut self,
-        copies: impl Iterator<Item = (&'a Buffer, Address)>,
-    ) -> Result<()> {
-        for copies in copies.collect::<Vec<_>>().chunks(COPIES) {
-            let (mut table, mut blocks) = (Copies([[0; 4]; COPIES]), 0);
-            for (entry, (from, to)) in table.0.iter_mut().zip(copies) {
-                *entry = [from.address, *to, from.bytes() as u64, blocks as u64];
-                blocks += from.bytes().div_ceil(COPY_BYTES);
-            }
-            self.launch(Source::Update, "copy_all", blocks, &[&table, &(copies.len() as u32)])?;
-        }
-        Ok(())
-    }
 }
 
 fn parts_of(layout: &Layout, flat: &Lease) -> Vec<AnyTensor> {
@@ -113,31 +85,70 @@ pub(crate) fn accumulate(
     weight: f32,
     device: &Device,
 ) -> Result<Tensor<1>> {
-    let mut stretch = Stretch::begin(device)?;
+    let mut scope = StreamScope::begin(device)?;
     let present: Vec<_> = parts.iter().map(Option::is_some).collect();
-    let mut leases = stretch
-        .borrow(parts.into_iter().flatten().chain(sum.map(Into::into)).collect())?
-        .into_iter();
-    let address =
-        |present: bool| present.then(|| leases.next()).flatten().map_or(0, |lease| lease.address);
-    let tables = tables(layout, present.into_iter().map(address).map(|address| (address, None)))?;
+    let leases = scope.borrow(parts.into_iter().flatten().chain(sum.map(Into::into)).collect())?;
+    let mut leases = leases.iter();
+    let mut pointers = Vec::new();
+    for is_present in present {
+        let lease = if is_present { leases.next() } else { None };
+        pointers.push((lease.map(|lease| lease.memory.pointer()).unwrap_or_default(), None));
+    }
     let sum = match leases.next() {
-        Some(sum) => stretch.writable(sum)?,
+        Some(sum) => scope.writable(sum.clone())?,
         None => {
-            let sum = stretch.output([layout.len].into(), DType::F32)?;
-            driver::fill(&stretch.gpu.stream, sum.address, 0, layout.len * size_of::<f32>())?;
+            let sum = scope.output([layout.len].into(), DType::F32)?;
+            sum.memory.fill(&scope.gpu.stream, 0)?;
             sum
         }
     };
-    for table in &tables {
-        stretch.launch(
+    for table in &tables(layout, pointers.into_iter())? {
+        scope.launch(
             Source::Update,
             "accumulate",
             table.blocks(),
-            &[table, &sum.address, &weight],
+            &[table, &sum.memory.pointer(), &weight],
         )?;
     }
     Ok(sum.whole().0)
+}
+
+/// Queues the sum of squares of each part times `factor`, in a fixed order. `norms` has room for them.
+fn sum_squares(
+    scope: &mut StreamScope,
+    layout: &Layout,
+    parts: &[Buffer],
+    factor: f32,
+    norms: &Buffer,
+) -> Result<()> {
+    let tables = tables(layout, parts.iter().map(|part| (part.pointer(), None)))?;
+    let of_blocks = scope.allocate(tables.iter().map(Table::blocks).sum(), FloatDType::F32)?;
+    for (index, table) in tables.iter().enumerate() {
+        scope.launch(
+            Source::Update,
+            "square_blocks",
+            table.blocks(),
+            &[table, &of_blocks.pointer(), &factor],
+        )?;
+        let of_parts = norms.part(index * PARTS, table.count as usize);
+        scope.launch(
+            Source::Update,
+            "sum_parts",
+            of_parts.len,
+            &[table, &of_blocks.pointer(), &of_parts.pointer()],
+        )?;
+    }
+    Ok(())
+}
+
+/// Of `f32` tensors on `device`.
+pub(crate) fn squared_norms(tensors: Vec<AnyTensor>, device: &Device) -> Result<PendingRead> {
+    let mut scope = StreamScope::begin(device)?;
+    let layout = Layout::new(tensors.iter().map(AnyTensor::shape));
+    let parts: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
+    let norms = scope.allocate(parts.len(), FloatDType::F32)?;
+    sum_squares(&mut scope, &layout, &parts, 1.0, &norms)?;
+    scope.read(&[norms])
 }
 
 pub(crate) fn adamw(
@@ -146,62 +157,43 @@ pub(crate) fn adamw(
     gradient: Tensor<1>,
     moments: Moments,
     step: &AdamWStep,
-) -> Result<AdamWUpdate> {
-    let mut stretch = Stretch::begin(&gradient.device())?;
-    let (count, flats) =
-        (weights.len(), [gradient, moments.first, moments.second].map(AnyTensor::from));
-    let leases: Vec<Arc<Lease>> = stretch.borrow(weights.into_iter().chain(flats).collect())?;
-    let gradient = leases[count].address;
-    let first = stretch.writable(leases[count + 1].clone())?;
-    let second = stretch.writable(leases[count + 2].clone())?;
+) -> Result<Updated<PendingRead>> {
+    let mut scope = StreamScope::begin(&gradient.device())?;
+    let in_shard = weights.len();
+    let flats = [gradient, moments.first, moments.second].map(AnyTensor::from);
+    let leases = scope.borrow(weights.into_iter().chain(flats).collect())?;
+    let gradient = leases[in_shard].buffer();
+    let first = scope.writable(leases[in_shard + 1].clone())?;
+    let second = scope.writable(leases[in_shard + 2].clone())?;
     // The old weights may have other owners, and writing beside them moves no more bytes.
     let of_shard = layout.part(step.shard.clone());
-    let updated = stretch.output([of_shard.len].into(), DType::F32)?;
-    let rates = step.rates[step.shard.clone()].iter().copied();
-    let own_tables = tables(&of_shard, leases.iter().map(|lease| lease.address).zip(rates))?;
-    let (tables, count) = (tables(layout, std::iter::repeat((0, None)))?, step.rates.len());
+    let updated = scope.output([of_shard.len].into(), DType::F32)?;
 
-    let of_blocks = stretch.allocate(tables.iter().map(Table::blocks).sum(), FloatDType::F32)?;
-    let norms = stretch.allocate(count + 1, FloatDType::F32)?;
-    let mut launch = |name, blocks, arguments: &[&dyn Argument]| {
-        stretch.launch(Source::Update, name, blocks, arguments)
-    };
-    for (index, table) in tables.iter().enumerate() {
-        launch(
-            "square_blocks",
-            table.blocks(),
-            &[table, &gradient, &of_blocks.address, &step.unscale],
-        )?;
-        launch(
-            "sum_parts",
-            table.count as usize,
-            &[table, &of_blocks.address, &norms.address_of(index * PARTS)],
-        )?;
+    let count = step.rates.len();
+    let norms = scope.allocate(count + 1, FloatDType::F32)?;
+    let parts: Vec<_> =
+        layout.ranges.iter().map(|range| gradient.part(range.start, range.len())).collect();
+    sum_squares(&mut scope, layout, &parts, step.unscale, &norms)?;
+    scope.launch(Source::Update, "sum_total", 1, &[&norms.pointer(), &(count as u32)])?;
+
+    let total = norms.part(count, 1);
+    let gradient = gradient.skip(layout.start_of(step.shard.start));
+    let rates = step.rates[step.shard.clone()].iter().copied();
+    for table in &tables(&of_shard, leases.iter().map(|lease| lease.memory.pointer()).zip(rates))? {
+        let arguments: [&dyn Argument; 9] = [
+            table,
+            &gradient.pointer(),
+            &updated.memory.pointer(),
+            &first.memory.pointer(),
+            &second.memory.pointer(),
+            &total.pointer(),
+            &step.unscale,
+            &step.max_norm,
+            &step.max_value,
+        ];
+        scope.launch(Source::Update, "adamw", table.blocks(), &arguments)?;
     }
-    launch("sum_total", 1, &[&norms.address, &(count as u32)])?;
-    let total = norms.address_of(count);
-    let gradient = gradient + (layout.start_of(step.shard.start) * size_of::<f32>()) as Address;
-    for table in &own_tables {
-        let (weights, first, second) = (&updated.address, &first.address, &second.address);
-        launch(
-            "adamw",
-            table.blocks(),
-            &[
-                table,
-                &gradient,
-                weights,
-                first,
-                second,
-                &total,
-                &step.unscale,
-                &step.max_norm,
-                &step.max_value,
-            ],
-        )?;
-    }
-    Ok(AdamWUpdate {
-        squared_norms: Readback::pending(stretch.read(&[norms])?),
-        weights: parts_of(&of_shard, &updated),
-        moments: Moments { first: first.whole().0, second: second.whole().0 },
-    })
+    let squared_norms = scope.read(&[norms])?;
+    let weights = parts_of(&of_shard, &updated);
+    Ok((weights, Moments { first: first.whole().0, second: second.whole().0 }, squared_norms))
 }

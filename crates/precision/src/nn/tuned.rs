@@ -102,6 +102,6 @@ impl Tuned<RmsNorm> {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let (dims, gamma) = (input.dims(), master(&self.0.gamma));
         let rows = input.reshape([1, 1, 1, dims[..D - 1].iter().product(), dims[D - 1]]);
-        run(rows, |x| x.norm(gamma)).reshape(dims)
+        run(rows, |x| x.rms_norm(gamma, self.0.epsilon)).reshape(dims)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use burn::tensor::FloatDType;
+use burn::tensor::{DType, FloatDType};
 use cudarc::cublas::sys::{
     cublasComputeType_t as Compute, cublasGemmAlgo_t, cublasOperation_t, cudaDataType,
 };
@@ -10,8 +10,9 @@ use cudarc::driver::{CudaStream, sys::CUstream};
 
 use super::Address;
 use super::library::{api, message};
-use crate::error::{Error, Result};
-use crate::pass::geometry::Matrices;
+use super::memory::DeviceSlice;
+use crate::base::error::{Error, Result};
+use crate::base::geometry::Matrices;
 
 api! {
     "cuBLAS", "NILAS_CUBLAS_LIBRARY", [&format!("libcublas.so.{}", cudarc::driver::sys::CUDA_VERSION / 1000), "libcublas.so"];
@@ -48,21 +49,28 @@ impl Cublas {
         Ok(cublas)
     }
 
-    /// `product = scale · a · b`, with each operand's address at its first element.
+    /// `product = scale · a · b`.
     pub fn matmul(
         &mut self,
-        [a, b]: [(Address, Matrices); 2],
+        [a, b]: [(&DeviceSlice, Matrices); 2],
         dtype: FloatDType,
         scale: f32,
-        product: (Address, FloatDType),
+        product: (&DeviceSlice, FloatDType),
     ) -> Result<()> {
-        let ((rows, depth), (_, columns)) = (a.1.dims(), b.1.dims());
+        let (rows, depth) = a.1.dims();
+        let (_, columns) = b.1.dims();
+        let start = |(memory, matrices): (&DeviceSlice, Matrices)| {
+            let size = DType::from(dtype).size();
+            assert!(matrices.count * matrices.stride() * size <= memory.bytes());
+            memory.address + (matrices.offset * size) as Address
+        };
+        assert!(a.1.count * rows * columns * DType::from(product.1).size() <= product.0.bytes());
         let operation = |matrices: Matrices| match matrices.transposed {
             true => cublasOperation_t::CUBLAS_OP_T,
             false => cublasOperation_t::CUBLAS_OP_N,
         };
         let compute = match dtype {
-            FloatDType::F32 if crate::Tuning::current().tf32 => {
+            FloatDType::F32 if crate::base::tuning::Tuning::current().tf32 => {
                 Compute::CUBLAS_COMPUTE_32F_FAST_TF32
             }
             _ => Compute::CUBLAS_COMPUTE_32F,
@@ -78,16 +86,16 @@ impl Cublas {
                 rows as c_int,
                 depth as c_int,
                 &scale,
-                b.0,
+                start(b),
                 data_type(dtype),
                 b.1.pitch as c_int,
                 b.1.stride() as i64,
-                a.0,
+                start(a),
                 data_type(dtype),
                 a.1.pitch as c_int,
                 a.1.stride() as i64,
                 &0.0,
-                product.0,
+                product.0.address,
                 data_type(product.1),
                 columns as c_int,
                 (rows * columns) as i64,

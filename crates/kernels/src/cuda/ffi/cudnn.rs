@@ -12,9 +12,9 @@ use cudarc::cudnn::sys::{
 };
 use cudarc::driver::{CudaStream, sys::CUstream};
 
-use super::Address;
 use super::library::{api, message};
-use crate::error::{Error, Result};
+use super::memory::Pointer;
+use crate::base::error::{Error, Result};
 
 api! {
     "cuDNN 9", "NILAS_CUDNN_LIBRARY", ["libcudnn.so.9", "libcudnn.so"];
@@ -79,7 +79,7 @@ pub enum Setting<'a> {
     Handle(&'a Cudnn),
     Descriptor(&'a Descriptor),
     Integers(&'a [i64]),
-    Addresses(&'a [Address]),
+    Pointers(&'a [Pointer<'a>]),
     Float(f32),
     DataType(cudnnDataType_t),
     Mode(cudnnConvolutionMode_t),
@@ -111,7 +111,7 @@ impl Descriptor {
                 Setting::Integers(values) => {
                     (Type::CUDNN_TYPE_INT64, (values.len(), values.as_ptr().cast()))
                 }
-                Setting::Addresses(values) => {
+                Setting::Pointers(values) => {
                     (Type::CUDNN_TYPE_VOID_PTR, (values.len(), values.as_ptr().cast()))
                 }
                 Setting::Float(value) => (Type::CUDNN_TYPE_FLOAT, one(value)),

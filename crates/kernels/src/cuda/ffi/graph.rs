@@ -2,7 +2,7 @@
 
 use cudarc::driver::{CudaStream, sys};
 
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// A stream's recorded work, ready to launch.
 pub struct Graph(sys::CUgraphExec);

@@ -5,7 +5,7 @@
 
 use libloading::Library;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Opens the file that `variable` names, or else the first of `files` on the loader's path.
 pub fn open(title: &str, variable: &str, files: &[&str]) -> Result<&'static Library> {
@@ -39,15 +39,15 @@ macro_rules! api {
         }
 
         impl Api {
-            fn get() -> $crate::Result<&'static Self> {
-                static API: std::sync::OnceLock<$crate::Result<Api>> = std::sync::OnceLock::new();
+            fn get() -> $crate::base::error::Result<&'static Self> {
+                static API: std::sync::OnceLock<$crate::base::error::Result<Api>> = std::sync::OnceLock::new();
                 let load = || {
                     let library = super::library::open($title, $variable, &$files)?;
                     Ok(Api {
                         // SAFETY: the signatures are those of the library's header, and the
                         // library is never unloaded.
                         $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| {
-                            $crate::Error::Unavailable(format!(
+                            $crate::base::error::Error::Unavailable(format!(
                                 "the {} that was found has no {}: it is too old",
                                 $title,
                                 stringify!($name)

@@ -1,15 +1,18 @@
 //! All of the workspace's GPU `unsafe`.
 //!
-//! Device addresses cross this boundary as integers, and are never read on the host. Callers pass
-//! only addresses of live buffers that are as large as the call's shapes say.
+//! Raw device addresses stay inside this module, and are never read on the host. Its callers name
+//! memory by slices, which keep it allocated and whose sizes copies and fills check. A kernel, or a
+//! cuDNN plan, is trusted to stay within the shapes that it is given.
 
 pub mod cublas;
 pub mod cudnn;
 pub mod driver;
 pub mod graph;
+pub mod launch;
 mod library;
+pub mod memory;
 pub mod nccl;
 pub mod pinned;
 
 /// An address in device memory.
-pub type Address = u64;
+type Address = u64;

@@ -2,13 +2,14 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use burn::tensor::FloatDType;
-use cudarc::driver::{CudaStream, sys::CUstream};
+use burn::tensor::{DType, FloatDType};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, sys::CUstream};
 use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
 
 use super::Address;
 use super::library::{api, message};
-use crate::error::{Error, Result};
+use super::memory::DeviceSlice;
+use crate::base::error::{Error, Result};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -116,10 +117,13 @@ impl Communicator {
     pub fn all_gather(
         &mut self,
         stream: &CudaStream,
-        from: Address,
-        to: Address,
-        bytes: usize,
+        from: &CudaSlice<u8>,
+        to: &mut CudaSlice<u8>,
     ) -> Result<()> {
+        let bytes = from.len();
+        assert_eq!(to.len(), bytes * self.ranks);
+        let (from, _read) = from.device_ptr(stream);
+        let (to, _written) = to.device_ptr_mut(stream);
         let byte = ncclDataType_t::ncclUint8;
         // SAFETY: the handles are live, `from` holds `bytes`, and `to` as many for each rank.
         let status = unsafe {
@@ -131,19 +135,18 @@ impl Communicator {
     pub fn all_reduce(
         &mut self,
         stream: &CudaStream,
-        values: Address,
-        count: usize,
+        memory: &DeviceSlice,
         dtype: FloatDType,
     ) -> Result<()> {
-        let (float, sum) = (data_type(dtype), ncclRedOp_t::ncclSum);
+        let count = memory.bytes() / DType::from(dtype).size();
         // SAFETY: the handles are live, and the buffer holds `count` floats.
         let status = unsafe {
             (self.api.ncclAllReduce)(
-                values,
-                values,
+                memory.address,
+                memory.address,
                 count,
-                float,
-                sum,
+                data_type(dtype),
+                ncclRedOp_t::ncclSum,
                 self.handle,
                 stream.cu_stream(),
             )
@@ -154,20 +157,19 @@ impl Communicator {
     pub fn broadcast(
         &mut self,
         stream: &CudaStream,
-        values: Address,
-        count: usize,
+        memory: &DeviceSlice,
         dtype: FloatDType,
         root: usize,
     ) -> Result<()> {
-        let (float, root) = (data_type(dtype), root as c_int);
+        let count = memory.bytes() / DType::from(dtype).size();
         // SAFETY: the handles are live, and the buffer holds `count` floats.
         let status = unsafe {
             (self.api.ncclBroadcast)(
-                values,
-                values,
+                memory.address,
+                memory.address,
                 count,
-                float,
-                root,
+                data_type(dtype),
+                root as c_int,
                 self.handle,
                 stream.cu_stream(),
             )

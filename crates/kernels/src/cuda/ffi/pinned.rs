@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 
-use super::Address;
-use crate::error::Result;
+use super::memory::DeviceSlice;
+use crate::base::error::Result;
 
 pub struct Pinned {
     pointer: *mut u8,
@@ -41,27 +41,32 @@ impl Pinned {
         Ok(unsafe { std::slice::from_raw_parts_mut(self.pointer, self.capacity) })
     }
 
-    pub fn send(&mut self, stream: &CudaStream, to: Address, bytes: usize) -> Result<()> {
+    /// Fills `to` from the start of this memory.
+    pub fn send(&mut self, stream: &CudaStream, to: &DeviceSlice) -> Result<()> {
+        let bytes = to.bytes();
         assert!(bytes <= self.capacity);
         // SAFETY: both ends hold `bytes`, and `copied` guards ours until the copy ends.
-        unsafe { sys::cuMemcpyHtoDAsync_v2(to, self.pointer.cast(), bytes, stream.cu_stream()) }
-            .result()?;
+        unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to.address, self.pointer.cast(), bytes, stream.cu_stream())
+        }
+        .result()?;
         Ok(self.copied.record(stream)?)
     }
 
+    /// Copies all of `from` to `offset` in this memory.
     pub fn receive(
         &mut self,
         stream: &CudaStream,
-        from: Address,
+        from: &DeviceSlice,
         offset: usize,
-        bytes: usize,
     ) -> Result<()> {
+        let bytes = from.bytes();
         assert!(offset + bytes <= self.capacity);
         // SAFETY: both ends hold `bytes`, and `copied` guards ours until the copy ends.
         unsafe {
             sys::cuMemcpyDtoHAsync_v2(
                 self.pointer.add(offset).cast(),
-                from,
+                from.address,
                 bytes,
                 stream.cu_stream(),
             )

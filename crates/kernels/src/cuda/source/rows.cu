@@ -84,11 +84,11 @@ KERNEL channel_sums(u32 pixels, float* partials, const Pack* __restrict__ x) {
     save_block_sums(partials, sums, 0, 1);
 }
 
-KERNEL normalize(u32 pixels, const Pack* __restrict__ x, const Floats* gamma, Pack* __restrict__ y, u32 silu) {
+KERNEL normalize(u32 pixels, const Pack* __restrict__ x, const Floats* gamma, Pack* __restrict__ y, u32 silu, float added_to_squares) {
     Share gains = load_gains(gamma);
     EACH_PIXEL(pixel, pixels) {
         Share values = load(x, pixel, pixels);
-        float shrink = 1.0f / fmaxf(sqrtf(dot(values, values)), MIN_LENGTH);
+        float shrink = 1.0f / fmaxf(sqrtf(dot(values, values) + added_to_squares), MIN_LENGTH);
         EACH_VALUE {
             float normed = AT(values) * shrink * AT(gains);
             AT(values) = silu ? normed * sigmoid(normed) : normed;
@@ -99,11 +99,11 @@ KERNEL normalize(u32 pixels, const Pack* __restrict__ x, const Floats* gamma, Pa
 
 // `earlier` may be null. It also sums `dx`, which is the gradient of a bias before the norm.
 extern "C" __global__ __launch_bounds__(THREADS, SHARE * WIDTH <= 12 ? 2 : 1) void normalize_gradients(u32 pixels, float* partials, const Pack* __restrict__ dy, const Pack* __restrict__ x,
-                           const Floats* gamma, const Pack* __restrict__ earlier, Pack* __restrict__ dx, u32 silu) {
+                           const Floats* gamma, const Pack* __restrict__ earlier, Pack* __restrict__ dx, u32 silu, float added_to_squares) {
     Share gains = load_gains(gamma), d_gamma = {}, d_bias = {};
     EACH_PIXEL(pixel, pixels) {
         Share unit = load(x, pixel, pixels), gradient = load(dy, pixel, pixels), sum = load(earlier, pixel, earlier ? pixels : 0);
-        float length = sqrtf(dot(unit, unit)), shrink = 1.0f / fmaxf(length, MIN_LENGTH);
+        float length = sqrtf(dot(unit, unit) + added_to_squares), shrink = 1.0f / fmaxf(length, MIN_LENGTH);
         EACH_VALUE {
             AT(unit) *= shrink;
             if (silu) {

@@ -65,6 +65,6 @@ KERNEL compute_spots(u32 count, u32 result, Geometry g, const ELEMENT* x, const 
 }
 
 // Gives the host time to queue what follows, so that its launches aren't timed.
-KERNEL dawdle(u32 cycles) {
+KERNEL spin(u32 cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
 }

@@ -35,11 +35,11 @@ KERNEL accumulate(Table table, float* __restrict__ sum, float weight) {
     EACH_ELEMENT(i) sum[part.offset + i] += weight * __ldg(part.values + i);
 }
 
-KERNEL square_blocks(Table table, const float* gradient, float* of_blocks, float unscale) {
+KERNEL square_blocks(Table table, float* of_blocks, float unscale) {
     LOCATE(table)
     float sum = 0.0f;
     EACH_ELEMENT(i) {
-        float value = gradient[part.offset + i] * unscale;
+        float value = __ldg(part.values + i) * unscale;
         sum += value * value;
     }
     sum = block_reduce(sum, Sum());
@@ -84,7 +84,7 @@ KERNEL adamw(Table table, const float* __restrict__ gradient, float* __restrict_
     }
 }
 
-// `update.rs` declares the same.
+// `copies.rs` declares the same.
 constexpr int COPIES = 120;
 constexpr u32 COPY_BYTES = 32768;
 struct Copy { const char* from; char* to; u64 bytes, first_block; };

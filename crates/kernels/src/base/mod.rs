@@ -1,0 +1,10 @@
+//! The types and settings that every other module uses.
+
+pub mod adamw;
+pub mod any_tensor;
+pub mod autocast;
+pub mod description;
+pub mod error;
+pub mod geometry;
+pub mod layout;
+pub mod tuning;

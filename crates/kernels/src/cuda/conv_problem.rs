@@ -1,0 +1,33 @@
+//! What identifies a convolution to those who compute it.
+
+use burn::tensor::FloatDType;
+
+use super::buffer::Buffer;
+use crate::base::geometry::ConvShape;
+use crate::base::tuning::Tuning;
+
+/// Which of a convolution's three tensors is computed from the other two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Direction {
+    Forward,
+    InputGradient,
+    FilterGradient,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Problem {
+    pub direction: Direction,
+    pub shape: ConvShape,
+    pub dtype: FloatDType,
+    pub tuning: Tuning,
+}
+
+/// The input, the filter and the output, or their gradients.
+pub(super) type Operands<'a> = [&'a Buffer; 3];
+
+/// What is to be added to the result.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Addends<'a> {
+    pub bias: Option<&'a Buffer>,
+    pub residual: Option<&'a Buffer>,
+}

@@ -1,0 +1,135 @@
+//! Compiles, loads and launches kernels.
+
+use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
+
+use cudarc::driver::{CudaStream, result, sys};
+use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
+
+use super::memory::{DeviceSlice, Pointer};
+use crate::base::error::{Error, Result};
+
+/// Compiled kernels. They stay loaded for the life of the process.
+#[derive(Clone, Copy)]
+pub struct Module(sys::CUmodule);
+
+#[derive(Clone, Copy)]
+pub struct Function(sys::CUfunction);
+
+// SAFETY: the handles are valid on any thread that has the context current.
+unsafe impl Send for Module {}
+// SAFETY: as above.
+unsafe impl Send for Function {}
+
+/// A value that a kernel takes, laid out as its parameter is.
+pub trait Argument {}
+impl Argument for u32 {}
+impl Argument for u64 {}
+impl Argument for f32 {}
+impl Argument for Pointer<'_> {}
+
+/// NVRTC's major and minor version.
+pub fn compiler_version() -> String {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the call writes two integers.
+    let _ = unsafe { cudarc::nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
+    format!("{major}.{minor}")
+}
+
+/// From CUDA C++ to PTX.
+pub fn compile(source: &str, options: Vec<String>) -> Result<String> {
+    let ptx = compile_ptx_with_opts(source, CompileOptions { options, ..Default::default() });
+    ptx.map(|ptx| ptx.to_src()).map_err(|error| {
+        let cause = match error {
+            CompileError::CompileError { log, .. } => log.to_string_lossy().into_owned(),
+            other => other.to_string(),
+        };
+        Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"))
+    })
+}
+
+impl Module {
+    pub fn load(ptx: String) -> Result<Self> {
+        let ptx = CString::new(ptx).map_err(|error| Error::Device(error.to_string()))?;
+        // SAFETY: the image is a C string of PTX, which outlives the call.
+        Ok(Self(unsafe { result::module::load_data(ptx.as_ptr().cast()) }?))
+    }
+
+    /// `shared_bytes` is the dynamic shared memory that its launches will ask for.
+    pub fn function(self, name: &str, shared_bytes: u32) -> Result<Function> {
+        let name = CString::new(name).map_err(|error| Error::Device(error.to_string()))?;
+        // SAFETY: the module is loaded.
+        let function = unsafe { result::module::get_function(self.0, name) }?;
+        if shared_bytes > 0 {
+            let most = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is loaded.
+            unsafe { sys::cuFuncSetAttribute(function, most, shared_bytes as i32) }.result()?;
+        }
+        Ok(Function(function))
+    }
+}
+
+/// Tells Hopper's copy engine how to read boxes of a dense tensor of 16-bit elements.
+#[repr(C, align(128))]
+pub struct TensorMap<'a>([u64; 16], PhantomData<&'a DeviceSlice>);
+
+impl Argument for TensorMap<'_> {}
+
+impl<'a> TensorMap<'a> {
+    /// A box has these rows, columns and channels of one frame, and is stored swizzled.
+    pub fn new(
+        tensor: &'a DeviceSlice,
+        dims: [usize; 5],
+        [rows, columns, channels]: [usize; 3],
+    ) -> Result<Self> {
+        assert!(2 * dims.iter().product::<usize>() <= tensor.bytes());
+        let mut map = Self([0; 16], PhantomData);
+        let lens = [4, 3, 2, 1, 0].map(|axis| dims[axis] as u64);
+        let pitches = [1, 2, 3, 4].map(|axis| 2 * lens[..axis].iter().product::<u64>());
+        let extent = [channels, columns, rows, 1, 1].map(|len| len as u32);
+        // SAFETY: the call fills 128 aligned bytes, from arrays of the lengths that five axes take.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                5,
+                tensor.address as *mut c_void,
+                lens.as_ptr(),
+                pitches.as_ptr(),
+                extent.as_ptr(),
+                [1; 5].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()?;
+        Ok(map)
+    }
+}
+
+impl Function {
+    pub fn launch(
+        self,
+        stream: &CudaStream,
+        [blocks, threads, shared_bytes]: [u32; 3],
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        let pointer =
+            |argument: &&dyn Argument| std::ptr::from_ref(*argument).cast::<c_void>().cast_mut();
+        let mut pointers: Vec<_> = arguments.iter().map(pointer).collect();
+        // SAFETY: each call site passes the parameters that its kernel in `source/` declares, and
+        // the driver copies them before it returns.
+        Ok(unsafe {
+            result::launch_kernel(
+                self.0,
+                (blocks, 1, 1),
+                (threads, 1, 1),
+                shared_bytes,
+                stream.cu_stream(),
+                &mut pointers,
+            )
+        }?)
+    }
+}

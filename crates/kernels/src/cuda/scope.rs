@@ -1,0 +1,151 @@
+use std::sync::{Arc, MutexGuard};
+
+use burn::tensor::{DType, Device, FloatDType, Shape};
+
+use super::arena::Arena;
+use super::bridge::{self, Lease};
+use super::buffer::{Buffer, bytes};
+use super::ffi::driver;
+use super::ffi::launch::Argument;
+use super::ffi::memory::DeviceSlice;
+use super::gpu::{Gpu, State};
+use super::kernel::{Launch, Source, THREADS};
+use super::locks::lock;
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::{Result, ensure};
+
+/// A run of work on our stream. It follows all that Burn had queued when it took Burn's memory,
+/// and all that Burn queues after it is dropped follows it.
+pub(crate) struct StreamScope {
+    pub(super) gpu: &'static Gpu,
+    pub(super) state: MutexGuard<'static, State>,
+    /// Where memory comes from while a graph is captured.
+    pub(super) arena: Option<Arena>,
+    device: Device,
+    /// Burn mustn't reuse this memory before it is ordered after our kernels.
+    leases: Vec<Arc<Lease>>,
+}
+
+impl StreamScope {
+    pub(super) fn begin(device: &Device) -> Result<Self> {
+        let gpu = Gpu::of(device)?;
+        Ok(Self {
+            gpu,
+            state: lock(&gpu.state),
+            device: device.clone().without_autodiff(),
+            leases: Vec::new(),
+            arena: None,
+        })
+    }
+
+    /// Burn's tensors, to read.
+    pub(super) fn borrow(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
+        let leases = bridge::lease(tensors)?;
+        self.leases.extend(leases.iter().cloned());
+        self.follow_burn()?;
+        Ok(leases)
+    }
+
+    /// The leased values in memory that may be written: their own unless others can see that.
+    pub(super) fn writable(&mut self, lease: Arc<Lease>) -> Result<Arc<Lease>> {
+        if lease.exclusive {
+            return Ok(lease);
+        }
+        let copy = self.output(lease.tensor.meta.shape().clone(), lease.tensor.dtype)?;
+        copy.memory.copy_from(&self.gpu.stream, &lease.memory)?;
+        Ok(copy)
+    }
+
+    /// New memory from Burn's pool, for a result.
+    pub(super) fn output(&mut self, shape: Shape, dtype: DType) -> Result<Arc<Lease>> {
+        let lease = bridge::allocate(&self.device, shape, dtype)?;
+        self.leases.push(lease.clone());
+        // Work that Burn has queued may still read what was there.
+        self.follow_burn()?;
+        Ok(lease)
+    }
+
+    /// New memory from our pool.
+    pub(super) fn allocate(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
+        check_len(len)?;
+        self.allocate_unchecked(len, dtype)
+    }
+
+    /// For memory of which kernels see only parts.
+    pub(super) fn allocate_unchecked(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
+        if let Some(arena) = &self.arena {
+            return arena.allocate(len, dtype);
+        }
+        Ok(Buffer::new(DeviceSlice::allocate(&self.gpu.stream, bytes(len, dtype))?, dtype))
+    }
+
+    pub(super) fn launch(
+        &mut self,
+        source: Source,
+        name: &'static str,
+        blocks: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        self.launch_as(
+            source,
+            name,
+            Launch { blocks, threads: THREADS, shared_bytes: 0 },
+            arguments,
+        )
+    }
+
+    pub(super) fn launch_as(
+        &mut self,
+        source: Source,
+        name: &'static str,
+        launch: Launch,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        let [blocks, threads, shared_bytes] =
+            [launch.blocks, launch.threads, launch.shared_bytes].map(|count| count as u32);
+        let function = self.state.kernels.get(source, name, shared_bytes, &self.gpu.description)?;
+        if blocks == 0 {
+            return Ok(());
+        }
+        function.launch(&self.gpu.stream, [blocks, threads, shared_bytes], arguments)
+    }
+
+    pub(super) fn follow_burn(&mut self) -> Result<()> {
+        let gpu = self.gpu;
+        driver::record_all_streams(&gpu.context, &gpu.switch)?;
+        gpu.stream.wait(&gpu.switch)?;
+        // The event above would have waited for an earlier copy. One that starts now runs beside us.
+        for job in self.state.waiting_uploads.drain(..).filter_map(|job| job.upgrade()) {
+            gpu.upload_stream.wait(&gpu.switch)?;
+            lock(&job).send(&gpu.upload_stream)?;
+        }
+        Ok(())
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let gpu = self.gpu;
+        gpu.switch.record(&gpu.stream)?;
+        driver::hold_all_streams(&gpu.context, &gpu.switch)?;
+        if let Some(peak) = &mut self.state.peak_memory {
+            peak.sample(gpu.pool.take_peak()?, &self.device);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for StreamScope {
+    fn drop(&mut self) {
+        // Only a dead context fails here, and the next call on it reports that.
+        let _ = self.end();
+    }
+}
+
+/// Our kernels and cuDNN's fast ones count elements in 32 bits.
+pub(super) fn check_len(len: usize) -> Result<()> {
+    ensure!(
+        len <= i32::MAX as usize,
+        "a tensor of {len} elements is above the GPU path's limit of 2^31; use a smaller batch \
+         with more accumulation, or smaller samples"
+    );
+    Ok(())
+}

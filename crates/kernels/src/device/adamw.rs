@@ -1,0 +1,114 @@
+//! The fused AdamW update, and the norms of gradients.
+
+use burn::tensor::{DType, Tensor};
+
+use super::transfer::Readback;
+use crate::base::adamw::{AdamWStep, Moments, Updated};
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::{Result, ensure};
+use crate::base::layout::Layout;
+use crate::route::Route;
+
+/// What [`adamw`] returns.
+#[non_exhaustive]
+pub struct AdamWUpdate {
+    /// The shard's new weights, without autodiff.
+    pub weights: Vec<AnyTensor>,
+    /// The new moments.
+    pub moments: Moments,
+    /// The squared norm of each parameter's unscaled gradient, then their sum. If that last value
+    /// isn't finite, weights and moments are unchanged.
+    pub squared_norms: Readback,
+}
+
+/// Unscales, checks and clips a flat gradient and applies PyTorch's AdamW to all `weights`.
+///
+/// The device itself decides whether the gradient is finite, so the host doesn't wait.
+pub fn adamw(
+    layout: &Layout,
+    weights: Vec<AnyTensor>,
+    gradient: Tensor<1>,
+    moments: Moments,
+    step: &AdamWStep,
+) -> Result<AdamWUpdate> {
+    let device = gradient.device();
+    layout.check_parts(weights.iter().map(Some), &device)?;
+    let (rates, count, shard) = (step.rates.len(), weights.len(), &step.shard);
+    ensure!(rates == count, "{rates} rates for {count} parameters");
+    ensure!(weights.get(shard.clone()).is_some(), "the shard {shard:?} of {count} parameters");
+    layout.check_flat(&gradient, &device)?;
+    let of_shard = layout.part(shard.clone());
+    for flat in [&moments.first, &moments.second] {
+        of_shard.check_flat(flat, &device)?;
+    }
+    ensure!(step.max_value > 0.0, "gradients can't be clipped to {}", step.max_value);
+    for dtype in weights.iter().map(AnyTensor::dtype).chain([layout.dtype]) {
+        ensure!(dtype == DType::F32, "AdamW needs f32 weights, not {dtype:?}");
+    }
+    let weights = weights[shard.clone()].iter().cloned().map(AnyTensor::without_autodiff).collect();
+    let arrived = |(weights, moments, norms)| (weights, moments, Readback::ready(norms));
+    let (weights, moments, squared_norms) = match Route::of(&device) {
+        Route::Cpu => arrived(crate::cpu::adamw(layout, weights, gradient, moments, step)?),
+        #[cfg(feature = "cuda")]
+        Route::Cuda => {
+            let (weights, moments, norms) =
+                crate::cuda::adamw(layout, weights, gradient, moments, step)?;
+            (weights, moments, Readback::pending(norms))
+        }
+        Route::Plain => arrived(plain(layout, weights, gradient, moments, step)?),
+    };
+    Ok(AdamWUpdate { weights, moments, squared_norms })
+}
+
+/// The sum of each tensor's squared values. It waits for the device.
+///
+/// The sums are formed in a fixed order, so equal tensors give equal bits on every rank. Burn's own
+/// `sum` on a GPU doesn't, and ranks that clip by it drift apart.
+pub fn squared_norms<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Result<Vec<f64>> {
+    let widen = |tensor: &AnyTensor| tensor.clone().without_autodiff().widen();
+    let tensors: Vec<_> = tensors.into_iter().map(widen).collect();
+    #[cfg(feature = "cuda")]
+    if let Some(device) = tensors.first().map(AnyTensor::device)
+        && crate::route::runs_ahead(&device)
+        && tensors.iter().all(|tensor| tensor.device() == device && tensor.dtype() == DType::F32)
+    {
+        return Readback::pending(crate::cuda::squared_norms(tensors, &device)?).wait();
+    }
+    let on_host = |tensor: AnyTensor| match tensor.dtype() {
+        DType::F32 => tensor.read(|values| crate::cpu::squared_norm(values, 1.0)),
+        _ => Ok(tensor.into_data()?.iter::<f64>().map(|value| value * value).sum()),
+    };
+    tensors.into_iter().map(on_host).collect()
+}
+
+fn plain(
+    layout: &Layout,
+    mut weights: Vec<AnyTensor>,
+    gradient: Tensor<1>,
+    mut moments: Moments,
+    step: &AdamWStep,
+) -> Result<Updated<Vec<f64>>> {
+    let whole = |index: usize| gradient.clone().slice([layout.ranges[index].clone()]);
+    let unscaled = |index| AnyTensor::from(whole(index) * step.unscale);
+    let mut norms = squared_norms(&(0..step.rates.len()).map(unscaled).collect::<Vec<_>>())?;
+    let layout = layout.part(step.shard.clone());
+    let part = |flat: &Tensor<1>, index: usize| flat.clone().slice([layout.ranges[index].clone()]);
+    let total = norms.iter().sum::<f64>() as f32;
+    norms.push(total.into());
+    for (index, rates) in step.rates[step.shard.clone()].iter().enumerate() {
+        let Some(rates) = rates.filter(|_| total.is_finite()) else { continue };
+        let most = step.max_value.min(f32::MAX);
+        let gradient = (whole(step.shard.start + index) * step.factor(total)).clamp(-most, most);
+        let (first, second) = (part(&moments.first, index), part(&moments.second, index));
+        let first = first.clone() + (gradient.clone() - first) * rates.first_gain;
+        let second = second.clone() + (gradient.square() - second) * rates.second_gain;
+        let spread = second.clone().sqrt() * rates.second_correction + rates.eps;
+        let weight = weights[index].clone().flatten() * rates.keep;
+        let weight = weight - first.clone() * rates.step_size / spread;
+        weights[index] = AnyTensor::from(weight).reshape(layout.shapes[index].clone());
+        let range = [layout.ranges[index].clone()];
+        moments.first = moments.first.slice_assign(range.clone(), first);
+        moments.second = moments.second.slice_assign(range, second);
+    }
+    Ok((weights, moments, norms))
+}
