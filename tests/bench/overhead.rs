@@ -92,7 +92,8 @@ fn milliseconds_to_reach(step: u64, folder: &Path) -> Result<f64> {
         .build()?;
     let samples = nilas_data::from_fn(2_000_000, |_, rng| Ok([rng.normal(); 8]));
     let mut data = DataLoader::new(samples).shuffle(true).num_workers(1);
-    let (mut task, start) = (Small::new(trainer.device()), Instant::now());
+    let mut task = Small::new(trainer.device());
+    let start = Instant::now();
     match trainer.fit(&mut task, &mut data, ()) {
         Err(error) if !error.to_string().ends_with("halted") => Err(error),
         _ => Ok((arrival.get() - start).as_secs_f64() * 1e3),
@@ -108,7 +109,8 @@ fn median(mut times: Vec<f64>) -> f64 {
 fn time_all_reduce() -> Result<()> {
     const ROUNDS: i32 = 21;
     let group = nilas_distributed::Job::cpu(2).launch()?;
-    let (mut values, mut times) = (Tensor::<1>::ones([25_000_000], group.device()), Vec::new());
+    let mut values = Tensor::<1>::ones([25_000_000], group.device());
+    let mut times = Vec::new();
     for _ in 0..ROUNDS {
         group.barrier()?;
         let start = Instant::now();
@@ -133,7 +135,8 @@ fn main() -> Result<()> {
 }
 
 fn time_resuming() -> Result<()> {
-    let (folder, mut times) = (tempfile::tempdir()?, [Vec::new(), Vec::new()]);
+    let folder = tempfile::tempdir()?;
+    let mut times = [Vec::new(), Vec::new()];
     // By turns, so that the machine's changes of pace fall on both.
     for _ in 0..5 * ROUNDS {
         for (step, times) in [10, 1_000_000].into_iter().zip(&mut times) {
@@ -149,13 +152,15 @@ fn time_a_step() -> Result<()> {
     let mut trainer =
         Trainer::builder().accelerator(Accelerator::Cpu).max_epochs(1).barebones(true).build()?;
     let device = trainer.device().clone();
-    let (x, mut times) = (Seed(0).rng().normal_tensor([8, 8], &device), [Vec::new(), Vec::new()]);
+    let x = Seed(0).rng().normal_tensor([8, 8], &device);
+    let mut times = [Vec::new(), Vec::new()];
     let new = || Small::new(&device);
     let mut batches = FixedBatches::new(vec![(x.clone(), 8); STEPS]);
     for _ in 0..ROUNDS {
         times[0].push(microseconds_a_step(|| trainer.fit(&mut new(), &mut batches, ()).map(drop))?);
         times[1].push(microseconds_a_step(|| {
-            let (mut model, mut optimizer) = (new(), SgdConfig::new().init());
+            let mut model = new();
+            let mut optimizer = SgdConfig::new().init();
             for _ in 0..STEPS {
                 let loss = model.loss(x.clone());
                 let gradients = GradientsParams::from_grads(loss.backward(), &model);

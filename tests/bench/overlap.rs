@@ -33,7 +33,8 @@ impl<T> Callback<T> for Clock {
 }
 
 pub fn time() -> Result<()> {
-    let (device, notes) = (gpu::open(0)?.autodiff(), Arc::new(AtomicBool::new(false)));
+    let device = gpu::open(0)?.autodiff();
+    let notes = Arc::new(AtomicBool::new(false));
     let departures = Arc::new(Mutex::new(Vec::new()));
     let mut runner = Runner::new(&device);
     runner.callbacks.push(Box::new(Clock { start: Instant::now(), notes: Arc::clone(&notes) }));
@@ -47,11 +48,15 @@ pub fn time() -> Result<()> {
         Ok(())
     });
     let mode = PrecisionMode::F16Mixed;
-    (runner.precision, runner.options.max_epochs) = (mode.build(), Some(1));
+    runner.precision = mode.build();
+    runner.options.max_epochs = Some(1);
 
     let mut config = IceVaeConfig::default();
-    (config.in_channels, config.out_channels) = (6, 6);
-    (config.dim, config.z_dim, config.num_res_blocks) = (96, 16, 2);
+    config.in_channels = 6;
+    config.out_channels = 6;
+    config.dim = 96;
+    config.z_dim = 16;
+    config.num_res_blocks = 2;
     let mut task = IceVaeTask::new(config.init(Seed(0), &device)?, Training::default())?;
     let clip = Seed(0).rng().normal_tensor([1, 6, 9, 448, 304], &device) * 0.1 + 0.5;
     let batches = vec![(clip, 1); 2 * (WARM_UP + TIMED + 1) as usize];

@@ -15,7 +15,8 @@ const CLIPS: usize = 1000;
 
 /// As its users keep it: a folder for each month, and a list of the paths.
 fn write_variable(root: &Path, name: &str) -> Result<PathBuf> {
-    let (mut paths, mut rng) = (Vec::<PathBuf>::new(), Seed(0).rng());
+    let mut paths = Vec::<PathBuf>::new();
+    let mut rng = Seed(0).rng();
     for (day, date) in (0..DAYS).filter_map(|day| Date::new(1979, 1, 1)?.plus(day)).enumerate() {
         let date = date.to_string().replace('-', "");
         let path = root.join(format!("{name}/{}/{}/{name}_{date}.npy", &date[..4], &date[4..6]));
@@ -47,13 +48,14 @@ pub fn time() -> Result<()> {
         Series::open_with(paths, &Default::default())
             .map(|series| (series, start.elapsed().as_secs_f64()))
     };
-    let ((series, by_lists), (_, by_folders)) =
-        (open(&lists)?, open(&VARIABLES.map(|name| root.path().join(name)))?);
+    let (series, by_lists) = open(&lists)?;
+    let (_, by_folders) = open(&VARIABLES.map(|name| root.path().join(name)))?;
     assert_eq!((series.dates().len(), series.channels()), (DAYS as usize, 6));
 
     let mut loader =
         DataLoader::new(series.scaled_by(&series)?.clips(9, 1)?).shuffle(true).num_workers(2);
-    let (share, start) = (Share::new(Seed(0), 0, &burn::tensor::Device::flex()), Instant::now());
+    let share = Share::new(Seed(0), 0, &burn::tensor::Device::flex());
+    let start = Instant::now();
     loader.batches(&share)?.take(CLIPS).try_for_each(|batch| batch.map(drop))?;
     let rate = CLIPS as f64 / start.elapsed().as_secs_f64();
     println!(

@@ -51,7 +51,8 @@ fn the_average_skips_skipped_updates_and_is_what_validation_sees(place: Place) -
     };
     assert_close("the first validation's", &validated.borrow()[0], &average(3), 1e-6);
     assert_close("the final weights", &all_weights(&task), &average(7), 1e-6);
-    let (checkpoint, mut loaded) = (Checkpoint::read(path)?, Toy::new(trainer.device()));
+    let checkpoint = Checkpoint::read(path)?;
+    let mut loaded = Toy::new(trainer.device());
     checkpoint.load_weights(&mut loaded)?;
     assert_eq!(all_weights(&loaded), steps[6]);
     checkpoint.load_averaged_weights(&mut loaded)?;
@@ -117,7 +118,8 @@ fn the_guard_names_the_batch_whose_loss_isnt_finite() -> Result<()> {
 fn the_profiler_blames_a_slow_loader_and_only_that() -> Result<()> {
     let nap = |on: bool| std::thread::sleep(Duration::from_millis(60) * on.into());
     for slow_part in ["loader", "backward"] {
-        let (profiler, slow_loader) = (Profiler::new(), slow_part == "loader");
+        let profiler = Profiler::new();
+        let slow_loader = slow_part == "loader";
         let sleeper =
             script(move |hook, _, _: &mut Toy| nap(!slow_loader && hook == "on_before_backward"));
         let mut trainer = quiet(Place::Cpu, 1)

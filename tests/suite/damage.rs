@@ -50,7 +50,8 @@ fn a_damaged_checkpoint_gives_way_to_the_one_before_and_never_to_a_fresh_start()
         assert!(outcome.stderr.contains("warning: can't read"), "{outcome}");
         assert_eq!(results(folder, outcome)?, expected);
     }
-    let (paths, rows) = (stopped("lost")?, std::fs::read("lost/metrics.csv")?);
+    let paths = stopped("lost")?;
+    let rows = std::fs::read("lost/metrics.csv")?;
     paths.iter().try_for_each(|path| change(path, damages[0]))?;
     run(&mut command("lost", ""))?.failed(2, &["no checkpoint", "is whole", &paths[0], &paths[1]]);
     std::fs::remove_dir_all("lost/checkpoints")?;
@@ -60,10 +61,11 @@ fn a_damaged_checkpoint_gives_way_to_the_one_before_and_never_to_a_fresh_start()
 }
 
 fn any_flipped_bit_or_cut_is_an_error() -> Result<()> {
-    let (whole, mut rng) = (std::fs::read(&stopped("run")?[1])?, Seed(1).rng());
+    let whole = std::fs::read(&stopped("run")?[1])?;
+    let mut rng = Seed(1).rng();
     for case in 0..1500 {
-        let (mut bytes, at) =
-            (whole.clone(), if case < 64 { case / 8 } else { rng.below(whole.len()) });
+        let mut bytes = whole.clone();
+        let at = if case < 64 { case / 8 } else { rng.below(whole.len()) };
         match case % 5 {
             0 if case >= 64 => bytes.truncate(at),
             _ => bytes[at] ^= 1 << (case % 8),
@@ -92,9 +94,10 @@ fn pointers(value: &Value, path: String, all: &mut Vec<String>) {
 /// Their checksums are right, so only the checks of their meaning stand in the way.
 fn forged_manifests_and_headers_never_panic() -> Result<()> {
     let file = files::read_tensors(stopped("run")?[1].as_ref())?;
-    let (tensors, mut rng): (Vec<_>, _) = (file.tensors.into_iter().collect(), Seed(1).rng());
-    let (manifest, mut places): (Value, _) =
-        (serde_json::from_str(&file.metadata["nilas"])?, Vec::new());
+    let tensors: Vec<_> = file.tensors.into_iter().collect();
+    let mut rng = Seed(1).rng();
+    let manifest: Value = serde_json::from_str(&file.metadata["nilas"])?;
+    let mut places = Vec::new();
     pointers(&manifest, String::new(), &mut places);
     places.retain(|place| !place.starts_with("/checksums/") && !place.contains("/scalars/first"));
     let wild = serde_json::json!([
@@ -110,7 +113,8 @@ fn forged_manifests_and_headers_never_panic() -> Result<()> {
     ]);
     std::fs::write("outside.ckpt", "")?;
     for case in 0..250 {
-        let (mut forged, place) = (manifest.clone(), &places[rng.below(places.len())]);
+        let mut forged = manifest.clone();
+        let place = &places[rng.below(places.len())];
         *forged.pointer_mut(place).unwrap() = wild[case % 9].clone();
         let text = forged.to_string();
         let checksum = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()));
@@ -155,7 +159,8 @@ fn a_full_disk_or_a_bad_folder_is_one_error_and_loses_nothing() -> Result<()> {
     let expected = results("unbroken", run(&mut two_ranks("unbroken", ""))?)?;
     run(two_ranks("run", "").env("FAULTS", "2:0:15"))?.failed(143, &["step 3"]);
     // The logs fit this limit on a file's size, and a checkpoint doesn't.
-    let (inner, mut limited) = (two_ranks("run", ""), Command::new("sh"));
+    let inner = two_ranks("run", "");
+    let mut limited = Command::new("sh");
     limited.args(["-c", "trap '' XFSZ; ulimit -f 20; exec \"$0\""]).arg(inner.get_program());
     limited.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
     run(&mut limited)?.failed(1, &["can't write", ".ckpt", "too large"]);
@@ -164,7 +169,11 @@ fn a_full_disk_or_a_bad_folder_is_one_error_and_loses_nothing() -> Result<()> {
     std::fs::write("file", "")?;
     let outcome = run(&mut two_ranks("other", "checkpoint_dir = 'file/inside'"))?
         .failed(2, &["can't write in file/inside"]);
-    assert!(!outcome.stderr.contains('<'), "a step began: {outcome}");
+    assert_eq!(
+        outcome.stderr.matches('<').count(),
+        3,
+        "more than the first batch was read: {outcome}"
+    );
     Ok(())
 }
 

@@ -122,7 +122,8 @@ fn sixteen_workers_share_ten_million_strings() -> Result<()> {
         Ok(most)
     };
     // The strings take over 500 MB; 32 batches take 2.
-    let (one, sixteen) = (peak(1)?, peak(16)?);
+    let one = peak(1)?;
+    let sixteen = peak(16)?;
     assert!(one > 500_000 && sixteen < one + 16 * 1024, "{one} KiB, then {sixteen}");
     Ok(())
 }
@@ -138,7 +139,8 @@ fn thousands_of_abandoned_epochs_leak_nothing(place: Place) -> Result<()> {
         StreamLoader::new(move |_| Ok(std::iter::repeat_with(row))).batch_size(4).pin_memory(true);
     let mut usages = Vec::new();
     for epoch in 0..3000 {
-        let (share, taken) = (Share::new(Seed(0), epoch, &device), epoch as usize % 3);
+        let share = Share::new(Seed(0), epoch, &device);
+        let taken = epoch as usize % 3;
         assert_eq!(loader.batches(&share)?.take(taken).flatten().count(), taken);
         assert_eq!(stream.batches(&share)?.take(taken).flatten().count(), taken);
         usages.extend((epoch % 1000 == 999).then(|| Usage::now(&device)));

@@ -59,8 +59,12 @@ pub struct Golden {
 impl Golden {
     pub fn new(device: &Device) -> Result<Self> {
         let mut config = IceVaeConfig::default();
-        (config.in_channels, config.out_channels, config.dim, config.z_dim) = (2, 2, 4, 2);
-        (config.dim_mult, config.num_res_blocks) = (vec![1, 2, 2, 4], 1);
+        config.in_channels = 2;
+        config.out_channels = 2;
+        config.dim = 4;
+        config.z_dim = 2;
+        config.dim_mult = vec![1, 2, 2, 4];
+        config.num_res_blocks = 1;
         let mut model = config.init(Seed(0), device)?;
         Weights::load(
             &mut model,
@@ -98,7 +102,8 @@ impl Task for Golden {
 
 fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     const LOSS_SCALE: f32 = 1024.0;
-    let (case, device) = (Case::read()?, device(place)?);
+    let case = Case::read()?;
+    let device = device(place)?;
     let golden = Golden::new(&device)?;
     let (recon, posterior, losses) = autocast(dtype, || golden.forward(case.inputs(&device)))?;
     let exact = (place, dtype) == (Place::Cpu, FloatDType::F32);
@@ -129,7 +134,9 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
         weights.iter().len(),
         case.0.keys().filter(|name| name.starts_with("grad.")).count()
     );
-    let (mut all, mut expected, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut expected = Vec::new();
+    let mut errors = Vec::new();
     for (path, weight) in weights.iter() {
         let found = values(weight.take_gradient(&mut gradients).expect("a gradient"));
         let found: Vec<_> = found.iter().map(|value| value / LOSS_SCALE).collect();
@@ -140,7 +147,8 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
         expected.extend(case.values(&name));
     }
     errors.sort_by(f64::total_cmp);
-    let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+    let median = errors[errors.len() / 2];
+    let worst = errors[errors.len() - 1];
     let whole = relative_error(&all, &expected);
     println!("{dtype:?} gradients: median {median:.4}, worst {worst:.4}, whole {whole:.4}");
     assert_close(&format!("the whole gradient in {dtype:?}"), &all, &expected, tolerances[1] / 4.0);
@@ -162,7 +170,8 @@ fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
     let mut trainer = quiet(place, 1).tf32(false).max_steps(20).callback(watcher).build()?;
     let mut batches = FixedBatches::new([(case.inputs(trainer.device()), 2)]);
     trainer.fit(&mut Golden::new(trainer.device())?, &mut batches, ())?;
-    let (curve, expected) = (curve.borrow(), case.values("loss_curve"));
+    let curve = curve.borrow();
+    let expected = case.values("loss_curve");
     assert_close("the curve's start", &curve[..5], &expected[..5], 1e-5);
     // Training magnifies rounding, so a new order of sums can fail this: PyTorch's own `f32` curve
     // is off by 0.7e-4 to 3.5e-4, as the weights' last bits vary.

@@ -72,7 +72,8 @@ fn the_trainer_gives_a_hand_written_loops_weights_to_the_bit() -> Result<()> {
     });
     trainer.fit(&mut task, &mut FixedBatches::new(batches.clone()), ())?;
 
-    let (mut expected, mut optimizer) = (Toy::new(&device), AdamConfig::new().init());
+    let mut expected = Toy::new(&device);
+    let mut optimizer = AdamConfig::new().init();
     for (step, ((inputs, targets, _), _)) in batches.into_iter().cycle().take(12).enumerate() {
         let gradients =
             GradientsParams::from_grads(expected.loss(inputs, targets).backward(), &expected);

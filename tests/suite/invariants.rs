@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use burn::optim::{AdamWConfig, GradientsParams};
+use burn::optim::{GradientsParams, SgdConfig};
 use burn::tensor::Tensor;
 use nilas_core::{
-    BatchSource, Checkpoint, FitReport, FixedBatches, OneCycle, Reduction, Rng, Runner, Seed, Share,
+    BatchSource, Checkpoint, FitReport, FixedBatches, OneCycle, Optimization, Optimizer, Reduction,
+    Rng, Runner, Seed, Share,
 };
 use nilas_data::{DataLoader, Dataset};
 use nilas_distributed::Job;
@@ -63,14 +64,17 @@ fn three_ranks_give_what_one_gives_with_thrice_the_accumulation(place: Place) ->
     let new = || Toy { noise: 0.3, schedule: Some(OneCycle::new(RATE)), ..Toy::new(&device) };
     // Eight batches, the last short: in each epoch's second update, one rank has none.
     let data = |workers| loader(30, 4).shuffle(true).num_workers(workers);
-    let (mut together, mut alone) = (new(), new());
+    let mut together = new();
+    let mut alone = new();
     // Rank 0's weights are the ones that count.
     together.out = together.out.map(|out| (out + trainer.rank() as f32).detach().require_grad());
     let report = trainer.fit(&mut together, &mut data(2), ())?;
 
     let mut runner = Runner::new(&device);
     let options = &mut runner.options;
-    (options.seed, options.max_epochs, options.accumulate_grad_batches) = (Seed(9), Some(3), 6);
+    options.seed = Seed(9);
+    options.max_epochs = Some(3);
+    options.accumulate_grad_batches = 6;
     let expected = runner.fit(&mut alone, &mut data(0), ())?;
     assert!(report.agreed_checksum.is_some());
     for progress in [report.progress, expected.progress] {
@@ -82,8 +86,10 @@ fn three_ranks_give_what_one_gives_with_thrice_the_accumulation(place: Place) ->
     Ok(())
 }
 
+/// With SGD, since Adam's updates hardly depend on the gradient's scale. Only an update that isn't
+/// clipped shows a wrong unscaling.
 fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
-    const MAX_NORM: f32 = 1.0;
+    const MAX_NORM: f32 = 1.5;
     let mut trainer = quiet(Place::Cpu, 1)
         .precision(PrecisionMode::F16Mixed)
         .loss_scaler(LossScaler::new().init_scale(256.0))
@@ -100,12 +106,14 @@ fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
     };
     // Ten batches of 1 to 10 samples make updates of 10, 26 and 19.
     let batches = (1..=10).map(|len| (part(len * (len - 1) / 2, len), len));
-    let mut task = Toy::new(&device);
+    let mut task = Toy::new(&device)
+        .optimized_by(|| Optimization::new(Optimizer::burn(SgdConfig::new().build(), 0.05)));
     let report = trainer.fit(&mut task, &mut FixedBatches::new(batches), ())?;
     assert_eq!(report.progress.applied_updates, 6);
 
-    let (mut expected, mut norms) = (Toy::new(&device), Vec::new());
-    let mut optimizer = AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.01).init();
+    let mut expected = Toy::new(&device);
+    let mut norms = Vec::new();
+    let mut optimizer = SgdConfig::new().init();
     for (start, len) in [(0, 10), (10, 26), (36, 19)].repeat(2) {
         let (inputs, targets, _) = part(start, len);
         let gradients = expected.loss(inputs, targets).backward();
@@ -121,10 +129,11 @@ fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
         for (id, part) in parts {
             clipped.register::<2>(id, part * (MAX_NORM / norm).min(1.0));
         }
-        expected = optimizer.step(RATE, expected, clipped);
+        expected = optimizer.step(0.05, expected, clipped);
         norms.push(norm);
     }
     assert!(norms.iter().any(|&norm| norm > 1.5 * MAX_NORM), "nothing was clipped: {norms:?}");
+    assert!(norms.iter().any(|&norm| norm < 0.8 * MAX_NORM), "all was clipped: {norms:?}");
     let moved = |task: &Toy| -> Vec<f32> {
         all_weights(task)
             .iter()
@@ -138,7 +147,8 @@ fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
 
 fn ranks_may_log_stop_and_save_differently(place: Place) -> Result<()> {
     let unruly = script(|hook, context, _: &mut Toy| {
-        let (rank, step) = (context.rank(), context.progress().global_step);
+        let rank = context.rank();
+        let step = context.progress().global_step;
         if hook == "on_train_batch_end" {
             let mut entries = [("low", 1.0 + rank as f64), ("high", 10.0 + rank as f64)];
             entries.rotate_left(rank % 2);

@@ -198,14 +198,15 @@ fn rearrangements_and_dropout_match_their_twin(place: Place) -> Result<()> {
 fn three_updates(device: &Device) -> Result<Vec<f32>> {
     // More parts than one launch takes, and some of several blocks.
     let lens: Vec<_> = (0..70).map(|index| 1 + index * index * 3).collect();
-    let (layout, mut rng) =
-        (Layout::new(lens.iter().map(|&len| Shape::from([len]))), Seed(2).rng());
+    let layout = Layout::new(lens.iter().map(|&len| Shape::from([len])));
+    let mut rng = Seed(2).rng();
     let mut draw = |gain: f32| {
         lens.iter()
             .map(|&len| AnyTensor::from(rng.normal_tensor([len], device) * gain))
             .collect::<Vec<_>>()
     };
-    let (mut weights, mut norms) = (draw(1.0), Vec::new());
+    let mut weights = draw(1.0);
+    let mut norms = Vec::new();
     let mut moments = Moments { first: layout.zeros(device), second: layout.zeros(device) };
     for (number, gain) in [(1, 8.0), (2, f32::INFINITY), (2, 0.1)] {
         let gradient =
@@ -216,14 +217,16 @@ fn three_updates(device: &Device) -> Result<Vec<f32>> {
         let rates = AdamWRates::new(0.1, (0.9, 0.99), 1e-8, 0.05, number);
         let mut step =
             AdamWStep::new((0..lens.len()).map(|index| (index != 5).then_some(rates)).collect());
-        (step.unscale, step.max_norm) = (0.25, 500.0);
+        step.unscale = 0.25;
+        step.max_norm = 500.0;
         let update = adamw(&layout, weights, gradient, moments, &step)?;
-        (weights, moments) = (update.weights, update.moments);
+        weights = update.weights;
+        moments = update.moments;
         norms.push(update.squared_norms.wait()?[lens.len()].is_finite());
     }
     assert_eq!(norms, [true, false, true]);
-    let moments = [moments.first, moments.second].map(|flat| layout.split(flat));
-    Ok(moments.into_iter().flatten().flatten().chain(weights).flat_map(values).collect())
+    let state = [layout.split(moments.first)?, layout.split(moments.second)?, weights].concat();
+    Ok(state.into_iter().flat_map(values).collect())
 }
 
 fn adamw_matches_its_twin(place: Place) -> Result<()> {

@@ -137,10 +137,8 @@ fn an_mlp_trains_as_in_f32(place: Place) -> Result<()> {
 }
 
 fn cnn(device: &Device) -> Body {
-    let (conv, norm) = (
-        Conv2dConfig::new([1, 4], [3, 3]).with_bias(false).init(device),
-        BatchNormConfig::new(4).init(device),
-    );
+    let conv = Conv2dConfig::new([1, 4], [3, 3]).with_bias(false).init(device);
+    let norm = BatchNormConfig::new(4).init(device);
     Body::Cnn((conv, norm.into(), LinearConfig::new(4 * 36, WIDTH).init(device)))
 }
 
@@ -244,7 +242,8 @@ fn the_true_modes_convert_the_weights() -> Result<()> {
 }
 
 fn layers_that_cant_follow_are_errors_that_give_the_remedy() -> Result<()> {
-    let (device, mode) = (device(Place::Cpu)?, PrecisionMode::Bf16Mixed);
+    let device = device(Place::Cpu)?;
+    let mode = PrecisionMode::Bf16Mixed;
     let mut norms = (
         Adapted::from(BatchNormConfig::new(2).init(&device)),
         BatchNormConfig::new(2).init(&device),
@@ -296,10 +295,11 @@ fn stands_in<M: Module, W: Module + From<M>, const I: usize, const O: usize>(
     ours: impl Fn(&W, Tensor<I>) -> Tensor<O>,
 ) -> Result<()> {
     let input = |device: &Device| Seed(1).rng().normal_tensor(dims, device);
-    let (expected, device) = (values(theirs(&stock, input(&Device::flex()))), device(place)?);
+    let expected = values(theirs(&stock, input(&Device::flex())));
+    let device = device(place)?;
     for mode in [PrecisionMode::F32, PrecisionMode::F16Mixed, PrecisionMode::Bf16Mixed] {
-        let (mut layer, dtype) =
-            (W::from(stock.clone().to_device(&device).train()), mode.compute_dtype());
+        let mut layer = W::from(stock.clone().to_device(&device).train());
+        let dtype = mode.compute_dtype();
         prepare(&mut layer, mode)?;
         let paths =
             |weights: Weights| weights.iter().map(|(path, _)| path.to_owned()).collect::<Vec<_>>();

@@ -23,7 +23,9 @@ pub fn register(suite: &mut Suite) {
 
 pub fn small() -> IceVaeConfig {
     let mut config = IceVaeConfig::default();
-    (config.dim, config.z_dim, config.num_res_blocks) = (4, 2, 1);
+    config.dim = 4;
+    config.z_dim = 2;
+    config.num_res_blocks = 1;
     config
 }
 
@@ -33,7 +35,8 @@ fn clip(dims: [usize; 5], device: &Device) -> Tensor<5> {
 
 fn a_clip_of_any_size_keeps_it_and_its_past(place: Place) -> Result<()> {
     let device = device(place)?.without_autodiff();
-    let (model, whole) = (small().init(Seed(1), &device)?, clip([1, 1, 11, 13, 9], &device));
+    let model = small().init(Seed(1), &device)?;
+    let whole = clip([1, 1, 11, 13, 9], &device);
     let recon = model.reconstruct(whole.clone())?;
     assert_eq!(recon.dims(), whole.dims());
     for days in [1, 5] {
@@ -54,8 +57,10 @@ fn a_clip_of_any_size_keeps_it_and_its_past(place: Place) -> Result<()> {
 }
 
 fn attention_and_dropout_are_where_the_settings_put_them() -> Result<()> {
-    let (mut config, device) = (small(), Device::flex());
-    (config.attn_scales, config.dropout) = (vec![0.25], 0.5);
+    let mut config = small();
+    let device = Device::flex();
+    config.attn_scales = vec![0.25];
+    config.dropout = 0.5;
     let model = config.init(Seed(1), &device)?;
     let weights = Weights::of(&model);
     let attentions: Vec<_> =
@@ -82,7 +87,9 @@ fn attention_and_dropout_are_where_the_settings_put_them() -> Result<()> {
 
 fn a_saved_model_loads_and_equal_weights_give_equal_bytes() -> Result<()> {
     let mut config = small();
-    (config.out_channels, config.attn_scales, config.dropout) = (3, vec![0.5], 0.1);
+    config.out_channels = 3;
+    config.attn_scales = vec![0.5];
+    config.dropout = 0.1;
     let model = config.init(Seed(1), &Device::flex())?;
     model.save("first")?;
     let loaded = IceVae::load("first", &Device::flex())?;
@@ -142,7 +149,8 @@ fn impossible_settings_are_errors() -> Result<()> {
 
 fn diffusers_and_nilas_open_each_others_models() -> Result<()> {
     let device = Device::flex();
-    let (ours, clip) = (Golden::new(&device)?.model, clip([1, 2, 9, 16, 24], &device));
+    let ours = Golden::new(&device)?.model;
+    let clip = clip([1, 2, 9, 16, 24], &device);
     ours.save("ours")?;
     files::write_tensors("clip".as_ref(), &[("clip".into(), clip.to_data())], &[("format", "pt")])?;
     python(include_str!("../python/test_diffusers_exchange.py"), &[])?;
@@ -159,8 +167,12 @@ fn diffusers_and_nilas_open_each_others_models() -> Result<()> {
 
 fn four_levels(device: &Device, dropout: f64) -> Result<IceVae> {
     let mut config = IceVaeConfig::default();
-    (config.in_channels, config.out_channels, config.dim, config.z_dim) = (2, 2, 8, 2);
-    (config.num_res_blocks, config.dropout) = (1, dropout);
+    config.in_channels = 2;
+    config.out_channels = 2;
+    config.dim = 8;
+    config.z_dim = 2;
+    config.num_res_blocks = 1;
+    config.dropout = dropout;
     Ok(config.init(Seed(1), device)?)
 }
 
@@ -182,7 +194,8 @@ fn outputs_and_gradients(model: &IceVae, seeds: &[u64], device: &Device) -> Resu
 
 fn tune(graphs: bool) {
     let mut tuning = nilas_core::Tuning::default();
-    (tuning.deterministic, tuning.graphs) = (true, graphs);
+    tuning.deterministic = true;
+    tuning.graphs = graphs;
     tuning.install();
 }
 
@@ -226,15 +239,19 @@ fn chunks_give_the_whole_series_result(place: nilas_tests::Place) -> Result<()> 
         ([false, true], 96, FloatDType::F16),
     ] {
         let mut config = IceVaeConfig::default();
-        (config.dim, config.z_dim, config.dim_mult, config.num_res_blocks) =
-            (dim, 2, vec![1, 1, 2], 1);
-        (config.temporal_downsample, config.attn_scales) = (halves.into(), vec![0.25]);
-        let (model, each) = (config.init(Seed(3), &device)?, config.compression()[0]);
+        config.dim = dim;
+        config.z_dim = 2;
+        config.dim_mult = vec![1, 1, 2];
+        config.num_res_blocks = 1;
+        config.temporal_downsample = halves.into();
+        config.attn_scales = vec![0.25];
+        let model = config.init(Seed(3), &device)?;
+        let each = config.compression()[0];
         let clip: Tensor<5> = Seed(4).rng().normal_tensor([2, 1, 4 * each + 2, 10, 16], &device);
         let tolerance = 10.0 * crate::support::rounding(place, dtype);
         nilas_precision::autocast(dtype, || {
-            let ([mut encoded, mut decoded], whole) =
-                (<[nilas_models::Carry; 2]>::default(), model.encode(clip.clone())?.mu);
+            let [mut encoded, mut decoded] = <[nilas_models::Carry; 2]>::default();
+            let whole = model.encode(clip.clone())?.mu;
             let days = clip.clone().split_with_sizes(vec![1, each, 3 * each, 1], 2).into_iter();
             let latent = days
                 .map(|days| Ok(model.encode_next(days, &mut encoded)?.mu))

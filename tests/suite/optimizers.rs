@@ -123,8 +123,8 @@ fn a_tied_parameter_gets_both_gradients_after_validation() -> Result<()> {
     }
     let mut trainer = quiet(Place::Cpu, 1).max_epochs(2).build()?;
     let weight = Param::from_tensor(Tensor::zeros([1], trainer.device()));
-    let (mut task, data) =
-        (Tied { twins: [weight.clone(), weight] }, || FixedBatches::new([((), 1)]));
+    let mut task = Tied { twins: [weight.clone(), weight] };
+    let data = || FixedBatches::new([((), 1)]);
     trainer.fit(&mut task, &mut data(), &mut data())?;
     assert_eq!(task.twins.map(|weight| values(weight.val())[0]), [-6.0; 2]);
     Ok(())
@@ -255,17 +255,16 @@ fn recomputation_gives_the_same_gradients_and_statistics(place: Place) -> Result
     let device = device(place)?;
     let block = |dropout| {
         device.seed(1);
-        let (linear, norm) = (
-            LinearConfig::new(6, 6).with_bias(false).init(&device),
-            BatchNormConfig::new(6).init(&device),
-        );
+        let linear = LinearConfig::new(6, 6).with_bias(false).init(&device);
+        let norm = BatchNormConfig::new(6).init(&device);
         let block = Block { linear, norm, dropout: DropoutConfig::new(dropout).init() };
         Weights::of(&block);
         block
     };
     let input = || Seed(2).rng().normal_tensor([9, 6], &device).require_grad();
     let [kept, recomputed] = [false, true].map(|again| -> Result<Vec<f32>> {
-        let (block, input) = (block(0.0), input());
+        let block = block(0.0);
+        let input = input();
         let step =
             |x| if again { recompute(&block, x, Block::forward) } else { Ok(block.forward(x)) };
         let output = step(step(input.clone())?)?;

@@ -81,7 +81,8 @@ fn one_cycle_ticks_once_for_each_applied_update() -> Result<()> {
         let mut task = Toy { schedule: Some(OneCycle::new(RATE)), ..Toy::new(trainer.device()) };
         trainer.fit(&mut task, &mut loader(43, 4), ())?;
 
-        let (mut expected, mut rates) = (OneCycle::new(RATE), rates.take());
+        let mut expected = OneCycle::new(RATE);
+        let mut rates = rates.take();
         expected.prepare(Some(updates))?;
         assert_eq!(rates.len() as u64, updates);
         rates.dedup();
@@ -142,8 +143,11 @@ fn a_loss_that_isnt_finite_is_reported_as_such() -> Result<()> {
 fn large_variances_sums_and_means_survive_16_mixed(place: Place) -> Result<()> {
     let device = device(place)?;
     let mut config = IceVaeConfig::default();
-    (config.in_channels, config.out_channels, config.dim, config.z_dim, config.num_res_blocks) =
-        (1, 1, 8, 4, 1);
+    config.in_channels = 1;
+    config.out_channels = 1;
+    config.dim = 8;
+    config.z_dim = 4;
+    config.num_res_blocks = 1;
     let mut model = config.init(Seed(0), &device)?;
     let mut stored: HashMap<_, _> = Weights::of(&model).to_data()?.into_iter().collect();
     stored.insert("quant_conv.bias".into(), [0.0, 0.0, 0.0, 0.0, 20.0, 20.0, 20.0, 20.0f32].into());

@@ -50,7 +50,8 @@ impl Task for Net {
     type Batch = Batch;
 
     fn training_step(&mut self, batch: Batch, context: &mut Context) -> Result<Tensor<1>> {
-        let (indices, loss) = (nilas_precision::widen(batch.2.clone()), self.loss(batch));
+        let indices = nilas_precision::widen(batch.2.clone());
+        let loss = self.loss(batch);
         context.log("loss", &loss).on_epoch(true);
         context.log("indices", indices.sum()).reduce_fx(Reduction::Sum);
         let overflows = context.progress().global_step == 3 && context.loss_scale() > 1.0;
@@ -106,7 +107,8 @@ fn inflict_faults(hook: &str, context: &mut Context, _: &mut Net) {
 
 /// Prints the final weights, and writes the samples that it reads to standard error.
 fn train() -> nilas_tests::Result<()> {
-    let (folder, plain) = (variable("FOLDER", String::new()), variable("PLAIN", false));
+    let folder = variable("FOLDER", String::new());
+    let plain = variable("PLAIN", false);
     let folder = folder.strip_suffix("/*").map_or(LogDir::exactly(&folder), LogDir::new);
     let place = if variable("ON_GPU", false) { Place::Gpu } else { Place::Cpu };
     let builder = quiet(place, variable("RANKS", 1))
@@ -125,7 +127,8 @@ fn train() -> nilas_tests::Result<()> {
         .callback(ModelCheckpoint::new().monitor("val_loss").save_top_k(2));
     let outcome =
         builder.toml(&variable("SETTINGS", String::new()))?.build().and_then(|mut trainer| {
-            let (device, width) = (trainer.device(), variable("WIDTH", 6));
+            let device = trainer.device();
+            let width = variable("WIDTH", 6);
             let mut net = Net {
                 first: LinearConfig::new(INPUTS, width).init(device),
                 norm: (!plain).then(|| BatchNormConfig::new(width).init(device).into()),

@@ -61,7 +61,8 @@ fn resume_from_every_step(settings: &str, variables: &[(&str, &str)], rank: usiz
         .parse()?;
     assert!((8..30).contains(&steps), "it should stop early, not at step {steps}");
     for (step, signal) in (0..=steps).flat_map(|step| [(step, 9), (step, 15)]) {
-        let (folder, fault) = (format!("{step}-{signal}"), format!("{step}:{rank}:{signal}"));
+        let folder = format!("{step}-{signal}");
+        let fault = format!("{step}:{rank}:{signal}");
         let broken = run(&mut command(&folder, &fault))?;
         assert_eq!(
             broken.status,
@@ -92,7 +93,8 @@ fn so_do_two_ranks_with_burns_optimizer() -> Result<()> {
 fn no_skipped_sample_is_read() -> Result<()> {
     let reads = |outcome: Outcome| outcome.stderr.matches('<').count();
     let read = || run(command("run", "max_epochs = 1").env("FAULTS", "2:0:15")).map(reads);
-    assert_eq!((read()?, read()?), (18, 12));
+    // Each start also reads the first batch, of 3, to tell the run from others.
+    assert_eq!((read()?, read()?), (3 + 18, 3 + 12));
     Ok(())
 }
 
@@ -125,7 +127,8 @@ fn a_finished_run_does_nothing_and_says_so() -> Result<()> {
     let first = results("run", run(&mut command("run", "max_epochs = 1"))?)?;
     let again = run(&mut command("run", "max_epochs = 1"))?;
     assert!(
-        again.stderr.contains("already finished, at step 5") && !again.stderr.contains('<'),
+        again.stderr.contains("already finished, at step 5")
+            && again.stderr.matches('<').count() == 3,
         "{again}"
     );
     assert_eq!(results("run", again)?, first);

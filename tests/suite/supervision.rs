@@ -45,7 +45,8 @@ fn held(folder: &str) -> Result<(Running, Vec<Pid>, Pid)> {
     let job = Running::start(&mut three_ranks(folder, "", "1:1:19"))?;
     let stopped = || children(job.id()).into_iter().find(|rank| state(*rank) == Some('T'));
     assert!(wait_until(Duration::from_secs(60), || stopped().is_some()));
-    let (ranks, stopped) = (children(job.id()), stopped().unwrap());
+    let ranks = children(job.id());
+    let stopped = stopped().unwrap();
     Ok((job, ranks, stopped))
 }
 

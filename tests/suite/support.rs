@@ -32,7 +32,8 @@ pub fn quiet<T: Task>(place: Place, ranks: usize) -> TrainerBuilder<T> {
 }
 
 pub fn properties(cases: u32) -> TestRunner {
-    let (rng_seed, max_shrink_iters) = (RngSeed::Fixed(1), 32);
+    let rng_seed = RngSeed::Fixed(1);
+    let max_shrink_iters = 32;
     TestRunner::new(Config {
         cases,
         rng_seed,

@@ -62,7 +62,8 @@ impl Toy {
         let mut rng = Seed(3).rng();
         let mut matrix =
             |dims| Param::from_tensor((rng.normal_tensor(dims, device) * 0.5).detach());
-        let (hidden, out) = (matrix([INPUTS, 8]), matrix([8, 1]));
+        let hidden = matrix([INPUTS, 8]);
+        let out = matrix([8, 1]);
         Self {
             hidden,
             out,

@@ -182,7 +182,8 @@ fn ranks_with_streams_of_5_3_and_0_batches_use_each_sample_once() -> Result<()> 
     };
     let mut trainer = quiet(Place::Cpu, 3).max_epochs(2).use_distributed_sampler(false).build()?;
     let own = [vec![0, 2, 4, 6, 7], vec![1, 3, 5], vec![]][trainer.rank()].clone();
-    let (mut together, mut alone) = (Toy::new(trainer.device()), Toy::new(trainer.device()));
+    let mut together = Toy::new(trainer.device());
+    let mut alone = Toy::new(trainer.device());
     let report = trainer.fit(&mut together, &mut stream(own.clone()), &mut stream(own))?;
     assert_eq!(
         (report.progress.global_step, report.progress.samples, report.metrics["val_count"]),
@@ -228,7 +229,8 @@ fn mistakes_fail_early_and_list_the_choices() -> Result<()> {
         assert_fails(trainer.fit(&mut task, &mut loader(40, 2), &mut loader(8, 2)), words);
         steps.take().len()
     };
-    let (builder, choices) = (|| quiet(Place::Cpu, 1), ["\"val_los\"", "\"loss\"", "\"val_loss\""]);
+    let builder = || quiet(Place::Cpu, 1);
+    let choices = ["\"val_los\"", "\"loss\"", "\"val_loss\""];
     assert_eq!(
         fails_after(builder().callback(EarlyStopping::new("val_los")), |task| task, &choices),
         1
@@ -255,7 +257,7 @@ fn mistakes_fail_early_and_list_the_choices() -> Result<()> {
         ("precision = '16-true'", &["bf16-true", "64-true"]),
         ("max_time = '1:2'", &["max_time", "DD:HH:MM:SS"]),
         ("max_time = -3.5", &["max_time"]),
-        ("gradient_clip_algorithm = 'nrm'", &["norm or value"]),
+        ("gradient_clip_algorithm = 'nrm'", &["gradient_clip_algorithm", "`norm` or `value`"]),
         ("max_epochs 3", &["line 1"]),
     ] {
         assert_fails(builder().toml(text), words);

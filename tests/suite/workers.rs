@@ -132,7 +132,8 @@ fn failing_samples_can_be_skipped_and_are_counted() -> Result<()> {
         let data = |most| {
             DataLoader::new(Flawed(16)).batch_size(4).num_workers(workers).skip_failed_samples(most)
         };
-        let (mut task, mut lenient) = (Toy::new(trainer.device()), data(2));
+        let mut task = Toy::new(trainer.device());
+        let mut lenient = data(2);
         assert_eq!(trainer.fit(&mut task, &mut lenient, ())?.progress.skipped_samples, 6);
         assert!(lenient.skipped_samples().eq([6, 13]));
         let words = ["after 1 skipped", "sample 13", "panicked: the parser tripped"];

@@ -40,7 +40,8 @@ impl Bundle {
         // The executables share most of their code, so the dictionary spans a whole one.
         tar.env("XZ_OPT", "--x86 --lzma2=preset=3,dict=128MiB").current_dir(self.parent.path());
         execute(tar.arg("-chJf").arg(&archive).arg(self.name))?;
-        let (name, megabytes) = (self.name, archive.metadata()?.len().div_ceil(1_000_000));
+        let name = self.name;
+        let megabytes = archive.metadata()?.len().div_ceil(1_000_000);
         println!(
             "Wrote {} ({megabytes} MB). Use it so: tar xf {name}.tar.xz && {name}/run",
             archive.display()

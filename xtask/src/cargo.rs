@@ -17,6 +17,13 @@ pub fn cargo() -> Command {
     command
 }
 
+pub fn target_directory() -> Result<PathBuf> {
+    let output = cargo().args(["metadata", "--no-deps", "--format-version=1"]).output()?;
+    let metadata: Value =
+        serde_json::from_slice(&output.stdout).context("cargo metadata failed")?;
+    Ok(metadata["target_directory"].as_str().context("cargo has no target directory")?.into())
+}
+
 /// Runs a command that must succeed.
 pub fn execute(command: &mut Command) -> Result<()> {
     let name = command.get_program().display().to_string();
@@ -35,7 +42,15 @@ pub enum Kind {
 
 /// Builds these targets, and returns the executables by name.
 pub fn build(targets: &[&str], kind: Kind) -> Result<BTreeMap<String, PathBuf>> {
-    let mut command = cargo();
+    build_with(cargo(), targets, kind)
+}
+
+/// As [`build`], in the workspace that `command` runs in.
+pub fn build_with(
+    mut command: Command,
+    targets: &[&str],
+    kind: Kind,
+) -> Result<BTreeMap<String, PathBuf>> {
     // The whole workspace, so that all builds share one set of features.
     command
         .args(["build", "--workspace", "--message-format=json-render-diagnostics"])

@@ -4,6 +4,7 @@ mod bench;
 mod bundle;
 mod cargo;
 mod chaos;
+mod compat;
 mod gpu_test;
 mod package;
 
@@ -19,8 +20,10 @@ enum Chore {
     GpuTest(gpu_test::Flags),
     /// Times Nilas and its PyTorch peers one after the other, and prints a table.
     Bench(bench::Flags),
-    /// Breaks real runs with kills, signals, damaged files and a full disk, and checks how they end.
+    /// Breaks real runs with kills, signals, damaged files, a failing logger and a full disk, and checks how they end.
     Chaos(chaos::Flags),
+    /// Builds each release's examples on today's crates, and resumes what the release stored.
+    Compat,
     /// Packages the committed crates, installs icevae from the packages and from git, and trains with each.
     Package,
 }
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Chore::GpuTest(flags) => gpu_test::run(&flags),
         Chore::Bench(flags) => bench::run(&flags),
         Chore::Chaos(flags) => chaos::run(&flags),
+        Chore::Compat => compat::run(),
         Chore::Package => package::run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -68,7 +68,8 @@ impl Workspace {
 }
 
 pub fn run() -> Result<()> {
-    let (workspace, outside) = (Workspace::read()?, tempfile::tempdir()?);
+    let workspace = Workspace::read()?;
+    let outside = tempfile::tempdir()?;
     let excluded = workspace.unpublished.iter().map(|name| format!("--exclude={name}"));
     execute(workspace.cargo("package").arg("--workspace").args(excluded))?;
 

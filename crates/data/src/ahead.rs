@@ -29,7 +29,8 @@ impl<F: Feed> Ahead<F> {
     fn stage(&mut self, wait: bool) -> Option<Result<Staged<OnDevice<F>>>> {
         Some(self.feed.receive(wait)?.and_then(|host| {
             let mut batch = Batch::empty();
-            (batch.samples, batch.skipped) = (host.samples, host.skipped);
+            batch.samples = host.samples;
+            batch.skipped = host.skipped;
             let Some(data) = host.data else { return Ok(Staged::ready(batch)) };
             Ok(data.upload(&self.uploader)?.map(|data| {
                 batch.data = Some(data);

@@ -41,8 +41,9 @@ impl<'a, D: Dataset> Epoch<'a, D> {
             && let Some(pool) = &self.loader.pool
         {
             let fetch = Arc::new(Fetch::new(number, indices, self.seed));
-            let (order, dataset, tolerance) =
-                (Arc::clone(&fetch), Arc::clone(&self.loader.dataset), self.loader.max_skipped);
+            let order = Arc::clone(&fetch);
+            let dataset = Arc::clone(&self.loader.dataset);
+            let tolerance = self.loader.max_skipped;
             self.ordered.push_back((fetch, pool.submit(move || order.run(&*dataset, tolerance))));
         }
     }
@@ -52,7 +53,8 @@ impl<'a, D: Dataset> Epoch<'a, D> {
         Fetched { host, samples, failures }: Fetched<Host<D>>,
     ) -> Result<Batch<Host<D>>> {
         let mut batch = Batch::empty();
-        (batch.samples, batch.skipped) = (samples, failures.len());
+        batch.samples = samples;
+        batch.skipped = failures.len();
         for (index, error) in failures {
             self.loader.skip(index, error)?;
         }

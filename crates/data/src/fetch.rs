@@ -51,7 +51,8 @@ impl Fetch {
         dataset: &D,
         tolerance: usize,
     ) -> Fetched<<D::Sample as Collate>::Host> {
-        let (mut samples, mut failures) = (Vec::with_capacity(self.indices.len()), Vec::new());
+        let mut samples = Vec::with_capacity(self.indices.len());
+        let mut failures = Vec::new();
         let seed = self.seed.derive("batch", self.number as u64);
         for (place, &index) in self.indices.iter().enumerate() {
             if self.cancelled.load(Relaxed) || failures.len() > tolerance {

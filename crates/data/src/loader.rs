@@ -217,13 +217,15 @@ impl<D: Dataset> BatchSource for DataLoader<D> {
     type Batch = <<D::Sample as Collate>::Host as HostBatch>::Batch;
 
     fn batch_count(&self) -> Option<usize> {
-        let (len, size) = (self.dataset.len(), self.batch_size.max(1));
+        let len = self.dataset.len();
+        let size = self.batch_size.max(1);
         let samples = self.sampler.as_ref().map_or(len, |sampler| sampler.epoch_len(len));
         Some(if self.drop_last { samples / size } else { samples.div_ceil(size) })
     }
 
     fn identity(&self) -> String {
-        let (samples, batches) = (self.dataset.len(), self.batch_count().unwrap_or(0));
+        let samples = self.dataset.len();
+        let batches = self.batch_count().unwrap_or(0);
         format!(
             "{samples} samples in {batches} batches of {} {}",
             self.batch_size,

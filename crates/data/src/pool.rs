@@ -20,8 +20,8 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn new(size: usize) -> Result<Self> {
         let (jobs, queue) = mpsc::channel();
-        let (queue, mut pool) =
-            (Arc::new(Mutex::new(queue)), Self { jobs: Some(jobs), workers: Vec::new() });
+        let queue = Arc::new(Mutex::new(queue));
+        let mut pool = Self { jobs: Some(jobs), workers: Vec::new() };
         for index in 0..size {
             let queue = Arc::clone(&queue);
             let worker = std::thread::Builder::new()

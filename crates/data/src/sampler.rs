@@ -68,7 +68,8 @@ impl Sampler for WeightedSampler {
     }
 
     fn order(&self, dataset_len: usize, _: usize, seed: Seed) -> Result<Vec<usize>> {
-        let (weights, draws) = (&self.weights, self.num_samples);
+        let weights = &self.weights;
+        let draws = self.num_samples;
         check_table(draws, || format!("WeightedSampler's num_samples of {draws}"))?;
         ensure!(
             weights.len() == dataset_len,
@@ -91,8 +92,8 @@ impl Sampler for WeightedSampler {
             "{draws} draws need {needed} samples with a weight above 0, and there are {}",
             candidates.len()
         );
-        let (mut rng, largest) =
-            (seed.derive("order", 0).rng(), weights.iter().copied().fold(0.0, f64::max));
+        let mut rng = seed.derive("order", 0).rng();
+        let largest = weights.iter().copied().fold(0.0, f64::max);
         let mut uniform = || rng.below(1 << 53) as f64 / (1u64 << 53) as f64;
         if !self.replacement {
             // The first arrivals of exponential clocks that run at the weights' rates.

@@ -211,8 +211,9 @@ impl<S: Collate> Reader<S> {
         samples: Samples<S>,
         numbers: impl Iterator<Item = usize>,
     ) -> Result<()> {
-        let (mut samples, mut buffer, mut numbers) =
-            (samples.fuse(), Vec::new(), numbers.peekable());
+        let mut samples = samples.fuse();
+        let mut buffer = Vec::new();
+        let mut numbers = numbers.peekable();
         for number in 0.. {
             let mut batch = Vec::new();
             while batch.len() < self.cut.batch_size && numbers.peek().is_some() {

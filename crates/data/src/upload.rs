@@ -85,7 +85,8 @@ impl<T: 'static> Staged<T> {
 
 /// An array as Burn takes it, without a copy if it is dense.
 pub fn into_data<A: burn::tensor::Element, D: Dimension>(array: Array<A, D>) -> TensorData {
-    let (dims, len) = (array.shape().to_vec(), array.len());
+    let dims = array.shape().to_vec();
+    let len = array.len();
     if !array.is_standard_layout() {
         return TensorData::new(array.into_iter().collect(), dims);
     }

@@ -113,8 +113,8 @@ impl Job {
     pub fn launch(&self) -> Result<Group> {
         static JOINED: Mutex<Option<(Job, Group)>> = Mutex::new(None);
         self.check()?;
-        let (mut joined, is_lone) =
-            (lock(&JOINED), self.ranks == 1 && self.nodes == 1 && self.max_restarts == 0);
+        let mut joined = lock(&JOINED);
+        let is_lone = self.ranks == 1 && self.nodes == 1 && self.max_restarts == 0;
         match &*joined {
             Some((first, group)) if first == self => return Ok(group.clone()),
             Some(_) if is_lone => return join::alone(self),
@@ -154,7 +154,8 @@ impl Job {
             let unset = variables.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
             return Err(supervisor::this_program()?.envs(unset).exec().into());
         }
-        let (asked, given) = (self.ranks.saturating_mul(self.nodes), seat.ranks);
+        let asked = self.ranks.saturating_mul(self.nodes);
+        let given = seat.ranks;
         if seat.rank == 0 && (!given.is_multiple_of(asked) || (self.nodes > 1 && asked != given)) {
             nilas_core::internal::warn(format!(
                 "the program asks for {asked} ranks, and runs on the {given} that its launcher started"
@@ -197,7 +198,8 @@ impl Job {
         else {
             return Vec::new();
         };
-        let (mut variables, is_local) = (Vec::new(), seat.one_machine || seat.is_on_loopback());
+        let mut variables = Vec::new();
+        let is_local = seat.one_machine || seat.is_on_loopback();
         if is_local {
             variables.push(("NCCL_SOCKET_IFNAME", "lo".into()));
         }

@@ -49,7 +49,8 @@ pub(crate) fn alone(job: &Job) -> Result<Group> {
 }
 
 pub(crate) fn join(job: &Job, seat: &Seat) -> Result<Group> {
-    let (engine, place) = (job.engine_for(seat)?, [seat.rank, seat.ranks]);
+    let engine = job.engine_for(seat)?;
+    let place = [seat.rank, seat.ranks];
     // mpiexec gives no address to meet at, so its ranks learn one through MPI.
     let has_no_address =
         seat.launcher == Launcher::Mpiexec && (seat.host.is_none() || seat.port.is_none());
@@ -92,7 +93,8 @@ fn connect(
     engine: Engine,
     links: &mut Links,
 ) -> Result<burn::tensor::Device> {
-    let (place, watch) = ([seat.rank, seat.ranks], Arc::clone(&links.watch));
+    let place = [seat.rank, seat.ranks];
+    let watch = Arc::clone(&links.watch);
     if seat.ranks == 1 {
         return job.device(0);
     }
@@ -146,8 +148,8 @@ fn connect(
 
 /// Where the ranks meet. Rank 0 opens the hub there.
 fn invite(job: &Job, seat: &Seat, engine: Engine, links: &Links) -> Result<Invitation> {
-    let (secret, through_mpi) =
-        (Variables::REAL.text("NILAS_JOB_TOKEN"), links.comm_thread.is_some());
+    let secret = Variables::REAL.text("NILAS_JOB_TOKEN");
+    let through_mpi = links.comm_thread.is_some();
     let own = || -> Result<Invitation> {
         let identity = if through_mpi {
             format!("{:032x}", rand::random::<u128>())

@@ -29,15 +29,17 @@ impl Watch {
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let mut state = self.state();
-        (state.awaited, state.calls, state.beats) =
-            (Some(purpose.to_owned()), state.calls + calls as u64, state.beats + 1);
+        state.awaited = Some(purpose.to_owned());
+        state.calls += calls as u64;
+        state.beats += 1;
         drop(state);
         let outcome = self.check().and_then(|()| work()).or_else(|error| {
             self.record(error.clone(), false);
             self.check().and(Err(error))
         });
         let mut state = self.state();
-        (state.awaited, state.beats) = (None, state.beats + 1);
+        state.awaited = None;
+        state.beats += 1;
         outcome
     }
 
@@ -71,7 +73,8 @@ impl Collective for Links {
     fn exchange(&self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.watch.attend(purpose, 1, || match (&self.comm_thread, &self.nccl) {
             (Some(comm_thread), _) => {
-                let (purpose, message) = (purpose.to_owned(), message.to_vec());
+                let purpose = purpose.to_owned();
+                let message = message.to_vec();
                 self.watch
                     .receive(&comm_thread.send(move |engine| engine.exchange(&purpose, &message)))
             }
@@ -86,11 +89,9 @@ impl Collective for Links {
             (Some(comm_thread), _) => {
                 let sent =
                     transfers.into_iter().map(|transfer| comm_thread.transfer(purpose, transfer));
-                let (sent, watch, purpose) = (
-                    sent.collect::<Result<Vec<_>>>()?,
-                    Arc::clone(&self.watch),
-                    purpose.to_owned(),
-                );
+                let sent = sent.collect::<Result<Vec<_>>>()?;
+                let watch = Arc::clone(&self.watch);
+                let purpose = purpose.to_owned();
                 Ok(Box::new(move || {
                     watch.attend(&purpose, 0, || {
                         sent.into_iter()
@@ -107,7 +108,8 @@ impl Collective for Links {
 
     fn note(&self, activity: Option<Activity>) {
         let mut state = self.watch.state();
-        (state.activity, state.beats) = (activity, state.beats + 1);
+        state.activity = activity;
+        state.beats += 1;
     }
 
     fn abort(&self, error: Error) -> Error {

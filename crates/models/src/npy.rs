@@ -82,7 +82,8 @@ impl Reader {
     }
 
     pub(crate) fn from_file(file: std::io::Result<File>, path: &Path) -> Result<Self> {
-        let (file, mut first) = (file?, [0; 12]);
+        let file = file?;
+        let mut first = [0; 12];
         ensure!(
             file.read_exact_at(&mut first, 0).is_ok() && first.starts_with(MAGIC),
             "it is no .npy file"
@@ -117,11 +118,10 @@ impl Reader {
         let shape =
             shape.map_err(|_| Error::invalid(format!("its shape ({listed}) can't be read")))?;
         ensure!(!shape.contains(&0), "it is empty: its shape is {shape:?}");
-        let (start, is_big_endian) = (skip + len as u64, descr.starts_with('>'));
-        let (bytes, found) = (
-            shape.iter().try_fold(size, |bytes, &len| bytes.checked_mul(len)),
-            file.metadata()?.len(),
-        );
+        let start = skip + len as u64;
+        let is_big_endian = descr.starts_with('>');
+        let bytes = shape.iter().try_fold(size, |bytes, &len| bytes.checked_mul(len));
+        let found = file.metadata()?.len();
         ensure!(
             bytes.is_some_and(|bytes| bytes as u64 <= found.saturating_sub(start)),
             "it is truncated: it has {found} bytes, and its shape is {shape:?}"
@@ -157,7 +157,8 @@ impl Reader {
 
     pub(crate) fn read_block(&self, index: usize, axes: usize, values: &mut [f32]) -> Result<()> {
         let (outer, inner) = self.shape.split_at(self.shape.len().saturating_sub(axes));
-        let (blocks, len): (usize, usize) = (outer.iter().product(), inner.iter().product());
+        let blocks: usize = outer.iter().product();
+        let len: usize = inner.iter().product();
         ensure!(
             index < blocks && len == values.len(),
             "its shape {:?} has no block {index} of {} values",
@@ -175,7 +176,8 @@ impl Reader {
         } else {
             (index * len, 1)
         };
-        let (pitch, mut bytes) = (stride * self.size, Vec::new());
+        let pitch = stride * self.size;
+        let mut bytes = Vec::new();
         let each = (WINDOW / pitch).max(1);
         for done in (0..len).step_by(each) {
             bytes.resize((each.min(len - done) - 1) * pitch + self.size, 0);
@@ -203,7 +205,8 @@ fn transposed<'a>(
 ) -> usize {
     lens.map(|len| {
         let along = place % len;
-        (place, count) = (place / len, count / len);
+        place /= len;
+        count /= len;
         along * count
     })
     .sum()

@@ -70,7 +70,8 @@ impl Losses {
     }
 
     fn of_error(l1_loss: Tensor<1>, posterior: &Posterior, kl_weight: f64) -> Self {
-        let (mu, log_var) = (posterior.mu.clone(), posterior.log_var.clone());
+        let mu = posterior.mu.clone();
+        let log_var = posterior.log_var.clone();
         let kl_loss = (mu.square() + log_var.clone().exp() - log_var - 1.0).sum() * 0.5;
         Self { loss: l1_loss.clone() + kl_loss.clone() * kl_weight, l1_loss, kl_loss }
     }
@@ -89,7 +90,8 @@ fn mean_absolute_error(
     recon: Tensor<5>,
     mask: Option<&Tensor<5>>,
 ) -> Result<Tensor<1>> {
-    let (truth, found) = (clip.dims(), recon.dims());
+    let truth = clip.dims();
+    let found = recon.dims();
     ensure!(truth == found, "a clip of the shape {truth:?} was reconstructed as {found:?}");
     Ok(mean((recon - clip).abs(), mask))
 }
@@ -97,10 +99,8 @@ fn mean_absolute_error(
 /// The error of predicting one value for each channel: 0 or its mean, whichever is better.
 fn constant_error(clip: Tensor<5>, mask: Option<&Tensor<5>>) -> Tensor<1> {
     let of_channel = |channel| {
-        let (values, mask) = (
-            clip.clone().narrow(1, channel, 1),
-            mask.map(|mask| mask.clone().narrow(1, channel, 1)),
-        );
+        let values = clip.clone().narrow(1, channel, 1);
+        let mask = mask.map(|mask| mask.clone().narrow(1, channel, 1));
         let around_mean = values.clone() - mean(values.clone(), mask.as_ref()).reshape([1; 5]);
         mean(values.abs(), mask.as_ref()).min_pair(mean(around_mean.abs(), mask.as_ref()))
     };
@@ -124,7 +124,8 @@ impl IceVaeTask {
     /// A task for a model that has as many channels out as in.
     pub fn new(model: IceVae, training: Training) -> Result<Self> {
         training.check()?;
-        let (inputs, outputs) = (model.config().in_channels, model.config().out_channels);
+        let inputs = model.config().in_channels;
+        let outputs = model.config().out_channels;
         ensure!(inputs == outputs, "in_channels is {inputs}, so out_channels can't be {outputs}");
         Ok(Self { model, training, extra_hyperparameters: Value::Null })
     }
@@ -139,7 +140,8 @@ impl IceVaeTask {
         if !self.training.ocean_mask {
             return Ok((batch, None));
         }
-        let (channels, given) = (self.model.config().in_channels, batch.dims()[1]);
+        let channels = self.model.config().in_channels;
+        let given = batch.dims()[1];
         ensure!(
             given == 2 * channels,
             "ocean_mask needs clips with masks: {} channels, not {given}",

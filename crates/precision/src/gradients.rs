@@ -16,7 +16,8 @@ impl LossScaler {
         model: &impl Module,
         loss: Tensor<1>,
     ) -> Result<Option<GradientsParams>> {
-        let (loss, scale) = (widen(loss), self.scale());
+        let loss = widen(loss);
+        let scale = self.scale();
         let scaled = nilas_kernels::backward(&(loss.clone() * scale))?;
         let mut unscaler = Unscaler {
             scaled,

@@ -108,12 +108,14 @@ impl LossScaler {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let (scale, floor) = (self.state.scale, self.min_scale);
+        let scale = self.state.scale;
+        let floor = self.min_scale;
         ensure!(
             floor > 0.0 && (floor..=MAX_SCALE).contains(&scale),
             "the loss scale must be from a min_scale above 0 up to 2^40; it is {scale}, and min_scale is {floor}"
         );
-        let (growth, backoff) = (self.growth_factor, self.backoff_factor);
+        let growth = self.growth_factor;
+        let backoff = self.backoff_factor;
         ensure!(growth >= 1.0, "the loss scaler's growth_factor must be at least 1, not {growth}");
         ensure!(
             backoff > 0.0 && backoff < 1.0,

@@ -150,7 +150,8 @@ impl Inspector {
 
 impl ModuleVisitor for Inspector {
     fn enter_module(&mut self, name: &str, container: &str) {
-        let (path, mode) = (|| self.path.join("."), self.mode);
+        let path = || self.path.join(".");
+        let mode = self.mode;
         let layer = container.strip_prefix("Struct:").unwrap_or_default();
         if container == ADAPTED.0 {
             self.adapted += 1;

@@ -108,7 +108,8 @@ impl<T: Task> TrainerBuilder<T> {
     /// as Lightning does, or last to let them win.
     pub fn environment(self) -> Result<Self> {
         std::env::vars_os().try_fold(self, |builder, (name, text)| {
-            let (name, text) = (name.to_string_lossy(), text.to_string_lossy());
+            let name = name.to_string_lossy();
+            let text = text.to_string_lossy();
             let Some(key) = name.strip_prefix("PL_TRAINER_") else { return Ok(builder) };
             let typed =
                 text.to_lowercase().parse().ok().filter(|value: &Value| !value.is_datetime());

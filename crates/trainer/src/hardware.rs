@@ -58,7 +58,8 @@ impl Hardware {
                 self.accelerator != Accelerator::Cpu,
                 "GPUs were named, but the accelerator is cpu"
             );
-            let (named, devices) = (gpus.len(), self.devices.unwrap_or(gpus.len()));
+            let named = gpus.len();
+            let devices = self.devices.unwrap_or(gpus.len());
             ensure!(named == devices, "{named} GPUs were named, but devices is {devices}");
             return Ok(Some(gpus.clone()));
         }

@@ -35,7 +35,8 @@ impl<T: Task> Trainer<T> {
         train: Source<T>,
         mut validation: impl Sources<T::Batch>,
     ) -> Result<FitReport> {
-        let (mut train, validation) = (self.shard(train), self.shard_all(&mut validation));
+        let mut train = self.shard(train);
+        let validation = self.shard_all(&mut validation);
         self.in_precision(task, |runner, task| runner.fit(task, &mut train, validation))
     }
 
@@ -67,8 +68,10 @@ impl<T: Task> Trainer<T> {
         data: &mut impl DataModule<Batch = T::Batch>,
     ) -> Result<FitReport> {
         self.with_module(data, Stage::Fit, |trainer, data| {
-            let (train, validation) = (data.train_dataloader()?, data.val_dataloaders()?);
-            let (module, every) = (&RefCell::new(data), trainer.reload_every);
+            let train = data.train_dataloader()?;
+            let validation = data.val_dataloaders()?;
+            let module = &RefCell::new(data);
+            let every = trainer.reload_every;
             let reloading = |place, loader: Loader<T::Batch>| Reloading {
                 module,
                 place,

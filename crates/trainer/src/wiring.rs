@@ -22,7 +22,8 @@ impl<T: Task> TrainerBuilder<T> {
         self.shorten_for_development();
         let mut settings = self.settings;
         settings.options.check()?;
-        let (precision, group) = (settings.build_precision()?, settings.launch()?);
+        let precision = settings.build_precision()?;
+        let group = settings.launch()?;
         // What an earlier start of this job saved is its own.
         if group.restarts() > 0 && settings.options.resume == Some(Resume::Never) {
             settings.options.resume = Some(Resume::Auto);
@@ -31,8 +32,10 @@ impl<T: Task> TrainerBuilder<T> {
         group.device().seed(settings.options.seed.0);
 
         let mut runner = Runner::new(group.device());
-        (runner.options, runner.precision) = (settings.options, precision);
-        (runner.ranks, runner.callbacks) = (Ranks::clone(&group), self.callbacks);
+        runner.options = settings.options;
+        runner.precision = precision;
+        runner.ranks = Ranks::clone(&group);
+        runner.callbacks = self.callbacks;
         self.loggers.into_iter().for_each(|logger| runner.add_logger(logger));
         Ok(Trainer {
             runner,
@@ -96,15 +99,19 @@ impl<T: Task> TrainerBuilder<T> {
     }
 
     fn shorten_for_development(&mut self) {
-        let (batches, options) = (self.settings.fast_dev_run, &mut self.settings.options);
+        let batches = self.settings.fast_dev_run;
+        let options = &mut self.settings.options;
         if batches > 0 {
             [options.limit_train_batches, options.limit_val_batches] = [Limit::Batches(batches); 2];
             [options.limit_test_batches, options.limit_predict_batches] =
                 [Limit::Batches(batches); 2];
-            (options.max_epochs, options.max_steps, options.max_time) = (Some(1), None, None);
-            (options.val_check_interval, options.check_val_every_n_epoch) =
-                (ValCheckInterval::Epoch, Some(1));
-            (options.num_sanity_val_steps, options.overfit_batches) = (Some(0), None);
+            options.max_epochs = Some(1);
+            options.max_steps = None;
+            options.max_time = None;
+            options.val_check_interval = ValCheckInterval::Epoch;
+            options.check_val_every_n_epoch = Some(1);
+            options.num_sanity_val_steps = Some(0);
+            options.overfit_batches = None;
             options.resume = None;
             self.loggers.clear();
             self.callbacks.retain(|callback| !callback.monitors());
@@ -143,7 +150,8 @@ impl Settings {
         }
         let group = job.launch()?;
         if group.rank() == 0 {
-            let (ranks, place) = (group.world_size(), self.hardware.describe(gpus.as_deref())?);
+            let ranks = group.world_size();
+            let place = self.hardware.describe(gpus.as_deref())?;
             tracing::info!(
                 "{ranks} rank{} in {} on {place}",
                 if ranks == 1 { "" } else { "s" },

@@ -19,7 +19,8 @@ fn picture(kind: usize, rng: &mut Rng) -> Array3<f32> {
     let [row, column, radius] =
         [(6.0, 4.0), (6.0, 4.0), (3.5, 2.0)].map(|(least, more)| least + more * rng.uniform());
     Array3::from_shape_fn([1, SIDE, SIDE], |(_, y, x)| {
-        let (down, across) = ((y as f32 - row).abs(), (x as f32 - column).abs());
+        let down = (y as f32 - row).abs();
+        let across = (x as f32 - column).abs();
         let distance = down.hypot(across);
         let inked =
             distance < radius && [true, distance > radius - 1.5, down.min(across) < 1.0][kind];

@@ -13,8 +13,8 @@ fn main() -> Result<()> {
     let mut loader = DataLoader::new(points).batch_size(20).shuffle(true).num_workers(2);
 
     let device = Device::flex().autodiff();
-    let (mut model, mut optimizer) =
-        (LinearConfig::new(1, 1).init(&device), SgdConfig::new().init());
+    let mut model = LinearConfig::new(1, 1).init(&device);
+    let mut optimizer = SgdConfig::new().init();
     for epoch in 0..4 {
         let mut total = 0.0;
         for batch in loader.iter(epoch, &device)? {

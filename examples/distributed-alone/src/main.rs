@@ -10,8 +10,8 @@ fn main() -> Result<()> {
     // From here on, the program runs once for each rank, with data of its own.
     let device = group.device().clone().autodiff();
     device.seed(group.rank() as u64);
-    let (mut model, mut optimizer) =
-        (LinearConfig::new(8, 1).init(&device), SgdConfig::new().init());
+    let mut model = LinearConfig::new(8, 1).init(&device);
+    let mut optimizer = SgdConfig::new().init();
     group.broadcast_module(&mut model, 0)?;
     for step in 1..=100 {
         let x = Tensor::<2>::random([32, 8], Distribution::Normal(0.0, 1.0), &device);

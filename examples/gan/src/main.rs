@@ -83,7 +83,8 @@ fn main() -> Result<()> {
     };
     let mut gan = Gan { generator: network(NOISE, 2), discriminator: network(2, 1) };
     let ring = from_fn(128 * 300, |_, rng| {
-        let (angle, radius) = (std::f32::consts::TAU * rng.uniform(), 1.0 + 0.03 * rng.normal());
+        let angle = std::f32::consts::TAU * rng.uniform();
+        let radius = 1.0 + 0.03 * rng.normal();
         Ok([radius * angle.cos(), radius * angle.sin()])
     });
     trainer.fit(&mut gan, &mut DataLoader::new(ring).batch_size(128), ()).map(drop)

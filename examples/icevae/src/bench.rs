@@ -59,7 +59,8 @@ impl Workload {
             Self::Cpu => ((16, 4, 1), 2, [6, 5, 64, 64]),
         };
         let mut config = IceVaeConfig::default();
-        (config.in_channels, config.out_channels) = (clip[0], clip[0]);
+        config.in_channels = clip[0];
+        config.out_channels = clip[0];
         (config.dim, config.z_dim, config.num_res_blocks) = sizes;
         (config, batch_size, clip)
     }
@@ -110,7 +111,8 @@ struct Clock {
 
 impl<T> Callback<T> for Clock {
     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        let (step, device) = (context.progress().global_step, context.device());
+        let step = context.progress().global_step;
+        let device = context.device();
         let ends_lap = step.checked_sub(WARM_UP_STEPS).is_some_and(|n| n.is_multiple_of(self.lap));
         if step == 1 || ends_lap {
             gpu::wait(device)?;
@@ -133,8 +135,9 @@ impl<T> Callback<T> for Clock {
 
 pub fn bench(flags: &Flags) -> Result<()> {
     let (config, batch_size, shape) = flags.workload.parts();
-    let (steps, lap, marks) =
-        (WARM_UP_STEPS + flags.steps, (flags.steps / 5).max(1), Rc::default());
+    let steps = WARM_UP_STEPS + flags.steps;
+    let lap = (flags.steps / 5).max(1);
+    let marks = Rc::default();
     let builder = Trainer::builder()
         .accelerator(flags.accelerator)
         .devices(1)
@@ -170,7 +173,8 @@ pub fn bench(flags: &Flags) -> Result<()> {
     let start = Instant::now();
     trainer.fit(&mut task, &mut loader, ())?;
 
-    let (marks, memory) = (marks.borrow(), gpu::memory(trainer.device())?);
+    let marks = marks.borrow();
+    let memory = gpu::memory(trainer.device())?;
     let lap_ms = |pair: &[Instant]| (pair[1] - pair[0]).as_secs_f64() * 1e3 / lap as f64;
     let mut laps: Vec<_> = marks.windows(2).map(lap_ms).collect();
     laps.sort_by(f64::total_cmp);

@@ -134,7 +134,8 @@ fn plan(
     model: &IceVae,
     dims @ [batch, channels, days, rows, columns]: [usize; 5],
 ) -> Result<[usize; 5]> {
-    let (config, [each, side, _]) = (model.config(), model.config().compression());
+    let config = model.config();
+    let [each, side, _] = model.config().compression();
     let (kind, needed) = if direction == Direction::Decode {
         ("latent", config.z_dim)
     } else {
@@ -156,10 +157,8 @@ fn plan(
         ],
         Direction::Decode => {
             let whole = [1 + (days - 1) * each, rows * side, columns * side];
-            let (days, [rows, columns]) = (
-                flags.days.unwrap_or(whole[0]),
-                flags.size.map_or([whole[1], whole[2]], |size| size.0),
-            );
+            let days = flags.days.unwrap_or(whole[0]);
+            let [rows, columns] = flags.size.map_or([whole[1], whole[2]], |size| size.0);
             let fits = [days, rows, columns]
                 .iter()
                 .zip(whole)
@@ -177,15 +176,17 @@ fn plan(
 }
 
 pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
-    let ((input, dims), device) = (Input::open(flags, direction)?, flags.accelerator.device()?);
+    let (input, dims) = Input::open(flags, direction)?;
+    let device = flags.accelerator.device()?;
     let model = IceVae::load(&flags.model, &device)?;
     let shape @ [batch, channels, frames, rows, columns] = plan(flags, direction, &model, dims)?;
     let step = flags.chunk as usize
         * if direction == Direction::Decode { 1 } else { model.config().compression()[0] };
     npy::write(&flags.output, &shape, |output| {
         for clip in 0..batch {
-            let ([mut encoded, mut decoded], mut read, mut written) =
-                (<[Carry; 2]>::default(), 0, 0);
+            let [mut encoded, mut decoded] = <[Carry; 2]>::default();
+            let mut read = 0;
+            let mut written = 0;
             while written < frames {
                 // The first day has a frame of its own.
                 let end = (read.max(1) + step).min(dims[2]);
@@ -207,7 +208,8 @@ pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
                         values,
                     )?;
                 }
-                (read, written) = (end, written + count);
+                read = end;
+                written += count;
             }
         }
         Ok(())
@@ -229,7 +231,8 @@ pub fn reconstruct_days(
     series: &Series,
     days: Range<usize>,
 ) -> Result<Array4<f32>> {
-    let (clip, device) = (series.window(days.start, days.len(), false)?, model.devices().remove(0));
+    let clip = series.window(days.start, days.len(), false)?;
+    let device = model.devices().remove(0);
     let dims = clip.raw_dim();
     let recon = model.reconstruct(Tensor::from_data(
         into_data(clip.insert_axis(Axis(0))),

@@ -58,17 +58,18 @@ impl Data {
         for Variable { name, range, full_cover, .. } in
             series.variables().iter().filter(|_| !self.synthetic)
         {
-            let ([low, high], kind) = (
-                range.unwrap_or([0.0, 1.0]),
-                if full_cover.is_some() { ", ice concentration," } else { "" },
-            );
+            let [low, high] = range.unwrap_or([0.0, 1.0]);
+            let kind = if full_cover.is_some() { ", ice concentration," } else { "" };
             tracing::info!("{name}{kind} is scaled from {low} to {high}");
         }
         let parts = [("training", Some(&self.train)), ("validation", self.validation.as_ref())];
         for (purpose, clips) in parts {
             let Some(clips) = clips else { continue };
-            let (dates, [rows, columns]) = (clips.series().dates(), clips.series().size());
-            let (first, last, count) = (dates[0], dates[dates.len() - 1], clips.starts().len());
+            let dates = clips.series().dates();
+            let [rows, columns] = clips.series().size();
+            let first = dates[0];
+            let last = dates[dates.len() - 1];
+            let count = clips.starts().len();
             tracing::info!("{count} {purpose} clips of {rows} × {columns}, {first} to {last}");
             let missing = last.days_since(first) + 1 - dates.len() as i64;
             if let Some((days, _)) = clips.series().gaps().first() {
@@ -123,8 +124,8 @@ impl DateRange {
 
     /// At least one day.
     pub fn select(&self, series: &Series) -> Result<Series> {
-        let (chosen, all) =
-            (series.between((bound(self.start_time), bound(self.end_time))), series.dates());
+        let chosen = series.between((bound(self.start_time), bound(self.end_time)));
+        let all = series.dates();
         ensure!(
             !chosen.dates().is_empty(),
             "no day lies between start_time and end_time; the data runs from {} to {}",

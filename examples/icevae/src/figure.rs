@@ -110,10 +110,8 @@ pub fn draw(scales: &[Scale], rows: &[Row]) -> Result<Image> {
         }
     }
     for (column, scale) in scales.iter().enumerate() {
-        let (left, title) = (
-            corner(0, column)[1],
-            String::from_iter(scale.title.chars().take(pitch[1] / LETTER_WIDTH - 1)),
-        );
+        let left = corner(0, column)[1];
+        let title = String::from_iter(scale.title.chars().take(pitch[1] / LETTER_WIDTH - 1));
         canvas.text(&title, [MARGIN - 4, left + map[1] / 2], Alignment::Center);
         canvas.colour_bar([bottom - MARGIN / 2, left], map[1], scale);
     }
@@ -140,7 +138,8 @@ impl Canvas {
     }
 
     fn colour_bar(&mut self, corner @ [top, left]: [usize; 2], width: usize, scale: &Scale) {
-        let (low, high) = (scale.ends[0].min(scale.ends[1]), scale.ends[0].max(scale.ends[1]));
+        let low = scale.ends[0].min(scale.ends[1]);
+        let high = scale.ends[0].max(scale.ends[1]);
         let value = |column: usize| low + (high - low) * column as f32 / (width - 1) as f32;
         self.paint(corner, [BAR_HEIGHT, width], |[_, column]| scale.colour(value(column)));
         let baseline = top + BAR_HEIGHT + 15;

@@ -92,7 +92,9 @@ pub fn inspect(flags: &Flags) -> Result<()> {
 }
 
 fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
-    let (dates, shape, channels) = (series.dates(), series.size(), series.channels());
+    let dates = series.dates();
+    let shape = series.size();
+    let channels = series.channels();
     let is_one_file = flags.data.len() == 1
         && flags.data[0].extension().is_some_and(|ending| {
             ["nc", "npy"].iter().any(|known| ending.eq_ignore_ascii_case(known))
@@ -106,14 +108,20 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
         .map(|path| series.cell_areas(Some(path)))
         .transpose()?
         .flatten();
-    let (mut variables, mut extent_km2) = (Vec::new(), None);
+    let mut variables = Vec::new();
+    let mut extent_km2 = None;
     for (channel, variable) in series.variables().iter().enumerate() {
-        let (mut valid_count, mut sum, mut min, mut max) = (0, 0.0, f32::NAN, f32::NAN);
+        let mut valid_count = 0;
+        let mut sum = 0.0;
+        let mut min = f32::NAN;
+        let mut max = f32::NAN;
         for index in 0..days_read {
             let cells = series.stored(index * dates.len() / days_read, channel)?;
             for &cell in cells.iter().filter(|cell| !cell.is_nan()) {
-                (valid_count, sum, min, max) =
-                    (valid_count + 1, sum + f64::from(cell), cell.min(min), cell.max(max));
+                valid_count += 1;
+                sum += f64::from(cell);
+                min = cell.min(min);
+                max = cell.max(max);
             }
             if let Some((areas, full)) = areas.as_ref().zip(variable.full_cover) {
                 let area = extent(&(cells / full), areas);
@@ -122,7 +130,8 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
                 }));
             }
         }
-        let (name, full_cover) = (variable.name.clone(), variable.full_cover);
+        let name = variable.name.clone();
+        let full_cover = variable.full_cover;
         variables.push(Statistics {
             name,
             full_cover,
@@ -132,7 +141,8 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
             max,
         });
     }
-    let (first, last) = (dates[0], dates[dates.len() - 1]);
+    let first = dates[0];
+    let last = dates[dates.len() - 1];
     let gap = |(days, names): (std::ops::RangeInclusive<Date>, Vec<&str>)| Gap {
         first: *days.start(),
         last: *days.end(),
@@ -198,8 +208,8 @@ fn describe(summary @ Summary { shape: [rows, columns], days, days_read, gaps, .
 
 /// Each variable on a few days, from the first on.
 fn draw(series: &Series, summary: &Summary) -> Result<nilas_trainer::core::Image> {
-    let (variables, count) =
-        (&series.variables()[..series.channels().min(COLUMNS_SHOWN)], series.dates().len());
+    let variables = &series.variables()[..series.channels().min(COLUMNS_SHOWN)];
+    let count = series.dates().len();
     let scales = variables
         .iter()
         .zip(&summary.variables)

@@ -27,15 +27,16 @@ impl Callback<IceVaeTask> for Maps {
 
 /// The concentration, or else the first channel, on the middle day of a few clips.
 fn draw(model: &IceVae, clips: &Clips) -> Result<Image> {
-    let (series, count, middle) = (clips.series(), clips.starts().len(), clips.days() / 2);
-    let (channel, shown) = (series.concentration().unwrap_or(0), DATES.min(count));
+    let series = clips.series();
+    let count = clips.starts().len();
+    let middle = clips.days() / 2;
+    let channel = series.concentration().unwrap_or(0);
+    let shown = DATES.min(count);
     let variable = &series.variables()[channel];
     let row = |row: usize| {
         let first = clips.starts()[row * count / shown + count / shown / 2];
-        let (recon, day) = (
-            reconstruct_days(model, series, first..first + clips.days())?,
-            series.day(first + middle)?,
-        );
+        let recon = reconstruct_days(model, series, first..first + clips.days())?;
+        let day = series.day(first + middle)?;
         let [truth, recon] =
             [day.values.slice(s![channel, .., ..]), recon.slice(s![channel, middle, .., ..])]
                 .map(|values| unscaled(variable, values, day.valid.slice(s![channel, .., ..])));

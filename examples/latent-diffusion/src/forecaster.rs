@@ -68,16 +68,16 @@ impl Forecaster {
         device: &Device,
     ) -> Result<Self> {
         const SAMPLED_CLIPS: usize = 8;
-        let (each, z_dim) = (autoencoder.config().compression()[0], autoencoder.config().z_dim);
+        let each = autoencoder.config().compression()[0];
+        let z_dim = autoencoder.config().z_dim;
         let frames = [
             1 + usize::from(settings.input_length - 1) / each,
             usize::from(settings.pred_length) / each,
         ];
         let channel = training.series().concentration().unwrap_or(0);
-        let (denoiser, judged) = (
-            Denoiser::new(z_dim * frames[0], z_dim * frames[1], settings.width.into(), device),
-            (channel, training.series().variables()[channel].clone()),
-        );
+        let denoiser =
+            Denoiser::new(z_dim * frames[0], z_dim * frames[1], settings.width.into(), device);
+        let judged = (channel, training.series().variables()[channel].clone());
         let mut task = Self { denoiser, autoencoder, settings, spreads: [1.0; 2], judged };
         let mut squares = [0.0; 2];
         for index in (0..SAMPLED_CLIPS).map(|number| number * training.len() / SAMPLED_CLIPS) {
@@ -92,7 +92,8 @@ impl Forecaster {
 
     /// The values, and their masks.
     fn split(&self, clip: Tensor<5>) -> (Tensor<5>, Tensor<5>) {
-        let (clip, channels) = (clip.without_autodiff(), self.autoencoder.config().in_channels);
+        let clip = clip.without_autodiff();
+        let channels = self.autoencoder.config().in_channels;
         (clip.clone().narrow(1, 0, channels), clip.narrow(1, channels, channels))
     }
 
@@ -121,30 +122,32 @@ impl Forecaster {
     }
 
     fn loss(&self, batch: <Self as Task>::Batch, seed: Seed, device: &Device) -> Result<Tensor<1>> {
-        let ((clip, season), mut rng) = (batch, seed.rng());
+        let (clip, season) = batch;
+        let mut rng = seed.rng();
         let (past, change) = self.latents(self.split(clip).0)?;
         let tracked = |latent: Tensor<5>, spread: f32| {
             let planes = as_planes(latent / spread);
             if device.is_autodiff() { planes.autodiff() } else { planes }
         };
-        let (past, change) = (tracked(past, self.spreads[0]), tracked(change, self.spreads[1]));
-        let ([batch, ..], noise) = (change.dims(), widen(rng.normal_tensor(change.dims(), device)));
+        let past = tracked(past, self.spreads[0]);
+        let change = tracked(change, self.spreads[1]);
+        let [batch, ..] = change.dims();
+        let noise = widen(rng.normal_tensor(change.dims(), device));
         let angles =
             TensorData::new((0..batch).map(|_| FRAC_PI_2 * rng.uniform()).collect(), [batch]);
         let angle = Tensor::<1>::from_data(angles, (device, DType::F32));
-        let (cos, sin) = (
-            angle.clone().cos().reshape([batch, 1, 1, 1]),
-            angle.clone().sin().reshape([batch, 1, 1, 1]),
-        );
+        let cos = angle.clone().cos().reshape([batch, 1, 1, 1]);
+        let sin = angle.clone().sin().reshape([batch, 1, 1, 1]);
         let noisy = change.clone() * cos.clone() + noise.clone() * sin.clone();
         Ok(loss::mse(self.denoiser.forward(noisy, past, angle, season), noise * cos - change * sin))
     }
 
     /// One change, by DDIM.
     fn sample(&self, past: &Tensor<5>, season: &Tensor<1>, seed: Seed) -> Tensor<5> {
-        let ([batch, channels, _, rows, columns], frames) = (past.dims(), self.future_frames());
-        let (past, steps) =
-            (as_planes(past.clone() / self.spreads[0]), self.settings.sampling_steps);
+        let [batch, channels, _, rows, columns] = past.dims();
+        let frames = self.future_frames();
+        let past = as_planes(past.clone() / self.spreads[0]);
+        let steps = self.settings.sampling_steps;
         let noise = widen(
             seed.rng().normal_tensor([batch, channels * frames, rows, columns], &past.device()),
         );
@@ -160,7 +163,8 @@ impl Forecaster {
     /// The days after `past`, scaled as it is. The decoded change is added to the last observed day,
     /// which keeps the autoencoder's own error out of it.
     pub fn forecast(&self, past: Tensor<5>, season: Tensor<1>, seed: Seed) -> Result<Tensor<5>> {
-        let ([_, _, days, rows, columns], members) = (past.dims(), self.settings.members);
+        let [_, _, days, rows, columns] = past.dims();
+        let members = self.settings.members;
         let (latent, still) = self.divide(self.persistence(past.clone())?);
         let decode = |future: Tensor<5>| -> Result<_> {
             let clip = self.autoencoder.decode(Tensor::cat(vec![latent.clone(), future], 2))?;
@@ -205,13 +209,15 @@ impl Task for Forecaster {
 
     /// Errors over the cells that are valid on both the last known day and the forecast one.
     fn test_step(&mut self, (clip, season): Self::Batch, context: &mut Context) -> Result<()> {
-        let ((values, mask), known) = (self.split(clip), usize::from(self.settings.input_length));
-        let ((channel, variable), ahead) = (&self.judged, usize::from(self.settings.pred_length));
+        let (values, mask) = self.split(clip);
+        let known = usize::from(self.settings.input_length);
+        let (channel, variable) = &self.judged;
+        let ahead = usize::from(self.settings.pred_length);
         let days = |all: &Tensor<5>, first, count| {
             all.clone().narrow(1, *channel, 1).narrow(2, first, count)
         };
-        let (truth, mask) =
-            (days(&values, known, ahead), days(&mask, known, ahead) * days(&mask, known - 1, 1));
+        let truth = days(&values, known, ahead);
+        let mask = days(&mask, known, ahead) * days(&mask, known - 1, 1);
         let forecast = self.forecast(values.clone().narrow(2, 0, known), season, context.seed())?;
         for (name, guess) in
             [("forecast", days(&forecast, 0, ahead)), ("persistence", days(&values, known - 1, 1))]

@@ -70,8 +70,8 @@ fn run(flags: &Flags) -> Result<()> {
     let card = DataCard::load(&flags.model)?.ok_or_else(|| {
         Error::invalid("the model's folder has no data.json; icevae train writes one")
     })?;
-    let (series, end) =
-        (card.open(&flags.data, &flags.options)?, flags.end_time.unwrap_or(card.trained_on()[1]));
+    let series = card.open(&flags.data, &flags.options)?;
+    let end = flags.end_time.unwrap_or(card.trained_on()[1]);
     let training = series.between(..=end).clips(known + ahead, 1)?.with_masks(true);
     // Each day is forecast once.
     let judged = series.only(|date| date > end).clips(known + ahead, ahead);
@@ -126,19 +126,15 @@ fn write_forecast(task: &Forecaster, series: &Series, known: usize, path: &Path)
         .filter(|run| run.len() >= known)
         .last()
         .map_or(0, |run| run.end - known);
-    let (past, device) = (
-        series.window(first, known, false)?.insert_axis(ndarray::Axis(0)),
-        task.devices().remove(0),
-    );
+    let past = series.window(first, known, false)?.insert_axis(ndarray::Axis(0));
+    let device = task.devices().remove(0);
     let season = Tensor::from_data([season(series.dates()[first])], (&device, DType::F32));
     let forecast = task
         .forecast(Tensor::from_data(into_data(past), (&device, DType::F32)), season, Seed(0))?
         .swap_dims(1, 2);
-    let (dims, mut values, valid) = (
-        forecast.dims(),
-        AnyTensor::from(forecast).into_vec()?,
-        series.day(first + known - 1)?.valid,
-    );
+    let dims = forecast.dims();
+    let mut values = AnyTensor::from(forecast).into_vec()?;
+    let valid = series.day(first + known - 1)?.valid;
     for (place, (value, valid)) in values.iter_mut().zip(valid.iter().cycle()).enumerate() {
         *value = if *valid {
             series.variables()[place / (dims[3] * dims[4]) % dims[2]].unscale(*value)

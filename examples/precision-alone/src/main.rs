@@ -6,11 +6,13 @@ use burn::tensor::{Device, Distribution, Tensor};
 use nilas_precision::{LossScaler, PrecisionMode, Result, autocast, cast, loss, prepare};
 
 fn main() -> Result<()> {
-    let (device, mode) = (Device::flex().autodiff(), PrecisionMode::F16Mixed);
+    let device = Device::flex().autodiff();
+    let mode = PrecisionMode::F16Mixed;
     device.seed(1);
     let mut model = LinearConfig::new(8, 1).init(&device);
     prepare(&mut model, mode)?;
-    let (mut optimizer, mut scaler) = (AdamConfig::new().init(), LossScaler::new());
+    let mut optimizer = AdamConfig::new().init();
+    let mut scaler = LossScaler::new();
     for step in 1..=300 {
         let x = Tensor::<2>::random([64, 8], Distribution::Normal(0.0, 1.0), &device);
         let output = autocast(mode.compute_dtype(), || model.forward(cast(x.clone())));

@@ -103,7 +103,8 @@ fn main() -> Result<()> {
         loader.batch_size(BATCH_SIZE).num_workers(flags.workers).pin_memory(true)
     };
     if flags.time_loader {
-        let (mut loader, start) = (loader(flags.strings, 1).shuffle(true), Instant::now());
+        let mut loader = loader(flags.strings, 1).shuffle(true);
+        let start = Instant::now();
         let mut batches = loader.batches(&Share::new(Seed(0), 0, &Device::flex()))?;
         let strings = batches.try_fold(0, |sum, batch| batch.map(|batch| sum + batch.samples))?;
         println!(r#"{{"strings_per_s": {:.0}}}"#, strings as f64 / start.elapsed().as_secs_f64());
@@ -117,7 +118,7 @@ fn main() -> Result<()> {
         embedding: EmbeddingConfig::new(LETTERS.len() + 1, 2).init(trainer.device()),
         head: LinearConfig::new(2, 2).init(trainer.device()),
     };
-    let (train, mut validation) =
-        (loader(flags.strings, 1), loader(flags.strings.div_ceil(100), 2));
+    let train = loader(flags.strings, 1);
+    let mut validation = loader(flags.strings.div_ceil(100), 2);
     trainer.fit(&mut task, &mut train.shuffle(true), &mut validation).map(drop)
 }

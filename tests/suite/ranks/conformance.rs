@@ -84,7 +84,8 @@ fn ramp(group: &Group, len: usize, value: impl Fn(f32) -> f32) -> Tensor<1> {
 }
 
 fn sums(group: &Group) -> Result<()> {
-    let (own, ranks) = (group.rank() as f32, group.world_size() as f32);
+    let own = group.rank() as f32;
+    let ranks = group.world_size() as f32;
     for len in [1, 2, 5, 1000, 700_001] {
         let kept = ramp(group, len, |x| x + own);
         let sum = group.all_reduce(kept.clone())?;
@@ -114,7 +115,8 @@ fn sums(group: &Group) -> Result<()> {
 }
 
 fn copies(group: &Group) -> Result<()> {
-    let (own, ranks) = (group.rank(), group.world_size());
+    let own = group.rank();
+    let ranks = group.world_size();
     for root in 0..ranks {
         let copy = group.broadcast(ramp(group, 300_000, |x| x + own as f32), root)?;
         assert_eq!(values(copy), values(ramp(group, 300_000, |x| x + root as f32)));
@@ -136,8 +138,9 @@ fn copies(group: &Group) -> Result<()> {
 }
 
 fn modules(group: &Group) -> Result<()> {
-    let (own, ranks, device) =
-        (group.rank(), group.world_size(), group.device().clone().autodiff());
+    let own = group.rank();
+    let ranks = group.world_size();
+    let device = group.device().clone().autodiff();
     let param = |len| Param::from_tensor(Tensor::<1>::full([len], own as f32, &device));
     let mut params = [param(2), param(3), param(1)];
     group.broadcast_module(&mut params, 1)?;
@@ -160,7 +163,8 @@ fn modules(group: &Group) -> Result<()> {
 }
 
 fn messages(group: &Group) -> Result<()> {
-    let (own, ranks) = (group.rank(), group.world_size());
+    let own = group.rank();
+    let ranks = group.world_size();
     for scale in [0, 1, 190, 1 << 20] {
         let text = |rank: usize| rank.to_string().repeat(rank * scale);
         assert!(group.all_gather_object(text(own))?.into_iter().eq((0..ranks).map(text)));

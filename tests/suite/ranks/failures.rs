@@ -34,7 +34,8 @@ fn inflict(fault: &str) {
 
 /// The rank `CULPRIT` meets `FAULT` just before a sum, which on NCCL the others have already queued.
 pub fn misbehave() -> Result<()> {
-    let (group, fault) = (launch()?, variable("FAULT", String::new()));
+    let group = launch()?;
+    let fault = variable("FAULT", String::new());
     let ones = || Tensor::<1>::ones([1000], group.device());
     values(group.all_reduce(ones())?);
     let is_culprit = group.rank() == variable("CULPRIT", 1);
@@ -46,7 +47,8 @@ pub fn misbehave() -> Result<()> {
         _ => {}
     }
     let mut runner = nilas_core::Runner::new(group.device());
-    (runner.ranks, runner.options.max_epochs) = (nilas_core::Ranks::clone(&group), Some(2));
+    runner.ranks = nilas_core::Ranks::clone(&group);
+    runner.options.max_epochs = Some(2);
     runner.callbacks.push(Box::new(script(move |hook, context, _: &mut Toy| {
         if is_culprit && hook == "on_before_backward" && context.progress().global_step == 2 {
             inflict(&fault);

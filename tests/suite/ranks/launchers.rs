@@ -27,7 +27,8 @@ pub fn register(suite: &mut Suite) {
 
 /// Prints the `TAG` and the local rank of each rank. Asking for the job twice is no error.
 fn count_off() -> Result<()> {
-    let (_, group) = (launch()?, launch()?);
+    let _ = launch()?;
+    let group = launch()?;
     let all = group.all_gather_object(format!(
         "{}{}",
         std::env::var("TAG").unwrap_or_default(),
@@ -65,8 +66,9 @@ fn finish(all: impl IntoIterator<Item = Result<Running>>) -> Result<Outcome> {
     let mut sum = Outcome { status: 0, stdout: String::new(), stderr: String::new() };
     for running in all.into_iter().collect::<Result<Vec<_>>>()? {
         let Outcome { status, stdout, stderr } = running.finish()?;
-        (sum.status, sum.stdout, sum.stderr) =
-            (sum.status.max(status), sum.stdout + &stdout, sum.stderr + &stderr);
+        sum.status = sum.status.max(status);
+        sum.stdout = sum.stdout + &stdout;
+        sum.stderr = sum.stderr + &stderr;
     }
     Ok(sum)
 }

@@ -67,7 +67,9 @@ struct Clips {
 impl Clips {
     fn new(device: &Device, penalized: bool) -> Result<Self> {
         let mut config = IceVaeConfig::default();
-        (config.dim, config.z_dim, config.num_res_blocks) = (8, 4, 1);
+        config.dim = 8;
+        config.z_dim = 4;
+        config.num_res_blocks = 1;
         Ok(Self { model: config.init(Seed(1), &device.clone().autodiff())?, penalized })
     }
 
@@ -97,18 +99,22 @@ impl Task for Clips {
 }
 
 fn overlapped_gradients_are_right(group: &Group) -> Outcome {
-    let (ranks, device) = (group.world_size(), group.device());
+    let ranks = group.world_size();
+    let device = group.device();
     let start = all_weights(&Clips::new(device, true)?);
     let change = |together, in_bf16| -> Result<Vec<f32>> {
-        let (mut runner, mut task) = (runner(group, together), Clips::new(device, true)?);
+        let mut runner = runner(group, together);
+        let mut task = Clips::new(device, true)?;
         runner.options.accumulate_grad_batches = if together { 2 } else { 2 * ranks };
-        (runner.options.bf16_gradients, runner.options.max_epochs) = (in_bf16, Some(1));
+        runner.options.bf16_gradients = in_bf16;
+        runner.options.max_epochs = Some(1);
         // In the second update, only rank 0 has a batch.
         runner.fit(&mut task, &mut Clips::batches(2 * ranks as u64 + 1, device), ())?;
         Ok(all_weights(&task).iter().zip(&start).map(|(now, first)| now - first).collect())
     };
-    let (alone, exact, rounded) =
-        (change(false, false)?, change(true, false)?, change(true, true)?);
+    let alone = change(false, false)?;
+    let exact = change(true, false)?;
+    let rounded = change(true, true)?;
     assert_close(
         "the updates",
         &exact,
@@ -128,8 +134,8 @@ fn shards_change_nothing(group: &Group) -> Outcome {
     for optimization in optimizers {
         let [whole, sharded] = [false, true].map(|sharded| -> Result<_> {
             let mut runner = runner(group, true);
-            (runner.options.shard_optimizer, runner.options.gradient_clip_val) =
-                (sharded, Some(0.1));
+            runner.options.shard_optimizer = sharded;
+            runner.options.gradient_clip_val = Some(0.1);
             let path = format!("state-{}-{sharded}.ckpt", group.world_size());
             let asked = path.clone();
             runner.callbacks.push(Box::new(script(move |hook, context, _: &mut Toy| {
@@ -203,7 +209,8 @@ fn unused_parameters_need_no_flag(group: &Group) -> Outcome {
         let progress = runner.fit(&mut task, &mut Gappy(2 * group.world_size()), ())?.progress;
         Ok((all_weights(&task), progress.samples))
     });
-    let (alone, together) = (alone?, together?);
+    let alone = alone?;
+    let together = together?;
     assert_close("the weights", &together.0, &alone.0, 1e-6);
     assert_eq!((together.0[2], together.1), (1.0, alone.1));
     // Two updates, and no decay or momentum in the two that left it out.
@@ -283,13 +290,13 @@ fn pooled_statistics_are_the_joined_batchs(group: &Group) -> Outcome {
 }
 
 fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
-    let (device, events) = (Device::flex().autodiff(), Arc::new(Mutex::new(Vec::new())));
+    let device = Device::flex().autodiff();
+    let events = Arc::new(Mutex::new(Vec::new()));
     // A clip's gradient is the last thing that a backward pass makes, and is noted as 0.
     let marked = |seed| -> Result<_> {
-        let (clip, events) = (
-            Seed(seed).rng().normal_tensor([1, 1, 5, 32, 32], &device).detach().require_grad(),
-            Arc::clone(&events),
-        );
+        let clip =
+            Seed(seed).rng().normal_tensor([1, 1, 5, 32, 32], &device).detach().require_grad();
+        let events = Arc::clone(&events);
         let note = move |gradients| {
             events.lock().unwrap().push(0);
             Ok(gradients)
@@ -301,7 +308,8 @@ fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
         )?;
         Ok((marked.remove(0).into_tensor()?, 1))
     };
-    let (mut runner, mut task) = (Runner::new(&device), Clips::new(&device, false)?);
+    let mut runner = Runner::new(&device);
+    let mut task = Clips::new(&device, false)?;
     let noted = Arc::clone(&events);
     runner.ranks = nilas_tests::mirrored(move |values| {
         noted.lock().unwrap().push(values.iter().map(|values| values.dims()[0]).sum());
@@ -341,7 +349,8 @@ fn drifting_statistics_agree_and_the_saved_model_gives_the_logged_metric() -> Ou
 
     // With no validation to make them agree, the end of the fit does.
     let mut runner = Runner::new(trainer.device());
-    (runner.ranks, runner.options.max_epochs) = (trainer.ranks().clone(), Some(1));
+    runner.ranks = trainer.ranks().clone();
+    runner.options.max_epochs = Some(1);
     runner.fit(&mut task, &mut loader(36, 4), ())?;
     let all = trainer.ranks().all_gather_object(all_weights(&task))?;
     assert!(all[0] == all[1] && all[0] == all[2]);
@@ -387,7 +396,7 @@ fn differ() -> Outcome {
 fn ranks_that_differ_fail_before_step_0() -> Outcome {
     for (difference, words) in [
         ("model", ["[8, 1]", "[8, 2]"]),
-        ("settings", ["max_epochs: Some(2)", "max_epochs: Some(3)"]),
+        ("settings", ["2 as max_epochs", "3 as max_epochs"]),
         ("hyperparameters", ["0.0 as noise", "0.5 as noise"]),
         ("data", ["20 samples", "19 samples"]),
     ] {

@@ -6,37 +6,54 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gate::Gate;
-use nilas_core::Seed;
+use nilas_core::{Callback, Context, Seed};
 use nilas_data::DataLoader;
 use nilas_models::{IceVaeConfig, IceVaeTask, Series, Training};
 use nilas_precision::{LossScaler, PrecisionMode};
 use nilas_tests::{Need, Place, Result, Suite};
 
 use crate::support::{quiet, values};
-use crate::toy::{Notes, script};
+use crate::toy::Notes;
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], a_step_is_queued_while_the_gpu_stands_still);
     suite.test_with(&[Need::Gpu], a_hook_that_reads_the_loss_does_wait);
 }
 
+/// By then the kernels are compiled and chosen, and the passes captured.
+const WARM: u64 = 6;
+
+/// Not a `Script`, whose `on_update_applied` would have each step wait.
+struct Keeper {
+    gate: Option<Gate>,
+    notes: Notes<bool>,
+    reads_loss: bool,
+    patience: Duration,
+}
+
+impl<T> Callback<T> for Keeper {
+    fn on_before_backward(&mut self, context: &mut Context, _: &mut T) -> nilas_core::Result<()> {
+        self.notes.borrow_mut().extend(self.gate.take().map(Gate::open));
+        if (WARM..WARM + 2).contains(&context.progress().global_step) {
+            self.gate = Some(Gate::close(self.patience).unwrap());
+        }
+        Ok(())
+    }
+
+    fn on_train_batch_end(&mut self, context: &mut Context, _: &mut T) -> nilas_core::Result<()> {
+        if self.reads_loss {
+            values(context.loss().unwrap().clone());
+        }
+        Ok(())
+    }
+}
+
 /// Holds the GPU from before one backward pass to before the next: through an update if one is due,
 /// an upload and a forward pass. Returns, for each of four batches, whether the host got that far.
 fn batches_that_ran_ahead(reads_loss: bool, patience: Duration) -> Result<Vec<bool>> {
-    /// By then the kernels are compiled and chosen, and the passes captured.
-    const WARM: u64 = 6;
-    let (notes, mut gate) = (Notes::default(), None::<Gate>);
-    let noted = Rc::clone(&notes);
-    let keeper = script(move |hook, context, _: &mut IceVaeTask| match hook {
-        "on_before_backward" => {
-            noted.borrow_mut().extend(gate.take().map(Gate::open));
-            if (WARM..WARM + 2).contains(&context.progress().global_step) {
-                gate = Some(Gate::close(patience).unwrap());
-            }
-        }
-        "on_train_batch_end" if reads_loss => drop(values(context.loss().unwrap().clone())),
-        _ => {}
-    });
+    let notes = Notes::default();
+    let keeper = Keeper { gate: None, notes: Rc::clone(&notes), reads_loss, patience };
+
     let mut trainer = quiet(Place::Gpu, 1)
         .precision(PrecisionMode::F16Mixed)
         .loss_scaler(LossScaler::new().init_scale(256.0))
@@ -46,7 +63,9 @@ fn batches_that_ran_ahead(reads_loss: bool, patience: Duration) -> Result<Vec<bo
         .callback(keeper)
         .build()?;
     let mut config = IceVaeConfig::default();
-    (config.dim, config.z_dim, config.num_res_blocks) = (8, 2, 1);
+    config.dim = 8;
+    config.z_dim = 2;
+    config.num_res_blocks = 1;
     let mut task = IceVaeTask::new(config.init(Seed(1), trainer.device())?, Training::default())?;
     let clips = Series::synthetic().resize([32, 24])?.clips(5, 1)?;
     trainer.fit(&mut task, &mut DataLoader::new(clips).num_workers(2).pin_memory(true), ())?;

@@ -54,7 +54,8 @@ fn garble(files: &[(&str, Vec<u8>)], reach: usize, cases: u32) -> Result<()> {
 fn garbled_binaries_arrays_tiffs_and_lists_cause_no_panic() -> Result<()> {
     write_day("nt_20150101.bin", [3, 4], |cell| cell as u8)?;
     write_array("a_20150102.npy", &[2, 3, 4], |_| 0.5)?;
-    let (array, mut tiff) = (std::fs::read("a_20150102.npy")?, std::io::Cursor::new(Vec::new()));
+    let array = std::fs::read("a_20150102.npy")?;
+    let mut tiff = std::io::Cursor::new(Vec::new());
     let by_columns = [
         &array[..10],
         String::from_utf8_lossy(&array[10..128]).replace("False", "True ").as_bytes(),

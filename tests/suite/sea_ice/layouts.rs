@@ -30,7 +30,8 @@ fn batches(series: &Series) -> Result<Vec<f32>> {
 /// The same from an array of days, for the clips that start on these.
 fn expected(path: &str, starts: &[usize], channels: usize) -> Result<Vec<f32>> {
     let file = npy::Reader::open(Path::new(path))?;
-    let (mut plane, mut all) = (vec![0.0; file.shape().iter().rev().take(2).product()], Vec::new());
+    let mut plane = vec![0.0; file.shape().iter().rev().take(2).product()];
+    let mut all = Vec::new();
     for (start, is_mask) in starts.iter().flat_map(|start| [(start, false), (start, true)]) {
         for place in 0..2 * channels {
             file.read((start + place % 2) * channels + place / 2, 2, &mut plane)?;

@@ -30,16 +30,15 @@ fn path_lists_from_any_editor_read_alike() -> Result<()> {
     }
     let lines = [3, 1, 2].map(|day| format!("Glace é/2015/sic_2015010{day}.npy"));
     let each = |change: &dyn Fn(&String) -> String| lines.each_ref().map(change).join("\n");
-    let (plain, here) = (lines.join("\n"), std::env::current_dir()?);
+    let plain = lines.join("\n");
+    let here = std::env::current_dir()?;
     let wide =
         |text: String, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    let texts: [Vec<u8>; 14] = [
+    let texts: [Vec<u8>; 12] = [
         format!("\u{feff}{}\r\n", lines.join("\r\n")).into(),
         lines.join("\r").into(),
         wide(format!("\u{feff}{}\r\n", lines.join("\r\n")), u16::to_le_bytes),
         wide(format!("\u{feff}{plain}"), u16::to_be_bytes),
-        wide(plain.clone(), u16::to_le_bytes),
-        plain.chars().map(|letter| letter as u8).collect(),
         format!("# the days\n\n{}\n\n \n", each(&|line| format!(" \t{line}\u{a0} "))).into(),
         each(&|line| format!("\"{line}\"")).into(),
         each(&|line| format!(".\\{}", line.replace('/', "\\"))).into(),
@@ -52,6 +51,13 @@ fn path_lists_from_any_editor_read_alike() -> Result<()> {
     for (number, text) in texts.iter().enumerate() {
         std::fs::write("data/list.TXT", text)?;
         assert_eq!(firsts(&Series::open("data/list.TXT")?, 0)?, [0.25, 0.5, 0.75], "list {number}");
+    }
+    // Latin-1, and UTF-16 with no byte-order mark, could only be guessed.
+    let latin: Vec<u8> =
+        format!("# the days\n{plain}").chars().map(|letter| letter as u8).collect();
+    for (text, line) in [(latin, "line 2"), (wide(plain.clone(), u16::to_le_bytes), "line 1")] {
+        std::fs::write("data/list.TXT", text)?;
+        assert_fails(Series::open("data/list.TXT"), &["data/list.TXT", line, "UTF-8"]);
     }
     std::fs::write("data/list", format!("{plain}\nabsent_20150104.npy"))?;
     assert_fails(Series::open("data/list"), &["line 4", "absent_20150104.npy", "doesn't exist"]);
@@ -272,7 +278,8 @@ fn seven_thousand_days_take_the_memory_of_seven_hundred() -> Result<()> {
             .stdout
             .parse()?)
     };
-    let (few, many) = (peak(700)?, peak(7000)?);
+    let few = peak(700)?;
+    let many = peak(7000)?;
     println!("{few} KiB for 700 days, and {many} for 7,000");
     assert!(many < 1.05 * few, "{few} KiB for 700 days, and {many} for 7,000");
     Ok(())

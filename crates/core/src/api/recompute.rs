@@ -35,14 +35,18 @@ pub fn recompute<M: Module + 'static, const I: usize, const O: usize>(
     let mut leaves = Weights::listed(block).tensors();
     leaves.push(input.clone().into());
     // The copy has running statistics of its own.
-    let (copy, dtype, device) = (block.valid(), compute_dtype(), input.device());
-    let (tracked, input) = (input.is_tracked(), input.detach().set_require_grad(false));
+    let copy = block.valid();
+    let dtype = compute_dtype();
+    let device = input.device();
+    let tracked = input.is_tracked();
+    let input = input.detach().set_require_grad(false);
     let seed = random::mark_device(&device);
     let output = forward(&block.clone().no_grad(), input.clone()).without_autodiff();
 
     let differentiate = move |mut gradients: Vec<Option<AnyTensor>>| {
         let Some(Some(gradient)) = gradients.pop() else { return Ok(Vec::new()) };
-        let (block, input) = (for_training(copy), input.detach().set_require_grad(tracked));
+        let block = for_training(copy);
+        let input = input.detach().set_require_grad(tracked);
         let replay = || autocast(dtype, || forward(&block, input.clone()));
         let output = random::replay_draws(&device, seed, replay);
         if !output.is_tracked() {

@@ -94,7 +94,8 @@ impl EarlyStopping {
                     context.request_stop(reason);
                 }
                 if self.verbose && context.rank() == 0 {
-                    let (name, waited) = (&self.monitor, self.state.wait_count);
+                    let name = &self.monitor;
+                    let waited = self.state.wait_count;
                     tracing::info!("{name} is {score}; checks since it last improved: {waited}");
                 }
             }
@@ -106,7 +107,9 @@ impl EarlyStopping {
 
     /// Why to stop, if it is time.
     fn judge(&mut self, score: f64) -> Option<String> {
-        let (name, mode, cost) = (&self.monitor, self.mode, self.mode.cost(score));
+        let name = &self.monitor;
+        let mode = self.mode;
+        let cost = self.mode.cost(score);
         if self.check_finite && !score.is_finite() {
             return Some(format!("{name} is {score}"));
         }

@@ -10,7 +10,8 @@ pub(super) fn render(
 ) -> Result<String> {
     let invalid =
         |problem: &str| Error::invalid(format!("the checkpoint filename {template:?} {problem}"));
-    let (mut name, mut rest) = (String::new(), template);
+    let mut name = String::new();
+    let mut rest = template;
     while let Some((text, after)) = rest.split_once('{') {
         let (field, after) = after.split_once('}').ok_or_else(|| invalid("has a { without a }"))?;
         let (key, format) = field.rsplit_once(':').unwrap_or((field, ""));
@@ -37,6 +38,7 @@ fn number(value: f64, format: &str) -> Option<String> {
         Some(width) => (width, ""),
         None => format.strip_suffix('f')?.split_once('.')?,
     };
-    let (width, places) = (digits(width)?, digits(places)?);
+    let width = digits(width)?;
+    let places = digits(places)?;
     Some(format!("{value:0width$.places$}"))
 }

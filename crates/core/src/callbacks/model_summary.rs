@@ -20,10 +20,8 @@ impl ModelSummary {
         let parts_at = |depth: usize| {
             let mut parts: Vec<(String, usize)> = Vec::new();
             for (path, tensor) in weights.iter() {
-                let (name, count) = (
-                    path.split('.').take(depth).collect::<Vec<_>>().join("."),
-                    tensor.shape().num_elements(),
-                );
+                let name = path.split('.').take(depth).collect::<Vec<_>>().join(".");
+                let count = tensor.shape().num_elements();
                 match parts.last_mut().filter(|(last, _)| *last == name) {
                     Some((_, total)) => *total += count,
                     None => parts.push((name, count)),

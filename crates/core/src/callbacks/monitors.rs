@@ -80,7 +80,8 @@ impl<T> Callback<T> for ThroughputMonitor {
 
     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         const WINDOW: usize = 100;
-        let (now, samples) = (Instant::now(), context.progress().samples);
+        let now = Instant::now();
+        let samples = context.progress().samples;
         if let Some(&(start, earlier)) = self.marks.front() {
             let seconds = (now - start).as_secs_f64();
             context.log("samples_per_sec", (samples - earlier) as f64 / seconds);

@@ -37,7 +37,8 @@ impl ProgressBar {
             return;
         }
         *shown = Instant::now();
-        let (title, count) = (title(), context.batch_count());
+        let title = title();
+        let count = context.batch_count();
         if !on_terminal {
             let count = count.map_or(String::new(), |count| format!("/{count}"));
             return print(context, &format!("{title}: batch {done}{count} {}", metrics(context)));
@@ -147,7 +148,8 @@ impl<T> Callback<T> for ProgressBar {
     fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         self.clear();
         let seconds = self.clock.map_or(0.0, |(start, _)| start.elapsed().as_secs_f64());
-        let (title, step) = (epoch_title(context), context.progress().global_step);
+        let title = epoch_title(context);
+        let step = context.progress().global_step;
         print(context, &format!("{title}: step {step}, {seconds:.1} s {}", metrics(context)));
         Ok(())
     }

@@ -72,8 +72,10 @@ pub(super) fn validate<T: Task>(run: &mut Run<T>, sources: &mut [Source<T>]) -> 
     }
     let extents = run.plan.validation.clone();
     let epoch = run.context.progress().epoch;
+    tracing::debug!(epoch, rank = run.context.rank(), "validation begins");
     evaluate(run, &VALIDATION, sources, &extents, &mut T::validation_step)
         .map_err(|error| error.context(format!("epoch {epoch}, validation")))?;
+    tracing::debug!(epoch, rank = run.context.rank(), "validation ends");
     run.saving.restore_point = None;
 
     let context = &mut run.context;
@@ -140,7 +142,8 @@ pub(super) fn predict<T: Predict>(
     run: &mut Run<T>,
     source: Source<T>,
 ) -> Result<Vec<T::Prediction>> {
-    let (sources, limit) = (&mut [source], run.runner.options.limit_predict_batches);
+    let sources = &mut [source];
+    let limit = run.runner.options.limit_predict_batches;
     let extents = extents(run, sources, ("limit_predict_batches", limit))?;
     start::start(run)?;
     let mut own = Vec::new();
@@ -151,7 +154,8 @@ pub(super) fn predict<T: Predict>(
     .map_err(|error| error.context(PREDICTION.name))?;
 
     // One batch at a time, which bounds the size of a message.
-    let (mut own, mut all) = (own.into_iter(), Vec::new());
+    let mut own = own.into_iter();
+    let mut all = Vec::new();
     loop {
         let round = run.context.run.ranks.gather("predictions", own.next())?;
         if round.iter().all(Option::is_none) {

@@ -33,7 +33,8 @@ impl Extent {
                     whole.exact,
                     "{name} can't be a fraction of data whose length isn't known; give a count of batches"
                 );
-                let (count, batches) = (whole.end, (whole.end as f64 * fraction) as usize);
+                let count = whole.end;
+                let batches = (whole.end as f64 * fraction) as usize;
                 ensure!(
                     batches > 0 || count == 0,
                     "{name} is {fraction} of {count} batches, which is none; give a fraction of at \

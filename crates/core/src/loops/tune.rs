@@ -89,7 +89,8 @@ impl<T> Callback<T> for Sweeper {
         let losses = context.ranks()?.gather("the sweep's loss", own)?.concat();
         let loss = losses.iter().sum::<f64>() / losses.len() as f64;
         self.mean = (KEPT * self.mean.0 + (1.0 - KEPT) * loss, KEPT * self.mean.1 + (1.0 - KEPT));
-        let (smoothed, mut points) = (self.mean.0 / self.mean.1, self.points.borrow_mut());
+        let smoothed = self.mean.0 / self.mean.1;
+        let mut points = self.points.borrow_mut();
         let best = points.iter().map(|point| point.1).fold(smoothed, f64::min);
         match context.rates().filter(|_| smoothed <= best + 3.0 * best.abs()) {
             Some(rates) => points.push((rates.lr, smoothed)),
@@ -160,7 +161,8 @@ impl<T: Task> Runner<T> {
             "a sweep needs 0 < min_lr < max_lr and at least 2 steps, not {sweep:?}"
         );
         self.place(task);
-        let (mut trial, points) = (self.trial(num_training), Rc::default());
+        let mut trial = self.trial(num_training);
+        let points = Rc::default();
         trial.callbacks.push(Box::new(Sweeper {
             sweep,
             points: Rc::clone(&points),
@@ -182,11 +184,13 @@ impl<T: Task> Runner<T> {
     ) -> Result<usize> {
         ensure!(most > 0, "the largest batch size to try must be at least 1");
         self.place(task);
-        let (mut fits, mut too_large) = (0, None::<usize>);
+        let mut fits = 0;
+        let mut too_large = None::<usize>;
         while fits < too_large.map_or(most, |size| size - 1) {
             let size =
                 too_large.map_or(fits.saturating_mul(2).clamp(1, most), |size| fits.midpoint(size));
-            let (mut trial, mut data) = (self.trial(3), source(size)?);
+            let mut trial = self.trial(3);
+            let mut data = source(size)?;
             match trial.fit(&mut task.valid(), &mut data, ()) {
                 Ok(_) => fits = size,
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && size > 1 => {

@@ -131,7 +131,8 @@ impl Schedule for OneCycle {
 
     fn rates(&mut self, applied: u64, _: f64) -> Rates {
         let total = self.total_steps.unwrap_or(self.planned_steps).max(1) as f64;
-        let (first_lr, step) = (self.max_lr / self.div_factor, (applied as f64).min(total - 1.0));
+        let first_lr = self.max_lr / self.div_factor;
+        let step = (applied as f64).min(total - 1.0);
         let (low, high) = self.momentum.unwrap_or_default();
         // Step, rate and momentum at each turning point.
         let start = (0.0, first_lr, high);

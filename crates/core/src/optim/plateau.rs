@@ -90,18 +90,22 @@ impl Schedule for Plateau {
 
     fn observe(&mut self, metrics: &Metrics) {
         let Some(&score) = metrics.get(&self.monitor) else { return };
-        let (state, mode) = (&mut self.state, self.mode);
+        let state = &mut self.state;
+        let mode = self.mode;
         let bar = |best: f64| mode.cost(best) - self.threshold * best.abs();
         if score.is_finite() && state.best.is_none_or(|best| mode.cost(score) < bar(best)) {
-            (state.best, state.bad_checks) = (Some(score), 0);
+            state.best = Some(score);
+            state.bad_checks = 0;
         } else {
             state.bad_checks += 1;
         }
         if state.cooling > 0 {
-            (state.cooling, state.bad_checks) = (state.cooling - 1, 0);
+            state.cooling -= 1;
+            state.bad_checks = 0;
         }
         if state.bad_checks > self.patience {
-            (state.cooling, state.bad_checks) = (self.cooldown, 0);
+            state.cooling = self.cooldown;
+            state.bad_checks = 0;
             state.reductions += 1;
         }
     }

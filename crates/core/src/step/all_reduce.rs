@@ -49,12 +49,15 @@ impl AllReduce {
     ) -> Result<Self> {
         let count = layout.sizes().len();
         let least = (layout.sizes().sum::<usize>() / BUCKETS).max(LEAST_VALUES);
-        let (mut buckets, mut end, mut values) = (Vec::new(), count, 0);
+        let mut buckets = Vec::new();
+        let mut end = count;
+        let mut values = 0;
         for (index, size) in layout.sizes().enumerate().rev() {
             values += size;
             if values >= least || index == 0 {
                 buckets.push((index..end, layout.part(index..end)));
-                (end, values) = (index, 0);
+                end = index;
+                values = 0;
             }
         }
         Ok(Self {

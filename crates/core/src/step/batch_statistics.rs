@@ -158,8 +158,9 @@ pub fn pool_statistics(
     let Some(Pooled { rounds, batch }) = CURRENT.with_borrow(Clone::clone) else {
         return Ok(moments);
     };
-    let ([channels], dtype, device) =
-        (moments[0].dims(), moments[0].dtype(), moments[0].device().without_autodiff());
+    let [channels] = moments[0].dims();
+    let dtype = moments[0].dtype();
+    let device = moments[0].device().without_autodiff();
     let mut own = Readback::start(moments.to_vec())?.wait()?;
     own.push(count as f64);
     let order = rounds.layers.get(&layer).copied().unwrap_or(u64::MAX);

@@ -65,7 +65,8 @@ impl Rule {
         device: &Device,
         sharers: &Ranks,
     ) -> Result<Self> {
-        let (layout, device) = (weights.layout(), device.clone().without_autodiff());
+        let layout = weights.layout();
+        let device = device.clone().without_autodiff();
         let shards = Shards::new(&layout, sharers);
         let own = || weights.iter().take(shards.own().end).skip(shards.own().start);
         let fusable = optimizers.iter().all(|optimizer| optimizer.as_adamw().is_some())
@@ -121,7 +122,8 @@ impl Rule {
         order: &Order,
     ) -> Result<(Vec<AnyTensor>, Readback)> {
         let limit = |by| order.clip.filter(|(algorithm, _)| *algorithm == by).map(|clip| clip.1);
-        let (max_norm, max_value) = (limit(ClipAlgorithm::Norm), limit(ClipAlgorithm::Value));
+        let max_norm = limit(ClipAlgorithm::Norm);
+        let max_value = limit(ClipAlgorithm::Value);
         let own = self.shards.own();
         let states = match &mut self.state {
             State::PerTensor(states) => states,
@@ -133,7 +135,8 @@ impl Rule {
                 let mut step = AdamWStep::new(
                     order.optimizers.iter().zip(&*steps).map(coefficients).collect(),
                 );
-                (step.unscale, step.shard) = ((weight / order.divisor) as f32, own);
+                step.unscale = (weight / order.divisor) as f32;
+                step.shard = own;
                 [step.max_norm, step.max_value] =
                     [max_norm, max_value].map(|limit| limit.unwrap_or(f64::INFINITY) as f32);
                 let old =
@@ -172,11 +175,13 @@ impl Rule {
                 part = part.map_flat(|values| values.clamp(-most, most));
             }
             let weight = weights[index].clone().without_autodiff().widen();
-            let (axes, state) = (weight.shape().num_dims(), states[index - own.start].take());
+            let axes = weight.shape().num_dims();
+            let state = states[index - own.start].take();
             let (weight, state) = optimizer.per_tensor(|rule| {
                 rule.step_dyn(axes, optimizer.lr, weight.into(), part.into(), state)
             });
-            (weights[index], states[index - own.start]) = (weight.into(), state);
+            weights[index] = weight.into();
+            states[index - own.start] = state;
         }
         Ok((weights.drain(own).collect(), Readback::ready(norms)))
     }
@@ -190,8 +195,10 @@ impl Rule {
 
     /// The shard's state, under each parameter's path.
     pub fn export(&self, optimizers: &[&Optimizer]) -> Result<Exported> {
-        let (own, paths) = (self.shards.own(), &self.paths[self.shards.own()]);
-        let (mut sink, mut tensors) = (StateSink::default(), Vec::new());
+        let own = self.shards.own();
+        let paths = &self.paths[self.shards.own()];
+        let mut sink = StateSink::default();
+        let mut tensors = Vec::new();
         match &self.state {
             State::Fused { moments, steps } => {
                 let moments = moments.as_ref().ok_or_else(|| Error::failed("an update failed"))?;

@@ -24,7 +24,8 @@ pub(super) struct Shards {
 impl Shards {
     /// About equal in values. With a job of one, the state is whole.
     pub fn new(layout: &Layout, ranks: &Ranks) -> Self {
-        let (total, count) = (layout.sizes().sum::<usize>().max(1), ranks.world_size());
+        let total = layout.sizes().sum::<usize>().max(1);
+        let count = ranks.world_size();
         let mut before = 0;
         let owner = |size: usize| {
             before += size;

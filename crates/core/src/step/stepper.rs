@@ -280,7 +280,9 @@ impl Stepper {
         progress: &mut Progress,
     ) -> Result<Option<(String, u64, Vec<Tensor<1>>)>> {
         let State::InFlight { optimizer, step, losses } = &mut self.state else { return Ok(None) };
-        let (optimizer, step, losses) = (*optimizer, *step, std::mem::take(losses));
+        let optimizer = *optimizer;
+        let step = *step;
+        let losses = std::mem::take(losses);
         self.state = State::Idle;
         self.ranks.note(progress.global_step, "the wait for the device");
         match self.updaters[optimizer].verdict()? {

@@ -21,7 +21,8 @@ impl CommThread {
         watch: &Arc<Watch>,
         open: impl FnOnce() -> Result<Box<dyn HostEngine>> + Send + 'static,
     ) -> Result<Self> {
-        let ((sender, jobs), watch) = (channel::<Job>(), Arc::clone(watch));
+        let (sender, jobs) = channel::<Job>();
+        let watch = Arc::clone(watch);
         crate::spawn("comm", move || match open() {
             Err(error) => watch.record(error, false),
             Ok(mut engine) => {
@@ -52,8 +53,9 @@ impl CommThread {
         purpose: &str,
         Transfer { values, root, .. }: Transfer,
     ) -> Result<(Receiver<TensorData>, impl FnOnce(TensorData) -> Tensor<1> + use<>)> {
-        let (dtype, device, [len]) =
-            (values.dtype(), values.device().without_autodiff(), values.dims());
+        let dtype = values.dtype();
+        let device = values.device().without_autodiff();
+        let [len] = values.dims();
         ensure!(
             matches!(dtype, DType::F32 | DType::F64 | DType::BF16),
             "{dtype:?} can't be transferred"

@@ -22,8 +22,8 @@ pub(super) fn announced_len(
     peer: usize,
     ranks: usize,
 ) -> Result<usize> {
-    let ((len, purpose), own) =
-        (theirs.split_first_chunk().expect("a header starts with a length"), &own[8..]);
+    let (len, purpose) = theirs.split_first_chunk().expect("a header starts with a length");
+    let own = &own[8..];
     let [own_text, text] =
         [own, purpose].map(|text| String::from_utf8_lossy(text.trim_ascii_end()));
     match u64::from_le_bytes(*len) as usize {
@@ -44,7 +44,8 @@ pub(super) fn exchange(
     message: &[u8],
     mut gather: impl FnMut(&[u8]) -> Result<Vec<u8>>,
 ) -> Result<Vec<Vec<u8>>> {
-    let (own, room) = (header(purpose, message.len()), SLOT - size_of::<Header>());
+    let own = header(purpose, message.len());
+    let room = SLOT - size_of::<Header>();
     let padded = |start: &[u8], len| {
         let mut bytes = [start, message].concat();
         bytes.resize(len, 0);

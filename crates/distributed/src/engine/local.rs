@@ -57,9 +57,11 @@ fn sum<F: Pod, Wide: Copy + AddAssign>(
     widen: impl Fn(F) -> Wide,
     narrow: impl Fn(Wide) -> F,
 ) -> Result<()> {
-    let (rank, ranks, most) = (mesh.rank, mesh.ranks(), BUCKET / size_of::<F>());
-    let (mut parts, mut sums) =
-        (vec![vec![F::zeroed(); values.len().min(most).div_ceil(ranks)]; ranks], Vec::new());
+    let rank = mesh.rank;
+    let ranks = mesh.ranks();
+    let most = BUCKET / size_of::<F>();
+    let mut parts = vec![vec![F::zeroed(); values.len().min(most).div_ceil(ranks)]; ranks];
+    let mut sums = Vec::new();
     for mut bucket in values.chunks_mut(most) {
         let len = bucket.len();
         let cut = |rank: usize| {

@@ -64,7 +64,8 @@ impl Mesh {
                     "rank {missing} hasn't connected after {timeout:?}"
                 )));
             }
-            let ((mut stream, _), mut rank) = (listener.accept()?, [0; size_of::<usize>()]);
+            let (mut stream, _) = listener.accept()?;
+            let mut rank = [0; size_of::<usize>()];
             stream.set_read_timeout(Some(timeout.min(Duration::from_secs(10))))?;
             if stream.read_exact(&mut rank).is_ok()
                 && let Some(vacant @ None) = peers.get_mut(usize::from_le_bytes(rank))
@@ -92,7 +93,8 @@ impl Mesh {
         inboxes: impl IntoIterator<Item = Inbox<'b>>,
     ) -> Result<()> {
         let start = |(peer, (stream, inbox))| {
-            let (message, header) = (outgoing(peer), [0; HEADER]);
+            let message = outgoing(peer);
+            let header = [0; HEADER];
             let own_header = frame::header(purpose, message.len());
             Some(Transfer {
                 peer,
@@ -108,7 +110,8 @@ impl Mesh {
         };
         let mut transfers: Vec<_> =
             self.peers.iter().zip(inboxes).enumerate().filter_map(start).collect();
-        let (mut patience, ranks) = (self.timeout, self.peers.len());
+        let mut patience = self.timeout;
+        let ranks = self.peers.len();
         loop {
             for transfer in &mut transfers {
                 transfer.advance(ranks).map_err(|cause| {
@@ -141,7 +144,8 @@ impl Mesh {
 /// Waits until a socket is ready. False once the `patience` is spent, which being suspended doesn't do.
 fn wait(sockets: &mut [PollFd], patience: &mut Duration) -> Result<bool> {
     while !patience.is_zero() {
-        let (start, slice) = (Instant::now(), Duration::from_millis(500).min(*patience));
+        let start = Instant::now();
+        let slice = Duration::from_millis(500).min(*patience);
         let outcome = poll(sockets, Some(&Timespec::try_from(slice).map_err(Error::failed)?));
         *patience -= start.elapsed().min(slice);
         match outcome {

@@ -25,8 +25,8 @@ impl WatchedNccl {
         device: &Device,
         watch: &Arc<Watch>,
     ) -> Result<Self> {
-        let (nccl, (queued, to_follow)) =
-            (Nccl::join(id, rank, ranks, device)?, channel::<NcclProgress>());
+        let nccl = Nccl::join(id, rank, ranks, device)?;
+        let (queued, to_follow) = channel::<NcclProgress>();
         let follower = Arc::clone(watch);
         // Not the watchdog's own thread, since a call into the driver can wait for a stuck GPU.
         crate::spawn("nccl", move || {

@@ -114,8 +114,8 @@ impl Seat {
         local_rank: usize,
         variables: &Variables,
     ) -> Result<Self> {
-        let (nodes, mut seat) =
-            (job.nodes, Self::new(Launcher::Own(folder), local_rank, job.ranks, local_rank));
+        let nodes = job.nodes;
+        let mut seat = Self::new(Launcher::Own(folder), local_rank, job.ranks, local_rank);
         seat.restarts = variables.number(&[RESTARTS])?.unwrap_or(0);
         if nodes == 1 {
             return Ok(seat);

@@ -63,7 +63,8 @@ impl Hosts {
     fn parse(list: &str) -> Result<Self> {
         let wrong =
             || Error::invalid(format!("SLURM's node list {list:?} can't be read; set MASTER_ADDR"));
-        let (mut hosts, mut rest) = (Self { first: String::new(), has_more: false }, list);
+        let mut hosts = Self { first: String::new(), has_more: false };
+        let mut rest = list;
         loop {
             let (name, after) =
                 rest.split_at(rest.find(['[', ']', ',', ' ']).unwrap_or(rest.len()));

@@ -60,8 +60,9 @@ impl Hub {
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let members = std::iter::repeat_with(|| None).take(ranks).collect();
-        let (token, laggards, last_refusal) =
-            (invitation.token.clone(), String::new(), String::new());
+        let token = invitation.token.clone();
+        let laggards = String::new();
+        let last_refusal = String::new();
         let hub =
             Self { members, nccl_id, timeout, laggards, last_refusal, fewest_calls: u64::MAX };
         crate::spawn("hub", move || {
@@ -77,7 +78,8 @@ impl Hub {
 
     async fn run(mut self, mut events: UnboundedReceiver<Event>, close_door: impl Fn()) {
         let tick = tick_of(self.timeout);
-        let (mut clock, mut waited) = (tokio::time::interval(tick), Duration::ZERO);
+        let mut clock = tokio::time::interval(tick);
+        let mut waited = Duration::ZERO;
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (error, origin) = loop {
             let failure = tokio::select! {
@@ -114,8 +116,9 @@ impl Hub {
             }
             Event::Heard(rank, ToHub::Pulse(calls, whereabouts)) => {
                 let member = self.members[rank].as_mut()?;
-                (member.calls, member.whereabouts, member.silence) =
-                    (calls, whereabouts, Duration::ZERO);
+                member.calls = calls;
+                member.whereabouts = whereabouts;
+                member.silence = Duration::ZERO;
                 let _ = member.outbox.send(FromHub::Pulse(self.laggards.clone()));
             }
             Event::Heard(rank, ToHub::Failed(error)) => return Some((error, Some(rank))),
@@ -164,7 +167,8 @@ impl Hub {
             let _ = outbox.send(FromHub::Refused(objection));
             return false;
         }
-        let (whereabouts, silence) = (String::new(), Duration::ZERO);
+        let whereabouts = String::new();
+        let silence = Duration::ZERO;
         self.members[rank] =
             Some(Member { outbox, machine, calls: 0, whereabouts, silence, has_left: false });
         if self.members.iter().all(Option::is_some) {
@@ -180,7 +184,8 @@ impl Hub {
 
     /// What has gone wrong by the time that it has `waited`.
     fn check(&mut self, tick: Duration, waited: Duration) -> Option<String> {
-        let (missing, timeout) = (self.missing(), self.timeout);
+        let missing = self.missing();
+        let timeout = self.timeout;
         if !missing.is_empty() && waited > timeout {
             return Some(format!(
                 "{} didn't join the job within {timeout:?}{}",

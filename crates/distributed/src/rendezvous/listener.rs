@@ -112,8 +112,9 @@ async fn serve(
     if let Some(objection) = objection {
         return writer.write_all(&line(&FromHub::Refused(objection.into()))).await.ok();
     }
-    let ((outbox, mut to_write), (answer, admitted), rank) =
-        (unbounded_channel(), tokio::sync::oneshot::channel(), hello.rank);
+    let (outbox, mut to_write) = unbounded_channel();
+    let (answer, admitted) = tokio::sync::oneshot::channel();
+    let rank = hello.rank;
     tokio::spawn(async move {
         while let Some(message) = to_write.recv().await
             && writer.write_all(&line(&message)).await.is_ok()

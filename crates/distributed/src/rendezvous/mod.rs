@@ -111,7 +111,8 @@ impl Invitation {
         machine: String,
         timeout: Duration,
     ) -> Result<Connection> {
-        let (start, mut pause) = (Instant::now(), Duration::from_millis(2));
+        let start = Instant::now();
+        let mut pause = Duration::from_millis(2);
         let (mut writer, reader) = loop {
             match self.call(timeout.min(Duration::from_secs(5))) {
                 Ok(halves) => break halves,

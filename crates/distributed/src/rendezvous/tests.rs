@@ -30,7 +30,9 @@ fn strays_and_other_jobs_are_refused_and_harm_nothing() {
     assert!(matches!(first.1.next(), Some(FromHub::Pulse(_))));
 
     let stray = || TcpStream::connect(invitation.address.to_string()).unwrap();
-    let (_silent, mut browser, mut endless) = (stray(), stray(), stray());
+    let _silent = stray();
+    let mut browser = stray();
+    let mut endless = stray();
     browser.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     assert_eq!(browser.read(&mut [0]).unwrap_or(0), 0);
     assert!((0..1 << 12).any(|_| endless.write_all(&[b' '; 1 << 16]).is_err()), "it read 256 MiB");

@@ -27,7 +27,8 @@ impl Lifeline {
         let stream = UnixStream::connect(supervisor_socket(folder));
         let stream = stream
             .map_err(|cause| Error::failed(format!("can't reach the job's supervisor: {cause}")))?;
-        let (reader, (sender, answers)) = (stream.try_clone()?, mpsc::channel());
+        let reader = stream.try_clone()?;
+        let (sender, answers) = mpsc::channel();
         crate::spawn("lifeline", move || {
             while (&reader).read_exact(&mut [0]).is_ok() {
                 let _ = sender.send(());

@@ -74,8 +74,8 @@ pub(super) fn start_rank(
     folder: &Path,
     events: UnboundedSender<Event>,
 ) -> Result<UnboundedSender<Signal>> {
-    let (rank, cores) =
-        (seat.local_rank, std::thread::available_parallelism().map_or(1, usize::from));
+    let rank = seat.local_rank;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut command = Command::from(this_program()?);
     command.kill_on_drop(true).env(FOLDER, folder);
     command.env(LOCAL_RANK, rank.to_string()).env(RESTARTS, seat.restarts.to_string());
@@ -107,8 +107,8 @@ pub(super) fn start_rank(
 pub(super) fn forward_signals(events: &UnboundedSender<Event>) -> Result<()> {
     let hangup = (!ignores_hangups()).then_some(Signal::HUP);
     for number in [Signal::INT, Signal::TERM, Signal::USR1].into_iter().chain(hangup) {
-        let (mut arrivals, events) =
-            (signal(SignalKind::from_raw(number.as_raw()))?, events.clone());
+        let mut arrivals = signal(SignalKind::from_raw(number.as_raw()))?;
+        let events = events.clone();
         tokio::spawn(async move {
             while arrivals.recv().await.is_some() && events.send(Event::Signalled(number)).is_ok() {
             }
@@ -123,12 +123,17 @@ pub(super) async fn forward_reports(
     timeout: Duration,
 ) {
     while let Ok((stream, _)) = listener.accept().await {
-        let ((reader, writer), events) = (stream.into_split(), events.clone());
+        let (reader, writer) = stream.into_split();
+        let events = events.clone();
         tokio::spawn(async move {
-            let (mut reader, mut line) = (BufReader::new(reader), Vec::new());
-            let (mut writer, mut rank, mut whereabouts) = (Some(writer), 0, None::<String>);
+            let mut reader = BufReader::new(reader);
+            let mut line = Vec::new();
+            let mut writer = Some(writer);
+            let mut rank = 0;
+            let mut whereabouts = None::<String>;
             // Counted in ticks, so that a job that is suspended as a whole finds nobody silent.
-            let (tick, mut silence) = (tick_of(timeout), Duration::ZERO);
+            let tick = tick_of(timeout);
+            let mut silence = Duration::ZERO;
             loop {
                 let mut limited =
                     (&mut reader).take(MAX_REPORT_BYTES.saturating_sub(line.len() as u64));
@@ -147,7 +152,8 @@ pub(super) async fn forward_reports(
                         events.send(Event::Arrived(rank, writer))
                     }
                     (Ok(Report::Pulse(place)), None) => {
-                        (whereabouts, silence) = (Some(place), Duration::ZERO);
+                        whereabouts = Some(place);
+                        silence = Duration::ZERO;
                         continue;
                     }
                     (Ok(Report::Failed { message, status, bystander }), None) => {

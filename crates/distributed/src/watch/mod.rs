@@ -110,7 +110,8 @@ impl Watch {
             outcome,
             delivered,
         });
-        let (weak, tick) = (Arc::downgrade(&watch), tick_of(timeout));
+        let weak = Arc::downgrade(&watch);
+        let tick = tick_of(timeout);
         crate::spawn("watchdog", move || watchdog::run(&weak, tick))?;
         Ok(watch)
     }
@@ -237,7 +238,8 @@ impl Watch {
         if let Some(verdict) = verdict {
             speaks = verdict.speaks;
             if verdict.origin.is_some_and(|origin| origin != self.rank) {
-                (error, bystander) = (verdict.error, true);
+                error = verdict.error;
+                bystander = true;
             }
         }
         if let Some(lifeline) = &self.lifeline {

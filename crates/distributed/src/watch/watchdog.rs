@@ -15,7 +15,9 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Time is counted in ticks, so that being suspended isn't a stall.
 pub(super) fn run(watch: &Weak<Watch>, tick: Duration) {
-    let (mut beats, mut idle, mut failed) = (0, Duration::ZERO, Duration::ZERO);
+    let mut beats = 0;
+    let mut idle = Duration::ZERO;
+    let mut failed = Duration::ZERO;
     loop {
         std::thread::sleep(tick);
         let Some(watch) = watch.upgrade() else { return };
@@ -38,7 +40,9 @@ pub(super) fn run(watch: &Weak<Watch>, tick: Duration) {
             let error = watch.explain_stall(&state);
             state.trouble.get_or_insert((error, false));
         }
-        let (calls, whereabouts, silence) = (state.calls, state.whereabouts(), state.hub_silence);
+        let calls = state.calls;
+        let whereabouts = state.whereabouts();
+        let silence = state.hub_silence;
         drop(state);
 
         watch.lifeline.iter().for_each(|lifeline| lifeline.pulse(&whereabouts));
@@ -54,8 +58,8 @@ pub(super) fn run(watch: &Weak<Watch>, tick: Duration) {
 
 impl Watch {
     fn explain_stall(&self, state: &State) -> Error {
-        let (timeout, waits) =
-            (self.timeout, state.awaited.is_some() || !state.on_device.is_empty());
+        let timeout = self.timeout;
+        let waits = state.awaited.is_some() || !state.on_device.is_empty();
         Error::failed(match state.laggards.as_str() {
             _ if !waits => format!(
                 "it has made no progress for {timeout:?}; if that is expected, raise the timeout"

@@ -28,7 +28,8 @@ impl Description {
             FloatDType::F16 => ("f16", (5, 3), "32-true"),
             _ => return Ok(()),
         };
-        let (name, (major, minor)) = (&self.name, self.capability);
+        let name = &self.name;
+        let (major, minor) = self.capability;
         ensure!(
             self.capability >= needed,
             "{name} (compute capability {major}.{minor}) has no {type_name} arithmetic, which \

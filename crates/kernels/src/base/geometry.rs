@@ -47,7 +47,8 @@ impl ConvShape {
         ensure!(inputs == input[4], "a convolution of {inputs} channels was given {}", input[4]);
         let mut output = [input[0], 0, 0, 0, outputs];
         for axis in 0..3 {
-            let ((before, after), stride) = (geometry.padding[axis], geometry.stride[axis]);
+            let (before, after) = geometry.padding[axis];
+            let stride = geometry.stride[axis];
             ensure!(
                 stride > 0 && before.max(after) < kernel[axis],
                 "a convolution needs strides above 0 and padding below the kernel's size \
@@ -92,7 +93,8 @@ impl View {
     }
 
     pub fn permute(self, axes: [usize; 5]) -> Self {
-        let (dims, strides) = (axes.map(|a| self.dims[a]), axes.map(|a| self.strides[a]));
+        let dims = axes.map(|a| self.dims[a]);
+        let strides = axes.map(|a| self.strides[a]);
         Self { dims, strides, ..self }
     }
 

@@ -35,7 +35,8 @@ impl Layout {
     /// Lays the shapes out in order.
     pub fn new(shapes: impl IntoIterator<Item = Shape>) -> Self {
         let shapes: Vec<_> = shapes.into_iter().collect();
-        let (mut ranges, mut len) = (Vec::new(), 0);
+        let mut ranges = Vec::new();
+        let mut len = 0;
         for shape in &shapes {
             ranges.push(len..len + shape.num_elements());
             len += shape.num_elements().next_multiple_of(ALIGNMENT);
@@ -91,7 +92,8 @@ impl Layout {
         parts: impl ExactSizeIterator<Item = Option<&'a AnyTensor>>,
         device: &Device,
     ) -> Result<()> {
-        let (given, expected) = (parts.len(), self.shapes.len());
+        let given = parts.len();
+        let expected = self.shapes.len();
         ensure!(given == expected, "expected {expected} tensors, not {given}");
         for (index, (part, shape)) in parts.zip(&self.shapes).enumerate() {
             let Some(part) = part else { continue };

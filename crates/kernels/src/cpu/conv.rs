@@ -60,22 +60,25 @@ fn partner(
     tap: usize,
     along: impl Fn(usize, usize, usize) -> Option<usize>,
 ) -> Option<usize> {
-    let (sample, frame, row) =
-        (line / (from[1] * from[2]), line / from[2] % from[1], line % from[2]);
+    let sample = line / (from[1] * from[2]);
+    let frame = line / from[2] % from[1];
+    let row = line % from[2];
     let frame = along(0, frame, tap / shape.kernel[1]).filter(|&frame| frame < to[1])?;
     let row = along(1, row, tap % shape.kernel[1]).filter(|&row| row < to[2])?;
     Some((sample * to[1] + frame) * to[2] + row)
 }
 
 fn input_line(shape: &ConvShape, output_line: usize, tap: usize) -> Option<usize> {
-    let (stride, padding) = (shape.geometry.stride, shape.geometry.padding);
+    let stride = shape.geometry.stride;
+    let padding = shape.geometry.padding;
     partner(shape, (shape.output, shape.input), output_line, tap, |axis, position, offset| {
         (position * stride[axis] + offset).checked_sub(padding[axis].0)
     })
 }
 
 fn output_line(shape: &ConvShape, input_line: usize, tap: usize) -> Option<usize> {
-    let (stride, padding) = (shape.geometry.stride, shape.geometry.padding);
+    let stride = shape.geometry.stride;
+    let padding = shape.geometry.padding;
     partner(shape, (shape.input, shape.output), input_line, tap, |axis, position, offset| {
         let reach = (position + padding[axis].0).checked_sub(offset)?;
         reach.is_multiple_of(stride[axis]).then_some(reach / stride[axis])
@@ -89,7 +92,9 @@ pub(super) fn forward(
     residual: Option<&[f32]>,
     shape: &ConvShape,
 ) -> Vec<f32> {
-    let (inputs, outputs, taps) = (shape.inputs(), shape.outputs(), shape.taps());
+    let inputs = shape.inputs();
+    let outputs = shape.outputs();
+    let taps = shape.taps();
     let panels = Panels::new(outputs);
     let filter = panels.pack(taps * inputs, outputs, |k, output| {
         weight[(output * inputs + k % inputs) * taps + k / inputs]
@@ -117,11 +122,14 @@ pub(super) fn forward(
 
 /// A convolution of `dy`, spread out by the stride, with the kernel mirrored along the line.
 pub(super) fn input_gradient(dy: &[f32], weight: &[f32], shape: &ConvShape) -> Vec<f32> {
-    let (inputs, outputs, taps, columns) =
-        (shape.inputs(), shape.outputs(), shape.taps(), shape.kernel[2]);
+    let inputs = shape.inputs();
+    let outputs = shape.outputs();
+    let taps = shape.taps();
+    let columns = shape.kernel[2];
     let panels = Panels::new(inputs);
     let filter = panels.pack(taps * outputs, inputs, |k, input| {
-        let (tap, output) = (k / outputs, k % outputs);
+        let tap = k / outputs;
+        let output = k % outputs;
         let mirrored = tap - tap % columns + (columns - 1 - tap % columns);
         weight[(output * inputs + input) * taps + mirrored]
     });
@@ -141,7 +149,8 @@ pub(super) fn input_gradient(dy: &[f32], weight: &[f32], shape: &ConvShape) -> V
 
 pub(super) fn map_taps(x: &[f32], way: Taps, outputs: usize) -> Vec<f32> {
     let (from, to) = if way == Taps::Spread { (9, 16) } else { (16, 9) };
-    let (pairs, mut y) = (x.len() / from, vec![0.0; x.len() / from * to]);
+    let pairs = x.len() / from;
+    let mut y = vec![0.0; x.len() / from * to];
     let inputs = pairs / outputs;
     for pair in 0..pairs {
         let swapped = pair % inputs * outputs + pair / inputs;
@@ -226,8 +235,11 @@ impl TileJob for SweepLine<'_> {
 
 pub(super) fn weight_gradient(dy: &[f32], x: &[f32], shape: &ConvShape) -> Vec<f32> {
     const SHARES: usize = 8;
-    let (inputs, outputs, taps) = (shape.inputs(), shape.outputs(), shape.taps());
-    let (source, panels) = (Lines::of_input(x, shape), Panels::new(outputs));
+    let inputs = shape.inputs();
+    let outputs = shape.outputs();
+    let taps = shape.taps();
+    let source = Lines::of_input(x, shape);
+    let panels = Panels::new(outputs);
     let line_len = shape.output[3] * outputs;
     // Each share of the lines sums into a gradient of its own, as `[tap][input][output]`.
     let share_lines = volume(&shape.output[..3]).div_ceil(SHARES).max(TASK / line_len);
@@ -274,10 +286,12 @@ struct Correlation<'a> {
 impl TileJob for Correlation<'_> {
     #[inline(always)]
     fn run<S: Simd, const VECTORS: usize>(self, simd: S) {
-        let (shape, width) = (self.shape, Tile::<S, VECTORS>::WIDTH);
-        let (outputs, pitch) = (shape.outputs(), shape.geometry.stride[2] * shape.inputs());
-        let (panel_len, line_len) =
-            (self.dy.len() / outputs.div_ceil(width), shape.output[3] * width);
+        let shape = self.shape;
+        let width = Tile::<S, VECTORS>::WIDTH;
+        let outputs = shape.outputs();
+        let pitch = shape.geometry.stride[2] * shape.inputs();
+        let panel_len = self.dy.len() / outputs.div_ceil(width);
+        let line_len = shape.output[3] * width;
         let mut sources = Vec::new();
         for (tap, sums) in
             self.sums.chunks_mut(shape.kernel[2] * shape.inputs() * outputs).enumerate()

@@ -6,7 +6,8 @@ use crate::base::geometry::{Dims, View, volume};
 /// Copies between two views of the same dimensions.
 pub(super) fn copy(source: &[f32], from: View, target: &mut [f32], to: View) {
     let [.., len] = from.dims;
-    let (from_step, to_step) = (from.strides[4], to.strides[4]);
+    let from_step = from.strides[4];
+    let to_step = to.strides[4];
     let start = |view: &View, index: [usize; 4]| {
         view.offset + index.iter().zip(view.strides).map(|(i, stride)| i * stride).sum::<usize>()
     };
@@ -28,7 +29,8 @@ pub(super) fn copy(source: &[f32], from: View, target: &mut [f32], to: View) {
 }
 
 pub(super) fn sum_quads(x: &[f32], dims: Dims) -> Vec<f32> {
-    let (channels, line_len) = (dims[4], dims[3] * dims[4]);
+    let channels = dims[4];
+    let line_len = dims[3] * dims[4];
     let mut sums = vec![0.0; volume(&dims)];
     for (line, pair) in sums.chunks_mut(line_len).zip(x.chunks(4 * line_len)) {
         for large_line in pair.chunks(2 * line_len) {

@@ -123,7 +123,8 @@ impl Engine for Cpu {
         residual: Option<&Buffer>,
         shape: &ConvShape,
     ) -> Result<Buffer> {
-        let (bias, residual) = (bias.map(|bias| &bias[..]), residual.map(|residual| &residual[..]));
+        let bias = bias.map(|bias| &bias[..]);
+        let residual = residual.map(|residual| &residual[..]);
         Ok(Buffer::rounded(conv::forward(x, filter, bias, residual, shape), x.dtype))
     }
 

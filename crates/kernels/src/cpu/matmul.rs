@@ -5,11 +5,13 @@ use super::tile::{HEIGHT, Panels, Tile, TileJob};
 use crate::base::geometry::Matrices;
 
 pub(super) fn matmul(a: (&[f32], Matrices), b: (&[f32], Matrices), scale: f32) -> Vec<f32> {
-    let ((rows, depth), (_, columns)) = (a.1.dims(), b.1.dims());
+    let (rows, depth) = a.1.dims();
+    let (_, columns) = b.1.dims();
     let panels = Panels::new(columns);
     let mut products = vec![0.0; a.1.count * rows * columns];
     products.par_chunks_mut(rows * columns).enumerate().for_each(|(matrix, product)| {
-        let (a, b) = (entries(a, matrix), entries(b, matrix));
+        let a = entries(a, matrix);
+        let b = entries(b, matrix);
         let mut left = vec![0.0; rows.next_multiple_of(HEIGHT) * depth];
         for (row, values) in left.chunks_mut(depth).take(rows).enumerate() {
             values.iter_mut().enumerate().for_each(|(k, value)| *value = a(row, k));

@@ -35,7 +35,8 @@ fn sigmoid(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
         (0..8).for_each(|lane| sums[lane] += a[lane] * b[lane]);
@@ -84,7 +85,8 @@ fn normalize(x: &[f32], units: &mut [f32], width: usize, form: NormForm) -> Vec<
 }
 
 pub(super) fn norm(x: &[f32], gamma: &[f32], form: NormForm) -> Vec<f32> {
-    let (gains, mut y) = (gains(gamma), zeros(x.len()));
+    let gains = gains(gamma);
+    let mut y = zeros(x.len());
     y.par_chunks_mut(gains.len()).zip(x.par_chunks(gains.len())).for_each(|(y, x)| {
         vectorized(
             #[inline(always)]
@@ -106,22 +108,28 @@ pub(super) fn norm_gradients(
     gamma: &[f32],
     form: NormForm,
 ) -> (Vec<f32>, Vec<f32>) {
-    let (width, gains, mut dx) = (gamma.len(), gains(gamma), zeros(x.len()));
-    let (task, root) = (gains.len(), (width as f32).sqrt());
+    let width = gamma.len();
+    let gains = gains(gamma);
+    let mut dx = zeros(x.len());
+    let task = gains.len();
+    let root = (width as f32).sqrt();
     let tasks = dx.par_chunks_mut(task).zip(x.par_chunks(task)).zip(dy.par_chunks(task));
     let d_gammas = tasks.map(|((dx, x), dy)| {
         vectorized(
             #[inline(always)]
             || {
-                let (mut units, mut d_gains) = (vec![0.0; x.len()], dy.to_vec());
+                let mut units = vec![0.0; x.len()];
+                let mut d_gains = dy.to_vec();
                 let lengths = normalize(x, &mut units, width, form);
                 for (((d_unit, d_gain), unit), gain) in
                     dx.iter_mut().zip(&mut d_gains).zip(&units).zip(&gains)
                 {
-                    let (normed, gate) = (unit * gain, sigmoid(unit * gain));
+                    let normed = unit * gain;
+                    let gate = sigmoid(unit * gain);
                     let d_normed = *d_gain
                         * if form.silu { gate * (1.0 + normed * (1.0 - gate)) } else { 1.0 };
-                    (*d_unit, *d_gain) = (d_normed * gain, d_normed * unit * root);
+                    *d_unit = d_normed * gain;
+                    *d_gain = d_normed * unit * root;
                 }
                 for ((dx, unit), length) in
                     dx.chunks_mut(width).zip(units.chunks(width)).zip(lengths)

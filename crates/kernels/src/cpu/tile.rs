@@ -54,7 +54,8 @@ impl Panels {
         values.truncate(start + len);
         let lines = values[start..].par_chunks_mut(self.width).enumerate();
         lines.with_min_len(TASK / self.width).for_each(|(index, line)| {
-            let (first, k) = (index / depth * self.width, index % depth);
+            let first = index / depth * self.width;
+            let k = index % depth;
             line.iter_mut()
                 .zip(first..columns)
                 .for_each(|(value, column)| *value = entry(k, column));

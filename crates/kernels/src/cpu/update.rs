@@ -37,7 +37,8 @@ pub(crate) fn accumulate(
 pub(crate) fn squared_norm(values: &[f32], factor: f32) -> f64 {
     let square = |value: &f32| f64::from(value * factor).powi(2);
     // Separate sums can share a vector.
-    let ((chunks, rest), mut sums) = (values.as_chunks::<16>(), [0.0; 16]);
+    let (chunks, rest) = values.as_chunks::<16>();
+    let mut sums = [0.0; 16];
     for chunk in chunks {
         sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += square(value));
     }
@@ -64,10 +65,12 @@ pub(crate) fn adamw(
         return Ok((weights, moments, squared_norms));
     }
 
-    let (mut first, mut second, factor) =
-        (values(moments.first)?, values(moments.second)?, step.factor(total));
+    let mut first = values(moments.first)?;
+    let mut second = values(moments.second)?;
+    let factor = step.factor(total);
     let gradient = &gradient[layout.start_of(step.shard.start)..];
-    let (layout, rates) = (layout.part(step.shard.clone()), &step.rates[step.shard.clone()]);
+    let layout = layout.part(step.shard.clone());
+    let rates = &step.rates[step.shard.clone()];
     for ((tensor, range), rates) in weights.iter_mut().zip(&layout.ranges).zip(rates) {
         let Some(rates) = rates else { continue };
         let mut weight = tensor.clone().into_vec()?;

@@ -47,7 +47,8 @@ impl Arena {
 
     /// Our main stream is being captured, so new memory comes in the order of the other.
     pub fn allocate(&self, len: usize, dtype: FloatDType) -> Result<Buffer> {
-        let (size, mut spare) = (bytes(len, dtype).next_multiple_of(512), lock(&self.0.spare));
+        let size = bytes(len, dtype).next_multiple_of(512);
+        let mut spare = lock(&self.0.spare);
         let block = match spare.iter().rposition(|block| block.bytes() == size) {
             Some(index) => spare.swap_remove(index),
             None => {

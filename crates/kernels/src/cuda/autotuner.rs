@@ -41,10 +41,12 @@ impl Autotuner {
         Problem { direction, shape, dtype, .. }: Problem,
     ) -> Result<Self> {
         let filter = shape.outputs() * shape.taps() * shape.inputs();
-        let (output, margin) = (volume(&shape.output), overrun(&shape).max(SPOTS));
+        let output = volume(&shape.output);
+        let margin = overrun(&shape).max(SPOTS);
         let [x, filter] = [volume(&shape.input), filter].map(|len| scope.allocate(len, dtype));
         let roomy = scope.allocate_unchecked(output + margin, dtype)?;
-        let (buffers, margin) = ([x?, filter?, roomy.part(0, output)], roomy.part(output, margin));
+        let buffers = [x?, filter?, roomy.part(0, output)];
+        let margin = roomy.part(output, margin);
         let result = match direction {
             Direction::InputGradient => 0,
             Direction::FilterGradient => 1,
@@ -53,7 +55,8 @@ impl Autotuner {
         let mut autotuner = Self { buffers, margin, result, expected: Vec::new() };
         (0..3).try_for_each(|index| autotuner.fill(scope, index))?;
 
-        let (stride, padding) = (shape.geometry.stride, shape.geometry.padding.map(|pad| pad.0));
+        let stride = shape.geometry.stride;
+        let padding = shape.geometry.padding.map(|pad| pad.0);
         let geometry = Geometry {
             tensors: [shape.input, shape.output].map(|dims| dims.map(|len| len as u32)),
             kernel_stride_and_padding: [shape.kernel, stride, padding]
@@ -80,14 +83,16 @@ impl Autotuner {
         self.margin.memory.fill(&scope.gpu.stream, u8::MAX)?;
         // The first run also loads the kernel.
         candidate(scope, self.buffers.each_ref())?;
-        let (stream, dtype) = (scope.gpu.stream.clone(), self.buffers[0].dtype);
+        let stream = scope.gpu.stream.clone();
+        let dtype = self.buffers[0].dtype;
         scope.launch(Source::Spot { dtype }, "spin", 1, &[&400_000u32])?;
         let start = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
         candidate(scope, self.buffers.each_ref())?;
         let end = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
 
         let mut read = |buffer: &Buffer| spots(scope, buffer, "read_spots", &[&buffer.pointer()]);
-        let (found, margin) = (read(&self.buffers[self.result])?, read(&self.margin)?);
+        let found = read(&self.buffers[self.result])?;
+        let margin = read(&self.margin)?;
         let error: f32 = found.iter().zip(&self.expected).map(|(a, b)| (a - b).powi(2)).sum();
         let size: f32 = self.expected.iter().map(|value| value.powi(2)).sum();
         let is_sound = error <= TOLERANCE.powi(2) * size && margin.iter().all(|spot| spot.is_nan());
@@ -108,7 +113,8 @@ fn spots(
     name: &'static str,
     arguments: &[&dyn Argument],
 ) -> Result<Vec<f32>> {
-    let (len, values) = (buffer.len as u32, scope.allocate(SPOTS, FloatDType::F32)?);
+    let len = buffer.len as u32;
+    let values = scope.allocate(SPOTS, FloatDType::F32)?;
     let results = values.pointer();
     let arguments = [&[&len as &dyn Argument], arguments, &[&results]].concat();
     scope.launch(Source::Spot { dtype: buffer.dtype }, name, SPOTS, &arguments)?;
@@ -117,7 +123,8 @@ fn spots(
 
 /// The elements that the output gains if each axis is padded evenly, as some engines assume it is.
 fn overrun(shape: &ConvShape) -> usize {
-    let (ConvGeometry { stride, padding }, mut even) = (shape.geometry, shape.output);
+    let ConvGeometry { stride, padding } = shape.geometry;
+    let mut even = shape.output;
     for (axis, (before, after)) in padding.into_iter().enumerate() {
         even[axis + 1] += before.abs_diff(after).div_ceil(stride[axis]);
     }

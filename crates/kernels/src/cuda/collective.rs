@@ -70,8 +70,8 @@ impl Nccl {
                 }
             }
         }
-        let (done, health) =
-            (Arc::new(self.stream.record_event(None)?), self.communicator.health());
+        let done = Arc::new(self.stream.record_event(None)?);
+        let health = self.communicator.health();
         Ok(NcclTransfers {
             leases,
             progress: NcclProgress { done, health },
@@ -87,11 +87,10 @@ impl Nccl {
         mut check: impl FnMut() -> std::result::Result<(), E>,
     ) -> std::result::Result<Vec<u8>, E> {
         let mut queue = || -> Result<_> {
-            let (stream, communicator) = (&self.stream, &mut self.communicator);
-            let (from, mut to) = (
-                stream.clone_htod(own)?,
-                stream.alloc_zeros::<u8>(own.len() * communicator.ranks)?,
-            );
+            let stream = &self.stream;
+            let communicator = &mut self.communicator;
+            let from = stream.clone_htod(own)?;
+            let mut to = stream.alloc_zeros::<u8>(own.len() * communicator.ranks)?;
             communicator.all_gather(stream, &from, &mut to)?;
             let done = Arc::new(stream.record_event(None)?);
             Ok((to, NcclProgress { done, health: communicator.health() }))

@@ -51,7 +51,8 @@ impl Convolutions {
     }
 
     fn recall_or_choose(&self, scope: &mut StreamScope, problem: Problem) -> Result<Algorithm> {
-        let (gpu, tilings) = (scope.gpu, scope.tilings(problem));
+        let gpu = scope.gpu;
+        let tilings = scope.tilings(problem);
         let versions = (env!("CARGO_PKG_VERSION"), Cudnn::version()?, driver::version()?);
         let key = format!(
             "{versions:?}{:?}{}{problem:?}{tilings:?}",
@@ -87,7 +88,8 @@ impl Convolutions {
         /// Of the pass that adds the bias after cuDNN, which reads and writes the output.
         const BYTES_A_MILLISECOND: f32 = 2.5e9;
         const LAUNCH_MILLISECONDS: f32 = 0.003;
-        let (autotuner, mut best) = (Autotuner::new(scope, problem)?, None::<(f32, Tiling)>);
+        let autotuner = Autotuner::new(scope, problem)?;
+        let mut best = None::<(f32, Tiling)>;
         for tiling in scope.tilings(problem) {
             let run = |scope: &mut StreamScope, buffers: Operands| {
                 scope.convolve_on_hopper(problem, tiling, buffers, Addends::default())

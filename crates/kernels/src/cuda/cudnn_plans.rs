@@ -78,7 +78,8 @@ impl Planner {
         let (graph, parts) = self.graph(problem)?;
         let roomy = (256 << 20)
             + bytes(volume(&problem.shape.input) + volume(&problem.shape.output), problem.dtype);
-        let (mut best, mut failure) = (None::<(f32, Plan)>, None);
+        let mut best = None::<(f32, Plan)>;
+        let mut failure = None;
         for (round, (heuristic, choosy)) in ROUNDS.into_iter().enumerate() {
             let configs = suggestions(&graph, heuristic).into_iter().enumerate();
             let plans =
@@ -158,7 +159,8 @@ impl Planner {
         &self,
         Problem { direction, shape, dtype, .. }: Problem,
     ) -> Result<(Descriptor, Vec<Descriptor>)> {
-        let (kernel, geometry) = (shape.kernel, shape.geometry);
+        let kernel = shape.kernel;
+        let geometry = shape.geometry;
         // Frames that don't mix are a batch of images, for which cuDNN has more engines.
         let first_axis = usize::from(kernel[0] == 1 && geometry.stride[0] == 1);
         let filter = [shape.outputs(), kernel[0], kernel[1], kernel[2], shape.inputs()];
@@ -268,7 +270,8 @@ fn suggestions(graph: &Descriptor, heuristic: Heuristic) -> Vec<Descriptor> {
 /// frames are folded into the batch.
 fn tensor(id: i64, mut dims: Dims, first_axis: usize, dtype: FloatDType) -> Result<Descriptor> {
     if first_axis == 1 {
-        (dims[0], dims[1]) = (dims[0] * dims[1], 1);
+        dims[0] *= dims[1];
+        dims[1] = 1;
     }
     let axes: Vec<_> = [0, 4].into_iter().chain(1 + first_axis..4).collect();
     let pick = |values: Dims| axes.iter().map(|&axis| values[axis] as i64).collect::<Vec<_>>();

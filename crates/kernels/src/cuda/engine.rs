@@ -151,13 +151,13 @@ impl Cuda {
         row: Row,
         arguments: &[&dyn Argument],
     ) -> Result<[Buffer; N]> {
-        let (source, channels) = (Source::Rows { dtype: x.dtype, row }, row.channels);
-        let (pixels, len) = (x.len / channels, N * channels);
+        let source = Source::Rows { dtype: x.dtype, row };
+        let channels = row.channels;
+        let pixels = x.len / channels;
+        let len = N * channels;
         let blocks = self.pixel_blocks(pixels, row, 4);
-        let (partials, sums) = (
-            self.scope.allocate(blocks * len, FloatDType::F32)?,
-            self.scope.allocate(len, FloatDType::F32)?,
-        );
+        let partials = self.scope.allocate(blocks * len, FloatDType::F32)?;
+        let sums = self.scope.allocate(len, FloatDType::F32)?;
         let first: [&dyn Argument; 2] = [&(pixels as u32), &partials.pointer()];
         self.scope.launch(source, name, blocks, &[&first, arguments].concat())?;
         self.scope.launch(
@@ -213,8 +213,10 @@ impl Engine for Cuda {
     }
 
     fn sum_quads(&mut self, x: &Buffer, dims: Dims) -> Result<Buffer> {
-        let (y, width) = (self.scope.allocate(volume(&dims), x.dtype)?, pack_width(dims[4]));
-        let (columns, packs) = (dims[3] as u32, (dims[4] / width) as u32);
+        let y = self.scope.allocate(volume(&dims), x.dtype)?;
+        let width = pack_width(dims[4]);
+        let columns = dims[3] as u32;
+        let packs = (dims[4] / width) as u32;
         self.each(
             "sum_quads",
             x.dtype,
@@ -298,10 +300,8 @@ impl Engine for Cuda {
         shape: &ConvShape,
     ) -> Result<Buffer> {
         let padded = aligned(shape);
-        let (x, dy) = (
-            self.refit(x, shape.input, padded.input)?,
-            self.refit(dy, shape.output, padded.output)?,
-        );
+        let x = self.refit(x, shape.input, padded.input)?;
+        let dy = self.refit(dy, shape.output, padded.output)?;
         let filter =
             self.scope.allocate(padded.outputs() * padded.inputs() * shape.taps(), dy.dtype)?;
         self.convolve(Direction::FilterGradient, padded, [&x, &filter, &dy], Addends::default())?;
@@ -342,12 +342,11 @@ impl Engine for Cuda {
     }
 
     fn norm(&mut self, x: &Buffer, gamma: &Buffer, form: NormForm) -> Result<Buffer> {
-        let (y, channels, pixels) =
-            (self.scope.allocate(x.len, x.dtype)?, gamma.len, x.len / gamma.len);
-        let (source, blocks) = (
-            Source::Rows { dtype: x.dtype, row: Row::new(channels) },
-            self.pixel_blocks(pixels, Row::new(channels), 24),
-        );
+        let y = self.scope.allocate(x.len, x.dtype)?;
+        let channels = gamma.len;
+        let pixels = x.len / gamma.len;
+        let source = Source::Rows { dtype: x.dtype, row: Row::new(channels) };
+        let blocks = self.pixel_blocks(pixels, Row::new(channels), 24);
         self.scope.launch(
             source,
             "normalize",
@@ -372,8 +371,9 @@ impl Engine for Cuda {
         earlier: Option<&Buffer>,
         form: NormForm,
     ) -> Result<(Buffer, Buffer, Option<Buffer>)> {
-        let (dx, earlier, silu) =
-            (self.scope.allocate(x.len, x.dtype)?, pointer_or_null(earlier), u32::from(form.silu));
+        let dx = self.scope.allocate(x.len, x.dtype)?;
+        let earlier = pointer_or_null(earlier);
+        let silu = u32::from(form.silu);
         let arguments: [&dyn Argument; 7] = [
             &dy.pointer(),
             &x.pointer(),
@@ -406,8 +406,8 @@ impl Engine for Cuda {
     }
 
     fn softmax(&mut self, scores: &Buffer, width: usize, dtype: FloatDType) -> Result<Buffer> {
-        let (y, source) =
-            (self.scope.allocate(scores.len, dtype)?, Source::Elementwise { dtype, width: 1 });
+        let y = self.scope.allocate(scores.len, dtype)?;
+        let source = Source::Elementwise { dtype, width: 1 };
         self.scope.launch(
             source,
             "softmax",
@@ -418,10 +418,8 @@ impl Engine for Cuda {
     }
 
     fn softmax_gradient(&mut self, y: &Buffer, dy: &Buffer, width: usize) -> Result<Buffer> {
-        let (d_scores, source) = (
-            self.scope.allocate(y.len, y.dtype)?,
-            Source::Elementwise { dtype: y.dtype, width: 1 },
-        );
+        let d_scores = self.scope.allocate(y.len, y.dtype)?;
+        let source = Source::Elementwise { dtype: y.dtype, width: 1 };
         self.scope.launch(
             source,
             "softmax_gradient",

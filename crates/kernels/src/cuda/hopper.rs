@@ -59,7 +59,8 @@ impl Problem {
     }
 
     fn geometry(&self) -> Geometry {
-        let ((source, other), depth) = (self.sides(), self.shape.kernel[0]);
+        let (source, other) = self.sides();
+        let depth = self.shape.kernel[0];
         let before = self.shape.geometry.padding[0].0;
         let [batch, frames, rows, columns, channels] = other.map(|len| len as u32);
         Geometry {
@@ -89,7 +90,8 @@ impl Problem {
 impl StreamScope {
     /// The tilings worth trying. There are none for a problem or a GPU that these kernels don't cover.
     pub(super) fn tilings(&self, problem: Problem) -> Vec<Tiling> {
-        let (shape, [batch, frames, rows, columns, channels]) = (problem.shape, problem.sides().1);
+        let shape = problem.shape;
+        let [batch, frames, rows, columns, channels] = problem.sides().1;
         let covered = self.gpu.description.capability == (9, 0)
             && matches!(problem.dtype, FloatDType::F16 | FloatDType::BF16)
             && shape.kernel[1..] == [3, 3]
@@ -116,7 +118,8 @@ impl StreamScope {
                 .collect();
         }
         // The registers hold 49,152 sums. Less than that makes more tiles, for a small tensor.
-        let (width, narrow) = (width(&[192, 128, 96, 64, 32]), width(&[96, 64, 32]));
+        let narrow = width(&[96, 64, 32]);
+        let width = width(&[192, 128, 96, 64, 32]);
         let mut tilings = vec![Tiling {
             channels: width,
             pixels: match width {
@@ -155,14 +158,16 @@ impl StreamScope {
         [from, filter, to]: Operands,
         Addends { bias, residual }: Addends,
     ) -> Result<()> {
-        let (source, geometry) =
-            (Source::FpropDgrad { dtype: problem.dtype, tiling }, problem.geometry());
-        let ((read, written), [rows, columns]) = (problem.sides(), tiling.pixels);
+        let source = Source::FpropDgrad { dtype: problem.dtype, tiling };
+        let geometry = problem.geometry();
+        let (read, written) = problem.sides();
+        let [rows, columns] = tiling.pixels;
         let len = written[4].next_multiple_of(tiling.channels)
             * problem.shape.taps()
             * read[4].next_multiple_of(CHUNK);
         let arranged = self.allocate(len, problem.dtype)?;
-        let (packs, mirrored) = (len / 8, u32::from(problem.direction == Direction::InputGradient));
+        let packs = len / 8;
+        let mirrored = u32::from(problem.direction == Direction::InputGradient);
         let arguments: [&dyn Argument; 5] =
             [&(packs as u32), &filter.pointer(), &arranged.pointer(), &geometry, &mirrored];
         self.launch(source, "arrange_filter", packs.div_ceil(THREADS), &arguments)?;
@@ -197,11 +202,12 @@ impl StreamScope {
     }
 
     fn wgrad(&mut self, problem: Problem, tiling: Tiling, [x, filter, dy]: Operands) -> Result<()> {
-        let (source, geometry) =
-            (Source::Wgrad { dtype: problem.dtype, tiling }, problem.geometry());
+        let source = Source::Wgrad { dtype: problem.dtype, tiling };
+        let geometry = problem.geometry();
         let (jobs, count) = plan_jobs(problem, tiling, self.gpu.multiprocessors);
         let blocks = jobs.0.iter().map(|job| job.blocks as usize).sum();
-        let (partial, [rows, columns]) = (9 * tiling.channels * 2 * CHUNK, tiling.pixels);
+        let partial = 9 * tiling.channels * 2 * CHUNK;
+        let [rows, columns] = tiling.pixels;
         let partials = self.allocate(blocks * partial, FloatDType::F32)?;
         let x = TensorMap::new(&x.memory, problem.shape.input, [rows + 2, columns + 2, CHUNK])?;
         let dy = TensorMap::new(&dy.memory, problem.shape.output, [rows, columns, CHUNK])?;
@@ -220,8 +226,10 @@ impl StreamScope {
 fn plan_jobs(problem: Problem, tiling: Tiling, multiprocessors: usize) -> (Jobs, usize) {
     /// Fewer tiles than this aren't worth a block's partial sums.
     const LEAST_TILES: usize = 6;
-    let (shape, [pairs, widths]) = (problem.shape, problem.job_counts(tiling.channels));
-    let (chunks, before) = (shape.inputs().div_ceil(CHUNK), shape.geometry.padding[0].0);
+    let shape = problem.shape;
+    let [pairs, widths] = problem.job_counts(tiling.channels);
+    let chunks = shape.inputs().div_ceil(CHUNK);
+    let before = shape.geometry.padding[0].0;
     let mut all = Jobs([Job::default(); MAX_JOBS]);
     let jobs = &mut all.0[..pairs * widths];
     for (number, job) in jobs.iter_mut().enumerate() {

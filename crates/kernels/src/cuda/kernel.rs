@@ -150,7 +150,8 @@ fn compile(source: Source, gpu: &Description) -> Result<Module> {
     let mut options: Vec<_> =
         defines.iter().map(|(name, value)| format!("-D{name}={value}")).collect();
     options.push(format!("-DELEMENT={element}"));
-    let (mut whole, (major, minor)) = (include_str!("source/common.cu").to_owned(), gpu.capability);
+    let mut whole = include_str!("source/common.cu").to_owned();
+    let (major, minor) = gpu.capability;
     let mut architecture = format!("--gpu-architecture=compute_{major}{minor}");
     if let Source::FpropDgrad { tiling, .. } | Source::Wgrad { tiling, .. } = source {
         whole += include_str!("source/hopper.cu");
@@ -174,7 +175,8 @@ fn compile(source: Source, gpu: &Description) -> Result<Module> {
 fn multiply_source(columns: usize, element: &str) -> String {
     let list =
         |item: fn(usize) -> String| (0..columns / 2).map(item).collect::<Vec<_>>().join(", ");
-    let (names, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+    let names = list(|i| format!("%{i}"));
+    let sums = list(|i| format!("\"+f\"(sums[{i}])"));
     let [left, right, transposed] = [0, 1, 2].map(|place| columns / 2 + place);
     format!(
         r#"template <int TRANSPOSED> INLINE void multiply(float (&sums)[{left}], u64 left, u64 right) {{

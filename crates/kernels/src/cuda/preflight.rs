@@ -34,7 +34,8 @@ pub fn count() -> Result<usize> {
 pub fn describe(index: usize) -> Result<Description> {
     let count = count()?;
     ensure!(index < count, "there is no GPU {index}: this process sees {count}, numbered from 0");
-    let (built, driver) = (CUDA_VERSION / 1000, driver::version()? / 1000);
+    let built = CUDA_VERSION / 1000;
+    let driver = driver::version()? / 1000;
     if driver < built {
         return missing(format!(
             "this program was built for CUDA {built}, and the NVIDIA driver runs only CUDA {driver}; \

@@ -97,7 +97,8 @@ impl Replay {
         leaves: &[Buffer],
         tracked: &[bool],
     ) -> Result<Self> {
-        let (arena, mut recorded) = (Arena::new(engine.scope.gpu), None);
+        let arena = Arena::new(engine.scope.gpu);
+        let mut recorded = None;
         let forward = Captured::new(engine, &arena, leaves, |engine, leaves| {
             let (outputs, tape) = Tape::forward(engine, program, leaves, tracked)?;
             recorded = Some(tape);

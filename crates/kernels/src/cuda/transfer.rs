@@ -39,7 +39,8 @@ pub(crate) struct PendingUpload {
 
 /// The copy starts with the next scope, which it then runs beside.
 pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<PendingUpload> {
-    let (gpu, bytes) = (Gpu::of(device)?, data.as_bytes());
+    let gpu = Gpu::of(device)?;
+    let bytes = data.as_bytes();
     let mut staging = gpu.staging.take(bytes.len())?;
     staging.pinned().bytes()?[..bytes.len()].copy_from_slice(bytes);
     let target = bridge::allocate(device, data.shape().clone(), data.dtype())?;
@@ -99,7 +100,8 @@ pub(crate) fn start_copy(tensors: Vec<AnyTensor>) -> Result<PendingCopy> {
     let mut scope = StreamScope::begin(&tensors[0].device())?;
     let kinds = tensors.iter().map(|tensor| (tensor.shape(), tensor.dtype())).collect();
     let buffers: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
-    let (gpu, mut end) = (scope.gpu, 0);
+    let gpu = scope.gpu;
+    let mut end = 0;
     let mut pieces = pieces(gpu, buffers.iter().map(Buffer::bytes).sum())?;
     for buffer in buffers {
         each_piece(&mut end, buffer.bytes(), |[piece, place, done, len]| {

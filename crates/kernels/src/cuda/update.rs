@@ -47,7 +47,8 @@ fn tables<'a>(
     layout: &Layout,
     parts: impl Iterator<Item = (Pointer<'a>, Option<AdamWRates>)>,
 ) -> Result<Vec<Table<'a>>> {
-    let (mut all, mut blocks) = (Vec::new(), 0);
+    let mut all = Vec::new();
+    let mut blocks = 0;
     for ((values, rates), range) in parts.zip(&layout.ranges) {
         check_len(range.len())?;
         all.push(Part {

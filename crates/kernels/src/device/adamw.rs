@@ -33,7 +33,9 @@ pub fn adamw(
 ) -> Result<AdamWUpdate> {
     let device = gradient.device();
     layout.check_parts(weights.iter().map(Some), &device)?;
-    let (rates, count, shard) = (step.rates.len(), weights.len(), &step.shard);
+    let rates = step.rates.len();
+    let count = weights.len();
+    let shard = &step.shard;
     ensure!(rates == count, "{rates} rates for {count} parameters");
     ensure!(weights.get(shard.clone()).is_some(), "the shard {shard:?} of {count} parameters");
     layout.check_flat(&gradient, &device)?;
@@ -99,7 +101,8 @@ fn plain(
         let Some(rates) = rates.filter(|_| total.is_finite()) else { continue };
         let most = step.max_value.min(f32::MAX);
         let gradient = (whole(step.shard.start + index) * step.factor(total)).clamp(-most, most);
-        let (first, second) = (part(&moments.first, index), part(&moments.second, index));
+        let first = part(&moments.first, index);
+        let second = part(&moments.second, index);
         let first = first.clone() + (gradient.clone() - first) * rates.first_gain;
         let second = second.clone() + (gradient.square() - second) * rates.second_gain;
         let spread = second.clone().sqrt() * rates.second_correction + rates.eps;

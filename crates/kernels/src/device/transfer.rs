@@ -80,7 +80,8 @@ impl Upload {
     ///
     /// Floats keep their type, and integers take the device's.
     pub fn start(mut data: TensorData, device: &Device, pinned: bool) -> Result<Self> {
-        let (axes, floats) = (data.rank(), data.dtype().is_float());
+        let axes = data.rank();
+        let floats = data.dtype().is_float();
         let dtype = DType::from(device.settings().int_dtype);
         if !floats && data.dtype() != dtype {
             let most = i64::MAX >> (64 - 8 * dtype.size());

@@ -137,8 +137,8 @@ impl Upsample {
     }
 
     pub fn forward<'p>(&self, mut x: Value<'p>, walk: &mut Walk<'p, '_>) -> Value<'p> {
-        let ([batch, frames, rows, columns, channels], first) =
-            (x.dims(), usize::from(walk.is_at_start()));
+        let [batch, frames, rows, columns, channels] = x.dims();
+        let first = usize::from(walk.is_at_start());
         match &self.time_conv {
             None => {}
             Some(_) if frames == first => walk.skip(),

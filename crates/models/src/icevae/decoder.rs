@@ -26,11 +26,13 @@ struct Level {
 impl Decoder {
     pub fn new(make: &mut Maker, config: &IceVaeConfig) -> Self {
         let mut width = config.dim * config.dim_mult[config.dim_mult.len() - 1];
-        let (conv_in, mid_block) =
-            (make.causal(config.z_dim, width, [3; 3]), Middle::new(make, width));
+        let conv_in = make.causal(config.z_dim, width, [3; 3]);
+        let mid_block = Middle::new(make, width);
         let mut up_blocks = Vec::new();
         for (level, mult) in config.dim_mult.iter().enumerate().rev() {
-            let (mut resnets, mut attentions, mut upsamplers) = (vec![], vec![], vec![]);
+            let mut resnets = vec![];
+            let mut attentions = vec![];
+            let mut upsamplers = vec![];
             for _ in 0..=config.num_res_blocks {
                 resnets.push(Residual::new(make, width, config.dim * mult));
                 width = config.dim * mult;

@@ -33,7 +33,8 @@ impl IceVae {
     ///
     /// It warns of settings for which diffusers won't compute the same.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, config) = (folder.as_ref(), &self.config);
+        let folder = folder.as_ref();
+        let config = &self.config;
         let [days, side, _] = config.compression();
         if !config.attn_scales.is_empty() || days > 4 {
             nilas_core::internal::warn(format!(
@@ -59,8 +60,8 @@ impl IceVae {
 
     /// Reads a folder that [`save`](Self::save) or diffusers wrote.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let (config_path, weights_path) =
-            (folder.as_ref().join(CONFIG), folder.as_ref().join(WEIGHTS));
+        let config_path = folder.as_ref().join(CONFIG);
+        let weights_path = folder.as_ref().join(WEIGHTS);
         let config = parse_config(&files::read_text(&config_path)?);
         let config = config.map_err(|cause| Error::read_failed(&config_path, cause))?;
         let stored = files::read_tensors(&weights_path)?.tensors;
@@ -79,7 +80,8 @@ impl IceVae {
 
 fn parse_config(text: &str) -> Result<IceVaeConfig> {
     let theirs: Value = serde_json::from_str(text)?;
-    let (class, version) = (&theirs["_class_name"], &theirs[VERSION_KEY]);
+    let class = &theirs["_class_name"];
+    let version = &theirs[VERSION_KEY];
     ensure!(theirs.is_object(), "it is no JSON object");
     ensure!(class.is_null() || class == CLASS, "it describes {class}, not {CLASS}");
     ensure!(

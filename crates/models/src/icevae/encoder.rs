@@ -25,7 +25,8 @@ enum DownBlock {
 
 impl Encoder {
     pub fn new(make: &mut Maker, config: &IceVaeConfig) -> Self {
-        let (mut width, mut blocks) = (config.dim, Vec::new());
+        let mut width = config.dim;
+        let mut blocks = Vec::new();
         let conv_in = make.causal(config.in_channels, width, [3; 3]);
         for (level, mult) in config.dim_mult.iter().enumerate() {
             for _ in 0..config.num_res_blocks {

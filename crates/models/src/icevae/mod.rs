@@ -56,7 +56,8 @@ pub struct Posterior {
 impl Posterior {
     /// The latent that a draw of standard normal `noise` stands for.
     pub fn sample(&self, noise: Tensor<5>) -> Result<Tensor<5>> {
-        let (given, needed) = (noise.dims(), self.mu.dims());
+        let given = noise.dims();
+        let needed = self.mu.dims();
         ensure!(given == needed, "the noise has the shape {given:?}, and the latent {needed:?}");
         Ok(self.mu.clone() + noise * (self.log_var.clone() * 0.5).exp())
     }
@@ -153,7 +154,8 @@ impl IceVae {
     /// A training pass. The latent's noise and the dropout masks depend on `seed` alone.
     pub fn forward(&self, clip: Tensor<5>, seed: Seed) -> Result<Output> {
         let dropout = |half| Some(seed.derive(half, 0));
-        let (size, device) = (clip.dims(), clip.device());
+        let size = clip.dims();
+        let device = clip.device();
         let posterior = self.encode_with(clip, dropout("encoder"), None)?;
         let noise =
             widen(seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device));
@@ -173,8 +175,8 @@ impl IceVae {
         carry: Option<&mut Carry>,
     ) -> Result<Posterior> {
         check_input("clip", &clip, self.config.in_channels)?;
-        let (pass, z_dim) =
-            (Pass::new(compute_dtype()).recompute(self.recompute), self.config.z_dim);
+        let pass = Pass::new(compute_dtype()).recompute(self.recompute);
+        let z_dim = self.config.z_dim;
         let mut walk = self.walk(dropout, carry);
         let clip = pass.input(self.pad(clip, walk.is_at_start())).permute(CHANNELS_LAST);
         let moments = self.quant_conv.forward(self.encoder.forward(clip, &mut walk));
@@ -209,10 +211,12 @@ impl IceVae {
     }
 
     fn pad(&self, mut clip: Tensor<5>, is_at_start: bool) -> Tensor<5> {
-        let ([.., days, rows, columns], block) = (clip.dims(), self.config.compression());
+        let [.., days, rows, columns] = clip.dims();
+        let block = self.config.compression();
         let missing = |len: usize, axis: usize| len.next_multiple_of(block[axis]) - len;
-        let (days_after, below, right) =
-            (missing(days - usize::from(is_at_start), 0), missing(rows, 1), missing(columns, 2));
+        let days_after = missing(days - usize::from(is_at_start), 0);
+        let below = missing(rows, 1);
+        let right = missing(columns, 2);
         if days_after > 0 {
             let last = clip.clone().narrow(2, days - 1, 1).repeat_dim(2, days_after);
             clip = Tensor::cat(vec![clip, last], 2);

@@ -119,8 +119,8 @@ impl DataCard {
         series.variables = series.variables.iter().zip(&self.variables).map(rescale).collect();
         // Data on another grid may already have been coarsened.
         if series.grid == self.grid {
-            (series.block, series.size) =
-                (self.block, [0, 1].map(|axis| self.grid[axis].div_ceil(self.block[axis])));
+            series.block = self.block;
+            series.size = [0, 1].map(|axis| self.grid[axis].div_ceil(self.block[axis]));
         }
         Ok(series.with_new_cache())
     }

@@ -79,7 +79,8 @@ impl Series {
     /// See [`Clips::with_masks`].
     pub fn window(&self, first: usize, days: usize, has_masks: bool) -> Result<Array4<f32>> {
         const MAX_VALUES: usize = 1 << 31;
-        let ([rows, columns], count) = (self.size, self.dates.len());
+        let [rows, columns] = self.size;
+        let count = self.dates.len();
         let dates = self.dates.get(first..first.saturating_add(days));
         let dates = dates.ok_or_else(|| {
             Error::invalid(format!(
@@ -95,7 +96,8 @@ impl Series {
         let (values, masks) = clip.split_at_mut(self.channels() * days * rows * columns);
         let mut masks = masks.chunks_mut(rows * columns);
         for (place, values) in values.chunks_mut(rows * columns).enumerate() {
-            let (date, channel) = (dates[place % days], place / days);
+            let date = dates[place % days];
+            let channel = place / days;
             let Some(mask) = masks.next() else {
                 self.read_values(date, channel, values)?;
                 continue;
@@ -117,7 +119,8 @@ impl Dataset for Clips {
 
     /// The dates, the grid, and the first and last day's sums. Where the files lie is no part of it.
     fn identity(&self) -> String {
-        let (dates, [rows, columns]) = (self.series.dates(), self.series.size());
+        let dates = self.series.dates();
+        let [rows, columns] = self.series.size();
         let [first, last] = [0, dates.len() - 1].map(|place| {
             let sum = self
                 .series

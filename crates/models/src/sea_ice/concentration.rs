@@ -85,8 +85,8 @@ struct Sample {
 
 impl Sample {
     fn of(Source { index, layer }: &Source) -> Result<Self> {
-        let (mut sample, mut cells) =
-            (Self::default(), vec![0.0; index.header.grid.iter().product()]);
+        let mut sample = Self::default();
+        let mut cells = vec![0.0; index.header.grid.iter().product()];
         for date in spread(&Vec::from_iter(index.dates()), 5) {
             index.read(date, *layer, &mut cells)?;
             cells.iter().filter(|cell| !cell.is_nan()).for_each(|&cell| sample.add(cell));

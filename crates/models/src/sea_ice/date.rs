@@ -93,7 +93,9 @@ impl Date {
 
     /// The dates in a file's name or path, in order.
     pub(super) fn all_in(name: &str) -> Vec<Self> {
-        let (words, mut dates, mut next) = (words(name), Vec::new(), 0);
+        let words = words(name);
+        let mut dates = Vec::new();
+        let mut next = 0;
         while next < words.len() {
             let found = Self::starting(&words[next..]).filter(|(date, _)| date.is_in_record());
             dates.extend(found.map(|(date, _)| date));
@@ -141,7 +143,8 @@ impl Date {
                 date(first, number(month.text, 1..=2), day.text).map(|date| (date, 5))
             }
             (_, [_, second, third, ..]) if second.marks.len() <= 3 && third.marks.len() <= 3 => {
-                let (second, third) = (second.text, third.text);
+                let second = second.text;
+                let third = third.text;
                 let spellings = date(first, number(second, 1..=2).or(named(second)), third)
                     .or(date(third, named(second), first))
                     .or(date(third, named(first), second));
@@ -158,7 +161,8 @@ pub struct DatePattern<'a>(&'a str);
 
 impl<'a> DatePattern<'a> {
     pub fn new(text: &'a str) -> Result<Self> {
-        let (pattern, sample) = (Self(text), jiff::civil::date(2015, 12, 31));
+        let pattern = Self(text);
+        let sample = jiff::civil::date(2015, 12, 31);
         let spelt = strtime::format(text, sample.at(0, 0, 0, 0)).unwrap_or_default();
         ensure!(
             pattern.last_in(&spelt) == Some(Date(sample)),

@@ -22,7 +22,8 @@ pub struct Day {
 impl Series {
     /// The fields of the `index`-th of [`dates`](Self::dates).
     pub fn day(&self, index: usize) -> Result<Day> {
-        let (date, dims) = (self.date(index)?, [self.channels(), self.size[0], self.size[1]]);
+        let date = self.date(index)?;
+        let dims = [self.channels(), self.size[0], self.size[1]];
         let planes = (0..self.channels())
             .map(|channel| self.plane(date, channel))
             .collect::<Result<Vec<_>>>()?;
@@ -80,10 +81,8 @@ impl Series {
         let [before, after] = index.around(date).unwrap_or([date; 2]);
         read(before, cells)?;
         if before != after {
-            let (mut later, share) = (
-                vec![0.0; cells.len()],
-                date.days_since(before) as f32 / after.days_since(before) as f32,
-            );
+            let mut later = vec![0.0; cells.len()];
+            let share = date.days_since(before) as f32 / after.days_since(before) as f32;
             read(after, &mut later)?;
             cells.iter_mut().zip(later).for_each(|(cell, later)| *cell += share * (later - *cell));
         }
@@ -129,7 +128,8 @@ impl Series {
 
     /// Each block's mean, and whether at least half of it is valid.
     fn average_blocks(&self, whole: &Plane) -> Plane {
-        let (width, mut tallies) = (self.grid[1], vec![(0.0, 0, 0); self.size[0] * self.size[1]]);
+        let width = self.grid[1];
+        let mut tallies = vec![(0.0, 0, 0); self.size[0] * self.size[1]];
         for (row, (values, valid)) in
             whole.values.chunks(width).zip(whole.valid.chunks(width)).enumerate()
         {

@@ -46,7 +46,9 @@ fn date_by_folders(shown: &str) -> Option<Date> {
         let number = parts.next()?.trim_matches(|letter: char| !letter.is_ascii_digit());
         number.parse::<u32>().ok().filter(|_| number.len() == digits)
     };
-    let (day, month, year) = (number(2)?, number(2)?, number(4)?);
+    let day = number(2)?;
+    let month = number(2)?;
+    let year = number(4)?;
     Date::new(year as i32, month, day)
 }
 
@@ -58,7 +60,8 @@ pub fn is_hidden(name: &std::ffi::OsStr) -> bool {
 /// The files of a known format. Others are strays.
 pub fn in_folder(root: &Path, patterns: Patterns) -> Result<Vec<Found>> {
     let wanted = patterns.wanted()?;
-    let (mut found, entries) = (Vec::new(), WalkDir::new(root).follow_links(true).into_iter());
+    let mut found = Vec::new();
+    let entries = WalkDir::new(root).follow_links(true).into_iter();
     for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.file_name())) {
         let path = match entry {
             Ok(entry) if entry.file_type().is_dir() => continue,

@@ -96,8 +96,9 @@ impl Index {
             }
             _ => 1,
         };
-        let (header, is_plain_f32, variable) =
-            (first.header.clone(), first.is_plain_f32(), variable.map(str::to_owned));
+        let header = first.header.clone();
+        let is_plain_f32 = first.is_plain_f32();
+        let variable = variable.map(str::to_owned);
         let files = found.iter().map(|file| file.path.clone()).collect();
         let mut index = Self {
             days: Vec::new(),
@@ -110,7 +111,8 @@ impl Index {
         };
 
         // Files are taken at their names for as long as those that are opened bear theirs out.
-        let (every, mut trusted_len) = (found.len().div_ceil(CHECKED), None);
+        let every = found.len().div_ceil(CHECKED);
+        let mut trusted_len = None;
         let mut names_are_true = true;
         for (number, file) in found.iter().enumerate() {
             let len =
@@ -188,7 +190,8 @@ impl Index {
     fn checked(&self, file: usize) -> Result<Reader> {
         let reader = Reader::open(&self.files[file], self.variable.as_deref())?;
         check_same_grid((&self.files[0], &self.header), (&self.files[file], &reader.header))?;
-        let (planes, layers) = (reader.header.planes(), self.layers);
+        let planes = reader.header.planes();
+        let layers = self.layers;
         let fits = planes.is_multiple_of(layers)
             && reader.header.stack.get(1).is_none_or(|&own| own == layers);
         ensure!(
@@ -222,8 +225,8 @@ impl Index {
             .days
             .binary_search_by_key(&date, |day| day.0)
             .map_err(|_| Error::invalid(format!("no file holds {date}")))?;
-        let ((_, file, frame), latest) =
-            (self.days[place], || self.latest.lock().unwrap_or_else(PoisonError::into_inner));
+        let (_, file, frame) = self.days[place];
+        let latest = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = latest().clone().filter(|(kept, _)| *kept == file);
         let reader = kept
             .map_or_else(|| self.checked(file as usize).map(Arc::new), |(_, reader)| Ok(reader))?;
@@ -270,9 +273,10 @@ fn is_same_file(first: &Path, second: &Path) -> bool {
 }
 
 pub(super) fn check_same_grid(first: (&Path, &Header), second: (&Path, &Header)) -> Result<()> {
-    let ([rows, columns], [other_rows, other_columns]) = (first.1.grid, second.1.grid);
-    let (names, remedy) =
-        ([first.0.display(), second.0.display()], "keep to one with --file_pattern or --variable");
+    let [rows, columns] = first.1.grid;
+    let [other_rows, other_columns] = second.1.grid;
+    let names = [first.0.display(), second.0.display()];
+    let remedy = "keep to one with --file_pattern or --variable";
     ensure!(
         first.1.grid == second.1.grid,
         "the grids differ: {} has {rows} × {columns}, and {} has {other_rows} × {other_columns}; {remedy}",

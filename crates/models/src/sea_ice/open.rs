@@ -24,7 +24,8 @@ impl Series {
     /// As [`open`](Self::open), with a channel for each path or each of the `options`' variables.
     /// The days are those that all channels have.
     pub fn open_with(paths: &[PathBuf], options: &DataOptions) -> Result<Self> {
-        let (mut sources, mut variables) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut variables = Vec::new();
         for (path, wanted) in channels(paths, &options.variables)? {
             let index = Arc::new(Index::open(&path, wanted.as_deref(), options)?);
             ensure!(
@@ -133,7 +134,8 @@ fn read_ranges(
             return Ok(None);
         };
         let file = npy::Reader::open(&path)?;
-        let (count, mut values) = (file.shape().iter().product::<usize>(), vec![0.0; channels]);
+        let count = file.shape().iter().product::<usize>();
+        let mut values = vec![0.0; channels];
         ensure!(
             count == channels,
             "{} has {count} values for {channels} channels; give all its variables, or another --{setting}",
@@ -198,7 +200,8 @@ pub(super) fn read_grid(path: &Path, grid @ [rows, columns]: [usize; 2]) -> Resu
     let mut cells = vec![0.0; rows * columns];
     if Format::of(path).is_some() {
         let file = Reader::open(path, None)?;
-        let ([found_rows, found_columns], planes) = (file.header.grid, file.header.planes());
+        let [found_rows, found_columns] = file.header.grid;
+        let planes = file.header.planes();
         ensure!(
             file.header.grid == grid && planes == 1,
             "the grids differ: the data has {rows} × {columns}, and {} has {planes} of {found_rows} × {found_columns}",

@@ -206,8 +206,8 @@ impl Series {
     /// that are spread over it.
     pub fn scaled_by(&self, training: &Self) -> Result<Self> {
         ensure!(training.channels() == self.channels(), "the two series have different channels");
-        let (mut variables, mut cells) =
-            (self.variables.to_vec(), vec![0.0; training.grid[0] * training.grid[1]]);
+        let mut variables = self.variables.to_vec();
+        let mut cells = vec![0.0; training.grid[0] * training.grid[1]];
         for (channel, variable) in
             variables.iter_mut().enumerate().filter(|(_, variable)| variable.range.is_none())
         {

@@ -46,7 +46,8 @@ fn position(cell: [usize; 2], size: [usize; 2]) -> [f32; 2] {
 /// A smooth field of about unit spread: a sum of travelling waves up to the wave number `sharpness`.
 fn waves(name: &str, sharpness: f32, day: f32, size: [usize; 2]) -> Array2<f32> {
     const WAVES: usize = 8;
-    let (mut rng, mut field) = (Seed(0).derive(name, 0).rng(), Array2::zeros(size));
+    let mut rng = Seed(0).derive(name, 0).rng();
+    let mut field = Array2::zeros(size);
     for _ in 0..WAVES {
         let [down, across, speed, phase] =
             [sharpness, sharpness, 0.15, TAU].map(|most| most * (2.0 * rng.uniform() - 1.0));

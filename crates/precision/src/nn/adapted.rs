@@ -45,7 +45,8 @@ impl Adapted<BatchNorm> {
 
 fn over_all_ranks<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
     let channels = input.clone().swap_dims(0, 1).flatten::<2>(1, D - 1);
-    let (mean, [width, count]) = (channels.clone().mean_dim(1), channels.dims());
+    let mean = channels.clone().mean_dim(1);
+    let [width, count] = channels.dims();
     let variance = (channels - mean.clone()).square().mean_dim(1);
     let pooled = pool_statistics(
         layer.gamma.id,

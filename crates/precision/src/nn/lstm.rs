@@ -27,7 +27,8 @@ impl Adapted<BiLstm> {
         input: Tensor<3>,
         state: Option<LstmState<3>>,
     ) -> (Tensor<3>, LstmState<3>) {
-        let (both, input) = (&self.0, batch_first(input, self.0.batch_first));
+        let both = &self.0;
+        let input = batch_first(input, self.0.batch_first);
         let half = |lstm, index: usize| {
             let pick = |all: &Tensor<3>| all.clone().narrow(0, index, 1).squeeze_dim(0);
             let state =
@@ -69,7 +70,8 @@ fn run(
     let of_input = widen(linear(cast(input), weight, bias));
     let (weight, bias) = joined(gates().into_iter().map(|gate| &gate.hidden_transform));
 
-    let ([batch, ..], width) = (of_input.dims(), lstm.d_hidden);
+    let [batch, ..] = of_input.dims();
+    let width = lstm.d_hidden;
     let zeros = || Tensor::zeros([batch, width], (&of_input.device(), of_input.dtype()));
     let (mut cell, mut hidden) =
         state.map_or_else(|| (zeros(), zeros()), |state| (widen(state.cell), widen(state.hidden)));

@@ -42,7 +42,8 @@ fn convolve<const D: usize>(
     (weight, bias): (&Param<Tensor<D>>, &Option<Param<Tensor<1>>>),
     geometry: ConvGeometry,
 ) -> Tensor<5> {
-    let (weight, bias) = (master(weight), bias.as_ref().map(master));
+    let weight = master(weight);
+    let bias = bias.as_ref().map(master);
     run(input, |x| x.permute([0, 2, 3, 4, 1]).conv(weight, bias, geometry).permute([0, 4, 1, 2, 3]))
 }
 
@@ -59,7 +60,8 @@ fn is_plain(
 impl Tuned<Conv2d> {
     /// As the stock layer's.
     pub fn forward(&self, input: Tensor<4>) -> Tensor<4> {
-        let (conv, dims) = (&self.0, input.dims());
+        let conv = &self.0;
+        let dims = input.dims();
         let padding = match conv.padding {
             PaddingConfig2d::Valid => [(0, 0); 2],
             PaddingConfig2d::Same => {
@@ -81,7 +83,8 @@ impl Tuned<Conv2d> {
 impl Tuned<Conv3d> {
     /// As the stock layer's.
     pub fn forward(&self, input: Tensor<5>) -> Tensor<5> {
-        let (conv, dims) = (&self.0, input.dims());
+        let conv = &self.0;
+        let dims = input.dims();
         let padding = match conv.padding {
             PaddingConfig3d::Valid => [(0, 0); 3],
             PaddingConfig3d::Same => [0, 1, 2]
@@ -100,7 +103,8 @@ impl Tuned<Conv3d> {
 impl Tuned<RmsNorm> {
     /// As the stock layer's.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let (dims, gamma) = (input.dims(), master(&self.0.gamma));
+        let dims = input.dims();
+        let gamma = master(&self.0.gamma);
         let rows = input.reshape([1, 1, 1, dims[..D - 1].iter().product(), dims[D - 1]]);
         run(rows, |x| x.rms_norm(gamma, self.0.epsilon)).reshape(dims)
     }

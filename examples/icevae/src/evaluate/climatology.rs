@@ -23,8 +23,8 @@ impl Climatology {
             series.dates().iter().for_each(|date| covered[pentad(*date)] = true);
             covered
         };
-        let (others, needed) =
-            (all.only(|date| judged.dates().binary_search(&date).is_err()), covered(judged));
+        let others = all.only(|date| judged.dates().binary_search(&date).is_err());
+        let needed = covered(judged);
         let is_apart =
             needed.iter().zip(covered(&others)).all(|(needed, covered)| covered || !needed);
         let source = if is_apart { &others } else { all }.only(|date| needed[pentad(date)]);
@@ -39,18 +39,17 @@ impl Climatology {
             );
             Zip::from(&mut sums[pentad(*date)]).and(&values).for_each(|(sum, days), value| {
                 if !value.is_nan() {
-                    (*sum, *days) = (*sum + value, *days + 1.0);
+                    *sum += value;
+                    *days += 1.0;
                 }
             });
         }
-        let (dates, caveat) = (
-            source.dates(),
-            if is_apart {
-                "none of which is judged"
-            } else {
-                "which include the judged ones, and that flatters it"
-            },
-        );
+        let dates = source.dates();
+        let caveat = if is_apart {
+            "none of which is judged"
+        } else {
+            "which include the judged ones, and that flatters it"
+        };
         let origin = format!(
             "Climatology is each cell's mean at that time of the year, in spans of five days, over {} days from {} to {}, {caveat}.",
             dates.len(),

@@ -74,7 +74,8 @@ struct Evaluation {
 pub fn evaluate(flags: &Flags) -> Result<()> {
     let model = IceVae::load(&flags.model, &flags.accelerator.device()?)?;
     let (all, card) = open_for_model(&flags.model, &flags.data, &flags.options, flags.size)?;
-    let (channels, config) = (all.channels(), model.config());
+    let channels = all.channels();
+    let config = model.config();
     ensure!(
         [config.in_channels, config.out_channels] == [channels; 2],
         "the model has {} channels, and the data {channels}; choose with --variable",
@@ -92,8 +93,8 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
         .out
         .clone()
         .unwrap_or_else(|| flags.model.parent().unwrap_or(&flags.model).join("evaluation"));
-    let (channel, areas) =
-        (series.concentration().unwrap_or(0), series.cell_areas(flags.cell_areas.as_deref())?);
+    let channel = series.concentration().unwrap_or(0);
+    let areas = series.cell_areas(flags.cell_areas.as_deref())?;
     files::check_writable(&out)?;
 
     let days =
@@ -116,8 +117,8 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
         (None, Some(_)) => "Extent and ice-edge error are at 15%, with a nominal 625 km² for each stored cell; --cell_areas gives the true ones.".into(),
         (None, None) => "Extent and ice-edge error are at 15%, and count cells; --cell_areas gives them in km².".into(),
     }));
-    let (of_variables, of_cells) =
-        (vec![Errors::default(); channels], Array2::default(series.size()));
+    let of_variables = vec![Errors::default(); channels];
+    let of_cells = Array2::default(series.size());
     let mut evaluation = Evaluation {
         series,
         channel,
@@ -167,7 +168,8 @@ impl Evaluation {
                 series.dates()[clip.start]
             );
             for (offset, index) in clip.enumerate() {
-                let (day, date) = (series.day(index)?, series.dates()[index]);
+                let day = series.day(index)?;
+                let date = series.dates()[index];
                 for (channel, variable) in series.variables().iter().enumerate() {
                     let [truth, recon] = [
                         day.values.slice(s![channel, .., ..]),
@@ -193,7 +195,8 @@ impl Evaluation {
         Zip::from(&mut self.of_cells).and(&truth).and(&recon).for_each(
             |(sum, days), truth, recon| {
                 if !truth.is_nan() {
-                    (*sum, *days) = (*sum + (recon - truth).abs(), *days + 1);
+                    *sum += (recon - truth).abs();
+                    *days += 1;
                 }
             },
         );

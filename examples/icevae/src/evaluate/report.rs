@@ -63,7 +63,8 @@ fn picture(alt: &str, image: &Image) -> String {
 }
 
 pub(super) fn write(evaluation: &Evaluation, out: &Path) -> Result<()> {
-    let (measures, dates) = (evaluation.measures(), evaluation.series.dates());
+    let measures = evaluation.measures();
+    let dates = evaluation.series.dates();
     let mut csv =
         format!("date,{}\n", Vec::from_iter(measures.iter().map(|(key, _)| *key)).join(","));
     for (date, day) in dates.iter().zip(&evaluation.daily) {
@@ -128,9 +129,11 @@ impl Evaluation {
     }
 
     fn page(&self) -> Result<String> {
-        let (dates, variable, measures) =
-            (self.series.dates(), &self.series.variables()[self.channel], self.measures());
-        let ([rows, columns], name) = (self.series.size(), escape(&variable.name));
+        let dates = self.series.dates();
+        let variable = &self.series.variables()[self.channel];
+        let measures = self.measures();
+        let [rows, columns] = self.series.size();
+        let name = escape(&variable.name);
         let mut page = format!(
             "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\
              <title>IceVAE on {name}</title><style>{STYLE}</style>\n<h1>IceVAE on {name}</h1>\
@@ -201,7 +204,8 @@ impl Evaluation {
     }
 
     fn maps(&self) -> Result<String> {
-        let (variable, dates) = (&self.series.variables()[self.channel], self.series.dates());
+        let variable = &self.series.variables()[self.channel];
+        let dates = self.series.dates();
         let days: Vec<_> = self
             .notable
             .iter()
@@ -233,17 +237,16 @@ impl Evaluation {
         title: &str,
         places: std::ops::Range<usize>,
     ) -> std::result::Result<String, Box<dyn std::error::Error>> {
-        let (dates, (units, unit), mut svg) =
-            (self.series.dates(), self.units(places.start), String::new());
+        let dates = self.series.dates();
+        let (units, unit) = self.units(places.start);
+        let mut svg = String::new();
         let point = |measure: Measure, index: usize| {
             (dates[index].days_since(dates[0]), measure(&self.daily[index]) / unit)
         };
         let values =
             MEASURES[places.clone()].iter().flat_map(|(_, measure)| self.daily.iter().map(measure));
-        let (last, most) = (
-            dates[dates.len() - 1].days_since(dates[0]).max(1),
-            values.fold(1e-9, f64::max) / unit,
-        );
+        let last = dates[dates.len() - 1].days_since(dates[0]).max(1);
+        let most = values.fold(1e-9, f64::max) / unit;
         {
             let area = SVGBackend::with_string(&mut svg, (1000, 260)).into_drawing_area();
             let mut chart = ChartBuilder::on(&area)

@@ -46,11 +46,9 @@ impl Errors {
 
 impl AddAssign for Errors {
     fn add_assign(&mut self, other: Self) {
-        (self.cells, self.absolute, self.squared) = (
-            self.cells + other.cells,
-            self.absolute + other.absolute,
-            self.squared + other.squared,
-        );
+        self.cells = self.cells + other.cells;
+        self.absolute = self.absolute + other.absolute;
+        self.squared = self.squared + other.squared;
     }
 }
 
@@ -81,7 +79,8 @@ impl Scores {
     }
 
     pub fn total(days: &[[Self; 2]]) -> [Self; 2] {
-        let (mut totals, count) = ([Self::default(); 2], days.len() as f64);
+        let mut totals = [Self::default(); 2];
+        let count = days.len() as f64;
         for (total, day) in days.iter().flat_map(|day| (0..2).zip(day)) {
             let total = &mut totals[total];
             total.errors += day.errors;

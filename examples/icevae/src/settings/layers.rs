@@ -83,7 +83,8 @@ impl Layers {
     }
 
     fn read(&self) -> std::result::Result<Settings, String> {
-        let (mut rest, mut others) = (self.table.clone(), Vec::new());
+        let mut rest = self.table.clone();
+        let mut others = Vec::new();
         let mut take = |defaults: serde_json::Result<Value>| {
             let keys = defaults.iter().filter_map(Value::as_object).flat_map(Map::keys);
             others.extend(keys.clone().map(|key| format!(", `{key}`")));

@@ -113,13 +113,15 @@ fn several_variables_go_from_a_task_file_to_a_report() -> Result<()> {
 
     // The first day, by other means: the model's output through `reconstruct`, and 2015's first pentad.
     run(&mut icevae(&format!("reconstruct {data} --input data --start_time 20160101 --end_time 20160105 --output five.npy")))?.succeeded();
-    let (ice, mut recon) = (Series::open("data/sic")?, [0.0; 192]);
+    let ice = Series::open("data/sic")?;
+    let mut recon = [0.0; 192];
     npy::Reader::open("five.npy".as_ref())?.read(0, 2, &mut recon)?;
     let pentad =
         (0..5).map(|day| ice.stored(day, 0).unwrap() / 5.0).reduce(|sum, day| sum + day).unwrap();
     let truth = ice.between(Date::new(2016, 1, 1).unwrap()..).stored(0, 0)?;
     let mut rows = csv::Reader::from_path("run/evaluation/daily.csv")?;
-    let (names, row) = (rows.headers()?.clone(), rows.records().next().unwrap()?);
+    let names = rows.headers()?.clone();
+    let row = rows.records().next().unwrap()?;
     let daily = Value::from_iter(
         names.iter().zip(&row).skip(1).map(|(name, cell)| (name, cell.parse::<f64>().unwrap())),
     );
@@ -169,8 +171,9 @@ fn task_files_from_any_editor_train_alike() -> Result<()> {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let latin = [b"# caf\xe9\n", TASK.as_bytes()].concat();
-    for (number, task) in [curled.into(), retyped.into(), wide, latin].iter().enumerate() {
+    std::fs::write("latin.toml", [b"\n# caf\xe9\n", TASK.as_bytes()].concat())?;
+    run(&mut icevae("train --task latin.toml"))?.failed(2, &["latin.toml", "line 2", "UTF-8"]);
+    for (number, task) in [curled.into(), retyped.into(), wide].iter().enumerate() {
         train_by(task, &number.to_string())?;
         assert!(weights(&number.to_string())? == weights("clean")?, "task file {number}");
     }
@@ -182,14 +185,13 @@ fn encode_and_decode_in_chunks_give_the_whole_clips_result() -> Result<()> {
         "train --task tiny --accelerator cpu --max_steps 1 --limit_val_batches 0 --out run",
     ))?
     .succeeded();
-    let (dims, device) = ([2, 1, 24, 7, 9], Device::flex());
+    let dims = [2, 1, 24, 7, 9];
+    let device = Device::flex();
     let values: Vec<_> =
         (0..dims.iter().product()).map(|index: usize| (index as f32 * 0.37).sin()).collect();
     write_npy("clip.npy", &dims.map(|len| len as u64), &values)?;
-    let (model, clip) = (
-        IceVae::load("run/model", &device)?,
-        Tensor::from_data(TensorData::new(values, dims), &device),
-    );
+    let model = IceVae::load("run/model", &device)?;
+    let clip = Tensor::from_data(TensorData::new(values, dims), &device);
     let assert_holds = |path: &str, expected: Tensor<5>| -> Result<()> {
         let file = nilas_tests::npyz::NpyFile::new(std::fs::File::open(path)?)?;
         assert_eq!(file.shape(), expected.dims().map(|len| len as u64));

@@ -103,7 +103,8 @@ fn reconstruct_computes_what_the_library_does() -> Result<()> {
     ))?
     .succeeded();
 
-    let (output, device) = (npyz::NpyFile::new(std::fs::File::open("out.npy")?)?, Device::flex());
+    let output = npyz::NpyFile::new(std::fs::File::open("out.npy")?)?;
+    let device = Device::flex();
     assert_eq!(output.shape(), [2, 1, 6, 7, 9]);
     let clip = Tensor::from_data(TensorData::new(values, [2, 1, 6, 7, 9]), &device);
     let expected = IceVae::load("run/model", &device)?.reconstruct(clip)?.into_data();

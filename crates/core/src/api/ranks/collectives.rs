@@ -70,7 +70,9 @@ impl Ranks {
     pub fn all_gather<const D: usize>(&self, tensor: Tensor<D>) -> Result<Vec<Tensor<D>>> {
         self.check_agree(vec![format!("all_gather of {D} axes of {:?}", tensor.dtype())])?;
         let shapes = self.gather("the shapes of all_gather", tensor.dims().to_vec())?;
-        let (device, dtype, own) = (tensor.device(), tensor.dtype(), AnyTensor::from(tensor));
+        let device = tensor.device();
+        let dtype = tensor.dtype();
+        let own = AnyTensor::from(tensor);
         let layouts: Vec<_> =
             shapes.into_iter().map(|dims| layout_for([dims.into()], dtype)).collect();
         let parts = self.share("all_gather", &layouts, vec![own], &device)?;
@@ -124,7 +126,9 @@ impl Ranks {
         tensor: Tensor<D>,
         root: Option<usize>,
     ) -> Result<Tensor<D>> {
-        let (dims, dtype, tensor) = (tensor.dims(), tensor.dtype(), tensor.without_autodiff());
+        let dims = tensor.dims();
+        let dtype = tensor.dtype();
+        let tensor = tensor.without_autodiff();
         let from = root.map(|root| format!(" from rank {root}")).unwrap_or_default();
         self.check_agree(vec![format!("{purpose} of {dims:?} of {dtype:?}{from}")])?;
         if dims.contains(&0) {
@@ -161,7 +165,8 @@ impl Ranks {
         own: Vec<AnyTensor>,
         device: &Device,
     ) -> Result<Vec<AnyTensor>> {
-        let (mut own, rank) = (Some(own), self.rank());
+        let mut own = Some(own);
+        let rank = self.rank();
         let senders = || layouts.iter().enumerate().filter(|(_, layout)| layout.sizes().len() > 0);
         let transfers = senders().map(|(root, layout)| {
             let values = match own.take_if(|_| root == rank) {

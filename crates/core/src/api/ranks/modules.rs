@@ -60,7 +60,8 @@ impl Ranks {
     ) -> Result<()> {
         self.broadcast_discrete(&weights, module, root)?;
         let Some(device) = self.device_to_send(&weights) else { return Ok(()) };
-        let (layout, parts) = (weights.layout(), weights.tensors().into_iter().map(Some).collect());
+        let layout = weights.layout();
+        let parts = weights.tensors().into_iter().map(Some).collect();
         let flat = layout.accumulate(None, parts, 1.0, &device)?;
         let flat = self.0.start("weights", vec![Transfer::broadcast(flat, root)])?()?.remove(0);
         weights.replace(module, layout.split(flat)?)

@@ -123,7 +123,8 @@ impl Weights {
     /// Puts `tensors`, which have the order and shapes of [`iter`](Self::iter), in those places in
     /// `module`, without a copy through the host. Each takes the float type that was there.
     pub fn replace(self, module: &mut impl Module, tensors: Vec<AnyTensor>) -> Result<()> {
-        let (given, expected) = (tensors.len(), self.floats.len());
+        let given = tensors.len();
+        let expected = self.floats.len();
         ensure!(given == expected, "{given} tensors can't replace {expected} weights");
         for ((path, old), new) in self.iter().zip(&tensors) {
             ensure!(

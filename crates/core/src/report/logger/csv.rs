@@ -131,7 +131,8 @@ impl CsvLogger {
     fn columns_since(&self, mark: &Mark) -> Option<BTreeSet<String>> {
         let mut reader = self.reader()?;
         let header = reader.headers().ok()?.clone();
-        let (mut file, mut last) = (reader.into_inner(), [0]);
+        let mut file = reader.into_inner();
+        let mut last = [0];
         file.seek(SeekFrom::Start(mark.bytes.checked_sub(1)?)).ok()?;
         file.read_exact(&mut last).ok()?;
         let is_same = header.len() == mark.columns && header.iter().is_sorted() && last == *b"\n";
@@ -145,7 +146,8 @@ impl Logger for CsvLogger {
     }
 
     fn open(&mut self, start: &LogStart) -> Result<()> {
-        (self.path, self.columns) = (start.folder.join("metrics.csv"), BTreeSet::new());
+        self.path = start.folder.join("metrics.csv");
+        self.columns = BTreeSet::new();
         self.rows = None;
         self.waiting.clear();
         let yaml = serde_norway::to_string(start.hyperparameters).map_err(Error::failed)?;
@@ -182,7 +184,8 @@ impl Logger for CsvLogger {
     fn mark(&mut self) -> Result<Value> {
         self.flush()?;
         let count = || self.reader().map_or(0, |reader| reader.into_byte_records().count());
-        let (rows, bytes) = (self.rows.unwrap_or_else(count), atomic::synced_len(&self.path)?);
+        let rows = self.rows.unwrap_or_else(count);
+        let bytes = atomic::synced_len(&self.path)?;
         self.rows = Some(rows);
         Ok(serde_json::to_value(Mark { rows, columns: self.columns.len(), bytes })?)
     }
@@ -191,7 +194,8 @@ impl Logger for CsvLogger {
         let mark: Mark = serde_json::from_value(mark)?;
         match self.columns_since(&mark) {
             Some(columns) => {
-                (self.columns, self.rows) = (columns, Some(mark.rows));
+                self.columns = columns;
+                self.rows = Some(mark.rows);
                 atomic::shorten(&self.path, mark.bytes)
             }
             None if self.path.exists() => self.rewrite(mark.rows),

@@ -21,7 +21,8 @@ impl Image {
             count > 0 && count.is_multiple_of(width) && count <= i32::MAX as usize,
             "{count} pixels don't make a picture that is {width} wide"
         );
-        let (size, mut png) = ((width as u32, (count / width) as u32), Vec::new());
+        let size = (width as u32, (count / width) as u32);
+        let mut png = Vec::new();
         let mut encoder = png::Encoder::new(&mut png, size.0, size.1);
         encoder.set_color(png::ColorType::Rgb);
         let mut writer = encoder.write_header().map_err(Error::failed)?;

@@ -90,7 +90,9 @@ impl HtmlReport {
                 0 => String::new(),
                 count => format!(" <em>{count} not finite</em>"),
             };
-            let (name, latest, svg) = (escape(name), escape(&curve.latest), chart::svg(curve)?);
+            let name = escape(name);
+            let latest = escape(&curve.latest);
+            let svg = chart::svg(curve)?;
             page += &format!(
                 "<figure><figcaption><b>{name}</b>{gaps}<span>{latest}</span></figcaption>{svg}</figure>\n"
             );
@@ -100,7 +102,8 @@ impl HtmlReport {
             page += &format!("<p>Only the first {MAX_CURVES} metrics are drawn.</p>");
         }
         for (name, (step, png)) in &self.record.pictures {
-            let (name, png) = (escape(name), escape(png));
+            let name = escape(name);
+            let png = escape(png);
             page += &format!(
                 "<figure class=\"picture\"><figcaption><b>{name}</b><span>step {step}</span></figcaption>\
                  <img alt=\"{name}\" src=\"data:image/png;base64,{png}\"></figure>\n"
@@ -131,7 +134,8 @@ impl Logger for HtmlReport {
     fn open(&mut self, start: &LogStart) -> Result<()> {
         let row = |(name, value)| (name, as_plain_text(value));
         self.settings = flatten(start.hyperparameters).into_iter().map(row).collect();
-        (self.folder, self.written) = (start.folder.to_owned(), None);
+        self.folder = start.folder.to_owned();
+        self.written = None;
         let page = std::fs::read_to_string(self.path()).unwrap_or_default();
         let data = page.rsplit_once(DATA_START).and_then(|(_, rest)| rest.split_once(DATA_END));
         self.record =

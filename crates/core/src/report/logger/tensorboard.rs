@@ -28,7 +28,8 @@ impl TensorBoardLogger {
     /// A record is its length and its bytes, each followed by a masked checksum.
     fn write(&self, event: proto::Event) -> Result<()> {
         let event = proto::Event { wall_time: now(), ..event }.encode_to_vec();
-        let (length, mut record) = ((event.len() as u64).to_le_bytes(), Vec::new());
+        let length = (event.len() as u64).to_le_bytes();
+        let mut record = Vec::new();
         for part in [&length[..], &event] {
             record.extend(part);
             record.extend(
@@ -59,7 +60,8 @@ fn now() -> f64 {
 
 fn session_start(hyperparameters: &Value) -> proto::Value {
     let setting = |(name, value): (String, &Value)| {
-        let (number, flag) = (value.as_f64(), value.as_bool());
+        let number = value.as_f64();
+        let flag = value.as_bool();
         let text = (number.is_none() && flag.is_none()).then(|| as_plain_text(value));
         (name, proto::Setting { number, text, flag })
     };

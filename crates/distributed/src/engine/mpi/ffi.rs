@@ -178,7 +178,8 @@ struct Calls<H> {
 
 impl<H: Copy + Default + 'static> Calls<H> {
     fn start(library: &Library, constants: Constants<H>) -> Result<Box<dyn World>> {
-        let (world, null) = (constants.world, std::ptr::null_mut());
+        let world = constants.world;
+        let null = std::ptr::null_mut();
         let mut calls = Self {
             mpi: Functions::load(library)?,
             constants,
@@ -212,7 +213,8 @@ impl<H: Copy + Default + 'static> Calls<H> {
         if status == 0 {
             return Ok(());
         }
-        let (mut text, mut len) = ([0; 4096], 0);
+        let mut text = [0; 4096];
+        let mut len = 0;
         // SAFETY: no ABI's `MPI_MAX_ERROR_STRING` is above the buffer's length.
         unsafe { (self.mpi.MPI_Error_string)(status, text.as_mut_ptr(), &mut len) };
         let text = String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default());
@@ -245,7 +247,8 @@ impl<H: Copy + Default + 'static> World for Calls<H> {
     }
 
     fn all_gather(&mut self, own: &[u8], pause: Pause) -> Result<Vec<u8>> {
-        let (Constants { byte, world, .. }, len) = (self.constants, own.len() as c_int);
+        let Constants { byte, world, .. } = self.constants;
+        let len = own.len() as c_int;
         let mut all = vec![0; own.len() * self.place()[1]];
         // SAFETY: `all` has room for every rank's bytes.
         let start = |request| unsafe {
@@ -289,7 +292,8 @@ impl<H: Copy + Default + 'static> World for Calls<H> {
     }
 
     fn broadcast(&mut self, values: &mut [u8], root: usize, pause: Pause) -> Result<()> {
-        let (Constants { byte, world, .. }, len) = (self.constants, values.len() as c_int);
+        let Constants { byte, world, .. } = self.constants;
+        let len = values.len() as c_int;
         // SAFETY: `values` holds `len` bytes.
         self.complete(
             |request| unsafe {

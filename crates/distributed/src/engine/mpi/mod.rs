@@ -28,8 +28,8 @@ struct Mpi {
 impl Library {
     /// The one that goes with the launcher, or that `NILAS_MPI_LIBRARY` names.
     pub fn load(variables: &Variables) -> Result<Self> {
-        let (open_mpi, mpich) =
-            (["libmpi.so.40"], ["libmpich.so.12", "libmpi.so.12", "libmpi_abi.so.1"]);
+        let open_mpi = ["libmpi.so.40"];
+        let mpich = ["libmpich.so.12", "libmpi.so.12", "libmpi_abi.so.1"];
         let chosen = variables.text("NILAS_MPI_LIBRARY");
         let files = match &chosen {
             Some(file) => vec![file.as_str()],
@@ -49,7 +49,8 @@ impl Library {
     /// Starts MPI on this thread. It must see the job that the launcher described.
     pub fn start(self, seat: [usize; 2], watch: Arc<Watch>) -> Result<Box<dyn HostEngine>> {
         let world = self.0.start()?;
-        let ([rank, ranks], [own, all]) = (world.place(), seat);
+        let [rank, ranks] = world.place();
+        let [own, all] = seat;
         ensure!(
             [rank, ranks] == seat,
             "the launcher made this rank {own} of {all}, and MPI makes it rank {rank} of {ranks}; use the \

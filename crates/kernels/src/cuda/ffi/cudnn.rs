@@ -54,7 +54,8 @@ unsafe impl Send for Cudnn {}
 
 impl Cudnn {
     pub fn new(stream: &CudaStream) -> Result<Self> {
-        let (api, mut handle) = (Api::get()?, null_mut());
+        let api = Api::get()?;
+        let mut handle = null_mut();
         // SAFETY: the call writes one handle.
         api.check(unsafe { (api.cudnnCreate)(&mut handle) })?;
         // SAFETY: both handles are live.
@@ -156,14 +157,16 @@ impl Descriptor {
     }
 
     fn blank(kind: Kind) -> Result<Self> {
-        let (api, mut handle) = (Api::get()?, null_mut());
+        let api = Api::get()?;
+        let mut handle = null_mut();
         // SAFETY: the call writes one handle.
         api.check(unsafe { (api.cudnnBackendCreateDescriptor)(kind, &mut handle) })?;
         Ok(Self { api, handle })
     }
 
     fn read<T>(&self, name: Name, kind: Type, values: &mut [T]) -> Result<usize> {
-        let (room, mut count) = (values.len(), 0);
+        let room = values.len();
+        let mut count = 0;
         // SAFETY: the callers above pair `kind` with a `T` of its size, and cuDNN writes at most `room`.
         self.api.check(unsafe {
             (self.api.cudnnBackendGetAttribute)(

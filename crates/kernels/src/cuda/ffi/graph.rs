@@ -14,8 +14,9 @@ unsafe impl Send for Graph {}
 impl Graph {
     /// Records what `work` queues on `stream`, without running it.
     pub fn capture<T>(stream: &CudaStream, work: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
-        let (stream, mut graph, mut ready) =
-            (stream.cu_stream(), std::ptr::null_mut(), std::ptr::null_mut());
+        let stream = stream.cu_stream();
+        let mut graph = std::ptr::null_mut();
+        let mut ready = std::ptr::null_mut();
         // Relaxed, so that other threads, and this one on other streams, go on as usual.
         // SAFETY: the stream is live.
         unsafe {

@@ -30,7 +30,8 @@ impl Argument for Pointer<'_> {}
 
 /// NVRTC's major and minor version.
 pub fn compiler_version() -> String {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the call writes two integers.
     let _ = unsafe { cudarc::nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
     format!("{major}.{minor}")

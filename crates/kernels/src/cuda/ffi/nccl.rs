@@ -51,7 +51,8 @@ pub fn load() -> Result<()> {
 }
 
 pub fn unique_id() -> Result<UniqueId> {
-    let (api, mut id) = (Api::get()?, UniqueId([0; 128]));
+    let api = Api::get()?;
+    let mut id = UniqueId([0; 128]);
     // SAFETY: the call writes one identifier.
     api.check("start-up", unsafe { (api.ncclGetUniqueId)(&mut id) })?;
     Ok(id)
@@ -80,7 +81,8 @@ impl Health {
     }
 
     fn status(self) -> Result<c_int> {
-        let (Self(api, handle), mut status) = (self, 0);
+        let Self(api, handle) = self;
+        let mut status = 0;
         // SAFETY: the call writes one integer.
         api.check("a query", unsafe { (api.ncclCommGetAsyncError)(handle, &mut status) })?;
         Ok(status)
@@ -102,7 +104,8 @@ unsafe impl Send for Communicator {}
 impl Communicator {
     /// Joins on the GPU whose context is current.
     pub fn join(id: UniqueId, rank: usize, ranks: usize) -> Result<Self> {
-        let (api, mut handle) = (Api::get()?, std::ptr::null_mut());
+        let api = Api::get()?;
+        let mut handle = std::ptr::null_mut();
         // SAFETY: the call writes one handle.
         let status =
             unsafe { (api.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int) };

@@ -22,7 +22,8 @@ pub struct Binary {
 
 impl Binary {
     pub fn open(path: &Path) -> Result<(Header, Self)> {
-        let (file, mut text) = (File::open(path)?, [0; 18]);
+        let file = File::open(path)?;
+        let mut text = [0; 18];
         let len = file.metadata()?.len();
         ensure!(len >= HEADER as u64, "it is truncated: it has only {len} bytes");
         file.read_exact_at(&mut text, 0)?;

@@ -51,7 +51,8 @@ pub fn read(path: &Path, cells: &mut [f32]) -> Result<()> {
             DecodingResult::I16(stored) => stored.into_iter().map(i32::from).collect(),
             _ => return Err(Error::invalid("it doesn't hold one whole number for each cell")),
         };
-        let (top, left) = (chunk / across * height, chunk % across * width);
+        let top = chunk / across * height;
+        let left = chunk % across * width;
         for (row, stored) in cells.chunks_mut(columns).skip(top).zip(stored.chunks(width)) {
             row[left..]
                 .iter_mut()

@@ -44,7 +44,8 @@ impl NetCdf {
         let file = NcFile::from_storage_with_options(storage, options).map_err(damaged)?;
         let all = file.variables().map_err(damaged)?;
         let variable = choose(all, wanted)?;
-        let (axes, name) = (variable.dimensions(), variable.name.clone());
+        let axes = variable.dimensions();
+        let name = variable.name.clone();
 
         let times = || all.iter().filter(|other| is_time(&file, other));
         let on_axis = |(index, axis)| {
@@ -74,10 +75,8 @@ impl NetCdf {
         };
         let is_transposed = is_x(first) && !is_x(second);
         let [rows, columns] = if is_transposed { [second, first] } else { [first, second] };
-        let (grid, frames) = (
-            [rows, columns].map(|axis| axes[axis].size as usize),
-            time_axis.map_or(1, |axis| axes[axis].size as usize),
-        );
+        let grid = [rows, columns].map(|axis| axes[axis].size as usize);
+        let frames = time_axis.map_or(1, |axis| axes[axis].size as usize);
         check_grid(grid)?;
         ensure!(
             (1..=MAX_PLANES).contains(&frames),

@@ -59,7 +59,9 @@ pub fn dates(file: &NcFile, time: &NcVariable) -> Result<Vec<Date>> {
     let date = |&value: &f64| {
         let moment =
             decode_time_exact(value / divisor, &reference).map_err(|cause| unreadable(&cause))?;
-        let (year, month, day) = (moment.year, moment.month, moment.day);
+        let year = moment.year;
+        let month = moment.month;
+        let day = moment.day;
         let date = Date::new(year, month.into(), day.into()).ok_or_else(|| {
             unreadable(&format!("{year}-{month}-{day} is no day of our calendar"))
         })?;

@@ -119,10 +119,8 @@ impl Packing {
                 Some(NcAttrValue::Floats(_) | NcAttrValue::Doubles(_))
             )
         };
-        let (scale, offset) = (
-            numbers("scale_factor").first().copied().unwrap_or(1.0),
-            numbers("add_offset").first().copied().unwrap_or(0.0),
-        );
+        let scale = numbers("scale_factor").first().copied().unwrap_or(1.0);
+        let offset = numbers("add_offset").first().copied().unwrap_or(0.0);
         Self {
             scale,
             offset,
@@ -154,8 +152,8 @@ impl Packing {
 }
 
 pub fn quantity(variable: &NcVariable) -> Quantity {
-    let (standard_name, units) =
-        (text(variable, "standard_name"), text(variable, "units").to_lowercase());
+    let standard_name = text(variable, "standard_name");
+    let units = text(variable, "units").to_lowercase();
     let is_percent = units == "%" || units.starts_with("percent");
     let is_share = is_percent
         || ["", "1", "none"].contains(&units.as_str())
