@@ -6,11 +6,11 @@ use burn::module::Module;
 use burn::tensor::{DType, Device, FloatDType, Tensor, TensorData};
 use nilas_core::{
     AdamW, Anneal, Context, FixedBatches, NonFinite, OneCycle, Optimization, Schedule, Seed, Task,
-    Weights, files,
+    Tuning, Weights, files,
 };
 use nilas_models::{IceVae, IceVaeConfig, Losses, Posterior};
 use nilas_precision::{LossScaler, autocast};
-use nilas_tests::{Place, Result, Suite};
+use nilas_tests::{Need, Place, Result, Suite};
 use serde_json::Value;
 
 use crate::support::{FLOATS, assert_close, device, quiet, relative_error, rounding, values};
@@ -21,6 +21,7 @@ const KL_WEIGHT: f64 = 1e-5;
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(outputs_and_gradients_match_pytorch);
     suite.on_each_device(the_loss_curve_matches_pytorch);
+    suite.test_with(&[Need::Gpu], without_tf32_a_gpu_is_as_exact_as_the_cpu);
     suite.test(the_plain_twins_match_pytorch);
     suite.test(one_cycle_matches_pytorch);
     suite.test(the_loss_scaler_matches_pytorch);
@@ -106,11 +107,15 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     let device = device(place)?;
     let golden = Golden::new(&device)?;
     let (recon, posterior, losses) = autocast(dtype, || golden.forward(case.inputs(&device)))?;
-    let exact = (place, dtype) == (Place::Cpu, FloatDType::F32);
-    // Small gradients are sums of terms that cancel. Under PyTorch's own bf16 autocast on a CPU, the
-    // worst is off by up to 61 roundings, and the whole gradient by 10.
-    let rounding = rounding(place, dtype);
-    let tolerances = if exact { [1e-5, 1e-4] } else { [10.0 * rounding, 80.0 * rounding] };
+    let exact = dtype == FloatDType::F32 && (place == Place::Cpu || !Tuning::current().tf32);
+    // Small gradients are sums of terms that cancel, so their errors are many roundings. The limits
+    // are the most that PyTorch's own autocast was seen to be off by. TF32 has f16's digits.
+    let peer: Value = serde_json::from_str(include_str!("../../golden/rounding.json"))?;
+    let peer = &peer[if dtype == FloatDType::BF16 { "BF16" } else { "F16" }];
+    let [most_median, most_worst] = ["median", "worst"]
+        .map(|figure| if exact { 1e-4 } else { peer[figure][1].as_f64().unwrap() });
+    let of_outputs = if exact { 1e-5 } else { 10.0 * rounding(place, dtype) };
+
     let outputs = [
         ("recon", values(recon.clone())),
         ("mu", values(posterior.mu.clone())),
@@ -120,7 +125,7 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
         ("kl_loss", values(losses.kl_loss)),
     ];
     for (name, found) in outputs {
-        assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(name), tolerances[0]);
+        assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(name), of_outputs);
     }
     // Rounding flips the sign of some of the L1 loss's terms, and each flip moves every gradient.
     // This target leaves the terms as PyTorch had them.
@@ -141,7 +146,7 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
         let found = values(weight.take_gradient(&mut gradients).expect("a gradient"));
         let found: Vec<_> = found.iter().map(|value| value / LOSS_SCALE).collect();
         let name = format!("grad.{path}");
-        assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(&name), tolerances[1]);
+        assert_close(&format!("{name} in {dtype:?}"), &found, &case.values(&name), most_worst);
         errors.push(relative_error(&found, &case.values(&name)));
         all.extend(found);
         expected.extend(case.values(&name));
@@ -150,13 +155,24 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     let median = errors[errors.len() / 2];
     let worst = errors[errors.len() - 1];
     let whole = relative_error(&all, &expected);
-    println!("{dtype:?} gradients: median {median:.4}, worst {worst:.4}, whole {whole:.4}");
-    assert_close(&format!("the whole gradient in {dtype:?}"), &all, &expected, tolerances[1] / 4.0);
+    println!("{dtype:?} gradients: median {median:.1e}, worst {worst:.1e}, whole {whole:.1e}");
+    assert!(
+        median <= most_median,
+        "the median error in {dtype:?} is above PyTorch's {most_median}"
+    );
+    assert_close(&format!("the whole gradient in {dtype:?}"), &all, &expected, most_worst / 4.0);
     Ok(())
 }
 
 fn outputs_and_gradients_match_pytorch(place: Place) -> Result<()> {
     FLOATS.into_iter().try_for_each(|dtype| check_pass(place, dtype))
+}
+
+fn without_tf32_a_gpu_is_as_exact_as_the_cpu() -> Result<()> {
+    let mut tuning = Tuning::default();
+    tuning.tf32 = false;
+    tuning.install();
+    check_pass(Place::Gpu, FloatDType::F32)
 }
 
 fn the_plain_twins_match_pytorch() -> Result<()> {

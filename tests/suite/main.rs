@@ -4,10 +4,12 @@ mod callbacks;
 mod damage;
 mod data;
 mod examples;
+mod faults;
 mod golden;
 mod hooks;
 mod invariants;
 mod kernels;
+mod layering;
 mod layers;
 mod logs;
 mod model;
@@ -32,10 +34,12 @@ fn main() -> std::process::ExitCode {
         damage::register,
         data::register,
         examples::register,
+        faults::register,
         golden::register,
         hooks::register,
         invariants::register,
         kernels::register,
+        layering::register,
         layers::register,
         logs::register,
         model::register,
