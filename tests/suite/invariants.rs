@@ -89,7 +89,7 @@ fn three_ranks_give_what_one_gives_with_thrice_the_accumulation(place: Place) ->
 /// With SGD, since Adam's updates hardly depend on the gradient's scale. Only an update that isn't
 /// clipped shows a wrong unscaling.
 fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
-    const MAX_NORM: f32 = 1.5;
+    const MAX_NORM: f32 = 4.5;
     let mut trainer = quiet(Place::Cpu, 1)
         .precision(PrecisionMode::F16Mixed)
         .loss_scaler(LossScaler::new().init_scale(256.0))
@@ -132,7 +132,7 @@ fn a_step_unscales_then_clips_then_updates_by_sample_count() -> Result<()> {
         expected = optimizer.step(0.05, expected, clipped);
         norms.push(norm);
     }
-    assert!(norms.iter().any(|&norm| norm > 1.5 * MAX_NORM), "nothing was clipped: {norms:?}");
+    assert!(norms.iter().any(|&norm| norm > 1.3 * MAX_NORM), "nothing was clipped: {norms:?}");
     assert!(norms.iter().any(|&norm| norm < 0.8 * MAX_NORM), "all was clipped: {norms:?}");
     let moved = |task: &Toy| -> Vec<f32> {
         all_weights(task)

@@ -18,7 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_named_checkpoint_starts_another_folder);
     suite.test_with(&[Need::Python], tensorboard_sees_each_step_once);
     suite.test_with(&[Need::Gpu], a_gpus_run_resumes_on_a_gpu_and_on_the_cpu);
-    suite.test(a_checkpoint_of_format_1_resumes);
+    suite.test(a_checkpoint_of_each_format_resumes);
 }
 
 const EVERY_STEP: &str = "resume_interval = 0";
@@ -192,20 +192,25 @@ fn a_gpus_run_resumes_on_a_gpu_and_on_the_cpu() -> Result<()> {
 }
 
 /// These files are never to be made again: every release must go on from them.
-fn a_checkpoint_of_format_1_resumes() -> Result<()> {
-    std::fs::create_dir_all("run/checkpoints/resume")?;
-    std::fs::write(
-        "run/checkpoints/resume/000001.ckpt",
-        include_bytes!("../formats/1/step-7.ckpt"),
-    )?;
-    std::fs::write("run/run.json", include_bytes!("../formats/1/run.json"))?;
-    let rows = include_str!("../formats/1/metrics.csv");
-    std::fs::write("run/metrics.csv", rows)?;
-    let outcome = run(command("run", "").env("PLAIN", "true"))?;
-    assert!(outcome.stderr.contains("Resuming at step 7 "), "{outcome}");
-    let continued = std::fs::read_to_string("run/metrics.csv")?;
-    assert!(continued.starts_with(rows) && continued.len() > rows.len(), "{continued}");
-    let expected: Vec<f32> = serde_json::from_str(include_str!("../formats/1/final-weights.json"))?;
-    assert_close("the weights", &weights(outcome)?, &expected, 1e-3);
+fn a_checkpoint_of_each_format_resumes() -> Result<()> {
+    for version in ["1", "2"] {
+        let stored = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("formats").join(version);
+        std::fs::create_dir_all(format!("{version}/checkpoints/resume"))?;
+        for (name, place) in [
+            ("step-7.ckpt", "checkpoints/resume/000001.ckpt"),
+            ("run.json", "run.json"),
+            ("metrics.csv", "metrics.csv"),
+        ] {
+            std::fs::copy(stored.join(name), format!("{version}/{place}"))?;
+        }
+        let rows = std::fs::read_to_string(stored.join("metrics.csv"))?;
+        let outcome = run(command(version, "").env("PLAIN", "true"))?;
+        assert!(outcome.stderr.contains("Resuming at step 7 "), "{outcome}");
+        let continued = std::fs::read_to_string(format!("{version}/metrics.csv"))?;
+        assert!(continued.starts_with(&rows) && continued.len() > rows.len(), "{continued}");
+        let expected: Vec<f32> =
+            serde_json::from_slice(&std::fs::read(stored.join("final-weights.json"))?)?;
+        assert_close("the weights", &weights(outcome)?, &expected, 1e-3);
+    }
     Ok(())
 }

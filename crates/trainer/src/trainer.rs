@@ -184,6 +184,11 @@ impl<T: Task> Trainer<T> {
         syncs
             .and_then(|()| prepare(task, self.precision))
             .map_err(|error| self.runner.ranks.abort(error))?;
+        let precision = self.precision;
+        self.runner.prepare_again = Some(Box::new(move |task| {
+            release(task, precision);
+            prepare(task, precision)
+        }));
         let outcome = work(&mut self.runner, task);
         release(task, self.precision);
         outcome

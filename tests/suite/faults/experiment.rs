@@ -187,6 +187,9 @@ fn train() -> Result<()> {
     let place = if is_on("gpu") { Place::Gpu } else { Place::Cpu };
     let ranks = setting("ranks", 1);
     let mut builder = quiet(place, ranks).max_epochs(3).enable_checkpointing(true);
+    if !is_on("unseeded") {
+        builder = builder.seed(Seed(1));
+    }
     if !folder.is_empty() {
         let versions = folder.strip_suffix("/*").map(LogDir::new);
         builder = builder.logger(CsvLogger::new(versions.unwrap_or(LogDir::exactly(&folder))));
@@ -212,6 +215,8 @@ fn train() -> Result<()> {
         counter: is_on("counter")
             .then(|| Param::initialized(ParamId::new(), Tensor::zeros([1], device))),
     };
+    // Burn draws a layer's values at their first use.
+    all_weights(&net);
     if is_on("frozen") {
         net.first = net.first.freeze();
     }

@@ -38,7 +38,7 @@ fn many_metric_names_are_saved_and_too_many_refused() -> Result<()> {
     fit(7000)?;
     let again = fit(7000)?;
     assert!(again.resumed_from.is_some() && again.metrics.len() > 7000);
-    assert_fails(fit(20_000), &["step 0", "names"]);
+    assert_fails(fit(20_000), &["step 0", "10000 different metrics"]);
     Ok(())
 }
 
@@ -158,6 +158,7 @@ fn a_model_beyond_the_memory_is_an_error_that_names_the_setting() -> Result<()> 
     rustix::process::setrlimit(rustix::process::Resource::Data, limit)?;
     let mut config = IceVaeConfig::default();
     config.dim = 2048;
+    config.dim_mult = vec![1, 2, 2, 2];
     assert_fails(config.init(Seed(0), &Device::flex()), &["dim", "2048", "memory"]);
     Ok(())
 }

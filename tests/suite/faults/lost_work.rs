@@ -110,7 +110,7 @@ fn a_panic_reaches_on_exception_and_names_its_line() -> Result<()> {
 
 fn a_full_log_disk_saves_first() -> Result<()> {
     // The rows fill the disk's last page at some step of the first epoch.
-    let script = "mkdir logs && mount -t tmpfs -o size=64k tmpfs logs || exit 99
+    let script = "mkdir logs && mount -t tmpfs -o size=1m tmpfs logs || exit 99
         \"$0\" & until [ -e logs.on_step_end:3:sleep500 ]; do sleep 0.01; done
         cat /dev/zero >logs/filler 2>/dev/null; wait $!; echo \"status $?\" >&2
         rm logs/filler; exec \"$0\"";

@@ -75,7 +75,8 @@ fn a_table_that_is_tied_or_read_twice_gets_every_term(place: Place) -> Result<()
                 let weight = table.weight.val();
                 let embedded = burn::tensor::module::embedding(weight.clone(), tokens);
                 let weight = if is_read_once { weight } else { table.weight.val() };
-                widen(embedded.flatten::<2>(0, 1).matmul(weight.transpose())).mean()
+                let pooled = cast(widen(embedded).mean().reshape([1, 1]));
+                widen(pooled.matmul(weight.transpose())).mean()
             })?;
             assert_eq!(tied, [1.5, 0.5], "in {mode}");
         }
@@ -119,8 +120,11 @@ impl Task for Tokens {
 
 fn weigh_tokens() -> Result<()> {
     let ranks = variable("RANKS", 1);
-    let mut trainer =
-        quiet(Place::Cpu, ranks).max_epochs(1).accumulate_grad_batches(4 / ranks).build()?;
+    let mut trainer = quiet(Place::Cpu, ranks)
+        .max_epochs(1)
+        .log_every_n_steps(1)
+        .accumulate_grad_batches(4 / ranks)
+        .build()?;
     let mut task = Tokens { weight: scalar(0.0, trainer.device()) };
     let batches = || FixedBatches::new([((1.0, 1), 1), ((5.0, 9), 1), ((f32::NAN, 0), 1)]);
     let metrics = trainer.fit(&mut task, &mut batches(), &mut batches())?.metrics;
@@ -193,6 +197,8 @@ fn a_file_of_weights_has_the_average_that_earned_its_score() -> Result<()> {
 struct Normed {
     linear: Linear,
     norm: nn::BatchNorm,
+    /// Whether it steps by hand, at every second batch.
+    is_manual: bool,
 }
 
 impl Task for Normed {
@@ -201,18 +207,30 @@ impl Task for Normed {
     fn training_step(
         &mut self,
         batch: Tensor<2>,
-        _: &mut Context,
+        context: &mut Context,
     ) -> nilas_core::Result<Tensor<1>> {
-        Ok(widen(self.norm.forward(self.linear.forward(cast(batch)))).tanh().mean())
+        let loss = widen(self.norm.forward(self.linear.forward(cast(batch)))).tanh().mean();
+        if self.is_manual {
+            context.backward(self, "only", &loss)?;
+            if context.batch_idx() % 2 == 1 {
+                context.step(self, "only")?;
+            }
+        }
+        Ok(loss)
     }
 
     fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
-        Ok(Optimization::new(AdamW::new(0.01)))
+        let optimization = Optimization::new(AdamW::new(0.01));
+        Ok(if self.is_manual {
+            Optimization::manual([("only", optimization)])
+        } else {
+            optimization
+        })
     }
 }
 
 fn a_skipped_update_leaves_buffers_alone(place: Place) -> Result<()> {
-    let fit = |factors: &[f32]| -> Result<Vec<f32>> {
+    let fit = |factors: &[f32], is_manual| -> Result<Vec<f32>> {
         let scaler = nilas_precision::LossScaler::new().init_scale(2.0);
         let mut trainer = quiet(place, 1)
             .precision(PrecisionMode::F16Mixed)
@@ -223,16 +241,23 @@ fn a_skipped_update_leaves_buffers_alone(place: Place) -> Result<()> {
         let mut rng = Seed(1).rng();
         let linear =
             Linear { weight: Param::from_tensor(rng.normal_tensor([3, 3], device)), bias: None };
-        let mut task = Normed { linear, norm: BatchNormConfig::new(3).init(device).into() };
+        let mut task =
+            Normed { linear, norm: BatchNormConfig::new(3).init(device).into(), is_manual };
         let batch: Tensor<2> = rng.normal_tensor([8, 3], device);
         let batches = factors.iter().map(|&factor| (batch.clone() * factor, 8));
         trainer.fit(&mut task, &mut FixedBatches::new(batches), ())?;
         Ok(all_weights(&task))
     };
-    let expected = fit(&[1.0, 2.0])?;
+    let expected = fit(&[1.0, 2.0], false)?;
     for factors in [[1.0, f32::NAN, 2.0], [1.0, 2.0, f32::INFINITY]] {
-        assert_close("the weights and statistics", &fit(&factors)?, &expected, 1e-3);
+        assert_close("the weights and statistics", &fit(&factors, false)?, &expected, 1e-3);
     }
+    assert_close(
+        "those after manual steps",
+        &fit(&[f32::NAN, 3.0, 1.0, 2.0], true)?,
+        &fit(&[1.0, 2.0], true)?,
+        1e-3,
+    );
     Ok(())
 }
 

@@ -124,7 +124,7 @@ fn check_change(base: &str, change: &str, is_named: bool, is_finished: bool) -> 
     let root = tempfile::tempdir_in(".")?;
     let folder = format!("{}/run{}", root.path().display(), if is_named { "" } else { "/*" });
     let what = format!("{base} changed by {change}, in {folder}");
-    let stop = if is_finished { "" } else { "fault=on_train_batch_start:7:9" };
+    let stop = if is_finished { "" } else { "fault=on_step_end:7:10 fault=on_step_end:8:9" };
     let first = attempt(&folder, &format!("{base} {stop}"))?;
     assert_eq!(
         first.status,

@@ -25,7 +25,10 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn a_start_hook_never_overwrites_restored_state() -> Result<()> {
-    for start in ["setup", "on_fit_start", "on_train_start"] {
+    for (start, precision) in
+        [("setup", "32"), ("setup", "bf16"), ("on_fit_start", "32"), ("on_train_start", "bf16")]
+    {
+        let folder = format!("{start}-{precision}");
         let fit = |crash| -> nilas_core::Result<[f32; 2]> {
             let pretrained = script(move |hook, context, task: &mut Walker| {
                 if hook == start {
@@ -35,7 +38,8 @@ fn a_start_hook_never_overwrites_restored_state() -> Result<()> {
                     task.second = task.second.clone().unfreeze();
                 }
             });
-            let mut trainer = saving(start)
+            let mut trainer = saving(&folder)
+                .precision(precision.parse()?)
                 .max_epochs(2)
                 .callback(pretrained)
                 .callback(crash_at(crash))
@@ -229,7 +233,8 @@ fn a_run_touches_only_files_that_it_wrote() -> Result<()> {
             saving(folder).max_epochs(epochs).resume(resume).callback(best).build()?;
         Ok(trainer.fit(&mut Walker::new(trainer.device()), &mut numbers(1), &mut numbers(1))?)
     };
-    for (first, second, saved, best_step) in [("a", "b", 2, 4), ("c", "d", 4, 4)] {
+    // The ranking starts anew in the other folder.
+    for (first, second, saved, best_step) in [("a", "b", 2, 4), ("c", "d", 4, 5)] {
         fit(first, saved, Resume::Auto)?;
         let own = file_names(&format!("{first}/checkpoints"))?;
         let strangers = (1..=6).map(|step| format!("step={step}.ckpt")).chain(["last.ckpt".into()]);
@@ -240,7 +245,10 @@ fn a_run_touches_only_files_that_it_wrote() -> Result<()> {
         }
         let report = fit(second, 6, Resume::From(format!("{first}/checkpoints/last.ckpt").into()))?;
         let best = Checkpoint::read(report.best_model_path.unwrap())?;
-        assert_eq!((best.progress().global_step, report.best_model_score), (best_step, Some(0.0)));
+        assert_eq!(
+            (best.progress().global_step, report.best_model_score),
+            (best_step, Some(best_step as f64 - 4.0))
+        );
         for path in &strangers {
             assert_eq!(std::fs::read(path)?, b"a stranger's", "{path}");
         }

@@ -83,7 +83,7 @@ fn soak(flags: &Flags, icevae: &Path, disk: Option<&Path>) -> Result<()> {
     let mut soak = Soak {
         icevae,
         has_small_disk: disk.is_some(),
-        span: start.elapsed() / 6,
+        span: start.elapsed() / 10,
         wanted: flags.faults,
         counts: BTreeMap::new(),
         rng: ChaCha8Rng::seed_from_u64(flags.seed),

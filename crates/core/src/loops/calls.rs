@@ -93,7 +93,16 @@ impl<T: Task> Run<'_, T> {
         };
         let outcome = outcome.and_then(|()| context.metrics.check());
         outcome.map_err(|error| error.showing_line().context(hook.name()))?;
-        Ok(context.outbox.ran_default_hook != Some(own))
+        let has_body = context.outbox.ran_default_hook != Some(own);
+        let is_start =
+            matches!(hook, Hook::Setup | Hook::FitStart | Hook::TrainStart | Hook::TrainEpochStart);
+        if has_body
+            && is_start
+            && let Some(prepare) = &runner.prepare_again
+        {
+            prepare(task).map_err(|error| error.context(hook.name()))?;
+        }
+        Ok(has_body)
     }
 
     /// Calls one of the task's steps under autocast.

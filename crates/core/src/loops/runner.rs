@@ -3,7 +3,9 @@ use burn::tensor::Device;
 use super::options::FitOptions;
 use crate::api::weights::for_training;
 use crate::report::logger::Loggers;
-use crate::{Callback, FullPrecision, Logger, Precision, Progress, Ranks, Task, Weights};
+use crate::{Callback, FullPrecision, Logger, Precision, Progress, Ranks, Result, Task, Weights};
+
+type Prepare<T> = Box<dyn Fn(&mut T) -> Result<()>>;
 
 /// One rank's loops, with the parts that they run over.
 pub struct Runner<T> {
@@ -17,6 +19,10 @@ pub struct Runner<T> {
     pub ranks: Ranks,
     /// Called in this order.
     pub callbacks: Vec<Box<dyn Callback<T>>>,
+    /// Called after a start hook that has a body. It may have replaced parameters, as `Param::map`
+    /// does, and the new ones lack what the precision had attached.
+    #[doc(hidden)]
+    pub prepare_again: Option<Prepare<T>>,
     pub(super) loggers: Loggers,
     /// Where the last fit ended, which later rows of metrics are logged at.
     pub(super) progress: Progress,
@@ -33,6 +39,7 @@ impl<T: Task> Runner<T> {
             precision: Box::new(FullPrecision),
             ranks: Ranks::default(),
             callbacks: Vec::new(),
+            prepare_again: None,
             loggers: Loggers::default(),
             progress: Progress::default(),
             fits: 0,

@@ -84,6 +84,9 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
             .join_manual_updates(run.task, None, &mut context.position.progress)
             .map_err(here)?;
     }
+    if is_manual {
+        context.stepper.end_manual_step(run.task).map_err(here)?;
+    }
     window.gradient =
         context.stepper.contribute(overlaps, &mut context.position.progress).map_err(here)?;
     let attempts = |progress: &crate::Progress| progress.applied_updates + progress.skipped_updates;

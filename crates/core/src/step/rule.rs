@@ -1,12 +1,13 @@
 //! The two ways to apply a gradient, and the state that each keeps.
 
 use burn::optim::{DynOptimizer, DynState, StateSink, StateSource, join_path};
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, FloatDType};
 use nilas_kernels::AnyTensor;
 use nilas_kernels::device::{AdamWStep, Layout, Moments, Readback, adamw, squared_norms};
 
 use super::gradient::Gradient;
 use super::shards::{Exported, Shards};
+use crate::base::notice::warn;
 use crate::optim::adamw::{MOMENTS, STEP, Unfused};
 use crate::optim::optimization::Kind;
 use crate::{AdamW, ClipAlgorithm, Error, Optimizer, Ranks, Result, Weights};
@@ -28,6 +29,8 @@ pub(super) struct Rule {
     pub shards: Shards,
     /// Of this rank's shard.
     state: State,
+    /// Whether the weights are `f64` and the state has come back in `f32`, as Burn restores it.
+    is_state_narrowed: bool,
 }
 
 #[allow(clippy::large_enum_variant)] // There is one for each optimizer.
@@ -100,7 +103,18 @@ impl Rule {
             )
         };
         let paths = weights.iter().map(|(path, _)| path.to_owned()).collect();
-        Ok(Self { paths, layout, device, shards, state })
+        let mut rule = Self { paths, layout, device, shards, state, is_state_narrowed: false };
+        if rule.layout.dtype() == DType::F64 {
+            let (_, tensors) = rule.export(optimizers)?;
+            rule.is_state_narrowed = tensors.iter().any(|(_, tensor)| tensor.dtype() == DType::F32);
+        }
+        if rule.is_state_narrowed {
+            warn(
+                "Burn restores the state of its optimizers in f32, so from here on their updates are computed \
+                 in f32; Nilas's own AdamW keeps f64",
+            );
+        }
+        Ok(rule)
     }
 
     /// The new weights, and the squared norm of each gradient followed by their sum. If that isn't
@@ -177,10 +191,22 @@ impl Rule {
             let weight = weights[index].clone().without_autodiff().widen();
             let axes = weight.shape().num_dims();
             let state = states[index - own.start].take();
-            let (weight, state) = optimizer.per_tensor(|rule| {
-                rule.step_dyn(axes, optimizer.lr, weight.into(), part.into(), state)
-            });
-            weights[index] = weight.into();
+            let step = |weight: AnyTensor, part: AnyTensor| {
+                let (weight, state) = optimizer.per_tensor(|rule| {
+                    rule.step_dyn(axes, optimizer.lr, weight.into(), part.into(), state)
+                });
+                (AnyTensor::from(weight), state)
+            };
+            let (weight, state) = if self.is_state_narrowed {
+                let narrow = weight.clone().cast(FloatDType::F32);
+                let (updated, state) = step(narrow.clone(), part.cast(FloatDType::F32));
+                let change = (updated.flatten() - narrow.flatten()).cast(FloatDType::F64);
+                (weight.map_flat(|values| values + change), state)
+            } else {
+                step(weight, part)
+            };
+            weights[index] = weight;
+
             states[index - own.start] = state;
         }
         Ok((weights.drain(own).collect(), Readback::ready(norms)))

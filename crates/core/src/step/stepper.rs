@@ -22,7 +22,7 @@ pub(crate) struct Stepper {
     updaters: Vec<Updater>,
     is_manual: bool,
     state: State,
-    /// The task's buffers before the forward passes of the coming update.
+    /// The task's buffers before the current step's forward passes.
     buffers: Buffers,
     events: Vec<Event>,
     ranks: Ranks,
@@ -126,9 +126,21 @@ impl Stepper {
 
     /// Before a step's first forward pass: notes the buffers that a skipped update goes back to.
     pub fn begin_step(&mut self, task: &impl Module) {
-        if !self.has_gradient() {
-            self.buffers = Buffers::of(task);
+        self.buffers = Buffers::of(task);
+    }
+
+    /// After a manual step that leaves a gradient for a later one. If it has spoilt the buffers, they
+    /// go back now, since that update could take them back only to its own step's start.
+    pub fn end_manual_step(&self, task: &mut impl Module) -> Result<()> {
+        // A buffer such as an attention mask may hold infinities by design.
+        if self.has_gradient()
+            && self.buffers_may_have_changed(task)
+            && Buffers::of(task).count_non_finite()? > self.buffers.count_non_finite()?
+        {
+            self.restore_buffers(task);
         }
+
+        Ok(())
     }
 
     /// Whether an optimizer has a gradient that it hasn't applied. Between steps only a manual one can.

@@ -4,8 +4,10 @@ use std::any::Any;
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Bool, Int, Tensor};
+use nilas_kernels::device::squared_norms;
 
 use super::listing::Weights;
+use crate::Result;
 
 /// A module's buffers at one moment. It holds their tensors, and copies none.
 #[derive(Default)]
@@ -28,6 +30,12 @@ impl Buffers {
     /// Whether `module` may have other buffers by now. With running statistics it always may.
     pub fn may_have_changed(&self, module: &impl Module) -> bool {
         self.values.is_some() && self.addresses.each != Addresses::of(module).each
+    }
+
+    /// How many of them hold a NaN or an infinity. It waits for the device.
+    pub fn count_non_finite(&self) -> Result<usize> {
+        let tensors = self.values.iter().flat_map(Weights::iter).map(|(_, tensor)| tensor);
+        Ok(squared_norms(tensors)?.iter().filter(|norm| !norm.is_finite()).count())
     }
 
     /// Leaves out the weights that an optimizer `trains`, which a step may freeze for a while.
