@@ -243,6 +243,9 @@ fn train() -> Result<()> {
 }
 
 fn experiment() -> nilas_tests::Result<()> {
+    if is_on("diagnostics") {
+        nilas_trainer::print_diagnostics();
+    }
     train().map_err(|error| {
         let _ = std::io::Write::write_all(
             &mut std::io::stderr(),

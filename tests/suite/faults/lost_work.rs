@@ -13,13 +13,15 @@ use nilas_tests::{
 use super::experiment::{attempt, command, unbroken};
 use super::walker::{Walker, crash_at, numbers, saving};
 use crate::support::{quiet, variable};
-use crate::toy::watch;
+use crate::toy::{script, watch};
 
 pub fn register(suite: &mut Suite) {
     suite.test(a_signal_during_validation_is_answered_within_a_batch);
     suite.test(a_hangup_a_panic_or_a_missing_file_saves_first);
     suite.test(a_logger_that_fails_gets_its_rows_later);
+    suite.test(a_log_that_could_not_be_marked_gets_each_row_once);
     suite.test(a_panic_reaches_on_exception_and_names_its_line);
+    suite.test(an_error_keeps_its_source);
     suite.test_with(&[Need::Namespaces], a_full_log_disk_saves_first);
     suite.test(a_run_goes_on_without_standard_error);
     suite.test(catching_up_with_a_stream_is_progress);
@@ -97,6 +99,32 @@ fn a_logger_that_fails_gets_its_rows_later() -> Result<()> {
     Ok(())
 }
 
+fn a_log_that_could_not_be_marked_gets_each_row_once() -> Result<()> {
+    let fit = |blocked_at: Option<u64>| {
+        let block = script(move |hook, context, _: &mut Walker| {
+            if hook == "on_step_end" && Some(context.progress().global_step) == blocked_at {
+                std::fs::rename("run/metrics.csv", "aside").unwrap();
+                std::fs::create_dir("run/metrics.csv").unwrap();
+            }
+        });
+        let builder = saving("run").resume_interval(Duration::from_secs(3600)).log_every_n_steps(1);
+        let mut trainer = builder.max_epochs(1).callback(block).build()?;
+        trainer.fit(&mut Walker::new(trainer.device()), &mut numbers(6), ())
+    };
+    for step in [3, 5] {
+        assert_fails(fit(Some(step)), &["metrics.csv", &format!("saved at step {step}")]);
+        std::fs::remove_dir("run/metrics.csv")?;
+        std::fs::rename("aside", "run/metrics.csv")?;
+    }
+    // The run falls back to step 3, and the log has gone on since.
+    std::fs::write("run/checkpoints/resume/000002.ckpt", "")?;
+    fit(None)?;
+    let rows = std::fs::read_to_string("run/metrics.csv")?;
+    let steps: Vec<_> = rows.lines().filter_map(|row| row.rsplit(',').next()).collect();
+    assert_eq!(steps, ["step", "0", "1", "2", "3", "4", "5"]);
+    Ok(())
+}
+
 fn a_panic_reaches_on_exception_and_names_its_line() -> Result<()> {
     let (watcher, calls) =
         watch("on_exception", |context: &mut Context, _| context.progress().global_step);
@@ -105,6 +133,20 @@ fn a_panic_reaches_on_exception_and_names_its_line() -> Result<()> {
     let outcome = trainer.fit(&mut Walker::new(trainer.device()), &mut numbers(4), ());
     assert_fails(outcome, &["a crash", "faults/walker.rs:"]);
     assert_eq!(calls.take(), [2]);
+    Ok(())
+}
+
+fn an_error_keeps_its_source() -> Result<()> {
+    let samples = nilas_data::from_fn(2, |_, _| Ok(std::fs::read("absent.npy")?.len() as f32));
+    let mut trainer = saving("run").max_epochs(1).build()?;
+    let outcome = trainer.fit(
+        &mut Walker::new(trainer.device()),
+        &mut nilas_data::DataLoader::new(samples),
+        (),
+    );
+    let error = anyhow::Error::from(outcome.unwrap_err());
+    let cause = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>());
+    assert_eq!(cause.map(std::io::Error::kind), Some(std::io::ErrorKind::NotFound), "{error}");
     Ok(())
 }
 
@@ -127,7 +169,7 @@ fn a_full_log_disk_saves_first() -> Result<()> {
 
 fn a_run_goes_on_without_standard_error() -> Result<()> {
     // It warns of skipped updates, shows its progress and its model, and tells that it resumes.
-    let spec = "gain=1e4 .precision=16 .enable_progress_bar=true .enable_model_summary=true";
+    let spec = "diagnostics=true gain=1e4 .precision=16 .enable_progress_bar=true .enable_model_summary=true";
     let (reader, closed) = std::io::pipe()?;
     drop(reader);
     let full = std::fs::File::options().write(true).open("/dev/full")?;

@@ -18,6 +18,7 @@ use crate::toy::{Notes, watch};
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_frequent_token_gets_its_whole_gradient);
     suite.on_each_device(a_table_that_is_tied_or_read_twice_gets_every_term);
+    suite.on_each_device(a_parameter_that_is_indexed_in_full_precision_gets_its_whole_gradient);
     suite.test(a_batch_can_count_for_its_tokens);
     suite.program(weigh_tokens);
     suite.test(a_checkpoint_is_ranked_by_its_own_score);
@@ -80,6 +81,22 @@ fn a_table_that_is_tied_or_read_twice_gets_every_term(place: Place) -> Result<()
             })?;
             assert_eq!(tied, [1.5, 0.5], "in {mode}");
         }
+    }
+    Ok(())
+}
+
+/// As `docs/precision.md` advises.
+fn a_parameter_that_is_indexed_in_full_precision_gets_its_whole_gradient(
+    place: Place,
+) -> Result<()> {
+    for mode in HALF_MODES {
+        let gradient = table_gradient(place, mode, |table, tokens| {
+            let rows = nilas_precision::full_precision(|| {
+                widen(table.weight.val()).select(0, tokens.flatten(0, 1))
+            });
+            widen(cast(rows)).mean()
+        })?;
+        assert_eq!(gradient, [1.0, 0.0], "in {mode}");
     }
     Ok(())
 }

@@ -141,6 +141,8 @@ pub(super) enum Salvage {
 pub(super) fn fail_together<T: Task>(run: &mut Run<T>, salvage: Salvage) -> Error {
     let own = run.failure.take();
     let saved = save_after_failure(run, salvage);
+    // A logger that has failed fails again as it is closed.
+    run.failure = None;
     match (own, saved) {
         (Some(error), Ok(note)) => error.followed_by(note),
         (Some(error), Err(cause)) => {

@@ -1,6 +1,7 @@
 //! The `icevae` command, as its users run it.
 
 mod errors;
+mod identity;
 mod ranks;
 mod results;
 mod runs;
@@ -12,6 +13,7 @@ use nilas_tests::{Need, Result};
 fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     errors::register(&mut suite);
+    identity::register(&mut suite);
     ranks::register(&mut suite);
     results::register(&mut suite);
     runs::register(&mut suite);

@@ -19,10 +19,10 @@ pub(crate) struct Mark(
     /// The logger's name.
     String,
     Value,
-    /// Rows from before the checkpoint that the logger failed to write.
+    /// Rows from before the checkpoint that the logger is to be given again.
     #[serde(default)]
     Vec<Row>,
-    /// Whether the logger also failed to say where it stood.
+    /// Whether it isn't known where the logger stood.
     #[serde(default)]
     bool,
 );
@@ -39,6 +39,25 @@ struct Slot {
     logger: Box<dyn Logger>,
     /// The row at which it failed, and all since.
     unwritten: Vec<Row>,
+    /// Stands in if the logger fails to say where it is.
+    last_mark: Option<LastMark>,
+}
+
+/// A logger's latest mark, and what it has written since.
+struct LastMark {
+    value: Value,
+    rows: Vec<Row>,
+    values: usize,
+}
+
+/// With more values than this since a mark, the rows would burden a checkpoint.
+const MOST_KEPT_VALUES: usize = 200_000;
+
+impl LastMark {
+    /// `None` for a logger that keeps no marks.
+    fn new(value: &Value) -> Option<Self> {
+        (!value.is_null()).then(|| Self { value: value.clone(), rows: Vec::new(), values: 0 })
+    }
 }
 
 impl Slot {
@@ -47,11 +66,35 @@ impl Slot {
         if self.unwritten.is_empty() {
             outcome = guarded(|| self.logger.log(epoch, step, metrics));
         }
-        if outcome.is_err() || !self.unwritten.is_empty() {
+        let row = || {
             let values = metrics.iter().map(|(name, value)| (name.clone(), value.to_bits()));
-            self.unwritten.push(Row { epoch, step, values: values.collect() });
+            Row { epoch, step, values: values.collect() }
+        };
+        if outcome.is_err() || !self.unwritten.is_empty() {
+            self.unwritten.push(row());
+        } else if let Some(last) = &mut self.last_mark {
+            last.rows.push(row());
+            last.values += metrics.len();
         }
+        self.last_mark.take_if(|last| last.values > MOST_KEPT_VALUES);
         outcome
+    }
+
+    /// Where it stands, with the error if the logger itself couldn't tell.
+    fn mark(&mut self) -> (Mark, Result<()>) {
+        let outcome = guarded(|| self.logger.mark());
+        let name = self.logger.name().to_owned();
+        let mark = match (&outcome, &self.last_mark) {
+            (Ok(value), _) => {
+                self.last_mark = LastMark::new(value);
+                Mark(name, value.clone(), self.unwritten.clone(), false)
+            }
+            (Err(_), Some(last)) => {
+                Mark(name, last.value.clone(), [&last.rows[..], &self.unwritten].concat(), false)
+            }
+            (Err(_), None) => Mark(name, Value::Null, self.unwritten.clone(), true),
+        };
+        (mark, outcome.map(drop))
     }
 }
 
@@ -68,12 +111,12 @@ pub(crate) struct Loggers {
 
 impl Loggers {
     pub fn add(&mut self, logger: Box<dyn Logger>) {
-        self.all.push(Slot { logger, unwritten: Vec::new() });
+        self.all.push(Slot { logger, unwritten: Vec::new(), last_mark: None });
     }
 
     /// Returns the first folder.
     pub fn open(&mut self, hyperparameters: Value) -> Result<Option<PathBuf>> {
-        for Slot { logger, unwritten } in &mut self.all {
+        for Slot { logger, unwritten, last_mark } in &mut self.all {
             let mut folder = Path::new("");
             if let Some(location) = logger.location() {
                 let known = self.folders.iter().position(|(known, _)| known == location);
@@ -83,6 +126,7 @@ impl Loggers {
                 folder = &self.folders[known.unwrap_or(self.folders.len() - 1)].1;
             }
             unwritten.clear();
+            *last_mark = None;
             guarded(|| logger.open(&LogStart::new(folder, &hyperparameters)))?;
             self.open += 1;
         }
@@ -138,15 +182,9 @@ impl Loggers {
     pub fn marks(&mut self) -> Marks {
         let mut marks = Marks::new();
         self.each(|slot| {
-            let mark = guarded(|| slot.logger.mark());
-            let value = mark.as_ref().cloned().unwrap_or_default();
-            marks.push(Mark(
-                slot.logger.name().into(),
-                value,
-                slot.unwritten.clone(),
-                mark.is_err(),
-            ));
-            mark.map(drop)
+            let (mark, outcome) = slot.mark();
+            marks.push(mark);
+            outcome
         });
         marks
     }
@@ -174,6 +212,7 @@ impl Loggers {
     /// Takes each logger back to its mark, as [`complete`](Self::complete) gave them.
     pub fn rewind(&mut self, marks: Marks) -> Result<()> {
         for (slot, Mark(_, mark, unwritten, _)) in self.all.iter_mut().zip(marks) {
+            slot.last_mark = LastMark::new(&mark);
             guarded(|| slot.logger.rewind(mark))?;
             for Row { epoch, step, values } in unwritten {
                 let values = values.into_iter().map(|(name, bits)| (name, f64::from_bits(bits)));
