@@ -64,7 +64,7 @@ pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R> {
     catch(Catcher::Reporting, work)
 }
 
-/// As [`catch_panic`], for work that fails in either way.
+/// Runs `work`, and returns a panic in it as an error.
 pub fn guarded<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     catch_panic(work).flatten()
 }
