@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_run_resumes_in_another_precision);
     suite.test(a_stopped_run_goes_on_once_the_reason_is_gone);
     suite.test(a_run_touches_only_files_that_it_wrote);
+    suite.test(a_file_that_a_killed_start_saved_at_the_resumed_step_is_replaced);
 }
 
 fn a_start_hook_never_overwrites_restored_state() -> Result<()> {
@@ -254,5 +255,16 @@ fn a_run_touches_only_files_that_it_wrote() -> Result<()> {
         }
         assert_eq!(file_names(&format!("{first}/checkpoints"))?, own);
     }
+    Ok(())
+}
+
+fn a_file_that_a_killed_start_saved_at_the_resumed_step_is_replaced() -> Result<()> {
+    // Step 6 is saved before its validation, and again at the end of the epoch with a named file.
+    let faults = "fault=on_step_end:6:10 fault=on_train_epoch_end:6:15";
+    attempt("run", faults)?.failed(143, &["step 6"]);
+    // As if the kill had come between the named file and the one to resume from.
+    std::fs::remove_file("run/checkpoints/resume/000002.ckpt")?;
+    attempt("run", "")?.succeeded();
+    assert_eq!(file_names("run/checkpoints")?, ["epoch=2-step=18.ckpt", "resume"]);
     Ok(())
 }

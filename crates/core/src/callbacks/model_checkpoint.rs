@@ -162,8 +162,14 @@ impl ModelCheckpoint {
             } else {
                 format!("{stem}-v{version}.ckpt")
             };
+            let path = self.folder.join(&name);
+            let is_listed = self.state.kept.iter().any(|Ranked(kept, _)| *kept == name)
+                || self.state.last.as_ref() == Some(&name);
+            // A start that was killed may have saved it at this step, after the checkpoint that the run went on from.
+            let is_left_over = || !is_listed && context.has_file_of_resumed_step(&path);
             if !self.enable_version_counter
-                || context.file_owner(&self.folder.join(&name)) == FileOwner::Nobody
+                || context.file_owner(&path) == FileOwner::Nobody
+                || is_left_over()
             {
                 self.last_version = (stem.to_owned(), version);
                 return name;

@@ -296,6 +296,14 @@ impl Context {
         self.files.owner(path, self.progress().global_step, self.run.first_step)
     }
 
+    /// Whether the run is still at the step that it resumed at, and an earlier start saved `path` there.
+    pub(crate) fn has_file_of_resumed_step(&self, path: &Path) -> bool {
+        let step = self.progress().global_step;
+        self.resumed_from().is_some()
+            && step == self.run.first_step
+            && self.files.is_of_earlier_start(path, step)
+    }
+
     /// In `on_fit_end` on rank 0: offers a checkpoint as the report's
     /// [`best_model_path`](crate::FitReport::best_model_path). The first with a score is taken.
     pub fn offer_best_checkpoint(&mut self, path: impl Into<PathBuf>, score: Option<f64>) {

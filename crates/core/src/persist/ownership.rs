@@ -48,6 +48,11 @@ impl Ownership {
         is_own.then_some(manifest.progress.global_step)
     }
 
+    /// Whether an earlier start of this run saved `path` at `step`, and this one hasn't asked for it.
+    pub fn is_of_earlier_start(&self, path: &Path, step: u64) -> bool {
+        !self.requested.contains_key(path) && self.own_step(path) == Some(step)
+    }
+
     pub fn claim(&mut self, path: PathBuf) {
         self.requested.insert(path, true);
     }
