@@ -110,10 +110,12 @@ fn check_pass(place: Place, dtype: FloatDType) -> Result<()> {
     let exact = dtype == FloatDType::F32 && (place == Place::Cpu || !Tuning::current().tf32);
     // Small gradients are sums of terms that cancel, so their errors are many roundings. The limits
     // are the most that PyTorch's own autocast was seen to be off by. TF32 has f16's digits.
+    // No gradient may be off by more than 80 roundings, whatever PyTorch's was.
     let peer: Value = serde_json::from_str(include_str!("../../golden/rounding.json"))?;
     let peer = &peer[if dtype == FloatDType::BF16 { "BF16" } else { "F16" }];
     let [most_median, most_worst] = ["median", "worst"]
         .map(|figure| if exact { 1e-4 } else { peer[figure][1].as_f64().unwrap() });
+    let most_worst = most_worst.min(80.0 * rounding(place, dtype));
     let of_outputs = if exact { 1e-5 } else { 10.0 * rounding(place, dtype) };
 
     let outputs = [
