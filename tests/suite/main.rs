@@ -1,6 +1,7 @@
 //! The libraries' tests. They are one binary, since each binary links Burn.
 
 mod callbacks;
+mod compile;
 mod damage;
 mod data;
 mod examples;
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     for register in [
         callbacks::register,
+                compile::register,
         damage::register,
         data::register,
         examples::register,

@@ -67,6 +67,7 @@ mod loops;
 
 pub use api::batches::{Batch, BatchSource, Batches, FixedBatches, PerRank, Share, Sources};
 pub use api::collective::{Activity, Collective, Pending, Transfer};
+pub use api::compile_mode::Compile;
 pub use api::precision::{FullPrecision, NonFinite, Precision};
 pub use api::progress::{Progress, Stage};
 pub use api::ranks::Ranks;
@@ -82,7 +83,7 @@ pub use callbacks::{
 pub use hooks::context::Context;
 pub use hooks::task::{Callback, Effect, Predict, Task};
 pub use loops::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Runner, ValCheckInterval};
-pub use nilas_kernels::{AnyTensor, Tuning, gpu};
+pub use nilas_kernels::{AnyTensor, Tuning, compile, gpu};
 pub use optim::adamw::AdamW;
 pub use optim::one_cycle::{Anneal, OneCycle};
 pub use optim::optimization::{ClipAlgorithm, Optimization, Optimizer};
@@ -103,6 +104,7 @@ pub use serde_json;
 pub mod internal {
     pub use nilas_kernels::device::Upload;
 
+        pub use crate::api::batch_tensors::{note_host_data, noted_in_batch};
     pub use crate::api::batches::needs_format_1_order;
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
 use ndarray::{Array, Dimension, Ix1, Ix2, Ix3, Ix4, Ix5, Ix6};
-use nilas_core::internal::Upload;
+use nilas_core::internal::{Upload, note_host_data, noted_in_batch};
 use nilas_core::{Result, Share};
 
 /// Host data that can be put on a device.
@@ -44,18 +44,14 @@ impl Uploader {
         let wanted = DType::from(self.float_dtype);
         let sent = if wanted == DType::F64 { wanted } else { DType::F32 };
         let upload = Upload::start(data.convert_dtype(sent), &self.device, self.pinned)?;
-        let arrived = Staged(Box::new(|| Ok(upload.finish()?)));
-        Ok(if sent == wanted {
-            arrived
-        } else {
-            arrived.map(move |tensor: Tensor<D>| tensor.cast(wanted))
-        })
+                let fit = move |tensor: Tensor<D>| if sent == wanted { tensor } else { tensor.cast(wanted) };
+        Ok(Staged(Box::new(move || Ok(noted_in_batch(fit(upload.finish()?))))))
     }
 
     /// Integers with `D` axes, in the device's integer type.
     pub fn integers<const D: usize>(&self, data: TensorData) -> Result<Staged<Tensor<D, Int>>> {
         let upload = Upload::start(data, &self.device, self.pinned)?;
-        Ok(Staged(Box::new(|| Ok(upload.finish_integers()?))))
+        Ok(Staged(Box::new(|| Ok(noted_in_batch(upload.finish_integers::<D>()?)))))
     }
 }
 
@@ -65,7 +61,10 @@ pub struct Staged<T>(Box<dyn FnOnce() -> Result<T>>);
 impl<T: 'static> Staged<T> {
     /// A value that waits for nothing.
     pub fn ready(value: T) -> Self {
-        Self(Box::new(|| Ok(value)))
+        Self(Box::new(|| {
+note_host_data();
+Ok(value)
+}))
     }
 
     /// Changes the value once it has arrived.

@@ -25,6 +25,7 @@
 #[doc(hidden)]
 pub mod autodiff;
 mod base;
+pub mod compile;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -46,6 +47,8 @@ pub use base::any_tensor::AnyTensor;
 pub use base::autocast::{autocast, compute_dtype};
 pub use base::error::{Error, Result};
 pub use base::geometry::ConvGeometry;
+#[doc(hidden)]
+pub use base::notice;
 pub use base::tuning::Tuning;
 pub use ops::{Pass, Value};
 pub use route::plain;

@@ -5,6 +5,7 @@ use burn::tensor::{Device, Tensor};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::description::{Description, Memory};
 use crate::base::error::{Error, Result};
+use crate::base::report::Report;
 
 fn unavailable<T>() -> Result<T> {
     Err(Error::Unavailable(
@@ -79,6 +80,53 @@ impl Nccl {
     }
 
     pub fn is_done(&self) -> Result<bool> {
+        match self.0 {}
+    }
+}
+
+pub fn install_fuser() {}
+
+pub fn report(_device: &Device) -> Report {
+    Report::default()
+}
+
+pub fn start_report(_device: &Device, _times_kernels: bool) {}
+
+/// It takes the `cuda` feature to make one of these.
+#[derive(Clone)]
+pub struct Session(std::convert::Infallible);
+pub use {Session as Handle, Session as Recording};
+
+impl Session {
+    pub fn begin(_device: &Device, _records: bool) -> Result<Option<Self>> {
+        Ok(None)
+    }
+
+    pub fn end(self) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn record(self, _: &[Handle], _: &[Option<Handle>]) -> Result<std::result::Result<Recording, String>> {
+        match self.0 {}
+    }
+
+    pub fn of<const D: usize, K: burn::tensor::kind::Autodiff>(_tensor: &Tensor<D, K>) -> Option<Handle> {
+        None
+    }
+
+    pub fn kind(&self) -> (burn::tensor::Shape, burn::tensor::DType) {
+        match self.0 {}
+    }
+
+    pub fn is(&self, _other: &Handle) -> bool {
+        match self.0 {}
+    }
+
+    pub fn difference(&self, _later: &Recording) -> Option<&'static str> {
+        match self.0 {}
+    }
+
+    pub fn replay(&self, _: &[Handle]) -> Result<Vec<Option<AnyTensor>>> {
         match self.0 {}
     }
 }

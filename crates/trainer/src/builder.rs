@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nilas_core::{
-    Callback, ClipAlgorithm, Error, FitOptions, Limit, LogDir, Logger, Result, Resume, Seed, Task,
+    Callback, ClipAlgorithm, Compile, Error, FitOptions, Limit, LogDir, Logger, Result, Resume, Seed, Task,
     Tuning, ValCheckInterval,
 };
 use nilas_distributed::Engine;
@@ -103,6 +103,8 @@ impl<T: Task> TrainerBuilder<T> {
         timeout(timeout: Duration) => timeout = Some(timeout);
         /// The float types of steps and weights; `f32` by default.
         precision(mode: PrecisionMode) => precision;
+                /// How steps run on a GPU: compiled by default.
+        compile(mode: Compile) => options.compile;
         /// Whether Nilas's own `f32` products on a GPU may use TF32, as they do by default.
         tf32(on: bool) => tuning.tf32;
         /// Whether Nilas's own GPU operations must repeat to the bit.

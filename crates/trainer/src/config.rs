@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use nilas_core::internal::parsed;
-use nilas_core::{ClipAlgorithm, Error, Limit, Result, Resume, Seed, Task, ValCheckInterval};
+use nilas_core::{ClipAlgorithm, Compile, Error, Limit, Result, Resume, Seed, Task, ValCheckInterval};
 use nilas_distributed::Engine;
 use nilas_precision::PrecisionMode;
 use serde::Deserialize;
@@ -30,7 +30,7 @@ macro_rules! read_by {
 }
 
 read_by! {
-    bool, f64, PathBuf, Vec<usize>, Accelerator, ClipAlgorithm, Engine, Limit, PrecisionMode, Resume => Self::deserialize;
+    bool, f64, PathBuf, Vec<usize>, Accelerator, ClipAlgorithm, Compile, Engine, Limit, PrecisionMode, Resume => Self::deserialize;
     u64, usize => |value| parsed(value).map(|Count(count)| count as Self);
     Seed => |value| parsed(value).map(|Count(seed)| Seed(seed));
     Duration => |value| parsed(value).map(|Time(time)| time);

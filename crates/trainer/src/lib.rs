@@ -60,7 +60,7 @@ pub use {
 /// What most training programs use.
 pub mod prelude {
     pub use nilas_core::{
-        AdamW, BatchSource, Callback, Checkpoint, Context, Cosine, CsvLogger, EarlyStopping, Error,
+        AdamW, BatchSource, Callback, Checkpoint, Compile, Context, Cosine, CsvLogger, EarlyStopping, Error,
         FitReport, Image, Limit, LogDir, Mode, ModelCheckpoint, OneCycle, Optimization, Optimizer,
         Predict, Result, Resume, Rng, Seed, Stage, Task, Warmup, seed_everything,
     };

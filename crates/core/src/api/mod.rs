@@ -1,8 +1,10 @@
 //! What a run is made of, apart from the task: data, precision, ranks and weights.
 
 pub(crate) mod batch_hash;
+pub(crate) mod batch_tensors;
 pub(crate) mod batches;
 pub(crate) mod collective;
+pub(crate) mod compile_mode;
 pub(crate) mod precision;
 pub(crate) mod progress;
 pub(crate) mod ranks;

@@ -24,6 +24,12 @@ pub trait Precision: Stateful {
         1.0
     }
 
+        /// Whether its scale can change, or a run go on after a fault. If not, a GPU is given the next
+    /// step before it has told how the last update went.
+    fn adapts(&self) -> bool {
+        true
+    }
+
     /// Hears how an update went: with a `fault` it was skipped. An error ends the run. All ranks
     /// hear the same.
     fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {
@@ -56,7 +62,11 @@ pub struct FullPrecision;
 
 impl Precision for FullPrecision {
     fn name(&self) -> &'static str {
-        "32-true"
+                "32-true"
+    }
+
+    fn adapts(&self) -> bool {
+        false
     }
 }
 

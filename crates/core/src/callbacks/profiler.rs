@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::base::notice::notify;
-use crate::{Callback, Context, Result, Stateful, gpu};
+use crate::{Callback, Context, Result, Stateful, compile, gpu};
 
 const PARTS: [&str; 6] = ["loader", "forward", "backward", "all-reduce", "update", "other"];
 const LOADER: usize = 0;
@@ -15,6 +15,8 @@ const OTHER: usize = 5;
 ///
 /// It waits for the device at each boundary, which slows a step on a GPU. The first step, which
 /// compiles and tunes, is left out. With manual optimization, `forward` is all of `training_step`.
+/// A compiled step runs as a whole, so `forward` is its tracing, `backward` has all its work on the
+/// GPU, and a second table divides that by kernel.
 ///
 /// ```
 /// let profiler = nilas_core::Profiler::new();
@@ -24,7 +26,10 @@ const OTHER: usize = 5;
 pub struct Profiler {
     profile: Rc<RefCell<Profile>>,
     /// The part under way, and when it began.
-    current: Option<(usize, Instant)>,
+        current: Option<(usize, Instant)>,
+    has_stepped: bool,
+    /// Whether the first step was compiled.
+    is_compiled: bool,
 }
 
 /// One rank's training time by part: `loader`, `forward`, `backward`, `all-reduce`, `update` and
@@ -32,13 +37,19 @@ pub struct Profiler {
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     totals: [Duration; PARTS.len()],
-    steps: u64,
+        steps: u64,
+    compiled: compile::Report,
 }
 
 impl Profile {
     /// Each part's mean time in a step.
     pub fn parts(&self) -> impl Iterator<Item = (&'static str, Duration)> {
         PARTS.into_iter().zip(self.totals.map(|total| total.div_f64(self.steps.max(1) as f64)))
+    }
+
+        /// The kernels of the compiled steps by time, the breaks in their graphs, and what was left to Burn.
+    pub fn compiled(&self) -> &compile::Report {
+        &self.compiled
     }
 
     /// Whether over a quarter of the time went to waiting for batches.
@@ -55,6 +66,10 @@ impl fmt::Display for Profile {
             let share = 100.0 * time.div_duration_f64(whole.max(Duration::from_nanos(1)));
             write!(f, "\n  {name:10} {:10.3} ms {share:5.1}%", time.as_secs_f64() * 1e3)?;
         }
+                if self.compiled.steps > 0 {
+ f.write_str("\n")?;
+ self.compiled.fmt(f)?;
+ }
         if self.loader_is_the_bottleneck() {
             write!(
                 f,
@@ -77,13 +92,17 @@ impl Profiler {
     }
 
     fn begin(&mut self, context: &Context, part: Option<usize>) -> Result<()> {
-        gpu::wait(context.device())?;
+                gpu::wait(context.device())?;
+        self.switch(part);
+        Ok(())
+    }
+
+    fn switch(&mut self, part: Option<usize>) {
         let now = Instant::now();
         if let Some((ended, start)) = self.current {
             self.profile.borrow_mut().totals[ended] += now - start;
         }
         self.current = part.map(|part| (part, now));
-        Ok(())
     }
 }
 
@@ -95,8 +114,10 @@ impl<T> Callback<T> for Profiler {
         Some(("Profiler", self))
     }
 
-    fn on_fit_start(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
-        self.profile.take();
+    fn on_fit_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+                        self.profile.take();
+self.has_stepped = false;
+        compile::start_report(context.device(), false);
         Ok(())
     }
 
@@ -109,7 +130,12 @@ impl<T> Callback<T> for Profiler {
     }
 
     fn on_before_backward(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.begin(context, Some(2))
+                // Waiting here would cut a compiled step in two.
+        if self.has_stepped && !self.is_compiled {
+            return self.begin(context, Some(2));
+        }
+        self.switch(Some(2));
+        Ok(())
     }
 
     fn on_after_backward(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
@@ -136,7 +162,11 @@ impl<T> Callback<T> for Profiler {
         profile.totals[LOADER] += waited;
         profile.steps += 1;
         if context.progress().global_step == 1 {
-            *profile = Profile::default();
+                        *profile = Profile::default();
+        }
+        if !std::mem::replace(&mut self.has_stepped, true) {
+                        self.is_compiled = compile::report(context.device()).steps > 0;
+            compile::start_report(context.device(), true);
         }
         Ok(())
     }
@@ -154,7 +184,9 @@ impl<T> Callback<T> for Profiler {
     }
 
     fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        let profile = self.profile.borrow();
+                let mut profile = self.profile.borrow_mut();
+profile.compiled = compile::report(context.device());
+compile::start_report(context.device(), false);
         if context.rank() == 0 || profile.loader_is_the_bottleneck() {
             notify(format!("Rank {}: {profile}", context.rank()));
         }

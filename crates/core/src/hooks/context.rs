@@ -73,6 +73,8 @@ pub(crate) struct Outbox {
     pub ran_default_hook: Option<(usize, usize)>,
     /// Whether a hook has ever taken the collectives.
     pub communicates: std::cell::Cell<bool>,
+    /// Whether something has been read or asked for that a replay of the step would miss.
+    pub depends_on_position: std::cell::Cell<bool>,
 }
 
 /// What a rank has asked for since the ranks last agreed.
@@ -165,7 +167,8 @@ impl Context {
         let mut attempt = || {
             let optimizer = self.manual_optimizer(optimizer)?;
             let loss = (self.stepper.check_loss(loss.clone())?, self.metrics.weight);
-            self.stepper.backward(task, optimizer, loss, false, &mut self.position.progress)
+            let no_scope = nilas_kernels::compile::Scope::default();
+self.stepper.backward(task, optimizer, loss, (false, no_scope), &mut self.position.progress)
         };
         attempt().map_err(|error| error.at(caller))
     }
@@ -218,6 +221,7 @@ impl Context {
 
     /// Gives the loggers a picture. Only rank 0's are kept, and none from the sanity check.
     pub fn log_image(&mut self, name: &str, image: Image) {
+        self.outbox.depends_on_position.set(true);
         if self.rank() == 0 && !self.sanity_checking() {
             self.outbox.images.push((name.to_owned(), image));
         }
@@ -238,12 +242,14 @@ impl Context {
     /// The latest reduced value of each metric, the same on every rank. After an epoch, that of a
     /// training step's metric is its mean over the epoch.
     pub fn metrics(&self) -> &Metrics {
+        self.outbox.depends_on_position.set(true);
         &self.metrics.reduced
     }
 
     /// The `global_step` that a metric's latest value is of. An earlier one means that the weights
     /// have changed since.
     pub fn metric_step(&self, name: &str) -> Option<u64> {
+        self.outbox.depends_on_position.set(true);
         self.metrics.reduced_at.get(name).copied()
     }
 
@@ -258,11 +264,13 @@ impl Context {
 
     /// The latest values that were logged for the progress bar. A training step's are this rank's own.
     pub fn progress_bar_metrics(&self) -> &BTreeMap<String, f64> {
+        self.outbox.depends_on_position.set(true);
         &self.metrics.shown
     }
 
     /// Ends training on all ranks at the next step boundary. The epoch is still validated.
     pub fn request_stop(&mut self, reason: impl Into<String>) {
+        self.outbox.depends_on_position.set(true);
         self.outbox.requests.stop.get_or_insert(Stop { reason: reason.into(), ..Stop::default() });
     }
 
@@ -278,6 +286,7 @@ impl Context {
     }
 
     fn request_file(&mut self, contents: Contents, path: PathBuf) {
+        self.outbox.depends_on_position.set(true);
         self.files.claim(path.clone());
         self.outbox.requests.files.save.insert((contents, path));
     }
@@ -285,6 +294,7 @@ impl Context {
     /// Has a checkpoint removed once those that are requested with it are whole. A file that this
     /// run didn't write is left alone.
     pub fn request_removal(&mut self, path: impl Into<PathBuf>) {
+        self.outbox.depends_on_position.set(true);
         let path = path.into();
         if self.files.give_up(&path) {
             self.outbox.requests.files.remove.insert(path);
@@ -317,11 +327,13 @@ impl Context {
     /// micro-batch's number alone. Burn's generator is seeded from it before each step. The hooks
     /// around a fit's epochs and validations each have one of their own, the same on every rank.
     pub fn seed(&self) -> Seed {
+        self.outbox.depends_on_position.set(true);
         self.position.seed
     }
 
     /// How far the run has come.
     pub fn progress(&self) -> &Progress {
+        self.outbox.depends_on_position.set(true);
         &self.position.progress
     }
 
@@ -338,11 +350,13 @@ impl Context {
     /// How long the stage had run, over all its starts, at the last step boundary. It is by rank 0's
     /// clock, so all ranks decide alike by it.
     pub fn elapsed(&self) -> Duration {
+        self.outbox.depends_on_position.set(true);
         self.position.elapsed
     }
 
     /// How long this rank has waited for the current step's training batches.
     pub fn loader_wait(&self) -> Duration {
+        self.outbox.depends_on_position.set(true);
         self.position.loader_wait
     }
 
@@ -375,16 +389,19 @@ impl Context {
 
     /// The length of the last applied update's gradient, unscaled and before clipping.
     pub fn gradient_norm(&self) -> Option<f64> {
+        self.outbox.depends_on_position.set(true);
         self.stepper.gradient_norm()
     }
 
     /// The current batch's place among this rank's in this training or validation epoch.
     pub fn batch_idx(&self) -> usize {
+        self.outbox.depends_on_position.set(true);
         self.position.batch_idx
     }
 
     /// How many batches this rank has in this training or validation epoch, if that is known.
     pub fn batch_count(&self) -> Option<usize> {
+        self.outbox.depends_on_position.set(true);
         self.position.batch_count
     }
 
@@ -401,11 +418,13 @@ impl Context {
     /// The first optimizer's rates at the latest update attempted; from `on_before_optimizer_step`,
     /// at the coming one.
     pub fn rates(&self) -> Option<Rates> {
+        self.outbox.depends_on_position.set(true);
         self.stepper.updaters().first()?.rates().next()
     }
 
     /// As [`rates`](Self::rates), for each optimizer by its name: its main rates, then each group's.
     pub fn all_rates(&self) -> Vec<(String, Vec<Rates>)> {
+        self.outbox.depends_on_position.set(true);
         let updaters = self.stepper.updaters().iter();
         updaters.map(|updater| (updater.member.name.clone(), updater.rates().collect())).collect()
     }
@@ -417,6 +436,7 @@ impl Context {
 
     /// The loss scale of the latest backward pass.
     pub fn loss_scale(&self) -> f32 {
+        self.outbox.depends_on_position.set(true);
         self.stepper.loss_scale()
     }
 

@@ -8,6 +8,7 @@ mod fit;
 mod identify;
 mod options;
 mod plan;
+mod replay;
 mod restore;
 mod resume;
 mod run;

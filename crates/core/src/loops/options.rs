@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::persist::decision::Limits;
 use crate::persist::key::{Facts, RunKey};
-use crate::{ClipAlgorithm, Error, Result, Resume, Seed, ensure, files};
+use crate::{ClipAlgorithm, Compile, Error, Result, Resume, Seed, ensure, files};
 
 /// How much of an epoch is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -125,6 +125,8 @@ pub struct FitOptions {
     pub bf16_gradients: bool,
     /// Whether each rank keeps the optimizer's state for only its share of the parameters.
     pub shard_optimizer: bool,
+        /// How steps run on a GPU.
+    pub compile: Compile,
     /// How much of each training epoch is used.
     pub limit_train_batches: Limit,
     /// How much of each validation source is used. None of it turns validation off.
@@ -172,7 +174,8 @@ impl Default for FitOptions {
             gradient_clip_algorithm: ClipAlgorithm::Norm,
             sync_batchnorm: false,
             bf16_gradients: false,
-            shard_optimizer: false,
+                        shard_optimizer: false,
+compile: Compile::default(),
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
             limit_test_batches: Limit::All,
@@ -223,7 +226,9 @@ impl FitOptions {
             gradient_clip_algorithm,
             sync_batchnorm,
             bf16_gradients,
-            shard_optimizer,
+                        shard_optimizer,
+compile,
+
             limit_train_batches,
             limit_val_batches,
             limit_test_batches,
@@ -266,6 +271,7 @@ impl FitOptions {
 
         let mut others = Facts::default();
         others.insert("shard_optimizer", shard_optimizer);
+                others.insert("compile", compile.name());
         others.insert("limit_test_batches", limit_test_batches.value());
         others.insert("limit_predict_batches", limit_predict_batches.value());
         others.insert("num_sanity_val_steps", num_sanity_val_steps);

@@ -6,9 +6,13 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::FloatDType;
 
+use nilas_kernels::compile::{Replayer, Scope};
+
 use super::plan::{Extent, Plan};
 use super::runner::Runner;
 use crate::api::batches::Heartbeat;
+use crate::api::weights::Switches;
+use crate::base::notice::warn;
 use crate::base::random::seed_device;
 use crate::persist::checkpoint::Entries;
 use crate::persist::decision::Position;
@@ -16,8 +20,9 @@ use crate::persist::format_1::Keys;
 use crate::persist::loop_state::{LoopState, Phase, Sizes, Stop};
 use crate::persist::signals::SignalListener;
 use crate::persist::writer::Writer;
+use crate::report::metrics::Entry;
 use crate::{
-    BatchSource, Context, Effect, Error, Metrics, Progress, Result, Seed, Share, Stage, Task,
+    BatchSource, Compile, Context, Effect, Error, Metrics, Progress, Result, Seed, Share, Stage, Task,
 };
 
 pub(super) type Source<'a, T> = &'a mut dyn BatchSource<Batch = <T as Task>::Batch>;
@@ -30,7 +35,8 @@ pub(super) struct Run<'a, T> {
     pub plan: Plan,
     pub course: Course,
     pub saving: Saving,
-    pub listeners: Listeners,
+        pub listeners: Listeners,
+    pub replay: Replay,
     /// An error that is held back until the run has been saved.
     pub failure: Option<Error>,
 }
@@ -49,6 +55,8 @@ pub(super) struct Course {
     pub inherited: Option<Sizes>,
     /// Whether hooks have begun.
     pub is_set_up: bool,
+        /// Whether a training step has been compiled, and is of a kind that replay covers.
+    pub can_replay: bool,
     /// What has been warned of, so that it is said once.
     pub warned: BTreeSet<String>,
 }
@@ -84,6 +92,21 @@ pub(super) struct RestorePoint {
     pub averaged: Option<String>,
 }
 
+/// What is known of `training_step`, under `compile = "replay"`.
+#[derive(Default)]
+pub(super) struct Replay {
+    pub replayer: Replayer<Notes>,
+    /// Those that the step was recorded with.
+    pub switches: Switches,
+}
+
+/// What a step does on the host that its replays do again.
+#[derive(PartialEq)]
+pub(super) struct Notes {
+    pub logged: Vec<Entry>,
+    pub batch_weight: Option<usize>,
+}
+
 /// Which hooks anyone has given a body, as far as is known. Each is assumed until it has been called.
 pub(super) struct Listeners {
     pub update_applied: bool,
@@ -106,7 +129,8 @@ impl<'a, T: Task> Run<'a, T> {
                 started: Instant::now(),
                 earlier_time: Duration::ZERO,
                 inherited: None,
-                is_set_up: false,
+                                is_set_up: false,
+can_replay: false,
                 warned: BTreeSet::new(),
             },
             saving: Saving::default(),
@@ -115,6 +139,7 @@ impl<'a, T: Task> Run<'a, T> {
                 before_optimizer_step: true,
                 stateless_epoch_hooks: Vec::new(),
             },
+                        replay: Replay::default(),
             failure: None,
         }
     }
@@ -168,6 +193,28 @@ impl<'a, T: Task> Run<'a, T> {
             }
             outcome => outcome,
         }
+    }
+
+        /// Starts compiling what this thread queues, if steps are compiled.
+    pub fn compile_scope(&mut self) -> Result<Scope> {
+        if self.runner.options.compile == Compile::Off || self.context.compute_dtype() == FloatDType::F64 {
+            return Ok(Scope::default());
+        }
+        match Scope::begin(self.context.device()) {
+            Err(nilas_kernels::Error::Unavailable(cause)) => {
+                if self.course.warned.insert(cause.clone()) {
+                    warn(cause);
+                }
+                Ok(Scope::default())
+            }
+            scope => Ok(scope?),
+        }
+    }
+
+    /// Whether the next `training_step` is to be replayed, or traced for that. The first isn't, so
+    /// that it is known by then whether steps can be compiled at all.
+    pub fn replays(&self) -> bool {
+        self.runner.options.compile == Compile::Replay && self.course.can_replay && !self.replay.replayer.has_given_up()
     }
 
     fn wants_order(&self) -> bool {

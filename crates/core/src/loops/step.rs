@@ -7,12 +7,15 @@ use nilas_kernels::device::runs_ahead;
 use serde::{Deserialize, Serialize};
 
 use super::boundary::{self, Salvage};
+use super::replay;
 use super::run::Run;
+use crate::api::batch_tensors::BatchTensors;
+use crate::base::notice::warn;
 use crate::base::panic::catch_panic;
 use crate::hooks::task::Hook;
 use crate::report::metrics::{Period, Scope};
 use crate::step::{Contribution, Event};
-use crate::{Batch, Batches, Error, Result, Share, Task};
+use crate::{Batch, Batches, Compile, Error, Result, Share, Task};
 
 /// This rank's micro-batches for the rest of an epoch.
 pub(super) struct Feed<'a, B> {
@@ -98,7 +101,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
     window.checks_update = run.listeners.before_optimizer_step;
     window.needs_verdict = !runs_ahead(context.device())
         || run.listeners.update_applied
-        || context.stepper.buffers_may_have_changed(run.task)
+        || (context.stepper.precision().adapts() && context.stepper.buffers_may_have_changed(run.task))
         || pools_statistics;
     let windows = run.context.run.ranks.gather("an update's samples", window).map_err(here)?;
     let all = windows.into_iter().reduce(Window::merge).unwrap_or_default();
@@ -166,7 +169,7 @@ fn accumulate<T: Task>(
 ) -> std::result::Result<(), Fault> {
     run.context.position.loader_wait = Duration::ZERO;
     while let Some(number) = feed.numbers.next_if(|&number| number < end)
-        && let Some(batch) = next_batch(run, feed)?
+        && let Some((batch, tensors)) = next_batch(run, feed)?
     {
         window.batches += 1;
         window.skipped_samples += batch.skipped;
@@ -182,43 +185,56 @@ fn accumulate<T: Task>(
         run.hook(Hook::TrainBatchStart)?;
         let rounds = &run.context.stepper.rounds;
         let _pooling = pools_statistics(run).then(|| rounds.begin_batch(run.context.batch_idx()));
-        let step = |task: &mut T, context: &mut _| task.training_step(data, context);
-        let loss = run.call_step(("training_step", Scope::TrainBatch), step)?;
-        let loss = run.context.stepper.check_loss(loss)?;
-        run.context.position.loss = Some(loss.clone().without_autodiff());
-        let is_manual = run.context.stepper.is_manual();
-        if !is_manual {
-            run.hook(Hook::BeforeBackward)?;
+        if run.replays() {
+            let outcome = replay::forward_and_backward(run, data, tensors)?;
+            let context = &mut run.context;
+            let added = context.stepper.add_gradients(outcome, context.metrics.weight, &mut context.position.progress);
+            added.map_err(Fault::Fatal)?;
+        } else {
+            let is_last = feed.numbers.peek().is_none_or(|&next| next >= end);
+            forward_and_backward(run, data, overlaps && is_last)?;
         }
         // The previous batch's values, while the device works on this one.
         run.context.enter("the wait for the device", false);
         run.context.metrics.receive()?;
-        if is_manual {
-            continue;
+        if !run.context.stepper.is_manual() {
+            run.hook(Hook::AfterBackward)?;
         }
-
-        let is_last = feed.numbers.peek().is_none_or(|&next| next >= end);
-        let context = &mut run.context;
-        let loss = (loss, context.metrics.weight);
-        let progress = &mut context.position.progress;
-        context
-            .stepper
-            .backward(run.task, 0, loss, overlaps && is_last, progress)
-            .map_err(Fault::Fatal)?;
-        run.hook(Hook::AfterBackward)?;
     }
     Ok(())
+}
+
+/// If it `sends`, the sum over the ranks starts during the backward pass.
+fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, sends: bool) -> std::result::Result<(), Fault> {
+    let is_manual = run.context.stepper.is_manual();
+    let scope = run.compile_scope()?;
+    run.course.can_replay = scope.is_active() && !is_manual && !pools_statistics(run);
+    if run.runner.options.compile == Compile::Replay && !run.course.can_replay && run.course.warned.insert("replay".into()) {
+        warn("training_step isn't replayed: that needs a compiled step on a GPU, automatic optimization and no sync_batchnorm");
+    }
+    let step = |task: &mut T, context: &mut _| task.training_step(data, context);
+    let loss = run.call_step(("training_step", Scope::TrainBatch), step)?;
+    let loss = run.context.stepper.check_loss(loss)?;
+    run.context.position.loss = Some(loss.clone().without_autodiff());
+    if is_manual {
+        return Ok(scope.end().map_err(Error::from)?);
+    }
+    run.hook(Hook::BeforeBackward)?;
+    let context = &mut run.context;
+    let loss = (loss, context.metrics.weight);
+    context.stepper.backward(run.task, 0, loss, (sends, scope), &mut context.position.progress).map_err(Fault::Fatal)
 }
 
 fn next_batch<T: Task>(
     run: &mut Run<T>,
     feed: &mut Feed<T::Batch>,
-) -> Result<Option<Batch<T::Batch>>> {
+) -> Result<Option<(Batch<T::Batch>, BatchTensors)>> {
     run.context.enter("the wait for a batch", false);
     let start = Instant::now();
-    let batch = catch_panic(|| feed.batches.next());
+        let mut fetch = || catch_panic(|| feed.batches.next());
+    let (batch, tensors) = if run.replays() { BatchTensors::collect(fetch) } else { (fetch(), BatchTensors::default()) };
     run.context.position.loader_wait += start.elapsed();
-    batch?.transpose()
+        Ok(batch?.transpose()?.map(|batch| (batch, tensors)))
 }
 
 /// Whether the hook that gave `outcome` failed on any rank, if the run can then be saved.

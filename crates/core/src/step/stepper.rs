@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 use nilas_kernels::AnyTensor;
+use nilas_kernels::compile::Scope;
 use nilas_kernels::device::Readback;
 
 use super::batch_statistics::Rounds;
@@ -23,7 +24,9 @@ pub(crate) struct Stepper {
     is_manual: bool,
     state: State,
     /// The task's buffers before the current step's forward passes.
-    buffers: Buffers,
+        buffers: Buffers,
+    /// Those before the step whose update is in flight, or was found to be skipped.
+    buffers_before_update: Option<Buffers>,
     events: Vec<Event>,
     ranks: Ranks,
     pub rounds: Rounds,
@@ -59,6 +62,7 @@ impl Stepper {
             is_manual: false,
             state: State::Idle,
             buffers: Buffers::default(),
+buffers_before_update: None,
             events: Vec::new(),
             ranks: ranks.clone(),
             rounds: Rounds::new(ranks),
@@ -126,7 +130,10 @@ impl Stepper {
 
     /// Before a step's first forward pass: notes the buffers that a skipped update goes back to.
     pub fn begin_step(&mut self, task: &impl Module) {
-        self.buffers = Buffers::of(task);
+                let earlier = std::mem::replace(&mut self.buffers, Buffers::of(task));
+        if matches!(self.state, State::InFlight { .. }) {
+            self.buffers_before_update.get_or_insert(earlier);
+        }
     }
 
     /// After a manual step that leaves a gradient for a later one. If it has spoilt the buffers, they
@@ -166,33 +173,80 @@ impl Stepper {
         Ok(AnyTensor::from(loss).widen().into_tensor()?)
     }
 
-    /// Adds the gradient of `loss`, times `weight`, to an optimizer's. If it `sends`, the sum over
-    /// the ranks starts meanwhile.
+    /// Adds the gradient of `loss`, times `weight`, to an optimizer's, and ends the `scope` in which
+    /// the forward pass ran. If it `sends`, the sum over the ranks starts meanwhile.
     pub fn backward(
         &mut self,
         task: &impl Module,
         optimizer: usize,
         (loss, weight): (Tensor<1>, usize),
-        sends: bool,
+        (sends, scope): (bool, Scope),
         progress: &mut Progress,
     ) -> Result<()> {
-        // The scale depends on the last verdict. The forward pass is queued, so the device has work
-        // while we wait for it.
-        self.settle(progress)?;
+        // A compiled step reaches the device only at the scope's end, so nothing waits before that
+        // unless it must. Otherwise the forward pass is queued, and the device has work meanwhile.
+        if !scope.is_active() || sends || self.precision.adapts() {
+            self.settle(progress)?;
+        }
         if weight == 0 {
-            return Ok(());
+            scope.end()?;
+            return self.settle(progress);
         }
         self.ranks.note(progress.global_step, "the backward pass");
         let scale = self.precision.loss_scale();
-        self.loss_scale = scale;
-        match &mut self.state {
-            State::Accumulating(losses) => losses.push(loss.clone().without_autodiff()),
-            idle => *idle = State::Accumulating(vec![loss.clone().without_autodiff()]),
-        }
+        let plain = loss.clone().without_autodiff();
         let loss = if scale == 1.0 { loss } else { loss * scale };
         // Another optimizer's update can change the scale before this one steps.
         let factor = if self.is_manual { f64::from(scale).recip() } else { 1.0 };
-        self.updaters[optimizer].backward(task, &loss, weight, factor, sends)
+        if sends {
+            self.updaters[optimizer].backward_and_send(task, loss, weight, factor)?;
+            scope.end()?;
+        } else {
+            let parts = self.updaters[optimizer].gradients(task, loss)?;
+            if scope.is_active() {
+                self.buffers.bring_up_to_date(task);
+            }
+            scope.end()?;
+            self.updaters[optimizer].add_batch(parts, weight, factor)?;
+        }
+        self.note_loss(plain, progress)
+    }
+
+    /// The scale for the coming backward pass, unless it is always 1.
+    pub fn changing_scale(&mut self, progress: &mut Progress) -> Result<Option<f32>> {
+        if !self.precision.adapts() && self.precision.loss_scale() == 1.0 {
+            return Ok(None);
+        }
+        self.settle(progress)?;
+        Ok(Some(self.precision.loss_scale()))
+    }
+
+    /// Those of the automatic optimizer's parameters, for [`add_gradients`](Self::add_gradients).
+    pub fn gradients(&mut self, task: &impl Module, scaled_loss: Tensor<1>) -> Result<Vec<Option<AnyTensor>>> {
+        self.updaters[0].gradients(task, scaled_loss)
+    }
+
+    pub fn add_gradients(
+        &mut self,
+        (loss, gradients): (Tensor<1>, Vec<Option<AnyTensor>>),
+        weight: usize,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        if weight == 0 {
+            return self.settle(progress);
+        }
+        self.updaters[0].add_batch(gradients, weight, 1.0)?;
+        self.note_loss(loss, progress)
+    }
+
+    fn note_loss(&mut self, loss: Tensor<1>, progress: &mut Progress) -> Result<()> {
+        self.settle(progress)?;
+        self.loss_scale = self.precision.loss_scale();
+        match &mut self.state {
+            State::Accumulating(losses) => losses.push(loss),
+            idle => *idle = State::Accumulating(vec![loss]),
+        }
+        Ok(())
     }
 
     /// What this rank has for the automatic optimizer's update. If it `sends`, the rest of its
@@ -225,14 +279,25 @@ impl Stepper {
     }
 
     /// Takes the task's buffers back to where the step began.
-    pub fn restore_buffers(&self, task: &mut impl Module) {
+        pub fn restore_buffers(&self, task: &mut impl Module) {
+        self.put_back(&self.buffers, task);
+    }
+
+    /// After a run has failed: takes back the buffers of an update whose verdict came late.
+    pub fn restore_buffers_of_skipped_update(&self, task: &mut impl Module) {
+        if self.events.last() == Some(&Event::Skipped) && !self.precision.adapts() {
+            self.put_back(self.buffers_before_update.as_ref().unwrap_or(&self.buffers), task);
+        }
+    }
+
+    fn put_back(&self, buffers: &Buffers, task: &mut impl Module) {
         let trained: HashSet<_> =
             self.updaters.iter().flat_map(Updater::paths).map(String::as_str).collect();
-        self.buffers.put_back(task, |path| trained.contains(path));
+        buffers.put_back(task, |path| trained.contains(path));
     }
 
     /// Queues an optimizer's update. If it `waits`, the verdict is read at once, and a skipped
-    /// update takes the buffers back; it must whenever they may have changed.
+    /// update takes the buffers back; it must whenever they may have changed and the run can go on.
     pub fn update(
         &mut self,
         task: &mut impl Module,
@@ -248,6 +313,7 @@ impl Stepper {
             State::Accumulating(losses) => losses,
             State::Idle | State::InFlight { .. } => Vec::new(),
         };
+                self.buffers_before_update = None;
         self.state = State::InFlight { optimizer, step: progress.global_step, losses };
         progress.applied_updates += 1;
         if !waits {
@@ -299,6 +365,7 @@ impl Stepper {
         self.ranks.note(progress.global_step, "the wait for the device");
         match self.updaters[optimizer].verdict()? {
             Verdict::Applied { gradient_norm } => {
+                                self.buffers_before_update = None;
                 self.gradient_norm = Some(gradient_norm);
                 self.events.push(Event::Applied);
                 self.precision.record(None).map(|()| None)

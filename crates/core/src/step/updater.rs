@@ -212,25 +212,19 @@ impl Updater {
         self.weight > 0
     }
 
-    /// Adds a micro-batch's gradient, times `weight` and `factor`. If it `sends`, the sum over the
-    /// ranks starts during the backward pass.
-    pub(super) fn backward(
-        &mut self,
-        task: &impl Module,
-        loss: &Tensor<1>,
-        weight: usize,
-        factor: f64,
-        sends: bool,
-    ) -> Result<()> {
+    /// The gradient of each of its parameters.
+    pub(super) fn gradients(&mut self, task: &impl Module, loss: Tensor<1>) -> Result<Vec<Option<AnyTensor>>> {
         let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
-        self.weight = self.weight.saturating_add(weight);
-        let factor = weight as f64 * factor;
-        if sends {
-            return self.backward_and_send(&params, loss, factor);
-        }
-        let mut gradients = nilas_kernels::backward(loss)?;
-        self.add(params.iter().map(|param| param.take_gradient(&mut gradients)).collect(), factor)
+        let mut gradients = nilas_kernels::backward(&loss)?;
+        Ok(params.iter().map(|param| param.take_gradient(&mut gradients)).collect())
     }
+
+        /// Adds a micro-batch's gradient, times `weight` and `factor`.
+    pub(super) fn add_batch(&mut self, parts: Vec<Option<AnyTensor>>, weight: usize, factor: f64) -> Result<()> {
+        self.weight = self.weight.saturating_add(weight);
+        self.add(parts, weight as f64 * factor)
+    }
+
 
     fn add(&mut self, parts: Vec<Option<AnyTensor>>, factor: f64) -> Result<()> {
         for (used, part) in self.used.iter_mut().zip(&parts) {
@@ -241,15 +235,19 @@ impl Updater {
         Ok(())
     }
 
-    fn backward_and_send(
+        /// As [`add_batch`](Self::add_batch), but the sum over the ranks starts during the backward pass.
+    pub(super) fn backward_and_send(
         &mut self,
-        params: &[AnyTensor],
-        loss: &Tensor<1>,
+        task: &impl Module,
+        loss: Tensor<1>,
+        weight: usize,
         factor: f64,
     ) -> Result<()> {
+        let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        self.weight = self.weight.saturating_add(weight);
         let mut all_reduce = self.take_all_reduce()?;
-        all_reduce.expect(params, factor);
-        let (mut gradients, mut all_reduce) = backward_into(loss, params, all_reduce)?;
+        all_reduce.expect(&params, weight as f64 * factor);
+        let (mut gradients, mut all_reduce) = backward_into(&loss, &params, all_reduce)?;
         for (index, param) in params.iter().enumerate() {
             if let Some(part) = param.take_gradient(&mut gradients) {
                 all_reduce.receive(index, part);

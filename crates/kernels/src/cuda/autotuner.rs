@@ -20,7 +20,8 @@ const TOLERANCE: f32 = 0.02;
 #[repr(C)]
 struct Geometry {
     tensors: [[u32; 5]; 2],
-    kernel_stride_and_padding: [[u32; 3]; 3],
+    kernel_stride_padding_and_dilation: [[u32; 3]; 4],
+ groups: u32,
 }
 
 impl Argument for Geometry {}
@@ -38,9 +39,9 @@ pub(super) struct Autotuner {
 impl Autotuner {
     pub fn new(
         scope: &mut StreamScope,
-        Problem { direction, shape, dtype, .. }: Problem,
+        Problem { direction, shape, dilation, groups, dtype, .. }: Problem,
     ) -> Result<Self> {
-        let filter = shape.outputs() * shape.taps() * shape.inputs();
+        let filter = shape.outputs() * shape.taps() * shape.inputs() / groups;
         let output = volume(&shape.output);
         let margin = overrun(&shape).max(SPOTS);
         let [x, filter] = [volume(&shape.input), filter].map(|len| scope.allocate(len, dtype));
@@ -59,7 +60,8 @@ impl Autotuner {
         let padding = shape.geometry.padding.map(|pad| pad.0);
         let geometry = Geometry {
             tensors: [shape.input, shape.output].map(|dims| dims.map(|len| len as u32)),
-            kernel_stride_and_padding: [shape.kernel, stride, padding]
+            groups: groups as u32,
+kernel_stride_padding_and_dilation: [shape.kernel, stride, padding, dilation]
                 .map(|all| all.map(|n| n as u32)),
         };
         let [x, filter, y] = autotuner.buffers.each_ref().map(Buffer::pointer);
@@ -84,8 +86,7 @@ impl Autotuner {
         // The first run also loads the kernel.
         candidate(scope, self.buffers.each_ref())?;
         let stream = scope.gpu.stream.clone();
-        let dtype = self.buffers[0].dtype;
-        scope.launch(Source::Spot { dtype }, "spin", 1, &[&400_000u32])?;
+                scope.spin(400_000)?;
         let start = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
         candidate(scope, self.buffers.each_ref())?;
         let end = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;

@@ -22,7 +22,17 @@ use super::locks::lock;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result};
 
-type Fusion = <CubeBackend as FusionBackend>::FusionRuntime;
+pub(super) type Fusion = <CubeBackend as FusionBackend>::FusionRuntime;
+
+/// The names of our own operations in Burn's queue.
+pub(super) const LEASE: &str = "nilas_lease";
+pub(super) const STEP: &str = "nilas_step";
+const PUBLISH: &str = "nilas_publish";
+const DROP: &str = "nilas_drop";
+
+pub(super) fn is_bridge_operation(operation: &OperationIr) -> bool {
+    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, PUBLISH, DROP].contains(&&custom.id[..]))
+}
 
 pub(crate) fn index_of(device: &Device) -> Option<usize> {
     match device.clone().without_autodiff().as_dispatch() {
@@ -41,11 +51,14 @@ pub(crate) struct Lease {
 
 /// New memory from Burn's pool.
 pub(super) fn allocate(device: &Device, shape: Shape, dtype: DType) -> Result<Arc<Lease>> {
-    let device = CubeDevice::Cuda(cubecl_cuda::CudaDevice { index: index_of(device).unwrap_or(0) });
-    Ok(pin(vec![empty(device, shape, dtype)])?.remove(0))
+        Ok(pin(vec![empty(cube_device(index_of(device).unwrap_or(0)), shape, dtype)])?.remove(0))
 }
 
-fn empty(device: CubeDevice, shape: Shape, dtype: DType) -> CubeTensor {
+pub(super) fn cube_device(index: usize) -> CubeDevice {
+    CubeDevice::Cuda(cubecl_cuda::CudaDevice { index })
+}
+
+pub(super) fn empty(device: CubeDevice, shape: Shape, dtype: DType) -> CubeTensor {
     let client = device.client();
     let handle = client.empty(shape.num_elements().max(1) * dtype.size());
     CubeTensor::new_contiguous(client, device, shape, handle, dtype)
@@ -56,14 +69,19 @@ fn empty(device: CubeDevice, shape: Shape, dtype: DType) -> CubeTensor {
 pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
     let primitive = |tensor: AnyTensor| tensor.0.try_into_primitive::<Cube>();
     let tensors = tensors.into_iter().map(primitive).collect::<std::result::Result<Vec<_>, _>>();
-    let tensors = tensors.map_err(|error| Error::Invalid(format!("{error:?}")))?;
+        let tensors = resolve(tensors.map_err(|error| Error::Invalid(format!("{error:?}")))?)?;
+    pin(tensors)
+}
+
+/// The dense tensors under Burn's, of any kind.
+pub(super) fn resolve(tensors: Vec<FusionTensor<Fusion>>) -> Result<Vec<CubeTensor>> {
     let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {
         return Ok(Vec::new());
     };
 
     let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
     let receipt = TensorIr::uninit(client.create_empty_handle(), [1].into(), DType::F32);
-    let operation = CustomOpIr::new("nilas_lease", &inputs, std::slice::from_ref(&receipt));
+    let operation = CustomOpIr::new(LEASE, &inputs, std::slice::from_ref(&receipt));
     let resolved = Arc::default();
     let resolve = Resolve { inputs, receipt, resolved: Arc::clone(&resolved) };
     let receipt =
@@ -75,8 +93,8 @@ pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
         // Burn skips an operation whose input failed, and reading its output tells why.
         AnyTensor(Tensor::from_primitive::<Cube>(receipt)).into_data()?;
         return Err(Error::Device("Burn didn't compute a tensor".into()));
-    }
-    pin(tensors)
+        }
+    Ok(tensors)
 }
 
 #[derive(Debug)]
@@ -100,8 +118,8 @@ impl Operation<Fusion> for Resolve {
     }
 }
 
-fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
-    let client = tensors[0].client.clone();
+pub(super) fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
+        let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else { return Ok(Vec::new()) };
     let pin_one = |tensor: CubeTensor| {
         let exclusive = tensor.handle.can_mut();
         let memory = DeviceSlice::of_tensor(&tensor)?;
@@ -142,14 +160,14 @@ impl Lease {
 }
 
 /// Hands them all to Burn as the results of one operation.
-fn publish(tensors: Vec<CubeTensor>) -> Vec<FusionTensor<Fusion>> {
+pub(super) fn publish(tensors: Vec<CubeTensor>) -> Vec<FusionTensor<Fusion>> {
     let Some(first) = tensors.first() else { return Vec::new() };
     let client = get_client::<CubeBackend>(&first.device);
     let describe = |tensor: &CubeTensor| {
         TensorIr::uninit(client.create_empty_handle(), tensor.shape(), tensor.dtype)
     };
     let outputs: Vec<_> = tensors.iter().map(describe).collect();
-    let operation = OperationIr::Custom(CustomOpIr::new("nilas_publish", &[], &outputs));
+    let operation = OperationIr::Custom(CustomOpIr::new(PUBLISH, &[], &outputs));
     let named = outputs.iter().map(|output| output.id).zip(tensors).collect();
     client.register(StreamId::current(), operation, Publish(Mutex::new(named)))
 }
@@ -177,6 +195,6 @@ pub fn drop_all(tensors: Vec<AnyTensor>) {
     let tensors: Vec<_> = there.flat_map(primitive).collect();
     let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else { return };
     let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
-    let operation = OperationIr::Custom(CustomOpIr::new("nilas_drop", &inputs, &[]));
+    let operation = OperationIr::Custom(CustomOpIr::new(DROP, &inputs, &[]));
     client.register(StreamId::current(), operation, NoOp::<CubeBackend>::new());
 }

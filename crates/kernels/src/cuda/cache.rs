@@ -15,22 +15,26 @@ fn path(key: &str) -> Option<PathBuf> {
     Some(folder.join(FOLDER).join(format!("{:032x}", xxh3_128(key.as_bytes()))))
 }
 
-fn checksum(value: &str) -> String {
-    format!("{:016x}", xxh3_64(value.as_bytes()))
+fn checksum_line(value: &[u8]) -> Vec<u8> {
+    format!("{:016x}\n", xxh3_64(value)).into()
 }
 
 /// `key` must hold all that the value depends on.
-pub(super) fn read(key: &str) -> Option<String> {
-    let text = std::fs::read_to_string(path(key)?).ok()?;
-    let (sum, value) = text.split_once('\n')?;
-    (sum == checksum(value)).then(|| value.to_owned())
+pub(super) fn read(key: &str) -> Option<Vec<u8>> {
+    let bytes = std::fs::read(path(key)?).ok()?;
+    let (line, value) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n')? + 1);
+    (line == checksum_line(value)).then(|| value.to_owned())
 }
 
-pub(super) fn write(key: &str, value: &str) {
+pub(super) fn read_text(key: &str) -> Option<String> {
+    String::from_utf8(read(key)?).ok()
+}
+
+pub(super) fn write(key: &str, value: &[u8]) {
     let Some(path) = path(key) else { return };
     let written = path.parent().map_or(Ok(()), std::fs::create_dir_all);
     if let Err(cause) =
-        written.and_then(|()| std::fs::write(&path, format!("{}\n{value}", checksum(value))))
+        written.and_then(|()| std::fs::write(&path, [&checksum_line(value), value].concat()))
     {
         tracing::debug!(%cause, "can't write {}", path.display());
     }

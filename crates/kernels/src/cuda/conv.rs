@@ -30,6 +30,15 @@ impl Convolutions {
         Ok(Self { planner: Planner::new(gpu)?, algorithms: HashMap::new() })
     }
 
+        /// Chooses its algorithm, which for a while takes memory for all three operands.
+    pub fn prepare(&mut self, scope: &mut StreamScope, problem: Problem) -> Result<()> {
+        if !self.algorithms.contains_key(&problem) {
+            let algorithm = self.recall_or_choose(scope, problem)?;
+            self.algorithms.insert(problem, algorithm);
+        }
+        Ok(())
+    }
+
     /// Returns whether the addends were added.
     pub fn run(
         &mut self,
@@ -38,10 +47,7 @@ impl Convolutions {
         buffers: Operands,
         addends: Addends,
     ) -> Result<bool> {
-        if !self.algorithms.contains_key(&problem) {
-            let algorithm = self.recall_or_choose(scope, problem)?;
-            self.algorithms.insert(problem, algorithm);
-        }
+                self.prepare(scope, problem)?;
         match &self.algorithms[&problem] {
             Algorithm::Cudnn(plan) => self.planner.execute(scope, plan, buffers).map(|()| false),
             Algorithm::Hopper(tiling) => {
@@ -58,7 +64,7 @@ impl Convolutions {
             "{versions:?}{:?}{}{problem:?}{tilings:?}",
             gpu.description, gpu.multiprocessors
         );
-        if let Some(entry) = cache::read(&key) {
+        if let Some(entry) = cache::read_text(&key) {
             let numbers: Option<Vec<usize>> =
                 entry.split(' ').map(|word| word.parse().ok()).collect();
             let recalled = match numbers.as_deref() {
@@ -79,7 +85,7 @@ impl Convolutions {
             }
             Algorithm::Cudnn(Plan { origin: [round, place], .. }) => format!("{round} {place}"),
         };
-        cache::write(&key, &entry);
+        cache::write(&key, entry.as_bytes());
         Ok(algorithm)
     }
 
@@ -110,7 +116,7 @@ impl Convolutions {
             }
         }
         let (mut milliseconds, plan) = self.planner.fastest(scope, problem, &autotuner)?;
-        if problem.direction == Direction::Forward {
+        if problem.direction == Direction::Forward && problem.has_addends {
             milliseconds += LAUNCH_MILLISECONDS
                 + 2.0 * bytes(volume(&problem.shape.output), problem.dtype) as f32
                     / BYTES_A_MILLISECOND;

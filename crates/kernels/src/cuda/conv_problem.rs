@@ -1,23 +1,20 @@
 //! What identifies a convolution to those who compute it.
 
 use burn::tensor::FloatDType;
+pub(super) use nilas_compile::Direction;
 
 use super::buffer::Buffer;
 use crate::base::geometry::ConvShape;
 use crate::base::tuning::Tuning;
 
-/// Which of a convolution's three tensors is computed from the other two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Direction {
-    Forward,
-    InputGradient,
-    FilterGradient,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub direction: Direction,
     pub shape: ConvShape,
+        pub dilation: [usize; 3],
+    pub groups: usize,
+    /// Whether a forward one has [`Addends`], which cost cuDNN a pass of their own.
+    pub has_addends: bool,
     pub dtype: FloatDType,
     pub tuning: Tuning,
 }

@@ -157,13 +157,13 @@ impl Planner {
     /// The operation graph, and the descriptors that it refers to.
     fn graph(
         &self,
-        Problem { direction, shape, dtype, .. }: Problem,
+        Problem { direction, shape, dilation, groups, dtype, .. }: Problem,
     ) -> Result<(Descriptor, Vec<Descriptor>)> {
         let kernel = shape.kernel;
         let geometry = shape.geometry;
         // Frames that don't mix are a batch of images, for which cuDNN has more engines.
-        let first_axis = usize::from(kernel[0] == 1 && geometry.stride[0] == 1);
-        let filter = [shape.outputs(), kernel[0], kernel[1], kernel[2], shape.inputs()];
+        let first_axis = usize::from(kernel[0] == 1 && geometry.stride[0] == 1 && geometry.padding[0] == (0, 0));
+        let filter = [shape.outputs(), kernel[0], kernel[1], kernel[2], shape.inputs() / groups];
         let x = tensor(IDS[0], shape.input, first_axis, dtype)?;
         let w = tensor(IDS[1], filter, first_axis, dtype)?;
         let y = tensor(IDS[2], shape.output, first_axis, dtype)?;
@@ -190,7 +190,7 @@ impl Planner {
                     CUDNN_ATTR_CONVOLUTION_POST_PADDINGS,
                     Setting::Integers(&spatial(geometry.padding.map(|pad| pad.1))),
                 ),
-                (CUDNN_ATTR_CONVOLUTION_DILATIONS, Setting::Integers(&spatial([1; 3]))),
+                (CUDNN_ATTR_CONVOLUTION_DILATIONS, Setting::Integers(&spatial(dilation))),
                 (
                     CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES,
                     Setting::Integers(&spatial(geometry.stride)),

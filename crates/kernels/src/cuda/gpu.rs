@@ -16,6 +16,9 @@ use super::staging::{StagingPool, UploadJob};
 use crate::base::description::{Description, Memory};
 use crate::base::error::{Error, Result};
 
+type Registry = Mutex<BTreeMap<usize, &'static Gpu>>;
+type WaitingUploads = Arc<Mutex<Vec<Weak<Mutex<UploadJob>>>>>;
+
 pub(super) struct Gpu {
     pub index: usize,
     pub description: Description,
@@ -30,6 +33,8 @@ pub(super) struct Gpu {
     /// A kernel counts its tiles in it, and leaves it at 0.
     pub counter: DeviceSlice,
     pub staging: StagingPool,
+        /// The copies that start with the next scope, on either stream.
+    pub waiting_uploads: WaitingUploads,
     /// Held for the length of a scope.
     pub state: Mutex<State>,
 }
@@ -38,8 +43,7 @@ pub(super) struct Gpu {
 pub(super) struct State {
     pub kernels: Kernels,
 
-    pub waiting_uploads: Vec<Weak<Mutex<UploadJob>>>,
-    /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
+        /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
     pub peak_memory: Option<Peak>,
 }
 
@@ -68,9 +72,25 @@ impl Gpu {
         Self::get(index.ok_or_else(|| Error::Invalid(format!("{device:?} is not a CUDA GPU")))?)
     }
 
-    pub fn get(index: usize) -> Result<&'static Self> {
-        static GPUS: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
-        let mut gpus = lock(&GPUS);
+        pub fn get(index: usize) -> Result<&'static Self> {
+        static GPUS: Registry = Mutex::new(BTreeMap::new());
+        Self::kept_in(&GPUS, index, Arc::default)
+    }
+
+    /// The same GPU with another stream and another lock. Compiled steps run on Burn's fusion thread,
+    /// for which a holder of the first lock may be waiting.
+    pub fn for_compiled_steps(index: usize) -> Result<&'static Self> {
+        static GPUS: Registry = Mutex::new(BTreeMap::new());
+        let first = Self::get(index)?;
+        Self::kept_in(&GPUS, index, || first.waiting_uploads.clone())
+    }
+
+    fn kept_in(
+        registry: &Registry,
+        index: usize,
+        waiting_uploads: impl FnOnce() -> WaitingUploads,
+    ) -> Result<&'static Self> {
+        let mut gpus = lock(registry);
         if let Some(gpu) = gpus.get(&index) {
             gpu.context.bind_to_thread()?;
             return Ok(gpu);
@@ -90,6 +110,7 @@ impl Gpu {
             switch: context.new_event(None)?,
             pool: Pool::of(&context)?,
             staging: StagingPool::new(context.clone()),
+                        waiting_uploads: waiting_uploads(),
             state: Mutex::default(),
             context,
         };
@@ -104,6 +125,7 @@ fn burn_memory(device: &Device) -> (u64, u64) {
 }
 
 pub fn open(index: usize) -> Result<Device> {
+        
     // Making the context first turns a GPU that is full or taken into an error.
     Gpu::get(index)?;
     Ok(Device::cuda(index))
@@ -127,7 +149,7 @@ pub fn reset_memory_peak(device: &Device) -> Result<()> {
     let Some(index) = index_of(device) else { return Ok(()) };
     let gpu = Gpu::get(index)?;
     device.sync().map_err(Error::from_burn)?;
-    gpu.stream.synchronize()?;
+        gpu.context.synchronize()?;
     gpu.pool.release_unused()?;
     gpu.pool.take_peak()?;
     lock(&gpu.state).peak_memory = Some(Peak::default());

@@ -152,7 +152,7 @@ fn compile(source: Source, gpu: &Description) -> Result<Module> {
     options.push(format!("-DELEMENT={element}"));
     let mut whole = include_str!("source/common.cu").to_owned();
     let (major, minor) = gpu.capability;
-    let mut architecture = format!("--gpu-architecture=compute_{major}{minor}");
+    let mut architecture = format!("--gpu-architecture=sm_{major}{minor}");
     if let Source::FpropDgrad { tiling, .. } | Source::Wgrad { tiling, .. } = source {
         whole += include_str!("source/hopper.cu");
         for columns in BTreeSet::from([32, 64, tiling.channels]) {
@@ -162,12 +162,16 @@ fn compile(source: Source, gpu: &Description) -> Result<Module> {
     }
     options.push(architecture);
     whole += text;
-    let key = format!("{}{options:?}{whole}", launch::compiler_version());
-    let ptx = match cache::read(&key) {
-        Some(ptx) => ptx,
-        None => launch::compile(&whole, options).inspect(|ptx| cache::write(&key, ptx))?,
-    };
-    Module::load(ptx)
+        Module::load(&machine_code(&whole, &options)?)
+}
+
+/// From the cache, or else from NVRTC.
+pub(super) fn machine_code(source: &str, options: &[String]) -> Result<Vec<u8>> {
+    let key = format!("{}{options:?}{source}", launch::compiler_version());
+    match cache::read(&key) {
+        Some(code) => Ok(code),
+        None => launch::compile(source, options).inspect(|code| cache::write(&key, code)),
+    }
 }
 
 /// The function that adds a product of 64 × `columns` × 16 to a warp group's sums. The instruction

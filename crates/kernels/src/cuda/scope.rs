@@ -28,22 +28,26 @@ pub(crate) struct StreamScope {
 
 impl StreamScope {
     pub(super) fn begin(device: &Device) -> Result<Self> {
-        let gpu = Gpu::of(device)?;
-        Ok(Self {
-            gpu,
-            state: lock(&gpu.state),
-            device: device.clone().without_autodiff(),
-            leases: Vec::new(),
-            arena: None,
-        })
+                Ok(Self::on(Gpu::of(device)?, device))
+    }
+
+    pub(super) fn on(gpu: &'static Gpu, device: &Device) -> Self {
+        let device = device.clone().without_autodiff();
+        Self { gpu, state: lock(&gpu.state), device, leases: Vec::new(), arena: None }
+
     }
 
     /// Burn's tensors, to read.
     pub(super) fn borrow(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
         let leases = bridge::lease(tensors)?;
-        self.leases.extend(leases.iter().cloned());
-        self.follow_burn()?;
+                self.hold(&leases)?;
         Ok(leases)
+    }
+
+        /// Keeps Burn from reusing this memory before it is ordered after our kernels.
+    pub(super) fn hold(&mut self, leases: &[Arc<Lease>]) -> Result<()> {
+        self.leases.extend(leases.iter().cloned());
+        self.follow_burn()
     }
 
     /// The leased values in memory that may be written: their own unless others can see that.
@@ -110,12 +114,17 @@ impl StreamScope {
         function.launch(&self.gpu.stream, [blocks, threads, shared_bytes], arguments)
     }
 
+        /// Keeps the stream busy while the host queues what is to be timed.
+    pub(super) fn spin(&mut self, cycles: u32) -> Result<()> {
+        self.launch(Source::Spot { dtype: FloatDType::F32 }, "spin", 1, &[&cycles])
+    }
+
     pub(super) fn follow_burn(&mut self) -> Result<()> {
         let gpu = self.gpu;
         driver::record_all_streams(&gpu.context, &gpu.switch)?;
         gpu.stream.wait(&gpu.switch)?;
         // The event above would have waited for an earlier copy. One that starts now runs beside us.
-        for job in self.state.waiting_uploads.drain(..).filter_map(|job| job.upgrade()) {
+        for job in lock(&gpu.waiting_uploads).drain(..).filter_map(|job| job.upgrade()) {
             gpu.upload_stream.wait(&gpu.switch)?;
             lock(&job).send(&gpu.upload_stream)?;
         }

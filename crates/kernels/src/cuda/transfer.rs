@@ -45,7 +45,7 @@ pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<Pending
     staging.pinned().bytes()?[..bytes.len()].copy_from_slice(bytes);
     let target = bridge::allocate(device, data.shape().clone(), data.dtype())?;
     let job = Arc::new(Mutex::new(UploadJob { staging, target, sent: false }));
-    lock(&gpu.state).waiting_uploads.push(Arc::downgrade(&job));
+    lock(&gpu.waiting_uploads).push(Arc::downgrade(&job));
     Ok(PendingUpload { job, device: device.clone() })
 }
 

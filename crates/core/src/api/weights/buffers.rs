@@ -13,7 +13,8 @@ use crate::Result;
 #[derive(Default)]
 pub(crate) struct Buffers {
     values: Option<Weights>,
-    addresses: Addresses,
+        addresses: Addresses,
+    has_running_state: bool,
 }
 
 impl Buffers {
@@ -24,12 +25,20 @@ impl Buffers {
         }
         let has_running_state = addresses.each != Addresses::of(module).each;
         let all = if has_running_state { Weights::of(module) } else { Weights::listed(module) };
-        Self { values: Some(all.without_floats(|_, tensor| tensor.is_require_grad())), addresses }
+        Self { values: Some(all.without_floats(|_, tensor| tensor.is_require_grad())), addresses, has_running_state }
     }
 
     /// Whether `module` may have other buffers by now. With running statistics it always may.
     pub fn may_have_changed(&self, module: &impl Module) -> bool {
         self.values.is_some() && self.addresses.each != Addresses::of(module).each
+    }
+
+        /// Has running statistics show their latest update. That queues an operation for each, which is
+    /// cheapest as part of a compiled step.
+    pub fn bring_up_to_date(&self, module: &impl Module) {
+        if self.has_running_state {
+            module.valid();
+        }
     }
 
     /// How many of them hold a NaN or an infinity. It waits for the device.

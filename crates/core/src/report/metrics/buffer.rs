@@ -6,10 +6,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use burn::tensor::Tensor;
 use nilas_kernels::device::Readback;
 use serde::{Deserialize, Serialize};
 
-use super::logged::{Logged, MetricValue, Metrics, Options, Reduction, Scope, Source};
+use super::logged::{Entry, Logged, MetricValue, Metrics, Options, Reduction, Scope, Source};
 use super::tally::{Tallies, Tally};
 use crate::{Ranks, Result, ensure};
 
@@ -170,6 +171,33 @@ impl MetricBuffer {
         }
         self.checked = self.open.len();
         Ok(())
+    }
+
+    /// How many values have been logged and not yet sent.
+    pub fn open_entries(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Those from the `first` on, and their tensors.
+    pub fn entries_from(&self, first: usize) -> (Vec<Entry>, Vec<Option<Tensor<1>>>) {
+        let split = |logged: &Logged| {
+            let (number, tensor) = match &logged.value {
+                Source::Host(number) => (Some(number.to_bits()), None),
+                Source::Device(tensor) => (None, Some(Tensor::clone(tensor))),
+            };
+            let weight = (!logged.follows_batch).then_some(logged.weight);
+            (Entry { name: logged.name.clone(), number, options: logged.options, weight }, tensor)
+        };
+        self.open.iter().skip(first).map(split).unzip()
+    }
+
+    pub fn log_again(&mut self, entry: &Entry, tensor: Option<Tensor<1>>) {
+        let number = entry.number.map_or(f64::NAN, f64::from_bits);
+        let logged = self.log(&entry.name, tensor.map_or(number.into(), MetricValue::from));
+        logged.options = entry.options;
+        if let Some(weight) = entry.weight {
+            logged.batch_size(weight);
+        }
     }
 
     /// Forgets what was logged since the last [`check`](Self::check) that passed.

@@ -161,3 +161,14 @@ impl Logged {
         self
     }
 }
+
+/// A call of `log` in a training step, apart from its tensor.
+#[derive(PartialEq)]
+pub(crate) struct Entry {
+    pub(super) name: String,
+    /// The bits of a number from the host.
+    pub(super) number: Option<u64>,
+    pub(super) options: Options,
+    /// Unless it follows the batch's.
+    pub(super) weight: Option<usize>,
+}

@@ -5,5 +5,5 @@ mod logged;
 mod tally;
 
 pub(crate) use buffer::{MetricBuffer, MetricState, Period};
-pub(crate) use logged::Scope;
+pub(crate) use logged::{Entry, Scope};
 pub use logged::{Logged, MetricValue, Metrics, Mode, Reduction};

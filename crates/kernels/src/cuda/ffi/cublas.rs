@@ -118,7 +118,7 @@ impl Cublas {
     }
 }
 
-fn data_type(dtype: FloatDType) -> cudaDataType {
+pub(super) fn data_type(dtype: FloatDType) -> cudaDataType {
     match dtype {
         FloatDType::F16 => cudaDataType::CUDA_R_16F,
         FloatDType::BF16 => cudaDataType::CUDA_R_16BF,

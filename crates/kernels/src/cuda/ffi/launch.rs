@@ -4,8 +4,9 @@ use std::ffi::{CString, c_void};
 use std::marker::PhantomData;
 
 use cudarc::driver::{CudaStream, result, sys};
-use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
+use cudarc::nvrtc;
 
+use super::library::message;
 use super::memory::{DeviceSlice, Pointer};
 use crate::base::error::{Error, Result};
 
@@ -20,9 +21,13 @@ pub struct Function(sys::CUfunction);
 unsafe impl Send for Module {}
 // SAFETY: as above.
 unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
 
 /// A value that a kernel takes, laid out as its parameter is.
 pub trait Argument {}
+impl Argument for i32 {}
+impl Argument for i64 {}
 impl Argument for u32 {}
 impl Argument for u64 {}
 impl Argument for f32 {}
@@ -33,27 +38,39 @@ pub fn compiler_version() -> String {
     let mut major = 0;
     let mut minor = 0;
     // SAFETY: the call writes two integers.
-    let _ = unsafe { cudarc::nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
+    let _ = unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
     format!("{major}.{minor}")
 }
 
-/// From CUDA C++ to PTX.
-pub fn compile(source: &str, options: Vec<String>) -> Result<String> {
-    let ptx = compile_ptx_with_opts(source, CompileOptions { options, ..Default::default() });
-    ptx.map(|ptx| ptx.to_src()).map_err(|error| {
-        let cause = match error {
-            CompileError::CompileError { log, .. } => log.to_string_lossy().into_owned(),
-            other => other.to_string(),
-        };
-        Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"))
-    })
+/// From CUDA C++ to the machine code of the architecture that `options` names. The driver would
+/// translate PTX one module at a time, while this can run on many threads.
+pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
+    let failed = |cause: String| Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"));
+    let source = CString::new(source).map_err(|error| failed(error.to_string()))?;
+    let program = nvrtc::result::create_program(&source, None).map_err(|error| failed(error.to_string()))?;
+    // SAFETY: the program is live until the last call, its source outlives it, and the buffer has
+    // the size that NVRTC asks for.
+    unsafe {
+        let code = nvrtc::result::compile_program(program, options).and_then(|()| {
+            let mut size = 0;
+            nvrtc::sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            let mut code = vec![0u8; size];
+            nvrtc::sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
+        });
+        let code = code.map_err(|error| match nvrtc::result::get_program_log(program) {
+            Ok(log) => failed(format!("{error}. {}", message(log.as_ptr()))),
+            Err(_) => failed(error.to_string()),
+        });
+        let _ = nvrtc::result::destroy_program(program);
+        code
+    }
 }
 
 impl Module {
-    pub fn load(ptx: String) -> Result<Self> {
-        let ptx = CString::new(ptx).map_err(|error| Error::Device(error.to_string()))?;
-        // SAFETY: the image is a C string of PTX, which outlives the call.
-        Ok(Self(unsafe { result::module::load_data(ptx.as_ptr().cast()) }?))
+    /// Of what [`compile`] has made.
+    pub fn load(code: &[u8]) -> Result<Self> {
+        // SAFETY: the image is whole, since the cache checks what it reads, and it outlives the call.
+        Ok(Self(unsafe { result::module::load_data(code.as_ptr().cast()) }?))
     }
 
     /// `shared_bytes` is the dynamic shared memory that its launches will ask for.

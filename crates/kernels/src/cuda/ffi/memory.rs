@@ -71,6 +71,11 @@ impl DeviceSlice {
         Pointer(self.address, PhantomData)
     }
 
+        pub fn pointer_at(&self, offset: usize) -> Pointer<'_> {
+        assert!(offset < self.bytes, "a pointer lies outside its device memory");
+        Pointer(self.address + offset as Address, PhantomData)
+    }
+
     pub fn copy_from(&self, stream: &CudaStream, source: &Self) -> Result<()> {
         assert_eq!(self.bytes, source.bytes);
         // SAFETY: both are live device memory of this many bytes.

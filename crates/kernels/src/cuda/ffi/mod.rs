@@ -5,6 +5,7 @@
 //! cuDNN plan, is trusted to stay within the shapes that it is given.
 
 pub mod cublas;
+pub mod cublas_lt;
 pub mod cudnn;
 pub mod driver;
 pub mod graph;

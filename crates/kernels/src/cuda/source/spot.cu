@@ -1,6 +1,6 @@
 // Checks a convolution at a few spots, straight from its definition.
 
-struct Geometry { u32 input[5], output[5], kernel[3], stride[3], padding[3]; };
+struct Geometry { u32 input[5], output[5], kernel[3], stride[3], padding[3], dilation[3], groups; };
 
 INLINE u32 scramble(u64 x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
@@ -28,7 +28,7 @@ INLINE int partner(const Geometry& g, u32 pixel, u32 tap, bool forward) {
     const u32 *from = forward ? g.output : g.input, *to = forward ? g.input : g.output;
     int result = 0, pitch = 1;
     for (int axis = 2; axis >= 0; axis--) {
-        int at = pixel % from[axis + 1], shift = (int)(tap % g.kernel[axis]) - (int)g.padding[axis];
+        int at = pixel % from[axis + 1], shift = (int)(tap % g.kernel[axis] * g.dilation[axis]) - (int)g.padding[axis];
         int stride = g.stride[axis];
         pixel /= from[axis + 1];
         tap /= g.kernel[axis];
@@ -45,19 +45,22 @@ INLINE int partner(const Geometry& g, u32 pixel, u32 tap, bool forward) {
 KERNEL compute_spots(u32 count, u32 result, Geometry g, const ELEMENT* x, const ELEMENT* filter, const ELEMENT* y,
                      float* expected) {
     u32 inputs = g.input[4], outputs = g.output[4], taps = g.kernel[0] * g.kernel[1] * g.kernel[2], at = spot(count);
-    u32 terms = result == 1 ? g.output[0] * g.output[1] * g.output[2] * g.output[3] : taps * (result ? inputs : outputs);
+    u32 group_inputs = inputs / g.groups, group_outputs = outputs / g.groups;
+    u32 terms = result == 1 ? g.output[0] * g.output[1] * g.output[2] * g.output[3] : taps * (result ? group_inputs : group_outputs);
     float sum = 0.0f;
     for (u32 term = threadIdx.x; term < terms; term += THREADS) {
         if (result == 1) {
-            int pixel = partner(g, term, at / inputs % taps, true);
-            if (pixel >= 0) sum += widen(x[pixel * inputs + at % inputs]) * widen(y[term * outputs + at / inputs / taps]);
+            u32 output = at / group_inputs / taps, input = output / group_outputs * group_inputs + at % group_inputs;
+            int pixel = partner(g, term, at / group_inputs % taps, true);
+            if (pixel >= 0) sum += widen(x[pixel * inputs + input]) * widen(y[term * outputs + output]);
         } else if (result == 2) {
-            int pixel = partner(g, at / outputs, term / inputs, true);
-            if (pixel >= 0) sum += widen(x[pixel * inputs + term % inputs]) * widen(filter[at % outputs * terms + term]);
+            u32 output = at % outputs, input = output / group_outputs * group_inputs + term % group_inputs;
+            int pixel = partner(g, at / outputs, term / group_inputs, true);
+            if (pixel >= 0) sum += widen(x[pixel * inputs + input]) * widen(filter[output * terms + term]);
         } else {
-            u32 output = term % outputs, tap = term / outputs;
+            u32 input = at % inputs, output = input / group_inputs * group_outputs + term % group_outputs, tap = term / group_outputs;
             int pixel = partner(g, at / inputs, tap, false);
-            if (pixel >= 0) sum += widen(y[pixel * outputs + output]) * widen(filter[(output * taps + tap) * inputs + at % inputs]);
+            if (pixel >= 0) sum += widen(y[pixel * outputs + output]) * widen(filter[(output * taps + tap) * group_inputs + input % group_inputs]);
         }
     }
     sum = block_reduce(sum, Sum());

@@ -1,0 +1,130 @@
+//! The compiler's own graph: few operations, each with one result.
+//!
+//! Floats are computed in `f32`. A node's type says only how it is stored, if it is; nothing but a
+//! [`Op::Cast`] or a [`Op::Store`] rounds.
+
+mod builder;
+mod op;
+mod pointwise;
+mod views;
+
+pub(crate) use builder::Builder;
+use burn_std::DType;
+pub(crate) use op::{Attention, Op, Reduction, Stride};
+pub use op::{Convolution, Direction};
+pub(crate) use pointwise::{Binary, Class, Number, Unary};
+
+/// A node's place in its graph. Its inputs have earlier ones.
+pub(crate) type Id = usize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    pub(crate) op: Op,
+    pub(crate) inputs: Vec<Id>,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) dtype: DType,
+}
+
+impl Node {
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    
+
+    pub(crate) fn constant(&self) -> Option<f64> {
+        match self.op {
+            Op::Constant(number) => Some(number.get()),
+            _ => None,
+        }
+    }
+}
+
+/// A computation. Equal graphs have the same plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    /// Each with the type that it must have.
+    pub(crate) outputs: Vec<(Id, DType)>,
+}
+
+impl std::ops::Index<Id> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: Id) -> &Node {
+        &self.nodes[id]
+    }
+}
+
+impl Graph {
+    /// For each node, those that have it as an input.
+    pub(crate) fn users(&self) -> Vec<Vec<Id>> {
+        let mut users = vec![Vec::new(); self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            for &input in &node.inputs {
+                if users[input].last() != Some(&id) {
+                    users[input].push(id);
+                }
+            }
+        }
+        users
+    }
+
+    pub(crate) fn is_output(&self) -> Vec<bool> {
+        let mut flags = vec![false; self.nodes.len()];
+        self.outputs.iter().for_each(|&(id, _)| flags[id] = true);
+        flags
+    }
+
+    /// The first node under any views of `id`.
+    pub(crate) fn base(&self, mut id: Id) -> Id {
+        while self[id].op.is_view() {
+            id = self[id].inputs[0];
+        }
+        id
+    }
+
+    /// The node under a broadcast, or `id` if it is none.
+    pub(crate) fn unexpanded(&self, id: Id) -> Id {
+        if self[id].op == Op::Expand { self[id].inputs[0] } else { id }
+    }
+
+    /// A new graph, node by node. `replace` gets the old node's id and the new ids of all earlier
+    /// ones, and returns `None` to keep the node.
+    pub(crate) fn rewrite(
+        &self,
+        mut replace: impl FnMut(&mut Builder, Id, &[Id]) -> Option<Id>,
+    ) -> Self {
+        let mut builder = Builder::default();
+        let mut new_ids = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.nodes.iter().enumerate() {
+            let new = replace(&mut builder, id, &new_ids);
+            new_ids.push(new.unwrap_or_else(|| builder.copy(node, &new_ids)));
+        }
+        builder.finish(self.outputs.iter().map(|&(id, dtype)| (new_ids[id], dtype)).collect())
+    }
+
+    /// Without the nodes that nothing needs.
+    fn pruned(self) -> Self {
+        let mut is_needed = self.is_output();
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            is_needed[id] |= matches!(node.op, Op::Fallback(..));
+            if is_needed[id] {
+                node.inputs.iter().for_each(|&input| is_needed[input] = true);
+            }
+        }
+        let mut new_ids = vec![0; self.nodes.len()];
+        let mut nodes = Vec::new();
+        for (id, mut node) in self.nodes.into_iter().enumerate().filter(|(id, _)| is_needed[*id]) {
+            node.inputs.iter_mut().for_each(|input| *input = new_ids[*input]);
+            new_ids[id] = nodes.len();
+            nodes.push(node);
+        }
+        let outputs = self.outputs.into_iter().map(|(id, dtype)| (new_ids[id], dtype)).collect();
+        Self { nodes, outputs }
+    }
+}
+
+pub(crate) fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}

@@ -1,0 +1,115 @@
+//! Functions of single values, and the types that they are computed in.
+
+use burn_std::DType;
+
+/// An `f64` that can be hashed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Number(u64);
+
+impl Number {
+    pub fn new(value: f64) -> Self {
+        Self(value.to_bits())
+    }
+
+    pub fn get(self) -> f64 {
+        f64::from_bits(self.0)
+    }
+}
+
+impl std::fmt::Debug for Number {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.get().fmt(f)
+    }
+}
+
+/// The type that values of a stored type are computed in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Float,
+    Int,
+    Long,
+    Bool,
+}
+
+impl Class {
+    /// `None` for a type that generated kernels don't handle.
+    pub fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::F32 | DType::F16 | DType::BF16 => Some(Self::Float),
+            DType::I32 => Some(Self::Int),
+            DType::I64 => Some(Self::Long),
+            DType::Bool(_) => Some(Self::Bool),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Unary {
+    Neg,
+    Abs,
+    Sign,
+    Not,
+    Recip,
+    Exp,
+    Log,
+    Sigmoid,
+    IsNan,
+    IsInf,
+    /// The function of this name in CUDA's library, which no pass looks into.
+    Call(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    /// With the sign of the divisor.
+    Rem,
+    /// NaN if either is.
+    Max,
+    Min,
+    Equal,
+    Less,
+    LessOrEqual,
+    And,
+    Or,
+    Xor,
+    Call(&'static str),
+}
+
+impl Unary {
+    /// Of floats and booleans. `None` for a function that only kernels compute.
+    pub fn apply(self, x: f64) -> Option<f64> {
+        match self {
+            Self::Neg => Some(-x),
+            Self::Not => Some(f64::from(x == 0.0)),
+            Self::Recip => Some(x.recip()),
+            Self::Exp => Some(x.exp()),
+            Self::Log => Some(x.ln()),
+            Self::IsNan => Some(x.is_nan().into()),
+            Self::Abs | Self::Sign | Self::Sigmoid | Self::IsInf | Self::Call(_) => None,
+        }
+    }
+}
+
+impl Binary {
+    /// As [`Unary::apply`].
+    pub fn apply(self, a: f64, b: f64) -> Option<f64> {
+        match self {
+            Self::Add => Some(a + b),
+            Self::Sub => Some(a - b),
+            Self::Mul => Some(a * b),
+            Self::Div => Some(a / b),
+            Self::Max => Some(if a > b || a.is_nan() { a } else { b }),
+            Self::Min => Some(if a < b || a.is_nan() { a } else { b }),
+            Self::Equal => Some((a == b).into()),
+            Self::Less => Some((a < b).into()),
+            Self::LessOrEqual => Some((a <= b).into()),
+            Self::Or => Some((a != 0.0 || b != 0.0).into()),
+            Self::Rem | Self::And | Self::Xor | Self::Call(_) => None,
+        }
+    }
+}

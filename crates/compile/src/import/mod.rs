@@ -1,0 +1,179 @@
+//! From Burn's operations to a graph. Whatever has no translation becomes a fallback.
+
+mod convolution;
+mod layers;
+mod numeric;
+mod pooling;
+mod structure;
+
+use burn_ir::{GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
+use burn_std::DType;
+use crate::HashMap;
+
+use crate::graph::{Builder, Class, Graph, Id, Op};
+
+/// A run of Burn's operations as a graph, and how the two are joined.
+#[derive(Clone, Debug)]
+pub struct Trace {
+    /// What it computes.
+    pub graph: Graph,
+    /// Where each of the graph's inputs comes from. They must be fetched in this order, since some
+    /// draw random numbers.
+    pub inputs: Vec<Origin>,
+    /// The tensor that each of the graph's outputs is.
+    pub outputs: Vec<TensorId>,
+    /// For each of the graph's fallbacks, the place of its operation.
+    pub fallbacks: Vec<usize>,
+}
+
+/// Where an input comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// It exists by then.
+    Tensor(TensorId),
+    /// Two random `i32`s from Burn's generator.
+    Key,
+    /// It is no tensor. The operation at this place has no inputs, and Burn is to run it now.
+    Operation(usize),
+}
+
+struct Importer {
+    builder: Builder,
+    values: HashMap<TensorId, Id>,
+    inputs: Vec<Origin>,
+    fallbacks: Vec<usize>,
+}
+
+impl Trace {
+    /// A `ScalarIr::UInt` in the operations is the number of a scalar that each run gives anew.
+    pub fn new(operations: &[OperationIr]) -> Self {
+        let mut importer = Importer {
+            builder: Builder::default(),
+            values: HashMap::default(),
+            inputs: Vec::new(),
+            fallbacks: Vec::new(),
+        };
+        for (place, operation) in operations.iter().enumerate() {
+            importer.import(place, operation);
+        }
+        let Importer { builder, values, inputs, fallbacks } = importer;
+        let dtypes: HashMap<_, _> = (operations.iter().flat_map(OperationIr::outputs))
+            .map(|tensor| (tensor.id, tensor.dtype))
+            .collect();
+        // What an operation without inputs has made is in place already.
+        let is_computed = |id: &TensorId| {
+            values.contains_key(id) && !inputs.contains(&Origin::Tensor(*id))
+        };
+        let mut outputs = GraphIr::classify(operations).outputs;
+        outputs.retain(is_computed);
+        let graph = builder.finish(outputs.iter().map(|id| (values[id], dtypes[id])).collect());
+        Self { graph, inputs, outputs, fallbacks }
+    }
+}
+
+impl Importer {
+    fn import(&mut self, place: usize, operation: &OperationIr) {
+        if matches!(operation, OperationIr::Drop(_) | OperationIr::Init(_)) {
+            return;
+        }
+        let is_known = |tensor: &TensorIr| {
+            Class::of(tensor.dtype).is_some() && tensor.shape.num_elements() > 0
+        };
+        let translated = operation.nodes().into_iter().all(is_known).then(|| self.translate(operation));
+        let results = match translated.flatten() {
+            Some(results) => results,
+            None if operation.inputs().next().is_none() => {
+                return self.inputs.push(Origin::Operation(place));
+            }
+            None => self.fall_back(place, operation),
+        };
+        for (tensor, result) in operation.outputs().zip(results) {
+            assert_eq!(self.builder[result].shape, *tensor.shape, "{}", operation_name(operation));
+            self.values.insert(tensor.id, result);
+        }
+    }
+
+    /// The operation's results, in the order of its outputs.
+    fn translate(&mut self, operation: &OperationIr) -> Option<Vec<Id>> {
+        let out = operation.outputs().next()?;
+        let result = match operation {
+            OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {
+                self.structural(op, out)
+            }
+            OperationIr::NumericFloat(_, op) | OperationIr::NumericInt(_, op) => {
+                return self.numeric(op, out);
+            }
+            OperationIr::Float(_, op) => self.float(op, out),
+            OperationIr::Int(op) => self.integer(op, out),
+            OperationIr::Bool(op) => self.boolean(op, out),
+            OperationIr::Module(op) => return self.layer(op, out),
+            _ => None,
+        };
+        Some(vec![result?])
+    }
+
+    fn fall_back(&mut self, place: usize, operation: &OperationIr) -> Vec<Id> {
+        let inputs: Vec<_> = operation.inputs().map(|tensor| self.value(tensor)).collect();
+        let dtypes = operation.inputs().map(|tensor| tensor.dtype).collect();
+        let op = Op::Fallback(self.fallbacks.len(), dtypes);
+        let call = self.builder.add(op, &inputs, &[], DType::F32);
+        self.fallbacks.push(place);
+        let result = |(index, tensor): (usize, &TensorIr)| {
+            self.builder.add(Op::Result(index), &[call], &tensor.shape, tensor.dtype)
+        };
+        operation.outputs().enumerate().map(result).collect()
+    }
+
+    fn input(&mut self, origin: Origin, shape: &[usize], dtype: DType) -> Id {
+        self.inputs.push(origin);
+        self.builder.add(Op::Input(self.inputs.len() - 1), &[], shape, dtype)
+    }
+
+    fn value(&mut self, tensor: &TensorIr) -> Id {
+        if let Some(&known) = self.values.get(&tensor.id) {
+            return known;
+        }
+        let input = self.input(Origin::Tensor(tensor.id), &tensor.shape, tensor.dtype);
+        self.values.insert(tensor.id, input);
+        input
+    }
+
+    /// The value as Burn would hold it, for a function that a rounding error would make jump.
+    fn rounded(&mut self, tensor: &TensorIr) -> Id {
+        let value = self.value(tensor);
+        self.builder.cast(value, tensor.dtype)
+    }
+
+    /// A scalar that broadcasts to `like`. `None` for an integer that a constant can't hold.
+    fn scalar(&mut self, scalar: ScalarIr, like: &TensorIr) -> Option<Id> {
+        let shape = vec![1; like.shape.len()];
+        let value = match scalar {
+            ScalarIr::UInt(number) => {
+                return Some(self.builder.add(Op::Scalar(number as usize), &[], &shape, like.dtype));
+            }
+            ScalarIr::Int(value) if value.unsigned_abs() > 1 << f64::MANTISSA_DIGITS => return None,
+            ScalarIr::Int(value) => value as f64,
+            ScalarIr::Float(value) => value,
+            ScalarIr::Bool(value) => value.into(),
+        };
+        let value = if like.dtype.is_float() { value } else { value.trunc() };
+        Some(self.builder.constant(value, &shape, like.dtype))
+    }
+}
+
+/// Burn's name for an operation, for reports.
+pub fn operation_name(operation: &OperationIr) -> String {
+    let text = match operation {
+        OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {
+            format!("{op:?}")
+        }
+        OperationIr::NumericFloat(_, op) | OperationIr::NumericInt(_, op) => format!("{op:?}"),
+        OperationIr::Float(_, op) => format!("{op:?}"),
+        OperationIr::Int(op) => format!("{op:?}"),
+        OperationIr::Bool(op) => format!("{op:?}"),
+        OperationIr::Module(op) => format!("{op:?}"),
+        OperationIr::Custom(op) => op.id.clone(),
+        other => format!("{other:?}"),
+    };
+    text.split('(').next().unwrap_or_default().to_owned()
+}

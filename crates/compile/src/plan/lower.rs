@@ -1,0 +1,211 @@
+//! From a graph that has been laid out to a plan.
+
+use burn_std::DType;
+use crate::HashMap;
+
+use super::schedule::{Item, Kernel, schedule};
+use super::{Argument, Buffer, BufferId, Convolve, Fallback, Launch, Matmul, Matrices, Place, Plan, Product, Step, arena};
+use crate::graph::{Direction, Graph, Id, Op};
+use crate::passes::strided;
+use crate::source::{self, Call, Operand};
+use crate::{Error, Options};
+
+pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
+    let is_ours = |op: &Op| !matches!(op, Op::Input(_) | Op::Result(_));
+    if let Some(node) = graph.nodes.iter().find(|node| is_ours(&node.op) && node.len() > i32::MAX as usize) {
+        return Err(Error::TooLarge(node.shape.clone()));
+    }
+    let items = schedule(graph);
+    let mut lowering = Lowering {
+        graph,
+        options,
+        users: graph.users(),
+        plan: Plan::default(),
+        buffers: HashMap::default(),
+        sources: HashMap::default(),
+        is_stored: stored(graph, &items),
+    };
+    for item in &items {
+        match item {
+            Item::Kernel(kernel) => lowering.kernel(kernel),
+            Item::Call(id) => lowering.call(*id),
+        }
+    }
+    lowering.plan.outputs = graph.outputs.iter().map(|&(id, _)| lowering.tensor(id)).collect();
+    arena::pack(&mut lowering.plan);
+    Ok(lowering.plan)
+}
+
+/// Whether anything outside a node's own kernel reads it.
+fn stored(graph: &Graph, items: &[Item]) -> Vec<bool> {
+    let mut is_stored = vec![false; graph.nodes.len()];
+    graph.outputs.iter().for_each(|&(id, _)| is_stored[graph.base(id)] = true);
+    for item in items {
+        match item {
+            Item::Call(id) => graph[*id].inputs.iter().for_each(|&input| is_stored[graph.base(input)] = true),
+            Item::Kernel(kernel) => kernel.sources().for_each(|source| is_stored[source] = true),
+        }
+    }
+    is_stored
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    options: Options,
+    users: Vec<Vec<Id>>,
+    plan: Plan,
+    buffers: HashMap<Id, BufferId>,
+    sources: HashMap<String, usize>,
+    is_stored: Vec<bool>,
+}
+
+impl Lowering<'_> {
+    fn temporary(&mut self, len: usize, dtype: DType) -> BufferId {
+        self.plan.buffers.push(Buffer { place: Place::Arena(0), dtype, len, last_use: 0 });
+        self.plan.buffers.len() - 1
+    }
+
+    /// The buffer under a node's views.
+    fn buffer(&mut self, id: Id) -> BufferId {
+        let graph = self.graph;
+        let base = graph.base(id);
+        if let Some(&known) = self.buffers.get(&base) {
+            return known;
+        }
+        let node = &graph[base];
+        let buffer = self.temporary(node.len(), node.dtype);
+        match node.op {
+            Op::Input(number) => self.plan.buffers[buffer].place = Place::Input(number),
+            Op::Result(_) if matches!(graph[node.inputs[0]].op, Op::Fallback(..)) => {
+                self.plan.buffers[buffer].place = Place::Result;
+            }
+            _ => {}
+        }
+        self.buffers.insert(base, buffer);
+        buffer
+    }
+
+    /// As [`buffer`](Self::buffer), for a node that Burn will see.
+    fn tensor(&mut self, id: Id) -> BufferId {
+        let buffer = self.buffer(id);
+        if let place @ Place::Arena(_) = &mut self.plan.buffers[buffer].place {
+            *place = Place::Tensor;
+        }
+        buffer
+    }
+
+    /// The node of one of a call's results, if anything needs it.
+    fn result(&self, call: Id, index: usize) -> Option<Id> {
+        self.users[call].iter().copied().find(|&user| self.graph[user].op == Op::Result(index))
+    }
+
+    fn kernel(&mut self, kernel: &Kernel) {
+        /// A kernel's parameters have 4 KiB.
+const MOST_OPERANDS: usize = 500;
+let generate = |dynamic_sizes| source::generate(self.graph, kernel, &self.is_stored, dynamic_sizes);
+let call = Some(generate(self.options.dynamic_sizes)).filter(|call| call.operands.len() <= MOST_OPERANDS);
+let call = call.unwrap_or_else(|| generate(false));
+        self.launch(call, &[]);
+    }
+
+    fn launch(&mut self, call: Call, temporaries: &[BufferId]) {
+        let argument = |operand| match operand {
+            Operand::Node(id, offset) => Argument::Memory(self.buffer(id), offset),
+            Operand::Temporary(place) => Argument::Memory(temporaries[place], 0),
+            Operand::Value(argument) => argument,
+        };
+        let arguments = call.operands.into_iter().map(argument).collect();
+        let source = *self.sources.entry(call.source).or_insert_with_key(|text| {
+            self.plan.sources.push(text.clone());
+            self.plan.sources.len() - 1
+        });
+        let Call { label, blocks, threads, shared_bytes, .. } = call;
+        self.plan.steps.push(Step::Launch(Launch { label, source, blocks, threads, shared_bytes, arguments }));
+    }
+
+    fn call(&mut self, id: Id) {
+        let graph = self.graph;
+        let node = &graph[id];
+        let step = match &node.op {
+            Op::Matmul(dtype) => Step::Matmul(self.matmul(id, *dtype)),
+            Op::Convolve(direction, convolution) => {
+                let mut nodes = node.inputs.clone();
+                let place = match direction {
+                    Direction::InputGradient => 0,
+                    Direction::FilterGradient => 1,
+                    Direction::Forward => 2,
+                };
+                nodes.insert(place, id);
+                let nodes = [nodes[0], nodes[1], nodes[2]];
+                Step::Convolve(Convolve {
+                    direction: *direction,
+                    convolution: *convolution,
+                    operands: nodes.map(|operand| self.buffer(operand)),
+                    shapes: nodes.map(|operand| std::array::from_fn(|axis| graph[operand].shape[axis])),
+                })
+            }
+            Op::Fallback(number, _) => {
+                let inputs = node.inputs.iter().map(|&input| self.tensor(input)).collect();
+                let users = self.users[id].clone();
+let result = |user: Id| match graph[user].op {
+                    Op::Result(index) => Some((index, self.buffer(user))),
+                    _ => None,
+                };
+                let results = users.into_iter().filter_map(result).collect();
+                Step::Fallback(Fallback { number: *number, inputs, results })
+            }
+            Op::AddRows => return self.add_rows(id),
+            _ => return self.attention(id),
+        };
+        self.plan.steps.push(step);
+    }
+
+    fn matmul(&mut self, id: Id, dtype: DType) -> Matmul {
+        let graph = self.graph;
+        let node = &graph[id];
+        let factors = [node.inputs[0], node.inputs[1]];
+        let matrices = |factor: Id| {
+            let view = strided(graph, factor).expect("the factors have been laid out");
+            let shape = &graph[factor].shape;
+            let is_transposed = shape[2] > 1 && view.strides[2] != 1;
+            let [outer, inner] = if is_transposed { [2, 1] } else { [1, 2] };
+            let pitch = view.strides[outer].max(shape[inner]);
+            Matrices { offset: view.offset, stride: view.strides[0], pitch, is_transposed }
+        };
+        let bias = node.inputs.get(2).map(|&bias| self.buffer(bias));
+        let product = Product {
+            batch: node.shape[0],
+            rows: node.shape[1],
+            columns: node.shape[2],
+            depth: graph[factors[0]].shape[2],
+            factors: factors.map(matrices),
+            dtype,
+            result_dtype: node.dtype,
+            has_bias: bias.is_some(),
+        };
+        Matmul { product, factors: factors.map(|factor| self.buffer(factor)), bias, result: self.buffer(id) }
+    }
+
+    /// Adds in place, to a copy if anything else needs the rows as they were.
+    fn add_rows(&mut self, id: Id) {
+        let graph = self.graph;
+        let rows = graph[id].inputs[0];
+        let is_lone = |node: Id| self.users[node].len() == 1 && graph.outputs.iter().all(|output| output.0 != node);
+        let mut chain = std::iter::successors(Some(rows), |&node| graph[node].op.is_view().then(|| graph[node].inputs[0]));
+        let is_own = matches!(graph[graph.base(rows)].op, Op::Store | Op::AddRows);
+        if is_own && chain.all(is_lone) && !graph[id].inputs[1..].iter().any(|&other| graph.base(other) == graph.base(rows)) {
+            let buffer = self.buffer(rows);
+            self.buffers.insert(id, buffer);
+        } else {
+            self.launch(source::copy_rows(graph, id), &[]);
+        }
+        self.launch(source::add_rows(graph, id, self.options.deterministic), &[]);
+    }
+
+    fn attention(&mut self, id: Id) {
+        let results = [0, 1, 2].map(|index| self.result(id, index));
+        let (calls, sizes) = source::attention(self.graph, id, results);
+        let temporaries = sizes.map(|(len, dtype)| self.temporary(len, dtype));
+        calls.into_iter().for_each(|call| self.launch(call, &temporaries));
+    }
+}

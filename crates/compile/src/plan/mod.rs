@@ -1,0 +1,220 @@
+//! What a device is to do, step by step.
+
+mod arena;
+mod lower;
+mod schedule;
+
+use burn_std::DType;
+pub(crate) use lower::build;
+pub(crate) use schedule::{Kernel, Kind};
+
+use crate::{Convolution, Direction};
+
+/// A buffer's place in [`Plan::buffers`].
+pub type BufferId = usize;
+
+/// The steps that compute a graph, and the memory that they use.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// In the order that they run.
+    pub steps: Vec<Step>,
+    /// All that the steps read and write.
+    pub buffers: Vec<Buffer>,
+    /// The buffer of each of the graph's outputs. Several may have the same, which may be an input's.
+    pub outputs: Vec<BufferId>,
+    /// The size of the one allocation that holds every [`Place::Arena`].
+    pub arena_bytes: usize,
+    /// The CUDA source of each kernel, which [`INTRINSICS`](crate::INTRINSICS) and
+    /// [`PRELUDE`](crate::PRELUDE) must precede. Each defines one, named `kernel`.
+    pub sources: Vec<String>,
+}
+
+/// Dense memory, aligned to at least 16 bytes.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    /// Where it is.
+    pub place: Place,
+    /// Of its elements.
+    pub dtype: DType,
+    /// Of its elements.
+    pub len: usize,
+    /// The last step that uses it.
+    pub last_use: usize,
+}
+
+/// Who owns a buffer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// It is the graph's input of this number.
+    Input(usize),
+    /// It starts at this byte of the arena.
+    Arena(usize),
+    /// Burn will see it, so it must come from Burn's pool.
+    Tensor,
+    /// A fallback makes it.
+    Result,
+}
+
+/// One call.
+#[derive(Clone, Debug)]
+pub enum Step {
+    /// Of one of the plan's kernels.
+    Launch(Launch),
+    /// Of cuBLASLt.
+    Matmul(Matmul),
+    /// Of cuDNN, or of a kernel that stands in for it.
+    Convolve(Convolve),
+    /// Of Burn.
+    Fallback(Fallback),
+}
+
+/// A kernel's launch.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// What it does, for reports.
+    pub label: String,
+    /// Its place in [`Plan::sources`].
+    pub source: usize,
+    /// In its grid.
+    pub blocks: usize,
+    /// In each block.
+    pub threads: usize,
+    /// Of dynamic shared memory. Every launch of one source has the same.
+    pub shared_bytes: usize,
+    /// One for each of its parameters.
+    pub arguments: Vec<Argument>,
+}
+
+/// What a kernel is given.
+#[derive(Clone, Copy, Debug)]
+pub enum Argument {
+    /// The address of this element of a buffer.
+    Memory(BufferId, usize),
+    /// A null pointer.
+    Null,
+    /// An `int`.
+    Int(i32),
+    /// A `float`.
+    Float(f32),
+    /// The run's scalar of this number, as a `float`.
+    FloatScalar(usize),
+    /// The run's scalar of this number, as a `long long`.
+    IntegerScalar(usize),
+}
+
+/// Strided matrices in a buffer, counted in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrices {
+    /// Of the first element.
+    pub offset: usize,
+    /// From one matrix to the next.
+    pub stride: usize,
+    /// From one row to the next, or from column to column if it `is_transposed`.
+    pub pitch: usize,
+    /// Whether the elements of a column are neighbours, and not those of a row.
+    pub is_transposed: bool,
+}
+
+/// All that tells one matrix product from another, apart from its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    /// How many there are.
+    pub batch: usize,
+    /// Of the result.
+    pub rows: usize,
+    /// Of the result.
+    pub columns: usize,
+    /// The length of each sum.
+    pub depth: usize,
+    /// The left one and the right one.
+    pub factors: [Matrices; 2],
+    /// Of the factors and the bias.
+    pub dtype: DType,
+    /// Of the result, which is dense.
+    pub result_dtype: DType,
+    /// Whether a value is added to each column.
+    pub has_bias: bool,
+}
+
+/// A batch of matrix products.
+#[derive(Clone, Copy, Debug)]
+pub struct Matmul {
+    /// Its shapes.
+    pub product: Product,
+    /// The left one and the right one.
+    pub factors: [BufferId; 2],
+    /// A value for each column.
+    pub bias: Option<BufferId>,
+    /// Where it goes.
+    pub result: BufferId,
+}
+
+/// A convolution, or one of its gradients.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolve {
+    /// Which operand is written.
+    pub direction: Direction,
+    /// Its settings.
+    pub convolution: Convolution,
+    /// The input, the filter and the output, or their gradients.
+    pub operands: [BufferId; 3],
+    /// Theirs, channels last.
+    pub shapes: [[usize; 5]; 3],
+}
+
+/// An operation that Burn runs.
+#[derive(Clone, Debug)]
+pub struct Fallback {
+    /// Its place in [`Trace::fallbacks`](crate::Trace::fallbacks).
+    pub number: usize,
+    /// One for each of the operation's inputs.
+    pub inputs: Vec<BufferId>,
+    /// Those of its outputs that are needed, each with its place among them.
+    pub results: Vec<(usize, BufferId)>,
+}
+
+impl Buffer {
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
+}
+
+impl Step {
+    /// What it does, for reports.
+    pub fn label(&self) -> String {
+        let by = |lens: &[usize]| lens.iter().map(usize::to_string).collect::<Vec<_>>().join("×");
+        match self {
+            Self::Launch(launch) => launch.label.clone(),
+            Self::Matmul(Matmul { product, .. }) => {
+                let [a, b] = product.factors.map(|factor| if factor.is_transposed { "ᵀ" } else { "" });
+                let Product { batch, rows, depth, columns, .. } = *product;
+                format!("matmul {} A{a}B{b}", by(&[batch, rows, depth, columns]))
+            }
+            Self::Convolve(step) => {
+                let kind = match step.direction {
+                    Direction::Forward => "convolution",
+                    Direction::InputGradient => "convolution's input gradient",
+                    Direction::FilterGradient => "convolution's filter gradient",
+                };
+                format!("{kind} {} by {}", by(&step.shapes[0]), by(&step.shapes[1]))
+            }
+            Self::Fallback(_) => "fallback".into(),
+        }
+    }
+
+    /// All that it reads or writes.
+    pub fn buffers(&self) -> Vec<BufferId> {
+        match self {
+            Self::Launch(launch) => (launch.arguments.iter())
+                .filter_map(|argument| match argument {
+                    Argument::Memory(buffer, _) => Some(*buffer),
+                    _ => None,
+                })
+                .collect(),
+            Self::Matmul(step) => step.factors.into_iter().chain(step.bias).chain([step.result]).collect(),
+            Self::Convolve(step) => step.operands.into(),
+            Self::Fallback(step) => step.inputs.iter().copied().chain(step.results.iter().map(|result| result.1)).collect(),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+// Adds each row of `addends` to the row of `table` that its index names. A block takes one index and
+// some of the columns. If the sum is ORDERED, the first of equal indices adds the rows of them all.
+
+KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ addends, int rows, int width, int count) {
+    constexpr int THREADS = 256, WARPS = THREADS / 32, COLUMNS = 4;
+    const int own = blockIdx.x % count, first = blockIdx.x / count * COLUMNS * THREADS + threadIdx.x;
+    const INDEX row = indices[own];
+    if (row < 0 || row >= rows) return;
+    table += row * width;
+    if (!ORDERED) {
+        EACH(i, COLUMNS) {
+            const int column = first + i * THREADS;
+            if (column < width) atomicAdd(table + column, widen(addends[own * width + column]));
+        }
+        return;
+    }
+    bool is_repeated = false;
+    UNROLL(8) for (int other = threadIdx.x; other < own; other += THREADS) is_repeated |= indices[other] == row;
+    if (__syncthreads_or(is_repeated)) return;
+    UNROLL(8) for (int other = own + 1 + threadIdx.x; other < count; other += THREADS) is_repeated |= indices[other] == row;
+    const int end = __syncthreads_or(is_repeated) ? count : own + 1;
+
+    __shared__ int equal[THREADS], of_warps[WARPS];
+    float sums[COLUMNS] = {};
+    for (int start = own; start < end; start += THREADS) {
+        const int other = start + threadIdx.x, lane = threadIdx.x % 32;
+        const bool is_equal = other < end && indices[other] == row;
+        const unsigned votes = __ballot_sync(~0u, is_equal);
+        if (lane == 0) of_warps[threadIdx.x / 32] = __popc(votes);
+        __syncthreads();
+        int place = __popc(votes & ((1u << lane) - 1)), found = 0;
+        EACH(warp, WARPS) {
+            if (warp < threadIdx.x / 32) place += of_warps[warp];
+            found += of_warps[warp];
+        }
+        if (is_equal) equal[place] = other;
+        __syncthreads();
+        UNROLL(8) for (int next = 0; next < found; next++)
+            EACH(i, COLUMNS) sums[i] += widen(addends[equal[next] * width + min(first + i * THREADS, width - 1)]);
+    }
+    EACH(i, COLUMNS) if (first + i * THREADS < width) table[first + i * THREADS] += sums[i];
+}

@@ -1,0 +1,88 @@
+//! How a generated kernel spreads a matrix over blocks and threads.
+
+use crate::graph::Graph;
+use crate::plan::{Kernel, Kind};
+
+const THREADS: usize = 256;
+const MOST_THREADS: usize = 512;
+/// About one for each multiprocessor.
+const LEAST_BLOCKS: usize = 128;
+
+/// A thread takes a pack of neighbouring columns. A block takes `across` packs of `block_rows`
+/// rows, `down` rows at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Geometry {
+    pub rows: usize,
+    pub width: usize,
+    /// The columns in a pack.
+    pub lanes: usize,
+    pub across: usize,
+    pub down: usize,
+    pub block_rows: usize,
+    /// Whether a block takes whole rows, and goes along them in several steps.
+    pub loops: bool,
+}
+
+fn lanes(width: usize) -> usize {
+    1 << width.trailing_zeros().min(3)
+}
+
+pub(crate) fn has_thread_for_each_pack(width: usize) -> bool {
+    width / lanes(width) <= MOST_THREADS
+}
+
+impl Geometry {
+    pub fn of(graph: &Graph, kernel: &Kernel) -> Self {
+        let width = kernel.width.unwrap_or_else(|| natural_width(&graph[kernel.members[0].node].shape));
+        let rows = kernel.len / width;
+        let packs = width / lanes(width);
+        let reduces_rows = kernel.count(Kind::RowReduction) > 0;
+        let mut across = match packs {
+            ..=32 if reduces_rows => packs.next_power_of_two(),
+            _ if reduces_rows => packs.next_multiple_of(32).min(MOST_THREADS),
+            _ if rows < 8 => packs.min(THREADS),
+            ..=64 => packs,
+            _ => (16..=64).rfind(|across| packs % across == 0).unwrap_or(32),
+        };
+        if let Some(chunk) = kernel.chunk.filter(|_| !reduces_rows) {
+            while across > 2 && rows / chunk * packs.div_ceil(across) < LEAST_BLOCKS && THREADS / across * 4 < chunk {
+                across = across.div_ceil(2);
+            }
+        }
+        let down = match (reduces_rows, kernel.chunk) {
+            // Shuffles need whole warps.
+            (true, Some(_)) if across >= 32 => 1 << (MOST_THREADS / across).ilog2(),
+            (true, _) => (THREADS / across).max(1),
+            (false, chunk) => (THREADS / across).min(chunk.unwrap_or(rows)),
+        };
+        // Several rows let a thread keep what depends on its columns alone, and have more loads in flight.
+        let turns = if kernel.len >= 1 << 21 && !reduces_rows && rows >= 4 * down { 4 } else { 1 };
+        let block_rows = kernel.chunk.unwrap_or(down * turns);
+        Self { rows, width, lanes: lanes(width), across, down, block_rows, loops: reduces_rows && packs > across }
+    }
+
+    pub fn packs(&self) -> usize {
+        self.width / self.lanes
+    }
+
+    /// The blocks that share a row.
+    pub fn tiles(&self) -> usize {
+        if self.loops { 1 } else { self.packs().div_ceil(self.across) }
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.rows.div_ceil(self.block_rows) * self.tiles()
+    }
+}
+
+/// The last axes, enough of them to be read in packs.
+fn natural_width(shape: &[usize]) -> usize {
+    let mut width = 1;
+    for len in shape.iter().rev() {
+        if width >= 64 && width % 8 == 0 {
+            break;
+        }
+        width *= len;
+    }
+    width
+}

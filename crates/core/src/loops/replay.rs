@@ -1,0 +1,83 @@
+//! The forward and backward pass of a micro-batch under `compile = "replay"`.
+
+use burn::tensor::{DType, Tensor, TensorData};
+use nilas_kernels::compile::{Input, Learning};
+
+use super::run::{Notes, Run};
+use crate::api::batch_tensors::BatchTensors;
+use crate::api::weights::{Replacements, Switches};
+use crate::base::notice::warn;
+use crate::hooks::task::Hook;
+use crate::report::metrics::Scope;
+use crate::{AnyTensor, Context, Result, Task, Weights};
+
+/// A micro-batch's loss, and the gradient of each of the optimizer's parameters.
+pub(super) type Outcome = (Tensor<1>, Vec<Option<AnyTensor>>);
+
+/// Replays the step, or runs its code and learns from the trace.
+pub(super) fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, batch: BatchTensors) -> Result<Outcome> {
+    let switches = Switches::of(run.task);
+    if run.replay.switches != switches {
+        // Freezing a layer, or turning its dropout off, makes it another step.
+        run.replay = super::run::Replay { switches, ..Default::default() };
+    }
+    let context = &mut run.context;
+    let scale = context.stepper.changing_scale(&mut context.position.progress)?;
+    let scale = scale.map(|scale| Tensor::<1>::from_data(TensorData::from([scale]), (context.device(), DType::F32)));
+    let weights = Weights::of(run.task);
+    let mut inputs: Vec<Input> = weights.iter().map(|(_, tensor)| tensor.into()).collect();
+    inputs.extend(batch.tensors.into_iter().chain(scale.as_ref().map(Input::from)));
+
+    let Some((results, notes)) = run.replay.replayer.replay(&inputs)? else {
+        return trace(run, data, (&inputs, batch.has_host_data), scale);
+    };
+    let mut results = results.into_iter();
+    let changed = weights.ids().zip(results.by_ref()).filter_map(|(id, new)| Some((id, new?))).collect::<Vec<_>>();
+    if !changed.is_empty() {
+        Replacements::floats(changed).apply(run.task);
+    }
+    let context = &mut run.context;
+    context.metrics.scope = Scope::TrainBatch;
+    notes.batch_weight.into_iter().for_each(|weight| context.set_batch_weight(weight));
+    for (entry, tensor) in notes.logged.iter().zip(results.by_ref()) {
+        context.metrics.log_again(entry, tensor.map(AnyTensor::flatten));
+    }
+    let loss = results.next().flatten().expect("a recording has the loss").flatten();
+    context.position.loss = Some(loss.clone());
+    run.hook(Hook::BeforeBackward)?;
+    Ok((loss, results.collect()))
+}
+
+/// Its results are the buffers that the step has changed, what it has logged, the loss and the gradients.
+fn trace<T: Task>(run: &mut Run<T>, data: T::Batch, (inputs, has_host_data): (&[Input], bool), scale: Option<Tensor<1>>) -> Result<Outcome> {
+    let scope = run.replay.replayer.begin(run.context.device())?;
+    let first_entry = run.context.metrics.open_entries();
+    let samples = run.context.metrics.weight;
+    let step = |task: &mut T, context: &mut Context| {
+        context.outbox.depends_on_position.set(false);
+        Ok((task.training_step(data, context)?, context.outbox.depends_on_position.get()))
+    };
+    let (loss, depends_on_position) = run.call_step(("training_step", Scope::TrainBatch), step)?;
+    let loss = run.context.stepper.check_loss(loss)?;
+    let (logged, logged_tensors) = run.context.metrics.entries_from(first_entry);
+    let batch_weight = Some(run.context.metrics.weight).filter(|&weight| weight != samples);
+    let plain_loss = loss.clone().without_autodiff();
+    let gradients = run.context.stepper.gradients(run.task, scale.into_iter().fold(loss, |loss, scale| loss * scale))?;
+
+    let weights = Weights::of(run.task);
+    let changed = weights.iter().zip(inputs).map(|((_, now), before)| (!before.is(&now.into())).then(|| now.clone()));
+    let own = logged_tensors.into_iter().chain([Some(plain_loss.clone())]).map(|tensor| tensor.map(AnyTensor::from));
+    let results: Vec<_> = changed.chain(own).chain(gradients.iter().cloned()).collect();
+    let notes = match (depends_on_position, has_host_data) {
+        (true, _) => Err("it reads the context's seed, counters or metrics, or makes a request of it".into()),
+        (_, true) => Err("its batch holds more than tensors".into()),
+        _ => Ok(Notes { logged, batch_weight }),
+    };
+    if let Learning::Obstacle(reason) = run.replay.replayer.learn(scope, inputs, &results, notes)? {
+        warn(format!("training_step is compiled but not replayed: {reason}"));
+    }
+    // A replay has made the backward pass by the time of this hook too.
+    run.context.position.loss = Some(plain_loss.clone());
+    run.hook(Hook::BeforeBackward)?;
+    Ok((plain_loss, gradients))
+}

@@ -1,0 +1,25 @@
+use burn::tensor::Device;
+
+use crate::base::error::Result;
+use crate::cuda::Session;
+
+/// While it lives, this thread's operations on one GPU are compiled. It is no part of the API.
+#[derive(Default)]
+pub struct Scope(pub(super) Option<Session>);
+
+impl Scope {
+    /// It does nothing on another device, or inside another scope.
+    pub fn begin(device: &Device) -> Result<Self> {
+        Session::begin(device, false).map(Self)
+    }
+
+    /// Whether it does anything.
+    pub fn is_active(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Queues on the GPU all that has been recorded.
+    pub fn end(self) -> Result<()> {
+        self.0.map_or(Ok(()), Session::end)
+    }
+}

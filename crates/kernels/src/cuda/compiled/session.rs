@@ -1,0 +1,79 @@
+//! Opens and closes a compiled step, on the thread that runs its code.
+
+use burn::tensor::Device;
+use burn_cubecl::CubeBackend;
+use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
+use burn_fusion::{NoOp, get_client};
+
+use super::fuser::installed;
+use super::recording::{Handle, Recording};
+use super::state::{OpenStep, state};
+use crate::base::error::{Error, Result};
+use crate::cuda::bridge::{STEP, cube_device, index_of};
+
+pub(crate) struct Session {
+    gpu: usize,
+    is_closed: bool,
+}
+
+/// Has Burn run all that this thread has queued.
+fn drain(gpu: usize) -> Result<()> {
+    let outcome = get_client::<CubeBackend>(&cube_device(gpu)).try_sync(|| ());
+    outcome.map_err(|error| Error::from_burn(format!("{error:?}")))
+}
+
+impl Session {
+    /// `None` on another device, or if a step is open on this one.
+    pub fn begin(device: &Device, records: bool) -> Result<Option<Self>> {
+        let Some(gpu) = index_of(device).filter(|&gpu| state(gpu).step.is_none()) else { return Ok(None) };
+        installed()?;
+        drain(gpu)?;
+        let step = OpenStep {
+            stream: StreamId::current(),
+            device: device.clone(),
+            is_ending: false,
+            failure: None,
+            runs: records.then(Vec::new),
+            obstacle: None,
+        };
+        match &mut state(gpu).step {
+            Some(_) => return Ok(None),
+            none => *none = Some(step),
+        }
+        // No plan that Burn has made of its own begins with this, so none takes the step's start.
+        let marker = OperationIr::Custom(CustomOpIr::new(STEP, &[], &[]));
+        get_client::<CubeBackend>(&cube_device(gpu)).register(StreamId::current(), marker, NoOp::<CubeBackend>::new());
+        Ok(Some(Self { gpu, is_closed: false }))
+    }
+
+    pub fn end(mut self) -> Result<()> {
+        self.close().map(drop)
+    }
+
+    /// Ends the step, and gives its recording or the reason why it has none.
+    pub fn record(mut self, inputs: &[Handle], results: &[Option<Handle>]) -> Result<std::result::Result<Recording, String>> {
+        Ok(Recording::new(self.close()?, inputs, results))
+    }
+
+    fn close(&mut self) -> Result<OpenStep> {
+        self.is_closed = true;
+        state(self.gpu).step.iter_mut().for_each(|step| step.is_ending = true);
+        let drained = drain(self.gpu);
+        let mut state = state(self.gpu);
+        state.report.steps += 1;
+        let mut step = state.step.take().expect("only its session closes a step");
+        let warning = state.warning.take();
+        drop(state);
+        warning.into_iter().for_each(crate::base::notice::warn);
+        step.failure.take().map_or(drained, Err).map(|()| step)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if !self.is_closed {
+            // The step's own error is on its way.
+            let _ = self.close();
+        }
+    }
+}

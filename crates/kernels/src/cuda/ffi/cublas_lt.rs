@@ -1,0 +1,219 @@
+//! Matrix products with a choice of algorithm, a bias and a wider result.
+//!
+//! `cudarc` has these types only behind a feature, which would rebuild all of Burn.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use cudarc::cublas::sys::{cublasComputeType_t as Compute, cublasOperation_t, cudaDataType};
+use cudarc::driver::{CudaStream, sys::CUstream};
+use nilas_compile::plan::{Matrices, Product};
+
+use super::Address;
+use super::cublas::data_type;
+use super::library::{api, message};
+use super::memory::DeviceSlice;
+use crate::base::error::{Error, Result};
+
+type Opaque = *mut c_void;
+type Setter = unsafe extern "C" fn(Opaque, u32, *const c_void, usize) -> c_int;
+
+api! {
+    "cuBLASLt", "NILAS_CUBLASLT_LIBRARY", [&format!("libcublasLt.so.{}", cudarc::driver::sys::CUDA_VERSION / 1000), "libcublasLt.so"];
+    fn cublasLtCreate(*mut Opaque) -> c_int;
+    fn cublasLtGetVersion() -> usize;
+    fn cublasLtGetStatusString(c_int) -> *const c_char;
+    fn cublasLtMatmulDescCreate(*mut Opaque, Compute, cudaDataType) -> c_int;
+    fn cublasLtMatmulDescDestroy(Opaque) -> c_int;
+    fn cublasLtMatmulDescSetAttribute(Opaque, u32, *const c_void, usize) -> c_int;
+    fn cublasLtMatrixLayoutCreate(*mut Opaque, cudaDataType, u64, u64, i64) -> c_int;
+    fn cublasLtMatrixLayoutDestroy(Opaque) -> c_int;
+    fn cublasLtMatrixLayoutSetAttribute(Opaque, u32, *const c_void, usize) -> c_int;
+    fn cublasLtMatmulPreferenceCreate(*mut Opaque) -> c_int;
+    fn cublasLtMatmulPreferenceDestroy(Opaque) -> c_int;
+    fn cublasLtMatmulPreferenceSetAttribute(Opaque, u32, *const c_void, usize) -> c_int;
+    fn cublasLtMatmulAlgoGetHeuristic(Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, c_int, *mut Algorithm, *mut c_int) -> c_int;
+    fn cublasLtMatmul(
+        Opaque, Opaque, *const f32, Address, Opaque, Address, Opaque, *const f32, Address, Opaque, Address, Opaque,
+        *const Algorithm, Address, usize, CUstream
+    ) -> c_int;
+}
+
+// Attributes and values of `cublasLt.h`.
+const TRANSPOSES: [u32; 2] = [3, 4];
+const EPILOGUE: u32 = 7;
+const WITH_BIAS: u32 = 4;
+const BIAS_POINTER: u32 = 8;
+const BATCH_COUNT: u32 = 5;
+const BATCH_STRIDE: u32 = 6;
+const WORKSPACE_BYTES: u32 = 1;
+const REDUCTION_SCHEMES: u32 = 3;
+const IN_COMPUTE_TYPE: u32 = 2;
+const ALIGNMENTS: [u32; 4] = [5, 6, 7, 8];
+
+/// `cublasLtMatmulHeuristicResult_t`, which starts with the algorithm.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Algorithm([u64; 12]);
+
+impl Api {
+    fn check(&self, status: c_int) -> Result<()> {
+        // SAFETY: the library returns a static C string for any status.
+        let text = || unsafe { message((self.cublasLtGetStatusString)(status)) };
+        if status == 0 { Ok(()) } else { Err(Error::Device(format!("cuBLASLt failed: {}", text()))) }
+    }
+}
+
+/// A descriptor of any kind.
+struct Descriptor {
+    api: &'static Api,
+    handle: Opaque,
+    set: Setter,
+    destroy: unsafe extern "C" fn(Opaque) -> c_int,
+}
+
+// SAFETY: a descriptor may move between threads, and its owner's lock keeps its calls apart.
+unsafe impl Send for Descriptor {}
+
+impl Descriptor {
+    fn new(create: impl FnOnce(*mut Opaque) -> c_int, set: Setter, destroy: unsafe extern "C" fn(Opaque) -> c_int) -> Result<Self> {
+        let api = Api::get()?;
+        let mut handle = null_mut();
+        api.check(create(&mut handle))?;
+        Ok(Self { api, handle, set, destroy })
+    }
+
+    fn set<T: Copy>(&self, attribute: u32, value: T) -> Result<()> {
+        // SAFETY: the descriptor is live, and the library checks the value's size and copies it.
+        self.api.check(unsafe { (self.set)(self.handle, attribute, (&raw const value).cast(), size_of::<T>()) })
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is live, and this is its only owner.
+        unsafe { (self.destroy)(self.handle) };
+    }
+}
+
+/// A handle and its workspace, kept for the life of the process.
+pub struct CublasLt {
+    api: &'static Api,
+    handle: Opaque,
+    workspace: DeviceSlice,
+}
+
+// SAFETY: a handle may move between threads, and its owner's lock keeps its calls apart.
+unsafe impl Send for CublasLt {}
+
+/// A product in cuBLASLt's terms. That is column-major, so it is the transpose: the right factor's
+/// times the left one's.
+pub struct Described {
+    product: Product,
+    operation: Descriptor,
+    /// The right factor's, the left one's and the result's.
+    layouts: [Descriptor; 3],
+}
+
+impl CublasLt {
+    pub fn new(workspace: DeviceSlice) -> Result<Self> {
+        let api = Api::get()?;
+        let mut handle = null_mut();
+        // SAFETY: the call writes one handle.
+        api.check(unsafe { (api.cublasLtCreate)(&mut handle) })?;
+        Ok(Self { api, handle, workspace })
+    }
+
+    pub fn version(&self) -> usize {
+        // SAFETY: the call takes nothing.
+        unsafe { (self.api.cublasLtGetVersion)() }
+    }
+
+    pub fn describe(&self, product: Product, tf32: bool) -> Result<Described> {
+        let api = self.api;
+        let is_f32 = product.dtype.size() == 4;
+        let compute = if tf32 && is_f32 { Compute::CUBLAS_COMPUTE_32F_FAST_TF32 } else { Compute::CUBLAS_COMPUTE_32F };
+        // SAFETY: the call writes one handle.
+        let create = |handle| unsafe { (api.cublasLtMatmulDescCreate)(handle, compute, cudaDataType::CUDA_R_32F) };
+        let operation = Descriptor::new(create, api.cublasLtMatmulDescSetAttribute, api.cublasLtMatmulDescDestroy)?;
+        let [left, right] = product.factors;
+        for (attribute, factor) in TRANSPOSES.into_iter().zip([right, left]) {
+            let kind = if factor.is_transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N };
+            operation.set(attribute, kind as i32)?;
+        }
+        if product.has_bias {
+            operation.set(EPILOGUE, WITH_BIAS)?;
+            // The heuristic reads only the alignment of this.
+            operation.set(BIAS_POINTER, self.workspace.address + 16)?;
+        }
+        let layout = |matrices: Matrices, [rows, columns]: [usize; 2], dtype: burn::tensor::DType| -> Result<Descriptor> {
+            let [inner, outer] = if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
+            // SAFETY: the call writes one handle.
+            let create = |handle| unsafe {
+                (api.cublasLtMatrixLayoutCreate)(handle, data_type(dtype.into()), inner as u64, outer as u64, matrices.pitch as i64)
+            };
+            let layout = Descriptor::new(create, api.cublasLtMatrixLayoutSetAttribute, api.cublasLtMatrixLayoutDestroy)?;
+            if product.batch > 1 {
+                layout.set(BATCH_COUNT, product.batch as i32)?;
+                layout.set(BATCH_STRIDE, matrices.stride as i64)?;
+            }
+            Ok(layout)
+        };
+        let Product { rows, columns, depth, dtype, .. } = product;
+        let result = Matrices { offset: 0, stride: rows * columns, pitch: columns, is_transposed: false };
+        let layouts = [
+            layout(right, [depth, columns], dtype)?,
+            layout(left, [rows, depth], dtype)?,
+            layout(result, [rows, columns], product.result_dtype)?,
+        ];
+        Ok(Described { product, operation, layouts })
+    }
+
+    /// Up to `most` algorithms that sum in `f32` and in a fixed order, the most promising first.
+    pub fn suggestions(&self, described: &Described, most: usize) -> Result<Vec<Algorithm>> {
+        let api = self.api;
+        // SAFETY: the call writes one handle.
+        let create = |handle| unsafe { (api.cublasLtMatmulPreferenceCreate)(handle) };
+        let wishes = Descriptor::new(create, api.cublasLtMatmulPreferenceSetAttribute, api.cublasLtMatmulPreferenceDestroy)?;
+        wishes.set(WORKSPACE_BYTES, self.workspace.bytes() as u64)?;
+        wishes.set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE)?;
+        let Product { factors: [left, right], dtype, .. } = described.product;
+        for (attribute, offset) in ALIGNMENTS.into_iter().zip([right.offset, left.offset, 0, 0]) {
+            wishes.set(attribute, 1u32 << (offset * dtype.size()).trailing_zeros().min(5))?;
+        }
+        let mut found = vec![Algorithm::default(); most];
+        let mut count = 0;
+        let [a, b, c] = described.layouts.each_ref().map(|layout| layout.handle);
+        // SAFETY: the handles are live, and the call writes at most `most` results.
+        api.check(unsafe {
+            (api.cublasLtMatmulAlgoGetHeuristic)(
+                self.handle, described.operation.handle, a, b, c, c, wishes.handle, most as c_int, found.as_mut_ptr(), &mut count,
+            )
+        })?;
+        found.truncate(count as usize);
+        Ok(found)
+    }
+
+    pub fn multiply(
+        &self,
+        stream: &CudaStream,
+        (described, algorithm): (&Described, &Algorithm),
+        [left, right, result]: [&DeviceSlice; 3],
+        bias: Option<&DeviceSlice>,
+    ) -> Result<()> {
+        let product = described.product;
+        if let Some(bias) = bias {
+            described.operation.set(BIAS_POINTER, bias.address)?;
+        }
+        assert!(product.batch * product.rows * product.columns * product.result_dtype.size() <= result.bytes());
+        let start = |memory: &DeviceSlice, side: usize| memory.address + (product.factors[side].offset * product.dtype.size()) as Address;
+        let [a, b, c] = described.layouts.each_ref().map(|layout| layout.handle);
+        // SAFETY: the handles are live, the scalars outlive the call, and the buffers fit the layouts.
+        self.api.check(unsafe {
+            (self.api.cublasLtMatmul)(
+                self.handle, described.operation.handle, &1.0, start(right, 1), a, start(left, 0), b, &0.0,
+                result.address, c, result.address, c, algorithm, self.workspace.address, self.workspace.bytes(), stream.cu_stream(),
+            )
+        })
+    }
+}

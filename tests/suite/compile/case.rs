@@ -1,0 +1,59 @@
+//! A trace with values for its inputs, and what Burn makes of it.
+
+use std::collections::HashMap;
+
+use burn::backend::Flex;
+use burn::tensor::{DType, TensorData};
+use burn_ir::{BackendIr, GraphIr, OperationIr, TensorId, TensorIr, TensorStatus};
+use burn_router::TensorInterpreter;
+use nilas_tests::Result;
+
+pub type Values = HashMap<TensorId, TensorData>;
+
+#[derive(Clone, Default)]
+pub struct Case {
+    pub operations: Vec<OperationIr>,
+    pub inputs: Values,
+}
+
+impl Case {
+    /// The tensors that outlive it.
+    pub fn outputs(&self) -> Vec<TensorIr> {
+        let ids = GraphIr::classify(&self.operations).outputs;
+        let made = self.operations.iter().flat_map(OperationIr::outputs);
+        made.filter(|tensor| ids.contains(&tensor.id)).map(readable).collect()
+    }
+
+    /// Runs it on a backend. `around` is given the part that queues the operations.
+    pub fn interpret<B: BackendIr>(&self, device: B::Device, around: impl FnOnce(&mut dyn FnMut()) -> Result<()>) -> Result<Values> {
+        let mut interpreter = TensorInterpreter::<B>::new(device);
+        for (&id, data) in &self.inputs {
+            interpreter.register_tensor_data_id(id, data.clone());
+        }
+        around(&mut || self.operations.iter().for_each(|operation| interpreter.register_op(operation.clone())))?;
+        let read = |tensor: TensorIr| Ok((tensor.id, burn_std::future::block_on(interpreter.read_tensor_async(tensor))?));
+        self.outputs().into_iter().map(read).collect()
+    }
+
+    pub fn on_flex(&self) -> Result<Values> {
+        self.interpret::<Flex>(Default::default(), |queue| {
+            queue();
+            Ok(())
+        })
+    }
+}
+
+pub fn readable(tensor: &TensorIr) -> TensorIr {
+    TensorIr { status: TensorStatus::ReadOnly, ..tensor.clone() }
+}
+
+pub fn data_of(values: Vec<f64>, shape: &[usize], dtype: DType) -> TensorData {
+    match dtype {
+        DType::Bool(_) => TensorData::new(values.iter().map(|&value| value != 0.0).collect(), shape.to_vec()).convert_dtype(dtype),
+        _ => TensorData::new(values, shape.to_vec()).convert_dtype(dtype),
+    }
+}
+
+pub fn numbers(data: &TensorData) -> Vec<f64> {
+    if data.num_elements() == 0 { Vec::new() } else { data.iter::<f64>().collect() }
+}

@@ -1,0 +1,173 @@
+//! Runs a plan on the CPU: its own kernels as C++, and its library calls by Burn.
+
+use std::collections::HashMap;
+
+use burn::prelude::*;
+use burn::tensor::module::conv3d;
+use burn::tensor::ops::ConvOptions;
+use burn::tensor::{DType, TensorData};
+use burn_ir::{OperationIr, ScalarIr};
+use nilas_compile::plan::{Argument, BufferId, Convolve, Launch, Matmul, Place, Plan, Step};
+use nilas_compile::{Direction, Options, Origin, Trace};
+use nilas_core::Seed;
+use nilas_tests::Result;
+
+use super::case::{Case, Values, data_of, numbers};
+use super::host_kernels::HostKernels;
+
+pub struct Compiled {
+    pub case: Case,
+    pub trace: Trace,
+    pub plan: Plan,
+    /// What each `ScalarIr::UInt` in the operations stands for.
+    pub scalars: Vec<ScalarIr>,
+}
+
+struct Memory<'a> {
+    plan: &'a Plan,
+    /// The arena, then every other buffer. What nothing has written reads as NaN.
+    bytes: Vec<u8>,
+    starts: Vec<usize>,
+}
+
+impl Compiled {
+    pub fn new(case: Case, options: Options) -> Result<Self> {
+        let trace = Trace::new(&case.operations);
+        let plan = nilas_compile::compile(&trace.graph, options)?;
+        Ok(Self { case, trace, plan, scalars: Vec::new() })
+    }
+
+    /// The `n`-th key is the same in every run.
+    pub fn emulate(&self, kernels: &HostKernels) -> Result<Values> {
+        let mut memory = Memory::new(&self.plan);
+        let mut values = self.case.inputs.clone();
+        let mut keys = Seed(0).rng();
+        for (number, origin) in self.trace.inputs.iter().enumerate() {
+            let data = match origin {
+                Origin::Tensor(id) => values[id].clone(),
+                Origin::Key => TensorData::from([(); 2].map(|()| keys.below(1 << 31) as i32)),
+                Origin::Operation(place) => {
+                    values.extend(Case { operations: vec![self.case.operations[*place].clone()], inputs: Values::new() }.on_flex()?);
+                    continue;
+                }
+            };
+            if let Some(buffer) = self.plan.buffers.iter().position(|buffer| buffer.place == Place::Input(number)) {
+                memory.write(buffer, data);
+            }
+        }
+        for step in &self.plan.steps {
+            match step {
+                Step::Launch(launch) => memory.launch(kernels, launch, &self.scalars)?,
+                Step::Matmul(step) => memory.multiply(step),
+                Step::Convolve(step) => memory.convolve(step),
+                Step::Fallback(step) => {
+                    let operation: &OperationIr = &self.case.operations[self.trace.fallbacks[step.number]];
+                    let operands = operation.inputs().zip(&step.inputs);
+                    let inputs = operands.map(|(tensor, &buffer)| (tensor.id, memory.read(buffer, &tensor.shape))).collect();
+                    let results = Case { operations: vec![operation.clone()], inputs }.on_flex()?;
+                    let ids: Vec<_> = operation.outputs().map(|tensor| tensor.id).collect();
+                    step.results.iter().for_each(|&(place, buffer)| memory.write(buffer, results[&ids[place]].clone()));
+                }
+            }
+        }
+        let shapes: HashMap<_, _> = self.case.outputs().into_iter().map(|tensor| (tensor.id, tensor.shape)).collect();
+        let outputs = self.trace.outputs.iter().zip(&self.plan.outputs);
+        values.extend(outputs.map(|(id, &buffer)| (*id, memory.read(buffer, &shapes[id]))));
+        Ok(values)
+    }
+}
+
+impl<'a> Memory<'a> {
+    fn new(plan: &'a Plan) -> Self {
+        const ALIGNMENT: usize = 256;
+        let mut end = plan.arena_bytes;
+        let mut starts = Vec::new();
+        for buffer in &plan.buffers {
+            starts.push(match buffer.place {
+                Place::Arena(start) => start,
+                _ => {
+                    let next = end + (buffer.bytes() + 1).next_multiple_of(ALIGNMENT);
+                    std::mem::replace(&mut end, next)
+                }
+            });
+        }
+        let bytes = vec![u8::MAX; end + ALIGNMENT];
+        starts.iter_mut().for_each(|start| *start += bytes.as_ptr().align_offset(ALIGNMENT));
+        Self { plan, bytes, starts }
+    }
+
+    fn range(&self, buffer: BufferId) -> std::ops::Range<usize> {
+        self.starts[buffer]..self.starts[buffer] + self.plan.buffers[buffer].bytes()
+    }
+
+    fn write(&mut self, buffer: BufferId, data: TensorData) {
+        let range = self.range(buffer);
+        let data = data_of(numbers(&data), &[data.num_elements()], self.plan.buffers[buffer].dtype);
+        self.bytes[range].copy_from_slice(data.as_bytes());
+    }
+
+    fn read(&self, buffer: BufferId, shape: &[usize]) -> TensorData {
+        let dtype = self.plan.buffers[buffer].dtype;
+        match self.range(buffer) {
+            range if range.is_empty() => data_of(Vec::new(), shape, dtype),
+            range => TensorData::from_bytes_vec(self.bytes[range].to_vec(), shape.to_vec(), dtype),
+        }
+    }
+
+    fn numbers(&self, buffer: BufferId) -> Vec<f64> {
+        numbers(&self.read(buffer, &[self.plan.buffers[buffer].len]))
+    }
+
+    fn launch(&mut self, kernels: &HostKernels, launch: &Launch, scalars: &[ScalarIr]) -> Result<()> {
+        let first = self.bytes.as_mut_ptr().expose_provenance();
+        let word = |argument: &Argument| match *argument {
+            Argument::Memory(buffer, offset) => (first + self.starts[buffer] + offset * self.plan.buffers[buffer].dtype.size()) as u64,
+            Argument::Null => 0,
+            Argument::Int(value) => value as u64,
+            Argument::Float(value) => value.to_bits().into(),
+            Argument::FloatScalar(place) => scalars[place].elem::<f32>().to_bits().into(),
+            Argument::IntegerScalar(place) => scalars[place].elem::<i64>() as u64,
+        };
+        let arguments: Vec<_> = launch.arguments.iter().map(word).collect();
+        kernels.launch(&self.plan.sources[launch.source], [launch.blocks, launch.threads], &arguments)
+    }
+
+    fn multiply(&mut self, Matmul { product, factors, bias, result }: &Matmul) {
+        let values = factors.map(|factor| self.numbers(factor));
+        let at = |side: usize, matrix: usize, row: usize, column: usize| {
+            let layout = product.factors[side];
+            let [outer, inner] = if layout.is_transposed { [column, row] } else { [row, column] };
+            values[side][layout.offset + matrix * layout.stride + outer * layout.pitch + inner]
+        };
+        let bias = bias.map_or(vec![0.0; product.columns], |bias| self.numbers(bias));
+        let element = |place: usize| {
+            let matrix = place / product.columns / product.rows;
+            let [row, column] = [place / product.columns % product.rows, place % product.columns];
+            bias[column] + (0..product.depth).map(|k| at(0, matrix, row, k) * at(1, matrix, k, column)).sum::<f64>()
+        };
+        let len = self.plan.buffers[*result].len;
+        self.write(*result, TensorData::new((0..len).map(element).collect(), [len]));
+    }
+
+    /// A gradient is that of Burn's own convolution.
+    fn convolve(&mut self, step: &Convolve) {
+        let device = Device::flex().autodiff();
+        let place = [Direction::InputGradient, Direction::FilterGradient, Direction::Forward].iter().position(|&own| own == step.direction);
+        let place = place.expect("there are three");
+        let [x, filter, y] = std::array::from_fn(|operand| {
+            let tensor = match operand == place {
+                true => Tensor::<5>::zeros(step.shapes[operand], &device),
+                false => Tensor::from_data(self.read(step.operands[operand], &step.shapes[operand]), (&device, DType::F32)),
+            };
+            tensor.permute([0, 4, 1, 2, 3]).detach().require_grad()
+        });
+        let settings = step.convolution;
+        let padded = x.clone().pad(settings.padding, burn::tensor::ops::PadMode::Constant(0.0));
+        let output = conv3d(padded, filter.clone(), None, ConvOptions::new(settings.stride, [0; 3], settings.dilation, settings.groups));
+        let result = match [x, filter].get(place) {
+            Some(operand) => operand.grad(&(output * y).sum().backward()).expect("it is tracked"),
+            None => output,
+        };
+        self.write(step.operands[place], result.permute([0, 2, 3, 4, 1]).into_data());
+    }
+}

@@ -1,0 +1,101 @@
+//! Random graphs give what Burn gives.
+
+use std::collections::HashMap;
+
+use anyhow::Context;
+use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId};
+use nilas_compile::{Options, Trace, operation_name};
+use nilas_tests::{Need, Result, Suite};
+
+use super::case::{Case, Values, numbers};
+use super::emulator::Compiled;
+use super::host_kernels::HostKernels;
+use super::random_graphs::draw;
+
+pub fn register(suite: &mut Suite) {
+    suite.test(random_graphs_give_burns_results);
+    suite.test(so_they_do_with_sizes_and_scalars_as_arguments);
+    suite.test_with(&[Need::Gpu], random_graphs_give_burns_results_on_a_gpu);
+}
+
+/// `NILAS_TEST_GRAPHS=a..b` chooses others.
+fn seeds(default: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
+    let Ok(text) = std::env::var("NILAS_TEST_GRAPHS") else { return Ok(default) };
+    let (start, end) = text.split_once("..").context("NILAS_TEST_GRAPHS is a range")?;
+    Ok(start.parse()?..end.parse()?)
+}
+
+fn compare(seed: u64, case: &Case, errors: &HashMap<TensorId, f64>, found: &Values) -> Result<()> {
+    let expected = case.on_flex()?;
+    for tensor in case.outputs() {
+        let [found, expected] = [found, &expected].map(|values| numbers(&values[&tensor.id]));
+        assert_eq!(found.len(), expected.len());
+        let agrees = |at: &usize| (found[*at] - expected[*at]).abs() <= errors[&tensor.id];
+        if let Some(at) = (0..found.len()).find(|at| !agrees(at)) {
+            let describe = |operation: &OperationIr| {
+                let tensors = operation.nodes().into_iter().map(|tensor| format!("{}{:?}", tensor.id.value(), &tensor.shape[..]));
+                format!("{} {}", operation_name(operation), tensors.collect::<Vec<_>>().join(" "))
+            };
+            let listing: Vec<_> = case.operations.iter().map(describe).collect();
+            anyhow::bail!("graph {seed}: {} has {} at {at}, not {}: {listing:#?}", tensor.id, found[at], expected[at]);
+        }
+    }
+    Ok(())
+}
+
+fn emulate(seeds: std::ops::Range<u64>, compile: impl Fn(Case) -> Result<Compiled>) -> Result<()> {
+    let drawn: Vec<_> = seeds.clone().map(draw).collect();
+    let compiled = drawn.iter().map(|(case, _)| compile(case.clone())).collect::<Result<Vec<_>>>()?;
+    let kernels = HostKernels::of(compiled.iter().map(|compiled| &compiled.plan))?;
+    for ((seed, (case, errors)), compiled) in seeds.zip(&drawn).zip(&compiled) {
+        compare(seed, case, errors, &compiled.emulate(&kernels)?)?;
+    }
+    Ok(())
+}
+
+fn random_graphs_give_burns_results() -> Result<()> {
+    emulate(seeds(0..150)?, |case| Compiled::new(case, Options::default()))
+}
+
+fn so_they_do_with_sizes_and_scalars_as_arguments() -> Result<()> {
+    struct Placeholders(Vec<ScalarIr>);
+    impl IrVisitorMut for Placeholders {
+        fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
+            self.0.push(std::mem::replace(scalar, ScalarIr::UInt(self.0.len() as u64)));
+        }
+    }
+    emulate(seeds(150..220)?, |case| {
+        let mut placeholders = Placeholders(Vec::new());
+        let mut operations = case.operations.clone();
+        operations.iter_mut().for_each(|operation| operation.visit_mut(&mut placeholders));
+        let trace = Trace::new(&operations);
+        let plan = nilas_compile::compile(&trace.graph, Options { dynamic_sizes: true, ..Options::default() })?;
+        Ok(Compiled { case, trace, plan, scalars: placeholders.0 })
+    })
+}
+
+#[cfg(feature = "cuda")]
+fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
+    use burn::backend::{Cube, DispatchDevice};
+    use nilas_kernels::{Tuning, compile, gpu};
+
+    let device = gpu::open(0)?;
+    let mut tuning = Tuning::current();
+    tuning.tf32 = false;
+    tuning.benchmark = false;
+    tuning.install();
+    let DispatchDevice::Cube(inner) = device.as_dispatch().clone() else { anyhow::bail!("a GPU is CubeCL's") };
+    for seed in seeds(0..120)? {
+        let (case, errors) = draw(seed);
+        let found = case.interpret::<Cube>(inner.clone(), |queue| Ok(compile::step(&device, queue)?));
+        compare(seed, &case, &errors, &found.with_context(|| format!("graph {seed}"))?)?;
+    }
+    let report = compile::report(&device);
+    assert!(report.plans > 0 && !report.fallbacks.keys().any(|name| name.contains("failed")), "{report}");
+    Ok(())
+}
+
+#[cfg(not(feature = "cuda"))]
+fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
+    Ok(nilas_kernels::gpu::open(0).map(drop)?)
+}
