@@ -32,7 +32,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     for register in [
         callbacks::register,
-                compile::register,
+        compile::register,
         damage::register,
         data::register,
         examples::register,

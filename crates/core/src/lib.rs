@@ -104,7 +104,7 @@ pub use serde_json;
 pub mod internal {
     pub use nilas_kernels::device::Upload;
 
-        pub use crate::api::batch_tensors::{note_host_data, noted_in_batch};
+    pub use crate::api::batch_tensors::{note_host_data, noted_in_batch};
     pub use crate::api::batches::needs_format_1_order;
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;

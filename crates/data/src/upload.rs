@@ -44,7 +44,8 @@ impl Uploader {
         let wanted = DType::from(self.float_dtype);
         let sent = if wanted == DType::F64 { wanted } else { DType::F32 };
         let upload = Upload::start(data.convert_dtype(sent), &self.device, self.pinned)?;
-                let fit = move |tensor: Tensor<D>| if sent == wanted { tensor } else { tensor.cast(wanted) };
+        let fit =
+            move |tensor: Tensor<D>| if sent == wanted { tensor } else { tensor.cast(wanted) };
         Ok(Staged(Box::new(move || Ok(noted_in_batch(fit(upload.finish()?))))))
     }
 
@@ -62,9 +63,9 @@ impl<T: 'static> Staged<T> {
     /// A value that waits for nothing.
     pub fn ready(value: T) -> Self {
         Self(Box::new(|| {
-note_host_data();
-Ok(value)
-}))
+            note_host_data();
+            Ok(value)
+        }))
     }
 
     /// Changes the value once it has arrived.

@@ -106,11 +106,17 @@ impl Session {
         match self.0 {}
     }
 
-    pub fn record(self, _: &[Handle], _: &[Option<Handle>]) -> Result<std::result::Result<Recording, String>> {
+    pub fn record(
+        self,
+        _: &[Handle],
+        _: &[Option<Handle>],
+    ) -> Result<std::result::Result<Recording, String>> {
         match self.0 {}
     }
 
-    pub fn of<const D: usize, K: burn::tensor::kind::Autodiff>(_tensor: &Tensor<D, K>) -> Option<Handle> {
+    pub fn of<const D: usize, K: burn::tensor::kind::Autodiff>(
+        _tensor: &Tensor<D, K>,
+    ) -> Option<Handle> {
         None
     }
 

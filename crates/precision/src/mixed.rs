@@ -125,9 +125,9 @@ impl Precision for MixedPrecision {
         self.scaler.as_ref().map_or(1.0, LossScaler::scale)
     }
 
-        fn adapts(&self) -> bool {
- self.scaler.is_some()
- }
+    fn adapts(&self) -> bool {
+        self.scaler.is_some()
+    }
 
     fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {
         match &mut self.scaler {

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nilas_core::{
-    Callback, ClipAlgorithm, Compile, Error, FitOptions, Limit, LogDir, Logger, Result, Resume, Seed, Task,
-    Tuning, ValCheckInterval,
+    Callback, ClipAlgorithm, Compile, Error, FitOptions, Limit, LogDir, Logger, Result, Resume,
+    Seed, Task, Tuning, ValCheckInterval,
 };
 use nilas_distributed::Engine;
 use nilas_precision::{LossScaler, PrecisionMode};

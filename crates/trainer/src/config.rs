@@ -5,7 +5,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use nilas_core::internal::parsed;
-use nilas_core::{ClipAlgorithm, Compile, Error, Limit, Result, Resume, Seed, Task, ValCheckInterval};
+use nilas_core::{
+    ClipAlgorithm, Compile, Error, Limit, Result, Resume, Seed, Task, ValCheckInterval,
+};
 use nilas_distributed::Engine;
 use nilas_precision::PrecisionMode;
 use serde::Deserialize;

@@ -25,21 +25,43 @@ impl Case {
     }
 
     /// Runs it on a backend. `around` is given the part that queues the operations.
-    pub fn interpret<B: BackendIr>(&self, device: B::Device, around: impl FnOnce(&mut dyn FnMut()) -> Result<()>) -> Result<Values> {
+    pub fn interpret<B: BackendIr>(
+        &self,
+        device: B::Device,
+        around: impl FnOnce(&mut dyn FnMut()) -> Result<()>,
+    ) -> Result<Values> {
         let mut interpreter = TensorInterpreter::<B>::new(device);
         for (&id, data) in &self.inputs {
             interpreter.register_tensor_data_id(id, data.clone());
         }
-        around(&mut || self.operations.iter().for_each(|operation| interpreter.register_op(operation.clone())))?;
-        let read = |tensor: TensorIr| Ok((tensor.id, burn_std::future::block_on(interpreter.read_tensor_async(tensor))?));
+        around(&mut || {
+            self.operations.iter().for_each(|operation| interpreter.register_op(operation.clone()))
+        })?;
+        let read = |tensor: TensorIr| {
+            Ok((tensor.id, burn_std::future::block_on(interpreter.read_tensor_async(tensor))?))
+        };
         self.outputs().into_iter().map(read).collect()
     }
 
+    /// The value of every tensor. Flex widens some integer results, so each is given its type again.
     pub fn on_flex(&self) -> Result<Values> {
-        self.interpret::<Flex>(Default::default(), |queue| {
-            queue();
-            Ok(())
-        })
+        let mut values = self.inputs.clone();
+        for operation in
+            self.operations.iter().filter(|operation| operation.outputs().next().is_some())
+        {
+            let inputs =
+                operation.inputs().map(|tensor| (tensor.id, values[&tensor.id].clone())).collect();
+            let alone = Case { operations: vec![operation.clone()], inputs };
+            let mut results = alone.interpret::<Flex>(Default::default(), |queue| {
+                queue();
+                Ok(())
+            })?;
+            let typed = |tensor: &TensorIr| {
+                Some((tensor.id, results.remove(&tensor.id)?.convert_dtype(tensor.dtype)))
+            };
+            values.extend(operation.outputs().filter_map(typed));
+        }
+        Ok(values)
     }
 }
 
@@ -49,7 +71,10 @@ pub fn readable(tensor: &TensorIr) -> TensorIr {
 
 pub fn data_of(values: Vec<f64>, shape: &[usize], dtype: DType) -> TensorData {
     match dtype {
-        DType::Bool(_) => TensorData::new(values.iter().map(|&value| value != 0.0).collect(), shape.to_vec()).convert_dtype(dtype),
+        DType::Bool(_) => {
+            TensorData::new(values.iter().map(|&value| value != 0.0).collect(), shape.to_vec())
+                .convert_dtype(dtype)
+        }
         _ => TensorData::new(values, shape.to_vec()).convert_dtype(dtype),
     }
 }

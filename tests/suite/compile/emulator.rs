@@ -47,11 +47,19 @@ impl Compiled {
                 Origin::Tensor(id) => values[id].clone(),
                 Origin::Key => TensorData::from([(); 2].map(|()| keys.below(1 << 31) as i32)),
                 Origin::Operation(place) => {
-                    values.extend(Case { operations: vec![self.case.operations[*place].clone()], inputs: Values::new() }.on_flex()?);
+                    values.extend(
+                        Case {
+                            operations: vec![self.case.operations[*place].clone()],
+                            inputs: Values::new(),
+                        }
+                        .on_flex()?,
+                    );
                     continue;
                 }
             };
-            if let Some(buffer) = self.plan.buffers.iter().position(|buffer| buffer.place == Place::Input(number)) {
+            if let Some(buffer) =
+                self.plan.buffers.iter().position(|buffer| buffer.place == Place::Input(number))
+            {
                 memory.write(buffer, data);
             }
         }
@@ -61,16 +69,22 @@ impl Compiled {
                 Step::Matmul(step) => memory.multiply(step),
                 Step::Convolve(step) => memory.convolve(step),
                 Step::Fallback(step) => {
-                    let operation: &OperationIr = &self.case.operations[self.trace.fallbacks[step.number]];
+                    let operation: &OperationIr =
+                        &self.case.operations[self.trace.fallbacks[step.number]];
                     let operands = operation.inputs().zip(&step.inputs);
-                    let inputs = operands.map(|(tensor, &buffer)| (tensor.id, memory.read(buffer, &tensor.shape))).collect();
+                    let inputs = operands
+                        .map(|(tensor, &buffer)| (tensor.id, memory.read(buffer, &tensor.shape)))
+                        .collect();
                     let results = Case { operations: vec![operation.clone()], inputs }.on_flex()?;
                     let ids: Vec<_> = operation.outputs().map(|tensor| tensor.id).collect();
-                    step.results.iter().for_each(|&(place, buffer)| memory.write(buffer, results[&ids[place]].clone()));
+                    step.results.iter().for_each(|&(place, buffer)| {
+                        memory.write(buffer, results[&ids[place]].clone())
+                    });
                 }
             }
         }
-        let shapes: HashMap<_, _> = self.case.outputs().into_iter().map(|tensor| (tensor.id, tensor.shape)).collect();
+        let shapes: HashMap<_, _> =
+            self.case.outputs().into_iter().map(|tensor| (tensor.id, tensor.shape)).collect();
         let outputs = self.trace.outputs.iter().zip(&self.plan.outputs);
         values.extend(outputs.map(|(id, &buffer)| (*id, memory.read(buffer, &shapes[id]))));
         Ok(values)
@@ -118,10 +132,18 @@ impl<'a> Memory<'a> {
         numbers(&self.read(buffer, &[self.plan.buffers[buffer].len]))
     }
 
-    fn launch(&mut self, kernels: &HostKernels, launch: &Launch, scalars: &[ScalarIr]) -> Result<()> {
+    fn launch(
+        &mut self,
+        kernels: &HostKernels,
+        launch: &Launch,
+        scalars: &[ScalarIr],
+    ) -> Result<()> {
         let first = self.bytes.as_mut_ptr().expose_provenance();
         let word = |argument: &Argument| match *argument {
-            Argument::Memory(buffer, offset) => (first + self.starts[buffer] + offset * self.plan.buffers[buffer].dtype.size()) as u64,
+            Argument::Memory(buffer, offset) => {
+                (first + self.starts[buffer] + offset * self.plan.buffers[buffer].dtype.size())
+                    as u64
+            }
             Argument::Null => 0,
             Argument::Int(value) => value as u64,
             Argument::Float(value) => value.to_bits().into(),
@@ -129,7 +151,11 @@ impl<'a> Memory<'a> {
             Argument::IntegerScalar(place) => scalars[place].elem::<i64>() as u64,
         };
         let arguments: Vec<_> = launch.arguments.iter().map(word).collect();
-        kernels.launch(&self.plan.sources[launch.source], [launch.blocks, launch.threads], &arguments)
+        kernels.launch(
+            &self.plan.sources[launch.source],
+            [launch.blocks, launch.threads],
+            &arguments,
+        )
     }
 
     fn multiply(&mut self, Matmul { product, factors, bias, result }: &Matmul) {
@@ -143,7 +169,10 @@ impl<'a> Memory<'a> {
         let element = |place: usize| {
             let matrix = place / product.columns / product.rows;
             let [row, column] = [place / product.columns % product.rows, place % product.columns];
-            bias[column] + (0..product.depth).map(|k| at(0, matrix, row, k) * at(1, matrix, k, column)).sum::<f64>()
+            bias[column]
+                + (0..product.depth)
+                    .map(|k| at(0, matrix, row, k) * at(1, matrix, k, column))
+                    .sum::<f64>()
         };
         let len = self.plan.buffers[*result].len;
         self.write(*result, TensorData::new((0..len).map(element).collect(), [len]));
@@ -152,18 +181,28 @@ impl<'a> Memory<'a> {
     /// A gradient is that of Burn's own convolution.
     fn convolve(&mut self, step: &Convolve) {
         let device = Device::flex().autodiff();
-        let place = [Direction::InputGradient, Direction::FilterGradient, Direction::Forward].iter().position(|&own| own == step.direction);
+        let place = [Direction::InputGradient, Direction::FilterGradient, Direction::Forward]
+            .iter()
+            .position(|&own| own == step.direction);
         let place = place.expect("there are three");
         let [x, filter, y] = std::array::from_fn(|operand| {
             let tensor = match operand == place {
                 true => Tensor::<5>::zeros(step.shapes[operand], &device),
-                false => Tensor::from_data(self.read(step.operands[operand], &step.shapes[operand]), (&device, DType::F32)),
+                false => Tensor::from_data(
+                    self.read(step.operands[operand], &step.shapes[operand]),
+                    (&device, DType::F32),
+                ),
             };
             tensor.permute([0, 4, 1, 2, 3]).detach().require_grad()
         });
         let settings = step.convolution;
         let padded = x.clone().pad(settings.padding, burn::tensor::ops::PadMode::Constant(0.0));
-        let output = conv3d(padded, filter.clone(), None, ConvOptions::new(settings.stride, [0; 3], settings.dilation, settings.groups));
+        let output = conv3d(
+            padded,
+            filter.clone(),
+            None,
+            ConvOptions::new(settings.stride, [0; 3], settings.dilation, settings.groups),
+        );
         let result = match [x, filter].get(place) {
             Some(operand) => operand.grad(&(output * y).sum().backward()).expect("it is tracked"),
             None => output,

@@ -11,7 +11,7 @@
 #include <vector>
 using std::min;
 
-#define KERNEL(threads) void
+#define KERNEL(...) void
 #define INLINE inline
 #define UNROLL(times)
 #define EACH(i, count) for (int i = 0; i < (count); i++)
@@ -64,6 +64,7 @@ static void atomicAdd(float* to, float x) { *to += x; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 #define __expf expf
 static float __fdividef(float a, float b) { return a / b; }
+static int opaque(int x) { return x; }
 static float power_of_two(float x) { return exp2f(x); }
 
 struct f16 { unsigned short bits; };

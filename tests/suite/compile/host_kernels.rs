@@ -26,9 +26,18 @@ impl HostKernels {
             }
             let has_barriers = source.contains("reduce_") || source.contains("sync");
             writeln!(text, "namespace k{number} {{\n{source}}}")?;
-            writeln!(text, "extern \"C\" void run{number}(unsigned blocks, unsigned threads, const uint64_t* arguments) {{")?;
-            writeln!(text, "launch(k{number}::kernel, blocks, threads, arguments, {has_barriers}); }}")?;
-            for name in source.lines().filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next()) {
+            writeln!(
+                text,
+                "extern \"C\" void run{number}(unsigned blocks, unsigned threads, const uint64_t* arguments) {{"
+            )?;
+            writeln!(
+                text,
+                "launch(k{number}::kernel, blocks, threads, arguments, {has_barriers}); }}"
+            )?;
+            for name in source
+                .lines()
+                .filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next())
+            {
                 writeln!(text, "#undef {name}")?;
             }
         }
@@ -41,11 +50,22 @@ impl HostKernels {
     }
 
     /// Each argument is in the low bytes of its word.
-    pub fn launch(&self, source: &str, [blocks, threads]: [usize; 2], arguments: &[u64]) -> Result<()> {
+    pub fn launch(
+        &self,
+        source: &str,
+        [blocks, threads]: [usize; 2],
+        arguments: &[u64],
+    ) -> Result<()> {
         type Run = unsafe extern "C" fn(u32, u32, *const u64);
         // SAFETY: `of` wrote a function of this name and type. That the kernel keeps to its buffers
         // is under test, in a process of its own.
-        unsafe { self.library.get::<Run>(format!("run{}", self.numbers[source]))?(blocks as u32, threads as u32, arguments.as_ptr()) };
+        unsafe {
+            self.library.get::<Run>(format!("run{}", self.numbers[source]))?(
+                blocks as u32,
+                threads as u32,
+                arguments.as_ptr(),
+            )
+        };
         Ok(())
     }
 }

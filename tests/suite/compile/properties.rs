@@ -33,11 +33,19 @@ fn compare(seed: u64, case: &Case, errors: &HashMap<TensorId, f64>, found: &Valu
         let agrees = |at: &usize| (found[*at] - expected[*at]).abs() <= errors[&tensor.id];
         if let Some(at) = (0..found.len()).find(|at| !agrees(at)) {
             let describe = |operation: &OperationIr| {
-                let tensors = operation.nodes().into_iter().map(|tensor| format!("{}{:?}", tensor.id.value(), &tensor.shape[..]));
+                let tensors = operation
+                    .nodes()
+                    .into_iter()
+                    .map(|tensor| format!("{}{:?}", tensor.id.value(), &tensor.shape[..]));
                 format!("{} {}", operation_name(operation), tensors.collect::<Vec<_>>().join(" "))
             };
             let listing: Vec<_> = case.operations.iter().map(describe).collect();
-            anyhow::bail!("graph {seed}: {} has {} at {at}, not {}: {listing:#?}", tensor.id, found[at], expected[at]);
+            anyhow::bail!(
+                "graph {seed}: {} has {} at {at}, not {}: {listing:#?}",
+                tensor.id,
+                found[at],
+                expected[at]
+            );
         }
     }
     Ok(())
@@ -45,7 +53,8 @@ fn compare(seed: u64, case: &Case, errors: &HashMap<TensorId, f64>, found: &Valu
 
 fn emulate(seeds: std::ops::Range<u64>, compile: impl Fn(Case) -> Result<Compiled>) -> Result<()> {
     let drawn: Vec<_> = seeds.clone().map(draw).collect();
-    let compiled = drawn.iter().map(|(case, _)| compile(case.clone())).collect::<Result<Vec<_>>>()?;
+    let compiled =
+        drawn.iter().map(|(case, _)| compile(case.clone())).collect::<Result<Vec<_>>>()?;
     let kernels = HostKernels::of(compiled.iter().map(|compiled| &compiled.plan))?;
     for ((seed, (case, errors)), compiled) in seeds.zip(&drawn).zip(&compiled) {
         compare(seed, case, errors, &compiled.emulate(&kernels)?)?;
@@ -69,7 +78,10 @@ fn so_they_do_with_sizes_and_scalars_as_arguments() -> Result<()> {
         let mut operations = case.operations.clone();
         operations.iter_mut().for_each(|operation| operation.visit_mut(&mut placeholders));
         let trace = Trace::new(&operations);
-        let plan = nilas_compile::compile(&trace.graph, Options { dynamic_sizes: true, ..Options::default() })?;
+        let plan = nilas_compile::compile(
+            &trace.graph,
+            Options { dynamic_sizes: true, ..Options::default() },
+        )?;
         Ok(Compiled { case, trace, plan, scalars: placeholders.0 })
     })
 }
@@ -84,14 +96,20 @@ fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
     tuning.tf32 = false;
     tuning.benchmark = false;
     tuning.install();
-    let DispatchDevice::Cube(inner) = device.as_dispatch().clone() else { anyhow::bail!("a GPU is CubeCL's") };
+    let DispatchDevice::Cube(inner) = device.as_dispatch().clone() else {
+        anyhow::bail!("a GPU is CubeCL's")
+    };
     for seed in seeds(0..120)? {
         let (case, errors) = draw(seed);
-        let found = case.interpret::<Cube>(inner.clone(), |queue| Ok(compile::step(&device, queue)?));
+        let found =
+            case.interpret::<Cube>(inner.clone(), |queue| Ok(compile::step(&device, queue)?));
         compare(seed, &case, &errors, &found.with_context(|| format!("graph {seed}"))?)?;
     }
     let report = compile::report(&device);
-    assert!(report.plans > 0 && !report.fallbacks.keys().any(|name| name.contains("failed")), "{report}");
+    assert!(
+        report.plans > 0 && !report.fallbacks.keys().any(|name| name.contains("failed")),
+        "{report}"
+    );
     Ok(())
 }
 

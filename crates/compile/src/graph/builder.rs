@@ -1,7 +1,7 @@
 //! Builds a graph, sharing equal nodes and simplifying arithmetic as it goes.
 
-use burn_std::{BoolStore, DType};
 use crate::HashMap;
+use burn_std::{BoolStore, DType};
 
 use super::{Binary, Class, Graph, Id, Node, Number, Op, Reduction, Unary, is_half};
 
@@ -125,7 +125,10 @@ impl Builder {
         let is_root = self[self.base(divisor)].op == Op::Unary(Unary::Call("sqrtf"));
         match self[divisor].constant() {
             Some(value) => is_half(dtype) && (value.recip() as f32).is_normal(),
-            None => self[divisor].op == Op::Expand && (is_root || is_half(dtype) || self.is_of_sum(divisor)),
+            None => {
+                self[divisor].op == Op::Expand
+                    && (is_root || is_half(dtype) || self.is_of_sum(divisor))
+            }
         }
     }
 

@@ -30,8 +30,6 @@ impl Node {
         self.shape.iter().product()
     }
 
-    
-
     pub(crate) fn constant(&self) -> Option<f64> {
         match self.op {
             Op::Constant(number) => Some(number.get()),

@@ -57,9 +57,9 @@ pub(crate) enum Op {
 }
 
 impl Op {
-        pub fn is_matmul(&self) -> bool {
- matches!(self, Self::Matmul(_))
- }
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Self::Matmul(_))
+    }
 
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Reshape | Self::Permute(_) | Self::Expand | Self::Window(_))

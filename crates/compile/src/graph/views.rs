@@ -77,7 +77,8 @@ impl Builder {
             return patch;
         }
         // Either may be the wider type, since widening leaves no node.
-        let dtype = [self[base].dtype, self[patch].dtype].into_iter().max_by_key(|dtype| dtype.size());
+        let dtype =
+            [self[base].dtype, self[patch].dtype].into_iter().max_by_key(|dtype| dtype.size());
         let dtype = dtype.expect("there are two");
         self.add(Op::Overlay(starts.to_vec()), &[base, patch], &self.shape(base), dtype)
     }

@@ -10,7 +10,12 @@ const CHANNELS_LAST: [usize; 5] = [0, 2, 3, 4, 1];
 pub(super) struct Settings(Convolution);
 
 impl Settings {
-    fn new(stride: &[usize], padding: &[(usize, usize)], dilation: &[usize], groups: usize) -> Self {
+    fn new(
+        stride: &[usize],
+        padding: &[(usize, usize)],
+        dilation: &[usize],
+        groups: usize,
+    ) -> Self {
         Self(Convolution {
             stride: of_three_axes(stride, 1),
             padding: of_three_axes(padding, (0, 0)),
@@ -108,7 +113,8 @@ impl Importer {
         settings: Settings,
         out: &TensorIr,
     ) -> Option<Id> {
-        let [small, kernel, large] = [x, filter, out].map(|tensor| of_three_axes(&tensor.shape[2..], 1));
+        let [small, kernel, large] =
+            [x, filter, out].map(|tensor| of_three_axes(&tensor.shape[2..], 1));
         let Convolution { stride, padding, dilation, .. } = settings.0;
         let fits = |axis: usize| {
             let span = dilation[axis] * (kernel[axis] - 1) + 1;

@@ -10,7 +10,10 @@ use crate::graph::{Binary, Builder, Direction, Id, Reduction, Stride, Unary};
 /// The settings of any of Burn's poolings, which name them alike.
 macro_rules! pooling {
     ($op:ident, $axes:expr, $is_plain:expr) => {
-        Pooling::new([$op.kernel_size, $op.stride, $op.padding].map($axes), $is_plain && !$op.ceil_mode)?
+        Pooling::new(
+            [$op.kernel_size, $op.stride, $op.padding].map($axes),
+            $is_plain && !$op.ceil_mode,
+        )?
     };
 }
 
@@ -19,21 +22,42 @@ impl Importer {
         let line = |len: usize| vec![len];
         let plane = |lens: [usize; 2]| lens.to_vec();
         let result = match operation {
-            Layer::Conv1d(op) => self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out),
-            Layer::Conv2d(op) => self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out),
-            Layer::Conv3d(op) => self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out),
-            Layer::Conv1dXBackward(op) => self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out),
-            Layer::Conv2dXBackward(op) => self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out),
-            Layer::Conv3dXBackward(op) => self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out),
-            Layer::Conv1dWeightBackward(op) => {
-                self.convolution(Direction::FilterGradient, [&op.x, &op.output_grad], (&op.options).into(), out)
+            Layer::Conv1d(op) => {
+                self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out)
             }
-            Layer::Conv2dWeightBackward(op) => {
-                self.convolution(Direction::FilterGradient, [&op.x, &op.output_grad], (&op.options).into(), out)
+            Layer::Conv2d(op) => {
+                self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out)
             }
-            Layer::Conv3dWeightBackward(op) => {
-                self.convolution(Direction::FilterGradient, [&op.x, &op.output_grad], (&op.options).into(), out)
+            Layer::Conv3d(op) => {
+                self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out)
             }
+            Layer::Conv1dXBackward(op) => {
+                self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out)
+            }
+            Layer::Conv2dXBackward(op) => {
+                self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out)
+            }
+            Layer::Conv3dXBackward(op) => {
+                self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out)
+            }
+            Layer::Conv1dWeightBackward(op) => self.convolution(
+                Direction::FilterGradient,
+                [&op.x, &op.output_grad],
+                (&op.options).into(),
+                out,
+            ),
+            Layer::Conv2dWeightBackward(op) => self.convolution(
+                Direction::FilterGradient,
+                [&op.x, &op.output_grad],
+                (&op.options).into(),
+                out,
+            ),
+            Layer::Conv3dWeightBackward(op) => self.convolution(
+                Direction::FilterGradient,
+                [&op.x, &op.output_grad],
+                (&op.options).into(),
+                out,
+            ),
             Layer::Conv1dBiasBackward(op) => self.bias_gradient(&op.output_grad, out),
             Layer::Conv2dBiasBackward(op) => self.bias_gradient(&op.output_grad, out),
             Layer::Conv3dBiasBackward(op) => self.bias_gradient(&op.output_grad, out),
@@ -52,8 +76,12 @@ impl Importer {
                 let settings = Settings::even(&own.stride, &own.padding, &own.dilation, own.groups);
                 self.convolve_transposed(&op.x, &op.weight, &op.bias, settings, out)?
             }
-            Layer::MaxPool1d(op) => self.max_pool(&op.x, &pooling!(op, line, op.dilation == 1), out),
-            Layer::MaxPool2d(op) => self.max_pool(&op.x, &pooling!(op, plane, op.dilation == [1; 2]), out),
+            Layer::MaxPool1d(op) => {
+                self.max_pool(&op.x, &pooling!(op, line, op.dilation == 1), out)
+            }
+            Layer::MaxPool2d(op) => {
+                self.max_pool(&op.x, &pooling!(op, plane, op.dilation == [1; 2]), out)
+            }
             Layer::MaxPool1dWithIndices(op) => {
                 let pooling = pooling!(op, line, op.dilation == 1);
                 return Some(self.max_pool_with_indices(&op.x, &pooling, [out, &op.out_indices]));
@@ -62,21 +90,33 @@ impl Importer {
                 let pooling = pooling!(op, plane, op.dilation == [1; 2]);
                 return Some(self.max_pool_with_indices(&op.x, &pooling, [out, &op.out_indices]));
             }
-            Layer::MaxPool1dWithIndicesBackward(op) => {
-                self.max_pool_gradient(&op.grad, &op.indices, &pooling!(op, line, op.dilation == 1), out)
-            }
-            Layer::MaxPool2dWithIndicesBackward(op) => {
-                self.max_pool_gradient(&op.grad, &op.indices, &pooling!(op, plane, op.dilation == [1; 2]), out)
-            }
-            Layer::AvgPool1d(op) => {
-                self.average_pool(&op.x, &pooling!(op, line, op.count_include_pad || op.padding == 0), out)
-            }
-            Layer::AvgPool2d(op) => {
-                self.average_pool(&op.x, &pooling!(op, plane, op.count_include_pad || op.padding == [0; 2]), out)
-            }
-            Layer::AvgPool1dBackward(op) => {
-                self.average_pool_gradient(&op.grad, &pooling!(op, line, op.count_include_pad || op.padding == 0), out)
-            }
+            Layer::MaxPool1dWithIndicesBackward(op) => self.max_pool_gradient(
+                &op.grad,
+                &op.indices,
+                &pooling!(op, line, op.dilation == 1),
+                out,
+            ),
+            Layer::MaxPool2dWithIndicesBackward(op) => self.max_pool_gradient(
+                &op.grad,
+                &op.indices,
+                &pooling!(op, plane, op.dilation == [1; 2]),
+                out,
+            ),
+            Layer::AvgPool1d(op) => self.average_pool(
+                &op.x,
+                &pooling!(op, line, op.count_include_pad || op.padding == 0),
+                out,
+            ),
+            Layer::AvgPool2d(op) => self.average_pool(
+                &op.x,
+                &pooling!(op, plane, op.count_include_pad || op.padding == [0; 2]),
+                out,
+            ),
+            Layer::AvgPool1dBackward(op) => self.average_pool_gradient(
+                &op.grad,
+                &pooling!(op, line, op.count_include_pad || op.padding == 0),
+                out,
+            ),
             Layer::AvgPool2dBackward(op) => {
                 let pooling = pooling!(op, plane, op.count_include_pad || op.padding == [0; 2]);
                 self.average_pool_gradient(&op.grad, &pooling, out)
@@ -102,14 +142,16 @@ impl Importer {
     /// Each value several times along each axis, if `out` is a whole multiple of `x`.
     fn repeat_values(&mut self, x: &TensorIr, out: &TensorIr) -> Option<Id> {
         let repeats = ratios(&out.shape, &x.shape)?;
-        let strides: Vec<_> = repeats.into_iter().map(|repeats| Stride { repeats, ..Stride::WHOLE }).collect();
+        let strides: Vec<_> =
+            repeats.into_iter().map(|repeats| Stride { repeats, ..Stride::WHOLE }).collect();
         Some(self.on(x, |builder, x| builder.window(x, &strides, &out.shape)))
     }
 
     /// The sums of equal blocks, if `x` is a whole multiple of `out`.
     fn block_sums(&mut self, x: &TensorIr, out: &TensorIr) -> Option<Id> {
         let blocks = ratios(&x.shape, &out.shape)?;
-        let split: Vec<_> = out.shape.iter().zip(blocks).flat_map(|(&count, len)| [count, len]).collect();
+        let split: Vec<_> =
+            out.shape.iter().zip(blocks).flat_map(|(&count, len)| [count, len]).collect();
         let axes: Vec<_> = (1..split.len()).step_by(2).collect();
         Some(self.on(x, |builder, x| {
             let x = builder.reshape(x, &split);
@@ -152,7 +194,8 @@ impl Importer {
         let builder = &mut self.builder;
         let shape = builder.shape(products);
         if op.options.is_causal {
-            let [queries, keys] = [2, 3].map(|axis| builder.iota(axis, &shape, burn_std::DType::I32));
+            let [queries, keys] =
+                [2, 3].map(|axis| builder.iota(axis, &shape, burn_std::DType::I32));
             let lead = shape[3] as f64 - shape[2] as f64;
             let latest = builder.with_constant(Binary::Add, queries, lead, burn_std::DType::I32);
             masks.push(builder.binary(Binary::Less, latest, keys, Builder::BOOL));
@@ -178,5 +221,9 @@ impl Importer {
 
 /// How many times each axis of `small` goes into that of `large`, if all go evenly.
 fn ratios(large: &[usize], small: &[usize]) -> Option<Vec<usize>> {
-    large.iter().zip(small).map(|(large, small)| large.is_multiple_of(*small).then(|| large / small)).collect()
+    large
+        .iter()
+        .zip(small)
+        .map(|(large, small)| large.is_multiple_of(*small).then(|| large / small))
+        .collect()
 }

@@ -6,9 +6,9 @@ mod numeric;
 mod pooling;
 mod structure;
 
+use crate::HashMap;
 use burn_ir::{GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
-use crate::HashMap;
 
 use crate::graph::{Builder, Class, Graph, Id, Op};
 
@@ -61,9 +61,8 @@ impl Trace {
             .map(|tensor| (tensor.id, tensor.dtype))
             .collect();
         // What an operation without inputs has made is in place already.
-        let is_computed = |id: &TensorId| {
-            values.contains_key(id) && !inputs.contains(&Origin::Tensor(*id))
-        };
+        let is_computed =
+            |id: &TensorId| values.contains_key(id) && !inputs.contains(&Origin::Tensor(*id));
         let mut outputs = GraphIr::classify(operations).outputs;
         outputs.retain(is_computed);
         let graph = builder.finish(outputs.iter().map(|id| (values[id], dtypes[id])).collect());
@@ -79,7 +78,8 @@ impl Importer {
         let is_known = |tensor: &TensorIr| {
             Class::of(tensor.dtype).is_some() && tensor.shape.num_elements() > 0
         };
-        let translated = operation.nodes().into_iter().all(is_known).then(|| self.translate(operation));
+        let translated =
+            operation.nodes().into_iter().all(is_known).then(|| self.translate(operation));
         let results = match translated.flatten() {
             Some(results) => results,
             None if operation.inputs().next().is_none() => {
@@ -149,9 +149,16 @@ impl Importer {
         let shape = vec![1; like.shape.len()];
         let value = match scalar {
             ScalarIr::UInt(number) => {
-                return Some(self.builder.add(Op::Scalar(number as usize), &[], &shape, like.dtype));
+                return Some(self.builder.add(
+                    Op::Scalar(number as usize),
+                    &[],
+                    &shape,
+                    like.dtype,
+                ));
             }
-            ScalarIr::Int(value) if value.unsigned_abs() > 1 << f64::MANTISSA_DIGITS => return None,
+            ScalarIr::Int(value) if value.unsigned_abs() > 1 << f64::MANTISSA_DIGITS => {
+                return None;
+            }
             ScalarIr::Int(value) => value as f64,
             ScalarIr::Float(value) => value,
             ScalarIr::Bool(value) => value.into(),

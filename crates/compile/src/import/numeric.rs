@@ -54,8 +54,12 @@ impl Importer {
             Numeric::GreaterEqual(op) => self.compare(Binary::LessOrEqual, &op.rhs, &op.lhs),
             Numeric::LowerElem(op) => self.compare_with(Binary::Less, &op.lhs, op.rhs, false)?,
             Numeric::GreaterElem(op) => self.compare_with(Binary::Less, &op.lhs, op.rhs, true)?,
-            Numeric::LowerEqualElem(op) => self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, false)?,
-            Numeric::GreaterEqualElem(op) => self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, true)?,
+            Numeric::LowerEqualElem(op) => {
+                self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, false)?
+            }
+            Numeric::GreaterEqualElem(op) => {
+                self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, true)?
+            }
             Numeric::Sum(op) => self.reduce(Reduction::Sum, &op.input, &all(&op.input), out),
             Numeric::Max(op) => self.reduce(Reduction::Max, &op.input, &all(&op.input), out),
             Numeric::Min(op) => self.reduce(Reduction::Min, &op.input, &all(&op.input), out),
@@ -175,7 +179,8 @@ impl Importer {
         let shape = [&batch[..], &[left[lead], right[lead + 1]]].concat();
         if batch != right[..lead] && right[..lead].iter().all(|&len| len == 1) {
             let rows = left[..=lead].iter().product();
-            let inputs = [builder.reshape(a, &[rows, left[lead + 1]]), builder.reshape(b, &right[lead..])];
+            let inputs =
+                [builder.reshape(a, &[rows, left[lead + 1]]), builder.reshape(b, &right[lead..])];
             let product = builder.add(Op::Matmul(dtype), &inputs, &[rows, right[lead + 1]], dtype);
             return builder.reshape(product, &shape);
         }
@@ -213,11 +218,18 @@ impl Importer {
         Some(self.on(&op.lhs, |builder, x| {
             let x = if exponent < 0 { builder.unary(Unary::Recip, x, dtype) } else { x };
             let one = builder.constant(1.0, &op.out.shape, dtype);
-            (0..exponent.abs()).fold(one, |product, _| builder.binary(Binary::Mul, product, x, dtype))
+            (0..exponent.abs())
+                .fold(one, |product, _| builder.binary(Binary::Mul, product, x, dtype))
         }))
     }
 
-    fn reduce(&mut self, reduction: Reduction, input: &TensorIr, axes: &[usize], out: &TensorIr) -> Id {
+    fn reduce(
+        &mut self,
+        reduction: Reduction,
+        input: &TensorIr,
+        axes: &[usize],
+        out: &TensorIr,
+    ) -> Id {
         let result = self.on(input, |builder, x| builder.reduce(reduction, x, axes));
         self.builder.reshape(result, &out.shape)
     }

@@ -33,7 +33,8 @@ impl Pooling {
         let padding = spatial((0, 0), self.padding.iter().map(|&len| (len, len)));
         let padded = builder.pad(x, &padding, filler);
         let view = |tap: Vec<usize>| {
-            let strides = tap.iter().zip(&self.stride).map(|(&at, &step)| Stride::new(at, step as isize));
+            let strides =
+                tap.iter().zip(&self.stride).map(|(&at, &step)| Stride::new(at, step as isize));
             builder.window(padded, &spatial(Stride::WHOLE, strides), shape)
         };
         positions(&self.kernel).into_iter().map(view).collect()
@@ -41,12 +42,23 @@ impl Pooling {
 
     /// How many windows may hold one input, along each axis.
     fn overlaps(&self) -> Vec<usize> {
-        self.kernel.iter().zip(&self.stride).map(|(kernel, stride)| kernel.div_ceil(*stride)).collect()
+        self.kernel
+            .iter()
+            .zip(&self.stride)
+            .map(|(kernel, stride)| kernel.div_ceil(*stride))
+            .collect()
     }
 
     /// For each input of this `shape`, the output `y` of the window that starts `back` windows before
     /// the last one to start at or before it. It is `filler` if there is no such window.
-    fn owner(&self, builder: &mut Builder, y: Id, filler: f64, back: &[usize], shape: &[usize]) -> Id {
+    fn owner(
+        &self,
+        builder: &mut Builder,
+        y: Id,
+        filler: f64,
+        back: &[usize],
+        shape: &[usize],
+    ) -> Id {
         let before = self.overlaps();
         let mut padding = Vec::new();
         let mut strides = Vec::new();
@@ -148,7 +160,12 @@ impl Importer {
         })
     }
 
-    pub(super) fn average_pool_gradient(&mut self, gradient: &TensorIr, pooling: &Pooling, out: &TensorIr) -> Id {
+    pub(super) fn average_pool_gradient(
+        &mut self,
+        gradient: &TensorIr,
+        pooling: &Pooling,
+        out: &TensorIr,
+    ) -> Id {
         const I32: DType = DType::I32;
         let gradient = self.value(gradient);
         let builder = &mut self.builder;
@@ -159,9 +176,15 @@ impl Importer {
                 let reach = pooling.kernel[axis] - back[axis] * stride;
                 if reach < stride {
                     let place = builder.iota(axis + 2, &out.shape, I32);
-                    let place = builder.with_constant(Binary::Add, place, pooling.padding[axis] as f64, I32);
+                    let place = builder.with_constant(
+                        Binary::Add,
+                        place,
+                        pooling.padding[axis] as f64,
+                        I32,
+                    );
                     let phase = builder.with_constant(Binary::Rem, place, stride as f64, I32);
-                    let is_held = builder.with_constant(Binary::Less, phase, reach as f64, Builder::BOOL);
+                    let is_held =
+                        builder.with_constant(Binary::Less, phase, reach as f64, Builder::BOOL);
                     let zero = builder.constant_for(0.0, term);
                     term = builder.choose(is_held, term, zero, out.dtype);
                 }

@@ -21,7 +21,9 @@ impl Importer {
             Base::Reshape(op) => self.on(&op.input, |builder, x| builder.reshape(x, shape)),
             Base::Expand(op) => self.on(&op.input, |builder, x| builder.expand(x, shape)),
             Base::Permute(op) => self.on(&op.input, |builder, x| builder.permute(x, &op.axes)),
-            Base::SwapDims(op) => self.on(&op.input, |builder, x| builder.swap(x, op.dim1, op.dim2)),
+            Base::SwapDims(op) => {
+                self.on(&op.input, |builder, x| builder.swap(x, op.dim1, op.dim2))
+            }
             Base::Flip(op) => {
                 let stride = |axis| match op.axes.contains(&axis) {
                     true => Stride::new(shape[axis] - 1, -1),
@@ -86,7 +88,8 @@ impl Importer {
                 if *op.indices.shape != lines || *op.value.shape != lines {
                     return None;
                 }
-                let [base, indices, value] = [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
+                let [base, indices, value] =
+                    [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
                 let builder = &mut self.builder;
                 let places = builder.iota(op.dim, shape, op.indices.dtype);
                 let is_hit = builder.binary(Binary::Equal, places, indices, Builder::BOOL);
@@ -94,10 +97,16 @@ impl Importer {
                 builder.choose(is_hit, sum, base, dtype)
             }
             Base::SelectAssign(op) if op.update == IndexingUpdateOp::Add && dtype.is_float() => {
-                let [base, indices, value] = [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
+                let [base, indices, value] =
+                    [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
                 let builder = &mut self.builder;
                 let [base, value] = [base, value].map(|x| builder.swap(x, 0, op.dim));
-                let sum = builder.add(Op::AddRows, &[base, indices, value], &builder.shape(base), DType::F32);
+                let sum = builder.add(
+                    Op::AddRows,
+                    &[base, indices, value],
+                    &builder.shape(base),
+                    DType::F32,
+                );
                 builder.swap(sum, 0, op.dim)
             }
             Base::Equal(op) => self.compare(Binary::Equal, &op.lhs, &op.rhs),
@@ -118,7 +127,11 @@ impl Importer {
         })
     }
 
-    pub(super) fn on(&mut self, tensor: &TensorIr, build: impl FnOnce(&mut Builder, Id) -> Id) -> Id {
+    pub(super) fn on(
+        &mut self,
+        tensor: &TensorIr,
+        build: impl FnOnce(&mut Builder, Id) -> Id,
+    ) -> Id {
         let value = self.value(tensor);
         build(&mut self.builder, value)
     }
@@ -146,7 +159,13 @@ impl Importer {
         Some(self.builder.binary(relation, a, b, Builder::BOOL))
     }
 
-    fn quantify(&mut self, reduction: Reduction, x: &TensorIr, axis: Option<usize>, out: &TensorIr) -> Id {
+    fn quantify(
+        &mut self,
+        reduction: Reduction,
+        x: &TensorIr,
+        axis: Option<usize>,
+        out: &TensorIr,
+    ) -> Id {
         let axes: Vec<_> = axis.map_or_else(|| (0..x.shape.len()).collect(), |axis| vec![axis]);
         let x = self.rounded(x);
         let builder = &mut self.builder;

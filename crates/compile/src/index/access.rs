@@ -7,7 +7,8 @@ use crate::graph::{Graph, Id, Node, Op};
 
 /// The position's number, counted row by row.
 pub(crate) fn flatten(position: &[Index], shape: &[usize]) -> Index {
-    let add_axis = |flat: Index, (index, &len): (&Index, &usize)| flat.times(len as i64).plus(index);
+    let add_axis =
+        |flat: Index, (index, &len): (&Index, &usize)| flat.times(len as i64).plus(index);
     position.iter().zip(shape).fold(Index::default(), add_axis)
 }
 
@@ -71,7 +72,11 @@ pub(crate) fn through_view(graph: &Graph, view: &Node, position: &[Index]) -> Ve
 
 /// The position in an overlay's patch, which may lie outside it.
 pub(crate) fn overlaid(position: &[Index], starts: &[usize]) -> Vec<Index> {
-    position.iter().zip(starts).map(|(index, &start)| index.clone().shifted(-(start as i64))).collect()
+    position
+        .iter()
+        .zip(starts)
+        .map(|(index, &start)| index.clone().shifted(-(start as i64)))
+        .collect()
 }
 
 /// A read of a stored node, at an element's number.
@@ -95,7 +100,9 @@ pub(crate) fn accesses(graph: &Graph, id: Id, position: Vec<Index>) -> Vec<Acces
             continue;
         }
         match &node.op {
-            op if op.is_view() => pending.push((node.inputs[0], through_view(graph, node, &position))),
+            op if op.is_view() => {
+                pending.push((node.inputs[0], through_view(graph, node, &position)))
+            }
             op if !op.is_inline() => {
                 found.push(Access { node: id, address: flatten(&position, &node.shape) });
             }
@@ -106,7 +113,8 @@ pub(crate) fn accesses(graph: &Graph, id: Id, position: Vec<Index>) -> Vec<Acces
             }
             Op::Gather(axis) => {
                 pending.push((node.inputs[1], position.clone()));
-                position[*axis] = Index::variable(GATHERED + id, graph[node.inputs[0]].shape[*axis]);
+                position[*axis] =
+                    Index::variable(GATHERED + id, graph[node.inputs[0]].shape[*axis]);
                 pending.push((node.inputs[0], position));
             }
             _ => pending.extend(node.inputs.iter().rev().map(|&input| (input, position.clone()))),

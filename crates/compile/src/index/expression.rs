@@ -80,7 +80,11 @@ impl Index {
         let pair = self.terms.iter().enumerate().find_map(|(place, (atom, factor))| {
             let Atom::Remainder(index, divisor) = atom else { return None };
             let quotient = (Atom::Quotient(index.clone(), *divisor), factor * divisor);
-            Some((self.terms.iter().position(|term| *term == quotient)?, place, index.times(*factor)))
+            Some((
+                self.terms.iter().position(|term| *term == quotient)?,
+                place,
+                index.times(*factor),
+            ))
         });
         let Some((quotient, remainder, whole)) = pair else { return self };
         self.terms.remove(remainder);
@@ -126,7 +130,10 @@ impl Index {
                         && digit.base % per_divisor == 0 =>
                 {
                     let unit = digit.unit * per_divisor;
-                    whole.push((Atom::Digit(Digit { unit, base: digit.base / per_divisor, ..*digit }), 1));
+                    whole.push((
+                        Atom::Digit(Digit { unit, base: digit.base / per_divisor, ..*digit }),
+                        1,
+                    ));
                     rest.push((Atom::Digit(Digit { base: per_divisor, ..*digit }), *factor));
                 }
                 _ => rest.push((atom.clone(), *factor)),
@@ -143,7 +150,7 @@ impl Index {
         (whole.plus(&of(Atom::Quotient(rest.clone(), divisor))), of(Atom::Remainder(rest, divisor)))
     }
 
-        /// Whether it has no quotient or remainder, whose range holds only where the position is valid.
+    /// Whether it has no quotient or remainder, whose range holds only where the position is valid.
     pub fn is_linear(&self) -> bool {
         self.terms.iter().all(|(atom, _)| matches!(atom, Atom::Digit(_)))
     }
@@ -160,7 +167,9 @@ impl Index {
     /// Its value when one variable has this value, and all others are 0.
     pub fn at(&self, number: usize, value: i64) -> i64 {
         let of = |atom: &Atom| match atom {
-            Atom::Digit(digit) if digit.variable.number == number => value / digit.unit % digit.base,
+            Atom::Digit(digit) if digit.variable.number == number => {
+                value / digit.unit % digit.base
+            }
             Atom::Digit(_) => 0,
             Atom::Quotient(index, divisor) => index.at(number, value) / divisor,
             Atom::Remainder(index, divisor) => index.at(number, value) % divisor,

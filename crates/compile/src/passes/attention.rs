@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use burn_std::DType;
 use crate::HashMap;
+use burn_std::DType;
 
 use super::row_probe::{Candidate, probe};
 use crate::Options;
@@ -69,7 +69,8 @@ impl Match {
         inputs.extend(self.key.map(|key| new_ids[key]));
 
         let dtype = self.settings.dtype;
-        let like = |builder: &Builder, input: Id| [0, 2, 1, 3].map(|axis| builder[input].shape[axis]);
+        let like =
+            |builder: &Builder, input: Id| [0, 2, 1, 3].map(|axis| builder[input].shape[axis]);
         let forward = builder.add(Op::Attention(self.settings), &inputs, &[], dtype);
         let shape = like(builder, inputs[0]);
         let output = builder.add(Op::Result(0), &[forward], &shape, dtype);
@@ -79,11 +80,13 @@ impl Match {
             Role::Keys => 1,
             Role::Values => 2,
         };
-        let statistics = builder.add(Op::Result(1), &[forward], &[shape[0], shape[2], shape[1], 2], DType::F32);
+        let statistics =
+            builder.add(Op::Result(1), &[forward], &[shape[0], shape[2], shape[1], 2], DType::F32);
         let gradient = new_ids[self.gradient.expect("a gradient was matched")];
         inputs.extend([output, statistics, builder.unsqueeze(gradient, 4)]);
         let backward = builder.add(Op::AttentionGradient(self.settings), &inputs, &[], dtype);
-        let result = builder.add(Op::Result(index), &[backward], &like(builder, inputs[index]), dtype);
+        let result =
+            builder.add(Op::Result(index), &[backward], &like(builder, inputs[index]), dtype);
         let result = builder.swap(result, 1, 2);
         if matches!(role, Role::Keys) { builder.transpose(result) } else { result }
     }
@@ -120,7 +123,8 @@ impl Finder<'_> {
         candidate.weights = weights;
 
         let of_weights = self.weights_gradient(values, &node.shape, output);
-        let (inside, exits) = self.reach(&Vec::from_iter([products].into_iter().chain(of_weights)))?;
+        let (inside, exits) =
+            self.reach(&Vec::from_iter([products].into_iter().chain(of_weights)))?;
         let mut gradient = of_weights.map(|id| graph[id].inputs[0]);
         let mut of_products = None;
         let mut roles = Vec::new();
@@ -131,9 +135,15 @@ impl Finder<'_> {
                     roles.push((exit, Role::Output));
                     continue;
                 }
-                [true, false] if self.is_transpose(left, weights) => (Role::Values, &mut gradient, right),
-                [true, false] if self.is_transpose(right, keys) => (Role::Queries, &mut of_products, left),
-                [false, true] if self.is_transpose(left, queries) => (Role::Keys, &mut of_products, right),
+                [true, false] if self.is_transpose(left, weights) => {
+                    (Role::Values, &mut gradient, right)
+                }
+                [true, false] if self.is_transpose(right, keys) => {
+                    (Role::Queries, &mut of_products, left)
+                }
+                [false, true] if self.is_transpose(left, queries) => {
+                    (Role::Keys, &mut of_products, right)
+                }
                 _ => return None,
             };
             if *slot.get_or_insert(value) != value {

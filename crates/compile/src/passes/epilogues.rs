@@ -26,7 +26,8 @@ pub(crate) fn fuse_epilogues(graph: &Graph) -> Graph {
                 let product = &graph[lone_product(node.inputs[0])?];
                 let bias = graph.unexpanded(node.inputs[1]);
                 let [_, columns] = product.shape[..] else { return None };
-                let is_row = graph[bias].len() == columns && graph[bias].shape.last() == Some(&columns);
+                let is_row =
+                    graph[bias].len() == columns && graph[bias].shape.last() == Some(&columns);
                 if !is_row || node.dtype != product.dtype || bias == node.inputs[0] {
                     return None;
                 }
@@ -47,7 +48,8 @@ fn widen_results(graph: Graph) -> Graph {
     let mut is_wide = vec![false; graph.nodes.len()];
     for &(id, dtype) in &graph.outputs {
         let inner = if graph[id].op == Op::Reshape { graph[id].inputs[0] } else { id };
-        let is_alone = graph.outputs.iter().filter(|output| [id, inner].contains(&output.0)).count() == 1;
+        let is_alone =
+            graph.outputs.iter().filter(|output| [id, inner].contains(&output.0)).count() == 1;
         is_wide[inner] = dtype == DType::F32
             && is_alone
             && users[id].is_empty()
@@ -56,6 +58,8 @@ fn widen_results(graph: Graph) -> Graph {
     graph.rewrite(|builder, id, new_ids| {
         let node = &graph[id];
         let [a, b] = node.inputs[..] else { return None };
-        (is_wide[id] && node.op.is_matmul()).then(|| builder.add(node.op.clone(), &[new_ids[a], new_ids[b]], &node.shape, DType::F32))
+        (is_wide[id] && node.op.is_matmul()).then(|| {
+            builder.add(node.op.clone(), &[new_ids[a], new_ids[b]], &node.shape, DType::F32)
+        })
     })
 }

@@ -22,7 +22,11 @@ pub(crate) fn strided(graph: &Graph, id: Id) -> Option<Strided> {
     let shape = &graph[id].shape;
     let variables = shape.iter().enumerate().map(|(axis, &len)| Index::variable(axis, len));
     let (base, address) = address(graph, id, variables.collect());
-    Some(Strided { base, offset: address.constant.try_into().ok()?, strides: address.strides(shape.len())? })
+    Some(Strided {
+        base,
+        offset: address.constant.try_into().ok()?,
+        strides: address.strides(shape.len())?,
+    })
 }
 
 fn address(graph: &Graph, mut id: Id, mut position: Vec<Index>) -> (Id, Index) {
@@ -34,31 +38,46 @@ fn address(graph: &Graph, mut id: Id, mut position: Vec<Index>) -> (Id, Index) {
 }
 
 pub(crate) fn lay_out(graph: &Graph) -> Graph {
+    const FEW: usize = 4096;
     let storage = storage::choose(graph);
     let mut builder = Builder::default();
     let mut new_ids = Vec::with_capacity(graph.nodes.len());
+    // For each node, what computes it even if it is stored.
+    let mut unstored = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
         let inputs: Vec<Id> = node.inputs.iter().map(|&input| new_ids[input]).collect();
         let needs = storage::needs(graph, node);
         let new = match &node.op {
-            Op::Reduce(reduction, axes) => reduce(&mut builder, *reduction, inputs[0], axes, &node.shape),
+            Op::Reduce(reduction, axes) => {
+                reduce(&mut builder, *reduction, inputs[0], axes, &node.shape)
+            }
             Op::Matmul(_) if node.shape.len() != 3 => {
                 let batch = node.len() / node.shape.iter().rev().take(2).product::<usize>();
                 let of_three = |shape: &[usize]| [&[batch], &shape[shape.len() - 2..]].concat();
                 let mut inputs = inputs;
-                inputs[..2].iter_mut().for_each(|x| *x = builder.reshape(*x, &of_three(&builder[*x].shape)));
+                inputs[..2]
+                    .iter_mut()
+                    .for_each(|x| *x = builder.reshape(*x, &of_three(&builder[*x].shape)));
                 let inputs = operands(&mut builder, &inputs, &needs);
-                let product = builder.add(node.op.clone(), &inputs, &of_three(&node.shape), node.dtype);
+                let product =
+                    builder.add(node.op.clone(), &inputs, &of_three(&node.shape), node.dtype);
                 builder.reshape(product, &node.shape)
             }
             op if !needs.is_empty() => {
                 let inputs = operands(&mut builder, &inputs, &needs);
                 builder.add(op.clone(), &inputs, &node.shape, node.dtype)
             }
+            // A few values are computed again, so that their users needn't wait for the store.
+            Op::Window(strides) if node.len() * FEW <= graph[node.inputs[0]].len() => {
+                builder.window(unstored[node.inputs[0]], strides, &node.shape)
+            }
             _ => builder.copy(node, &new_ids),
         };
+        unstored.push(if node.op.is_view() { builder.copy(node, &unstored) } else { new });
         new_ids.push(match &storage[id] {
-            Some(Storage { dtype, dense_view: Some(view) }) => store_as(&mut builder, graph, [id, *view], new, *dtype),
+            Some(Storage { dtype, dense_view: Some(view) }) => {
+                store_as(&mut builder, graph, [id, *view], new, *dtype)
+            }
             Some(Storage { dtype, dense_view: None }) => {
                 let order = Order::of(&builder, new);
                 let ordered = order.apply(&mut builder, new);
@@ -68,7 +87,9 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
             None => new,
         });
     }
-    let output = |&(id, dtype): &(Id, DType)| (operand(&mut builder, new_ids[id], Need::Dense, dtype), dtype);
+    let output = |&(id, dtype): &(Id, DType)| {
+        (operand(&mut builder, new_ids[id], Need::Dense, dtype), dtype)
+    };
     let outputs = graph.outputs.iter().map(output).collect();
     builder.finish(outputs)
 }
@@ -79,7 +100,9 @@ fn store(builder: &mut Builder, x: Id, dtype: DType) -> Id {
 
 /// Stores `x`, which was `base` in the `old` graph, so that what was its `view` is dense.
 fn store_as(builder: &mut Builder, old: &Graph, [base, view]: [Id; 2], x: Id, dtype: DType) -> Id {
-    let mut views = Vec::from_iter(std::iter::successors(Some(view), |&id| (id != base).then(|| old[id].inputs[0])));
+    let mut views = Vec::from_iter(std::iter::successors(Some(view), |&id| {
+        (id != base).then(|| old[id].inputs[0])
+    }));
     views.pop();
     let viewed = views.iter().rev().fold(x, |x, &view| match &old[view].op {
         Op::Permute(axes) => builder.permute(x, axes),
@@ -105,35 +128,52 @@ fn operand(builder: &mut Builder, x: Id, need: Need, dtype: DType) -> Id {
         Need::Dense => {
             let mut axes = shape.iter().zip(&view.strides).enumerate();
             base.len() == builder[x].len()
-                && axes.all(|(axis, (&len, &stride))| len == 1 || stride == shape[axis + 1..].iter().product::<usize>())
+                && axes.all(|(axis, (&len, &stride))| {
+                    len == 1 || stride == shape[axis + 1..].iter().product::<usize>()
+                })
         }
         Need::Matrices => {
             let runs_along = |inner: usize, outer: usize| {
-                (shape[inner] == 1 || view.strides[inner] == 1) && (shape[outer] == 1 || view.strides[outer] >= shape[inner])
+                (shape[inner] == 1 || view.strides[inner] == 1)
+                    && (shape[outer] == 1 || view.strides[outer] >= shape[inner])
             };
             runs_along(2, 1) || runs_along(1, 2)
         }
         Need::AlignedRows => {
-            view.strides[3] == 1 && view.strides[..3].iter().chain([&view.offset]).all(|step| step % 8 == 0)
+            view.strides[3] == 1
+                && view.strides[..3].iter().chain([&view.offset]).all(|step| step % 8 == 0)
         }
         Need::Strided => true,
     };
     // What Burn has made and only Burn reads may be empty, or of any type.
-    if is_stored && (!builder[x].op.is_view() && matches!(need, Need::Dense) || strided(builder, x).is_some_and(fits)) {
+    if is_stored
+        && (!builder[x].op.is_view() && matches!(need, Need::Dense)
+            || strided(builder, x).is_some_and(fits))
+    {
         return x;
     }
     store(builder, x, dtype)
 }
 
 /// Reduces the runs of neighbouring factors one by one, the longest first.
-fn reduce(builder: &mut Builder, reduction: Reduction, x: Id, axes: &[usize], shape: &[usize]) -> Id {
+fn reduce(
+    builder: &mut Builder,
+    reduction: Reduction,
+    x: Id,
+    axes: &[usize],
+    shape: &[usize],
+) -> Id {
     let order = Order::of(builder, x);
     let mut x = order.apply(builder, x);
     let mut factors = order.in_memory();
     loop {
-        let len = |range: std::ops::Range<usize>| factors[range].iter().map(|factor| factor.len).product::<usize>();
-        let is_reduced = |place: &usize| axes.contains(&factors[*place].axis) || factors[*place].len == 1;
-        let run = |start: usize| start..start + (start..factors.len()).take_while(is_reduced).count();
+        let len = |range: std::ops::Range<usize>| {
+            factors[range].iter().map(|factor| factor.len).product::<usize>()
+        };
+        let is_reduced =
+            |place: &usize| axes.contains(&factors[*place].axis) || factors[*place].len == 1;
+        let run =
+            |start: usize| start..start + (start..factors.len()).take_while(is_reduced).count();
         let longest = (0..factors.len()).map(run).max_by_key(|run| len(run.clone()));
         let Some(run) = longest.filter(|run| len(run.clone()) > 1) else { break };
         let lens = [len(0..run.start), len(run.clone()), len(run.end..factors.len())];
@@ -145,7 +185,12 @@ fn reduce(builder: &mut Builder, reduction: Reduction, x: Id, axes: &[usize], sh
 }
 
 /// A long reduction with few results goes in chunks first, so that every multiprocessor has work.
-fn reduce_middle(builder: &mut Builder, reduction: Reduction, x: Id, [outer, len, inner]: [usize; 3]) -> Id {
+fn reduce_middle(
+    builder: &mut Builder,
+    reduction: Reduction,
+    x: Id,
+    [outer, len, inner]: [usize; 3],
+) -> Id {
     const BLOCKS: usize = 768;
     const COLUMNS_IN_A_BLOCK: usize = 256;
     const FEW_ELEMENTS: usize = 1 << 15;
@@ -164,11 +209,20 @@ fn reduce_middle(builder: &mut Builder, reduction: Reduction, x: Id, [outer, len
         let divisors = (wanted / 2..=2 * wanted).filter(|divisor| len % divisor == 0);
         let fit = |divisor: &usize| (!divisor.is_multiple_of(8), divisor.abs_diff(wanted));
         chunk = divisors.min_by_key(fit).unwrap_or(wanted.next_multiple_of(8));
-        x = builder.pad(x, &[(0, 0), (0, len.next_multiple_of(chunk) - len), (0, 0)], reduction.identity());
+        x = builder.pad(
+            x,
+            &[(0, 0), (0, len.next_multiple_of(chunk) - len), (0, 0)],
+            reduction.identity(),
+        );
     }
     let chunks = len.div_ceil(chunk);
-    let [from, to] = [chunk, 1].map(|middle| [outer * chunks, middle, inner][..2 + usize::from(inner > 1)].to_vec());
+    let [from, to] = [chunk, 1]
+        .map(|middle| [outer * chunks, middle, inner][..2 + usize::from(inner > 1)].to_vec());
     let x = builder.reshape(x, &from);
     let result = builder.add(Op::Reduce(reduction, vec![1]), &[x], &to, dtype);
-    if chunks == 1 { result } else { reduce_middle(builder, reduction, result, [outer, chunks, inner]) }
+    if chunks == 1 {
+        result
+    } else {
+        reduce_middle(builder, reduction, result, [outer, chunks, inner])
+    }
 }

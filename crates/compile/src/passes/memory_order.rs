@@ -33,7 +33,8 @@ impl Order {
         let mut strides = Vec::new();
         for (axis, &len) in node.shape.iter().enumerate() {
             let mut units = vec![1, len];
-            for digit in address.digits().into_iter().filter(|digit| digit.variable.number == axis) {
+            for digit in address.digits().into_iter().filter(|digit| digit.variable.number == axis)
+            {
                 units.extend([digit.unit, digit.unit * digit.base].map(|unit| unit as usize));
             }
             units.sort_unstable();

@@ -32,7 +32,13 @@ pub(super) struct Measured {
 /// `None` if the nodes compute anything else.
 pub(super) fn probe(graph: &Graph, candidate: &Candidate) -> Option<Measured> {
     let len = *graph[candidate.products].shape.last()?;
-    let mut row = Row { graph, shape: &graph[candidate.products].shape, values: HashMap::default(), dropout: None, state: 1 };
+    let mut row = Row {
+        graph,
+        shape: &graph[candidate.products].shape,
+        values: HashMap::default(),
+        dropout: None,
+        state: 1,
+    };
 
     // With equal scores and nothing dropped, the weights sum to the gain.
     row.begin(candidate, vec![0.0; len], 0.0, 0.0);
@@ -68,7 +74,8 @@ impl Row<'_> {
     /// Between `-size` and `size`, from Knuth's linear congruential generator.
     fn noise(&mut self, len: usize, size: f64) -> Vec<f64> {
         let draw = |_| {
-            self.state = self.state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            self.state =
+                self.state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             (self.state as i64) as f64 / i64::MAX as f64 * size
         };
         (0..len).map(draw).collect()
@@ -80,7 +87,8 @@ impl Row<'_> {
         self.values = HashMap::from_iter([(candidate.products, products)]);
         for &mask in &candidate.masks {
             let draws = self.noise(len, 1.0).into_iter().enumerate();
-            self.values.insert(mask, draws.map(|(at, x)| f64::from(at > 0 && x.abs() < share)).collect());
+            self.values
+                .insert(mask, draws.map(|(at, x)| f64::from(at > 0 && x.abs() < share)).collect());
         }
         if let Some(bias) = candidate.bias {
             let values = self.noise(len, bias_size);
@@ -93,7 +101,8 @@ impl Row<'_> {
         let found = self.value(candidate.weights, true)?;
         let len = found.len();
         let given = |id: Id, at: usize| self.values[&id][at];
-        let is_masked: Vec<_> = (0..len).map(|at| candidate.masks.iter().any(|&mask| given(mask, at) != 0.0)).collect();
+        let is_masked: Vec<_> =
+            (0..len).map(|at| candidate.masks.iter().any(|&mask| given(mask, at) != 0.0)).collect();
         let score = |at: usize| {
             let own = candidate.fill.filter(|_| is_masked[at]);
             own.unwrap_or(given(candidate.products, at) * candidate.scale)
@@ -104,7 +113,8 @@ impl Row<'_> {
         let softmax: Vec<_> = (0..len).map(|at| (score(at) - most).exp() / sum).collect();
         let is_kept = |at| self.dropout.is_none_or(|(draws, bound)| given(draws, at) < bound);
         let gains: Vec<_> = (0..len).map(|at| if is_kept(at) { gain } else { 0.0 }).collect();
-        let agrees = |at: usize| (found[at] - softmax[at] * gains[at]).abs() <= TOLERANCE * softmax[at];
+        let agrees =
+            |at: usize| (found[at] - softmax[at] * gains[at]).abs() <= TOLERANCE * softmax[at];
         (0..len).all(agrees).then_some(())?;
 
         let Some([of_weights, of_products]) = candidate.backward else { return Some(()) };
@@ -119,7 +129,8 @@ impl Row<'_> {
         let dropout = self.dropout;
         let found = self.value(of_products, true)?;
         let size = candidate.scale * gradient_size;
-        let agrees = |at: usize| (found[at] - expected[at]).abs() <= TOLERANCE * size * (softmax[at] + 1e-6);
+        let agrees =
+            |at: usize| (found[at] - expected[at]).abs() <= TOLERANCE * size * (softmax[at] + 1e-6);
         (found.len() == len && dropout == self.dropout && (0..len).all(agrees)).then_some(())
     }
 
@@ -135,7 +146,9 @@ impl Row<'_> {
         let is_draw = |input: Id| graph[input].op == Op::Uniform;
         if node.inputs.iter().any(|&input| is_draw(input)) {
             let dropout = (node.inputs[0], graph[*node.inputs.get(1)?].constant()?);
-            if node.op != Op::Binary(Binary::Less) || *self.dropout.get_or_insert(dropout) != dropout {
+            if node.op != Op::Binary(Binary::Less)
+                || *self.dropout.get_or_insert(dropout) != dropout
+            {
                 return None;
             }
         }
@@ -149,9 +162,15 @@ impl Row<'_> {
             }
             Op::Expand => inputs[0].iter().copied().cycle().take(len).collect(),
             Op::Cast if Class::of(node.dtype) == Some(Class::Float) => inputs[0].clone(),
-            Op::Unary(function) => inputs[0].iter().map(|&x| function.apply(x)).collect::<Option<_>>()?,
-            Op::Binary(function) => (0..len).map(|at| function.apply(inputs[0][at], inputs[1][at])).collect::<Option<_>>()?,
-            Op::Where => (0..len).map(|at| inputs[if inputs[0][at] != 0.0 { 1 } else { 2 }][at]).collect(),
+            Op::Unary(function) => {
+                inputs[0].iter().map(|&x| function.apply(x)).collect::<Option<_>>()?
+            }
+            Op::Binary(function) => (0..len)
+                .map(|at| function.apply(inputs[0][at], inputs[1][at]))
+                .collect::<Option<_>>()?,
+            Op::Where => {
+                (0..len).map(|at| inputs[if inputs[0][at] != 0.0 { 1 } else { 2 }][at]).collect()
+            }
             Op::Reduce(reduction, axes) if *axes == [last] => {
                 let combine = |a, &b| reduction.combine().apply(a, b);
                 vec![inputs[0].iter().try_fold(reduction.identity(), combine)?]

@@ -27,13 +27,24 @@ pub(super) enum Need {
 pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
     let own = |place: usize| graph[node.inputs[place]].dtype;
     match &node.op {
-        Op::Matmul(dtype) => [Need::Matrices, Need::Matrices, Need::Dense].map(|need| (need, *dtype)).into(),
+        Op::Matmul(dtype) => {
+            [Need::Matrices, Need::Matrices, Need::Dense].map(|need| (need, *dtype)).into()
+        }
         Op::Convolve(..) => vec![(Need::Dense, node.dtype); 2],
-        Op::AddRows => vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, own(2))],
+        Op::AddRows => {
+            vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, own(2))]
+        }
         Op::Attention(settings) | Op::AttentionGradient(settings) => {
             let rows = (Need::AlignedRows, settings.dtype);
-            let extras = [(Need::Strided, Builder::BOOL), (Need::Strided, DType::F32), (Need::Dense, DType::I32)];
-            let extras = extras.into_iter().zip(settings.extras()).filter_map(|(need, is_there)| is_there.then_some(need));
+            let extras = [
+                (Need::Strided, Builder::BOOL),
+                (Need::Strided, DType::F32),
+                (Need::Dense, DType::I32),
+            ];
+            let extras = extras
+                .into_iter()
+                .zip(settings.extras())
+                .filter_map(|(need, is_there)| is_there.then_some(need));
             let results = [(Need::Dense, settings.dtype), (Need::Dense, DType::F32), rows];
             [rows; 3].into_iter().chain(extras).chain(results).collect()
         }
@@ -73,18 +84,36 @@ pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
         }
         cost.reads.sort_unstable();
         cost.reads.dedup();
-        let read: usize = cost.reads.iter().map(|&(source, size)| size * graph[source].len().min(node.len())).sum();
-        let is_dear = read >= 2 * node.len() * node.dtype.size().max(2) || cost.work > MOST_REPEATED_WORK;
+        let read: usize = cost
+            .reads
+            .iter()
+            .map(|&(source, size)| size * graph[source].len().min(node.len()))
+            .sum();
+        let is_dear =
+            read >= 2 * node.len() * node.dtype.size().max(2) || cost.work > MOST_REPEATED_WORK;
         if node.op.is_inline() && !node.op.is_view() && storage[id].is_none() {
-            if spread[id] > 4 * node.len() && cost.work > MOST_BROADCAST_WORK && !cost.reads.is_empty() {
+            if spread[id] > 4 * node.len()
+                && cost.work > MOST_BROADCAST_WORK
+                && !cost.reads.is_empty()
+            {
                 let dtype = if node.dtype.is_float() { DType::F32 } else { node.dtype };
                 storage[id] = Some(Storage { dtype, dense_view: None });
-            } else if (uses[id] > 1 && is_dear) || cost.work > MOST_WORK || cost.reads.len() > MOST_READS {
+            } else if (uses[id] > 1 && is_dear)
+                || cost.work > MOST_WORK
+                || cost.reads.len() > MOST_READS
+            {
                 // A value as small as a norm's statistics keeps its digits.
-                let is_small = node.dtype.is_float() && cost.reads.iter().all(|&(_, size)| size == 4);
+                let is_small =
+                    node.dtype.is_float() && cost.reads.iter().all(|&(_, size)| size == 4);
                 let dtype = if is_small { DType::F32 } else { node.dtype };
                 storage[id] = Some(Storage { dtype, dense_view: None });
             }
+        }
+        // An activation's mask is tested where its operand is read anyway.
+        let is_mask = node.op == Op::Binary(Binary::LessOrEqual)
+            && graph[node.inputs[1]].constant().is_some();
+        if is_mask && costs[node.inputs[0]].work > 0 && !is_dear {
+            cost.reads.iter_mut().for_each(|(_, size)| *size = 0);
         }
         let stored = storage[id].as_ref().map(|storage| storage.dtype);
         if let Some(dtype) = stored.or((!node.op.is_inline()).then_some(node.dtype)) {
@@ -98,8 +127,11 @@ pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
 /// The values that outputs and library calls read.
 fn required(graph: &Graph) -> Vec<Option<Storage>> {
     let mut storage = vec![None::<Storage>; graph.nodes.len()];
-    let operands = graph.nodes.iter().flat_map(|node| node.inputs.iter().copied().zip(needs(graph, node)));
-    for (operand, (need, dtype)) in operands.chain(graph.outputs.iter().map(|&(id, dtype)| (id, (Need::Dense, dtype)))) {
+    let operands =
+        graph.nodes.iter().flat_map(|node| node.inputs.iter().copied().zip(needs(graph, node)));
+    for (operand, (need, dtype)) in
+        operands.chain(graph.outputs.iter().map(|&(id, dtype)| (id, (Need::Dense, dtype))))
+    {
         let mut base = operand;
         while matches!(graph[base].op, Op::Reshape | Op::Permute(_)) {
             base = graph[base].inputs[0];
@@ -142,7 +174,9 @@ fn usage(graph: &Graph) -> [Vec<usize>; 2] {
 fn work_of(op: &Op) -> usize {
     match op {
         Op::Unary(Unary::Call(_) | Unary::Log) | Op::Binary(Binary::Call(_) | Binary::Rem) => 16,
-        Op::Unary(Unary::Exp | Unary::Recip | Unary::Sigmoid) | Op::Binary(Binary::Div) | Op::Uniform => 8,
+        Op::Unary(Unary::Exp | Unary::Recip | Unary::Sigmoid)
+        | Op::Binary(Binary::Div)
+        | Op::Uniform => 8,
         Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Cast | Op::Overlay(_) | Op::Gather(_) => 1,
         _ => 0,
     }

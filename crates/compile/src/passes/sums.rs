@@ -40,7 +40,10 @@ pub(crate) fn simplify_sums(graph: &Graph) -> Graph {
 fn sum_of_products(builder: &mut Builder, x: Id, shape: &[usize]) -> Option<Id> {
     let product = builder[x].clone();
     let (batch, matrix) = shape.split_last_chunk::<2>()?;
-    if !product.op.is_matmul() || batch.iter().any(|&len| len > 1) || !product.shape.ends_with(matrix) {
+    if !product.op.is_matmul()
+        || batch.iter().any(|&len| len > 1)
+        || !product.shape.ends_with(matrix)
+    {
         return None;
     }
     let depth = builder[product.inputs[1]].len() / matrix[1];
@@ -55,22 +58,31 @@ fn sum_of_products(builder: &mut Builder, x: Id, shape: &[usize]) -> Option<Id> 
 /// as many digits as `s` is an outlier, so it is kept for half-precision data too long for a cache.
 fn sum_of_squared_deviations(builder: &mut Builder, square: Id, axes: &[usize]) -> Option<Id> {
     const LEAST_COUNT: usize = 4096;
-    let operands = |id: Id, function| (builder[id].op == Op::Binary(function)).then(|| builder[id].inputs.clone());
+    let operands = |id: Id, function| {
+        (builder[id].op == Op::Binary(function)).then(|| builder[id].inputs.clone())
+    };
     let (views, inner) = rearrangements(builder, square);
     let factors = operands(inner, Binary::Mul).filter(|factors| factors[0] == factors[1])?;
     let [x, mean] = operands(factors[0], Binary::Sub)?[..] else { return None };
     let count: usize = axes.iter().map(|&axis| builder[square].shape[axis]).product();
     let centre = builder.base(mean);
     let [sum, divisor] = operands(centre, Binary::Div)?[..] else { return None };
-    if count < LEAST_COUNT || !is_half(builder[x].dtype) || builder[divisor].constant() != Some(count as f64) {
+    if count < LEAST_COUNT
+        || !is_half(builder[x].dtype)
+        || builder[divisor].constant() != Some(count as f64)
+    {
         return None;
     }
     let x = rearranged(builder, &views, x);
-    if builder.reduce(Reduction::Sum, x, axes) != sum || !is_spread_over(builder, &views, mean, centre) {
+    if builder.reduce(Reduction::Sum, x, axes) != sum
+        || !is_spread_over(builder, &views, mean, centre)
+    {
         return None;
     }
     let shape = builder.shape(sum);
-    let middle = |(&len, &kept): (&usize, &usize)| Stride::new(if kept == 1 { len / 2 + len / 7 } else { 0 }, 1);
+    let middle = |(&len, &kept): (&usize, &usize)| {
+        Stride::new(if kept == 1 { len / 2 + len / 7 } else { 0 }, 1)
+    };
     let strides: Vec<_> = builder[x].shape.iter().zip(&shape).map(middle).collect();
     let shift = builder.window(x, &strides, &shape);
     let mut squared_distance = |a| {
@@ -131,7 +143,9 @@ impl Splitter<'_> {
     }
 
     fn scaled(&mut self, mut terms: Vec<Term>, function: Binary, by: Id) -> Vec<Term> {
-        terms.iter_mut().for_each(|term| term.factor = self.builder.binary(function, term.factor, by, F32));
+        terms
+            .iter_mut()
+            .for_each(|term| term.factor = self.builder.binary(function, term.factor, by, F32));
         terms
     }
 
@@ -173,7 +187,10 @@ impl Splitter<'_> {
                 }
                 for term in more {
                     match terms.iter_mut().find(|known| known.value == term.value) {
-                        Some(known) => known.factor = self.builder.binary(Binary::Add, known.factor, term.factor, F32),
+                        Some(known) => {
+                            known.factor =
+                                self.builder.binary(Binary::Add, known.factor, term.factor, F32)
+                        }
                         None => terms.push(term),
                     }
                 }

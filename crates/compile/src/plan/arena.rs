@@ -28,7 +28,9 @@ pub(super) fn pack(plan: &mut Plan) {
         let size = buffer.bytes().next_multiple_of(ALIGNMENT);
         let life = first_uses[id]..buffer.last_use + 1;
         let mut start = 0;
-        for [bytes, _] in placed.iter().filter(|[_, other]| other.start < life.end && life.start < other.end) {
+        for [bytes, _] in
+            placed.iter().filter(|[_, other]| other.start < life.end && life.start < other.end)
+        {
             if start + size <= bytes.start {
                 break;
             }
@@ -36,6 +38,9 @@ pub(super) fn pack(plan: &mut Plan) {
         }
         buffer.place = Place::Arena(start);
         plan.arena_bytes = plan.arena_bytes.max(start + size);
-        placed.insert(placed.partition_point(|[bytes, _]| bytes.start < start), [start..start + size, life]);
+        placed.insert(
+            placed.partition_point(|[bytes, _]| bytes.start < start),
+            [start..start + size, life],
+        );
     }
 }

@@ -1,10 +1,13 @@
 //! From a graph that has been laid out to a plan.
 
-use burn_std::DType;
 use crate::HashMap;
+use burn_std::DType;
 
 use super::schedule::{Item, Kernel, schedule};
-use super::{Argument, Buffer, BufferId, Convolve, Fallback, Launch, Matmul, Matrices, Place, Plan, Product, Step, arena};
+use super::{
+    Argument, Buffer, BufferId, Convolve, Fallback, Launch, Matmul, Matrices, Place, Plan, Product,
+    Step, arena,
+};
 use crate::graph::{Direction, Graph, Id, Op};
 use crate::passes::strided;
 use crate::source::{self, Call, Operand};
@@ -12,7 +15,9 @@ use crate::{Error, Options};
 
 pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
     let is_ours = |op: &Op| !matches!(op, Op::Input(_) | Op::Result(_));
-    if let Some(node) = graph.nodes.iter().find(|node| is_ours(&node.op) && node.len() > i32::MAX as usize) {
+    if let Some(node) =
+        graph.nodes.iter().find(|node| is_ours(&node.op) && node.len() > i32::MAX as usize)
+    {
         return Err(Error::TooLarge(node.shape.clone()));
     }
     let items = schedule(graph);
@@ -42,7 +47,9 @@ fn stored(graph: &Graph, items: &[Item]) -> Vec<bool> {
     graph.outputs.iter().for_each(|&(id, _)| is_stored[graph.base(id)] = true);
     for item in items {
         match item {
-            Item::Call(id) => graph[*id].inputs.iter().for_each(|&input| is_stored[graph.base(input)] = true),
+            Item::Call(id) => {
+                graph[*id].inputs.iter().for_each(|&input| is_stored[graph.base(input)] = true)
+            }
             Item::Kernel(kernel) => kernel.sources().for_each(|source| is_stored[source] = true),
         }
     }
@@ -101,10 +108,12 @@ impl Lowering<'_> {
 
     fn kernel(&mut self, kernel: &Kernel) {
         /// A kernel's parameters have 4 KiB.
-const MOST_OPERANDS: usize = 500;
-let generate = |dynamic_sizes| source::generate(self.graph, kernel, &self.is_stored, dynamic_sizes);
-let call = Some(generate(self.options.dynamic_sizes)).filter(|call| call.operands.len() <= MOST_OPERANDS);
-let call = call.unwrap_or_else(|| generate(false));
+        const MOST_OPERANDS: usize = 500;
+        let generate =
+            |dynamic_sizes| source::generate(self.graph, kernel, &self.is_stored, dynamic_sizes);
+        let call = Some(generate(self.options.dynamic_sizes))
+            .filter(|call| call.operands.len() <= MOST_OPERANDS);
+        let call = call.unwrap_or_else(|| generate(false));
         self.launch(call, &[]);
     }
 
@@ -120,7 +129,14 @@ let call = call.unwrap_or_else(|| generate(false));
             self.plan.sources.len() - 1
         });
         let Call { label, blocks, threads, shared_bytes, .. } = call;
-        self.plan.steps.push(Step::Launch(Launch { label, source, blocks, threads, shared_bytes, arguments }));
+        self.plan.steps.push(Step::Launch(Launch {
+            label,
+            source,
+            blocks,
+            threads,
+            shared_bytes,
+            arguments,
+        }));
     }
 
     fn call(&mut self, id: Id) {
@@ -141,13 +157,14 @@ let call = call.unwrap_or_else(|| generate(false));
                     direction: *direction,
                     convolution: *convolution,
                     operands: nodes.map(|operand| self.buffer(operand)),
-                    shapes: nodes.map(|operand| std::array::from_fn(|axis| graph[operand].shape[axis])),
+                    shapes: nodes
+                        .map(|operand| std::array::from_fn(|axis| graph[operand].shape[axis])),
                 })
             }
             Op::Fallback(number, _) => {
                 let inputs = node.inputs.iter().map(|&input| self.tensor(input)).collect();
                 let users = self.users[id].clone();
-let result = |user: Id| match graph[user].op {
+                let result = |user: Id| match graph[user].op {
                     Op::Result(index) => Some((index, self.buffer(user))),
                     _ => None,
                 };
@@ -183,17 +200,29 @@ let result = |user: Id| match graph[user].op {
             result_dtype: node.dtype,
             has_bias: bias.is_some(),
         };
-        Matmul { product, factors: factors.map(|factor| self.buffer(factor)), bias, result: self.buffer(id) }
+        Matmul {
+            product,
+            factors: factors.map(|factor| self.buffer(factor)),
+            bias,
+            result: self.buffer(id),
+        }
     }
 
     /// Adds in place, to a copy if anything else needs the rows as they were.
     fn add_rows(&mut self, id: Id) {
         let graph = self.graph;
         let rows = graph[id].inputs[0];
-        let is_lone = |node: Id| self.users[node].len() == 1 && graph.outputs.iter().all(|output| output.0 != node);
-        let mut chain = std::iter::successors(Some(rows), |&node| graph[node].op.is_view().then(|| graph[node].inputs[0]));
+        let is_lone = |node: Id| {
+            self.users[node].len() == 1 && graph.outputs.iter().all(|output| output.0 != node)
+        };
+        let mut chain = std::iter::successors(Some(rows), |&node| {
+            graph[node].op.is_view().then(|| graph[node].inputs[0])
+        });
         let is_own = matches!(graph[graph.base(rows)].op, Op::Store | Op::AddRows);
-        if is_own && chain.all(is_lone) && !graph[id].inputs[1..].iter().any(|&other| graph.base(other) == graph.base(rows)) {
+        if is_own
+            && chain.all(is_lone)
+            && !graph[id].inputs[1..].iter().any(|&other| graph.base(other) == graph.base(rows))
+        {
             let buffer = self.buffer(rows);
             self.buffers.insert(id, buffer);
         } else {

@@ -187,7 +187,8 @@ impl Step {
         match self {
             Self::Launch(launch) => launch.label.clone(),
             Self::Matmul(Matmul { product, .. }) => {
-                let [a, b] = product.factors.map(|factor| if factor.is_transposed { "ᵀ" } else { "" });
+                let [a, b] =
+                    product.factors.map(|factor| if factor.is_transposed { "ᵀ" } else { "" });
                 let Product { batch, rows, depth, columns, .. } = *product;
                 format!("matmul {} A{a}B{b}", by(&[batch, rows, depth, columns]))
             }
@@ -212,9 +213,16 @@ impl Step {
                     _ => None,
                 })
                 .collect(),
-            Self::Matmul(step) => step.factors.into_iter().chain(step.bias).chain([step.result]).collect(),
+            Self::Matmul(step) => {
+                step.factors.into_iter().chain(step.bias).chain([step.result]).collect()
+            }
             Self::Convolve(step) => step.operands.into(),
-            Self::Fallback(step) => step.inputs.iter().copied().chain(step.results.iter().map(|result| result.1)).collect(),
+            Self::Fallback(step) => step
+                .inputs
+                .iter()
+                .copied()
+                .chain(step.results.iter().map(|result| result.1))
+                .collect(),
         }
     }
 }

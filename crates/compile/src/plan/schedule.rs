@@ -9,7 +9,7 @@ use crate::source::has_thread_for_each_pack;
 /// A kernel may be this many steps before the end to gain a member, which then lives longer.
 const REACH: usize = 48;
 /// Members this small share a kernel even if they share no memory, since launching takes longer.
-const SMALL: usize = 1 << 16;
+const SMALL: usize = 1 << 19;
 const MOST_READS: usize = 48;
 const MOST_MEMBERS: usize = 24;
 /// Each takes registers.
@@ -72,15 +72,24 @@ pub(super) fn schedule(graph: &Graph) -> Vec<Item> {
 /// Adds the node to the kernel with which it shares the most memory, or to a new one.
 fn place(graph: &Graph, id: Id, ready: &[usize], items: &mut Vec<Item>) -> usize {
     let newcomer = Newcomer::new(graph, id);
-    let earliest = newcomer.reads.iter().map(|read| ready[read.node]).max().unwrap_or(0).saturating_sub(1);
-    let candidates = (earliest.max(items.len().saturating_sub(REACH))..items.len()).filter_map(|place| {
+    let earliest =
+        newcomer.reads.iter().map(|read| ready[read.node]).max().unwrap_or(0).saturating_sub(1);
+    // A small one goes early, so that no large one has to wait for it.
+    let is_small = newcomer.len <= SMALL;
+    let first = if is_small { earliest } else { earliest.max(items.len().saturating_sub(REACH)) };
+    let mut candidates = (first..items.len()).filter_map(|place| {
         let Item::Kernel(kernel) = &items[place] else { return None };
         let member = kernel.admit(&newcomer)?;
         let is_own = |read: &&Access| kernel.reads.contains(read) || ready[read.node] == place + 1;
-        let shared: usize = newcomer.reads.iter().filter(is_own).map(|read| graph[read.node].len()).sum();
-        (4 * shared >= newcomer.len || newcomer.len <= SMALL).then_some((shared, place, member))
+        let shared: usize =
+            newcomer.reads.iter().filter(is_own).map(|read| graph[read.node].len()).sum();
+        (4 * shared >= newcomer.len || is_small).then_some((shared, place, member))
     });
-    let (place, member) = match candidates.max_by_key(|&(shared, place, _)| (shared, place)) {
+    let best = match is_small {
+        true => candidates.next(),
+        false => candidates.max_by_key(|&(shared, place, _)| (shared, place)),
+    };
+    let (place, member) = match best {
         Some((_, place, member)) => (place, member),
         None => {
             items.push(Item::Kernel(Kernel { len: newcomer.len, ..Kernel::default() }));
@@ -113,7 +122,9 @@ impl Newcomer {
         let len = graph[operand].len();
         let (kind, width, chunk) = match (&graph[node].op, &shape[..]) {
             (Op::Reduce(..), &[_, width]) => (Kind::RowReduction, Some(width), None),
-            (Op::Reduce(..), &[_, chunk, width]) => (Kind::ColumnReduction, Some(width), Some(chunk)),
+            (Op::Reduce(..), &[_, chunk, width]) => {
+                (Kind::ColumnReduction, Some(width), Some(chunk))
+            }
             _ => (Kind::Store, None, None),
         };
         let reads = accesses(graph, operand, unflatten(&Index::variable(0, len), shape));
@@ -126,7 +137,7 @@ impl Kernel {
         self.members.iter().filter(|member| member.kind == kind).count()
     }
 
-        /// The nodes that it reads from memory.
+    /// The nodes that it reads from memory.
     pub fn sources(&self) -> impl Iterator<Item = Id> {
         let is_member = |node: &Id| self.members.iter().any(|member| member.node == *node);
         self.reads.iter().map(|read| read.node).filter(move |node| !is_member(node))
@@ -134,7 +145,8 @@ impl Kernel {
 
     /// What the newcomer would be here, if it can join. All that it reads is there by this kernel's end.
     fn admit(&self, newcomer: &Newcomer) -> Option<Member> {
-        let agree = |own: Option<usize>, other: Option<usize>| own.zip(other).is_none_or(|(a, b)| a == b);
+        let agree =
+            |own: Option<usize>, other: Option<usize>| own.zip(other).is_none_or(|(a, b)| a == b);
         let has_rows = self.count(Kind::RowReduction) > 0;
         let width = self.width.or(newcomer.width);
         let kind = match newcomer.kind {
@@ -154,7 +166,7 @@ impl Kernel {
             && let Some(chunk) = self.chunk.or(newcomer.chunk)
         {
             // A block then takes whole rows of a whole chunk, so there must be enough chunks.
-            let has_enough_blocks = self.len / (chunk * width?) >= 96 || self.len <= SMALL;
+            let has_enough_blocks = self.len / (chunk * width?) >= 96 || self.len <= SMALL / 8;
             (has_thread_for_each_pack(width?) && has_enough_blocks).then_some(())?;
         }
 
@@ -162,7 +174,9 @@ impl Kernel {
         let element = Index::variable(0, newcomer.len);
         let mut phase = 0;
         for read in &newcomer.reads {
-            let Some(source) = self.members.iter().find(|member| member.node == read.node) else { continue };
+            let Some(source) = self.members.iter().find(|member| member.node == read.node) else {
+                continue;
+            };
             let own = match (source.kind, kind) {
                 (Kind::ColumnReduction, _) | (Kind::Store, Kind::RowStore) => return None,
                 (Kind::Store, _) | (_, Kind::RowStore) => element.clone(),

@@ -34,34 +34,62 @@ pub(crate) fn attention_fits(width: usize, most_shared_bytes: usize) -> bool {
 
 /// The launches for an attention or its gradient, whose `results` have these nodes, and the length
 /// and type of each temporary.
-pub(crate) fn attention(graph: &Graph, id: Id, results: [Option<Id>; 3]) -> (Vec<Call>, [(usize, DType); 5]) {
+pub(crate) fn attention(
+    graph: &Graph,
+    id: Id,
+    results: [Option<Id>; 3],
+) -> (Vec<Call>, [(usize, DType); 5]) {
     let node = &graph[id];
     let (Op::Attention(settings) | Op::AttentionGradient(settings)) = &node.op else {
         unreachable!("every other call has been lowered")
     };
     let mut rest = node.inputs[3..].iter().copied();
     let extras = settings.extras().map(|is_there| is_there.then(|| rest.next()).flatten());
-    let [batch, heads, queries, width] = graph[node.inputs[0]].shape[..] else { unreachable!("queries have four axes") };
+    let [batch, heads, queries, width] = graph[node.inputs[0]].shape[..] else {
+        unreachable!("queries have four axes")
+    };
     let keys = graph[node.inputs[1]].shape[2];
-    let problem = Problem { graph, settings, inputs: &node.inputs, extras, sizes: [batch, heads, queries, keys], width };
-    let result = |place: usize| results[place].map_or(Operand::Temporary(RESULTS + place), |node| Operand::Node(node, 0));
+    let problem = Problem {
+        graph,
+        settings,
+        inputs: &node.inputs,
+        extras,
+        sizes: [batch, heads, queries, keys],
+        width,
+    };
+    let result = |place: usize| {
+        results[place].map_or(Operand::Temporary(RESULTS + place), |node| Operand::Node(node, 0))
+    };
     let null = Operand::Value(Argument::Null);
 
     let summary = extras[0].map(|mask| problem.summarize(mask));
     let tiles = summary.as_ref().map_or(0, |call| call.blocks);
     let mut calls = Vec::from_iter(summary);
-    let [of_queries, of_keys] = [queries, keys].map(|len| (batch * heads * len * width, settings.dtype));
+    let [of_queries, of_keys] =
+        [queries, keys].map(|len| (batch * heads * len * width, settings.dtype));
     let statistics = (2 * batch * heads * queries, DType::F32);
     let terms = (4 * batch * heads * queries.next_multiple_of(TILE), DType::F32);
     let [first, second, third] = match rest.collect::<Vec<_>>()[..] {
         [output, statistics, gradient] => {
             let saved = [output, statistics].map(|node| Operand::Node(node, 0));
-            calls.push(problem.launch(Pass::Queries, gradient, [saved[0], saved[1], Operand::Temporary(TERMS), result(0), null]));
-            calls.push(problem.launch(Pass::Keys, gradient, [null, null, Operand::Temporary(TERMS), result(1), result(2)]));
+            calls.push(problem.launch(
+                Pass::Queries,
+                gradient,
+                [saved[0], saved[1], Operand::Temporary(TERMS), result(0), null],
+            ));
+            calls.push(problem.launch(
+                Pass::Keys,
+                gradient,
+                [null, null, Operand::Temporary(TERMS), result(1), result(2)],
+            ));
             [of_queries, of_keys, of_keys]
         }
         _ => {
-            calls.push(problem.launch(Pass::Forward, node.inputs[0], [null, result(1), null, result(0), null]));
+            calls.push(problem.launch(
+                Pass::Forward,
+                node.inputs[0],
+                [null, result(1), null, result(0), null],
+            ));
             [of_queries, statistics, statistics]
         }
     };
@@ -83,7 +111,9 @@ impl Problem<'_> {
     /// A pointer, and the strides of the first axes.
     fn tensor(&self, id: Option<Id>, axes: usize) -> Vec<Operand> {
         let view = id.map(|id| strided(self.graph, id).expect("the operands have been laid out"));
-        let start = view.as_ref().map_or(Operand::Value(Argument::Null), |view| Operand::Node(view.base, view.offset));
+        let start = view
+            .as_ref()
+            .map_or(Operand::Value(Argument::Null), |view| Operand::Node(view.base, view.offset));
         let stride = |axis: usize| Operand::int(view.as_ref().map_or(0, |view| view.strides[axis]));
         [start].into_iter().chain((0..axes).map(stride)).collect()
     }
@@ -103,7 +133,12 @@ impl Problem<'_> {
             blocks: shape.iter().product(),
             threads: 256,
             shared_bytes: 0,
-            operands: self.tensor(Some(mask), 4).into_iter().chain(sizes).chain([Operand::Temporary(SUMMARY)]).collect(),
+            operands: self
+                .tensor(Some(mask), 4)
+                .into_iter()
+                .chain(sizes)
+                .chain([Operand::Temporary(SUMMARY)])
+                .collect(),
         }
     }
 
@@ -113,8 +148,10 @@ impl Problem<'_> {
         let [batch, heads, queries, keys] = self.sizes;
         let [mask, bias, key] = self.extras;
         // Each warp has this many slabs of 16 rows, as far as registers allow.
-        let slabs = if pass != Pass::Keys && self.width <= 64 { 2 } else { 1 };
-        let warps = 4;
+        let slabs = if pass == Pass::Forward && self.width <= 64 { 2 } else { 1 };
+        let tune: Vec<usize> = std::env::var("TUNE")
+            .map_or(vec![slabs, 4, 1], |t| t.split(',').map(|n| n.parse().unwrap()).collect());
+        let [slabs, warps, least] = tune[..] else { panic!() };
         let fill = settings.fill.map(|fill| fill.get() / settings.scale.get());
         let has_finite_fill = fill.is_some_and(f64::is_finite);
         let defines = [
@@ -123,6 +160,7 @@ impl Problem<'_> {
             ("WIDTH", self.width.to_string()),
             ("SLABS", slabs.to_string()),
             ("WARPS", warps.to_string()),
+            ("LEAST_BLOCKS", least.to_string()),
             ("HAS_MASK", mask.is_some().to_string()),
             ("HAS_FINITE_FILL", has_finite_fill.to_string()),
             ("HAS_BIAS", bias.is_some().to_string()),
@@ -135,7 +173,8 @@ impl Problem<'_> {
         operands.extend([self.tensor(mask, 4), self.tensor(bias, 4), self.tensor(key, 0)].concat());
         operands.push(mask.map_or(Operand::Value(Argument::Null), |_| Operand::Temporary(SUMMARY)));
         let summary = mask.map_or([1; 4], |mask| self.summary_shape(mask));
-        let stride = |axis: usize| if summary[axis] == 1 { 0 } else { summary[axis + 1..].iter().product() };
+        let stride =
+            |axis: usize| if summary[axis] == 1 { 0 } else { summary[axis + 1..].iter().product() };
         operands.extend([0, 1, 2, 3].map(stride).map(Operand::int));
         operands.extend(memory);
         operands.extend([heads, queries, keys].map(Operand::int));
@@ -144,7 +183,11 @@ impl Problem<'_> {
         let numbers = [settings.scale.get(), fill, keep, settings.gain.get(), settings.empty.get()];
         operands.extend(numbers.map(|number| Operand::Value(Argument::Float(number as f32))));
         let own = if pass == Pass::Keys { keys } else { queries };
-        let name = ["attention", "attention's gradient for queries", "attention's gradient for keys and values"][pass as usize];
+        let name = [
+            "attention",
+            "attention's gradient for queries",
+            "attention's gradient for keys and values",
+        ][pass as usize];
         Call {
             label: format!("{name} {batch}×{heads}×{queries}×{keys}×{}", self.width),
             source: with_defines(&defines, include_str!("cuda/attention.cu")),

@@ -3,8 +3,8 @@
 
 use std::fmt::Write;
 
-use burn_std::DType;
 use crate::HashMap;
+use burn_std::DType;
 
 use super::geometry::Geometry;
 use super::{Operand, computed_type, float_literal, stored_type};
@@ -74,7 +74,10 @@ pub(super) struct Emitter {
 
 impl Emitter {
     pub fn new(geometry: Geometry, has_dynamic_sizes: bool) -> Self {
-        let variable = |text: &str, [row, column, lane]: [bool; 3]| Value { text: text.into(), varies: Varies { row, column, lane } };
+        let variable = |text: &str, [row, column, lane]: [bool; 3]| Value {
+            text: text.into(),
+            varies: Varies { row, column, lane },
+        };
         Self {
             geometry,
             has_dynamic_sizes,
@@ -107,7 +110,11 @@ impl Emitter {
         if let Some(name) = self.pointers.get(&id) {
             return name.clone();
         }
-        let kind = format!("{}{}* __restrict__", if is_written { "" } else { "const " }, stored_type(dtype));
+        let kind = format!(
+            "{}{}* __restrict__",
+            if is_written { "" } else { "const " },
+            stored_type(dtype)
+        );
         let name = self.parameter(&kind, Operand::Node(id, 0));
         self.pointers.insert(id, name.clone());
         name
@@ -124,7 +131,11 @@ impl Emitter {
     /// A constant, which may come from the shapes too.
     pub fn constant(&mut self, value: f64, dtype: DType) -> String {
         match computed_type(dtype) {
-            "float" if self.has_dynamic_sizes && value.is_finite() && ![0.0, 1.0].contains(&value.abs()) => {
+            "float"
+                if self.has_dynamic_sizes
+                    && value.is_finite()
+                    && ![0.0, 1.0].contains(&value.abs()) =>
+            {
                 self.parameter("float", Operand::Value(Argument::Float(value as f32)))
             }
             "float" => float_literal(value as f32),
@@ -157,7 +168,12 @@ impl Emitter {
     }
 
     /// The variable that `key` stands for. If it is new, `declare` gives its statement.
-    pub fn define(&mut self, key: String, varies: Varies, declare: impl FnOnce(&str) -> String) -> Value {
+    pub fn define(
+        &mut self,
+        key: String,
+        varies: Varies,
+        declare: impl FnOnce(&str) -> String,
+    ) -> Value {
         if let Some(known) = self.named.get(&key) {
             return known.clone();
         }
@@ -223,8 +239,18 @@ impl Emitter {
     pub fn pack_start(&self, index: &Index) -> Option<Index> {
         let lanes = self.geometry.lanes as i64;
         let start = index.plus(&Index::variable(LANE, self.geometry.lanes).times(-1));
-        let is_aligned = start.terms.iter().map(|term| term.1).chain([start.constant]).all(|step| step % lanes == 0);
-        (lanes > 1 && is_aligned && start.digits().iter().all(|digit| !self.variables[digit.variable.number].varies.lane))
-            .then_some(start)
+        let is_aligned = start
+            .terms
+            .iter()
+            .map(|term| term.1)
+            .chain([start.constant])
+            .all(|step| step % lanes == 0);
+        (lanes > 1
+            && is_aligned
+            && start
+                .digits()
+                .iter()
+                .all(|digit| !self.variables[digit.variable.number].varies.lane))
+        .then_some(start)
     }
 }

@@ -1,7 +1,7 @@
 //! Writes the statements that compute a node at a position.
 
-use burn_std::DType;
 use crate::HashMap;
+use burn_std::DType;
 
 use super::emitter::{Emitter, Value, Varies};
 use super::{Operand, computed_type, stored_type};
@@ -35,7 +35,8 @@ impl Evaluator<'_> {
         if !is_half(dtype) {
             return value;
         }
-        self.emitter.name("float", Value::of(format!("rounded<{}>({value})", stored_type(dtype)), [&value]))
+        self.emitter
+            .name("float", Value::of(format!("rounded<{}>({value})", stored_type(dtype)), [&value]))
     }
 
     pub fn value(&mut self, id: Id, position: Vec<Index>, guard: &Guard) -> Value {
@@ -64,17 +65,24 @@ impl Evaluator<'_> {
         let kind = computed_type(node.dtype);
         let mut input = |place: usize| self.value(node.inputs[place], position.to_vec(), guard);
         let value = match &node.op {
-            Op::Constant(number) => return Value::fixed(self.emitter.constant(number.get(), node.dtype)),
+            Op::Constant(number) => {
+                return Value::fixed(self.emitter.constant(number.get(), node.dtype));
+            }
             Op::Scalar(number) => {
                 let name = match node.dtype.is_float() {
-                    true => self.emitter.parameter("float", Operand::Value(Argument::FloatScalar(*number))),
-                    false => self.emitter.parameter("long long", Operand::Value(Argument::IntegerScalar(*number))),
+                    true => self
+                        .emitter
+                        .parameter("float", Operand::Value(Argument::FloatScalar(*number))),
+                    false => self
+                        .emitter
+                        .parameter("long long", Operand::Value(Argument::IntegerScalar(*number))),
                 };
                 Value::fixed(name)
             }
             Op::Iota(axis) => self.emitter.index(&position[*axis]),
             Op::Uniform => {
-                let key = [0, 1].map(|at| self.load(node.inputs[0], &Index::default().shifted(at), &None));
+                let key = [0, 1]
+                    .map(|at| self.load(node.inputs[0], &Index::default().shifted(at), &None));
                 let place = self.emitter.index(&flatten(position, &node.shape));
                 Value::of(format!("uniform({}, {}, {place})", key[0], key[1]), [&place])
             }
@@ -95,18 +103,26 @@ impl Evaluator<'_> {
                 let converted = self.emitter.name(kind, Value::of(format!("({kind}){x}"), [&x]));
                 return self.rounded(converted, node.dtype);
             }
-            Op::Overlay(starts) => return self.overlay(id, overlaid(position, starts), position, guard),
+            Op::Overlay(starts) => {
+                return self.overlay(id, overlaid(position, starts), position, guard);
+            }
             Op::Gather(axis) => {
                 let at = input(1);
                 let len = graph[node.inputs[0]].shape[*axis];
                 let bound = self.emitter.size(len as i64);
-                let is_inside = self.emitter.name("bool", Value::of(format!("{at} >= 0 && {at} < {bound}"), [&at]));
-                let at = self.emitter.name("int", Value::of(format!("{is_inside} ? (int){at} : 0"), [&at]));
+                let is_inside = self
+                    .emitter
+                    .name("bool", Value::of(format!("{at} >= 0 && {at} < {bound}"), [&at]));
+                let at = self
+                    .emitter
+                    .name("int", Value::of(format!("{is_inside} ? (int){at} : 0"), [&at]));
                 let mut position = position.to_vec();
                 position[*axis] = self.emitter.variable(at, len);
                 let found = self.value(node.inputs[0], position, guard);
                 // An index out of range shows as a loss that isn't finite.
-                let missing = self.emitter.constant(if node.dtype.is_float() { f64::NAN } else { 0.0 }, node.dtype);
+                let missing = self
+                    .emitter
+                    .constant(if node.dtype.is_float() { f64::NAN } else { 0.0 }, node.dtype);
                 Value::of(format!("{is_inside} ? {found} : {missing}"), [&is_inside, &found])
             }
             _ => return self.load(id, &flatten(position, &node.shape), guard),
@@ -122,9 +138,15 @@ impl Evaluator<'_> {
             let (low, high) = index.range();
             if low < 0 || high >= len as i64 {
                 // If no pack straddles an edge, one test serves all its lanes.
-                let start = self.emitter.pack_start(index).filter(|_| len % self.emitter.geometry.lanes == 0);
+                let start = self
+                    .emitter
+                    .pack_start(index)
+                    .filter(|_| len % self.emitter.geometry.lanes == 0);
                 let at = self.emitter.index(start.as_ref().unwrap_or(index));
-                tests.push(Value::of(format!("(unsigned){at} < (unsigned){}", self.emitter.size(len as i64)), [&at]));
+                tests.push(Value::of(
+                    format!("(unsigned){at} < (unsigned){}", self.emitter.size(len as i64)),
+                    [&at],
+                ));
             }
         }
         if tests.is_empty() {
@@ -141,7 +163,8 @@ impl Evaluator<'_> {
         };
         let patch = self.value(patch, inner, &Some(inner_guard));
         let base = self.value(base, position.to_vec(), guard);
-        let value = Value::of(format!("{is_inside} ? {patch} : {base}"), [&is_inside, &patch, &base]);
+        let value =
+            Value::of(format!("{is_inside} ? {patch} : {base}"), [&is_inside, &patch, &base]);
         self.emitter.name(computed_type(node.dtype), value)
     }
 
@@ -159,11 +182,19 @@ impl Evaluator<'_> {
                 let start = emitter.index(&start);
                 let call = Value::of(format!("{pointer} + {start}, {guard}"), [&start, &guard]);
                 let varies = Varies { column: true, lane: true, ..call.varies };
-                emitter.define(call.text.clone(), varies, |name| format!("{kind} {name}[LANES]; load({name}, {call});"))
+                emitter.define(call.text.clone(), varies, |name| {
+                    format!("{kind} {name}[LANES]; load({name}, {call});")
+                })
             }
             None => {
                 let at = emitter.index(address);
-                emitter.name(kind, Value::of(format!("{guard} ? ({kind})widen({pointer}[{at}]) : ({kind})0"), [&at, &guard]))
+                emitter.name(
+                    kind,
+                    Value::of(
+                        format!("{guard} ? ({kind})widen({pointer}[{at}]) : ({kind})0"),
+                        [&at, &guard],
+                    ),
+                )
             }
         }
     }

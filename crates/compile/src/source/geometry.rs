@@ -33,7 +33,8 @@ pub(crate) fn has_thread_for_each_pack(width: usize) -> bool {
 
 impl Geometry {
     pub fn of(graph: &Graph, kernel: &Kernel) -> Self {
-        let width = kernel.width.unwrap_or_else(|| natural_width(&graph[kernel.members[0].node].shape));
+        let width =
+            kernel.width.unwrap_or_else(|| natural_width(&graph[kernel.members[0].node].shape));
         let rows = kernel.len / width;
         let packs = width / lanes(width);
         let reduces_rows = kernel.count(Kind::RowReduction) > 0;
@@ -45,7 +46,10 @@ impl Geometry {
             _ => (16..=64).rfind(|across| packs % across == 0).unwrap_or(32),
         };
         if let Some(chunk) = kernel.chunk.filter(|_| !reduces_rows) {
-            while across > 2 && rows / chunk * packs.div_ceil(across) < LEAST_BLOCKS && THREADS / across * 4 < chunk {
+            while across > 2
+                && rows / chunk * packs.div_ceil(across) < LEAST_BLOCKS
+                && THREADS / across * 4 < chunk
+            {
                 across = across.div_ceil(2);
             }
         }
@@ -53,12 +57,20 @@ impl Geometry {
             // Shuffles need whole warps.
             (true, Some(_)) if across >= 32 => 1 << (MOST_THREADS / across).ilog2(),
             (true, _) => (THREADS / across).max(1),
-            (false, chunk) => (THREADS / across).min(chunk.unwrap_or(rows)),
+            (false, chunk) => (1 << (THREADS / across).ilog2()).min(chunk.unwrap_or(rows)),
         };
         // Several rows let a thread keep what depends on its columns alone, and have more loads in flight.
         let turns = if kernel.len >= 1 << 21 && !reduces_rows && rows >= 4 * down { 4 } else { 1 };
         let block_rows = kernel.chunk.unwrap_or(down * turns);
-        Self { rows, width, lanes: lanes(width), across, down, block_rows, loops: reduces_rows && packs > across }
+        Self {
+            rows,
+            width,
+            lanes: lanes(width),
+            across,
+            down,
+            block_rows,
+            loops: reduces_rows && packs > across,
+        }
     }
 
     pub fn packs(&self) -> usize {

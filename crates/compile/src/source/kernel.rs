@@ -18,7 +18,12 @@ use crate::plan::{Kernel, Kind};
 const BY_ROW: Varies = Varies { row: true, column: false, lane: false };
 const BY_PACK: Varies = Varies { row: true, column: true, lane: false };
 
-pub(crate) fn generate(graph: &Graph, kernel: &Kernel, is_stored: &[bool], has_dynamic_sizes: bool) -> Call {
+pub(crate) fn generate(
+    graph: &Graph,
+    kernel: &Kernel,
+    is_stored: &[bool],
+    has_dynamic_sizes: bool,
+) -> Call {
     let geometry = Geometry::of(graph, kernel);
     // With a variable for the block, what is the same for all its rows is computed once.
     let has_whole_blocks = geometry.rows % geometry.block_rows == 0 && !has_dynamic_sizes;
@@ -46,7 +51,8 @@ pub(crate) fn generate(graph: &Graph, kernel: &Kernel, is_stored: &[bool], has_d
     }
     let source = writer.source(has_whole_blocks, kernel.count(Kind::RowReduction) > 0);
     let emitter = writer.evaluator.emitter;
-    let stores = kernel.members.iter().filter(|member| member.kind == Kind::Store && is_stored[member.node]);
+    let stores =
+        kernel.members.iter().filter(|member| member.kind == Kind::Store && is_stored[member.node]);
     let label = format!(
         "fused {}×{}: {} stores, {} row and {} column reductions",
         geometry.rows,
@@ -56,7 +62,14 @@ pub(crate) fn generate(graph: &Graph, kernel: &Kernel, is_stored: &[bool], has_d
         kernel.count(Kind::ColumnReduction)
     );
     let threads = geometry.across * geometry.down;
-    Call { label, source, blocks: geometry.blocks(), threads, shared_bytes: 0, operands: emitter.operands }
+    Call {
+        label,
+        source,
+        blocks: geometry.blocks(),
+        threads,
+        shared_bytes: 0,
+        operands: emitter.operands,
+    }
 }
 
 struct Writer<'a> {
@@ -97,7 +110,12 @@ impl Writer<'_> {
             });
             let emitter = self.emitter();
             let body = emitter.end_pack_loop();
-            emitter.statement(BY_ROW, &format!("UNROLL(4) for (int pack = across; pack < packs; pack += ACROSS) {{\n{body}}}"));
+            emitter.statement(
+                BY_ROW,
+                &format!(
+                    "UNROLL(4) for (int pack = across; pack < packs; pack += ACROSS) {{\n{body}}}"
+                ),
+            );
         }
         for (id, sum) in row_reductions {
             let (combine, _, kind) = self.reduction(id);
@@ -128,7 +146,10 @@ impl Writer<'_> {
     fn finish_row(&mut self, id: Id, value: Value) {
         if let Some(target) = self.target(id) {
             let at = self.evaluator.emitter.index(&self.row);
-            self.emitter().statement(BY_ROW, &format!("if (is_row && across == 0) narrow({target}[{at}], {value});"));
+            self.emitter().statement(
+                BY_ROW,
+                &format!("if (is_row && across == 0) narrow({target}[{at}], {value});"),
+            );
         }
         self.evaluator.members.insert(id, Some(value));
     }
@@ -149,7 +170,11 @@ impl Writer<'_> {
     fn operand(&mut self, id: Id) -> Value {
         let graph = self.evaluator.graph;
         let operand = graph[id].inputs[0];
-        self.evaluator.value(operand, unflatten(&self.evaluator.element, &graph[operand].shape), &None)
+        self.evaluator.value(
+            operand,
+            unflatten(&self.evaluator.element, &graph[operand].shape),
+            &None,
+        )
     }
 
     /// Returns the variable with the thread's part of the result.
@@ -159,7 +184,10 @@ impl Writer<'_> {
         let emitter = self.emitter();
         let sum = emitter.fresh_name();
         emitter.statement(BY_ROW, &format!("{kind} {sum} = {identity};"));
-        emitter.statement(BY_PACK, &format!("if (is_pack) EACH(e, LANES) {sum} = {combine}({sum}, {value});"));
+        emitter.statement(
+            BY_PACK,
+            &format!("if (is_pack) EACH(e, LANES) {sum} = {combine}({sum}, {value});"),
+        );
         sum
     }
 
@@ -169,8 +197,14 @@ impl Writer<'_> {
         let Some(target) = self.target(id) else { return };
         let emitter = &mut self.evaluator.emitter;
         let sum = emitter.fresh_name();
-        emitter.statement(Varies::default(), &format!("{kind} {sum}[LANES]; EACH(e, LANES) {sum}[e] = {identity};"));
-        emitter.statement(BY_PACK, &format!("if (is_row) EACH(e, LANES) {sum}[e] = {combine}({sum}[e], {value});"));
+        emitter.statement(
+            Varies::default(),
+            &format!("{kind} {sum}[LANES]; EACH(e, LANES) {sum}[e] = {identity};"),
+        );
+        emitter.statement(
+            BY_PACK,
+            &format!("if (is_row) EACH(e, LANES) {sum}[e] = {combine}({sum}[e], {value});"),
+        );
         let _ = writeln!(
             self.after_rows,
             "reduce_columns<ACROSS, DOWN>({sum}, {combine}, {target} + block * packs * LANES, tile * ACROSS * LANES, packs * LANES);"

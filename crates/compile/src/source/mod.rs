@@ -69,7 +69,11 @@ fn computed_type(dtype: DType) -> &'static str {
 }
 
 fn float_literal(value: f32) -> String {
-    if value.is_finite() { format!("({value:e}f)") } else { format!("__uint_as_float({}u)", value.to_bits()) }
+    if value.is_finite() {
+        format!("({value:e}f)")
+    } else {
+        format!("__uint_as_float({}u)", value.to_bits())
+    }
 }
 
 /// A hand-written kernel with its settings.

@@ -19,8 +19,16 @@ if (at < len) to[at] = from[at];
 }}
 "
     );
-    let operands = vec![Operand::Node(graph[id].inputs[0], 0), Operand::Node(id, 0), Operand::int(len)];
-    Call { label: "copy".into(), source, blocks: len.div_ceil(THREADS), threads: THREADS, shared_bytes: 0, operands }
+    let operands =
+        vec![Operand::Node(graph[id].inputs[0], 0), Operand::Node(id, 0), Operand::int(len)];
+    Call {
+        label: "copy".into(),
+        source,
+        blocks: len.div_ceil(THREADS),
+        threads: THREADS,
+        shared_bytes: 0,
+        operands,
+    }
 }
 
 pub(crate) fn add_rows(graph: &Graph, id: Id, deterministic: bool) -> Call {

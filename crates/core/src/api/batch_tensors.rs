@@ -29,11 +29,14 @@ pub fn noted_in_batch<T>(tensor: T) -> T
 where
     for<'a> &'a T: Into<Input>,
 {
-    COLLECTED.with_borrow_mut(|batch| batch.iter_mut().for_each(|batch| batch.tensors.push((&tensor).into())));
+    COLLECTED.with_borrow_mut(|batch| {
+        batch.iter_mut().for_each(|batch| batch.tensors.push((&tensor).into()))
+    });
     tensor
 }
 
 /// Notes that the batch holds something that isn't a tensor.
 pub fn note_host_data() {
-    COLLECTED.with_borrow_mut(|batch| batch.iter_mut().for_each(|batch| batch.has_host_data = true));
+    COLLECTED
+        .with_borrow_mut(|batch| batch.iter_mut().for_each(|batch| batch.has_host_data = true));
 }

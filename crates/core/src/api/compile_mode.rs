@@ -30,8 +30,13 @@ impl FromStr for Compile {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = [Self::Off, Self::Auto, Self::Replay].into_iter().find(|mode| mode.name() == name);
-        found.ok_or_else(|| Error::invalid(format!("there is no way to compile called {name:?}; choose auto, replay or off")))
+        let found =
+            [Self::Off, Self::Auto, Self::Replay].into_iter().find(|mode| mode.name() == name);
+        found.ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no way to compile called {name:?}; choose auto, replay or off"
+            ))
+        })
     }
 }
 

@@ -24,7 +24,7 @@ pub trait Precision: Stateful {
         1.0
     }
 
-        /// Whether its scale can change, or a run go on after a fault. If not, a GPU is given the next
+    /// Whether its scale can change, or a run go on after a fault. If not, a GPU is given the next
     /// step before it has told how the last update went.
     fn adapts(&self) -> bool {
         true
@@ -62,7 +62,7 @@ pub struct FullPrecision;
 
 impl Precision for FullPrecision {
     fn name(&self) -> &'static str {
-                "32-true"
+        "32-true"
     }
 
     fn adapts(&self) -> bool {

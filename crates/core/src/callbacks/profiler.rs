@@ -26,7 +26,7 @@ const OTHER: usize = 5;
 pub struct Profiler {
     profile: Rc<RefCell<Profile>>,
     /// The part under way, and when it began.
-        current: Option<(usize, Instant)>,
+    current: Option<(usize, Instant)>,
     has_stepped: bool,
     /// Whether the first step was compiled.
     is_compiled: bool,
@@ -37,7 +37,7 @@ pub struct Profiler {
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     totals: [Duration; PARTS.len()],
-        steps: u64,
+    steps: u64,
     compiled: compile::Report,
 }
 
@@ -47,7 +47,7 @@ impl Profile {
         PARTS.into_iter().zip(self.totals.map(|total| total.div_f64(self.steps.max(1) as f64)))
     }
 
-        /// The kernels of the compiled steps by time, the breaks in their graphs, and what was left to Burn.
+    /// The kernels of the compiled steps by time, the breaks in their graphs, and what was left to Burn.
     pub fn compiled(&self) -> &compile::Report {
         &self.compiled
     }
@@ -66,10 +66,10 @@ impl fmt::Display for Profile {
             let share = 100.0 * time.div_duration_f64(whole.max(Duration::from_nanos(1)));
             write!(f, "\n  {name:10} {:10.3} ms {share:5.1}%", time.as_secs_f64() * 1e3)?;
         }
-                if self.compiled.steps > 0 {
- f.write_str("\n")?;
- self.compiled.fmt(f)?;
- }
+        if self.compiled.steps > 0 {
+            f.write_str("\n")?;
+            self.compiled.fmt(f)?;
+        }
         if self.loader_is_the_bottleneck() {
             write!(
                 f,
@@ -92,7 +92,7 @@ impl Profiler {
     }
 
     fn begin(&mut self, context: &Context, part: Option<usize>) -> Result<()> {
-                gpu::wait(context.device())?;
+        gpu::wait(context.device())?;
         self.switch(part);
         Ok(())
     }
@@ -115,8 +115,8 @@ impl<T> Callback<T> for Profiler {
     }
 
     fn on_fit_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-                        self.profile.take();
-self.has_stepped = false;
+        self.profile.take();
+        self.has_stepped = false;
         compile::start_report(context.device(), false);
         Ok(())
     }
@@ -130,7 +130,7 @@ self.has_stepped = false;
     }
 
     fn on_before_backward(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-                // Waiting here would cut a compiled step in two.
+        // Waiting here would cut a compiled step in two.
         if self.has_stepped && !self.is_compiled {
             return self.begin(context, Some(2));
         }
@@ -162,10 +162,10 @@ self.has_stepped = false;
         profile.totals[LOADER] += waited;
         profile.steps += 1;
         if context.progress().global_step == 1 {
-                        *profile = Profile::default();
+            *profile = Profile::default();
         }
         if !std::mem::replace(&mut self.has_stepped, true) {
-                        self.is_compiled = compile::report(context.device()).steps > 0;
+            self.is_compiled = compile::report(context.device()).steps > 0;
             compile::start_report(context.device(), true);
         }
         Ok(())
@@ -184,9 +184,9 @@ self.has_stepped = false;
     }
 
     fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-                let mut profile = self.profile.borrow_mut();
-profile.compiled = compile::report(context.device());
-compile::start_report(context.device(), false);
+        let mut profile = self.profile.borrow_mut();
+        profile.compiled = compile::report(context.device());
+        compile::start_report(context.device(), false);
         if context.rank() == 0 || profile.loader_is_the_bottleneck() {
             notify(format!("Rank {}: {profile}", context.rank()));
         }

@@ -168,7 +168,13 @@ impl Context {
             let optimizer = self.manual_optimizer(optimizer)?;
             let loss = (self.stepper.check_loss(loss.clone())?, self.metrics.weight);
             let no_scope = nilas_kernels::compile::Scope::default();
-self.stepper.backward(task, optimizer, loss, (false, no_scope), &mut self.position.progress)
+            self.stepper.backward(
+                task,
+                optimizer,
+                loss,
+                (false, no_scope),
+                &mut self.position.progress,
+            )
         };
         attempt().map_err(|error| error.at(caller))
     }

@@ -198,7 +198,7 @@ pub(super) fn after_failure<T: Task>(run: &mut Run<T>) -> Result<()> {
     context.metrics.discard_unchecked();
     context.outbox.requests = Default::default();
     let counted = context.stepper.count_verdict(&mut context.position.progress);
-        context.stepper.restore_buffers_of_skipped_update(run.task);
+    context.stepper.restore_buffers_of_skipped_update(run.task);
     let mut files = FileRequests::default();
     if counted.is_ok() && run.hook(Hook::Exception).is_ok() {
         files.save = std::mem::take(&mut run.context.outbox.requests.files.save);

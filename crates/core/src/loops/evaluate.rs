@@ -248,7 +248,7 @@ fn batches<T: Task>(
             let Some(data) = batch.data.filter(|_| batch.samples > 0) else { continue };
             run.begin_batch(&share, number, batch.samples);
             run.hook(batch_start)?;
-                        let scope = run.compile_scope()?;
+            let scope = run.compile_scope()?;
             run.call_step(kind.step, |task, context| step(task, data, context))?;
             scope.end()?;
             run.hook(batch_end)?;

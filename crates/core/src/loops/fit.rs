@@ -73,7 +73,7 @@ impl<T: Task> Runner<T> {
     /// had finished, only `on_fit_end` and `teardown` follow `on_fit_start`.
     ///
     /// `on_update_applied` follows `on_step_end` if the update wasn't skipped. The step waits for the
-        /// device to say so, except on a GPU when nobody has that hook and no buffer would have to be taken
+    /// device to say so, except on a GPU when nobody has that hook and no buffer would have to be taken
     /// back for the run to go on; it then learns of a skipped update before the next one.
     pub fn fit(
         &mut self,
@@ -140,7 +140,7 @@ impl<T: Task> Runner<T> {
         // The first error is the one to report.
         let outcome = outcome.map_err(|error| run.failure.take().unwrap_or(error).showing_line());
         if outcome.is_err() && run.course.is_set_up {
-                        let _ = guarded(|| boundary::after_failure(&mut run));
+            let _ = guarded(|| boundary::after_failure(&mut run));
         }
         // The folder is held until the logs are closed.
         let Run { context, saving: _held, .. } = run;

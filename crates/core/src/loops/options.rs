@@ -125,7 +125,7 @@ pub struct FitOptions {
     pub bf16_gradients: bool,
     /// Whether each rank keeps the optimizer's state for only its share of the parameters.
     pub shard_optimizer: bool,
-        /// How steps run on a GPU.
+    /// How steps run on a GPU.
     pub compile: Compile,
     /// How much of each training epoch is used.
     pub limit_train_batches: Limit,
@@ -174,8 +174,8 @@ impl Default for FitOptions {
             gradient_clip_algorithm: ClipAlgorithm::Norm,
             sync_batchnorm: false,
             bf16_gradients: false,
-                        shard_optimizer: false,
-compile: Compile::default(),
+            shard_optimizer: false,
+            compile: Compile::default(),
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
             limit_test_batches: Limit::All,
@@ -226,8 +226,8 @@ impl FitOptions {
             gradient_clip_algorithm,
             sync_batchnorm,
             bf16_gradients,
-                        shard_optimizer,
-compile,
+            shard_optimizer,
+            compile,
 
             limit_train_batches,
             limit_val_batches,
@@ -271,7 +271,7 @@ compile,
 
         let mut others = Facts::default();
         others.insert("shard_optimizer", shard_optimizer);
-                others.insert("compile", compile.name());
+        others.insert("compile", compile.name());
         others.insert("limit_test_batches", limit_test_batches.value());
         others.insert("limit_predict_batches", limit_predict_batches.value());
         others.insert("num_sanity_val_steps", num_sanity_val_steps);

@@ -15,7 +15,11 @@ use crate::{AnyTensor, Context, Result, Task, Weights};
 pub(super) type Outcome = (Tensor<1>, Vec<Option<AnyTensor>>);
 
 /// Replays the step, or runs its code and learns from the trace.
-pub(super) fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, batch: BatchTensors) -> Result<Outcome> {
+pub(super) fn forward_and_backward<T: Task>(
+    run: &mut Run<T>,
+    data: T::Batch,
+    batch: BatchTensors,
+) -> Result<Outcome> {
     let switches = Switches::of(run.task);
     if run.replay.switches != switches {
         // Freezing a layer, or turning its dropout off, makes it another step.
@@ -23,7 +27,9 @@ pub(super) fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, ba
     }
     let context = &mut run.context;
     let scale = context.stepper.changing_scale(&mut context.position.progress)?;
-    let scale = scale.map(|scale| Tensor::<1>::from_data(TensorData::from([scale]), (context.device(), DType::F32)));
+    let scale = scale.map(|scale| {
+        Tensor::<1>::from_data(TensorData::from([scale]), (context.device(), DType::F32))
+    });
     let weights = Weights::of(run.task);
     let mut inputs: Vec<Input> = weights.iter().map(|(_, tensor)| tensor.into()).collect();
     inputs.extend(batch.tensors.into_iter().chain(scale.as_ref().map(Input::from)));
@@ -32,7 +38,11 @@ pub(super) fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, ba
         return trace(run, data, (&inputs, batch.has_host_data), scale);
     };
     let mut results = results.into_iter();
-    let changed = weights.ids().zip(results.by_ref()).filter_map(|(id, new)| Some((id, new?))).collect::<Vec<_>>();
+    let changed = weights
+        .ids()
+        .zip(results.by_ref())
+        .filter_map(|(id, new)| Some((id, new?)))
+        .collect::<Vec<_>>();
     if !changed.is_empty() {
         Replacements::floats(changed).apply(run.task);
     }
@@ -49,7 +59,12 @@ pub(super) fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, ba
 }
 
 /// Its results are the buffers that the step has changed, what it has logged, the loss and the gradients.
-fn trace<T: Task>(run: &mut Run<T>, data: T::Batch, (inputs, has_host_data): (&[Input], bool), scale: Option<Tensor<1>>) -> Result<Outcome> {
+fn trace<T: Task>(
+    run: &mut Run<T>,
+    data: T::Batch,
+    (inputs, has_host_data): (&[Input], bool),
+    scale: Option<Tensor<1>>,
+) -> Result<Outcome> {
     let scope = run.replay.replayer.begin(run.context.device())?;
     let first_entry = run.context.metrics.open_entries();
     let samples = run.context.metrics.weight;
@@ -62,14 +77,25 @@ fn trace<T: Task>(run: &mut Run<T>, data: T::Batch, (inputs, has_host_data): (&[
     let (logged, logged_tensors) = run.context.metrics.entries_from(first_entry);
     let batch_weight = Some(run.context.metrics.weight).filter(|&weight| weight != samples);
     let plain_loss = loss.clone().without_autodiff();
-    let gradients = run.context.stepper.gradients(run.task, scale.into_iter().fold(loss, |loss, scale| loss * scale))?;
+    let gradients = run
+        .context
+        .stepper
+        .gradients(run.task, scale.into_iter().fold(loss, |loss, scale| loss * scale))?;
 
     let weights = Weights::of(run.task);
-    let changed = weights.iter().zip(inputs).map(|((_, now), before)| (!before.is(&now.into())).then(|| now.clone()));
-    let own = logged_tensors.into_iter().chain([Some(plain_loss.clone())]).map(|tensor| tensor.map(AnyTensor::from));
+    let changed = weights
+        .iter()
+        .zip(inputs)
+        .map(|((_, now), before)| (!before.is(&now.into())).then(|| now.clone()));
+    let own = logged_tensors
+        .into_iter()
+        .chain([Some(plain_loss.clone())])
+        .map(|tensor| tensor.map(AnyTensor::from));
     let results: Vec<_> = changed.chain(own).chain(gradients.iter().cloned()).collect();
     let notes = match (depends_on_position, has_host_data) {
-        (true, _) => Err("it reads the context's seed, counters or metrics, or makes a request of it".into()),
+        (true, _) => {
+            Err("it reads the context's seed, counters or metrics, or makes a request of it".into())
+        }
         (_, true) => Err("its batch holds more than tensors".into()),
         _ => Ok(Notes { logged, batch_weight }),
     };

@@ -22,7 +22,8 @@ use crate::persist::signals::SignalListener;
 use crate::persist::writer::Writer;
 use crate::report::metrics::Entry;
 use crate::{
-    BatchSource, Compile, Context, Effect, Error, Metrics, Progress, Result, Seed, Share, Stage, Task,
+    BatchSource, Compile, Context, Effect, Error, Metrics, Progress, Result, Seed, Share, Stage,
+    Task,
 };
 
 pub(super) type Source<'a, T> = &'a mut dyn BatchSource<Batch = <T as Task>::Batch>;
@@ -35,7 +36,7 @@ pub(super) struct Run<'a, T> {
     pub plan: Plan,
     pub course: Course,
     pub saving: Saving,
-        pub listeners: Listeners,
+    pub listeners: Listeners,
     pub replay: Replay,
     /// An error that is held back until the run has been saved.
     pub failure: Option<Error>,
@@ -55,7 +56,7 @@ pub(super) struct Course {
     pub inherited: Option<Sizes>,
     /// Whether hooks have begun.
     pub is_set_up: bool,
-        /// Whether a training step has been compiled, and is of a kind that replay covers.
+    /// Whether a training step has been compiled, and is of a kind that replay covers.
     pub can_replay: bool,
     /// What has been warned of, so that it is said once.
     pub warned: BTreeSet<String>,
@@ -129,8 +130,8 @@ impl<'a, T: Task> Run<'a, T> {
                 started: Instant::now(),
                 earlier_time: Duration::ZERO,
                 inherited: None,
-                                is_set_up: false,
-can_replay: false,
+                is_set_up: false,
+                can_replay: false,
                 warned: BTreeSet::new(),
             },
             saving: Saving::default(),
@@ -139,7 +140,7 @@ can_replay: false,
                 before_optimizer_step: true,
                 stateless_epoch_hooks: Vec::new(),
             },
-                        replay: Replay::default(),
+            replay: Replay::default(),
             failure: None,
         }
     }
@@ -195,9 +196,11 @@ can_replay: false,
         }
     }
 
-        /// Starts compiling what this thread queues, if steps are compiled.
+    /// Starts compiling what this thread queues, if steps are compiled.
     pub fn compile_scope(&mut self) -> Result<Scope> {
-        if self.runner.options.compile == Compile::Off || self.context.compute_dtype() == FloatDType::F64 {
+        if self.runner.options.compile == Compile::Off
+            || self.context.compute_dtype() == FloatDType::F64
+        {
             return Ok(Scope::default());
         }
         match Scope::begin(self.context.device()) {
@@ -214,7 +217,9 @@ can_replay: false,
     /// Whether the next `training_step` is to be replayed, or traced for that. The first isn't, so
     /// that it is known by then whether steps can be compiled at all.
     pub fn replays(&self) -> bool {
-        self.runner.options.compile == Compile::Replay && self.course.can_replay && !self.replay.replayer.has_given_up()
+        self.runner.options.compile == Compile::Replay
+            && self.course.can_replay
+            && !self.replay.replayer.has_given_up()
     }
 
     fn wants_order(&self) -> bool {

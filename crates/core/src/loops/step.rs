@@ -101,7 +101,8 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
     window.checks_update = run.listeners.before_optimizer_step;
     window.needs_verdict = !runs_ahead(context.device())
         || run.listeners.update_applied
-        || (context.stepper.precision().adapts() && context.stepper.buffers_may_have_changed(run.task))
+        || (context.stepper.precision().adapts()
+            && context.stepper.buffers_may_have_changed(run.task))
         || pools_statistics;
     let windows = run.context.run.ranks.gather("an update's samples", window).map_err(here)?;
     let all = windows.into_iter().reduce(Window::merge).unwrap_or_default();
@@ -188,7 +189,11 @@ fn accumulate<T: Task>(
         if run.replays() {
             let outcome = replay::forward_and_backward(run, data, tensors)?;
             let context = &mut run.context;
-            let added = context.stepper.add_gradients(outcome, context.metrics.weight, &mut context.position.progress);
+            let added = context.stepper.add_gradients(
+                outcome,
+                context.metrics.weight,
+                &mut context.position.progress,
+            );
             added.map_err(Fault::Fatal)?;
         } else {
             let is_last = feed.numbers.peek().is_none_or(|&next| next >= end);
@@ -205,12 +210,21 @@ fn accumulate<T: Task>(
 }
 
 /// If it `sends`, the sum over the ranks starts during the backward pass.
-fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, sends: bool) -> std::result::Result<(), Fault> {
+fn forward_and_backward<T: Task>(
+    run: &mut Run<T>,
+    data: T::Batch,
+    sends: bool,
+) -> std::result::Result<(), Fault> {
     let is_manual = run.context.stepper.is_manual();
     let scope = run.compile_scope()?;
     run.course.can_replay = scope.is_active() && !is_manual && !pools_statistics(run);
-    if run.runner.options.compile == Compile::Replay && !run.course.can_replay && run.course.warned.insert("replay".into()) {
-        warn("training_step isn't replayed: that needs a compiled step on a GPU, automatic optimization and no sync_batchnorm");
+    if run.runner.options.compile == Compile::Replay
+        && !run.course.can_replay
+        && run.course.warned.insert("replay".into())
+    {
+        warn(
+            "training_step isn't replayed: that needs a compiled step on a GPU, automatic optimization and no sync_batchnorm",
+        );
     }
     let step = |task: &mut T, context: &mut _| task.training_step(data, context);
     let loss = run.call_step(("training_step", Scope::TrainBatch), step)?;
@@ -222,7 +236,10 @@ fn forward_and_backward<T: Task>(run: &mut Run<T>, data: T::Batch, sends: bool) 
     run.hook(Hook::BeforeBackward)?;
     let context = &mut run.context;
     let loss = (loss, context.metrics.weight);
-    context.stepper.backward(run.task, 0, loss, (sends, scope), &mut context.position.progress).map_err(Fault::Fatal)
+    context
+        .stepper
+        .backward(run.task, 0, loss, (sends, scope), &mut context.position.progress)
+        .map_err(Fault::Fatal)
 }
 
 fn next_batch<T: Task>(
@@ -231,10 +248,14 @@ fn next_batch<T: Task>(
 ) -> Result<Option<(Batch<T::Batch>, BatchTensors)>> {
     run.context.enter("the wait for a batch", false);
     let start = Instant::now();
-        let mut fetch = || catch_panic(|| feed.batches.next());
-    let (batch, tensors) = if run.replays() { BatchTensors::collect(fetch) } else { (fetch(), BatchTensors::default()) };
+    let mut fetch = || catch_panic(|| feed.batches.next());
+    let (batch, tensors) = if run.replays() {
+        BatchTensors::collect(fetch)
+    } else {
+        (fetch(), BatchTensors::default())
+    };
     run.context.position.loader_wait += start.elapsed();
-        Ok(batch?.transpose()?.map(|batch| (batch, tensors)))
+    Ok(batch?.transpose()?.map(|batch| (batch, tensors)))
 }
 
 /// Whether the hook that gave `outcome` failed on any rank, if the run can then be saved.

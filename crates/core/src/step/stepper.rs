@@ -24,7 +24,7 @@ pub(crate) struct Stepper {
     is_manual: bool,
     state: State,
     /// The task's buffers before the current step's forward passes.
-        buffers: Buffers,
+    buffers: Buffers,
     /// Those before the step whose update is in flight, or was found to be skipped.
     buffers_before_update: Option<Buffers>,
     events: Vec<Event>,
@@ -62,7 +62,7 @@ impl Stepper {
             is_manual: false,
             state: State::Idle,
             buffers: Buffers::default(),
-buffers_before_update: None,
+            buffers_before_update: None,
             events: Vec::new(),
             ranks: ranks.clone(),
             rounds: Rounds::new(ranks),
@@ -130,7 +130,7 @@ buffers_before_update: None,
 
     /// Before a step's first forward pass: notes the buffers that a skipped update goes back to.
     pub fn begin_step(&mut self, task: &impl Module) {
-                let earlier = std::mem::replace(&mut self.buffers, Buffers::of(task));
+        let earlier = std::mem::replace(&mut self.buffers, Buffers::of(task));
         if matches!(self.state, State::InFlight { .. }) {
             self.buffers_before_update.get_or_insert(earlier);
         }
@@ -222,7 +222,11 @@ buffers_before_update: None,
     }
 
     /// Those of the automatic optimizer's parameters, for [`add_gradients`](Self::add_gradients).
-    pub fn gradients(&mut self, task: &impl Module, scaled_loss: Tensor<1>) -> Result<Vec<Option<AnyTensor>>> {
+    pub fn gradients(
+        &mut self,
+        task: &impl Module,
+        scaled_loss: Tensor<1>,
+    ) -> Result<Vec<Option<AnyTensor>>> {
         self.updaters[0].gradients(task, scaled_loss)
     }
 
@@ -279,7 +283,7 @@ buffers_before_update: None,
     }
 
     /// Takes the task's buffers back to where the step began.
-        pub fn restore_buffers(&self, task: &mut impl Module) {
+    pub fn restore_buffers(&self, task: &mut impl Module) {
         self.put_back(&self.buffers, task);
     }
 
@@ -313,7 +317,7 @@ buffers_before_update: None,
             State::Accumulating(losses) => losses,
             State::Idle | State::InFlight { .. } => Vec::new(),
         };
-                self.buffers_before_update = None;
+        self.buffers_before_update = None;
         self.state = State::InFlight { optimizer, step: progress.global_step, losses };
         progress.applied_updates += 1;
         if !waits {
@@ -365,7 +369,7 @@ buffers_before_update: None,
         self.ranks.note(progress.global_step, "the wait for the device");
         match self.updaters[optimizer].verdict()? {
             Verdict::Applied { gradient_norm } => {
-                                self.buffers_before_update = None;
+                self.buffers_before_update = None;
                 self.gradient_norm = Some(gradient_norm);
                 self.events.push(Event::Applied);
                 self.precision.record(None).map(|()| None)

@@ -213,18 +213,26 @@ impl Updater {
     }
 
     /// The gradient of each of its parameters.
-    pub(super) fn gradients(&mut self, task: &impl Module, loss: Tensor<1>) -> Result<Vec<Option<AnyTensor>>> {
+    pub(super) fn gradients(
+        &mut self,
+        task: &impl Module,
+        loss: Tensor<1>,
+    ) -> Result<Vec<Option<AnyTensor>>> {
         let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
         let mut gradients = nilas_kernels::backward(&loss)?;
         Ok(params.iter().map(|param| param.take_gradient(&mut gradients)).collect())
     }
 
-        /// Adds a micro-batch's gradient, times `weight` and `factor`.
-    pub(super) fn add_batch(&mut self, parts: Vec<Option<AnyTensor>>, weight: usize, factor: f64) -> Result<()> {
+    /// Adds a micro-batch's gradient, times `weight` and `factor`.
+    pub(super) fn add_batch(
+        &mut self,
+        parts: Vec<Option<AnyTensor>>,
+        weight: usize,
+        factor: f64,
+    ) -> Result<()> {
         self.weight = self.weight.saturating_add(weight);
         self.add(parts, weight as f64 * factor)
     }
-
 
     fn add(&mut self, parts: Vec<Option<AnyTensor>>, factor: f64) -> Result<()> {
         for (used, part) in self.used.iter_mut().zip(&parts) {
@@ -235,7 +243,7 @@ impl Updater {
         Ok(())
     }
 
-        /// As [`add_batch`](Self::add_batch), but the sum over the ranks starts during the backward pass.
+    /// As [`add_batch`](Self::add_batch), but the sum over the ranks starts during the backward pass.
     pub(super) fn backward_and_send(
         &mut self,
         task: &impl Module,

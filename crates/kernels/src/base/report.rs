@@ -28,11 +28,16 @@ impl fmt::Display for Report {
         /// The rest are shown together, unless the format is `{:#}`.
         const SHOWN: usize = 25;
         let steps = self.steps.max(1) as f64;
-        write!(f, "Mean of {} compiled steps, {} of them replayed; {} new plans", self.steps, self.replays, self.plans)?;
+        write!(
+            f,
+            "Mean of {} compiled steps, {} of them replayed; {} new plans",
+            self.steps, self.replays, self.plans
+        )?;
         let total = |kernels: &[(&str, (u64, Duration))]| {
             kernels.iter().fold((0, Duration::ZERO), |sum, (_, own)| (sum.0 + own.0, sum.1 + own.1))
         };
-        let mut kernels: Vec<_> = self.kernels.iter().map(|(name, own)| (&name[..], *own)).collect();
+        let mut kernels: Vec<_> =
+            self.kernels.iter().map(|(name, own)| (&name[..], *own)).collect();
         kernels.sort_by_key(|(_, (_, time))| std::cmp::Reverse(*time));
         let all = total(&kernels);
         if kernels.len() > SHOWN && !f.alternate() {
@@ -41,7 +46,12 @@ impl fmt::Display for Report {
         }
         kernels.extend((all.0 > 0).then_some(("all kernels", all)));
         for (name, (calls, time)) in kernels {
-            write!(f, "\n  {:8.3} ms {:6.1} calls  {name}", time.as_secs_f64() * 1e3 / steps, calls as f64 / steps)?;
+            write!(
+                f,
+                "\n  {:8.3} ms {:6.1} calls  {name}",
+                time.as_secs_f64() * 1e3 / steps,
+                calls as f64 / steps
+            )?;
         }
         for (cause, count) in &self.breaks {
             write!(f, "\n  {:6.1} breaks: {cause}", *count as f64 / steps)?;

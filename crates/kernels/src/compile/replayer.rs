@@ -88,7 +88,8 @@ impl Replayer {
             Some((results, ())) => results,
             None => {
                 let scope = self.begin(device)?;
-                let results: Vec<_> = step().into_iter().map(|result| Some(result.without_autodiff())).collect();
+                let results: Vec<_> =
+                    step().into_iter().map(|result| Some(result.without_autodiff())).collect();
                 if let Learning::Obstacle(reason) = self.learn(scope, inputs, &results, Ok(()))? {
                     warn(format!("the step isn't replayed: {reason}"));
                 }
@@ -116,7 +117,9 @@ impl<N: PartialEq> Replayer<N> {
     pub fn replay(&mut self, inputs: &[Input]) -> Result<Option<(Vec<Option<AnyTensor>>, &N)>> {
         let kinds = kinds(inputs);
         let is_due = |variant: &&mut Variant<N>| {
-            variant.agreeing >= AGREEING && variant.replays < REPLAYS_BETWEEN_CHECKS && variant.kinds == kinds
+            variant.agreeing >= AGREEING
+                && variant.replays < REPLAYS_BETWEEN_CHECKS
+                && variant.kinds == kinds
         };
         let Some(variant) = self.variants.iter_mut().find(is_due) else { return Ok(None) };
         let Some((recording, notes)) = &variant.latest else { return Ok(None) };
@@ -144,11 +147,19 @@ impl<N: PartialEq> Replayer<N> {
         if self.has_given_up() || (known.is_none() && self.variants.len() >= MOST_VARIANTS) {
             return session.end().map(|()| Learning::Hopeful);
         }
-        let results: Vec<_> = results.iter().map(|result| Handle::of(&result.as_ref()?.0)).collect();
+        let results: Vec<_> =
+            results.iter().map(|result| Handle::of(&result.as_ref()?.0)).collect();
         let recording = session.record(&handles(inputs), &results)?;
         let variant = match known {
             Some(place) => &mut self.variants[place],
-            None => self.variants.push_mut(Variant { kinds, latest: None, agreeing: 0, differing: 0, replays: 0, has_replayed: false }),
+            None => self.variants.push_mut(Variant {
+                kinds,
+                latest: None,
+                agreeing: 0,
+                differing: 0,
+                replays: 0,
+                has_replayed: false,
+            }),
         };
         let Err(reason) = variant.compare(notes.and_then(|notes| Ok((recording?, notes)))) else {
             return Ok(Learning::Hopeful);
@@ -172,11 +183,15 @@ impl<N: PartialEq> Replayer<N> {
 
 impl<N: PartialEq> Variant<N> {
     /// Keeps the trace, and tells how it differs from the one before.
-    fn compare(&mut self, trace: std::result::Result<(Recording, N), String>) -> std::result::Result<(), String> {
+    fn compare(
+        &mut self,
+        trace: std::result::Result<(Recording, N), String>,
+    ) -> std::result::Result<(), String> {
         let earlier = self.latest.take();
         let (recording, notes) = self.latest.insert(trace?);
         if let Some((old_recording, old_notes)) = earlier {
-            let of_notes = (old_notes != *notes).then_some("what it logs from the host differs from step to step");
+            let of_notes = (old_notes != *notes)
+                .then_some("what it logs from the host differs from step to step");
             old_recording.difference(recording).or(of_notes).map_or(Ok(()), Err)?;
         }
         self.agreeing += 1;

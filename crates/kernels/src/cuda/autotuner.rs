@@ -21,7 +21,7 @@ const TOLERANCE: f32 = 0.02;
 struct Geometry {
     tensors: [[u32; 5]; 2],
     kernel_stride_padding_and_dilation: [[u32; 3]; 4],
- groups: u32,
+    groups: u32,
 }
 
 impl Argument for Geometry {}
@@ -61,7 +61,7 @@ impl Autotuner {
         let geometry = Geometry {
             tensors: [shape.input, shape.output].map(|dims| dims.map(|len| len as u32)),
             groups: groups as u32,
-kernel_stride_padding_and_dilation: [shape.kernel, stride, padding, dilation]
+            kernel_stride_padding_and_dilation: [shape.kernel, stride, padding, dilation]
                 .map(|all| all.map(|n| n as u32)),
         };
         let [x, filter, y] = autotuner.buffers.each_ref().map(Buffer::pointer);
@@ -86,7 +86,7 @@ kernel_stride_padding_and_dilation: [shape.kernel, stride, padding, dilation]
         // The first run also loads the kernel.
         candidate(scope, self.buffers.each_ref())?;
         let stream = scope.gpu.stream.clone();
-                scope.spin(400_000)?;
+        scope.spin(400_000)?;
         let start = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
         candidate(scope, self.buffers.each_ref())?;
         let end = stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;

@@ -51,7 +51,7 @@ pub(crate) struct Lease {
 
 /// New memory from Burn's pool.
 pub(super) fn allocate(device: &Device, shape: Shape, dtype: DType) -> Result<Arc<Lease>> {
-        Ok(pin(vec![empty(cube_device(index_of(device).unwrap_or(0)), shape, dtype)])?.remove(0))
+    Ok(pin(vec![empty(cube_device(index_of(device).unwrap_or(0)), shape, dtype)])?.remove(0))
 }
 
 pub(super) fn cube_device(index: usize) -> CubeDevice {
@@ -69,7 +69,7 @@ pub(super) fn empty(device: CubeDevice, shape: Shape, dtype: DType) -> CubeTenso
 pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
     let primitive = |tensor: AnyTensor| tensor.0.try_into_primitive::<Cube>();
     let tensors = tensors.into_iter().map(primitive).collect::<std::result::Result<Vec<_>, _>>();
-        let tensors = resolve(tensors.map_err(|error| Error::Invalid(format!("{error:?}")))?)?;
+    let tensors = resolve(tensors.map_err(|error| Error::Invalid(format!("{error:?}")))?)?;
     pin(tensors)
 }
 
@@ -93,7 +93,7 @@ pub(super) fn resolve(tensors: Vec<FusionTensor<Fusion>>) -> Result<Vec<CubeTens
         // Burn skips an operation whose input failed, and reading its output tells why.
         AnyTensor(Tensor::from_primitive::<Cube>(receipt)).into_data()?;
         return Err(Error::Device("Burn didn't compute a tensor".into()));
-        }
+    }
     Ok(tensors)
 }
 
@@ -119,7 +119,9 @@ impl Operation<Fusion> for Resolve {
 }
 
 pub(super) fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
-        let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else { return Ok(Vec::new()) };
+    let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {
+        return Ok(Vec::new());
+    };
     let pin_one = |tensor: CubeTensor| {
         let exclusive = tensor.handle.can_mut();
         let memory = DeviceSlice::of_tensor(&tensor)?;

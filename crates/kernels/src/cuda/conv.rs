@@ -30,7 +30,7 @@ impl Convolutions {
         Ok(Self { planner: Planner::new(gpu)?, algorithms: HashMap::new() })
     }
 
-        /// Chooses its algorithm, which for a while takes memory for all three operands.
+    /// Chooses its algorithm, which for a while takes memory for all three operands.
     pub fn prepare(&mut self, scope: &mut StreamScope, problem: Problem) -> Result<()> {
         if !self.algorithms.contains_key(&problem) {
             let algorithm = self.recall_or_choose(scope, problem)?;
@@ -47,7 +47,7 @@ impl Convolutions {
         buffers: Operands,
         addends: Addends,
     ) -> Result<bool> {
-                self.prepare(scope, problem)?;
+        self.prepare(scope, problem)?;
         match &self.algorithms[&problem] {
             Algorithm::Cudnn(plan) => self.planner.execute(scope, plan, buffers).map(|()| false),
             Algorithm::Hopper(tiling) => {

@@ -162,7 +162,8 @@ impl Planner {
         let kernel = shape.kernel;
         let geometry = shape.geometry;
         // Frames that don't mix are a batch of images, for which cuDNN has more engines.
-        let first_axis = usize::from(kernel[0] == 1 && geometry.stride[0] == 1 && geometry.padding[0] == (0, 0));
+        let first_axis =
+            usize::from(kernel[0] == 1 && geometry.stride[0] == 1 && geometry.padding[0] == (0, 0));
         let filter = [shape.outputs(), kernel[0], kernel[1], kernel[2], shape.inputs() / groups];
         let x = tensor(IDS[0], shape.input, first_axis, dtype)?;
         let w = tensor(IDS[1], filter, first_axis, dtype)?;

@@ -115,8 +115,15 @@ impl Cuda {
             Some(convolutions) => convolutions,
             none => none.insert(Convolutions::new(self.scope.gpu)?),
         };
-        let problem =
-            Problem { direction, shape, dilation: [1; 3], groups: 1, has_addends: true, dtype: buffers[0].dtype, tuning: Tuning::current() };
+        let problem = Problem {
+            direction,
+            shape,
+            dilation: [1; 3],
+            groups: 1,
+            has_addends: true,
+            dtype: buffers[0].dtype,
+            tuning: Tuning::current(),
+        };
         convolutions.run(&mut self.scope, problem, buffers, addends)
     }
 

@@ -33,7 +33,7 @@ pub(super) struct Gpu {
     /// A kernel counts its tiles in it, and leaves it at 0.
     pub counter: DeviceSlice,
     pub staging: StagingPool,
-        /// The copies that start with the next scope, on either stream.
+    /// The copies that start with the next scope, on either stream.
     pub waiting_uploads: WaitingUploads,
     /// Held for the length of a scope.
     pub state: Mutex<State>,
@@ -43,7 +43,7 @@ pub(super) struct Gpu {
 pub(super) struct State {
     pub kernels: Kernels,
 
-        /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
+    /// Followed only once someone has asked, since it takes a round trip to Burn's thread.
     pub peak_memory: Option<Peak>,
 }
 
@@ -72,7 +72,7 @@ impl Gpu {
         Self::get(index.ok_or_else(|| Error::Invalid(format!("{device:?} is not a CUDA GPU")))?)
     }
 
-        pub fn get(index: usize) -> Result<&'static Self> {
+    pub fn get(index: usize) -> Result<&'static Self> {
         static GPUS: Registry = Mutex::new(BTreeMap::new());
         Self::kept_in(&GPUS, index, Arc::default)
     }
@@ -110,7 +110,7 @@ impl Gpu {
             switch: context.new_event(None)?,
             pool: Pool::of(&context)?,
             staging: StagingPool::new(context.clone()),
-                        waiting_uploads: waiting_uploads(),
+            waiting_uploads: waiting_uploads(),
             state: Mutex::default(),
             context,
         };
@@ -125,7 +125,6 @@ fn burn_memory(device: &Device) -> (u64, u64) {
 }
 
 pub fn open(index: usize) -> Result<Device> {
-        
     // Making the context first turns a GPU that is full or taken into an error.
     Gpu::get(index)?;
     Ok(Device::cuda(index))
@@ -149,7 +148,7 @@ pub fn reset_memory_peak(device: &Device) -> Result<()> {
     let Some(index) = index_of(device) else { return Ok(()) };
     let gpu = Gpu::get(index)?;
     device.sync().map_err(Error::from_burn)?;
-        gpu.context.synchronize()?;
+    gpu.context.synchronize()?;
     gpu.pool.release_unused()?;
     gpu.pool.take_peak()?;
     lock(&gpu.state).peak_memory = Some(Peak::default());

@@ -96,7 +96,7 @@ impl StreamScope {
             && matches!(problem.dtype, FloatDType::F16 | FloatDType::BF16)
             && shape.kernel[1..] == [3, 3]
             && shape.geometry.stride == [1; 3]
-&& (problem.dilation, problem.groups) == ([1; 3], 1)
+            && (problem.dilation, problem.groups) == ([1; 3], 1)
             && shape.geometry.padding[1..] == [(1, 1); 2]
             && frames.max(channels) <= i16::MAX as usize;
         if !covered {

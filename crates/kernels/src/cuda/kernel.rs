@@ -162,7 +162,7 @@ fn compile(source: Source, gpu: &Description) -> Result<Module> {
     }
     options.push(architecture);
     whole += text;
-        Module::load(&machine_code(&whole, &options)?)
+    Module::load(&machine_code(&whole, &options)?)
 }
 
 /// From the cache, or else from NVRTC.

@@ -28,23 +28,22 @@ pub(crate) struct StreamScope {
 
 impl StreamScope {
     pub(super) fn begin(device: &Device) -> Result<Self> {
-                Ok(Self::on(Gpu::of(device)?, device))
+        Ok(Self::on(Gpu::of(device)?, device))
     }
 
     pub(super) fn on(gpu: &'static Gpu, device: &Device) -> Self {
         let device = device.clone().without_autodiff();
         Self { gpu, state: lock(&gpu.state), device, leases: Vec::new(), arena: None }
-
     }
 
     /// Burn's tensors, to read.
     pub(super) fn borrow(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
         let leases = bridge::lease(tensors)?;
-                self.hold(&leases)?;
+        self.hold(&leases)?;
         Ok(leases)
     }
 
-        /// Keeps Burn from reusing this memory before it is ordered after our kernels.
+    /// Keeps Burn from reusing this memory before it is ordered after our kernels.
     pub(super) fn hold(&mut self, leases: &[Arc<Lease>]) -> Result<()> {
         self.leases.extend(leases.iter().cloned());
         self.follow_burn()
@@ -114,7 +113,7 @@ impl StreamScope {
         function.launch(&self.gpu.stream, [blocks, threads, shared_bytes], arguments)
     }
 
-        /// Keeps the stream busy while the host queues what is to be timed.
+    /// Keeps the stream busy while the host queues what is to be timed.
     pub(super) fn spin(&mut self, cycles: u32) -> Result<()> {
         self.launch(Source::Spot { dtype: FloatDType::F32 }, "spin", 1, &[&cycles])
     }

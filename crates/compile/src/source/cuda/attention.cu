@@ -85,7 +85,7 @@ INLINE float along_row(float x, Combine combine) {
 #define BY_SCORE(type, name) const type* __restrict__ name, int name##_batch, int name##_head, int name##_query, int name##_key
 #define SEEK(name) name += batch * name##_batch + head * name##_head
 
-KERNEL(32 * WARPS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_SCORE(unsigned char, mask), BY_SCORE(float, bias),
+KERNEL(32 * WARPS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_SCORE(unsigned char, mask), BY_SCORE(float, bias),
                           const unsigned* key, BY_SCORE(unsigned char, summary), const ELEMENT* output, float* statistics,
                           Terms* terms, ELEMENT* first_result, ELEMENT* second_result, int heads, int queries, int keys,
                           float scale, float fill, float keep, float gain, float empty) {
@@ -170,8 +170,10 @@ KERNEL(32 * WARPS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_
         // One bit for each of this thread's scores that the fill has replaced.
         unsigned filled[SLABS] = {};
         if (HAS_BIAS || masking != CLEAR || (PASS != KEYS && (current + 1) * TILE > keys)) {
+                        // Otherwise each score's address is computed before the loop, and takes a register.
+            const int row_now = opaque(first_row);
             EACH_ROW EACH_SCORE {
-                const int own_row = min(ROW, own_count - 1), other = min(current * TILE + COLUMN, other_count - 1);
+                const int own_row = min(ROW - first_row + row_now, own_count - 1), other = min(current * TILE + COLUMN, other_count - 1);
                 const int query = PASS == KEYS ? other : own_row, place = PASS == KEYS ? own_row : other;
                 if (HAS_MASK && mask[query * mask_query + place * mask_key]) {
                     scores AT = fill;

@@ -1,6 +1,6 @@
 // It includes no header, which keeps NVRTC quick.
 
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #define INLINE __device__ __forceinline__
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL(times) PRAGMA(unroll times)
@@ -21,6 +21,12 @@ INLINE void narrow(bf16& to, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.
 
 INLINE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// The compiler moves nothing that depends on the result out of a loop.
+INLINE int opaque(int x) {
+    asm volatile("" : "+r"(x));
     return x;
 }
 

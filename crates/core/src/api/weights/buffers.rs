@@ -13,7 +13,7 @@ use crate::Result;
 #[derive(Default)]
 pub(crate) struct Buffers {
     values: Option<Weights>,
-        addresses: Addresses,
+    addresses: Addresses,
     has_running_state: bool,
 }
 
@@ -25,7 +25,11 @@ impl Buffers {
         }
         let has_running_state = addresses.each != Addresses::of(module).each;
         let all = if has_running_state { Weights::of(module) } else { Weights::listed(module) };
-        Self { values: Some(all.without_floats(|_, tensor| tensor.is_require_grad())), addresses, has_running_state }
+        Self {
+            values: Some(all.without_floats(|_, tensor| tensor.is_require_grad())),
+            addresses,
+            has_running_state,
+        }
     }
 
     /// Whether `module` may have other buffers by now. With running statistics it always may.
@@ -33,7 +37,7 @@ impl Buffers {
         self.values.is_some() && self.addresses.each != Addresses::of(module).each
     }
 
-        /// Has running statistics show their latest update. That queues an operation for each, which is
+    /// Has running statistics show their latest update. That queues an operation for each, which is
     /// cheapest as part of a compiled step.
     pub fn bring_up_to_date(&self, module: &impl Module) {
         if self.has_running_state {

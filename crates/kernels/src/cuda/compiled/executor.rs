@@ -25,7 +25,8 @@ use crate::cuda::scope::StreamScope;
 /// What cuDNN is told of its operands, which also covers the kernels' packs.
 const ALIGNMENT: u64 = 32;
 
-pub(super) type FallBack<'a> = &'a mut dyn FnMut(&Fallback, Vec<CubeTensor>) -> Result<Vec<CubeTensor>>;
+pub(super) type FallBack<'a> =
+    &'a mut dyn FnMut(&Fallback, Vec<CubeTensor>) -> Result<Vec<CubeTensor>>;
 
 /// A key for a tensor of random numbers. It takes one draw from Burn's generator, as the tensor
 /// itself would, so seeding the device has its usual effect.
@@ -47,7 +48,13 @@ pub(super) fn execute(
         Place::Input(number) => inputs[number].take(),
         _ => None,
     });
-    let mut run = Execution { program, scalars, tensors: tensors.collect(), memory: vec![None; plan.buffers.len()], arena: None };
+    let mut run = Execution {
+        program,
+        scalars,
+        tensors: tensors.collect(),
+        memory: vec![None; plan.buffers.len()],
+        arena: None,
+    };
     drop(inputs);
     let mut done = 0;
     let is_ours = |step: &Step| !matches!(step, Step::Fallback(_));
@@ -95,7 +102,9 @@ impl Execution<'_> {
 
     /// Lets go of those of the buffers that only the first `done` steps use.
     fn release(&mut self, buffers: &[BufferId], done: usize) {
-        for &buffer in buffers.iter().filter(|&&buffer| self.program.plan.buffers[buffer].last_use < done) {
+        for &buffer in
+            buffers.iter().filter(|&&buffer| self.program.plan.buffers[buffer].last_use < done)
+        {
             self.tensors[buffer] = None;
             self.memory[buffer] = None;
         }
@@ -154,18 +163,34 @@ impl Execution<'_> {
         Ok(())
     }
 
-    fn queue_step(&self, scope: &mut StreamScope, libraries: &mut Libraries, step: &Step) -> Result<()> {
+    fn queue_step(
+        &self,
+        scope: &mut StreamScope,
+        libraries: &mut Libraries,
+        step: &Step,
+    ) -> Result<()> {
         let Program { gpu, plan, tuning, .. } = self.program;
         match step {
             Step::Launch(launch) => self.launch(launch),
             Step::Matmul(step) => {
-                let memory = [step.factors[0], step.factors[1], step.result].map(|buffer| self.memory(buffer));
-                libraries.matmuls(gpu)?.run(gpu, (step.product, *tuning), memory, step.bias.map(|bias| self.memory(bias)))
+                let memory = [step.factors[0], step.factors[1], step.result]
+                    .map(|buffer| self.memory(buffer));
+                libraries.matmuls(gpu)?.run(
+                    gpu,
+                    (step.product, *tuning),
+                    memory,
+                    step.bias.map(|bias| self.memory(bias)),
+                )
             }
             Step::Convolve(step) => {
                 let problem = problem(plan, step, *tuning);
-                let operands = step.operands.map(|buffer| Buffer::new(self.memory(buffer).clone(), problem.dtype));
-                libraries.convolutions(gpu)?.run(scope, problem, operands.each_ref(), Addends::default()).map(drop)
+                let operands = step
+                    .operands
+                    .map(|buffer| Buffer::new(self.memory(buffer).clone(), problem.dtype));
+                libraries
+                    .convolutions(gpu)?
+                    .run(scope, problem, operands.each_ref(), Addends::default())
+                    .map(drop)
             }
             Step::Fallback(_) => unreachable!("a fallback runs by itself"),
         }
@@ -179,9 +204,10 @@ impl Execution<'_> {
             Float(f32),
         }
         let value = |argument: &Planned| match *argument {
-            Planned::Memory(buffer, offset) => {
-                Value::Pointer(self.memory(buffer).pointer_at(offset * self.program.plan.buffers[buffer].dtype.size()))
-            }
+            Planned::Memory(buffer, offset) => Value::Pointer(
+                self.memory(buffer)
+                    .pointer_at(offset * self.program.plan.buffers[buffer].dtype.size()),
+            ),
             Planned::Null => Value::Pointer(Pointer::default()),
             Planned::Int(value) => Value::Int(value),
             Planned::Float(value) => Value::Float(value),
@@ -196,6 +222,10 @@ impl Execution<'_> {
             Value::Float(value) => value,
         });
         let sizes = [launch.blocks, launch.threads, launch.shared_bytes].map(|count| count as u32);
-        self.program.functions[launch.source].launch(&self.program.gpu.stream, sizes, &arguments.collect::<Vec<_>>())
+        self.program.functions[launch.source].launch(
+            &self.program.gpu.stream,
+            sizes,
+            &arguments.collect::<Vec<_>>(),
+        )
     }
 }

@@ -27,7 +27,8 @@ pub(super) fn installed() -> Result<()> {
                     .into(),
             )
         })?;
-        search_one_block().map_err(|error| Error::Unavailable(format!("Burn's fusion can't be set up: {error}")))
+        search_one_block()
+            .map_err(|error| Error::Unavailable(format!("Burn's fusion can't be set up: {error}")))
     };
     OUTCOME.get_or_init(install).clone()
 }

@@ -48,7 +48,12 @@ pub(super) fn problem(plan: &Plan, step: &Convolve, tuning: Tuning) -> Problem {
     let settings = step.convolution;
     Problem {
         direction: step.direction,
-        shape: ConvShape { input, output, kernel, geometry: ConvGeometry::new(settings.stride, settings.padding) },
+        shape: ConvShape {
+            input,
+            output,
+            kernel,
+            geometry: ConvGeometry::new(settings.stride, settings.padding),
+        },
         dilation: settings.dilation,
         groups: settings.groups,
         has_addends: false,
@@ -58,13 +63,22 @@ pub(super) fn problem(plan: &Plan, step: &Convolve, tuning: Tuning) -> Problem {
 }
 
 /// Finds an algorithm for each call, so that a plan which has none fails before it has begun.
-pub(super) fn prepare(gpu: &'static Gpu, device: &Device, plan: &Plan, tuning: Tuning) -> Result<()> {
+pub(super) fn prepare(
+    gpu: &'static Gpu,
+    device: &Device,
+    plan: &Plan,
+    tuning: Tuning,
+) -> Result<()> {
     let mut scope = StreamScope::on(gpu, device);
     let mut libraries = Libraries::of(gpu);
     for step in &plan.steps {
         match step {
-            Step::Convolve(step) => libraries.convolutions(gpu)?.prepare(&mut scope, problem(plan, step, tuning))?,
-            Step::Matmul(step) => libraries.matmuls(gpu)?.prepare(step.product, tuning).map(drop)?,
+            Step::Convolve(step) => {
+                libraries.convolutions(gpu)?.prepare(&mut scope, problem(plan, step, tuning))?
+            }
+            Step::Matmul(step) => {
+                libraries.matmuls(gpu)?.prepare(step.product, tuning).map(drop)?
+            }
             Step::Launch(_) | Step::Fallback(_) => {}
         }
     }

@@ -34,18 +34,30 @@ pub(super) struct Choice {
 impl Matmuls {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let library = CublasLt::new(DeviceSlice::allocate(&gpu.stream, WORKSPACE_BYTES)?)?;
-        let versions = format!("{:?}{}cuBLASLt {}", gpu.description, gpu.multiprocessors, library.version());
+        let versions =
+            format!("{:?}{}cuBLASLt {}", gpu.description, gpu.multiprocessors, library.version());
         Ok(Self { library, versions, known: LruCache::new(MOST_PRODUCTS) })
     }
 
-    pub fn prepare(&mut self, product: Product, tuning: Tuning) -> Result<(&CublasLt, &mut Choice)> {
+    pub fn prepare(
+        &mut self,
+        product: Product,
+        tuning: Tuning,
+    ) -> Result<(&CublasLt, &mut Choice)> {
         let choice = self.known.try_get_or_insert_mut((product, tuning), || {
             let described = self.library.describe(product, tuning.tf32)?;
-            let mut algorithms = self.library.suggestions(&described, if tuning.times() { TRIALS } else { 1 })?;
+            let mut algorithms =
+                self.library.suggestions(&described, if tuning.times() { TRIALS } else { 1 })?;
             if algorithms.is_empty() {
                 return Err(Error::Device(format!("cuBLASLt has no algorithm for {product:?}")));
             }
-            let recall = || algorithms.get(cache::read_text(&key(&self.versions, product, tuning))?.parse::<usize>().ok()?);
+            let recall = || {
+                algorithms.get(
+                    cache::read_text(&key(&self.versions, product, tuning))?
+                        .parse::<usize>()
+                        .ok()?,
+                )
+            };
             if let Some(&chosen) = tuning.times().then(recall).flatten() {
                 algorithms = vec![chosen];
             }
@@ -55,9 +67,17 @@ impl Matmuls {
     }
 
     /// `memory` is the left factor, the right one and the result.
-    pub fn run(&mut self, gpu: &Gpu, (product, tuning): (Product, Tuning), memory: [&DeviceSlice; 3], bias: Option<&DeviceSlice>) -> Result<()> {
+    pub fn run(
+        &mut self,
+        gpu: &Gpu,
+        (product, tuning): (Product, Tuning),
+        memory: [&DeviceSlice; 3],
+        bias: Option<&DeviceSlice>,
+    ) -> Result<()> {
         let (library, choice) = self.prepare(product, tuning)?;
-        let run = |algorithm: &Algorithm| library.multiply(&gpu.stream, (&choice.described, algorithm), memory, bias);
+        let run = |algorithm: &Algorithm| {
+            library.multiply(&gpu.stream, (&choice.described, algorithm), memory, bias)
+        };
         if let [only] = &choice.algorithms[..] {
             return run(only);
         }
@@ -68,7 +88,11 @@ impl Matmuls {
             (0..3).try_for_each(|_| run(algorithm))?;
             Ok(start.elapsed_ms(&gpu.stream.record_event(Some(CU_EVENT_DEFAULT))?)?)
         };
-        let times: Vec<_> = choice.algorithms.iter().map(|algorithm| time(algorithm).unwrap_or(f32::INFINITY)).collect();
+        let times: Vec<_> = choice
+            .algorithms
+            .iter()
+            .map(|algorithm| time(algorithm).unwrap_or(f32::INFINITY))
+            .collect();
         let best = (0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0);
         run(&choice.algorithms[best])?;
         choice.algorithms = vec![choice.algorithms[best]];

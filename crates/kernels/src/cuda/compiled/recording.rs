@@ -25,9 +25,15 @@ pub(crate) struct Handle(FusionTensor<Fusion>);
 
 impl Handle {
     pub fn of<const D: usize, K: Autodiff>(tensor: &Tensor<D, K>) -> Option<Self> {
-        let DispatchTensorKind::Cube(inner) = tensor.clone().without_autodiff().into_dispatch().kind else { return None };
+        let DispatchTensorKind::Cube(inner) =
+            tensor.clone().without_autodiff().into_dispatch().kind
+        else {
+            return None;
+        };
         match inner {
-            BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor) => Some(Self(tensor)),
+            BackendTensor::Float(tensor)
+            | BackendTensor::Int(tensor)
+            | BackendTensor::Bool(tensor) => Some(Self(tensor)),
             _ => None,
         }
     }
@@ -67,31 +73,58 @@ enum Target {
 }
 
 impl Recording {
-    pub(super) fn new(step: OpenStep, inputs: &[Handle], results: &[Option<Handle>]) -> std::result::Result<Self, String> {
+    pub(super) fn new(
+        step: OpenStep,
+        inputs: &[Handle],
+        results: &[Option<Handle>],
+    ) -> std::result::Result<Self, String> {
         step.obstacle.map_or(Ok(()), Err)?;
-        let [run] = <[Run; 1]>::try_from(step.runs.unwrap_or_default()).map_err(|_| "it isn't one graph")?;
-        if run.program.plan.steps.iter().any(|step| matches!(step, nilas_compile::plan::Step::Fallback(_))) {
+        let [run] = <[Run; 1]>::try_from(step.runs.unwrap_or_default())
+            .map_err(|_| "it isn't one graph")?;
+        if run
+            .program
+            .plan
+            .steps
+            .iter()
+            .any(|step| matches!(step, nilas_compile::plan::Step::Fallback(_)))
+        {
             return Err("it replaces weights".into());
         }
-        let given: HashMap<_, _> = inputs.iter().enumerate().map(|(place, input)| (input.0.id, place)).collect();
-        let computed: HashMap<_, _> = run.outputs.iter().enumerate().map(|(place, &id)| (id, place)).collect();
+        let given: HashMap<_, _> =
+            inputs.iter().enumerate().map(|(place, input)| (input.0.id, place)).collect();
+        let computed: HashMap<_, _> =
+            run.outputs.iter().enumerate().map(|(place, &id)| (id, place)).collect();
         let target = |result: &Handle| {
             let found = computed.get(&result.0.id).map(|&place| Target::Output(place));
             let found = found.or(given.get(&result.0.id).map(|&place| Target::Given(place)));
-            found.map(|target| (target, result.0.shape.clone())).ok_or("it gives a tensor that it hasn't computed")
+            found
+                .map(|target| (target, result.0.shape.clone()))
+                .ok_or("it gives a tensor that it hasn't computed")
         };
-        let results = results.iter().map(|result| result.as_ref().map(target).transpose()).collect::<std::result::Result<Vec<_>, _>>()?;
-        let is_result = |place| results.iter().flatten().any(|(target, _)| *target == Target::Output(place));
+        let results = results
+            .iter()
+            .map(|result| result.as_ref().map(target).transpose())
+            .collect::<std::result::Result<Vec<_>, _>>()?;
+        let is_result =
+            |place| results.iter().flatten().any(|(target, _)| *target == Target::Output(place));
         if !(0..run.outputs.len()).all(is_result) {
             return Err("it keeps a tensor for later".into());
         }
         let source = |fetched| match fetched {
-            Fetched::Tensor(id, tensor) => given.get(&id).map_or(Source::Unlisted(id, tensor), |&place| Source::Given(place)),
+            Fetched::Tensor(id, tensor) => {
+                given.get(&id).map_or(Source::Unlisted(id, tensor), |&place| Source::Given(place))
+            }
             Fetched::Key => Source::Key,
             Fetched::Nothing => Source::Nothing,
         };
         let sources = run.inputs.into_iter().map(source).collect();
-        Ok(Self { program: run.program, device: step.device, sources, scalars: run.scalars, results })
+        Ok(Self {
+            program: run.program,
+            device: step.device,
+            sources,
+            scalars: run.scalars,
+            results,
+        })
     }
 
     /// How a later trace differs from this one.
@@ -101,18 +134,26 @@ impl Recording {
         if self.scalars.len() == later.scalars.len() && !has_same_scalars {
             return Some("a number in it differs from step to step");
         }
-        if !has_same_scalars || self.program.graph != later.program.graph || self.results != later.results {
+        if !has_same_scalars
+            || self.program.graph != later.program.graph
+            || self.results != later.results
+        {
             return Some("its operations differ from step to step");
         }
         let read = |tensor: &CubeTensor| into_data_sync(tensor.clone());
         let is_alike = |pair| match pair {
             (&Source::Given(a), &Source::Given(b)) => a == b,
-            (&Source::Unlisted(a, ref old), &Source::Unlisted(b, ref new)) => a == b || read(old).as_bytes() == read(new).as_bytes(),
+            (&Source::Unlisted(a, ref old), &Source::Unlisted(b, ref new)) => {
+                a == b || read(old).as_bytes() == read(new).as_bytes()
+            }
             (Source::Key, Source::Key) | (Source::Nothing, Source::Nothing) => true,
             _ => false,
         };
-        let are_alike = self.sources.len() == later.sources.len() && self.sources.iter().zip(&later.sources).all(is_alike);
-        (!are_alike).then_some("it reads a tensor that changes, and that is neither a weight nor the loader's batch")
+        let are_alike = self.sources.len() == later.sources.len()
+            && self.sources.iter().zip(&later.sources).all(is_alike);
+        (!are_alike).then_some(
+            "it reads a tensor that changes, and that is neither a weight nor the loader's batch",
+        )
     }
 
     pub fn replay(&self, inputs: &[Handle]) -> Result<Vec<Option<AnyTensor>>> {
@@ -125,8 +166,14 @@ impl Recording {
             Source::Nothing => None,
         };
         let mut fall_back = |_: &_, _| Err(Error::Device("a recording has no fallback".into()));
-        let outputs = execute(&self.program, &self.device, self.sources.iter().map(fetch).collect(), &self.scalars, &mut fall_back)?;
-                state(gpu).report.steps += 1;
+        let outputs = execute(
+            &self.program,
+            &self.device,
+            self.sources.iter().map(fetch).collect(),
+            &self.scalars,
+            &mut fall_back,
+        )?;
+        state(gpu).report.steps += 1;
         state(gpu).report.replays += 1;
 
         Ok(self.publish(&given, &outputs))
@@ -137,8 +184,13 @@ impl Recording {
             Target::Output(place) => reshaped(outputs[place].clone(), shape),
             Target::Given(place) => given[place].clone(),
         };
-        let mut published = bridge::publish(self.results.iter().flatten().map(tensor).collect()).into_iter();
+        let mut published =
+            bridge::publish(self.results.iter().flatten().map(tensor).collect()).into_iter();
         let next = |result: &Option<_>| result.as_ref().and_then(|_| published.next());
-        self.results.iter().map(next).map(|tensor| Some(AnyTensor(Tensor::from_primitive::<Cube>(tensor?)))).collect()
+        self.results
+            .iter()
+            .map(next)
+            .map(|tensor| Some(AnyTensor(Tensor::from_primitive::<Cube>(tensor?))))
+            .collect()
     }
 }

@@ -107,8 +107,16 @@ impl Segment {
         (0..self.operations.len()).for_each(|place| operations(place).run(context));
     }
 
-    fn run_compiled(&mut self, gpu: usize, device: &Device, context: &mut Context<CubeFusionHandle>, operations: Operations) -> Result<()> {
-        let scalars: Vec<_> = (0..context.scalars.len() as u64).map(|value| context.scalars[&ScalarId { value }]).collect();
+    fn run_compiled(
+        &mut self,
+        gpu: usize,
+        device: &Device,
+        context: &mut Context<CubeFusionHandle>,
+        operations: Operations,
+    ) -> Result<()> {
+        let scalars: Vec<_> = (0..context.scalars.len() as u64)
+            .map(|value| context.scalars[&ScalarId { value }])
+            .collect();
         let variant = self.variant(gpu, device, context, &scalars)?;
         let records = self.note(gpu, &variant);
         let Some(program) = &variant.program else {
@@ -122,7 +130,9 @@ impl Segment {
             let (input, record) = match *origin {
                 Origin::Tensor(id) => {
                     let tensor = tensor(context, id)?;
-                    let record = records.then(|| Fetched::Tensor(context.tensors[&id].id, Box::new(tensor.clone())));
+                    let record = records.then(|| {
+                        Fetched::Tensor(context.tensors[&id].id, Box::new(tensor.clone()))
+                    });
                     (Some(tensor), record)
                 }
                 Origin::Key => (Some(draw_key(gpu)), Some(Fetched::Key)),
@@ -155,7 +165,9 @@ impl Segment {
         let Some(step) = &mut state.step else { return false };
         if !step.is_ending {
             let cause = match self.operations.last() {
-                Some(OperationIr::Custom(last)) if last.id == LEASE => "a Pass, an update or a collective took tensors",
+                Some(OperationIr::Custom(last)) if last.id == LEASE => {
+                    "a Pass, an update or a collective took tensors"
+                }
                 _ => "a tensor was read, or the device was waited for or seeded",
             };
             *state.report.breaks.entry(cause.into()).or_default() += 1;
@@ -168,12 +180,22 @@ impl Segment {
         step.runs.is_some()
     }
 
-    fn variant(&mut self, gpu: usize, device: &Device, context: &Context<CubeFusionHandle>, scalars: &[ScalarIr]) -> Result<Arc<Variant>> {
-        let lens = (0..context.shapes_relative2global.len()).map(|id| context.shapes_relative2global[&id]).collect();
+    fn variant(
+        &mut self,
+        gpu: usize,
+        device: &Device,
+        context: &Context<CubeFusionHandle>,
+        scalars: &[ScalarIr],
+    ) -> Result<Arc<Variant>> {
+        let lens = (0..context.shapes_relative2global.len())
+            .map(|id| context.shapes_relative2global[&id])
+            .collect();
         let sizes = Sizes { lens, ranges: context.ranges.clone(), tuning: Tuning::current() };
         self.is_varying.resize(scalars.len(), false);
         if let Some(known) = self.variants.get(&sizes) {
-            let has_changed = |place: &usize| known.constants[*place].is_some_and(|old| !is_same(old, scalars[*place]));
+            let has_changed = |place: &usize| {
+                known.constants[*place].is_some_and(|old| !is_same(old, scalars[*place]))
+            };
             let changed: Vec<_> = (0..scalars.len()).filter(has_changed).collect();
             if changed.is_empty() {
                 return Ok(known.clone());
@@ -193,12 +215,16 @@ impl Segment {
             Origin::Operation(place) => Some(place),
             _ => None,
         });
-        let foreign = at_start.chain(&fallbacks).map(|&place| &operations[place]).filter(|operation| !is_bridge_operation(operation));
+        let foreign = at_start
+            .chain(&fallbacks)
+            .map(|&place| &operations[place])
+            .filter(|operation| !is_bridge_operation(operation));
         let fallback_names = match program {
             Some(_) => foreign.map(operation_name).collect(),
             None => vec!["a graph that failed to compile".into()],
         };
-        let variant = Arc::new(Variant { constants, inputs, outputs, fallbacks, fallback_names, program });
+        let variant =
+            Arc::new(Variant { constants, inputs, outputs, fallbacks, fallback_names, program });
         self.variants.put(sizes, variant.clone());
         Ok(variant)
     }
@@ -220,7 +246,8 @@ struct Resolver<'a> {
 
 impl IrVisitorMut for Resolver<'_> {
     fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
-        tensor.shape = tensor.shape.iter().map(|&id| self.sizes.lens[id]).collect::<Vec<_>>().into();
+        tensor.shape =
+            tensor.shape.iter().map(|&id| self.sizes.lens[id]).collect::<Vec<_>>().into();
     }
 
     fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
@@ -238,10 +265,13 @@ impl IrVisitorMut for Resolver<'_> {
 
 fn tensor(context: &Context<CubeFusionHandle>, id: TensorId) -> Result<CubeTensor> {
     let global = &context.tensors[&id];
-    let handle = context.handles.get_handle_ref(&global.id).cloned().ok_or_else(|| match context.handles.error(&global.id) {
-        Some(error) => Error::from_burn(error),
-        None => Error::Device("Burn didn't compute a tensor".into()),
-    })?;
+    let handle =
+        context.handles.get_handle_ref(&global.id).cloned().ok_or_else(|| {
+            match context.handles.error(&global.id) {
+                Some(error) => Error::from_burn(error),
+                None => Error::Device("Burn didn't compute a tensor".into()),
+            }
+        })?;
     Ok(CubeBackend::float_tensor(TensorHandle { handle, shape: global.shape.clone() }))
 }
 

@@ -25,7 +25,9 @@ fn drain(gpu: usize) -> Result<()> {
 impl Session {
     /// `None` on another device, or if a step is open on this one.
     pub fn begin(device: &Device, records: bool) -> Result<Option<Self>> {
-        let Some(gpu) = index_of(device).filter(|&gpu| state(gpu).step.is_none()) else { return Ok(None) };
+        let Some(gpu) = index_of(device).filter(|&gpu| state(gpu).step.is_none()) else {
+            return Ok(None);
+        };
         installed()?;
         drain(gpu)?;
         let step = OpenStep {
@@ -42,7 +44,11 @@ impl Session {
         }
         // No plan that Burn has made of its own begins with this, so none takes the step's start.
         let marker = OperationIr::Custom(CustomOpIr::new(STEP, &[], &[]));
-        get_client::<CubeBackend>(&cube_device(gpu)).register(StreamId::current(), marker, NoOp::<CubeBackend>::new());
+        get_client::<CubeBackend>(&cube_device(gpu)).register(
+            StreamId::current(),
+            marker,
+            NoOp::<CubeBackend>::new(),
+        );
         Ok(Some(Self { gpu, is_closed: false }))
     }
 
@@ -51,7 +57,11 @@ impl Session {
     }
 
     /// Ends the step, and gives its recording or the reason why it has none.
-    pub fn record(mut self, inputs: &[Handle], results: &[Option<Handle>]) -> Result<std::result::Result<Recording, String>> {
+    pub fn record(
+        mut self,
+        inputs: &[Handle],
+        results: &[Option<Handle>],
+    ) -> Result<std::result::Result<Recording, String>> {
         Ok(Recording::new(self.close()?, inputs, results))
     }
 

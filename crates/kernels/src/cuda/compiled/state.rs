@@ -18,7 +18,7 @@ use crate::cuda::locks::PerGpu;
 pub(super) struct State {
     pub step: Option<OpenStep>,
     pub report: Report,
-        pub times_kernels: bool,
+    pub times_kernels: bool,
     /// For the step's own thread to give.
     pub warning: Option<String>,
 }

@@ -60,7 +60,11 @@ impl Api {
     fn check(&self, status: c_int) -> Result<()> {
         // SAFETY: the library returns a static C string for any status.
         let text = || unsafe { message((self.cublasLtGetStatusString)(status)) };
-        if status == 0 { Ok(()) } else { Err(Error::Device(format!("cuBLASLt failed: {}", text()))) }
+        if status == 0 {
+            Ok(())
+        } else {
+            Err(Error::Device(format!("cuBLASLt failed: {}", text())))
+        }
     }
 }
 
@@ -76,7 +80,11 @@ struct Descriptor {
 unsafe impl Send for Descriptor {}
 
 impl Descriptor {
-    fn new(create: impl FnOnce(*mut Opaque) -> c_int, set: Setter, destroy: unsafe extern "C" fn(Opaque) -> c_int) -> Result<Self> {
+    fn new(
+        create: impl FnOnce(*mut Opaque) -> c_int,
+        set: Setter,
+        destroy: unsafe extern "C" fn(Opaque) -> c_int,
+    ) -> Result<Self> {
         let api = Api::get()?;
         let mut handle = null_mut();
         api.check(create(&mut handle))?;
@@ -85,7 +93,9 @@ impl Descriptor {
 
     fn set<T: Copy>(&self, attribute: u32, value: T) -> Result<()> {
         // SAFETY: the descriptor is live, and the library checks the value's size and copies it.
-        self.api.check(unsafe { (self.set)(self.handle, attribute, (&raw const value).cast(), size_of::<T>()) })
+        self.api.check(unsafe {
+            (self.set)(self.handle, attribute, (&raw const value).cast(), size_of::<T>())
+        })
     }
 }
 
@@ -132,13 +142,27 @@ impl CublasLt {
     pub fn describe(&self, product: Product, tf32: bool) -> Result<Described> {
         let api = self.api;
         let is_f32 = product.dtype.size() == 4;
-        let compute = if tf32 && is_f32 { Compute::CUBLAS_COMPUTE_32F_FAST_TF32 } else { Compute::CUBLAS_COMPUTE_32F };
+        let compute = if tf32 && is_f32 {
+            Compute::CUBLAS_COMPUTE_32F_FAST_TF32
+        } else {
+            Compute::CUBLAS_COMPUTE_32F
+        };
         // SAFETY: the call writes one handle.
-        let create = |handle| unsafe { (api.cublasLtMatmulDescCreate)(handle, compute, cudaDataType::CUDA_R_32F) };
-        let operation = Descriptor::new(create, api.cublasLtMatmulDescSetAttribute, api.cublasLtMatmulDescDestroy)?;
+        let create = |handle| unsafe {
+            (api.cublasLtMatmulDescCreate)(handle, compute, cudaDataType::CUDA_R_32F)
+        };
+        let operation = Descriptor::new(
+            create,
+            api.cublasLtMatmulDescSetAttribute,
+            api.cublasLtMatmulDescDestroy,
+        )?;
         let [left, right] = product.factors;
         for (attribute, factor) in TRANSPOSES.into_iter().zip([right, left]) {
-            let kind = if factor.is_transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N };
+            let kind = if factor.is_transposed {
+                cublasOperation_t::CUBLAS_OP_T
+            } else {
+                cublasOperation_t::CUBLAS_OP_N
+            };
             operation.set(attribute, kind as i32)?;
         }
         if product.has_bias {
@@ -146,13 +170,27 @@ impl CublasLt {
             // The heuristic reads only the alignment of this.
             operation.set(BIAS_POINTER, self.workspace.address + 16)?;
         }
-        let layout = |matrices: Matrices, [rows, columns]: [usize; 2], dtype: burn::tensor::DType| -> Result<Descriptor> {
-            let [inner, outer] = if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
+        let layout = |matrices: Matrices,
+                      [rows, columns]: [usize; 2],
+                      dtype: burn::tensor::DType|
+         -> Result<Descriptor> {
+            let [inner, outer] =
+                if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
             // SAFETY: the call writes one handle.
             let create = |handle| unsafe {
-                (api.cublasLtMatrixLayoutCreate)(handle, data_type(dtype.into()), inner as u64, outer as u64, matrices.pitch as i64)
+                (api.cublasLtMatrixLayoutCreate)(
+                    handle,
+                    data_type(dtype.into()),
+                    inner as u64,
+                    outer as u64,
+                    matrices.pitch as i64,
+                )
             };
-            let layout = Descriptor::new(create, api.cublasLtMatrixLayoutSetAttribute, api.cublasLtMatrixLayoutDestroy)?;
+            let layout = Descriptor::new(
+                create,
+                api.cublasLtMatrixLayoutSetAttribute,
+                api.cublasLtMatrixLayoutDestroy,
+            )?;
             if product.batch > 1 {
                 layout.set(BATCH_COUNT, product.batch as i32)?;
                 layout.set(BATCH_STRIDE, matrices.stride as i64)?;
@@ -160,7 +198,8 @@ impl CublasLt {
             Ok(layout)
         };
         let Product { rows, columns, depth, dtype, .. } = product;
-        let result = Matrices { offset: 0, stride: rows * columns, pitch: columns, is_transposed: false };
+        let result =
+            Matrices { offset: 0, stride: rows * columns, pitch: columns, is_transposed: false };
         let layouts = [
             layout(right, [depth, columns], dtype)?,
             layout(left, [rows, depth], dtype)?,
@@ -174,7 +213,11 @@ impl CublasLt {
         let api = self.api;
         // SAFETY: the call writes one handle.
         let create = |handle| unsafe { (api.cublasLtMatmulPreferenceCreate)(handle) };
-        let wishes = Descriptor::new(create, api.cublasLtMatmulPreferenceSetAttribute, api.cublasLtMatmulPreferenceDestroy)?;
+        let wishes = Descriptor::new(
+            create,
+            api.cublasLtMatmulPreferenceSetAttribute,
+            api.cublasLtMatmulPreferenceDestroy,
+        )?;
         wishes.set(WORKSPACE_BYTES, self.workspace.bytes() as u64)?;
         wishes.set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE)?;
         let Product { factors: [left, right], dtype, .. } = described.product;
@@ -187,7 +230,16 @@ impl CublasLt {
         // SAFETY: the handles are live, and the call writes at most `most` results.
         api.check(unsafe {
             (api.cublasLtMatmulAlgoGetHeuristic)(
-                self.handle, described.operation.handle, a, b, c, c, wishes.handle, most as c_int, found.as_mut_ptr(), &mut count,
+                self.handle,
+                described.operation.handle,
+                a,
+                b,
+                c,
+                c,
+                wishes.handle,
+                most as c_int,
+                found.as_mut_ptr(),
+                &mut count,
             )
         })?;
         found.truncate(count as usize);
@@ -205,14 +257,33 @@ impl CublasLt {
         if let Some(bias) = bias {
             described.operation.set(BIAS_POINTER, bias.address)?;
         }
-        assert!(product.batch * product.rows * product.columns * product.result_dtype.size() <= result.bytes());
-        let start = |memory: &DeviceSlice, side: usize| memory.address + (product.factors[side].offset * product.dtype.size()) as Address;
+        assert!(
+            product.batch * product.rows * product.columns * product.result_dtype.size()
+                <= result.bytes()
+        );
+        let start = |memory: &DeviceSlice, side: usize| {
+            memory.address + (product.factors[side].offset * product.dtype.size()) as Address
+        };
         let [a, b, c] = described.layouts.each_ref().map(|layout| layout.handle);
         // SAFETY: the handles are live, the scalars outlive the call, and the buffers fit the layouts.
         self.api.check(unsafe {
             (self.api.cublasLtMatmul)(
-                self.handle, described.operation.handle, &1.0, start(right, 1), a, start(left, 0), b, &0.0,
-                result.address, c, result.address, c, algorithm, self.workspace.address, self.workspace.bytes(), stream.cu_stream(),
+                self.handle,
+                described.operation.handle,
+                &1.0,
+                start(right, 1),
+                a,
+                start(left, 0),
+                b,
+                &0.0,
+                result.address,
+                c,
+                result.address,
+                c,
+                algorithm,
+                self.workspace.address,
+                self.workspace.bytes(),
+                stream.cu_stream(),
             )
         })
     }

@@ -39,7 +39,8 @@ pub fn version() -> Result<u32> {
 
 /// The most shared memory that a block can ask for.
 pub fn shared_bytes(context: &CudaContext) -> Result<usize> {
-    Ok(context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize)
+    Ok(context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+        as usize)
 }
 
 /// Asks about a GPU without making a context on it.

@@ -45,9 +45,12 @@ pub fn compiler_version() -> String {
 /// From CUDA C++ to the machine code of the architecture that `options` names. The driver would
 /// translate PTX one module at a time, while this can run on many threads.
 pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
-    let failed = |cause: String| Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"));
+    let failed = |cause: String| {
+        Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"))
+    };
     let source = CString::new(source).map_err(|error| failed(error.to_string()))?;
-    let program = nvrtc::result::create_program(&source, None).map_err(|error| failed(error.to_string()))?;
+    let program =
+        nvrtc::result::create_program(&source, None).map_err(|error| failed(error.to_string()))?;
     // SAFETY: the program is live until the last call, its source outlives it, and the buffer has
     // the size that NVRTC asks for.
     unsafe {

@@ -71,7 +71,7 @@ impl DeviceSlice {
         Pointer(self.address, PhantomData)
     }
 
-        pub fn pointer_at(&self, offset: usize) -> Pointer<'_> {
+    pub fn pointer_at(&self, offset: usize) -> Pointer<'_> {
         assert!(offset < self.bytes, "a pointer lies outside its device memory");
         Pointer(self.address + offset as Address, PhantomData)
     }

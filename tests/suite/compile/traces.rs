@@ -1,0 +1,163 @@
+//! The traces of the test models' training steps, which `tests/traces` holds, on the emulator.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use burn::tensor::DType;
+use burn_ir::{FloatOperationIr, GraphIr, IrVisitorMut, OperationIr, TensorIr};
+use nilas_compile::Options;
+use nilas_compile::plan::Step;
+use nilas_core::Seed;
+use nilas_tests::{Result, Suite};
+
+use super::case::{Case, Values, data_of, numbers};
+use super::emulator::Compiled;
+use super::host_kernels::HostKernels;
+use super::layers::errors;
+use super::models::{Model, WORDS, for_each_model};
+
+pub fn register(suite: &mut Suite) {
+    suite.test(each_models_plan_gives_burns_gradients);
+    suite.test(attention_with_another_gradient_is_not_fused);
+    #[cfg(feature = "cuda")]
+    suite.program(record);
+}
+
+const OPTIONS: Options =
+    Options { deterministic: false, dynamic_sizes: false, attention_shared_bytes: Some(99 << 10) };
+
+fn file<M: Model>() -> String {
+    format!("{}.msgpack", M::NAME)
+}
+
+/// With random inputs that `bf16` holds exactly.
+fn load<M: Model>() -> Result<Case> {
+    let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("traces").join(file::<M>());
+    let operations: Vec<OperationIr> = rmp_serde::from_slice(&std::fs::read(path)?)?;
+    let mut wanted: HashSet<_> = GraphIr::classify(&operations).inputs.into_iter().collect();
+    let mut rng = Seed(0).rng();
+    let mut inputs = Values::new();
+    for tensor in
+        operations.iter().flat_map(OperationIr::inputs).filter(|tensor| wanted.remove(&tensor.id))
+    {
+        let size = if tensor.shape.len() == 2 { 0.125 } else { 0.5 };
+        let draw = |_| match tensor.dtype.is_float() {
+            true => (rng.below(255) as f64 / 64.0 - 127.0 / 64.0) * size,
+            false => rng.below(WORDS) as f64,
+        };
+        inputs.insert(
+            tensor.id,
+            data_of(
+                (0..tensor.shape.num_elements()).map(draw).collect(),
+                &tensor.shape,
+                tensor.dtype,
+            ),
+        );
+    }
+    Ok(Case { operations, inputs })
+}
+
+fn in_f32(mut case: Case) -> Case {
+    struct Widen;
+    impl IrVisitorMut for Widen {
+        fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+            if tensor.dtype.is_float() {
+                tensor.dtype = DType::F32;
+            }
+        }
+    }
+    case.operations.iter_mut().for_each(|operation| operation.visit_mut(&mut Widen));
+    case
+}
+
+fn attentions(compiled: &Compiled) -> usize {
+    let is_attention = |step: &&Step| step.label().starts_with("attention's gradient for queries");
+    compiled.plan.steps.iter().filter(is_attention).count()
+}
+
+fn each_models_plan_gives_burns_gradients() -> Result<()> {
+    fn check<M: Model>() -> Result<()> {
+        let half = Compiled::new(load::<M>()?, OPTIONS)?;
+        let full = Compiled::new(in_f32(half.case.clone()), OPTIONS)?;
+        assert_eq!(attentions(&half), M::ATTENTIONS, "{}", M::NAME);
+        assert!(half.trace.fallbacks.is_empty(), "{}", M::NAME);
+
+        // Burn is given the draws that the kernels make.
+        let is_random = |operation: &OperationIr| {
+            matches!(operation, OperationIr::Float(_, FloatOperationIr::Random(_)))
+        };
+        let (draws, operations) = full.case.operations.iter().cloned().partition(is_random);
+        let draws =
+            Compiled::new(Case { operations: draws, inputs: full.case.inputs.clone() }, OPTIONS)?;
+        let kernels = HostKernels::of([&half.plan, &full.plan, &draws.plan])?;
+        let reference = Case { operations, inputs: draws.emulate(&kernels)? };
+        let outputs = |values: Values| {
+            half.trace.outputs.iter().map(|id| numbers(&values[id])).collect::<Vec<_>>()
+        };
+        let expected = outputs(reference.on_flex()?);
+        for (compiled, limit) in [(&full, 1e-4), (&half, 16.0 / 256.0)] {
+            let errors = errors(&outputs(compiled.emulate(&kernels)?), &expected);
+            println!("{}: {:.2e}", M::NAME, errors.iter().copied().fold(0.0, f64::max));
+            assert!(errors.iter().all(|&error| error <= limit), "{}: {errors:.5?}", M::NAME);
+        }
+        Ok(())
+    }
+    for_each_model!(check())
+}
+
+/// As when a program detaches, scales or clips something between attention's products.
+fn attention_with_another_gradient_is_not_fused() -> Result<()> {
+    use burn_ir::NumericOperationIr::{Add, Sub};
+    let case = load::<super::models::Gpt>()?;
+    let mut changed = 0;
+    for (place, operation) in case.operations.iter().enumerate() {
+        let OperationIr::NumericFloat(dtype, Add(sum)) = operation else { continue };
+        // The first sum of scores' gradients has the softmax's own term.
+        if sum.out.shape[..] == [2, 2, 150, 150] && changed == 0 {
+            let mut case = case.clone();
+            case.operations[place] = OperationIr::NumericFloat(*dtype, Sub(sum.clone()));
+            assert_eq!(attentions(&Compiled::new(case, OPTIONS)?), 0);
+            changed += 1;
+        }
+    }
+    assert_eq!(changed, 1);
+    Ok(())
+}
+
+/// Writes the traces to the working folder. It needs a GPU, and is run with
+/// `NILAS_TEST_BODY=compile::traces::record` after a change of the models or of Burn.
+#[cfg(feature = "cuda")]
+fn record() -> Result<()> {
+    use std::sync::{Arc, Mutex};
+
+    use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
+
+    /// Keeps the longest block that runs.
+    #[derive(Default)]
+    struct Recorder(Mutex<Vec<OperationIr>>);
+
+    impl FusionObserver for Recorder {
+        fn registered(&self, _: &OperationIr) {}
+
+        fn block_starts(&self, block: BlockOperations<'_>) {
+            let mut longest = self.0.lock().unwrap();
+            if block.iter().len() > longest.len() {
+                let is_burns = |operation: &&OperationIr| {
+                    !matches!(operation, OperationIr::Custom(_) | OperationIr::Init(_))
+                };
+                *longest = block.iter().filter(is_burns).cloned().collect();
+            }
+        }
+
+        fn block_ran(&self) {}
+    }
+
+    fn write<M: Model>(device: &burn::tensor::Device) -> Result<()> {
+        let recorder = Arc::new(Recorder::default());
+        let model = M::new(device);
+        let _observation = FusionObservation::new(recorder.clone());
+        super::layers::step(&model, nilas_precision::PrecisionMode::Bf16Mixed, device)?;
+        Ok(std::fs::write(file::<M>(), rmp_serde::to_vec(&*recorder.0.lock().unwrap())?)?)
+    }
+    for_each_model!(write(&nilas_core::gpu::open(0)?.autodiff()))
+}
