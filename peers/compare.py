@@ -109,11 +109,38 @@ def overlap(bench: Bench) -> Iterator[Row]:
             yield f"projected to {gpus} GPUs, {name} a machine", "ms", projected, alone
 
 
+def zoo(model: str) -> Callable[[Bench], Iterator[Row]]:
+    def rows(bench: Bench) -> Iterator[Row]:
+        cold, warm = bench.ours("zoo", model), bench.ours("zoo", model, 'compile = "replay"')
+        eager, graphed = (bench.peer("zoo.py", model, peer) for peer in ("eager", "graphed"))
+        yield f"{model}, auto, against eager", "ms", cold["step_ms"], eager["step_ms"]
+        yield f"{model}, replay, against graphed", "ms", warm["step_ms"], graphed["step_ms"]
+        yield "reserved memory", "GiB", warm["reserved_gib"], graphed["reserved_gib"]
+        yield "twelve steps, empty caches", "s", cold["warm_up_s"], graphed["warm_up_s"]
+        yield "twelve steps, our caches warm", "s", warm["warm_up_s"], graphed["warm_up_s"]
+
+    return rows
+
+
+def lengths(bench: Bench) -> Iterator[Row]:
+    ours, peer = bench.ours("zoo", "gpt-lengths"), bench.peer("zoo.py", "gpt-lengths", "eager")
+    yield "gpt with a new length in each batch, against eager", "ms", ours["step_ms"], peer["step_ms"]
+    yield "reserved memory", "GiB", ours["reserved_gib"], peer["reserved_gib"]
+
+
+def lstm(bench: Bench) -> Iterator[Row]:
+    compiled, plain = bench.ours("zoo", "lstm"), bench.ours("zoo", "lstm", 'compile = "off"')
+    yield "an LSTM, auto, against off", "ms", compiled["step_ms"], plain["step_ms"]
+
+
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
     "small": step("small", "graphed", "16-mixed", 200),
     "overlap": overlap,
+    **{model: zoo(model) for model in ("gpt", "encoder", "unet", "resnet", "llama", "convnext")},
+    "gpt-lengths": lengths,
+    "lstm": lstm,
 }
 ON_CPU = {
     "cpu": step("cpu", "eager", "32-true", 20),

@@ -37,6 +37,8 @@ pub enum Need {
     Mpich,
     /// `NILAS_TEST_NAMESPACES`: `unshare --map-root-user --net` works, and `ip` is there.
     Namespaces,
+    /// `NILAS_TEST_SANITIZER`: NVIDIA's `compute-sanitizer`.
+    Sanitizer,
 }
 
 impl Need {
@@ -48,6 +50,7 @@ impl Need {
             Self::OpenMpi => "NILAS_TEST_OPEN_MPI",
             Self::Mpich => "NILAS_TEST_MPICH",
             Self::Namespaces => "NILAS_TEST_NAMESPACES",
+            Self::Sanitizer => "NILAS_TEST_SANITIZER",
         };
         std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
     }
@@ -213,6 +216,17 @@ pub fn mpiexec(mpi: Need, ranks: usize, command: &Command) -> Command {
     });
     mpiexec.args(["-n", &ranks.to_string()]);
     under(mpiexec, command)
+}
+
+/// Runs a command that must succeed with no bad access to a GPU's memory.
+pub fn sanitized(command: &Command) -> Result<()> {
+    let mut sanitizer = Command::new(Need::Sanitizer.path());
+    // The libraries probe the driver with calls that are meant to fail.
+    sanitizer.args(["--error-exitcode=1", "--report-api-errors=no"]);
+    assert!(
+        run(&mut under(sanitizer, command))?.succeeded().stdout.contains("ERROR SUMMARY: 0 errors")
+    );
+    Ok(())
 }
 
 /// Runs a Python script that must succeed, and returns what it printed.

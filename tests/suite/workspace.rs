@@ -14,7 +14,8 @@ pub fn register(suite: &mut Suite) {
 
 fn each_crate_knows_only_those_below_it() -> Result<()> {
     let allowed = BTreeMap::from([
-        ("nilas-kernels", ""),
+        ("nilas-compile", ""),
+        ("nilas-kernels", "compile"),
         ("nilas-core", "kernels"),
         ("nilas-data", "core"),
         ("nilas-distributed", "core kernels"),

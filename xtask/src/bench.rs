@@ -14,15 +14,16 @@ const SCRIPT: &str = r#"#!/bin/sh
 here=$(cd "$(dirname "$0")" && pwd)
 exec "${NILAS_PYTHON:-python3}" -B "$here/peers/compare.py" "$here" "$@"
 "#;
-const PROGRAMS: [&str; 3] = ["icevae", "sequences", "overhead"];
+const PROGRAMS: [&str; 4] = ["icevae", "sequences", "overhead", "zoo"];
 
 #[derive(Args)]
 pub struct Flags {
     /// Writes nilas-bench.tar.xz here, which runs the benchmarks on a GPU machine with no Rust.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// Any of full, bf16, small, cpu, loader, overhead, resume, all-reduce, sea-ice and overlap;
-    /// by default, all that this machine can run.
+    /// Any of full, bf16, small, overlap, gpt, encoder, unet, resnet, llama, convnext, gpt-lengths,
+    /// lstm, cpu, loader, overhead, resume, all-reduce and sea-ice; by default, all that this machine
+    /// can run.
     benchmarks: Vec<String>,
 }
 

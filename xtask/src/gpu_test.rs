@@ -20,6 +20,7 @@ export NILAS_TEST_GPU=1 NILAS_TEST_BINARIES="$here"
 if [ -z "$NILAS_TEST_PYTHON" ] && python3 -c 'import torch' 2>/dev/null; then
     export NILAS_TEST_PYTHON=python3
 fi
+export NILAS_TEST_SANITIZER="${NILAS_TEST_SANITIZER-$(command -v compute-sanitizer)}"
 case "${1:--}" in -*) set -- "" "$@" ;; esac
 filter="gpu::$1"
 shift

@@ -3,15 +3,17 @@
 //! It knows no device: `nilas-kernels` records the traces and runs the plans. It is no part of
 //! Nilas's API, and may change in any release.
 
-mod graph;
+pub mod graph;
 mod import;
 mod index;
+mod line;
 mod passes;
 pub mod plan;
 mod source;
 
 pub use graph::{Convolution, Direction, Graph};
 pub use import::{Origin, Trace, operation_name};
+pub use line::points_between;
 pub use source::{INTRINSICS, PRELUDE};
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
@@ -43,6 +45,7 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     let graph = passes::reuse_rectified(&graph);
     let graph = passes::simplify_sums(&graph);
     let graph = passes::fuse_epilogues(&graph);
+    let graph = passes::align_calls(&graph);
     let graph = passes::lay_out(&graph);
     plan::build(&graph, options)
 }

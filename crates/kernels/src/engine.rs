@@ -12,6 +12,11 @@ pub(crate) type NormGradients<B> = (B, B, Option<B>);
 pub(crate) trait Engine: Sized + 'static {
     type Buffer: Clone + Send;
 
+    /// The same values, for a computation that is made again so that its result needn't be kept.
+    fn again(&mut self, x: &Self::Buffer) -> Self::Buffer {
+        x.clone()
+    }
+
     fn cast(&mut self, x: &Self::Buffer, dtype: FloatDType) -> Result<Self::Buffer>;
     /// A dense copy of the view.
     fn gather(&mut self, x: &Self::Buffer, view: View) -> Result<Self::Buffer>;
@@ -133,7 +138,7 @@ impl DropoutMask {
         (1.0 - f64::from(self.threshold) / 2f64.powi(32)).recip() as f32
     }
 
-    /// SplitMix64, as in `elementwise.cu`.
+    /// SplitMix64, as in the compiler's `prelude.cu`.
     pub fn factor(&self, index: usize) -> f32 {
         let mut hash =
             self.seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));

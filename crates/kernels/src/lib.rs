@@ -36,6 +36,9 @@ mod cuda;
 pub mod device;
 mod engine;
 pub mod gpu;
+#[cfg(feature = "internal-lowering")]
+#[doc(hidden)]
+pub mod lowering;
 mod ops;
 mod pass;
 mod program;

@@ -95,7 +95,7 @@ pub fn start_report(_device: &Device, _times_kernels: bool) {}
 /// It takes the `cuda` feature to make one of these.
 #[derive(Clone)]
 pub struct Session(std::convert::Infallible);
-pub use {Session as Handle, Session as Recording};
+pub use {Session as Handle, Session as Recording, Session as Unfinished};
 
 impl Session {
     pub fn begin(_device: &Device, _records: bool) -> Result<Option<Self>> {
@@ -132,7 +132,23 @@ impl Session {
         match self.0 {}
     }
 
-    pub fn replay(&self, _: &[Handle]) -> Result<Vec<Option<AnyTensor>>> {
+    pub fn replay(&self, _: &[Handle]) -> Result<(Vec<Option<AnyTensor>>, Unfinished)> {
+        match self.0 {}
+    }
+
+    pub fn end_in_stages(self) -> Result<Option<Unfinished>> {
+        match self.0 {}
+    }
+
+    pub fn is_unbroken(&self) -> bool {
+        match self.0 {}
+    }
+
+    pub fn ready_after(&self, _: &Handle) -> usize {
+        match self.0 {}
+    }
+
+    pub fn queue_until(&mut self, _end: usize) -> Result<()> {
         match self.0 {}
     }
 }

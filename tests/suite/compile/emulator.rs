@@ -8,7 +8,7 @@ use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, TensorData};
 use burn_ir::{OperationIr, ScalarIr};
 use nilas_compile::plan::{Argument, BufferId, Convolve, Launch, Matmul, Place, Plan, Step};
-use nilas_compile::{Direction, Options, Origin, Trace};
+use nilas_compile::{Graph, Options, Origin, Trace};
 use nilas_core::Seed;
 use nilas_tests::Result;
 
@@ -57,17 +57,13 @@ impl Compiled {
                     continue;
                 }
             };
-            if let Some(buffer) =
-                self.plan.buffers.iter().position(|buffer| buffer.place == Place::Input(number))
-            {
-                memory.write(buffer, data);
-            }
+            memory.write_input(number, data);
         }
         for step in &self.plan.steps {
             match step {
-                Step::Launch(launch) => memory.launch(kernels, launch, &self.scalars)?,
-                Step::Matmul(step) => memory.multiply(step),
-                Step::Convolve(step) => memory.convolve(step),
+                Step::Launch(_) | Step::Matmul(_) | Step::Convolve(_) => {
+                    memory.run(kernels, step, &self.scalars)?
+                }
                 Step::Fallback(step) => {
                     let operation: &OperationIr =
                         &self.case.operations[self.trace.fallbacks[step.number]];
@@ -89,6 +85,25 @@ impl Compiled {
         values.extend(outputs.map(|(id, &buffer)| (*id, memory.read(buffer, &shapes[id]))));
         Ok(values)
     }
+}
+
+/// The outputs of a graph that leaves nothing to Burn.
+pub fn emulate_graph(
+    graph: &Graph,
+    inputs: Vec<TensorData>,
+    scalars: &[ScalarIr],
+) -> Result<Vec<TensorData>> {
+    let plan = nilas_compile::compile(graph, Options::default())?;
+    let kernels = HostKernels::of([&plan])?;
+    let mut memory = Memory::new(&plan);
+    inputs.into_iter().enumerate().for_each(|(number, data)| memory.write_input(number, data));
+    plan.steps.iter().try_for_each(|step| memory.run(&kernels, step, scalars))?;
+    Ok(plan
+        .outputs
+        .iter()
+        .zip(graph.output_kinds())
+        .map(|(&buffer, (shape, _))| memory.read(buffer, shape))
+        .collect())
 }
 
 impl<'a> Memory<'a> {
@@ -118,6 +133,24 @@ impl<'a> Memory<'a> {
         let range = self.range(buffer);
         let data = data_of(numbers(&data), &[data.num_elements()], self.plan.buffers[buffer].dtype);
         self.bytes[range].copy_from_slice(data.as_bytes());
+    }
+
+    fn write_input(&mut self, number: usize, data: TensorData) {
+        if let Some(buffer) =
+            self.plan.buffers.iter().position(|buffer| buffer.place == Place::Input(number))
+        {
+            self.write(buffer, data);
+        }
+    }
+
+    fn run(&mut self, kernels: &HostKernels, step: &Step, scalars: &[ScalarIr]) -> Result<()> {
+        match step {
+            Step::Launch(launch) => self.launch(kernels, launch, scalars)?,
+            Step::Matmul(step) => self.multiply(step),
+            Step::Convolve(step) => self.convolve(step),
+            Step::Fallback(_) => anyhow::bail!("only Burn can run a fallback"),
+        }
+        Ok(())
     }
 
     fn read(&self, buffer: BufferId, shape: &[usize]) -> TensorData {
@@ -181,10 +214,7 @@ impl<'a> Memory<'a> {
     /// A gradient is that of Burn's own convolution.
     fn convolve(&mut self, step: &Convolve) {
         let device = Device::flex().autodiff();
-        let place = [Direction::InputGradient, Direction::FilterGradient, Direction::Forward]
-            .iter()
-            .position(|&own| own == step.direction);
-        let place = place.expect("there are three");
+        let place = step.direction.place();
         let [x, filter, y] = std::array::from_fn(|operand| {
             let tensor = match operand == place {
                 true => Tensor::<5>::zeros(step.shapes[operand], &device),
@@ -207,6 +237,15 @@ impl<'a> Memory<'a> {
             Some(operand) => operand.grad(&(output * y).sum().backward()).expect("it is tracked"),
             None => output,
         };
-        self.write(step.operands[place], result.permute([0, 2, 3, 4, 1]).into_data());
+        let mut result = result.permute([0, 2, 3, 4, 1]).without_autodiff();
+        for (addend, shape) in
+            [(step.bias, [1, 1, 1, 1, step.shapes[2][4]]), (step.residual, step.shapes[2])]
+        {
+            if let Some(addend) = addend {
+                result = result.clone()
+                    + Tensor::from_data(self.read(addend, &shape), (&result.device(), DType::F32));
+            }
+        }
+        self.write(step.operands[place], result.into_data());
     }
 }

@@ -12,6 +12,7 @@
 using std::min;
 
 #define KERNEL(...) void
+#define BEGIN
 #define INLINE inline
 #define UNROLL(times)
 #define EACH(i, count) for (int i = 0; i < (count); i++)
@@ -59,6 +60,7 @@ static unsigned __ballot_sync(unsigned, bool own) {
     EACH(lane, 32) votes |= all[lane] << lane;
     return votes;
 }
+static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static void atomicAdd(float* to, float x) { *to += x; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -21,7 +21,7 @@ impl HostKernels {
         let mut numbers = HashMap::new();
         for source in plans.into_iter().flat_map(|plan| &plan.sources) {
             let number = numbers.len();
-            if *numbers.entry(source.clone()).or_insert(number) != number {
+            if *numbers.entry(source.to_string()).or_insert(number) != number {
                 continue;
             }
             let has_barriers = source.contains("reduce_") || source.contains("sync");

@@ -1,35 +1,47 @@
 //! Stock layers give the same loss and gradients compiled as they do on the CPU.
 
 use burn::prelude::*;
-use nilas_core::{Tuning, Weights, compile, gpu};
-use nilas_precision::{PrecisionMode, autocast, prepare};
-use nilas_tests::{Need, Result, Suite};
+use nilas_core::{AnyTensor, Seed, Tuning, Weights, compile, gpu, recompute};
+use nilas_precision::{PrecisionMode, autocast, loss, prepare};
+use nilas_tests::{Need, Result, Suite, program, sanitized};
 
-use super::models::{Model, for_each_model};
+use super::models::{Gpt, Model, Residual, for_each_model, words};
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], compiled_gradients_match_burns_in_f32_and_are_near_them_in_half);
+    suite.test_with(&[Need::Gpu], so_they_do_with_a_new_length_in_each_step);
+    suite.test_with(&[Need::Gpu], and_with_recomputation);
+    suite.test_with(&[Need::Gpu, Need::Sanitizer], their_kernels_are_clean_under_the_sanitizer);
+    suite.program(step_of_each_model);
 }
 
-/// The loss, then each trainable parameter's gradient.
-pub fn step<M: Model>(
+pub fn without_tf32() {
+    let mut tuning = Tuning::current();
+    tuning.tf32 = false;
+    tuning.install();
+}
+
+/// The loss of a copy of `model` on `device`, then each trainable parameter's gradient.
+pub fn gradients<M: Module>(
     model: &M,
     mode: PrecisionMode,
     device: &Device,
-) -> Result<Vec<nilas_core::AnyTensor>> {
+    loss: impl Fn(&M) -> Tensor<1>,
+) -> Result<Vec<Vec<f64>>> {
     let mut model = model.clone().fork(device);
     prepare(&mut model, mode)?;
     let weights = Weights::of(&model).trainable();
     device.seed(7);
-    compile::step(device, || {
-        let loss = autocast(mode.compute_dtype(), || model.loss(device));
+    let tensors = compile::step(device, || -> Result<Vec<AnyTensor>> {
+        let loss = autocast(mode.compute_dtype(), || loss(&model));
         // Without a scale, `f16` gradients underflow.
         let mut gradients = nilas_kernels::backward(&(loss.clone() * 256.0))?;
         let gradients = weights
             .iter()
             .map(|(_, weight)| weight.take_gradient(&mut gradients).expect("all are used"));
         Ok([loss.without_autodiff().into()].into_iter().chain(gradients).collect())
-    })?
+    })??;
+    tensors.into_iter().map(|tensor| Ok(tensor.into_data()?.iter().collect())).collect()
 }
 
 /// Each tensor's distance from its reference, relative to that. A gradient that is 0 but for rounding,
@@ -57,12 +69,8 @@ fn compiled_gradients_match_burns_in_f32_and_are_near_them_in_half() -> Result<(
         cpu.seed(0);
         let model = M::new(&cpu);
         Weights::of(&model);
-        let values = |mode, device| -> Result<Vec<Vec<f64>>> {
-            step(&model, mode, device)?
-                .into_iter()
-                .map(|tensor| Ok(tensor.into_data()?.iter().collect()))
-                .collect()
-        };
+        let values =
+            |mode, device: &Device| gradients(&model, mode, device, |model| model.loss(device));
         // The devices draw differently, so dropout is compared between precisions alone.
         let exact = values(PrecisionMode::F32, if M::HAS_DROPOUT { device } else { &cpu })?;
         // Sixteen roundings of each type. A wrong kernel is off by far more.
@@ -80,13 +88,74 @@ fn compiled_gradients_match_burns_in_f32_and_are_near_them_in_half() -> Result<(
         Ok(())
     }
     let device = gpu::open(0)?.autodiff();
-    let mut tuning = Tuning::current();
-    tuning.tf32 = false;
-    tuning.install();
+    without_tf32();
     let mut failures = Vec::new();
     for_each_model!(check(&device, &mut failures))?;
     assert!(failures.is_empty(), "{failures:#?}");
     let report = compile::report(&device);
     assert!(report.breaks.is_empty() && report.fallbacks.is_empty(), "{report}");
     Ok(())
+}
+
+fn assert_near(found: &[Vec<f64>], expected: &[Vec<f64>], limit: f64) {
+    let errors = errors(found, expected);
+    assert!(errors.iter().all(|&error| error <= limit), "{errors:.5?}");
+}
+
+fn so_they_do_with_a_new_length_in_each_step() -> Result<()> {
+    let cpu = Device::flex().autodiff();
+    let device = gpu::open(0)?.autodiff();
+    without_tf32();
+    let model = Gpt::new(&cpu);
+    Weights::of(&model);
+    for length in [150, 37, 129, 200, 3, 96, 37, 811] {
+        let at = |mode, device: &Device| {
+            gradients(&model, mode, device, |model| {
+                let words = words([5, length], device);
+                loss::cross_entropy(model.logits(words.clone()), words.flip([1]).flatten(0, 1))
+            })
+        };
+        let exact = at(PrecisionMode::F32, &cpu)?;
+        assert_near(&at(PrecisionMode::F32, &device)?, &exact, 1e-4);
+        assert_near(&at(PrecisionMode::Bf16Mixed, &device)?, &exact, 16.0 / 256.0);
+    }
+    assert!(compile::report(&device).fallbacks.is_empty());
+    Ok(())
+}
+
+fn and_with_recomputation() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    without_tf32();
+    let model = Residual::new(&device);
+    let pictures = Seed(1).rng().normal_tensor([8, 3, 28, 23], &device);
+    let at = |logits: fn(&Residual, Tensor<4>) -> Tensor<2>| {
+        gradients(&model, PrecisionMode::F32, &device, |model| {
+            logits(model, pictures.clone()).square().mean()
+        })
+    };
+    assert_near(
+        &at(|model, x| recompute(model, x, Residual::logits).unwrap())?,
+        &at(Residual::logits)?,
+        1e-4,
+    );
+    assert!(compile::report(&device).fallbacks.is_empty());
+    Ok(())
+}
+
+fn their_kernels_are_clean_under_the_sanitizer() -> Result<()> {
+    sanitized(&program(step_of_each_model))
+}
+
+fn step_of_each_model() -> Result<()> {
+    fn step<M: Model>(device: &Device) -> Result<()> {
+        gradients(&M::new(&Device::flex().autodiff()), PrecisionMode::Bf16Mixed, device, |model| {
+            model.loss(device)
+        })
+        .map(drop)
+    }
+    let device = gpu::open(0)?.autodiff();
+    let mut tuning = Tuning::current();
+    tuning.benchmark = false;
+    tuning.install();
+    for_each_model!(step(&device))
 }

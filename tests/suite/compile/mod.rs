@@ -4,13 +4,19 @@ mod case;
 mod emulator;
 mod host_kernels;
 mod layers;
+mod lowering;
 mod models;
 mod properties;
 mod random_graphs;
 mod traces;
+mod training;
+mod zoo;
 
 pub fn register(suite: &mut nilas_tests::Suite) {
     layers::register(suite);
+    lowering::register(suite);
     properties::register(suite);
     traces::register(suite);
+    training::register(suite);
+    zoo::register(suite);
 }

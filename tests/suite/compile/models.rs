@@ -51,7 +51,7 @@ fn noise<const D: usize>(dims: [usize; D], device: &Device) -> Tensor<D> {
     cast(Seed(1).rng().normal_tensor(dims, device))
 }
 
-fn words([batch, length]: [usize; 2], device: &Device) -> Tensor<2, Int> {
+pub fn words([batch, length]: [usize; 2], device: &Device) -> Tensor<2, Int> {
     let mut rng = Seed(2).rng();
     let values: Vec<_> = (0..batch * length).map(|_| rng.below(WORDS) as i32).collect();
     Tensor::from_data(TensorData::new(values, [batch, length]), device)

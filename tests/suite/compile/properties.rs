@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Context;
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId};
 use nilas_compile::{Options, Trace, operation_name};
-use nilas_tests::{Need, Result, Suite};
+use nilas_tests::{Need, Result, Suite, program, sanitized};
 
 use super::case::{Case, Values, numbers};
 use super::emulator::Compiled;
@@ -15,7 +15,10 @@ use super::random_graphs::draw;
 pub fn register(suite: &mut Suite) {
     suite.test(random_graphs_give_burns_results);
     suite.test(so_they_do_with_sizes_and_scalars_as_arguments);
+    suite.test(sizes_are_foreseen_only_between_others_on_one_line);
     suite.test_with(&[Need::Gpu], random_graphs_give_burns_results_on_a_gpu);
+    suite.test_with(&[Need::Gpu, Need::Sanitizer], their_kernels_are_clean_under_the_sanitizer);
+    suite.program(random_graphs_give_burns_results_on_a_gpu);
 }
 
 /// `NILAS_TEST_GRAPHS=a..b` chooses others.
@@ -116,4 +119,21 @@ fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
 #[cfg(not(feature = "cuda"))]
 fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
     Ok(nilas_kernels::gpu::open(0).map(drop)?)
+}
+
+fn their_kernels_are_clean_under_the_sanitizer() -> Result<()> {
+    sanitized(
+        program(random_graphs_give_burns_results_on_a_gpu).env("NILAS_TEST_GRAPHS", "1000..1040"),
+    )
+}
+
+fn sizes_are_foreseen_only_between_others_on_one_line() -> Result<()> {
+    let between = |lengths: &[i64], sizes: fn(i64) -> Vec<i64>| {
+        nilas_compile::points_between(&lengths.iter().copied().map(sizes).collect::<Vec<_>>(), 10)
+    };
+    let linear = |length| vec![768, length, 8 * length, 100 - length];
+    assert_eq!(between(&[40, 16, 56], linear), [24, 32, 48].map(linear));
+    assert!(between(&[40, 16, 57], linear).is_empty() && between(&[16, 16], linear).is_empty());
+    assert!(between(&[40, 16, 56], |length| vec![length, length * length]).is_empty());
+    Ok(())
 }

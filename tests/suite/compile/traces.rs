@@ -156,7 +156,12 @@ fn record() -> Result<()> {
         let recorder = Arc::new(Recorder::default());
         let model = M::new(device);
         let _observation = FusionObservation::new(recorder.clone());
-        super::layers::step(&model, nilas_precision::PrecisionMode::Bf16Mixed, device)?;
+        super::layers::gradients(
+            &model,
+            nilas_precision::PrecisionMode::Bf16Mixed,
+            device,
+            |model| model.loss(device),
+        )?;
         Ok(std::fs::write(file::<M>(), rmp_serde::to_vec(&*recorder.0.lock().unwrap())?)?)
     }
     for_each_model!(write(&nilas_core::gpu::open(0)?.autodiff()))

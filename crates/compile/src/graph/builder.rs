@@ -6,7 +6,7 @@ use burn_std::{BoolStore, DType};
 use super::{Binary, Class, Graph, Id, Node, Number, Op, Reduction, Unary, is_half};
 
 #[derive(Default)]
-pub(crate) struct Builder {
+pub struct Builder {
     graph: Graph,
     known: HashMap<Node, Id>,
 }

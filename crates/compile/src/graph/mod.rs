@@ -3,19 +3,22 @@
 //! Floats are computed in `f32`. A node's type says only how it is stored, if it is; nothing but a
 //! [`Op::Cast`] or a [`Op::Store`] rounds.
 
+// It is public only for `nilas-kernels`, and most of its names say all there is to say.
+#![allow(missing_docs)]
+
 mod builder;
 mod op;
 mod pointwise;
 mod views;
 
-pub(crate) use builder::Builder;
+pub use builder::Builder;
 use burn_std::DType;
-pub(crate) use op::{Attention, Op, Reduction, Stride};
-pub use op::{Convolution, Direction};
-pub(crate) use pointwise::{Binary, Class, Number, Unary};
+pub use op::{Attention, Convolution, Direction, Op, Reduction, Stride};
+pub(crate) use pointwise::Class;
+pub use pointwise::{Binary, Number, Unary};
 
 /// A node's place in its graph. Its inputs have earlier ones.
-pub(crate) type Id = usize;
+pub type Id = usize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
@@ -55,6 +58,11 @@ impl std::ops::Index<Id> for Graph {
 }
 
 impl Graph {
+    /// The shape and the type of each output.
+    pub fn output_kinds(&self) -> impl Iterator<Item = (&[usize], DType)> {
+        self.outputs.iter().map(|&(id, dtype)| (&self[id].shape[..], dtype))
+    }
+
     /// For each node, those that have it as an input.
     pub(crate) fn users(&self) -> Vec<Vec<Id>> {
         let mut users = vec![Vec::new(); self.nodes.len()];

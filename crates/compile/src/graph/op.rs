@@ -5,7 +5,7 @@ use burn_std::DType;
 use super::pointwise::{Binary, Number, Unary};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Op {
+pub enum Op {
     /// A dense tensor from outside.
     Input(usize),
     Constant(Number),
@@ -40,7 +40,8 @@ pub(crate) enum Op {
     /// Of two inputs of this type, with the same leading axes. A third is a bias for each column.
     Matmul(DType),
     /// Of dense, channels-last tensors of five axes. The inputs are the two others of the input, the
-    /// filter and the output, in that order.
+    /// filter and the output, in that order. A forward one with aligned channels may also have an
+    /// `f32` bias of one axis, and then a residual, which are added to it.
     Convolve(Direction, Convolution),
     /// The rows of the first input, plus those of the third at the row numbers in the second.
     AddRows,
@@ -81,7 +82,7 @@ impl Op {
 
 /// Position `i` of a window shows position `(offset + step · i) / repeats` of its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Stride {
+pub struct Stride {
     pub offset: usize,
     pub step: isize,
     pub repeats: usize,
@@ -96,7 +97,7 @@ impl Stride {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Reduction {
+pub enum Reduction {
     Sum,
     Max,
     Min,
@@ -132,6 +133,17 @@ pub enum Direction {
     FilterGradient,
 }
 
+impl Direction {
+    /// Of what is computed, among the input, the filter and the output.
+    pub fn place(self) -> usize {
+        match self {
+            Self::InputGradient => 0,
+            Self::FilterGradient => 1,
+            Self::Forward => 2,
+        }
+    }
+}
+
 /// A convolution's settings along frames, rows and columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Convolution {
@@ -147,7 +159,7 @@ pub struct Convolution {
 
 /// `dropout(softmax(fill(scale · q · kᵀ) + bias)) · v`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Attention {
+pub struct Attention {
     pub dtype: DType,
     /// Above 0.
     pub scale: Number,

@@ -4,7 +4,7 @@ use burn_std::DType;
 
 /// An `f64` that can be hashed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Number(u64);
+pub struct Number(u64);
 
 impl Number {
     pub fn new(value: f64) -> Self {
@@ -45,7 +45,7 @@ impl Class {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Unary {
+pub enum Unary {
     Neg,
     Abs,
     Sign,
@@ -56,12 +56,14 @@ pub(crate) enum Unary {
     Sigmoid,
     IsNan,
     IsInf,
+    /// The value itself as another node, so that what follows is computed anew and not shared.
+    Again,
     /// The function of this name in CUDA's library, which no pass looks into.
     Call(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Binary {
+pub enum Binary {
     Add,
     Sub,
     Mul,
@@ -84,6 +86,7 @@ impl Unary {
     /// Of floats and booleans. `None` for a function that only kernels compute.
     pub fn apply(self, x: f64) -> Option<f64> {
         match self {
+            Self::Again => Some(x),
             Self::Neg => Some(-x),
             Self::Not => Some(f64::from(x == 0.0)),
             Self::Recip => Some(x.recip()),

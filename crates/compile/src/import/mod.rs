@@ -6,8 +6,10 @@ mod numeric;
 mod pooling;
 mod structure;
 
+use std::sync::Arc;
+
 use crate::HashMap;
-use burn_ir::{GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
+use burn_ir::{CustomOpIr, GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
 
 use crate::graph::{Builder, Class, Graph, Id, Op};
@@ -47,6 +49,15 @@ struct Importer {
 impl Trace {
     /// A `ScalarIr::UInt` in the operations is the number of a scalar that each run gives anew.
     pub fn new(operations: &[OperationIr]) -> Self {
+        Self::with_subgraphs(operations, |_| None)
+    }
+
+    /// As [`new`](Self::new), where some custom operations stand for graphs. Such a graph's inputs,
+    /// scalars and outputs are the operation's.
+    pub fn with_subgraphs(
+        operations: &[OperationIr],
+        subgraph: impl Fn(&CustomOpIr) -> Option<Arc<Graph>>,
+    ) -> Self {
         let mut importer = Importer {
             builder: Builder::default(),
             values: HashMap::default(),
@@ -54,7 +65,13 @@ impl Trace {
             fallbacks: Vec::new(),
         };
         for (place, operation) in operations.iter().enumerate() {
-            importer.import(place, operation);
+            if let OperationIr::Custom(custom) = operation
+                && let Some(graph) = subgraph(custom)
+            {
+                importer.inline(custom, &graph);
+            } else {
+                importer.import(place, operation);
+            }
         }
         let Importer { builder, values, inputs, fallbacks } = importer;
         let dtypes: HashMap<_, _> = (operations.iter().flat_map(OperationIr::outputs))
@@ -91,6 +108,24 @@ impl Importer {
             assert_eq!(self.builder[result].shape, *tensor.shape, "{}", operation_name(operation));
             self.values.insert(tensor.id, result);
         }
+    }
+
+    fn inline(&mut self, operation: &CustomOpIr, graph: &Graph) {
+        let mut new_ids = Vec::with_capacity(graph.nodes.len());
+        for node in &graph.nodes {
+            new_ids.push(match node.op {
+                Op::Input(number) => {
+                    let input = self.value(&operation.inputs[number]);
+                    self.builder.reshape(input, &node.shape)
+                }
+                Op::Scalar(number) => self
+                    .scalar_of(operation.scalars[number], &node.shape, node.dtype)
+                    .expect("a subgraph's scalars have 32 bits"),
+                _ => self.builder.copy(node, &new_ids),
+            });
+        }
+        let results = graph.outputs.iter().map(|&(id, _)| new_ids[id]);
+        self.values.extend(operation.outputs.iter().map(|tensor| tensor.id).zip(results));
     }
 
     /// The operation's results, in the order of its outputs.
@@ -146,15 +181,13 @@ impl Importer {
 
     /// A scalar that broadcasts to `like`. `None` for an integer that a constant can't hold.
     fn scalar(&mut self, scalar: ScalarIr, like: &TensorIr) -> Option<Id> {
-        let shape = vec![1; like.shape.len()];
+        self.scalar_of(scalar, &vec![1; like.shape.len()], like.dtype)
+    }
+
+    fn scalar_of(&mut self, scalar: ScalarIr, shape: &[usize], dtype: DType) -> Option<Id> {
         let value = match scalar {
             ScalarIr::UInt(number) => {
-                return Some(self.builder.add(
-                    Op::Scalar(number as usize),
-                    &[],
-                    &shape,
-                    like.dtype,
-                ));
+                return Some(self.builder.add(Op::Scalar(number as usize), &[], shape, dtype));
             }
             ScalarIr::Int(value) if value.unsigned_abs() > 1 << f64::MANTISSA_DIGITS => {
                 return None;
@@ -163,8 +196,8 @@ impl Importer {
             ScalarIr::Float(value) => value,
             ScalarIr::Bool(value) => value.into(),
         };
-        let value = if like.dtype.is_float() { value } else { value.trunc() };
-        Some(self.builder.constant(value, &shape, like.dtype))
+        let value = if dtype.is_float() { value } else { value.trunc() };
+        Some(self.builder.constant(value, shape, dtype))
     }
 }
 

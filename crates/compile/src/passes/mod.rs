@@ -1,5 +1,6 @@
 //! Functions from graph to graph, in the order that they run.
 
+mod alignment;
 mod attention;
 mod epilogues;
 mod layout;
@@ -9,6 +10,7 @@ mod row_probe;
 mod storage;
 mod sums;
 
+pub(crate) use alignment::align_calls;
 pub(crate) use attention::raise_attention;
 pub(crate) use epilogues::fuse_epilogues;
 pub(crate) use layout::{lay_out, strided};

@@ -30,7 +30,11 @@ pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
         Op::Matmul(dtype) => {
             [Need::Matrices, Need::Matrices, Need::Dense].map(|need| (need, *dtype)).into()
         }
-        Op::Convolve(..) => vec![(Need::Dense, node.dtype); 2],
+        Op::Convolve(..) => {
+            let dtype =
+                |input: Id| if graph[input].shape.len() == 1 { DType::F32 } else { node.dtype };
+            node.inputs.iter().map(|&input| (Need::Dense, dtype(input))).collect()
+        }
         Op::AddRows => {
             vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, own(2))]
         }

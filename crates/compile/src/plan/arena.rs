@@ -16,6 +16,11 @@ pub(super) fn pack(plan: &mut Plan) {
             plan.buffers[buffer].last_use = place;
         }
     }
+    let ready_after = |&output: &usize| match plan.buffers[output].place {
+        Place::Input(_) => 0,
+        _ => plan.buffers[output].last_use + 1,
+    };
+    plan.ready_after = plan.outputs.iter().map(ready_after).collect();
     plan.outputs.iter().for_each(|&output| plan.buffers[output].last_use = usize::MAX);
 
     let in_arena = |id: &usize| matches!(plan.buffers[*id].place, Place::Arena(_));

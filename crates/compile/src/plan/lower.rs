@@ -56,6 +56,58 @@ fn stored(graph: &Graph, items: &[Item]) -> Vec<bool> {
     is_stored
 }
 
+/// A convolution that takes each pixel alone is a matrix product, which is quicker to plan and to queue.
+fn as_product(step: &Convolve, dtype: DType) -> Option<Matmul> {
+    let Convolve {
+        direction,
+        convolution,
+        operands: [x, filter, y],
+        shapes,
+        bias: None,
+        residual: None,
+    } = *step
+    else {
+        return None;
+    };
+    let [outputs, taps @ .., inputs] = shapes[1];
+    if [taps, convolution.stride] != [[1; 3]; 2]
+        || convolution.padding != [(0, 0); 3]
+        || convolution.groups > 1
+        || std::env::var("X_NOMM").is_ok()
+    {
+        return None;
+    }
+    let pixels = shapes[0][..4].iter().product();
+    // Each factor with the length of its rows in memory, and whether it is transposed.
+    let (factors, result, [rows, depth, columns]) = match direction {
+        Direction::Forward => {
+            ([(x, inputs, false), (filter, inputs, true)], y, [pixels, inputs, outputs])
+        }
+        Direction::InputGradient => {
+            ([(y, outputs, false), (filter, inputs, false)], x, [pixels, outputs, inputs])
+        }
+        Direction::FilterGradient => {
+            ([(y, outputs, true), (x, inputs, false)], filter, [outputs, pixels, inputs])
+        }
+    };
+    let product = Product {
+        batch: 1,
+        rows,
+        columns,
+        depth,
+        factors: factors.map(|(_, pitch, is_transposed)| Matrices {
+            offset: 0,
+            stride: 0,
+            pitch,
+            is_transposed,
+        }),
+        dtype,
+        result_dtype: dtype,
+        has_bias: false,
+    };
+    Some(Matmul { product, factors: factors.map(|factor| factor.0), bias: None, result })
+}
+
 struct Lowering<'a> {
     graph: &'a Graph,
     options: Options,
@@ -125,7 +177,7 @@ impl Lowering<'_> {
         };
         let arguments = call.operands.into_iter().map(argument).collect();
         let source = *self.sources.entry(call.source).or_insert_with_key(|text| {
-            self.plan.sources.push(text.clone());
+            self.plan.sources.push(text.as_str().into());
             self.plan.sources.len() - 1
         });
         let Call { label, blocks, threads, shared_bytes, .. } = call;
@@ -145,21 +197,22 @@ impl Lowering<'_> {
         let step = match &node.op {
             Op::Matmul(dtype) => Step::Matmul(self.matmul(id, *dtype)),
             Op::Convolve(direction, convolution) => {
-                let mut nodes = node.inputs.clone();
-                let place = match direction {
-                    Direction::InputGradient => 0,
-                    Direction::FilterGradient => 1,
-                    Direction::Forward => 2,
-                };
-                nodes.insert(place, id);
+                let (factors, addends) = node.inputs.split_at(2);
+                let addend =
+                    |rank: usize| addends.iter().find(|&&addend| graph[addend].shape.len() == rank);
+                let mut nodes = factors.to_vec();
+                nodes.insert(direction.place(), id);
                 let nodes = [nodes[0], nodes[1], nodes[2]];
-                Step::Convolve(Convolve {
+                let step = Convolve {
                     direction: *direction,
                     convolution: *convolution,
                     operands: nodes.map(|operand| self.buffer(operand)),
+                    bias: addend(1).map(|&bias| self.buffer(bias)),
+                    residual: addend(5).map(|&residual| self.buffer(residual)),
                     shapes: nodes
                         .map(|operand| std::array::from_fn(|axis| graph[operand].shape[axis])),
-                })
+                };
+                as_product(&step, node.dtype).map_or(Step::Convolve(step), Step::Matmul)
             }
             Op::Fallback(number, _) => {
                 let inputs = node.inputs.iter().map(|&input| self.tensor(input)).collect();

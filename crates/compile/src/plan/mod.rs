@@ -4,6 +4,8 @@ mod arena;
 mod lower;
 mod schedule;
 
+use std::sync::Arc;
+
 use burn_std::DType;
 pub(crate) use lower::build;
 pub(crate) use schedule::{Kernel, Kind};
@@ -22,11 +24,14 @@ pub struct Plan {
     pub buffers: Vec<Buffer>,
     /// The buffer of each of the graph's outputs. Several may have the same, which may be an input's.
     pub outputs: Vec<BufferId>,
+    /// For each output, how many steps must have run for it to be there.
+    pub ready_after: Vec<usize>,
     /// The size of the one allocation that holds every [`Place::Arena`].
     pub arena_bytes: usize,
     /// The CUDA source of each kernel, which [`INTRINSICS`](crate::INTRINSICS) and
-    /// [`PRELUDE`](crate::PRELUDE) must precede. Each defines one, named `kernel`.
-    pub sources: Vec<String>,
+    /// [`PRELUDE`](crate::PRELUDE) must precede. Each defines one, named `kernel`. From compute
+    /// capability 9.0 on, it waits by itself for the kernels before it.
+    pub sources: Vec<Arc<str>>,
 }
 
 /// Dense memory, aligned to at least 16 bytes.
@@ -160,6 +165,10 @@ pub struct Convolve {
     pub operands: [BufferId; 3],
     /// Theirs, channels last.
     pub shapes: [[usize; 5]; 3],
+    /// An `f32` for each channel, which is added to the output.
+    pub bias: Option<BufferId>,
+    /// A tensor like the output, which is added to it.
+    pub residual: Option<BufferId>,
 }
 
 /// An operation that Burn runs.
@@ -216,7 +225,9 @@ impl Step {
             Self::Matmul(step) => {
                 step.factors.into_iter().chain(step.bias).chain([step.result]).collect()
             }
-            Self::Convolve(step) => step.operands.into(),
+            Self::Convolve(step) => {
+                step.operands.into_iter().chain(step.bias).chain(step.residual).collect()
+            }
             Self::Fallback(step) => step
                 .inputs
                 .iter()

@@ -9,6 +9,10 @@ use crate::plan::Argument;
 
 /// The side of a tile of scores, as `attention.cu` has it.
 const TILE: usize = 64;
+/// The words that `mask_summary.cu` writes for a tile.
+const SUMMARY_WORDS: usize = 257;
+const SOURCE: &str =
+    concat!(include_str!("cuda/attention_tiles.cu"), include_str!("cuda/attention.cu"));
 const WIDEST: usize = 128;
 /// The places of the temporaries: the summary of the mask, each query's terms of the backward pass,
 /// and any results that nothing reads.
@@ -23,13 +27,17 @@ enum Pass {
     Keys,
 }
 
-fn shared_bytes(width: usize) -> usize {
-    2 * TILE * (2 * (width.next_multiple_of(16) + 8) * 2 + 16)
+/// Two stages, each of two tiles and of 16 bytes for each query, and the block's own tiles.
+fn shared_bytes(width: usize, pass: Pass) -> usize {
+    let tiles = if pass == Pass::Forward { 5 } else { 6 };
+    TILE * (tiles * width.next_multiple_of(64) * 2 + 2 * 16)
 }
 
 /// Whether the kernels cover heads of this width.
 pub(crate) fn attention_fits(width: usize, most_shared_bytes: usize) -> bool {
-    width.is_multiple_of(8) && width <= WIDEST && shared_bytes(width) <= most_shared_bytes
+    width.is_multiple_of(8)
+        && width <= WIDEST
+        && shared_bytes(width, Pass::Keys) <= most_shared_bytes
 }
 
 /// The launches for an attention or its gradient, whose `results` have these nodes, and the length
@@ -93,7 +101,7 @@ pub(crate) fn attention(
             [of_queries, statistics, statistics]
         }
     };
-    (calls, [(tiles, DType::U8), terms, first, second, third])
+    (calls, [(tiles * SUMMARY_WORDS, DType::I32), terms, first, second, third])
 }
 
 struct Problem<'a> {
@@ -147,20 +155,12 @@ impl Problem<'_> {
         let settings = self.settings;
         let [batch, heads, queries, keys] = self.sizes;
         let [mask, bias, key] = self.extras;
-        // Each warp has this many slabs of 16 rows, as far as registers allow.
-        let slabs = if pass == Pass::Forward && self.width <= 64 { 2 } else { 1 };
-        let tune: Vec<usize> = std::env::var("TUNE")
-            .map_or(vec![slabs, 4, 1], |t| t.split(',').map(|n| n.parse().unwrap()).collect());
-        let [slabs, warps, least] = tune[..] else { panic!() };
         let fill = settings.fill.map(|fill| fill.get() / settings.scale.get());
         let has_finite_fill = fill.is_some_and(f64::is_finite);
         let defines = [
             ("ELEMENT", stored_type(settings.dtype).to_owned()),
             ("PASS", (pass as usize).to_string()),
             ("WIDTH", self.width.to_string()),
-            ("SLABS", slabs.to_string()),
-            ("WARPS", warps.to_string()),
-            ("LEAST_BLOCKS", least.to_string()),
             ("HAS_MASK", mask.is_some().to_string()),
             ("HAS_FINITE_FILL", has_finite_fill.to_string()),
             ("HAS_BIAS", bias.is_some().to_string()),
@@ -170,11 +170,16 @@ impl Problem<'_> {
         for tensor in [self.inputs[0], self.inputs[1], self.inputs[2], gradient] {
             operands.extend(self.tensor(Some(tensor), 3));
         }
-        operands.extend([self.tensor(mask, 4), self.tensor(bias, 4), self.tensor(key, 0)].concat());
+        operands.extend([self.tensor(bias, 4), self.tensor(key, 0)].concat());
         operands.push(mask.map_or(Operand::Value(Argument::Null), |_| Operand::Temporary(SUMMARY)));
         let summary = mask.map_or([1; 4], |mask| self.summary_shape(mask));
-        let stride =
-            |axis: usize| if summary[axis] == 1 { 0 } else { summary[axis + 1..].iter().product() };
+        let stride = |axis: usize| {
+            if summary[axis] == 1 {
+                0
+            } else {
+                SUMMARY_WORDS * summary[axis + 1..].iter().product::<usize>()
+            }
+        };
         operands.extend([0, 1, 2, 3].map(stride).map(Operand::int));
         operands.extend(memory);
         operands.extend([heads, queries, keys].map(Operand::int));
@@ -190,10 +195,10 @@ impl Problem<'_> {
         ][pass as usize];
         Call {
             label: format!("{name} {batch}×{heads}×{queries}×{keys}×{}", self.width),
-            source: with_defines(&defines, include_str!("cuda/attention.cu")),
-            blocks: batch * heads * own.div_ceil(16 * slabs * warps),
-            threads: 32 * warps,
-            shared_bytes: shared_bytes(self.width),
+            source: with_defines(&defines, SOURCE),
+            blocks: batch * heads * own.div_ceil(TILE),
+            threads: 128,
+            shared_bytes: shared_bytes(self.width, pass),
             operands,
         }
     }

@@ -202,6 +202,7 @@ impl Evaluator<'_> {
 
 fn unary(function: Unary, x: &Value) -> String {
     let name = match function {
+        Unary::Again => "",
         Unary::Neg => "-",
         Unary::Not => "!",
         Unary::Recip => "1.0f / ",

@@ -241,6 +241,7 @@ impl Writer<'_> {
         let after_rows = &self.after_rows;
         format!(
             "KERNEL({across} * {down}) kernel({parameters}) {{
+BEGIN;
 constexpr int LANES = {lanes}, ACROSS = {across}, DOWN = {down};
 const int packs = {packs}, block_rows = {block_rows};
 const int across = threadIdx.x % ACROSS, block = blockIdx.x / {tiles}, tile = blockIdx.x % {tiles};

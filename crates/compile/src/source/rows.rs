@@ -14,6 +14,7 @@ pub(crate) fn copy_rows(graph: &Graph, id: Id) -> Call {
     let len = graph[id].len();
     let source = format!(
         "KERNEL({THREADS}) kernel(const float* from, float* to, int len) {{
+BEGIN;
 const unsigned at = blockIdx.x * {THREADS} + threadIdx.x;
 if (at < len) to[at] = from[at];
 }}

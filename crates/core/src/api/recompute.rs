@@ -47,13 +47,18 @@ pub fn recompute<M: Module + 'static, const I: usize, const O: usize>(
         let Some(Some(gradient)) = gradients.pop() else { return Ok(Vec::new()) };
         let block = for_training(copy);
         let input = input.detach().set_require_grad(tracked);
-        let replay = || autocast(dtype, || forward(&block, input.clone()));
-        let output = random::replay_draws(&device, seed, replay);
-        if !output.is_tracked() {
+        // Seeding ends a compiled graph, so the block's two passes go between one pair of seeds.
+        let replay = || {
+            let output = autocast(dtype, || forward(&block, input.clone()));
+            if !output.is_tracked() {
+                return Ok(None);
+            }
+            let product = output * gradient.into_tensor::<O>()?.autodiff();
+            nilas_kernels::backward(&product.sum()).map(Some)
+        };
+        let Some(mut gradients) = random::replay_draws(&device, seed, replay)? else {
             return Ok(Vec::new());
-        }
-        let product = output * gradient.into_tensor::<O>()?.autodiff();
-        let mut gradients = nilas_kernels::backward(&product.sum())?;
+        };
         let leaves = Weights::listed(&block).tensors().into_iter().chain([input.into()]);
         Ok(leaves.map(|leaf| leaf.take_gradient(&mut gradients)).collect())
     };

@@ -4,6 +4,7 @@ mod boundary;
 mod calls;
 mod checks;
 mod evaluate;
+mod fault;
 mod fit;
 mod identify;
 mod options;

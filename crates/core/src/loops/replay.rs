@@ -1,25 +1,28 @@
 //! The forward and backward pass of a micro-batch under `compile = "replay"`.
 
 use burn::tensor::{DType, Tensor, TensorData};
-use nilas_kernels::compile::{Input, Learning};
+use nilas_kernels::compile::{Input, Learning, Unfinished};
 
+use super::fault::Fault;
 use super::run::{Notes, Run};
 use crate::api::batch_tensors::BatchTensors;
 use crate::api::weights::{Replacements, Switches};
 use crate::base::notice::warn;
 use crate::hooks::task::Hook;
 use crate::report::metrics::Scope;
-use crate::{AnyTensor, Context, Result, Task, Weights};
+use crate::{AnyTensor, Context, Error, Result, Task, Weights};
 
 /// A micro-batch's loss, and the gradient of each of the optimizer's parameters.
-pub(super) type Outcome = (Tensor<1>, Vec<Option<AnyTensor>>);
+type Outcome = (Tensor<1>, Vec<Option<AnyTensor>>);
 
-/// Replays the step, or runs its code and learns from the trace.
+/// Replays the step, or runs its code and learns from the trace. If it `sends`, the sum over the
+/// ranks starts meanwhile.
 pub(super) fn forward_and_backward<T: Task>(
     run: &mut Run<T>,
     data: T::Batch,
     batch: BatchTensors,
-) -> Result<Outcome> {
+    sends: bool,
+) -> std::result::Result<(), Fault> {
     let switches = Switches::of(run.task);
     if run.replay.switches != switches {
         // Freezing a layer, or turning its dropout off, makes it another step.
@@ -34,28 +37,53 @@ pub(super) fn forward_and_backward<T: Task>(
     let mut inputs: Vec<Input> = weights.iter().map(|(_, tensor)| tensor.into()).collect();
     inputs.extend(batch.tensors.into_iter().chain(scale.as_ref().map(Input::from)));
 
-    let Some((results, notes)) = run.replay.replayer.replay(&inputs)? else {
-        return trace(run, data, (&inputs, batch.has_host_data), scale);
+    let loss = if let Some((mut results, step, notes)) =
+        run.replay.replayer.replay(&inputs).map_err(Error::from)?
+    {
+        let mut logged = results.split_off(weights.iter().len());
+        let gradients = logged.split_off(notes.logged.len() + 1);
+        let loss = logged
+            .pop()
+            .flatten()
+            .expect("a recording has the loss")
+            .into_tensor::<1>()
+            .map_err(Error::from)?;
+        let context = &mut run.context;
+        context.metrics.scope = Scope::TrainBatch;
+        notes.batch_weight.into_iter().for_each(|weight| context.set_batch_weight(weight));
+        add_gradients(context, (loss.clone(), gradients), step, sends)?;
+
+        let changed: Vec<_> =
+            weights.ids().zip(results).filter_map(|(id, new)| Some((id, new?))).collect();
+        if !changed.is_empty() {
+            Replacements::floats(changed).apply(run.task);
+        }
+        for (entry, tensor) in notes.logged.iter().zip(logged) {
+            context.metrics.log_again(entry, tensor.map(AnyTensor::flatten));
+        }
+        loss
+    } else {
+        let (loss, gradients) = trace(run, data, (&inputs, batch.has_host_data), scale)?;
+        add_gradients(&mut run.context, (loss.clone(), gradients), Unfinished::default(), sends)?;
+        loss
     };
-    let mut results = results.into_iter();
-    let changed = weights
-        .ids()
-        .zip(results.by_ref())
-        .filter_map(|(id, new)| Some((id, new?)))
-        .collect::<Vec<_>>();
-    if !changed.is_empty() {
-        Replacements::floats(changed).apply(run.task);
-    }
-    let context = &mut run.context;
-    context.metrics.scope = Scope::TrainBatch;
-    notes.batch_weight.into_iter().for_each(|weight| context.set_batch_weight(weight));
-    for (entry, tensor) in notes.logged.iter().zip(results.by_ref()) {
-        context.metrics.log_again(entry, tensor.map(AnyTensor::flatten));
-    }
-    let loss = results.next().flatten().expect("a recording has the loss").flatten();
-    context.position.loss = Some(loss.clone());
+    // A replay has made the backward pass by the time of this hook, so a trace has too.
+    run.context.position.loss = Some(loss);
     run.hook(Hook::BeforeBackward)?;
-    Ok((loss, results.collect()))
+    Ok(())
+}
+
+fn add_gradients(
+    context: &mut Context,
+    (loss, gradients): Outcome,
+    step: Unfinished,
+    sends: bool,
+) -> std::result::Result<(), Fault> {
+    let loss = (loss, context.metrics.weight);
+    context
+        .stepper
+        .add_gradients((gradients, step), loss, sends, &mut context.position.progress)
+        .map_err(Fault::Fatal)
 }
 
 /// Its results are the buffers that the step has changed, what it has logged, the loss and the gradients.
@@ -102,8 +130,5 @@ fn trace<T: Task>(
     if let Learning::Obstacle(reason) = run.replay.replayer.learn(scope, inputs, &results, notes)? {
         warn(format!("training_step is compiled but not replayed: {reason}"));
     }
-    // A replay has made the backward pass by the time of this hook too.
-    run.context.position.loss = Some(plain_loss.clone());
-    run.hook(Hook::BeforeBackward)?;
     Ok((plain_loss, gradients))
 }

@@ -7,6 +7,7 @@ use nilas_kernels::device::runs_ahead;
 use serde::{Deserialize, Serialize};
 
 use super::boundary::{self, Salvage};
+use super::fault::Fault;
 use super::replay;
 use super::run::Run;
 use crate::api::batch_tensors::BatchTensors;
@@ -39,14 +40,6 @@ struct Window {
     needs_verdict: bool,
     /// Whether anyone's `on_before_optimizer_step` might fail.
     checks_update: bool,
-}
-
-/// Why a step's batches broke off.
-enum Fault {
-    /// The user's code or the data failed. The ranks can still take the step back and save.
-    Recoverable(Error),
-    /// The backward pass failed, so the sum over the ranks may have lost a part.
-    Fatal(Error),
 }
 
 /// Makes one update from this rank's share of the next micro-batches. Returns how many there were on
@@ -186,18 +179,11 @@ fn accumulate<T: Task>(
         run.hook(Hook::TrainBatchStart)?;
         let rounds = &run.context.stepper.rounds;
         let _pooling = pools_statistics(run).then(|| rounds.begin_batch(run.context.batch_idx()));
+        let sends = overlaps && feed.numbers.peek().is_none_or(|&next| next >= end);
         if run.replays() {
-            let outcome = replay::forward_and_backward(run, data, tensors)?;
-            let context = &mut run.context;
-            let added = context.stepper.add_gradients(
-                outcome,
-                context.metrics.weight,
-                &mut context.position.progress,
-            );
-            added.map_err(Fault::Fatal)?;
+            replay::forward_and_backward(run, data, tensors, sends)?;
         } else {
-            let is_last = feed.numbers.peek().is_none_or(|&next| next >= end);
-            forward_and_backward(run, data, overlaps && is_last)?;
+            forward_and_backward(run, data, sends)?;
         }
         // The previous batch's values, while the device works on this one.
         run.context.enter("the wait for the device", false);
@@ -314,11 +300,5 @@ impl Window {
             needs_verdict: self.needs_verdict || other.needs_verdict,
             checks_update: self.checks_update || other.checks_update,
         }
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Recoverable(error)
     }
 }

@@ -78,9 +78,9 @@ impl AllReduce {
         })
     }
 
-    /// Readies it for a backward pass through these `weights`, whose gradient counts `weight` times.
-    pub fn expect(&mut self, weights: &[AnyTensor], weight: f64) {
-        self.awaited = weights.iter().map(AnyTensor::is_require_grad).collect();
+    /// Readies it for a backward pass that reaches the `awaited` parameters, and counts `weight` times.
+    pub fn expect(&mut self, awaited: Vec<bool>, weight: f64) {
+        self.awaited = awaited;
         self.fresh.1 = weight;
     }
 

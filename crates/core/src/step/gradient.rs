@@ -2,7 +2,7 @@
 
 use burn::tensor::{Device, Tensor};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::device::Layout;
+use nilas_kernels::device::{self, Layout};
 
 use crate::Result;
 
@@ -37,15 +37,15 @@ impl Gradient {
         })
     }
 
-    /// A flat tensor, and what it has to be multiplied by to be the sum.
-    pub fn into_flat(self, layout: &Layout, device: &Device) -> Result<(Tensor<1>, f64)> {
+    /// What an update reads, and what that has to be multiplied by to be the sum.
+    pub fn for_update(self, layout: &Layout, device: &Device) -> Result<(device::Gradient, f64)> {
         match self {
-            Self::Lone(parts, weight) => Ok((layout.accumulate(None, parts, 1.0, device)?, weight)),
-            sum => Ok((sum.into_sum(layout, device)?, 1.0)),
+            Self::Lone(parts, weight) => Ok((device::Gradient::Parts(parts), weight)),
+            sum => Ok((sum.into_sum(layout, device)?.into(), 1.0)),
         }
     }
 
-    /// As [`into_flat`](Self::into_flat), parameter by parameter.
+    /// As [`for_update`](Self::for_update), parameter by parameter.
     pub fn into_parts(self, layout: &Layout, device: &Device) -> Result<(Parts, f64)> {
         match self {
             Self::Lone(parts, weight) => Ok((parts, weight)),

@@ -145,7 +145,7 @@ impl Rule {
                 let coefficients = |(optimizer, done): (&Option<&Optimizer>, &u64)| {
                     optimizer.and_then(|own| Some(own.as_adamw()?.coefficients(own.lr, done + 1)))
                 };
-                let (gradient, weight) = gradient.into_flat(&self.layout, &self.device)?;
+                let (gradient, weight) = gradient.for_update(&self.layout, &self.device)?;
                 let mut step = AdamWStep::new(
                     order.optimizers.iter().zip(&*steps).map(coefficients).collect(),
                 );

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::compile::Scope;
+use nilas_kernels::compile::{Scope, Unfinished};
 use nilas_kernels::device::Readback;
 
 use super::batch_statistics::Rounds;
@@ -185,7 +185,8 @@ impl Stepper {
     ) -> Result<()> {
         // A compiled step reaches the device only at the scope's end, so nothing waits before that
         // unless it must. Otherwise the forward pass is queued, and the device has work meanwhile.
-        if !scope.is_active() || sends || self.precision.adapts() {
+        let sends_meanwhile = sends && !scope.is_unbroken();
+        if !scope.is_active() || sends_meanwhile || self.precision.adapts() {
             self.settle(progress)?;
         }
         if weight == 0 {
@@ -198,7 +199,7 @@ impl Stepper {
         let loss = if scale == 1.0 { loss } else { loss * scale };
         // Another optimizer's update can change the scale before this one steps.
         let factor = if self.is_manual { f64::from(scale).recip() } else { 1.0 };
-        if sends {
+        if sends_meanwhile {
             self.updaters[optimizer].backward_and_send(task, loss, weight, factor)?;
             scope.end()?;
         } else {
@@ -206,8 +207,17 @@ impl Stepper {
             if scope.is_active() {
                 self.buffers.bring_up_to_date(task);
             }
-            scope.end()?;
-            self.updaters[optimizer].add_batch(parts, weight, factor)?;
+            if sends {
+                self.send_in_stages(
+                    optimizer,
+                    (parts, scope.end_in_stages()?),
+                    (weight, factor),
+                    progress,
+                )?;
+            } else {
+                scope.end()?;
+                self.updaters[optimizer].add_batch(parts, weight, factor)?;
+            }
         }
         self.note_loss(plain, progress)
     }
@@ -230,17 +240,42 @@ impl Stepper {
         self.updaters[0].gradients(task, scaled_loss)
     }
 
+    /// As [`backward`](Self::backward), for gradients that a compiled `step` gives with its `loss`.
     pub fn add_gradients(
         &mut self,
-        (loss, gradients): (Tensor<1>, Vec<Option<AnyTensor>>),
-        weight: usize,
+        (gradients, step): (Vec<Option<AnyTensor>>, Unfinished),
+        (loss, weight): (Tensor<1>, usize),
+        sends: bool,
         progress: &mut Progress,
     ) -> Result<()> {
         if weight == 0 {
+            step.finish()?;
             return self.settle(progress);
         }
-        self.updaters[0].add_batch(gradients, weight, 1.0)?;
+        if sends {
+            self.send_in_stages(0, (gradients, step), (weight, 1.0), progress)?;
+        } else {
+            step.finish()?;
+            self.updaters[0].add_batch(gradients, weight, 1.0)?;
+        }
         self.note_loss(loss, progress)
+    }
+
+    /// Each part of the gradient leaves once the kernels that write it are queued.
+    fn send_in_stages(
+        &mut self,
+        optimizer: usize,
+        (parts, step): (Vec<Option<AnyTensor>>, Unfinished),
+        (weight, factor): (usize, f64),
+        progress: &mut Progress,
+    ) -> Result<()> {
+        self.updaters[optimizer].begin_sending(&parts, weight, factor)?;
+        for ready in step.stages(parts) {
+            // By now the device has work for the length of this wait.
+            self.settle(progress)?;
+            self.updaters[optimizer].send(ready?)?;
+        }
+        self.updaters[optimizer].start_sum()
     }
 
     fn note_loss(&mut self, loss: Tensor<1>, progress: &mut Progress) -> Result<()> {

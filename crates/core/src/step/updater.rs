@@ -254,7 +254,10 @@ impl Updater {
         let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
         self.weight = self.weight.saturating_add(weight);
         let mut all_reduce = self.take_all_reduce()?;
-        all_reduce.expect(&params, weight as f64 * factor);
+        all_reduce.expect(
+            params.iter().map(AnyTensor::is_require_grad).collect(),
+            weight as f64 * factor,
+        );
         let (mut gradients, mut all_reduce) = backward_into(&loss, &params, all_reduce)?;
         for (index, param) in params.iter().enumerate() {
             if let Some(part) = param.take_gradient(&mut gradients) {
@@ -263,6 +266,32 @@ impl Updater {
             self.used[index] |= all_reduce.received[index];
         }
         self.all_reduce.insert(all_reduce).send_rest()
+    }
+
+    /// As [`add_batch`](Self::add_batch), for a gradient whose `parts` come to [`send`](Self::send).
+    pub(super) fn begin_sending(
+        &mut self,
+        parts: &[Option<AnyTensor>],
+        weight: usize,
+        factor: f64,
+    ) -> Result<()> {
+        self.weight = self.weight.saturating_add(weight);
+        let all_reduce = self.take_all_reduce()?;
+        self.all_reduce
+            .insert(all_reduce)
+            .expect(parts.iter().map(Option::is_some).collect(), weight as f64 * factor);
+        Ok(())
+    }
+
+    /// Takes some of those parts, each with its place, and sends the buckets that are then full.
+    pub(super) fn send(&mut self, parts: Vec<(usize, AnyTensor)>) -> Result<()> {
+        let mut all_reduce = self.take_all_reduce()?;
+        for (index, part) in parts {
+            all_reduce.receive(index, part);
+            self.used[index] = true;
+        }
+        self.all_reduce.insert(all_reduce).send();
+        Ok(())
     }
 
     pub(super) fn contribution(&self) -> Contribution {

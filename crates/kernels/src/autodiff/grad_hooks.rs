@@ -1,8 +1,8 @@
 //! Hands parameters' gradients over while the backward pass is still under way, so that they can
 //! travel between ranks meanwhile.
 //!
-//! Each switch between Burn and a GPU's stream waits for whatever is travelling. So a pass pauses
-//! once, at the point where much is ready and much work is left.
+//! A pass sends what is held before its own backward pass. On the CPU it may pause for that instead, at
+//! the point where much is ready and much work is left.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

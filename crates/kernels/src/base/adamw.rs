@@ -15,6 +15,22 @@ pub struct Moments {
     pub second: Tensor<1>,
 }
 
+/// The gradient of all of an update's parameters.
+#[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant)] // There is one for each update.
+pub enum Gradient {
+    /// In one tensor.
+    Flat(Tensor<1>),
+    /// Each parameter's, where `None` counts as zeros. A GPU reads them where they are.
+    Parts(Vec<Option<AnyTensor>>),
+}
+
+impl From<Tensor<1>> for Gradient {
+    fn from(flat: Tensor<1>) -> Self {
+        Self::Flat(flat)
+    }
+}
+
 /// The coefficients of one parameter's update.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)] // `update.cu` declares the same fields.

@@ -1,5 +1,8 @@
 //! Shapes and strides.
 
+#[cfg(feature = "internal-lowering")]
+use burn::tensor::FloatDType;
+
 use crate::base::error::{Result, ensure};
 
 /// Batch, frames, rows, columns and channels, unless a permutation has made them something else.
@@ -7,6 +10,17 @@ pub(crate) type Dims = [usize; 5];
 
 pub(crate) fn volume(dims: &[usize]) -> usize {
     dims.iter().product()
+}
+
+/// Our kernels and cuDNN's fast ones count elements in 32 bits.
+#[cfg(feature = "internal-lowering")]
+pub(crate) fn check_len(len: usize) -> Result<()> {
+    ensure!(
+        len <= i32::MAX as usize,
+        "a tensor of {len} elements is above the GPU path's limit of 2^31; use a smaller batch \
+         with more accumulation, or smaller samples"
+    );
+    Ok(())
 }
 
 /// A convolution's stride and zero padding along frames, rows and columns.
@@ -71,6 +85,17 @@ impl ConvShape {
 
     pub fn outputs(&self) -> usize {
         self.output[4]
+    }
+
+    /// Whether our own kernels for Hopper GPUs cover it.
+    #[cfg(feature = "internal-lowering")]
+    pub fn suits_hopper(&self, dtype: FloatDType) -> bool {
+        matches!(dtype, FloatDType::F16 | FloatDType::BF16)
+            && self.inputs().is_multiple_of(8)
+            && self.outputs().is_multiple_of(8)
+            && self.kernel[1..] == [3, 3]
+            && self.geometry.stride == [1; 3]
+            && self.geometry.padding[1..] == [(1, 1); 2]
     }
 
     pub fn taps(&self) -> usize {

@@ -16,8 +16,8 @@ pub struct Tuning {
     /// Whether several kernels are timed for each new shape, as they are by default. Otherwise
     /// the first that works is taken: ours where one applies, or else one of cuDNN's.
     pub benchmark: bool,
-    /// Whether a pass of many small operations that keeps recurring is replayed as a CUDA graph, as
-    /// it is by default. Such passes keep their memory, up to about 2 GiB in all.
+    /// Whether a pass or a compiled step of many small operations that keeps recurring runs as a CUDA
+    /// graph, as it does by default. Such graphs keep their memory, up to about 2 GiB in all.
     pub graphs: bool,
 }
 

@@ -19,11 +19,12 @@
 
 mod replayer;
 mod scope;
+mod stages;
 
 use burn::tensor::Device;
 pub use replayer::{Input, Replayer};
 #[doc(hidden)]
-pub use {replayer::Learning, scope::Scope};
+pub use {replayer::Learning, scope::Scope, stages::Unfinished};
 
 use crate::base::error::Result;
 pub use crate::base::report::Report;

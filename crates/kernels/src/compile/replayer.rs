@@ -3,7 +3,7 @@
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use super::Scope;
+use super::{Scope, Unfinished};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result};
 use crate::base::notice::warn;
@@ -85,7 +85,7 @@ impl Replayer {
         step: impl FnOnce() -> Vec<AnyTensor>,
     ) -> Result<Vec<AnyTensor>> {
         let results = match self.replay(inputs)? {
-            Some((results, ())) => results,
+            Some((results, unfinished, ())) => unfinished.finish().map(|()| results)?,
             None => {
                 let scope = self.begin(device)?;
                 let results: Vec<_> =
@@ -114,7 +114,10 @@ impl<N: PartialEq> Replayer<N> {
 
     /// The step's results, or `None` if it is to be traced.
     #[allow(clippy::type_complexity)]
-    pub fn replay(&mut self, inputs: &[Input]) -> Result<Option<(Vec<Option<AnyTensor>>, &N)>> {
+    pub fn replay(
+        &mut self,
+        inputs: &[Input],
+    ) -> Result<Option<(Vec<Option<AnyTensor>>, Unfinished, &N)>> {
         let kinds = kinds(inputs);
         let is_due = |variant: &&mut Variant<N>| {
             variant.agreeing >= AGREEING
@@ -125,7 +128,8 @@ impl<N: PartialEq> Replayer<N> {
         let Some((recording, notes)) = &variant.latest else { return Ok(None) };
         variant.replays += 1;
         variant.has_replayed = true;
-        Ok(Some((recording.replay(&handles(inputs))?, notes)))
+        let (results, unfinished) = recording.replay(&handles(inputs))?;
+        Ok(Some((results, Unfinished(Some(unfinished)), notes)))
     }
 
     /// Starts a trace.

@@ -11,9 +11,8 @@ use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::base::geometry::{ConvShape, Dims, Matrices, View};
 use crate::engine::{DropoutMask, Engine, NormForm, Taps};
-use crate::program::executor::Executor;
 
-pub(crate) struct Cpu(Device);
+pub(crate) struct Cpu;
 
 #[derive(Clone)]
 pub(crate) struct Buffer {
@@ -22,6 +21,16 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
+    pub fn of(tensor: AnyTensor) -> Result<Self> {
+        let dtype = tensor.dtype().into();
+        Ok(Self::exact(tensor.into_vec()?, dtype))
+    }
+
+    pub fn into_tensor(self, shape: Shape, device: &Device) -> Result<AnyTensor> {
+        let data = TensorData::new(Arc::unwrap_or_clone(self.values), shape);
+        AnyTensor::from_data(data.convert_dtype(self.dtype.into()), device)
+    }
+
     /// For values that `dtype` can already hold.
     fn exact(values: Vec<f32>, dtype: FloatDType) -> Self {
         Self { values: Arc::new(values), dtype }
@@ -48,28 +57,6 @@ impl std::ops::Deref for Buffer {
 
     fn deref(&self) -> &[f32] {
         &self.values
-    }
-}
-
-impl Executor for Cpu {
-    fn open(device: &Device) -> Result<Self> {
-        Ok(Self(device.clone()))
-    }
-
-    fn import(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Buffer>> {
-        let import = |tensor: AnyTensor| {
-            let dtype = tensor.dtype().into();
-            Ok(Buffer::exact(tensor.into_vec()?, dtype))
-        };
-        tensors.into_iter().map(import).collect()
-    }
-
-    fn export(&mut self, buffers: Vec<(Buffer, Shape)>) -> Result<Vec<AnyTensor>> {
-        let export = |(buffer, shape): (Buffer, Shape)| {
-            let data = TensorData::new(Arc::unwrap_or_clone(buffer.values), shape);
-            AnyTensor::from_data(data.convert_dtype(buffer.dtype.into()), &self.0)
-        };
-        buffers.into_iter().map(export).collect()
     }
 }
 

@@ -13,5 +13,5 @@ mod rows;
 mod tile;
 mod update;
 
-pub(crate) use engine::Cpu;
+pub(crate) use engine::{Buffer, Cpu};
 pub(crate) use update::{accumulate, adamw, squared_norm};

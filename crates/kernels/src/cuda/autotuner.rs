@@ -48,11 +48,7 @@ impl Autotuner {
         let roomy = scope.allocate_unchecked(output + margin, dtype)?;
         let buffers = [x?, filter?, roomy.part(0, output)];
         let margin = roomy.part(output, margin);
-        let result = match direction {
-            Direction::InputGradient => 0,
-            Direction::FilterGradient => 1,
-            Direction::Forward => 2,
-        };
+        let result = direction.place();
         let mut autotuner = Self { buffers, margin, result, expected: Vec::new() };
         (0..3).try_for_each(|index| autotuner.fill(scope, index))?;
 

@@ -27,11 +27,13 @@ pub(super) type Fusion = <CubeBackend as FusionBackend>::FusionRuntime;
 /// The names of our own operations in Burn's queue.
 pub(super) const LEASE: &str = "nilas_lease";
 pub(super) const STEP: &str = "nilas_step";
+/// Ends a step whose kernels are to be queued in stages.
+pub(super) const STAGES: &str = "nilas_stages";
 const PUBLISH: &str = "nilas_publish";
 const DROP: &str = "nilas_drop";
 
 pub(super) fn is_bridge_operation(operation: &OperationIr) -> bool {
-    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, PUBLISH, DROP].contains(&&custom.id[..]))
+    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, PUBLISH, DROP].contains(&&custom.id[..]))
 }
 
 pub(crate) fn index_of(device: &Device) -> Option<usize> {
@@ -64,13 +66,25 @@ pub(super) fn empty(device: CubeDevice, shape: Shape, dtype: DType) -> CubeTenso
     CubeTensor::new_contiguous(client, device, shape, handle, dtype)
 }
 
+pub(super) fn reshaped(tensor: CubeTensor, shape: &Shape) -> CubeTensor {
+    if tensor.shape() == *shape {
+        return tensor;
+    }
+    let CubeTensor { client, handle, device, dtype, .. } = into_contiguous(tensor);
+    CubeTensor::new_contiguous(client, device, shape.clone(), handle, dtype)
+}
+
+pub(super) fn primitives(tensors: Vec<AnyTensor>) -> Result<Vec<FusionTensor<Fusion>>> {
+    let primitive = |tensor: AnyTensor| {
+        tensor.0.try_into_primitive::<Cube>().map_err(|error| Error::Invalid(format!("{error:?}")))
+    };
+    tensors.into_iter().map(primitive).collect()
+}
+
 /// Has Burn queue all that the tensors wait for, and leases them. However many they are, that
 /// takes two round trips to Burn's threads.
 pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
-    let primitive = |tensor: AnyTensor| tensor.0.try_into_primitive::<Cube>();
-    let tensors = tensors.into_iter().map(primitive).collect::<std::result::Result<Vec<_>, _>>();
-    let tensors = resolve(tensors.map_err(|error| Error::Invalid(format!("{error:?}")))?)?;
-    pin(tensors)
+    pin(resolve(primitives(tensors)?)?)
 }
 
 /// The dense tensors under Burn's, of any kind.

@@ -19,11 +19,6 @@ impl Buffer {
         Self::new(self.memory.part(bytes(start, self.dtype), bytes(len, self.dtype)), self.dtype)
     }
 
-    /// The elements from `start` on.
-    pub(super) fn skip(&self, start: usize) -> Self {
-        self.part(start, self.len - start)
-    }
-
     pub(super) fn bytes(&self) -> usize {
         self.memory.bytes()
     }

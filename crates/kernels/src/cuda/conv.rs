@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use super::autotuner::Autotuner;
-use super::buffer::bytes;
+use super::buffer::{Buffer, bytes, pointer_or_null};
 use super::cache;
 use super::conv_problem::{Addends, Direction, Operands, Problem};
 use super::cudnn_plans::{Plan, Planner};
 use super::ffi::cudnn::Cudnn;
 use super::ffi::driver;
 use super::gpu::Gpu;
-use super::kernel::Tiling;
+use super::kernel::{Source, THREADS, Tiling};
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::volume;
@@ -39,19 +39,25 @@ impl Convolutions {
         Ok(())
     }
 
-    /// Returns whether the addends were added.
     pub fn run(
         &mut self,
         scope: &mut StreamScope,
         problem: Problem,
         buffers: Operands,
         addends: Addends,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         self.prepare(scope, problem)?;
         match &self.algorithms[&problem] {
-            Algorithm::Cudnn(plan) => self.planner.execute(scope, plan, buffers).map(|()| false),
+            Algorithm::Cudnn(plan) => {
+                self.planner.execute(scope, plan, buffers)?;
+                if problem.has_addends {
+                    add(scope, buffers[2], addends, problem.shape.outputs())
+                } else {
+                    Ok(())
+                }
+            }
             Algorithm::Hopper(tiling) => {
-                scope.convolve_on_hopper(problem, *tiling, buffers, addends).map(|()| true)
+                scope.convolve_on_hopper(problem, *tiling, buffers, addends)
             }
         }
     }
@@ -125,4 +131,18 @@ impl Convolutions {
             .filter(|best| best.0 < milliseconds)
             .map_or(Algorithm::Cudnn(plan), |best| Algorithm::Hopper(best.1)))
     }
+}
+
+/// A convolution has addends only if its channels are a multiple of a pack's.
+fn add(scope: &mut StreamScope, y: &Buffer, addends: Addends, channels: usize) -> Result<()> {
+    const PACK: usize = 8;
+    let [count, channels] = [y.len, channels].map(|len| (len / PACK) as u32);
+    let [bias, residual] = [addends.bias, addends.residual].map(pointer_or_null);
+    let blocks = (count as usize).div_ceil(THREADS);
+    scope.launch(
+        Source::Addends { dtype: y.dtype },
+        "add_addends",
+        blocks,
+        &[&count, &y.pointer(), &bias, &residual, &channels],
+    )
 }

@@ -93,11 +93,8 @@ impl StreamScope {
         let shape = problem.shape;
         let [batch, frames, rows, columns, channels] = problem.sides().1;
         let covered = self.gpu.description.capability == (9, 0)
-            && matches!(problem.dtype, FloatDType::F16 | FloatDType::BF16)
-            && shape.kernel[1..] == [3, 3]
-            && shape.geometry.stride == [1; 3]
+            && shape.suits_hopper(problem.dtype)
             && (problem.dilation, problem.groups) == ([1; 3], 1)
-            && shape.geometry.padding[1..] == [(1, 1); 2]
             && frames.max(channels) <= i16::MAX as usize;
         if !covered {
             return Vec::new();

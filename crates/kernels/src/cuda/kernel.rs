@@ -15,26 +15,10 @@ pub(super) const THREADS: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Source {
-    /// A thread takes `width` neighbouring elements.
-    Elementwise {
-        dtype: FloatDType,
-        width: usize,
-    },
-    Rows {
-        dtype: FloatDType,
-        row: Row,
-    },
-    Spot {
-        dtype: FloatDType,
-    },
-    FpropDgrad {
-        dtype: FloatDType,
-        tiling: Tiling,
-    },
-    Wgrad {
-        dtype: FloatDType,
-        tiling: Tiling,
-    },
+    Addends { dtype: FloatDType },
+    Spot { dtype: FloatDType },
+    FpropDgrad { dtype: FloatDType, tiling: Tiling },
+    Wgrad { dtype: FloatDType, tiling: Tiling },
     Update,
 }
 
@@ -53,36 +37,6 @@ pub(super) struct Tiling {
     pub channels: usize,
     /// The rows and columns of pixels.
     pub pixels: [usize; 2],
-}
-
-/// Elements that one thread loads at once, where `count` must divide evenly.
-pub(super) fn pack_width(count: usize) -> usize {
-    if count.is_multiple_of(8) { 8 } else { 1 }
-}
-
-/// How a pixel's channels are spread over threads.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Row {
-    pub channels: usize,
-    width: usize,
-}
-
-impl Row {
-    pub fn new(channels: usize) -> Self {
-        Self { channels, width: pack_width(channels) }
-    }
-
-    /// In smaller packs, for a kernel that keeps several values of each channel.
-    pub fn lean(channels: usize) -> Self {
-        Self { channels, width: pack_width(channels).min(4) }
-    }
-
-    /// Threads that share a pixel: a power of two that divides its packs, unless that would leave
-    /// each more than fits its registers.
-    pub fn lanes(self) -> usize {
-        let packs = self.channels / self.width;
-        (1 << packs.trailing_zeros()).max(packs.div_ceil(4).next_power_of_two()).min(32)
-    }
 }
 
 #[derive(Default)]
@@ -115,14 +69,7 @@ impl Kernels {
 
 fn compile(source: Source, gpu: &Description) -> Result<Module> {
     let (text, dtype, mut defines) = match source {
-        Source::Elementwise { dtype, width } => {
-            (include_str!("source/elementwise.cu"), dtype, vec![("WIDTH", width)])
-        }
-        Source::Rows { dtype, row } => {
-            let defines =
-                vec![("CHANNELS", row.channels), ("WIDTH", row.width), ("LANES", row.lanes())];
-            (include_str!("source/rows.cu"), dtype, defines)
-        }
+        Source::Addends { dtype } => (include_str!("source/addends.cu"), dtype, vec![("WIDTH", 8)]),
         Source::Spot { dtype } => (include_str!("source/spot.cu"), dtype, vec![("WIDTH", 1)]),
         Source::FpropDgrad { dtype, tiling: Tiling { channels, pixels: [rows, columns] } } => {
             let defines = vec![

@@ -1,6 +1,6 @@
 //! The CUDA engine.
 //!
-//! Our kernels, cuDNN, cuBLAS and NCCL run on a stream of our own, in memory of our own. A
+//! Our kernels, cuDNN, cuBLASLt and NCCL run on a stream of our own, in memory of our own. A
 //! [`StreamScope`](scope::StreamScope) borrows Burn's tensors at its start, gives new ones at its end, and orders the two
 //! streams at those points without blocking the host.
 
@@ -15,8 +15,6 @@ mod conv;
 mod conv_problem;
 mod copies;
 mod cudnn_plans;
-mod engine;
-mod executor;
 #[allow(unsafe_code)]
 mod ffi;
 mod gpu;
@@ -24,7 +22,6 @@ mod hopper;
 mod kernel;
 mod locks;
 mod preflight;
-mod replay;
 mod scope;
 mod staging;
 mod transfer;
@@ -33,8 +30,9 @@ mod update;
 pub use bridge::drop_all;
 pub(crate) use bridge::index_of;
 pub use collective::{Nccl, NcclProgress, NcclTransfers};
-pub(crate) use compiled::{Handle, Recording, Session, install_fuser, report, start_report};
-pub(crate) use engine::Cuda;
+pub(crate) use compiled::{
+    Handle, Recording, Session, Unfinished, install_fuser, report, start_report, target,
+};
 pub(crate) use gpu::{memory, open, reset_memory_peak, wait};
 pub(crate) use preflight::{count, describe};
 pub(crate) use staging::PendingRead;

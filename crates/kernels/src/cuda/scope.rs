@@ -12,7 +12,8 @@ use super::gpu::{Gpu, State};
 use super::kernel::{Launch, Source, THREADS};
 use super::locks::lock;
 use crate::base::any_tensor::AnyTensor;
-use crate::base::error::{Result, ensure};
+use crate::base::error::Result;
+use crate::base::geometry::check_len;
 
 /// A run of work on our stream. It follows all that Burn had queued when it took Burn's memory,
 /// and all that Burn queues after it is dropped follows it.
@@ -146,14 +147,4 @@ impl Drop for StreamScope {
         // Only a dead context fails here, and the next call on it reports that.
         let _ = self.end();
     }
-}
-
-/// Our kernels and cuDNN's fast ones count elements in 32 bits.
-pub(super) fn check_len(len: usize) -> Result<()> {
-    ensure!(
-        len <= i32::MAX as usize,
-        "a tensor of {len} elements is above the GPU path's limit of 2^31; use a smaller batch \
-         with more accumulation, or smaller samples"
-    );
-    Ok(())
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Device, Shape, TensorData};
+use rayon::prelude::*;
 
 use super::bridge::{self, Lease};
 use super::buffer::Buffer;
@@ -42,7 +43,11 @@ pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<Pending
     let gpu = Gpu::of(device)?;
     let bytes = data.as_bytes();
     let mut staging = gpu.staging.take(bytes.len())?;
-    staging.pinned().bytes()?[..bytes.len()].copy_from_slice(bytes);
+    // One thread would take longer over a batch of pictures than a compiled step does.
+    const SHARE: usize = 2 << 20;
+    let pieces =
+        staging.pinned().bytes()?[..bytes.len()].par_chunks_mut(SHARE).zip(bytes.par_chunks(SHARE));
+    pieces.for_each(|(to, from)| to.copy_from_slice(from));
     let target = bridge::allocate(device, data.shape().clone(), data.dtype())?;
     let job = Arc::new(Mutex::new(UploadJob { staging, target, sent: false }));
     lock(&gpu.waiting_uploads).push(Arc::downgrade(&job));

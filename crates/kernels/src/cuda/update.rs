@@ -1,27 +1,31 @@
 //! Gradient accumulation, norms and AdamW, many parameters to a launch.
 
+use std::sync::Arc;
+
 use burn::tensor::{DType, Device, FloatDType, Tensor};
 
 use super::bridge::Lease;
-use super::buffer::Buffer;
+use super::buffer::{Buffer, pointer_or_null};
 use super::ffi::launch::Argument;
 use super::ffi::memory::Pointer;
 use super::kernel::Source;
-use super::scope::{StreamScope, check_len};
+use super::scope::StreamScope;
 use super::staging::PendingRead;
-use crate::base::adamw::{AdamWRates, AdamWStep, Moments, Updated};
+use crate::base::adamw::{AdamWRates, AdamWStep, Gradient, Moments, Updated};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
+use crate::base::geometry::check_len;
 use crate::base::layout::Layout;
 
 /// As many as fit a kernel's 4 KiB of parameters.
-const PARTS: usize = 64;
+const PARTS: usize = 60;
 const BLOCK_LEN: usize = 4096;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Part<'a> {
-    values: Pointer<'a>,
+    slopes: Pointer<'a>,
+    weights: Pointer<'a>,
     offset: u64,
     len: u32,
     first_block: u32,
@@ -43,16 +47,20 @@ impl Table<'_> {
     }
 }
 
+/// `updates` has the weights and the rates of each part, or is empty.
 fn tables<'a>(
     layout: &Layout,
-    parts: impl Iterator<Item = (Pointer<'a>, Option<AdamWRates>)>,
+    gradients: &'a [Option<Buffer>],
+    updates: &[(Pointer<'a>, Option<AdamWRates>)],
 ) -> Result<Vec<Table<'a>>> {
     let mut all = Vec::new();
     let mut blocks = 0;
-    for ((values, rates), range) in parts.zip(&layout.ranges) {
+    for (index, range) in layout.ranges.iter().enumerate() {
         check_len(range.len())?;
+        let (weights, rates) = updates.get(index).copied().unwrap_or_default();
         all.push(Part {
-            values,
+            slopes: pointer_or_null(gradients[index].as_ref()),
+            weights,
             offset: range.start as u64,
             len: range.len() as u32,
             first_block: blocks as u32,
@@ -66,6 +74,14 @@ fn tables<'a>(
         count: parts.len() as u32,
     };
     Ok(all.chunks(PARTS).map(table).collect())
+}
+
+/// The next lease for each part that `is_present`.
+fn take_present<'a>(
+    is_present: &[bool],
+    mut leases: impl Iterator<Item = &'a Arc<Lease>>,
+) -> Vec<Option<Buffer>> {
+    is_present.iter().map(|&is_there| Some(is_there.then(|| leases.next())??.buffer())).collect()
 }
 
 fn parts_of(layout: &Layout, flat: &Lease) -> Vec<AnyTensor> {
@@ -90,11 +106,7 @@ pub(crate) fn accumulate(
     let present: Vec<_> = parts.iter().map(Option::is_some).collect();
     let leases = scope.borrow(parts.into_iter().flatten().chain(sum.map(Into::into)).collect())?;
     let mut leases = leases.iter();
-    let mut pointers = Vec::new();
-    for is_present in present {
-        let lease = if is_present { leases.next() } else { None };
-        pointers.push((lease.map(|lease| lease.memory.pointer()).unwrap_or_default(), None));
-    }
+    let parts = take_present(&present, &mut leases);
     let sum = match leases.next() {
         Some(sum) => scope.writable(sum.clone())?,
         None => {
@@ -103,7 +115,7 @@ pub(crate) fn accumulate(
             sum
         }
     };
-    for table in &tables(layout, pointers.into_iter())? {
+    for table in &tables(layout, &parts, &[])? {
         scope.launch(
             Source::Update,
             "accumulate",
@@ -118,11 +130,11 @@ pub(crate) fn accumulate(
 fn sum_squares(
     scope: &mut StreamScope,
     layout: &Layout,
-    parts: &[Buffer],
+    parts: &[Option<Buffer>],
     factor: f32,
     norms: &Buffer,
 ) -> Result<()> {
-    let tables = tables(layout, parts.iter().map(|part| (part.pointer(), None)))?;
+    let tables = tables(layout, parts, &[])?;
     let of_blocks = scope.allocate(tables.iter().map(Table::blocks).sum(), FloatDType::F32)?;
     for (index, table) in tables.iter().enumerate() {
         scope.launch(
@@ -146,7 +158,7 @@ fn sum_squares(
 pub(crate) fn squared_norms(tensors: Vec<AnyTensor>, device: &Device) -> Result<PendingRead> {
     let mut scope = StreamScope::begin(device)?;
     let layout = Layout::new(tensors.iter().map(AnyTensor::shape));
-    let parts: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
+    let parts: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| Some(lease.buffer())).collect();
     let norms = scope.allocate(parts.len(), FloatDType::F32)?;
     sum_squares(&mut scope, &layout, &parts, 1.0, &norms)?;
     scope.read(&[norms])
@@ -155,35 +167,47 @@ pub(crate) fn squared_norms(tensors: Vec<AnyTensor>, device: &Device) -> Result<
 pub(crate) fn adamw(
     layout: &Layout,
     weights: Vec<AnyTensor>,
-    gradient: Tensor<1>,
+    gradient: Gradient,
     moments: Moments,
     step: &AdamWStep,
 ) -> Result<Updated<PendingRead>> {
-    let mut scope = StreamScope::begin(&gradient.device())?;
+    let mut scope = StreamScope::begin(&moments.first.device())?;
     let in_shard = weights.len();
-    let flats = [gradient, moments.first, moments.second].map(AnyTensor::from);
-    let leases = scope.borrow(weights.into_iter().chain(flats).collect())?;
-    let gradient = leases[in_shard].buffer();
-    let first = scope.writable(leases[in_shard + 1].clone())?;
-    let second = scope.writable(leases[in_shard + 2].clone())?;
+    let (is_present, gradients) = match gradient {
+        Gradient::Flat(flat) => (None, vec![flat.into()]),
+        Gradient::Parts(parts) => (
+            Some(parts.iter().map(Option::is_some).collect::<Vec<_>>()),
+            parts.into_iter().flatten().collect(),
+        ),
+    };
+    let moments = [moments.first, moments.second].map(AnyTensor::from);
+    let leases = scope.borrow(weights.into_iter().chain(moments).chain(gradients).collect())?;
+    let first = scope.writable(leases[in_shard].clone())?;
+    let second = scope.writable(leases[in_shard + 1].clone())?;
+    let gradients = &leases[in_shard + 2..];
+    let parts = match is_present {
+        Some(is_present) => take_present(&is_present, gradients.iter()),
+        None => layout
+            .ranges
+            .iter()
+            .map(|range| Some(gradients[0].buffer().part(range.start, range.len())))
+            .collect(),
+    };
     // The old weights may have other owners, and writing beside them moves no more bytes.
     let of_shard = layout.part(step.shard.clone());
     let updated = scope.output([of_shard.len].into(), DType::F32)?;
 
     let count = step.rates.len();
     let norms = scope.allocate(count + 1, FloatDType::F32)?;
-    let parts: Vec<_> =
-        layout.ranges.iter().map(|range| gradient.part(range.start, range.len())).collect();
     sum_squares(&mut scope, layout, &parts, step.unscale, &norms)?;
     scope.launch(Source::Update, "sum_total", 1, &[&norms.pointer(), &(count as u32)])?;
 
     let total = norms.part(count, 1);
-    let gradient = gradient.skip(layout.start_of(step.shard.start));
     let rates = step.rates[step.shard.clone()].iter().copied();
-    for table in &tables(&of_shard, leases.iter().map(|lease| lease.memory.pointer()).zip(rates))? {
-        let arguments: [&dyn Argument; 9] = [
+    let updates: Vec<_> = leases.iter().map(|lease| lease.memory.pointer()).zip(rates).collect();
+    for table in &tables(&of_shard, &parts[step.shard.clone()], &updates)? {
+        let arguments: [&dyn Argument; 8] = [
             table,
-            &gradient.pointer(),
             &updated.memory.pointer(),
             &first.memory.pointer(),
             &second.memory.pointer(),

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::transfer::Readback;
-use crate::base::adamw::{AdamWStep, Moments, Updated};
+use crate::base::adamw::{AdamWStep, Gradient, Moments, Updated};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Result, ensure};
 use crate::base::layout::Layout;
@@ -21,24 +21,31 @@ pub struct AdamWUpdate {
     pub squared_norms: Readback,
 }
 
-/// Unscales, checks and clips a flat gradient and applies PyTorch's AdamW to all `weights`.
+/// Unscales, checks and clips a gradient and applies PyTorch's AdamW to all `weights`.
 ///
 /// The device itself decides whether the gradient is finite, so the host doesn't wait.
 pub fn adamw(
     layout: &Layout,
     weights: Vec<AnyTensor>,
-    gradient: Tensor<1>,
+    gradient: impl Into<Gradient>,
     moments: Moments,
     step: &AdamWStep,
 ) -> Result<AdamWUpdate> {
-    let device = gradient.device();
+    let device = moments.first.device();
     layout.check_parts(weights.iter().map(Some), &device)?;
     let rates = step.rates.len();
     let count = weights.len();
     let shard = &step.shard;
     ensure!(rates == count, "{rates} rates for {count} parameters");
     ensure!(weights.get(shard.clone()).is_some(), "the shard {shard:?} of {count} parameters");
-    layout.check_flat(&gradient, &device)?;
+    let gradient = match gradient.into() {
+        Gradient::Flat(flat) => layout.check_flat(&flat, &device).map(|()| Gradient::Flat(flat))?,
+        Gradient::Parts(parts) => Gradient::Parts(layout.fit(parts, &device)?),
+    };
+    let flat = |gradient| match gradient {
+        Gradient::Flat(flat) => Ok(flat),
+        Gradient::Parts(parts) => layout.accumulate(None, parts, 1.0, &device),
+    };
     let of_shard = layout.part(shard.clone());
     for flat in [&moments.first, &moments.second] {
         of_shard.check_flat(flat, &device)?;
@@ -50,14 +57,14 @@ pub fn adamw(
     let weights = weights[shard.clone()].iter().cloned().map(AnyTensor::without_autodiff).collect();
     let arrived = |(weights, moments, norms)| (weights, moments, Readback::ready(norms));
     let (weights, moments, squared_norms) = match Route::of(&device) {
-        Route::Cpu => arrived(crate::cpu::adamw(layout, weights, gradient, moments, step)?),
+        Route::Cpu => arrived(crate::cpu::adamw(layout, weights, flat(gradient)?, moments, step)?),
         #[cfg(feature = "cuda")]
         Route::Cuda => {
             let (weights, moments, norms) =
                 crate::cuda::adamw(layout, weights, gradient, moments, step)?;
             (weights, moments, Readback::pending(norms))
         }
-        Route::Plain => arrived(plain(layout, weights, gradient, moments, step)?),
+        Route::Plain => arrived(plain(layout, weights, flat(gradient)?, moments, step)?),
     };
     Ok(AdamWUpdate { weights, moments, squared_norms })
 }

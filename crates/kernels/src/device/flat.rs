@@ -19,12 +19,10 @@ impl Layout {
         device: &Device,
     ) -> Result<Tensor<1>> {
         let device = &device.clone().without_autodiff();
-        self.check_parts(parts.iter().map(Option::as_ref), device)?;
+        let parts = self.fit(parts, device)?;
         if let Some(sum) = &sum {
             self.check_flat(sum, device)?;
         }
-        let fit = |part: AnyTensor| part.without_autodiff().cast(self.dtype.into());
-        let parts: Vec<_> = parts.into_iter().map(|part| part.map(fit)).collect();
         match self.route(device) {
             Route::Cpu => crate::cpu::accumulate(self, sum, parts, weight as f32, device),
             #[cfg(feature = "cuda")]
@@ -56,6 +54,17 @@ impl Layout {
             AnyTensor::from(flat.clone().slice([range.clone()])).reshape(shape.clone())
         };
         Ok(self.ranges.iter().zip(&self.shapes).map(part).collect())
+    }
+
+    /// Checks the parts, and gives them the flat tensor's type.
+    pub(super) fn fit(
+        &self,
+        parts: Vec<Option<AnyTensor>>,
+        device: &Device,
+    ) -> Result<Vec<Option<AnyTensor>>> {
+        self.check_parts(parts.iter().map(Option::as_ref), device)?;
+        let fit = |part: AnyTensor| part.without_autodiff().cast(self.dtype.into());
+        Ok(parts.into_iter().map(|part| part.map(fit)).collect())
     }
 
     fn route(&self, device: &Device) -> Route {

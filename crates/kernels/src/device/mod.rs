@@ -10,7 +10,7 @@ pub use adamw::{AdamWUpdate, adamw, squared_norms};
 pub use host_copy::HostCopy;
 pub use transfer::{Readback, Upload};
 
-pub use crate::base::adamw::{AdamWRates, AdamWStep, Moments};
+pub use crate::base::adamw::{AdamWRates, AdamWStep, Gradient, Moments};
 pub use crate::base::layout::Layout;
 pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers, drop_all};
 pub use crate::route::runs_ahead;

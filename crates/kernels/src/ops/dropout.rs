@@ -10,7 +10,7 @@ use crate::base::geometry::volume;
 use crate::engine::{DropoutMask, Engine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Dropout(DropoutMask);
+pub(crate) struct Dropout(pub(super) DropoutMask);
 
 impl Value<'_> {
     /// Zeroes each element with `probability`, and scales the others to keep the mean. The `seed`
@@ -31,8 +31,7 @@ impl Value<'_> {
 
 impl Operation for Dropout {
     fn properties(&self) -> Properties {
-        // Its seed is new at each step.
-        Properties { is_cheap: true, is_replayable: false, ..Properties::LINEAR }
+        Properties { is_cheap: true, ..Properties::LINEAR }
     }
 
     fn twin(&self, twin: &Twin) -> Tensor<5> {

@@ -85,6 +85,11 @@ operations! {
 }
 
 impl Op {
+    #[cfg(feature = "internal-lowering")]
+    pub fn seed_mut(&mut self) -> Option<&mut u64> {
+        if let Self::Dropout(dropout) = self { Some(&mut dropout.0.seed) } else { None }
+    }
+
     /// Which of the pass's tensors this is, if it is one.
     pub fn leaf_index(&self) -> Option<usize> {
         if let Self::Leaf(leaf) = self { Some(leaf.index) } else { None }

@@ -27,15 +27,11 @@ pub(crate) struct Properties {
     /// Whether [`Pass::recompute`](super::Pass::recompute) computes the result again instead of
     /// keeping it. `forward` must then save its inputs after the first, in order, and nothing else.
     pub is_cheap: bool,
-    /// Whether the same model records the same operation at each step, so a CUDA graph can replay it.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub is_replayable: bool,
 }
 
 impl Properties {
     /// Of an operation that moves or adds values, and whose gradient doesn't depend on them.
-    pub const LINEAR: Self =
-        Self { work_per_value: 1, needs_first_input: false, is_cheap: false, is_replayable: true };
+    pub const LINEAR: Self = Self { work_per_value: 1, needs_first_input: false, is_cheap: false };
 }
 
 /// A node in plain Burn. Its inputs are in the type `wide`, and so must its result be.

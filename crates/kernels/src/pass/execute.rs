@@ -1,4 +1,4 @@
-//! Runs a program on an engine, from Burn's tensors to Burn's tensors.
+//! Runs a program on the CPU engine, from Burn's tensors to Burn's tensors.
 
 use burn::tensor::{Device, Shape};
 
@@ -7,88 +7,66 @@ use crate::autodiff::with_backward;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::base::geometry::volume;
+use crate::cpu::{Buffer, Cpu};
 use crate::ops::operation::Operation;
-use crate::program::executor::{Differentiate, Executor, Slots};
 use crate::program::graph::Program;
 use crate::program::tape::Tape;
 
-enum Backward<E: Executor> {
-    Tape(Tape<E>),
-    /// The engine's own, which can't pause.
-    Shortcut(Differentiate<E>),
-}
+/// Gradients, of which `None` is one that nothing fed.
+type Slots<T> = Vec<Option<T>>;
 
-pub(super) fn run<E: Executor>(program: Program, leaves: Vec<AnyTensor>) -> Result<Vec<AnyTensor>> {
+pub(super) fn run(program: Program, leaves: Vec<AnyTensor>) -> Result<Vec<AnyTensor>> {
     let device = leaves[0].device().without_autodiff();
     let tracked: Vec<_> = leaves.iter().map(|leaf| leaf.0.is_tracked()).collect();
     let output_shapes: Vec<_> =
         program.outputs.iter().map(|&id| program.nodes[id].dims.into()).collect();
-
-    let mut engine = E::open(&device)?;
-    let buffers =
-        engine.import(leaves.iter().cloned().map(AnyTensor::without_autodiff).collect())?;
-    let (outputs, mut backward) = match engine.shortcut(&program, &buffers, &tracked)? {
-        Some((outputs, backward)) => (outputs, Backward::Shortcut(backward)),
-        None => {
-            let (outputs, tape) = Tape::forward(&mut engine, program, buffers, &tracked)?;
-            (outputs, Backward::Tape(tape))
-        }
-    };
-    let outputs = engine.export(outputs.into_iter().zip(output_shapes).collect())?;
-    drop(engine);
+    let buffers = leaves
+        .iter()
+        .map(|leaf| Buffer::of(leaf.clone().without_autodiff()))
+        .collect::<Result<_>>()?;
+    let (outputs, tape) = Tape::forward(&mut Cpu, program, buffers, &tracked)?;
+    let outputs = outputs
+        .into_iter()
+        .zip(output_shapes)
+        .map(|(output, shape)| output.into_tensor(shape, &device))
+        .collect::<Result<_>>()?;
 
     let shapes: Vec<_> = leaves.iter().map(AnyTensor::shape).collect();
     let nodes: Vec<_> = leaves.iter().map(grad_hooks::node_of).collect();
     with_backward(leaves, outputs, move |gradients| {
-        backward.run(&device, gradients, &shapes, &Wanted::of(&nodes))
+        backward(tape, &device, gradients, &shapes, &Wanted::of(&nodes))
     })
 }
 
-impl<E: Executor> Backward<E> {
-    /// The engine is dropped before the tape, or this function, gives Burn's memory back.
-    fn run(
-        &mut self,
-        device: &Device,
-        gradients: Slots<AnyTensor>,
-        shapes: &[Shape],
-        wanted: &Wanted,
-    ) -> Result<Slots<AnyTensor>> {
-        let export = |mut engine: E, buffers: Slots<E::Buffer>| {
-            let shaped = |(buffer, shape): (Option<_>, &Shape)| Some((buffer?, shape.clone()));
-            let shaped = buffers.into_iter().zip(shapes).map(shaped).collect();
-            let mut tensors = on_present(shaped, |buffers| engine.export(buffers))?;
-            drop(engine);
-            wanted.deliver(&mut tensors);
-            Ok::<_, crate::base::error::Error>(tensors)
+fn backward(
+    mut tape: Tape<Cpu>,
+    device: &Device,
+    gradients: Slots<AnyTensor>,
+    shapes: &[Shape],
+    wanted: &Wanted,
+) -> Result<Slots<AnyTensor>> {
+    let deliver = |buffers: Slots<Buffer>| -> Result<Slots<AnyTensor>> {
+        let tensor = |(buffer, shape): (Option<Buffer>, &Shape)| {
+            buffer.map(|buffer| buffer.into_tensor(shape.clone(), device)).transpose()
         };
-        let pause = |engine, ready| {
-            export(engine, ready)?;
-            grad_hooks::send();
-            E::open(device)
-        };
-        let mut engine = E::open(device)?;
-        let gradients = on_present(gradients, |tensors| engine.import(tensors))?;
-        let of_leaves = match self {
-            Self::Shortcut(backward) => {
-                if grad_hooks::held().is_some_and(|held| held > 0) {
-                    engine = pause(engine, Vec::new())?;
-                }
-                backward(&mut engine, gradients.clone())?
-            }
-            Self::Tape(tape) => {
-                let mut unwound = tape.begin_backward(&mut engine, gradients.clone())?;
-                if let Some(last) = best_pause(tape.program(), wanted) {
-                    tape.unwind(&mut engine, &mut unwound, last)?;
-                    let leaves = unwound.gradients.of_leaves.iter_mut().enumerate();
-                    let ready = leaves.map(|(leaf, slot)| slot.take_if(|_| wanted.has(leaf)));
-                    engine = pause(engine, ready.collect())?;
-                }
-                tape.unwind(&mut engine, &mut unwound, 0)?;
-                unwound.gradients.of_leaves
-            }
-        };
-        export(engine, of_leaves)
+        let mut tensors =
+            buffers.into_iter().zip(shapes).map(tensor).collect::<Result<Vec<_>>>()?;
+        wanted.deliver(&mut tensors);
+        Ok(tensors)
+    };
+    let gradients = gradients
+        .into_iter()
+        .map(|gradient| gradient.map(Buffer::of).transpose())
+        .collect::<Result<_>>()?;
+    let mut unwound = tape.begin_backward(&mut Cpu, gradients)?;
+    if let Some(last) = best_pause(tape.program(), wanted) {
+        tape.unwind(&mut Cpu, &mut unwound, last)?;
+        let leaves = unwound.gradients.of_leaves.iter_mut().enumerate();
+        deliver(leaves.map(|(leaf, slot)| slot.take_if(|_| wanted.has(leaf))).collect())?;
+        grad_hooks::send();
     }
+    tape.unwind(&mut Cpu, &mut unwound, 0)?;
+    deliver(unwound.gradients.of_leaves)
 }
 
 /// The last node to differentiate before gradients are sent, if a pause is of any use. It has the
@@ -111,15 +89,4 @@ fn best_pause(program: &Program, wanted: &Wanted) -> Option<usize> {
         }
     }
     (best.0 > 0.0).then_some(best.1)
-}
-
-/// Maps the items that are there, all in one call.
-fn on_present<A, B>(
-    items: Slots<A>,
-    map: impl FnOnce(Vec<A>) -> Result<Vec<B>>,
-) -> Result<Slots<B>> {
-    let present: Vec<_> = items.iter().map(Option::is_some).collect();
-    let items: Vec<_> = items.into_iter().flatten().collect();
-    let mut mapped = if items.is_empty() { Vec::new() } else { map(items)? }.into_iter();
-    Ok(present.into_iter().map(|present| present.then(|| mapped.next())?).collect())
 }

@@ -11,7 +11,6 @@ pub(crate) struct Tape<E: Engine> {
     /// For each node, whether a gradient has to reach it.
     tracked: Vec<bool>,
     saved: Vec<Saved<E::Buffer>>,
-    /// Burn's memory stays borrowed until the last kernel that reads it is queued.
     leaves: Vec<E::Buffer>,
 }
 
@@ -94,7 +93,7 @@ impl<E: Engine> Tape<E> {
     }
 
     /// From the outputs' gradients to the leaves'. `None` is a gradient that nothing fed.
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "internal-lowering")]
     pub fn backward(
         &mut self,
         engine: &mut E,
@@ -103,6 +102,14 @@ impl<E: Engine> Tape<E> {
         let mut unwound = self.begin_backward(engine, output_gradients)?;
         self.unwind(engine, &mut unwound, 0)?;
         Ok(unwound.gradients.of_leaves)
+    }
+
+    /// All that the backward pass reads of the forward one.
+    #[cfg(feature = "internal-lowering")]
+    pub fn saved_mut(&mut self) -> impl Iterator<Item = &mut E::Buffer> {
+        self.saved
+            .iter_mut()
+            .flat_map(|saved| saved.first_input.iter_mut().chain(&mut saved.by_operation))
     }
 
     pub fn program(&self) -> &Program {
@@ -186,7 +193,8 @@ impl<E: Engine> Tape<E> {
             return Ok(kept.clone());
         }
         let source = self.program.nodes[id].inputs[0];
-        let mut inputs = vec![self.first_input(engine, source)?];
+        let first = self.first_input(engine, source)?;
+        let mut inputs = vec![engine.again(&first)];
         inputs.extend_from_slice(&self.saved[source].by_operation);
         Ok(self.compute(engine, source, &inputs)?.0)
     }

@@ -2,6 +2,7 @@
 // some of the columns. If the sum is ORDERED, the first of equal indices adds the rows of them all.
 
 KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ addends, int rows, int width, int count) {
+    BEGIN;
     constexpr int THREADS = 256, WARPS = THREADS / 32, COLUMNS = 4;
     const int own = blockIdx.x % count, first = blockIdx.x / count * COLUMNS * THREADS + threadIdx.x;
     const INDEX row = indices[own];

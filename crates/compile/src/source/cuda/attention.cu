@@ -1,8 +1,8 @@
 // Attention and its gradients without the matrix of scores, after FlashAttention-2.
 //
-// A warp keeps 16 · SLABS rows of its own in registers, and tiles of 64 other rows go by in shared
-// memory. Its own are queries, except in the pass for keys, where every matrix is transposed. No sum
-// crosses a block, so the results repeat to the bit.
+// A block keeps a tile of 64 rows of its own, and tiles of other rows go by. Its own are queries, except
+// in the pass for keys, where every matrix is transposed. No sum crosses a block, so the results repeat
+// to the bit.
 //
 //   pass      own                   others                results
 //   FORWARD   queries               keys, values          the output, and the softmax's statistics
@@ -11,67 +11,26 @@
 //
 // Scores stay unscaled until they are exponentiated.
 
-enum { FORWARD, QUERIES, KEYS };
 enum { CLEAR, MIXED, MASKED };
-constexpr int TILE = 64, THREADS = 32 * WARPS, OWN = 16 * SLABS * WARPS;
-// A row in shared memory is padded so that eight of them lie in different banks.
-constexpr int STEPS = (WIDTH + 15) / 16, PITCH = 16 * STEPS + 8;
 constexpr float LOG2_E = 1.4426950408889634f;
+// A huge score must cancel exactly, which it doesn't in one fused product.
+constexpr bool HAS_HUGE_SCORES = HAS_FINITE_FILL || HAS_BIAS;
 
-// What the backward pass knows of a query: its greatest score, the logarithm of its softmax's sum, and
-// the product of its output with that output's gradient.
-struct alignas(16) Terms { float most, log_sum, delta, unused; };
-struct Stage { ELEMENT rows[2][TILE][PITCH]; Terms terms[TILE]; };
+// What the backward pass knows of a query: the product of its output with that output's gradient, what
+// to add to a scaled score to get its weight's logarithm, and what to take from a huge score first.
+struct alignas(16) Terms { float delta, offset, most, unused; };
+struct Stage { Tile tiles[2]; Terms terms[TILE]; };
 
-typedef unsigned Rows[SLABS][STEPS][4];
-typedef float Scores[SLABS][TILE / 8][4];
-typedef float Sums[SLABS][2 * STEPS][4];
-
-// A thread has values of two rows in each slab, eight apart, and of pairs of columns in each eight.
-#define EACH_ROW EACH(slab, SLABS) EACH(half, 2)
 #define EACH_SCORE EACH(eight, TILE / 8) EACH(side, 2)
-#define ROW (first_row + 16 * slab + 8 * half)
+#define ROW (first_row + 8 * half)
 #define COLUMN (8 * eight + 2 * (lane % 4) + side)
-#define AT [slab][eight][2 * half + side]
+#define AT [eight][2 * half + side]
+#define BIT (1u << (4 * eight + 2 * half + side))
 
-INLINE void load_rows(Rows& to, const ELEMENT* from, int stride, int first_row, int count, int lane) {
-    EACH_ROW EACH(step, STEPS) EACH(part, 2) {
-        const int column = 16 * step + 8 * part + 2 * (lane % 4);
-        const bool is_there = ROW < count && 16 * step + 8 * part < WIDTH;
-        to[slab][step][2 * part + half] = is_there ? *(const unsigned*)(from + ROW * stride + column) : 0;
-    }
-}
-
-INLINE void save_rows(ELEMENT* to, int stride, const Sums& sums, const float (&factors)[SLABS][2], int first_row, int count, int lane) {
-    EACH_ROW EACH(eight, WIDTH / 8) if (ROW < count) {
-        const float factor = factors[slab][half], *two = &sums[slab][eight][2 * half];
+INLINE void save_rows(ELEMENT* to, int stride, const Sums& sums, const float (&factors)[2], int first_row, int count, int lane) {
+    EACH(half, 2) EACH(eight, WIDTH / 8) if (ROW < count) {
+        const float factor = factors[half], *two = &sums[eight / 8][eight % 8][2 * half];
         *(unsigned*)(to + ROW * stride + 8 * eight + 2 * (lane % 4)) = pair(ELEMENT(), two[0] * factor, two[1] * factor);
-    }
-}
-
-// scores = own · othersᵀ
-INLINE void score(Scores& scores, const Rows& own, const ELEMENT (&others)[TILE][PITCH], int lane) {
-    EACH_ROW EACH_SCORE scores AT = 0.0f;
-    EACH(step, STEPS) EACH(sixteen, TILE / 16) {
-        unsigned b[4];
-        load_matrices<false>(b, &others[16 * sixteen + lane / 16 * 8 + lane % 8][16 * step + lane / 8 % 2 * 8]);
-        EACH(slab, SLABS) EACH(i, 2) multiply(ELEMENT(), scores[slab][2 * sixteen + i], own[slab][step], b[2 * i], b[2 * i + 1]);
-    }
-}
-
-// sums += weights · others
-INLINE void mix(Sums& sums, const Scores& weights, const ELEMENT (&others)[TILE][PITCH], int lane) {
-    EACH(sixteen, TILE / 16) {
-        unsigned a[SLABS][4];
-        EACH(slab, SLABS) EACH(i, 4) {
-            const float* two = &weights[slab][2 * sixteen + i / 2][i % 2 * 2];
-            a[slab][i] = pair(ELEMENT(), two[0], two[1]);
-        }
-        EACH(step, STEPS) {
-            unsigned b[4];
-            load_matrices<true>(b, &others[16 * sixteen + lane % 16][16 * step + lane / 16 * 8]);
-            EACH(slab, SLABS) EACH(i, 2) multiply(ELEMENT(), sums[slab][2 * step + i], a[slab], b[2 * i], b[2 * i + 1]);
-        }
     }
 }
 
@@ -85,164 +44,157 @@ INLINE float along_row(float x, Combine combine) {
 #define BY_SCORE(type, name) const type* __restrict__ name, int name##_batch, int name##_head, int name##_query, int name##_key
 #define SEEK(name) name += batch * name##_batch + head * name##_head
 
-KERNEL(32 * WARPS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_SCORE(unsigned char, mask), BY_SCORE(float, bias),
-                          const unsigned* key, BY_SCORE(unsigned char, summary), const ELEMENT* output, float* statistics,
-                          Terms* terms, ELEMENT* first_result, ELEMENT* second_result, int heads, int queries, int keys,
-                          float scale, float fill, float keep, float gain, float empty) {
+KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_SCORE(float, bias), const unsigned* key,
+                                     BY_SCORE(unsigned, summary), const ELEMENT* output, float* statistics, Terms* terms,
+                                     ELEMENT* first_result, ELEMENT* second_result, int heads, int queries, int keys,
+                                     float scale, float fill, float keep, float gain, float empty) {
+    BEGIN;
     DYNAMIC_SHARED(memory);
     Stage* stages = (Stage*)memory;
     const int own_count = PASS == KEYS ? keys : queries, other_count = PASS == KEYS ? queries : keys;
-    const int tiles = (other_count + TILE - 1) / TILE, parts = (own_count + OWN - 1) / OWN, matrices = gridDim.x / parts;
+    const int tiles = (other_count + TILE - 1) / TILE, parts = (own_count + TILE - 1) / TILE, matrices = gridDim.x / parts;
     // Under a causal mask, the blocks with the most work go first.
     const int part = PASS == KEYS ? blockIdx.x / matrices : parts - 1 - blockIdx.x / matrices;
     const int matrix = blockIdx.x % matrices, batch = matrix / heads, head = matrix % heads;
-    const int lane = threadIdx.x % 32, warp_row = part * OWN + threadIdx.x / 32 * 16 * SLABS, first_row = warp_row + lane / 4;
-    SEEK(q), SEEK(k), SEEK(v), SEEK(gradient), SEEK(mask), SEEK(bias), SEEK(summary);
+    const int lane = threadIdx.x % 32, first_row = part * TILE + threadIdx.x / 32 * 16 + lane / 4;
+    SEEK(q), SEEK(k), SEEK(v), SEEK(gradient), SEEK(bias), SEEK(summary);
     statistics += 2 * matrix * queries;
     terms += matrix * ((queries + TILE - 1) / TILE * TILE);
     const int result_start = (batch * own_count * heads + head) * WIDTH, result_stride = heads * WIDTH;
     const unsigned first_key = HAS_DROPOUT ? key[0] : 0, second_key = HAS_DROPOUT ? key[1] : 0;
     const float exponent = scale * LOG2_E;
 
-    auto state = [&](int row, int tile) -> int {
-        const int own = min(row, own_count - 1) / TILE;
-        return !HAS_MASK ? CLEAR : PASS == KEYS ? summary[tile * summary_query + own * summary_key] : summary[own * summary_query + tile * summary_key];
+    auto summary_of = [&](int tile) {
+        return summary + (PASS == KEYS ? tile * summary_query + part * summary_key : part * summary_query + tile * summary_key);
     };
+    // A bit for each of the 32 tiles from `window` on: whether it is yet to be taken, and whether it is clear.
+    int window = -32;
+    unsigned due = 0, clear = 0;
     auto next_needed = [&](int tile) {
-        for (; HAS_MASK && !HAS_FINITE_FILL && tile < tiles; tile++) {
-            bool is_needed = false;
-            EACH(i, OWN / TILE) is_needed |= state(part * OWN + i * TILE, tile) != MASKED;
-            if (is_needed) break;
+        if (!HAS_MASK) return tile;
+        while (due == 0) {
+            if ((window += 32) >= tiles) return tiles;
+            const int state = summary_of(min(window + lane, tiles - 1))[2 * THREADS];
+            due = __ballot_sync(~0u, window + lane < tiles && (HAS_FINITE_FILL || state != MASKED));
+            clear = __ballot_sync(~0u, state == CLEAR);
         }
+        tile = window + __ffs(due) - 1;
+        due &= due - 1;
         return tile;
     };
     auto fetch = [&](Stage& stage, int tile) {
-        EACH(i, (TILE * 2 * STEPS + THREADS - 1) / THREADS) {
-            const int piece = i * THREADS + threadIdx.x, row = piece / (2 * STEPS), column = piece % (2 * STEPS) * 8;
-            const bool is_there = tile * TILE + row < other_count && column < WIDTH;
-            const int from = is_there ? tile * TILE + row : 0, start = is_there ? column : 0;
-            if (row >= TILE) break;
-            start_copy(&stage.rows[0][row][column], (PASS == KEYS ? q + from * q_row : k + from * k_row) + start, is_there);
-            start_copy(&stage.rows[1][row][column], (PASS == KEYS ? gradient + from * gradient_row : v + from * v_row) + start, is_there);
-        }
+        start_tile(stage.tiles[0], PASS == KEYS ? q : k, PASS == KEYS ? q_row : k_row, tile * TILE, other_count);
+        start_tile(stage.tiles[1], PASS == KEYS ? gradient : v, PASS == KEYS ? gradient_row : v_row, tile * TILE, other_count);
         if (PASS == KEYS && threadIdx.x < TILE) start_copy(&stage.terms[threadIdx.x], terms + tile * TILE + threadIdx.x, true);
     };
+    auto terms_of = [&](float most, float log_sum, float delta) {
+        return Terms{delta, HAS_HUGE_SCORES ? -log_sum : -fmaf(most, exponent, log_sum), most, 0.0f};
+    };
+    auto weight = [&](float x, const Terms& query) { return power_of_two(fmaf(HAS_HUGE_SCORES ? x - query.most : x, exponent, query.offset)); };
 
+        Tile* own = (Tile*)(stages + 2);
+    start_tile(own[0], PASS == KEYS ? k : q, PASS == KEYS ? k_row : q_row, part * TILE, own_count);
+    if (PASS != FORWARD) start_tile(own[1], PASS == KEYS ? v : gradient, PASS == KEYS ? v_row : gradient_row, part * TILE, own_count);
     int tile = next_needed(0);
     if (tile < tiles) fetch(stages[0], tile);
-    Rows own, second_own;
-    load_rows(own, PASS == KEYS ? k : q, PASS == KEYS ? k_row : q_row, first_row, own_count, lane);
-    if (PASS != FORWARD) load_rows(second_own, PASS == KEYS ? v : gradient, PASS == KEYS ? v_row : gradient_row, first_row, own_count, lane);
-    Sums sums = {}, second_sums = {};
-    // In the forward pass `log_sum` is this thread's part of the sum itself.
-    Terms known[SLABS][2];
-    EACH_ROW known[slab][half] = {-infinity(), 0.0f, 0.0f, 0.0f};
-    if (PASS == QUERIES) {
-        Rows outputs;
-        load_rows(outputs, output + result_start, result_stride, first_row, queries, lane);
-        EACH_ROW {
-            float delta = 0.0f;
-            EACH(step, STEPS) EACH(i, 2) EACH(side, 2) {
-                const ELEMENT a = {(unsigned short)(outputs[slab][step][2 * i + half] >> 16 * side)};
-                const ELEMENT b = {(unsigned short)(second_own[slab][step][2 * i + half] >> 16 * side)};
-                delta = fmaf(widen(a), widen(b), delta);
-            }
-            delta = along_row(delta, Sum());
-            // A query past the end gets no weight.
-            known[slab][half] = {0.0f, infinity(), 0.0f, 0.0f};
-            if (ROW < queries) known[slab][half] = {statistics[2 * ROW], statistics[2 * ROW + 1], delta, 0.0f};
-            if (lane % 4 == 0 && ROW / TILE <= (queries - 1) / TILE) terms[ROW] = known[slab][half];
+    Terms known[2];
+    if (PASS == QUERIES) EACH(half, 2) {
+        const int row = min(ROW, queries - 1);
+        float delta = 0.0f;
+        EACH(i, (WIDTH + 31) / 32) {
+            const int column = 32 * i + lane % 4 * 8;
+            float outputs[8], slopes[8];
+            load(outputs, output + result_start + row * result_stride + column, column < WIDTH);
+            load(slopes, gradient + row * gradient_row + column, column < WIDTH);
+            EACH(e, 8) delta = fmaf(outputs[e], slopes[e], delta);
         }
+        // A query past the end gets no weight.
+        known[half] = terms_of(statistics[2 * row], ROW < queries ? statistics[2 * row + 1] : infinity(), along_row(delta, Sum()));
+        if (lane % 4 == 0) terms[ROW] = known[half];
     }
 
+    Sums sums = {}, second_sums = {};
+    // Each row's greatest score so far, and this thread's part of its softmax's sum.
+    float mosts[2] = {-infinity(), -infinity()}, totals[2] = {};
     for (int turn = 0; tile < tiles; turn++) {
-        const int current = tile, masking = state(warp_row, tile);
-        const Stage& stage = stages[turn % 2];
+        const int current = tile;
+        const bool is_clear = !HAS_MASK || clear >> current % 32 & 1;
+        // One bit for each of this thread's scores that the fill replaces.
+        const unsigned filled = is_clear ? 0 : summary_of(current)[(PASS == KEYS ? THREADS : 0) + threadIdx.x];
+        Stage& stage = stages[turn % 2];
         tile = next_needed(tile + 1);
         await_copies();
         __syncthreads();
-        if (tile < tiles) fetch(stages[(turn + 1) % 2], tile);
-        if (masking == MASKED && !HAS_FINITE_FILL) continue;
-
         Scores scores, slopes;
-        score(scores, own, stage.rows[0], lane);
-        if (PASS != FORWARD) score(slopes, second_own, stage.rows[1], lane);
-        // One bit for each of this thread's scores that the fill has replaced.
-        unsigned filled[SLABS] = {};
-        if (HAS_BIAS || masking != CLEAR || (PASS != KEYS && (current + 1) * TILE > keys)) {
-                        // Otherwise each score's address is computed before the loop, and takes a register.
+        start_scores(scores, own[0], stage.tiles[0]);
+        if (PASS != FORWARD) start_scores(slopes, own[1], stage.tiles[1]);
+        if (tile < tiles) fetch(stages[(turn + 1) % 2], tile);
+        await(scores);
+        if (PASS != FORWARD) await(slopes);
+
+        if (!is_clear) EACH(half, 2) EACH_SCORE if (filled & BIT) scores AT = fill;
+        if (HAS_BIAS) {
+            // Otherwise each score's address is computed before the loop, and takes a register.
             const int row_now = opaque(first_row);
-            EACH_ROW EACH_SCORE {
-                const int own_row = min(ROW - first_row + row_now, own_count - 1), other = min(current * TILE + COLUMN, other_count - 1);
-                const int query = PASS == KEYS ? other : own_row, place = PASS == KEYS ? own_row : other;
-                if (HAS_MASK && mask[query * mask_query + place * mask_key]) {
-                    scores AT = fill;
-                    filled[slab] |= 1u << (4 * eight + 2 * half + side);
-                }
-                if (HAS_BIAS) {
-                    const float addend = bias[query * bias_query + place * bias_key];
-                    scores AT += addend == -infinity() ? addend : Max()(addend * (1.0f / scale), -1e30f);
-                }
-                if (PASS != KEYS && current * TILE + COLUMN >= keys) scores AT = -infinity();
+            EACH(half, 2) EACH_SCORE {
+                const int own_row = min(row_now + 8 * half, own_count - 1), other = min(current * TILE + COLUMN, other_count - 1);
+                const float addend = bias[PASS == KEYS ? other * bias_query + own_row * bias_key : own_row * bias_query + other * bias_key];
+                scores AT += addend == -infinity() ? addend : Max()(addend * (1.0f / scale), -1e30f);
             }
         }
+        if (PASS != KEYS && (current + 1) * TILE > keys) EACH(half, 2) EACH_SCORE if (COLUMN >= keys - current * TILE) scores AT = -infinity();
         auto is_kept = [&](int row, int column) {
             const unsigned other = current * TILE + column, query = PASS == KEYS ? other : row, place = PASS == KEYS ? row : other;
             return !HAS_DROPOUT || uniform(first_key, second_key, (matrix * queries + query) * keys + place) < keep;
         };
-        // A huge score must cancel exactly, which it doesn't in one fused product.
-        auto weight = [&](float x, float most, float log_sum) {
-            if (HAS_FINITE_FILL || HAS_BIAS || PASS == KEYS) return power_of_two(fmaf(x - most, exponent, -log_sum));
-            return power_of_two(fmaf(x, exponent, -fmaf(most, exponent, log_sum)));
-        };
 
+        Weights weights, second_weights;
         if (PASS == FORWARD) {
-            EACH_ROW {
-                Terms& row = known[slab][half];
-                float most = row.most;
+            EACH(half, 2) {
+                float most = mosts[half];
                 EACH_SCORE most = fmaxf(most, scores AT);
                 most = along_row(most, [](float a, float b) { return fmaxf(a, b); });
-                const float shift = most == -infinity() ? 0.0f : most, decay = power_of_two((row.most - shift) * exponent);
-                row.most = most;
-                row.log_sum *= decay;
-                EACH(eight, 2 * STEPS) EACH(side, 2) sums AT *= decay;
+                const Terms row = terms_of(most == -infinity() ? 0.0f : most, 0.0f, 0.0f);
+                const float decay = power_of_two((mosts[half] - row.most) * exponent);
+                mosts[half] = most;
+                totals[half] *= decay;
+                EACH(eight, 2 * STEPS) EACH(side, 2) sums[eight / 8][eight % 8][2 * half + side] *= decay;
                 EACH_SCORE {
-                    const float power = weight(scores AT, shift, 0.0f);
-                    row.log_sum += power;
+                    const float power = weight(scores AT, row);
+                    totals[half] += power;
                     scores AT = is_kept(ROW, COLUMN) ? power : 0.0f;
                 }
             }
-            mix(sums, scores, stage.rows[1], lane);
+            round_weights(weights, scores);
+            start_mix(sums, weights, stage.tiles[1]);
         } else {
-            EACH_SCORE EACH_ROW {
-                const Terms query = PASS == KEYS ? stage.terms[COLUMN] : known[slab][half];
-                const float power = weight(scores AT, query.most, query.log_sum);
+            EACH_SCORE EACH(half, 2) {
+                const Terms query = PASS == KEYS ? stage.terms[COLUMN] : known[half];
+                const float power = weight(scores AT, query);
                 const bool keeps = is_kept(ROW, COLUMN);
-                const bool is_filled = HAS_FINITE_FILL && filled[slab] >> (4 * eight + 2 * half + side) & 1;
-                slopes AT = is_filled ? 0.0f : power * fmaf(keeps ? slopes AT : 0.0f, gain, -query.delta);
+                slopes AT = HAS_FINITE_FILL && filled & BIT ? 0.0f : power * fmaf(keeps ? slopes AT : 0.0f, gain, -query.delta);
                 scores AT = keeps ? power : 0.0f;
             }
-            if (PASS == KEYS) mix(second_sums, scores, stage.rows[1], lane);
-            mix(sums, slopes, stage.rows[0], lane);
+            round_weights(weights, slopes);
+            if (PASS == KEYS) round_weights(second_weights, scores);
+            start_mix(sums, weights, stage.tiles[0]);
+            if (PASS == KEYS) start_mix(second_sums, second_weights, stage.tiles[1]);
         }
+        EACH(panel, PANELS) await(sums[panel]);
+        if (PASS == KEYS) EACH(panel, PANELS) await(second_sums[panel]);
     }
 
-    float factors[SLABS][2];
-    EACH_ROW {
-        factors[slab][half] = scale;
-        if (PASS == FORWARD) {
-            const Terms row = known[slab][half];
-            const float sum = along_row(row.log_sum, Sum());
-            factors[slab][half] = sum == 0.0f ? empty : gain / sum;
-            if (lane % 4 == 0 && ROW < queries) {
-                statistics[2 * ROW] = sum == 0.0f ? 0.0f : row.most;
-                statistics[2 * ROW + 1] = sum == 0.0f ? infinity() : log2f(sum);
-            }
+    // If every tile was masked, the first copies are still under way.
+    await_copies();
+    float factors[2] = {scale, scale};
+    if (PASS == FORWARD) EACH(half, 2) {
+        const float sum = along_row(totals[half], Sum());
+        factors[half] = sum == 0.0f ? empty : gain / sum;
+        if (lane % 4 == 0 && ROW < queries) {
+            statistics[2 * ROW] = sum == 0.0f ? 0.0f : mosts[half];
+            statistics[2 * ROW + 1] = sum == 0.0f ? infinity() : log2f(sum);
         }
     }
     save_rows(first_result + result_start, result_stride, sums, factors, first_row, own_count, lane);
-    if (PASS == KEYS) {
-        EACH_ROW factors[slab][half] = gain;
-        save_rows(second_result + result_start, result_stride, second_sums, factors, first_row, own_count, lane);
-    }
+    if (PASS == KEYS) save_rows(second_result + result_start, result_stride, second_sums, {gain, gain}, first_row, own_count, lane);
 }

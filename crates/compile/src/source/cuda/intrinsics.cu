@@ -5,7 +5,7 @@
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL(times) PRAGMA(unroll times)
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-#define DYNAMIC_SHARED(name) extern __shared__ __align__(16) char name[]
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) char name[]
 
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
@@ -29,6 +29,20 @@ INLINE int opaque(int x) {
     asm volatile("" : "+r"(x));
     return x;
 }
+
+// A kernel's first statement. From Hopper on, a kernel is launched while the one before it still runs,
+// and waits here. The compiler would move a read-only load above the wait, but not above a return that
+// depends on a clock that is read after it.
+#if __CUDA_ARCH__ >= 900
+INLINE bool await_earlier_kernels() {
+    long long clock;
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;" : "=l"(clock)::"memory");
+    return clock != -1;
+}
+#define BEGIN if (!await_earlier_kernels()) return
+#else
+#define BEGIN
+#endif
 
 // The rest needs compute capability 8.0.
 
@@ -66,4 +80,45 @@ INLINE void start_copy(void* to, const void* from, bool is_there) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(is_there ? 16 : 0) : "memory");
 }
 
-INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+INLINE void await_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    // Hopper's tensor cores read shared memory by another path.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving other work on the sums across this point.
+INLINE void pin(float (&sums)[8][4]) { EACH(i, 32) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory"); }
+
+// Names a matrix in shared memory whose rows have 128 swizzled bytes.
+INLINE unsigned long long descriptor(const void* first) {
+    return (unsigned)__cvta_generic_to_shared(first) / 16 + (64 << 16) | 0x40000040ull << 32;
+}
+
+#define FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define SUMS FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+#define PRODUCT(type, rest)                                                                                         \
+    "{ .reg .pred adds; setp.ne.b32 adds, %32, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." #type "." #type      \
+    "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23," \
+    "%24, %25, %26, %27, %28, %29, %30, %31}, " rest "; }"
+// Each starts a product of 64 × 16 and 16 × 64, spread over four warps. The first has its left factor in
+// registers. The second has both in shared memory, the right one transposed.
+#define GROUP_TYPE(type)                                                                                        \
+    INLINE void multiply_group(float (&sums)[8][4], const unsigned (&a)[4], const type* b, int adds) {          \
+        asm volatile(PRODUCT(type, "{%33, %34, %35, %36}, %37, adds, 1, 1, 1") : SUMS                           \
+                     : "r"(adds), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)));              \
+    }                                                                                                           \
+    INLINE void multiply_group(float (&sums)[8][4], const type* a, const type* b, int adds) {                   \
+        asm volatile(PRODUCT(type, "%33, %34, adds, 1, 1, 0, 0") : SUMS : "r"(adds), "l"(descriptor(a)), "l"(descriptor(b))); \
+    }
+GROUP_TYPE(f16)
+GROUP_TYPE(bf16)
+
+#endif

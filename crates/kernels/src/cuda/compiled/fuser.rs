@@ -9,7 +9,7 @@ use burn_ir::OperationIr;
 use burn_std::config::{BurnConfig, RuntimeConfig};
 
 use super::segment::{Segment, gpu_of};
-use super::state::state;
+use super::state::open_step;
 use crate::base::error::{Error, Result};
 
 /// Must precede the process's first operation on a GPU, which seals the registry.
@@ -62,7 +62,7 @@ struct Fuser {
 impl OperationFuser<CubeOptimization> for Fuser {
     fn fuse(&mut self, operation: &OperationIr) {
         if self.operations.is_empty() {
-            self.is_closed |= self.gpu.is_none_or(|gpu| state(gpu).step.is_none());
+            self.is_closed |= self.gpu.is_none_or(|gpu| open_step(gpu).is_none());
         }
         if !self.is_closed {
             self.operations.push(operation.clone());

@@ -56,7 +56,7 @@ pub(super) fn problem(plan: &Plan, step: &Convolve, tuning: Tuning) -> Problem {
         },
         dilation: settings.dilation,
         groups: settings.groups,
-        has_addends: false,
+        has_addends: step.bias.or(step.residual).is_some(),
         dtype: plan.buffers[step.operands[0]].dtype.into(),
         tuning,
     }

@@ -1,17 +1,29 @@
 //! Compiled steps. A fuser of ours takes from Burn all the operations that are queued while a
 //! [`Session`] is open; `nilas-compile` makes a plan of them, and the executor runs that.
 
+mod calls;
+mod captured;
 mod executor;
 mod fuser;
+mod handle;
 mod libraries;
 mod matmul;
+mod outline;
+mod plans_ahead;
 mod program;
 mod recording;
+mod report;
 mod segment;
 mod session;
 mod state;
+mod subgraph;
+mod subgraph_names;
+mod unfinished;
 
 pub(crate) use fuser::install_fuser;
-pub(crate) use recording::{Handle, Recording};
+pub(crate) use handle::Handle;
+pub(crate) use recording::Recording;
+pub(crate) use report::{report, start_report};
 pub(crate) use session::Session;
-pub(crate) use state::{report, start_report};
+pub(crate) use subgraph::target;
+pub(crate) use unfinished::Unfinished;

@@ -1,16 +1,19 @@
 //! A plan with its kernels compiled and loaded.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
 use lru::LruCache;
 use nilas_compile::plan::{Plan, Step};
 use nilas_compile::{Graph, INTRINSICS, Options, PRELUDE};
 use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3Default;
 
-use super::state::state;
+use super::captured::Capture;
+use super::report::notes;
 use crate::base::error::{Error, Result};
 use crate::base::tuning::Tuning;
 use crate::cuda::ffi::driver;
@@ -19,21 +22,23 @@ use crate::cuda::gpu::Gpu;
 use crate::cuda::kernel::machine_code;
 use crate::cuda::locks::PerGpu;
 
-const MOST_PROGRAMS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const MOST_PROGRAMS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 pub(super) struct Program {
     pub gpu: &'static Gpu,
-    pub graph: Arc<Graph>,
+    pub graph_hash: u128,
+    /// Without its sources.
     pub plan: Plan,
     /// One for each of the plan's sources.
     pub functions: Vec<Function>,
     pub tuning: Tuning,
+    pub capture: Mutex<Capture>,
 }
 
 struct Known {
     /// Burn's own key has the order of drops, so several of its segments may have one graph.
-    programs: LruCache<(Arc<Graph>, Options, Tuning), Arc<Program>>,
-    functions: HashMap<String, Function>,
+    programs: LruCache<(u128, Options, Tuning), Arc<Program>>,
+    functions: HashMap<Arc<str>, Function>,
 }
 
 impl Default for Known {
@@ -42,67 +47,85 @@ impl Default for Known {
     }
 }
 
-impl Program {
-    /// `None`, with a warning, if it can't be compiled. Only a full device is an error.
-    pub fn of(
-        gpu: usize,
-        device: &Device,
-        graph: Graph,
-        dynamic_sizes: bool,
-    ) -> Result<Option<Arc<Self>>> {
-        static KNOWN: PerGpu<Known> = PerGpu::new();
-        let mut known = KNOWN.lock(gpu);
+/// What a program depends on beside its graph.
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    gpu: &'static Gpu,
+    pub options: Options,
+    tuning: Tuning,
+}
+
+impl Settings {
+    pub fn current(gpu: usize, dynamic_sizes: bool) -> Result<Self> {
         let gpu = Gpu::for_compiled_steps(gpu)?;
         let mut tuning = Tuning::current();
-        // Sizes that keep changing would be timed for ever.
+        // Sizes that keep changing would be timed, and captured, for ever.
         tuning.benchmark &= !dynamic_sizes;
+        tuning.graphs &= !dynamic_sizes;
         let attention_shared_bytes =
             Some(driver::shared_bytes(&gpu.context)?).filter(|_| gpu.description.capability.0 >= 8);
         let options =
             Options { deterministic: tuning.deterministic, dynamic_sizes, attention_shared_bytes };
-        let key = (Arc::new(graph), options, tuning);
-        if let Some(program) = known.programs.get(&key) {
-            return Ok(Some(program.clone()));
-        }
-        let build = || {
-            let plan = nilas_compile::compile(&key.0, options)
-                .map_err(|error| Error::Invalid(error.to_string()))?;
-            let functions = load(gpu, &plan, &mut known.functions)?;
-            super::libraries::prepare(gpu, device, &plan, tuning)?;
-            Ok(Arc::new(Self { gpu, graph: key.0.clone(), plan, functions, tuning }))
-        };
-        let program = std::panic::catch_unwind(std::panic::AssertUnwindSafe(build));
-        match program.unwrap_or_else(|_| Err(Error::Device("the compiler panicked".into()))) {
-            Ok(program) => {
-                state(gpu.index).report.plans += 1;
-                known.programs.put(key, program.clone());
-                Ok(Some(program))
-            }
-            Err(error @ Error::OutOfMemory(_)) => Err(error),
-            Err(error) => {
-                static WARNED: Once = Once::new();
-                WARNED.call_once(|| {
-                    state(gpu.index).warning = Some(format!(
-                        "a step can't be compiled, so Burn runs it, much more slowly: {error}"
-                    ))
-                });
-                Ok(None)
-            }
-        }
+        Ok(Self { gpu, options, tuning })
     }
 }
 
-fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<String, Function>) -> Result<Vec<Function>> {
+pub(super) fn hash_of(graph: &Graph) -> u128 {
+    let mut hasher = Xxh3Default::new();
+    graph.hash(&mut hasher);
+    hasher.digest128()
+}
+
+impl Program {
+    pub fn of(settings: Settings, device: &Device, graph: &Graph) -> Result<Arc<Self>> {
+        Self::with_plan(settings, device, hash_of(graph), || {
+            nilas_compile::compile(graph, settings.options)
+                .map_err(|error| Error::Invalid(error.to_string()))
+        })
+    }
+
+    pub fn with_plan(
+        Settings { gpu, options, tuning }: Settings,
+        device: &Device,
+        graph_hash: u128,
+        plan: impl FnOnce() -> Result<Plan>,
+    ) -> Result<Arc<Self>> {
+        static KNOWN: PerGpu<Known> = PerGpu::new();
+        let mut known = KNOWN.lock(gpu.index);
+        let key = (graph_hash, options, tuning);
+        if let Some(program) = known.programs.get(&key) {
+            return Ok(program.clone());
+        }
+        let build = || {
+            let mut plan = plan()?;
+            let functions = load(gpu, &plan, &mut known.functions)?;
+            super::libraries::prepare(gpu, device, &plan, tuning)?;
+            plan.sources = Vec::new();
+            let capture = Mutex::new(Capture::of(&plan, tuning.graphs));
+            Ok(Arc::new(Self { gpu, graph_hash, plan, functions, tuning, capture }))
+        };
+        let program = std::panic::catch_unwind(std::panic::AssertUnwindSafe(build));
+        let program: Arc<Self> =
+            program.unwrap_or_else(|_| Err(Error::Device("the compiler panicked".into())))?;
+        notes(gpu.index).report.plans += 1;
+        known.programs.put(key, program.clone());
+        Ok(program)
+    }
+}
+
+fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<Arc<str>, Function>) -> Result<Vec<Function>> {
     let (major, minor) = gpu.description.capability;
+    // Only this target has Hopper's own matrix instructions.
+    let own = if major == 9 { "a" } else { "" };
     // Without contraction, a value that two kernels compute has the same bits in both.
     let options = [
-        format!("--gpu-architecture=sm_{major}{minor}"),
+        format!("--gpu-architecture=sm_{major}{minor}{own}"),
         "--fmad=false".into(),
         "--std=c++17".into(),
     ];
-    let is_new = |(_, source): &(usize, &String)| !known.contains_key(*source);
+    let is_new = |(_, source): &(usize, &Arc<str>)| !known.contains_key(*source);
     let new: Vec<_> = plan.sources.iter().enumerate().filter(is_new).collect();
-    let compile = |(_, source): &(usize, &String)| {
+    let compile = |(_, source): &(usize, &Arc<str>)| {
         machine_code(&[INTRINSICS, PRELUDE, source].concat(), &options)
     };
     let codes = new.par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?;

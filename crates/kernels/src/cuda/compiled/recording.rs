@@ -3,49 +3,23 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burn::backend::{BackendTensor, Cube, DispatchTensorKind};
-use burn::tensor::kind::Autodiff;
-use burn::tensor::{DType, Device, Shape, Tensor};
+use burn::backend::Cube;
+use burn::tensor::{Device, Shape, Tensor};
 use burn_cubecl::ops::into_data_sync;
 use burn_cubecl::tensor::CubeTensor;
-use burn_fusion::FusionTensor;
+
 use burn_ir::{ScalarIr, TensorId};
 
-use super::executor::{draw_key, execute};
+use super::executor::{draw_key, no_fallback, start};
+use super::handle::Handle;
+use super::outline::is_same;
 use super::program::Program;
-use super::segment::{is_same, reshaped};
-use super::state::{Fetched, OpenStep, Run, state};
+use super::report::notes;
+use super::state::{Fetched, OpenStep, Run};
+use super::unfinished::Unfinished;
 use crate::base::any_tensor::AnyTensor;
-use crate::base::error::{Error, Result};
-use crate::cuda::bridge::{self, Fusion};
-
-/// A tensor of any kind on a GPU.
-#[derive(Clone)]
-pub(crate) struct Handle(FusionTensor<Fusion>);
-
-impl Handle {
-    pub fn of<const D: usize, K: Autodiff>(tensor: &Tensor<D, K>) -> Option<Self> {
-        let DispatchTensorKind::Cube(inner) =
-            tensor.clone().without_autodiff().into_dispatch().kind
-        else {
-            return None;
-        };
-        match inner {
-            BackendTensor::Float(tensor)
-            | BackendTensor::Int(tensor)
-            | BackendTensor::Bool(tensor) => Some(Self(tensor)),
-            _ => None,
-        }
-    }
-
-    pub fn kind(&self) -> (Shape, DType) {
-        (self.0.shape.clone(), self.0.dtype)
-    }
-
-    pub fn is(&self, other: &Self) -> bool {
-        self.0.id == other.0.id
-    }
-}
+use crate::base::error::Result;
+use crate::cuda::bridge::{self, reshaped};
 
 pub(crate) struct Recording {
     program: Arc<Program>,
@@ -135,7 +109,7 @@ impl Recording {
             return Some("a number in it differs from step to step");
         }
         if !has_same_scalars
-            || self.program.graph != later.program.graph
+            || self.program.graph_hash != later.program.graph_hash
             || self.results != later.results
         {
             return Some("its operations differ from step to step");
@@ -156,7 +130,7 @@ impl Recording {
         )
     }
 
-    pub fn replay(&self, inputs: &[Handle]) -> Result<Vec<Option<AnyTensor>>> {
+    pub fn replay(&self, inputs: &[Handle]) -> Result<(Vec<Option<AnyTensor>>, Unfinished)> {
         let gpu = self.program.gpu.index;
         let given = bridge::resolve(inputs.iter().map(|input| input.0.clone()).collect())?;
         let fetch = |source: &Source| match source {
@@ -165,18 +139,26 @@ impl Recording {
             Source::Key => Some(draw_key(gpu)),
             Source::Nothing => None,
         };
-        let mut fall_back = |_: &_, _| Err(Error::Device("a recording has no fallback".into()));
-        let outputs = execute(
+
+        let (outputs, execution) = start(
             &self.program,
             &self.device,
             self.sources.iter().map(fetch).collect(),
             &self.scalars,
-            &mut fall_back,
+            &mut no_fallback,
         )?;
-        state(gpu).report.steps += 1;
-        state(gpu).report.replays += 1;
+        notes(gpu).report.steps += 1;
+        notes(gpu).report.replays += 1;
 
-        Ok(self.publish(&given, &outputs))
+        let results = self.publish(&given, &outputs);
+        let ready_after = self.results.iter().flatten().zip(results.iter().flatten()).filter_map(
+            |((target, _), result)| {
+                let Target::Output(place) = *target else { return None };
+                Some((Handle::of(&result.0)?.0.id, self.program.plan.ready_after[place]))
+            },
+        );
+        let unfinished = Unfinished::new(execution, ready_after);
+        Ok((results, unfinished))
     }
 
     fn publish(&self, given: &[CubeTensor], outputs: &[CubeTensor]) -> Vec<Option<AnyTensor>> {

@@ -2,58 +2,47 @@
 //! breaks it. Burn keeps one for each sequence of operations, whatever their sizes and scalars.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
-use burn::backend::TensorMetadata;
-use burn::tensor::{Device, Shape};
+use burn::tensor::Device;
 use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation, FusedOperation};
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::stream::{Context, ScalarId, StreamId};
-use burn_ir::{BackendIr, IrVisitorMut, OperationIr, ScalarIr, TensorHandle, TensorId, TensorIr};
-use burn_std::Slice;
+use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorHandle, TensorId};
 use lru::LruCache;
+use nilas_compile::Origin;
 use nilas_compile::plan::Fallback;
-use nilas_compile::{Origin, Trace, operation_name};
 
-use super::executor::{draw_key, execute};
-use super::program::Program;
-use super::state::{Fetched, Run, state};
+use super::executor::{draw_key, start};
+use super::outline::{Outline, Sizes};
+use super::plans_ahead::{PlansAhead, Ready};
+use super::program::{Program, Settings};
+use super::report::notes;
+use super::state::{Fetched, Run, open_step};
+use super::unfinished::Unfinished;
 use crate::base::error::{Error, Result};
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{LEASE, is_bridge_operation};
+use crate::cuda::bridge::{LEASE, STAGES, reshaped};
 
 type Operations<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
-const MOST_VARIANTS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+const MOST_VARIANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Whole batches and an epoch's last one get kernels for their own sizes. Any others share theirs.
 const FIXED_SIZES: usize = 2;
 
 pub(super) struct Segment {
     gpu: Option<usize>,
     /// With Burn's placeholders for tensors, sizes, scalars and ranges.
-    operations: Vec<OperationIr>,
+    operations: Arc<[OperationIr]>,
     /// Which scalars have been seen to change from run to run. The others become constants.
     is_varying: Vec<bool>,
     variants: LruCache<Sizes, Arc<Variant>>,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Sizes {
-    lens: Vec<usize>,
-    ranges: Vec<Slice>,
-    tuning: Tuning,
+    ahead: PlansAhead,
 }
 
 struct Variant {
-    /// Each scalar that it has as a constant.
-    constants: Vec<Option<ScalarIr>>,
-    inputs: Vec<Origin>,
-    outputs: Vec<TensorId>,
-    fallbacks: Vec<usize>,
-    /// Those of the operations that fall back, apart from our own.
-    fallback_names: Vec<String>,
+    outline: Outline,
     /// `None` if compiling failed.
     program: Option<Arc<Program>>,
 }
@@ -75,13 +64,13 @@ impl FusedOperation for Segment {
 
     fn run(&mut self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
         let open = self.gpu.and_then(|gpu| {
-            let state = state(gpu);
-            let step = state.step.as_ref().filter(|step| step.stream == StreamId::current())?;
+            let step = open_step(gpu);
+            let step = step.as_ref().filter(|step| step.stream == StreamId::current())?;
             Some((gpu, step.device.clone()))
         });
         let Some((gpu, device)) = open else { return self.run_unfused(context, operations) };
         if let Err(error) = self.run_compiled(gpu, &device, context, operations) {
-            if let Some(step) = &mut state(gpu).step {
+            if let Some(step) = &mut *open_step(gpu) {
                 step.failure.get_or_insert(error.clone());
             }
             // Only so can Burn be told that the results aren't there. It skips the panic hook.
@@ -90,7 +79,7 @@ impl FusedOperation for Segment {
     }
 
     fn to_state(&self) -> Self::State {
-        self.operations.clone()
+        self.operations.to_vec()
     }
 
     fn from_state(device: &CubeDevice, operations: Self::State) -> Self {
@@ -100,7 +89,14 @@ impl FusedOperation for Segment {
 
 impl Segment {
     pub fn new(gpu: Option<usize>, operations: Vec<OperationIr>) -> Self {
-        Self { gpu, operations, is_varying: Vec::new(), variants: LruCache::new(MOST_VARIANTS) }
+        let variants = LruCache::sparse(MOST_VARIANTS);
+        Self {
+            gpu,
+            operations: operations.into(),
+            is_varying: Vec::new(),
+            variants,
+            ahead: PlansAhead::default(),
+        }
     }
 
     fn run_unfused(&self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
@@ -126,7 +122,7 @@ impl Segment {
 
         let mut inputs = Vec::new();
         let mut fetched = Vec::new();
-        for origin in &variant.inputs {
+        for origin in &variant.outline.inputs {
             let (input, record) = match *origin {
                 Origin::Tensor(id) => {
                     let tensor = tensor(context, id)?;
@@ -145,36 +141,49 @@ impl Segment {
             fetched.extend(record);
         }
         let mut fall_back = |step: &Fallback, inputs| {
-            let place = variant.fallbacks[step.number];
+            let place = variant.outline.fallbacks[step.number];
             run_fallback(context, (&self.operations[place], &*operations(place)), step, inputs)
         };
-        let outputs = execute(program, device, inputs, &scalars, &mut fall_back)?;
-        for (&id, output) in variant.outputs.iter().zip(outputs) {
+        let (outputs, execution) = start(program, device, inputs, &scalars, &mut fall_back)?;
+        let ids: Vec<_> = variant.outline.outputs.iter().map(|id| context.tensors[id].id).collect();
+        let unfinished = if self.ends_with(STAGES) {
+            Some(Unfinished::new(
+                execution,
+                ids.iter().copied().zip(program.plan.ready_after.clone()),
+            ))
+        } else {
+            execution.finish().map(|()| None)?
+        };
+        for (&id, output) in variant.outline.outputs.iter().zip(outputs) {
             register(context, id, output);
         }
-        if let Some(runs) = state(gpu).step.as_mut().and_then(|step| step.runs.as_mut()) {
-            let outputs = variant.outputs.iter().map(|id| context.tensors[id].id).collect();
-            runs.push(Run { program: program.clone(), inputs: fetched, scalars, outputs });
+        if let Some(step) = &mut *open_step(gpu) {
+            step.unfinished = unfinished;
+            if let Some(runs) = &mut step.runs {
+                runs.push(Run { program: program.clone(), inputs: fetched, scalars, outputs: ids });
+            }
         }
         Ok(())
     }
 
+    fn ends_with(&self, name: &str) -> bool {
+        matches!(self.operations.last(), Some(OperationIr::Custom(last)) if last.id == name)
+    }
+
     /// Adds the run to the report. Returns whether the step is being recorded.
     fn note(&self, gpu: usize, variant: &Variant) -> bool {
-        let state = &mut *state(gpu);
-        let Some(step) = &mut state.step else { return false };
+        let Some(step) = &mut *open_step(gpu) else { return false };
+        let report = &mut notes(gpu).report;
         if !step.is_ending {
-            let cause = match self.operations.last() {
-                Some(OperationIr::Custom(last)) if last.id == LEASE => {
-                    "a Pass, an update or a collective took tensors"
-                }
-                _ => "a tensor was read, or the device was waited for or seeded",
+            let cause = match self.ends_with(LEASE) {
+                true => "a Pass, an update or a collective took tensors",
+                false => "a tensor was read, or the device was waited for or seeded",
             };
-            *state.report.breaks.entry(cause.into()).or_default() += 1;
+            *report.breaks.entry(cause.into()).or_default() += 1;
             step.obstacle.get_or_insert(cause.into());
         }
-        for name in &variant.fallback_names {
-            *state.report.fallbacks.entry(name.clone()).or_default() += 1;
+        for name in &variant.outline.fallback_names {
+            *report.fallbacks.entry(name.clone()).or_default() += 1;
             step.obstacle.get_or_insert_with(|| format!("Burn has to run {name}"));
         }
         step.runs.is_some()
@@ -192,74 +201,52 @@ impl Segment {
             .collect();
         let sizes = Sizes { lens, ranges: context.ranges.clone(), tuning: Tuning::current() };
         self.is_varying.resize(scalars.len(), false);
-        if let Some(known) = self.variants.get(&sizes) {
-            let has_changed = |place: &usize| {
-                known.constants[*place].is_some_and(|old| !is_same(old, scalars[*place]))
-            };
-            let changed: Vec<_> = (0..scalars.len()).filter(has_changed).collect();
-            if changed.is_empty() {
-                return Ok(known.clone());
-            }
-            changed.into_iter().for_each(|place| self.is_varying[place] = true);
-            self.variants.pop(&sizes);
+        if let Some(known) = self.variants.get(&sizes)
+            && known.outline.changed(scalars).next().is_none()
+        {
+            return Ok(known.clone());
         }
-
+        let stale = self.variants.pop(&sizes);
+        let dynamic_sizes = self.variants.len() >= FIXED_SIZES;
+        // Once sizes are kernels' arguments, so is each scalar that changes with them.
+        let latest = self.variants.peek_mru().filter(|_| dynamic_sizes).map(|(_, latest)| latest);
+        for known in stale.iter().chain(latest) {
+            known.outline.changed(scalars).for_each(|place| self.is_varying[place] = true);
+        }
         let constant = |(&scalar, &is_varying): (&ScalarIr, &bool)| (!is_varying).then_some(scalar);
         let constants: Vec<_> = scalars.iter().zip(&self.is_varying).map(constant).collect();
-        let mut operations = self.operations.clone();
-        let mut resolver = Resolver { sizes: &sizes, constants: &constants };
-        operations.iter_mut().for_each(|operation| operation.visit_mut(&mut resolver));
-        let Trace { graph, inputs, outputs, fallbacks } = Trace::new(&operations);
-        let program = Program::of(gpu, device, graph, self.variants.len() >= FIXED_SIZES)?;
-        let at_start = inputs.iter().filter_map(|origin| match origin {
-            Origin::Operation(place) => Some(place),
-            _ => None,
-        });
-        let foreign = at_start
-            .chain(&fallbacks)
-            .map(|&place| &operations[place])
-            .filter(|operation| !is_bridge_operation(operation));
-        let fallback_names = match program {
-            Some(_) => foreign.map(operation_name).collect(),
-            None => vec!["a graph that failed to compile".into()],
+
+        let settings = Settings::current(gpu, dynamic_sizes)?;
+        let ready =
+            self.ahead.take(&sizes).filter(|ready| ready.outline.changed(scalars).next().is_none());
+        let (mut outline, program) = match ready {
+            Some(Ready { outline, graph_hash, plan }) => {
+                (outline, Program::with_plan(settings, device, graph_hash, || Ok(plan)))
+            }
+            None => {
+                if dynamic_sizes {
+                    let seen: Vec<_> =
+                        self.variants.iter().map(|(seen, _)| seen).chain([&sizes]).collect();
+                    self.ahead.start(&seen, &self.operations, &constants, settings.options);
+                }
+                let (outline, graph) = Outline::new(&self.operations, &sizes, constants);
+                (outline, Program::of(settings, device, &graph))
+            }
         };
-        let variant =
-            Arc::new(Variant { constants, inputs, outputs, fallbacks, fallback_names, program });
+        match &program {
+            Ok(_) => {}
+            Err(error @ Error::OutOfMemory(_)) => return Err(error.clone()),
+            Err(error) => {
+                static WARNED: Once = Once::new();
+                let warning =
+                    format!("a step can't be compiled, so Burn runs it, much more slowly: {error}");
+                WARNED.call_once(|| notes(gpu).warning = Some(warning));
+                outline.fallback_names = vec!["a graph that failed to compile".into()];
+            }
+        }
+        let variant = Arc::new(Variant { outline, program: program.ok() });
         self.variants.put(sizes, variant.clone());
         Ok(variant)
-    }
-}
-
-/// Unlike `==`, it holds for two NaNs.
-pub(super) fn is_same(a: ScalarIr, b: ScalarIr) -> bool {
-    match (a, b) {
-        (ScalarIr::Float(a), ScalarIr::Float(b)) => a.to_bits() == b.to_bits(),
-        _ => a == b,
-    }
-}
-
-/// Replaces Burn's placeholders, apart from those of tensors and of scalars that vary.
-struct Resolver<'a> {
-    sizes: &'a Sizes,
-    constants: &'a [Option<ScalarIr>],
-}
-
-impl IrVisitorMut for Resolver<'_> {
-    fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
-        tensor.shape =
-            tensor.shape.iter().map(|&id| self.sizes.lens[id]).collect::<Vec<_>>().into();
-    }
-
-    fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
-        let ScalarIr::UInt(place) = *scalar else { return };
-        *scalar = match self.constants[place as usize] {
-            Some(ScalarIr::UInt(value)) => i64::try_from(value).map_or(*scalar, ScalarIr::Int),
-            constant => constant.unwrap_or(*scalar),
-        };
-    }
-
-    fn visit_range_mut(&mut self, range: &mut Slice) {
-        *range = self.sizes.ranges[range.start as usize];
     }
 }
 
@@ -278,14 +265,6 @@ fn tensor(context: &Context<CubeFusionHandle>, id: TensorId) -> Result<CubeTenso
 fn register(context: &mut Context<CubeFusionHandle>, id: TensorId, tensor: CubeTensor) {
     let global = &context.tensors[&id];
     context.handles.register_handle(global.id, reshaped(tensor, &global.shape).into());
-}
-
-pub(super) fn reshaped(tensor: CubeTensor, shape: &Shape) -> CubeTensor {
-    if tensor.shape() == *shape {
-        return tensor;
-    }
-    let CubeTensor { client, handle, device, dtype, .. } = into_contiguous(tensor);
-    CubeTensor::new_contiguous(client, device, shape.clone(), handle, dtype)
 }
 
 /// Lends Burn the operands under their own names, and takes the results.

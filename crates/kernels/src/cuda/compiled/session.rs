@@ -6,10 +6,13 @@ use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
 use burn_fusion::{NoOp, get_client};
 
 use super::fuser::installed;
-use super::recording::{Handle, Recording};
-use super::state::{OpenStep, state};
+use super::handle::Handle;
+use super::recording::Recording;
+use super::report::notes;
+use super::state::{OpenStep, open_step};
+use super::unfinished::Unfinished;
 use crate::base::error::{Error, Result};
-use crate::cuda::bridge::{STEP, cube_device, index_of};
+use crate::cuda::bridge::{STAGES, STEP, cube_device, index_of};
 
 pub(crate) struct Session {
     gpu: usize,
@@ -22,10 +25,20 @@ fn drain(gpu: usize) -> Result<()> {
     outcome.map_err(|error| Error::from_burn(format!("{error:?}")))
 }
 
+/// Queues an operation that does nothing.
+fn mark(gpu: usize, name: &'static str) {
+    let marker = OperationIr::Custom(CustomOpIr::new(name, &[], &[]));
+    get_client::<CubeBackend>(&cube_device(gpu)).register(
+        StreamId::current(),
+        marker,
+        NoOp::<CubeBackend>::new(),
+    );
+}
+
 impl Session {
     /// `None` on another device, or if a step is open on this one.
     pub fn begin(device: &Device, records: bool) -> Result<Option<Self>> {
-        let Some(gpu) = index_of(device).filter(|&gpu| state(gpu).step.is_none()) else {
+        let Some(gpu) = index_of(device).filter(|&gpu| open_step(gpu).is_none()) else {
             return Ok(None);
         };
         installed()?;
@@ -37,23 +50,28 @@ impl Session {
             failure: None,
             runs: records.then(Vec::new),
             obstacle: None,
+            unfinished: None,
         };
-        match &mut state(gpu).step {
+        match &mut *open_step(gpu) {
             Some(_) => return Ok(None),
             none => *none = Some(step),
         }
         // No plan that Burn has made of its own begins with this, so none takes the step's start.
-        let marker = OperationIr::Custom(CustomOpIr::new(STEP, &[], &[]));
-        get_client::<CubeBackend>(&cube_device(gpu)).register(
-            StreamId::current(),
-            marker,
-            NoOp::<CubeBackend>::new(),
-        );
+        mark(gpu, STEP);
         Ok(Some(Self { gpu, is_closed: false }))
     }
 
     pub fn end(mut self) -> Result<()> {
         self.close().map(drop)
+    }
+
+    pub fn end_in_stages(mut self) -> Result<Option<Unfinished>> {
+        mark(self.gpu, STAGES);
+        Ok(self.close()?.unfinished)
+    }
+
+    pub fn is_unbroken(&self) -> bool {
+        open_step(self.gpu).as_ref().is_some_and(|step| step.obstacle.is_none())
     }
 
     /// Ends the step, and gives its recording or the reason why it has none.
@@ -67,13 +85,11 @@ impl Session {
 
     fn close(&mut self) -> Result<OpenStep> {
         self.is_closed = true;
-        state(self.gpu).step.iter_mut().for_each(|step| step.is_ending = true);
+        open_step(self.gpu).iter_mut().for_each(|step| step.is_ending = true);
         let drained = drain(self.gpu);
-        let mut state = state(self.gpu);
-        state.report.steps += 1;
-        let mut step = state.step.take().expect("only its session closes a step");
-        let warning = state.warning.take();
-        drop(state);
+        let mut step = open_step(self.gpu).take().expect("only its session closes a step");
+        notes(self.gpu).report.steps += 1;
+        let warning = notes(self.gpu).warning.take();
         warning.into_iter().for_each(crate::base::notice::warn);
         step.failure.take().map_or(drained, Err).map(|()| step)
     }

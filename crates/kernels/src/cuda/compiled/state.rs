@@ -8,20 +8,9 @@ use burn_fusion::stream::StreamId;
 use burn_ir::{ScalarIr, TensorId};
 
 use super::program::Program;
+use super::unfinished::Unfinished;
 use crate::base::error::Error;
-use crate::base::report::Report;
-use crate::cuda::bridge::index_of;
 use crate::cuda::locks::PerGpu;
-
-/// Nobody holds it while waiting for anything.
-#[derive(Default)]
-pub(super) struct State {
-    pub step: Option<OpenStep>,
-    pub report: Report,
-    pub times_kernels: bool,
-    /// For the step's own thread to give.
-    pub warning: Option<String>,
-}
 
 pub(super) struct OpenStep {
     pub stream: StreamId,
@@ -33,6 +22,8 @@ pub(super) struct OpenStep {
     pub runs: Option<Vec<Run>>,
     /// The cause of the first break or fallback.
     pub obstacle: Option<String>,
+    /// The last graph, if the step ends in stages.
+    pub unfinished: Option<Unfinished>,
 }
 
 /// One run of a program.
@@ -51,18 +42,8 @@ pub(super) enum Fetched {
     Nothing,
 }
 
-pub(super) fn state(gpu: usize) -> MutexGuard<'static, State> {
-    static STATES: PerGpu<State> = PerGpu::new();
-    STATES.lock(gpu)
-}
-
-pub(crate) fn report(device: &Device) -> Report {
-    index_of(device).map(|gpu| state(gpu).report.clone()).unwrap_or_default()
-}
-
-pub(crate) fn start_report(device: &Device, times_kernels: bool) {
-    if let Some(mut state) = index_of(device).map(state) {
-        state.report = Report::default();
-        state.times_kernels = times_kernels;
-    }
+/// Nobody holds it while waiting for anything.
+pub(super) fn open_step(gpu: usize) -> MutexGuard<'static, Option<OpenStep>> {
+    static STEPS: PerGpu<Option<OpenStep>> = PerGpu::new();
+    STEPS.lock(gpu)
 }

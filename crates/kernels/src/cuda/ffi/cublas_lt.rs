@@ -5,12 +5,12 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
+use burn::tensor::DType;
 use cudarc::cublas::sys::{cublasComputeType_t as Compute, cublasOperation_t, cudaDataType};
 use cudarc::driver::{CudaStream, sys::CUstream};
 use nilas_compile::plan::{Matrices, Product};
 
 use super::Address;
-use super::cublas::data_type;
 use super::library::{api, message};
 use super::memory::DeviceSlice;
 use crate::base::error::{Error, Result};
@@ -18,8 +18,9 @@ use crate::base::error::{Error, Result};
 type Opaque = *mut c_void;
 type Setter = unsafe extern "C" fn(Opaque, u32, *const c_void, usize) -> c_int;
 
+// The variable may also name cuBLAS itself, through which these functions are found.
 api! {
-    "cuBLASLt", "NILAS_CUBLASLT_LIBRARY", [&format!("libcublasLt.so.{}", cudarc::driver::sys::CUDA_VERSION / 1000), "libcublasLt.so"];
+    "cuBLASLt", "NILAS_CUBLAS_LIBRARY", [&format!("libcublasLt.so.{}", cudarc::driver::sys::CUDA_VERSION / 1000), "libcublasLt.so"];
     fn cublasLtCreate(*mut Opaque) -> c_int;
     fn cublasLtGetVersion() -> usize;
     fn cublasLtGetStatusString(c_int) -> *const c_char;
@@ -170,33 +171,31 @@ impl CublasLt {
             // The heuristic reads only the alignment of this.
             operation.set(BIAS_POINTER, self.workspace.address + 16)?;
         }
-        let layout = |matrices: Matrices,
-                      [rows, columns]: [usize; 2],
-                      dtype: burn::tensor::DType|
-         -> Result<Descriptor> {
-            let [inner, outer] =
-                if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
-            // SAFETY: the call writes one handle.
-            let create = |handle| unsafe {
-                (api.cublasLtMatrixLayoutCreate)(
-                    handle,
-                    data_type(dtype.into()),
-                    inner as u64,
-                    outer as u64,
-                    matrices.pitch as i64,
-                )
+        let layout =
+            |matrices: Matrices, [rows, columns]: [usize; 2], dtype: DType| -> Result<Descriptor> {
+                let [inner, outer] =
+                    if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
+                // SAFETY: the call writes one handle.
+                let create = |handle| unsafe {
+                    (api.cublasLtMatrixLayoutCreate)(
+                        handle,
+                        data_type(dtype),
+                        inner as u64,
+                        outer as u64,
+                        matrices.pitch as i64,
+                    )
+                };
+                let layout = Descriptor::new(
+                    create,
+                    api.cublasLtMatrixLayoutSetAttribute,
+                    api.cublasLtMatrixLayoutDestroy,
+                )?;
+                if product.batch > 1 {
+                    layout.set(BATCH_COUNT, product.batch as i32)?;
+                    layout.set(BATCH_STRIDE, matrices.stride as i64)?;
+                }
+                Ok(layout)
             };
-            let layout = Descriptor::new(
-                create,
-                api.cublasLtMatrixLayoutSetAttribute,
-                api.cublasLtMatrixLayoutDestroy,
-            )?;
-            if product.batch > 1 {
-                layout.set(BATCH_COUNT, product.batch as i32)?;
-                layout.set(BATCH_STRIDE, matrices.stride as i64)?;
-            }
-            Ok(layout)
-        };
         let Product { rows, columns, depth, dtype, .. } = product;
         let result =
             Matrices { offset: 0, stride: rows * columns, pitch: columns, is_transposed: false };
@@ -286,5 +285,13 @@ impl CublasLt {
                 stream.cu_stream(),
             )
         })
+    }
+}
+
+fn data_type(dtype: DType) -> cudaDataType {
+    match dtype {
+        DType::F16 => cudaDataType::CUDA_R_16F,
+        DType::BF16 => cudaDataType::CUDA_R_16BF,
+        _ => cudaDataType::CUDA_R_32F,
     }
 }

@@ -13,7 +13,7 @@ unsafe impl Send for Graph {}
 
 impl Graph {
     /// Records what `work` queues on `stream`, without running it.
-    pub fn capture<T>(stream: &CudaStream, work: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
+    pub fn capture(stream: &CudaStream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let stream = stream.cu_stream();
         let mut graph = std::ptr::null_mut();
         let mut ready = std::ptr::null_mut();
@@ -26,7 +26,7 @@ impl Graph {
             )
         }
         .result()?;
-        let value = work();
+        let queued = work();
         // SAFETY: the stream is being captured. Each call writes one handle, and the first is
         // destroyed once the second has been made from it.
         let made = unsafe {
@@ -36,8 +36,8 @@ impl Graph {
             })
         };
         let graph = made.map(|()| Self(ready));
-        let value = value?;
-        Ok((graph?, value))
+        queued?;
+        Ok(graph?)
     }
 
     pub fn launch(&self, stream: &CudaStream) -> Result<()> {

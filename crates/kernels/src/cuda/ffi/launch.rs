@@ -131,26 +131,62 @@ impl<'a> TensorMap<'a> {
 }
 
 impl Function {
+    /// The sizes are the blocks, their threads and their bytes of dynamic shared memory.
     pub fn launch(
+        self,
+        stream: &CudaStream,
+        sizes: [u32; 3],
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        self.launch_with(stream, sizes, arguments, &mut [])
+    }
+
+    /// As [`launch`](Self::launch), but it may start before the kernel ahead of it has ended. It must
+    /// wait for that by itself, which needs compute capability 9.0.
+    pub fn launch_early(
+        self,
+        stream: &CudaStream,
+        sizes: [u32; 3],
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        value.programmaticStreamSerializationAllowed = 1;
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        self.launch_with(
+            stream,
+            sizes,
+            arguments,
+            &mut [sys::CUlaunchAttribute { id, pad: [0; 4], value }],
+        )
+    }
+
+    fn launch_with(
         self,
         stream: &CudaStream,
         [blocks, threads, shared_bytes]: [u32; 3],
         arguments: &[&dyn Argument],
+        attributes: &mut [sys::CUlaunchAttribute],
     ) -> Result<()> {
         let pointer =
             |argument: &&dyn Argument| std::ptr::from_ref(*argument).cast::<c_void>().cast_mut();
         let mut pointers: Vec<_> = arguments.iter().map(pointer).collect();
-        // SAFETY: each call site passes the parameters that its kernel in `source/` declares, and
-        // the driver copies them before it returns.
-        Ok(unsafe {
-            result::launch_kernel(
-                self.0,
-                (blocks, 1, 1),
-                (threads, 1, 1),
-                shared_bytes,
-                stream.cu_stream(),
-                &mut pointers,
-            )
-        }?)
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: stream.cu_stream(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
+        // SAFETY: each call site passes the parameters that its kernel declares, and the driver
+        // copies them and the attributes before it returns.
+        let status = unsafe {
+            sys::cuLaunchKernelEx(&config, self.0, pointers.as_mut_ptr(), std::ptr::null_mut())
+        };
+        Ok(status.result()?)
     }
 }

@@ -4,7 +4,6 @@
 //! memory by slices, which keep it allocated and whose sizes copies and fills check. A kernel, or a
 //! cuDNN plan, is trusted to stay within the shapes that it is given.
 
-pub mod cublas;
 pub mod cublas_lt;
 pub mod cudnn;
 pub mod driver;

@@ -47,7 +47,6 @@ INLINE void add_to(Floats& sum, Floats addend) { EACH(i, WIDTH) sum.at[i] += add
 INLINE u32 thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
 
 struct Sum { INLINE float operator()(float a, float b) const { return a + b; } };
-struct Max { INLINE float operator()(float a, float b) const { return fmaxf(a, b); } };
 
 // Gives every thread of the block the result, formed in a fixed order.
 template <class Combine>

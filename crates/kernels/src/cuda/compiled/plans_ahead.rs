@@ -1,0 +1,136 @@
+//! Makes plans in the background for sizes that haven't come yet.
+//!
+//! Planning takes longer than a step does. When one length keeps changing, as a batch's longest text
+//! does, a segment's sizes all lie on a line, and those between are likely to come. A plan is used only
+//! for exactly its own sizes, so a wrong guess only wastes work.
+
+use std::collections::{HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+
+use burn_ir::{OperationIr, ScalarIr};
+use burn_std::Slice;
+use nilas_compile::Options;
+use nilas_compile::plan::Plan;
+use nilas_compile::points_between;
+
+use super::outline::{Outline, Sizes};
+use super::program::hash_of;
+use super::subgraph_names::is_subgraph;
+use crate::cuda::locks::lock;
+
+/// Fewer different sizes may be all that there are.
+const LEAST_SEEN: usize = 8;
+const MOST_PLANS: usize = 1024;
+const MOST_THREADS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct PlansAhead(Arc<Mutex<State>>);
+
+pub(super) struct Ready {
+    pub outline: Outline,
+    pub graph_hash: u128,
+    pub plan: Plan,
+}
+
+#[derive(Default)]
+struct State {
+    /// All that has been asked for, so that nothing is planned twice.
+    asked: HashSet<Sizes>,
+    waiting: Vec<Sizes>,
+    ready: HashMap<Sizes, Ready>,
+    /// The plans share their kernels' sources.
+    sources: HashSet<Arc<str>>,
+    threads: usize,
+}
+
+impl PlansAhead {
+    /// The caller plans these sizes itself if this gives nothing.
+    pub fn take(&self, sizes: &Sizes) -> Option<Ready> {
+        let mut state = lock(&self.0);
+        state.waiting.retain(|waiting| waiting != sizes);
+        state.ready.remove(sizes)
+    }
+
+    /// Starts on the sizes between those that have been `seen`, if they lie on a line.
+    pub fn start(
+        &self,
+        seen: &[&Sizes],
+        operations: &Arc<[OperationIr]>,
+        constants: &[Option<ScalarIr>],
+        options: Options,
+    ) {
+        // A pass's graph is known only for sizes that have come.
+        if seen.len() < LEAST_SEEN || operations.iter().any(is_subgraph) {
+            return;
+        }
+        let points: Vec<_> = seen.iter().map(|sizes| point_of(sizes)).collect();
+        let mut state = lock(&self.0);
+        for point in points_between(&points, MOST_PLANS) {
+            let sizes = sizes_at(&point, seen[seen.len() - 1]);
+            if state.asked.len() < MOST_PLANS && state.asked.insert(sizes.clone()) {
+                state.waiting.push(sizes);
+            }
+        }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        while state.threads < (cores / 2).clamp(1, MOST_THREADS).min(state.waiting.len()) {
+            let (shared, operations, constants) =
+                (self.0.clone(), operations.clone(), constants.to_vec());
+            let thread = std::thread::Builder::new().name("nilas-planner".into());
+            if thread.spawn(move || work(&shared, &operations, &constants, options)).is_err() {
+                return;
+            }
+            state.threads += 1;
+        }
+    }
+}
+
+/// It calls none of NVIDIA's libraries, so the process may end at any time.
+fn work(
+    shared: &Mutex<State>,
+    operations: &[OperationIr],
+    constants: &[Option<ScalarIr>],
+    options: Options,
+) {
+    let next = || {
+        let mut state = lock(shared);
+        state.threads -= usize::from(state.waiting.is_empty());
+        state.waiting.pop()
+    };
+    while let Some(sizes) = next() {
+        let plan = || {
+            let (outline, graph) = Outline::new(operations, &sizes, constants.to_vec());
+            let plan = nilas_compile::compile(&graph, options).ok()?;
+            Some(Ready { outline, graph_hash: hash_of(&graph), plan })
+        };
+        // If these sizes come, their step meets the same failure, and reports it.
+        let Ok(Some(mut ready)) = catch_unwind(AssertUnwindSafe(plan)) else { continue };
+        let mut state = lock(shared);
+        for source in &mut ready.plan.sources {
+            match state.sources.get(source) {
+                Some(known) => *source = known.clone(),
+                None => drop(state.sources.insert(source.clone())),
+            }
+        }
+        state.ready.insert(sizes, ready);
+    }
+}
+
+fn point_of(sizes: &Sizes) -> Vec<i64> {
+    let bounds = sizes.ranges.iter().flat_map(|range| [range.start, range.end.unwrap_or(0)]);
+    sizes.lens.iter().map(|&len| len as i64).chain(bounds.map(|bound| bound as i64)).collect()
+}
+
+fn sizes_at(point: &[i64], like: &Sizes) -> Sizes {
+    let (lens, bounds) = point.split_at(like.lens.len());
+    let range = |(like, bounds): (&Slice, &[i64])| Slice {
+        start: bounds[0] as isize,
+        end: like.end.map(|_| bounds[1] as isize),
+        step: like.step,
+    };
+    Sizes {
+        lens: lens.iter().map(|&len| len as usize).collect(),
+        ranges: like.ranges.iter().zip(bounds.chunks(2)).map(range).collect(),
+        tuning: like.tuning,
+    }
+}

@@ -1,0 +1,51 @@
+//! GPT-2.
+
+use burn::nn::{Embedding, LayerNorm, LayerNormConfig, Linear};
+use burn::prelude::*;
+use burn::tensor::activation::gelu;
+use nilas_trainer::prelude::*;
+
+use super::layers::{Attention, linear, table};
+use super::task::{Tokens, task};
+
+#[derive(Module, Debug)]
+pub struct GptBlock {
+    norms: [LayerNorm; 2],
+    attention: Attention,
+    mlp: [Linear; 2],
+}
+
+#[derive(Module, Debug)]
+pub struct Gpt {
+    words: Embedding,
+    places: Embedding,
+    blocks: Vec<GptBlock>,
+    norm: LayerNorm,
+}
+
+impl Gpt {
+    pub fn new([vocabulary, length, width, depth]: [usize; 4], device: &Device) -> Self {
+        let norm = || LayerNormConfig::new(width).init(device);
+        let block = |_| GptBlock {
+            norms: [norm(), norm()],
+            attention: Attention::new(width, device),
+            mlp: [linear(width, 4 * width, device), linear(4 * width, width, device)],
+        };
+        let (words, places) = (table(vocabulary, width, device), table(length, width, device));
+        Self { words, places, blocks: (0..depth).map(block).collect(), norm: norm() }
+    }
+
+    pub fn loss(&self, (tokens, targets): Tokens) -> Tensor<1> {
+        let places = self.places.weight.val().narrow(0, 0, tokens.dims()[1]);
+        let mut x = self.words.forward(tokens) + places.unsqueeze();
+        for block in &self.blocks {
+            x = x.clone() + block.attention.forward(block.norms[0].forward(x), true);
+            x = x.clone()
+                + block.mlp[1].forward(gelu(block.mlp[0].forward(block.norms[1].forward(x))));
+        }
+        let logits =
+            self.norm.forward(x).flatten::<2>(0, 1).matmul(self.words.weight.val().transpose());
+        loss::cross_entropy(logits, targets.flatten(0, 1))
+    }
+}
+task!(Gpt, Tokens);
