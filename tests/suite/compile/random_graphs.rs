@@ -211,11 +211,9 @@ impl Drawing {
                 let mut rest = x.tensor.shape.num_elements();
                 let mut lens = Vec::new();
                 for _ in 0..self.rng.below(4) {
-                    lens.push(
-                        self.pick(&Vec::from_iter(
-                            (1..=rest.min(32)).filter(|len| rest % len == 0),
-                        )),
-                    );
+                    lens.push(self.pick(&Vec::from_iter(
+                        (1..=rest.min(32)).filter(|len| rest.is_multiple_of(*len)),
+                    )));
                     rest /= lens[lens.len() - 1];
                 }
                 lens.insert(self.rng.below(lens.len() + 1), rest);
@@ -264,7 +262,11 @@ impl Drawing {
             .min(MOST_ELEMENTS * shape[axis] / x.tensor.shape.num_elements());
         let kind = self.rng.below(if dtype.is_bool() { 2 } else { 4 });
         let indices = self
-            .input(if kind % 2 == 0 { &shape } else { &shape[axis..=axis] }, DType::I32, range)
+            .input(
+                if kind.is_multiple_of(2) { &shape } else { &shape[axis..=axis] },
+                DType::I32,
+                range,
+            )
             .ir();
         let mut addends = || self.input(&shape, dtype, -3..4).ir();
         let operation = match kind {

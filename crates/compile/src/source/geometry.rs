@@ -43,7 +43,7 @@ impl Geometry {
             _ if reduces_rows => packs.next_multiple_of(32).min(MOST_THREADS),
             _ if rows < 8 => packs.min(THREADS),
             ..=64 => packs,
-            _ => (16..=64).rfind(|across| packs % across == 0).unwrap_or(32),
+            _ => (16..=64).rfind(|&across| packs.is_multiple_of(across)).unwrap_or(32),
         };
         if let Some(chunk) = kernel.chunk.filter(|_| !reduces_rows) {
             while across > 2

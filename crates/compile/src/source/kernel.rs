@@ -26,7 +26,7 @@ pub(crate) fn generate(
 ) -> Call {
     let geometry = Geometry::of(graph, kernel);
     // With a variable for the block, what is the same for all its rows is computed once.
-    let has_whole_blocks = geometry.rows % geometry.block_rows == 0 && !has_dynamic_sizes;
+    let has_whole_blocks = geometry.rows.is_multiple_of(geometry.block_rows) && !has_dynamic_sizes;
     let row = match has_whole_blocks {
         true => Index::variable(BLOCK, geometry.rows / geometry.block_rows)
             .times(geometry.block_rows as i64)

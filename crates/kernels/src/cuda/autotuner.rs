@@ -6,7 +6,7 @@ use burn::tensor::FloatDType;
 use cudarc::driver::sys::CUevent_flags;
 
 use super::buffer::Buffer;
-use super::conv_problem::{Direction, Operands, Problem};
+use super::conv_problem::{Operands, Problem};
 use super::ffi::launch::Argument;
 use super::kernel::{Source, THREADS};
 use super::scope::StreamScope;
