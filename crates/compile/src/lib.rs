@@ -44,7 +44,9 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     let graph = passes::raise_attention(graph, options);
     let graph = passes::reuse_rectified(&graph);
     let graph = passes::simplify_sums(&graph);
+    let graph = passes::unroll_short_sums(&graph);
     let graph = passes::fuse_epilogues(&graph);
+    let graph = passes::choose_depthwise(&graph);
     let graph = passes::align_calls(&graph);
     let graph = passes::lay_out(&graph);
     plan::build(&graph, options)

@@ -7,6 +7,7 @@ mod layers;
 mod lowering;
 mod models;
 mod properties;
+mod random_convolutions;
 mod random_graphs;
 mod traces;
 mod training;

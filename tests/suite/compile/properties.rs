@@ -10,7 +10,7 @@ use nilas_tests::{Need, Result, Suite, program, sanitized};
 use super::case::{Case, Values, numbers};
 use super::emulator::Compiled;
 use super::host_kernels::HostKernels;
-use super::random_graphs::draw;
+use super::{random_convolutions, random_graphs};
 
 pub fn register(suite: &mut Suite) {
     suite.test(random_graphs_give_burns_results);
@@ -26,6 +26,10 @@ fn seeds(default: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
     let Ok(text) = std::env::var("NILAS_TEST_GRAPHS") else { return Ok(default) };
     let (start, end) = text.split_once("..").context("NILAS_TEST_GRAPHS is a range")?;
     Ok(start.parse()?..end.parse()?)
+}
+
+fn draw(seed: u64) -> (Case, HashMap<TensorId, f64>) {
+    if seed.is_multiple_of(5) { random_convolutions::draw(seed) } else { random_graphs::draw(seed) }
 }
 
 fn compare(seed: u64, case: &Case, errors: &HashMap<TensorId, f64>, found: &Values) -> Result<()> {

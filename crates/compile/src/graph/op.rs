@@ -43,6 +43,9 @@ pub enum Op {
     /// filter and the output, in that order. A forward one with aligned channels may also have an
     /// `f32` bias of one axis, and then a residual, which are added to it.
     Convolve(Direction, Convolution),
+    /// The same for tensors of this type whose channels don't mix. The filter is the second input, and
+    /// is `f32` with its channels last. Its gradient comes as partial sums along the first axis.
+    Depthwise(Direction, Convolution, DType),
     /// The rows of the first input, plus those of the third at the row numbers in the second.
     AddRows,
     /// Of queries, keys and values, then [`Attention::extras`]. Its results are the output as
@@ -75,7 +78,7 @@ impl Op {
             Self::Reshape | Self::Permute(_) | Self::Expand | Self::Window(_) => true,
             Self::Input(_) | Self::Reduce(..) | Self::Store | Self::Result(_) => false,
             Self::Matmul(_) | Self::Convolve(..) | Self::AddRows | Self::Fallback(..) => false,
-            Self::Attention(_) | Self::AttentionGradient(_) => false,
+            Self::Depthwise(..) | Self::Attention(_) | Self::AttentionGradient(_) => false,
         }
     }
 }

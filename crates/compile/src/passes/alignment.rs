@@ -86,10 +86,8 @@ fn align_convolution(
     let mut shapes: Vec<_> = inputs.iter().map(|&input| builder.shape(input)).collect();
     shapes.insert(direction.place(), node.shape.clone());
     let [input, filter, output] = <[Vec<usize>; 3]>::try_from(shapes).ok()?;
-    let folds = input[4] <= FEW_CHANNELS
-        && settings.dilation == [1; 3]
-        && settings.stride != [1; 3]
-        && std::env::var("X_NOFOLD").is_err();
+    let folds =
+        input[4] <= FEW_CHANNELS && settings.dilation == [1; 3] && settings.stride != [1; 3];
     if !folds && input[4] % unit == 0 && output[4] % unit == 0 {
         return None;
     }

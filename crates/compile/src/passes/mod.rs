@@ -2,6 +2,7 @@
 
 mod alignment;
 mod attention;
+mod depthwise;
 mod epilogues;
 mod layout;
 mod memory_order;
@@ -9,10 +10,13 @@ mod rectifiers;
 mod row_probe;
 mod storage;
 mod sums;
+mod unrolling;
 
 pub(crate) use alignment::align_calls;
 pub(crate) use attention::raise_attention;
+pub(crate) use depthwise::choose_depthwise;
 pub(crate) use epilogues::fuse_epilogues;
 pub(crate) use layout::{lay_out, strided};
 pub(crate) use rectifiers::reuse_rectified;
 pub(crate) use sums::simplify_sums;
+pub(crate) use unrolling::unroll_short_sums;

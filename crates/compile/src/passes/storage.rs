@@ -2,7 +2,7 @@
 
 use burn_std::DType;
 
-use crate::graph::{Binary, Builder, Graph, Id, Node, Op, Unary};
+use crate::graph::{Binary, Builder, Direction, Graph, Id, Node, Op, Unary};
 
 /// How a value is to be stored.
 #[derive(Clone)]
@@ -35,6 +35,8 @@ pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
                 |input: Id| if graph[input].shape.len() == 1 { DType::F32 } else { node.dtype };
             node.inputs.iter().map(|&input| (Need::Dense, dtype(input))).collect()
         }
+        Op::Depthwise(Direction::FilterGradient, _, dtype) => vec![(Need::Dense, *dtype); 2],
+        Op::Depthwise(.., dtype) => vec![(Need::Dense, *dtype), (Need::Dense, DType::F32)],
         Op::AddRows => {
             vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, own(2))]
         }

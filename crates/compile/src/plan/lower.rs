@@ -10,7 +10,7 @@ use super::{
 };
 use crate::graph::{Direction, Graph, Id, Op};
 use crate::passes::strided;
-use crate::source::{self, Call, Operand};
+use crate::source::{self, Call, Launches, Operand};
 use crate::{Error, Options};
 
 pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
@@ -29,6 +29,7 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
         buffers: HashMap::default(),
         sources: HashMap::default(),
         is_stored: stored(graph, &items),
+        summaries: HashMap::default(),
     };
     for item in &items {
         match item {
@@ -73,7 +74,6 @@ fn as_product(step: &Convolve, dtype: DType) -> Option<Matmul> {
     if [taps, convolution.stride] != [[1; 3]; 2]
         || convolution.padding != [(0, 0); 3]
         || convolution.groups > 1
-        || std::env::var("X_NOMM").is_ok()
     {
         return None;
     }
@@ -116,6 +116,8 @@ struct Lowering<'a> {
     buffers: HashMap<Id, BufferId>,
     sources: HashMap<String, usize>,
     is_stored: Vec<bool>,
+    /// For each mask that an attention has had.
+    summaries: HashMap<Id, BufferId>,
 }
 
 impl Lowering<'_> {
@@ -224,6 +226,10 @@ impl Lowering<'_> {
                 let results = users.into_iter().filter_map(result).collect();
                 Step::Fallback(Fallback { number: *number, inputs, results })
             }
+            &Op::Depthwise(direction, settings, dtype) => {
+                return self
+                    .launch(source::depthwise(graph, id, (direction, settings, dtype)), &[]);
+            }
             Op::AddRows => return self.add_rows(id),
             _ => return self.attention(id),
         };
@@ -286,8 +292,17 @@ impl Lowering<'_> {
 
     fn attention(&mut self, id: Id) {
         let results = [0, 1, 2].map(|index| self.result(id, index));
-        let (calls, sizes) = source::attention(self.graph, id, results);
-        let temporaries = sizes.map(|(len, dtype)| self.temporary(len, dtype));
+        let Launches { summary, calls, temporaries } = source::attention(self.graph, id, results);
+        let mut temporaries = temporaries.map(|(len, dtype)| self.temporary(len, dtype));
+        if let Some((mask, summarize)) = summary {
+            match self.summaries.get(&mask) {
+                Some(&known) => temporaries[0] = known,
+                None => {
+                    self.summaries.insert(mask, temporaries[0]);
+                    self.launch(summarize, &temporaries);
+                }
+            }
+        }
         calls.into_iter().for_each(|call| self.launch(call, &temporaries));
     }
 }

@@ -40,13 +40,17 @@ pub(crate) fn attention_fits(width: usize, most_shared_bytes: usize) -> bool {
         && shared_bytes(width, Pass::Keys) <= most_shared_bytes
 }
 
-/// The launches for an attention or its gradient, whose `results` have these nodes, and the length
-/// and type of each temporary.
-pub(crate) fn attention(
-    graph: &Graph,
-    id: Id,
-    results: [Option<Id>; 3],
-) -> (Vec<Call>, [(usize, DType); 5]) {
+/// What an attention or its gradient takes.
+pub(crate) struct Launches {
+    /// The mask, and the launch that writes its summary to the first temporary.
+    pub summary: Option<(Id, Call)>,
+    pub calls: Vec<Call>,
+    /// The length and type of each.
+    pub temporaries: [(usize, DType); 5],
+}
+
+/// Its `results` have these nodes.
+pub(crate) fn attention(graph: &Graph, id: Id, results: [Option<Id>; 3]) -> Launches {
     let node = &graph[id];
     let (Op::Attention(settings) | Op::AttentionGradient(settings)) = &node.op else {
         unreachable!("every other call has been lowered")
@@ -70,9 +74,9 @@ pub(crate) fn attention(
     };
     let null = Operand::Value(Argument::Null);
 
-    let summary = extras[0].map(|mask| problem.summarize(mask));
-    let tiles = summary.as_ref().map_or(0, |call| call.blocks);
-    let mut calls = Vec::from_iter(summary);
+    let summary = extras[0].map(|mask| (mask, problem.summarize(mask)));
+    let tiles = summary.as_ref().map_or(0, |(_, call)| call.blocks);
+    let mut calls = Vec::new();
     let [of_queries, of_keys] =
         [queries, keys].map(|len| (batch * heads * len * width, settings.dtype));
     let statistics = (2 * batch * heads * queries, DType::F32);
@@ -101,7 +105,8 @@ pub(crate) fn attention(
             [of_queries, statistics, statistics]
         }
     };
-    (calls, [(tiles * SUMMARY_WORDS, DType::I32), terms, first, second, third])
+    let temporaries = [(tiles * SUMMARY_WORDS, DType::I32), terms, first, second, third];
+    Launches { summary, calls, temporaries }
 }
 
 struct Problem<'a> {

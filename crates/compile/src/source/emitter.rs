@@ -56,6 +56,14 @@ impl std::fmt::Display for Value {
     }
 }
 
+/// Aligned neighbours in memory, among which are the elements of all of a thread's lanes.
+pub(super) struct Pack {
+    pub start: Index,
+    pub count: i64,
+    /// Where lane `e` has its own, as a constant expression.
+    pub place: String,
+}
+
 pub(super) struct Emitter {
     pub geometry: Geometry,
     has_dynamic_sizes: bool,
@@ -234,6 +242,40 @@ impl Emitter {
         value
     }
 
+    /// The pack that holds `address` for every lane, if there is one within `len` elements. The lanes
+    /// may skip or repeat elements, as they do for interleaved pairs.
+    pub fn pack_around(&self, address: &Index, len: i64) -> Option<Pack> {
+        let mut start = Index { terms: Vec::new(), constant: address.constant };
+        let mut places = Vec::new();
+        let mut reach = 0;
+        for (atom, factor) in &address.terms {
+            match atom {
+                Atom::Digit(Digit { variable, unit, base })
+                    if variable.number == LANE && *factor > 0 =>
+                {
+                    places.push(format!("e / {unit} % {base} * {factor}"));
+                    reach += (base - 1) * factor;
+                }
+                _ => start.terms.push((atom.clone(), *factor)),
+            }
+        }
+        let count = (reach as u64 + 1).next_power_of_two() as i64;
+        let offset = address.constant.rem_euclid(count);
+        let ends_inside =
+            offset + reach + 1 == count || (offset + reach < count && len % count == 0);
+        let is_small = (2..=2 * self.geometry.lanes as i64).contains(&count);
+        let is_aligned = start.terms.iter().all(|(_, step)| step % count == 0);
+        (ends_inside && is_small && is_aligned && !self.varies_by_lane(&start)).then(|| Pack {
+            start: start.shifted(-offset),
+            count,
+            place: format!("{offset} + {}", places.join(" + ")),
+        })
+    }
+
+    fn varies_by_lane(&self, index: &Index) -> bool {
+        index.digits().iter().any(|digit| self.variables[digit.variable.number].varies.lane)
+    }
+
     /// The index in a thread's first lane, if it rises by one from lane to lane and starts at a
     /// multiple of their number.
     pub fn pack_start(&self, index: &Index) -> Option<Index> {
@@ -245,12 +287,6 @@ impl Emitter {
             .map(|term| term.1)
             .chain([start.constant])
             .all(|step| step % lanes == 0);
-        (lanes > 1
-            && is_aligned
-            && start
-                .digits()
-                .iter()
-                .all(|digit| !self.variables[digit.variable.number].varies.lane))
-        .then_some(start)
+        (lanes > 1 && is_aligned && !self.varies_by_lane(&start)).then_some(start)
     }
 }

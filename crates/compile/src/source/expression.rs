@@ -3,7 +3,7 @@
 use crate::HashMap;
 use burn_std::DType;
 
-use super::emitter::{Emitter, Value, Varies};
+use super::emitter::{Emitter, Pack, Value, Varies};
 use super::{Operand, computed_type, stored_type};
 use crate::graph::{Binary, Graph, Id, Op, Unary, is_half};
 use crate::index::{Index, flatten, overlaid, through_view};
@@ -175,16 +175,18 @@ impl Evaluator<'_> {
         let pointer = emitter.pointer(id, dtype, false);
         // An address that is valid everywhere needs no guard.
         let (low, high) = address.range();
-        let is_safe = low >= 0 && high < self.graph[id].len() as i64 && address.is_linear();
+        let len = self.graph[id].len() as i64;
+        let is_safe = low >= 0 && high < len && address.is_linear();
         let guard = guard.clone().filter(|_| !is_safe).unwrap_or(Value::fixed("true".into()));
-        match emitter.pack_start(address).filter(|_| !guard.varies.lane) {
-            Some(start) => {
+        match emitter.pack_around(address, len).filter(|_| !guard.varies.lane) {
+            Some(Pack { start, count, place }) => {
                 let start = emitter.index(&start);
                 let call = Value::of(format!("{pointer} + {start}, {guard}"), [&start, &guard]);
-                let varies = Varies { column: true, lane: true, ..call.varies };
-                emitter.define(call.text.clone(), varies, |name| {
-                    format!("{kind} {name}[LANES]; load({name}, {call});")
-                })
+                let varies = Varies { column: true, ..call.varies };
+                let pack = emitter.define(format!("{count} {call}"), varies, |name| {
+                    format!("{kind} {name}[{count}]; load({name}, {call});")
+                });
+                Value { text: format!("{pack}[{place}]"), varies: Varies { lane: true, ..varies } }
             }
             None => {
                 let at = emitter.index(address);

@@ -1,14 +1,16 @@
 //! CUDA source: kernels generated from a graph, and the few that are written by hand.
 
 mod attention;
+mod depthwise;
 mod emitter;
 mod expression;
 mod geometry;
 mod kernel;
 mod rows;
 
-pub(crate) use attention::{attention, attention_fits};
+pub(crate) use attention::{Launches, attention, attention_fits};
 use burn_std::DType;
+pub(crate) use depthwise::{Depthwise, depthwise};
 pub(crate) use geometry::has_thread_for_each_pack;
 pub(crate) use kernel::generate;
 pub(crate) use rows::{add_rows, copy_rows};

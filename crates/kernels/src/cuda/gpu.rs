@@ -12,7 +12,8 @@ use super::ffi::memory::{DeviceSlice, Pool};
 use super::kernel::Kernels;
 use super::locks::lock;
 use super::preflight::describe;
-use super::staging::{StagingPool, UploadJob};
+use super::staging::StagingPool;
+use super::upload_job::UploadJob;
 use crate::base::description::{Description, Memory};
 use crate::base::error::{Error, Result};
 

@@ -26,6 +26,7 @@ mod scope;
 mod staging;
 mod transfer;
 mod update;
+mod upload_job;
 
 pub use bridge::drop_all;
 pub(crate) use bridge::index_of;

@@ -1,4 +1,4 @@
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use burn::tensor::{DType, Device, FloatDType, Shape};
 
@@ -11,6 +11,7 @@ use super::ffi::memory::DeviceSlice;
 use super::gpu::{Gpu, State};
 use super::kernel::{Launch, Source, THREADS};
 use super::locks::lock;
+use super::upload_job::UploadJob;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::base::geometry::check_len;
@@ -25,6 +26,7 @@ pub(crate) struct StreamScope {
     device: Device,
     /// Burn mustn't reuse this memory before it is ordered after our kernels.
     leases: Vec<Arc<Lease>>,
+    uploads: Vec<Arc<Mutex<UploadJob>>>,
 }
 
 impl StreamScope {
@@ -34,7 +36,14 @@ impl StreamScope {
 
     pub(super) fn on(gpu: &'static Gpu, device: &Device) -> Self {
         let device = device.clone().without_autodiff();
-        Self { gpu, state: lock(&gpu.state), device, leases: Vec::new(), arena: None }
+        Self {
+            gpu,
+            state: lock(&gpu.state),
+            device,
+            leases: Vec::new(),
+            uploads: Vec::new(),
+            arena: None,
+        }
     }
 
     /// Burn's tensors, to read.
@@ -124,15 +133,21 @@ impl StreamScope {
         driver::record_all_streams(&gpu.context, &gpu.switch)?;
         gpu.stream.wait(&gpu.switch)?;
         // The event above would have waited for an earlier copy. One that starts now runs beside us.
-        for job in lock(&gpu.waiting_uploads).drain(..).filter_map(|job| job.upgrade()) {
-            gpu.upload_stream.wait(&gpu.switch)?;
-            lock(&job).send(&gpu.upload_stream)?;
-        }
+        let waiting = std::mem::take(&mut *lock(&gpu.waiting_uploads));
+        waiting.iter().filter_map(Weak::upgrade).try_for_each(|job| self.take_upload(job))
+    }
+
+    /// Has the copy run beside this scope's work, after what Burn had queued at `follow_burn`.
+    pub(super) fn take_upload(&mut self, job: Arc<Mutex<UploadJob>>) -> Result<()> {
+        self.gpu.upload_stream.wait(&self.gpu.switch)?;
+        self.uploads.push(job);
         Ok(())
     }
 
     fn end(&mut self) -> Result<()> {
         let gpu = self.gpu;
+        // Only now, so that the device has work while the host waits for their buffers.
+        self.uploads.iter().for_each(|job| lock(job).send());
         gpu.switch.record(&gpu.stream)?;
         driver::hold_all_streams(&gpu.context, &gpu.switch)?;
         if let Some(peak) = &mut self.state.peak_memory {

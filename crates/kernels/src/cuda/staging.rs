@@ -1,11 +1,9 @@
-//! Page-locked host buffers, and the copies that wait in them.
+//! Page-locked host buffers.
 
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaContext;
 
-use super::bridge::Lease;
-use super::ffi::driver::hold_all_streams;
 use super::ffi::pinned::Pinned;
 use super::locks::lock;
 use crate::base::error::Result;
@@ -57,35 +55,5 @@ impl PendingRead {
     pub fn wait(mut self) -> Result<Vec<f32>> {
         let len = self.0.bytes;
         Ok(bytemuck::pod_collect_to_vec(&self.0.pinned().bytes()?[..len]))
-    }
-}
-
-/// Host values in a page-locked buffer, and the device memory that they are for.
-pub(super) struct UploadJob {
-    pub staging: Staging,
-    pub target: Arc<Lease>,
-    pub sent: bool,
-}
-
-impl UploadJob {
-    pub fn send(&mut self, stream: &CudaStream) -> Result<()> {
-        self.sent = true;
-        self.staging.pinned().send(stream, &self.target.memory)
-    }
-
-    /// Orders all later work after the copy.
-    pub fn settle(&mut self) -> Result<()> {
-        let context = &self.staging.pool.context;
-        context.bind_to_thread()?;
-        hold_all_streams(context, &self.staging.pinned().copied)
-    }
-}
-
-impl Drop for UploadJob {
-    fn drop(&mut self) {
-        // An abandoned copy mustn't land in memory that Burn has given to another tensor.
-        if self.sent {
-            let _ = self.settle();
-        }
     }
 }

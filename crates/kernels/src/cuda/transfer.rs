@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Device, Shape, TensorData};
-use rayon::prelude::*;
 
 use super::bridge::{self, Lease};
 use super::buffer::Buffer;
 use super::gpu::Gpu;
 use super::locks::lock;
 use super::scope::StreamScope;
-use super::staging::{PendingRead, Staging, UploadJob};
+use super::staging::{PendingRead, Staging};
+use super::upload_job::UploadJob;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 
@@ -39,29 +39,23 @@ pub(crate) struct PendingUpload {
 }
 
 /// The copy starts with the next scope, which it then runs beside.
-pub(crate) fn start_upload(data: &TensorData, device: &Device) -> Result<PendingUpload> {
+pub(crate) fn start_upload(data: TensorData, device: &Device) -> Result<PendingUpload> {
     let gpu = Gpu::of(device)?;
-    let bytes = data.as_bytes();
-    let mut staging = gpu.staging.take(bytes.len())?;
-    // One thread would take longer over a batch of pictures than a compiled step does.
-    const SHARE: usize = 2 << 20;
-    let pieces =
-        staging.pinned().bytes()?[..bytes.len()].par_chunks_mut(SHARE).zip(bytes.par_chunks(SHARE));
-    pieces.for_each(|(to, from)| to.copy_from_slice(from));
     let target = bridge::allocate(device, data.shape().clone(), data.dtype())?;
-    let job = Arc::new(Mutex::new(UploadJob { staging, target, sent: false }));
+    let job = Arc::new(Mutex::new(UploadJob::start(gpu, data, target)?));
     lock(&gpu.waiting_uploads).push(Arc::downgrade(&job));
     Ok(PendingUpload { job, device: device.clone() })
 }
 
 impl PendingUpload {
     pub fn finish(self) -> Result<Arc<Lease>> {
-        if !lock(&self.job).sent {
-            StreamScope::begin(&self.device)?.follow_burn()?;
+        if lock(&self.job).is_waiting() {
+            let mut scope = StreamScope::begin(&self.device)?;
+            scope.follow_burn()?;
+            scope.take_upload(self.job.clone())?;
         }
         let mut job = lock(&self.job);
         job.settle()?;
-        job.sent = false;
         Ok(Arc::clone(&job.target))
     }
 }

@@ -99,7 +99,7 @@ impl Upload {
         let upload = |departure| Self { departure, device: device.clone(), axes, floats };
         #[cfg(feature = "cuda")]
         if pinned && Route::of(device) == Route::Cuda && data.num_elements() > 0 {
-            return crate::cuda::start_upload(&data, device).map(Departure::Pending).map(upload);
+            return crate::cuda::start_upload(data, device).map(Departure::Pending).map(upload);
         }
         let _ = pinned;
         Ok(upload(Departure::Host(data)))

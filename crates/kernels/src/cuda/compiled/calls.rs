@@ -111,9 +111,7 @@ impl Calls<'_> {
         });
         let sizes = [launch.blocks, launch.threads, launch.shared_bytes].map(|count| count as u32);
         let gpu = self.program.gpu;
-        static PLAIN: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var("X_NOPDL").is_ok());
-        let queue = if gpu.description.capability.0 >= 9 && !*PLAIN {
+        let queue = if gpu.description.capability.0 >= 9 {
             Function::launch_early
         } else {
             Function::launch
