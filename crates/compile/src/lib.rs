@@ -42,6 +42,7 @@ pub enum Error {
 /// Runs all the passes.
 pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     let graph = passes::raise_attention(graph, options);
+    let graph = passes::raise_gelu(&graph);
     let graph = passes::reuse_rectified(&graph);
     let graph = passes::simplify_sums(&graph);
     let graph = passes::unroll_short_sums(&graph);

@@ -66,6 +66,7 @@ static void atomicAdd(float* to, float x) { *to += x; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 #define __expf expf
 static float __fdividef(float a, float b) { return a / b; }
+static float inverse(float x) { return 1 / x; }
 static int opaque(int x) { return x; }
 static float power_of_two(float x) { return exp2f(x); }
 

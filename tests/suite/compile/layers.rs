@@ -73,11 +73,14 @@ fn compiled_gradients_match_burns_in_f32_and_are_near_them_in_half() -> Result<(
             |mode, device: &Device| gradients(&model, mode, device, |model| model.loss(device));
         // The devices draw differently, so dropout is compared between precisions alone.
         let exact = values(PrecisionMode::F32, if M::HAS_DROPOUT { device } else { &cpu })?;
-        // Sixteen roundings of each type. A wrong kernel is off by far more.
+        // Sixteen roundings of each type. But a rounding also turns about its own share of the ReLUs and
+        // maxima the other way, which costs its root, in PyTorch too. A wrong kernel is off by far more.
+        let limit =
+            |rounding: f64| if M::HAS_KINKS { 2.0 * rounding.sqrt() } else { 16.0 * rounding };
         for (mode, limit) in [
             (PrecisionMode::F32, 1e-4),
-            (PrecisionMode::F16Mixed, 16.0 / 2048.0),
-            (PrecisionMode::Bf16Mixed, 16.0 / 256.0),
+            (PrecisionMode::F16Mixed, limit(1.0 / 2048.0)),
+            (PrecisionMode::Bf16Mixed, limit(1.0 / 256.0)),
         ] {
             let errors = errors(&values(mode, device)?, &exact);
             println!("{} in {mode}: {:.2e}", M::NAME, errors.iter().copied().fold(0.0, f64::max));

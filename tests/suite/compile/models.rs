@@ -26,6 +26,8 @@ pub trait Model: Module + Sized + 'static {
     /// How many attentions it has.
     const ATTENTIONS: usize = 0;
     const HAS_DROPOUT: bool = false;
+    /// Whether its gradient jumps where a value changes its sign or its rank.
+    const HAS_KINKS: bool = false;
 
     fn new(device: &Device) -> Self;
 
@@ -215,6 +217,7 @@ impl Residual {
 
 impl Model for Residual {
     const NAME: &'static str = "residual";
+    const HAS_KINKS: bool = true;
 
     fn new(device: &Device) -> Self {
         let convolution = |[from, groups, dilation]: [usize; 3]| {

@@ -10,7 +10,7 @@ use nilas_compile::plan::Step;
 use nilas_core::Seed;
 use nilas_tests::{Result, Suite};
 
-use super::case::{Case, Values, data_of, numbers};
+use super::case::{Case, Values, data_of, numbers, readable};
 use super::emulator::Compiled;
 use super::host_kernels::HostKernels;
 use super::layers::errors;
@@ -70,6 +70,62 @@ fn in_f32(mut case: Case) -> Case {
     case
 }
 
+/// Has GELU's gradient take the exact slope, as the compiler's does, in place of Burn's approximation.
+fn with_exact_gelu(mut operations: Vec<OperationIr>) -> Vec<OperationIr> {
+    use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+    use burn_ir::NumericOperationIr::{Add, AddScalar, Mul, MulScalar, PowiScalar};
+    use burn_ir::{BinaryOpIr, ScalarIr, ScalarOpIr, TensorId, UnaryOpIr};
+
+    let cubed = |operation: &OperationIr| match operation {
+        OperationIr::NumericFloat(_, PowiScalar(power)) if power.rhs.elem::<f64>() == 3.0 => {
+            Some(readable(&power.lhs))
+        }
+        _ => None,
+    };
+    let starts: Vec<_> = operations
+        .iter()
+        .enumerate()
+        .filter_map(|(place, operation)| Some((place, cubed(operation)?)))
+        .collect();
+    let mut ids = (1 << 40..).map(TensorId::new);
+    let mut id = || ids.next().expect("there is no last");
+    for (start, x) in starts.into_iter().rev() {
+        let mut exact = Vec::new();
+        let mut push = |operation: OperationIr| {
+            readable(exact.push_mut(operation).outputs().next().expect("it has a result"))
+        };
+        let numeric = |operation| OperationIr::NumericFloat(DType::F32, operation);
+        let float = |operation| OperationIr::Float(DType::F32, operation);
+        macro_rules! with {
+            ($function:ident, $x:expr, $scalar:literal) => {
+                with!($function, $x, ($scalar))
+            };
+            ($function:ident, $x:expr, ($scalar:expr)) => {
+                push(numeric($function(ScalarOpIr::create($x, ScalarIr::Float($scalar), &mut id))))
+            };
+        }
+        let z = with!(MulScalar, x.clone(), (FRAC_1_SQRT_2));
+        let erf = push(float(FloatOperationIr::Erf(UnaryOpIr::create(z, &mut id))));
+        let twice = with!(AddScalar, erf, 1.0);
+        let below = with!(MulScalar, twice, 0.5);
+        let square = push(numeric(Mul(BinaryOpIr::create(x.clone(), x.clone(), &mut id))));
+        let exponent = with!(MulScalar, square, -0.5);
+        let bell = push(float(FloatOperationIr::Exp(UnaryOpIr::create(exponent, &mut id))));
+        let density = with!(MulScalar, bell, (TAU.sqrt().recip()));
+        let growth = push(numeric(Mul(BinaryOpIr::create(x, density, &mut id))));
+        let slope = push(numeric(Add(BinaryOpIr::create(below, growth, &mut id))));
+        // The first product of two tensors is within the approximation, and the second applies it.
+        let mut products = operations[start..].iter_mut().filter_map(|operation| match operation {
+            OperationIr::NumericFloat(_, Mul(product)) => Some(product),
+            _ => None,
+        });
+        products.nth(1).expect("a slope is applied").lhs = slope;
+        operations.splice(start..start, exact);
+    }
+    operations
+}
+
 fn attentions(compiled: &Compiled) -> usize {
     let is_attention = |step: &&Step| step.label().starts_with("attention's gradient for queries");
     compiled.plan.steps.iter().filter(is_attention).count()
@@ -90,7 +146,8 @@ fn each_models_plan_gives_burns_gradients() -> Result<()> {
         let draws =
             Compiled::new(Case { operations: draws, inputs: full.case.inputs.clone() }, OPTIONS)?;
         let kernels = HostKernels::of([&half.plan, &full.plan, &draws.plan])?;
-        let reference = Case { operations, inputs: draws.emulate(&kernels)? };
+        let reference =
+            Case { operations: with_exact_gelu(operations), inputs: draws.emulate(&kernels)? };
         let outputs = |values: Values| {
             half.trace.outputs.iter().map(|id| numbers(&values[id])).collect::<Vec<_>>()
         };

@@ -193,6 +193,8 @@ fn reduce_middle(
 ) -> Id {
     const BLOCKS: usize = 768;
     const COLUMNS_IN_A_BLOCK: usize = 256;
+    /// With longer blocks, much of the GPU would idle during the last of them.
+    const MOST_IN_A_BLOCK: usize = 1 << 16;
     const FEW_ELEMENTS: usize = 1 << 15;
     const PARTIAL_RESULTS: usize = 1024;
     let dtype = if builder[x].dtype.is_float() { DType::F32 } else { builder[x].dtype };
@@ -201,7 +203,10 @@ fn reduce_middle(
         _ if len * inner <= FEW_ELEMENTS || (is_partial && len <= PARTIAL_RESULTS) => len,
         1 if outer >= BLOCKS / 4 => len,
         1 => (outer * len / BLOCKS).max(FEW_ELEMENTS / 8),
-        _ => (outer * len * inner.div_ceil(COLUMNS_IN_A_BLOCK) / BLOCKS).max(16).max(2048 / inner),
+        _ => {
+            let rows = outer * len * inner.div_ceil(COLUMNS_IN_A_BLOCK) / BLOCKS;
+            rows.min(MOST_IN_A_BLOCK / inner.min(COLUMNS_IN_A_BLOCK)).max(16).max(2048 / inner)
+        }
     };
     let mut chunk = len;
     let mut x = builder.reshape(x, &[outer, len, inner]);

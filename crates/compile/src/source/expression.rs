@@ -59,10 +59,39 @@ impl Evaluator<'_> {
         value
     }
 
+    /// The factors of a node that is a product of floats, so that a sum can take it in without rounding.
+    /// Only the graph decides that, so a value has the same bits in every kernel. A difference never
+    /// does: what should cancel, as a score and the highest score do, then wouldn't.
+    pub fn factors(&mut self, mut id: Id, position: &[Index], guard: &Guard) -> Option<[Value; 2]> {
+        let graph = self.graph;
+        let product = &graph[graph.base(id)];
+        if product.op != Op::Binary(Binary::Mul) || !product.dtype.is_float() {
+            return None;
+        }
+        let mut position = position.to_vec();
+        while graph[id].op.is_view() {
+            position = through_view(graph, &graph[id], &position);
+            id = graph[id].inputs[0];
+        }
+        Some([0, 1].map(|side| self.value(product.inputs[side], position.clone(), guard)))
+    }
+
     fn compute(&mut self, id: Id, position: &[Index], guard: &Guard) -> Value {
         let graph = self.graph;
         let node = &graph[id];
         let kind = computed_type(node.dtype);
+        if node.op == Op::Binary(Binary::Add) {
+            for [product, other] in
+                [[0, 1], [1, 0]].map(|sides| sides.map(|side| node.inputs[side]))
+            {
+                if let Some([a, b]) = self.factors(product, position, guard) {
+                    let c = self.value(other, position.to_vec(), guard);
+                    return self
+                        .emitter
+                        .name(kind, Value::of(format!("fmaf({a}, {b}, {c})"), [&a, &b, &c]));
+                }
+            }
+        }
         let mut input = |place: usize| self.value(node.inputs[place], position.to_vec(), guard);
         let value = match &node.op {
             Op::Constant(number) => {

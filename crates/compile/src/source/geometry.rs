@@ -32,7 +32,8 @@ pub(crate) fn has_thread_for_each_pack(width: usize) -> bool {
 }
 
 impl Geometry {
-    pub fn of(graph: &Graph, kernel: &Kernel) -> Self {
+    /// Sizes that keep changing get few geometries, since each takes a kernel of its own.
+    pub fn of(graph: &Graph, kernel: &Kernel, has_dynamic_sizes: bool) -> Self {
         let width =
             kernel.width.unwrap_or_else(|| natural_width(&graph[kernel.members[0].node].shape));
         let rows = kernel.len / width;
@@ -40,7 +41,10 @@ impl Geometry {
         let reduces_rows = kernel.count(Kind::RowReduction) > 0;
         let mut across = match packs {
             ..=32 if reduces_rows => packs.next_power_of_two(),
+            _ if reduces_rows && has_dynamic_sizes && rows < 8 => MOST_THREADS,
             _ if reduces_rows => packs.next_multiple_of(32).min(MOST_THREADS),
+            _ if has_dynamic_sizes && rows < 8 => THREADS,
+            _ if has_dynamic_sizes => packs.next_power_of_two().min(32),
             _ if rows < 8 => packs.min(THREADS),
             ..=64 => packs,
             _ => (16..=64).rfind(|&across| packs.is_multiple_of(across)).unwrap_or(32),
@@ -60,7 +64,8 @@ impl Geometry {
             (false, chunk) => (1 << (THREADS / across).ilog2()).min(chunk.unwrap_or(rows)),
         };
         // Several rows let a thread keep what depends on its columns alone, and have more loads in flight.
-        let turns = if kernel.len >= 1 << 21 && !reduces_rows && rows >= 4 * down { 4 } else { 1 };
+        let has_barriers = reduces_rows && across > 32;
+        let turns = if kernel.len >= 1 << 21 && !has_barriers && rows >= 4 * down { 4 } else { 1 };
         let block_rows = kernel.chunk.unwrap_or(down * turns);
         Self {
             rows,

@@ -24,7 +24,7 @@ pub(crate) fn generate(
     is_stored: &[bool],
     has_dynamic_sizes: bool,
 ) -> Call {
-    let geometry = Geometry::of(graph, kernel);
+    let geometry = Geometry::of(graph, kernel, has_dynamic_sizes);
     // With a variable for the block, what is the same for all its rows is computed once.
     let has_whole_blocks = geometry.rows.is_multiple_of(geometry.block_rows) && !has_dynamic_sizes;
     let row = match has_whole_blocks {
@@ -49,7 +49,10 @@ pub(crate) fn generate(
         let members = kernel.members.iter().filter(|member| member.phase == phase);
         writer.phase(members.map(|member| (member.node, member.kind)));
     }
-    let source = writer.source(has_whole_blocks, kernel.count(Kind::RowReduction) > 0);
+    // Barriers keep rows from overlapping, and sums of both kinds leave no registers for that.
+    let may_unroll =
+        kernel.count(Kind::RowReduction) == 0 || (geometry.across <= 32 && kernel.chunk.is_none());
+    let source = writer.source(has_whole_blocks, may_unroll);
     let emitter = writer.evaluator.emitter;
     let stores =
         kernel.members.iter().filter(|member| member.kind == Kind::Store && is_stored[member.node]);
@@ -167,33 +170,35 @@ impl Writer<'_> {
         (combine, self.emitter().constant(reduction.identity(), dtype), computed_type(dtype))
     }
 
-    fn operand(&mut self, id: Id) -> Value {
+    /// What takes in the thread's element of a reduction's operand, given the result so far.
+    fn update(&mut self, id: Id) -> impl Fn(&str) -> String + use<> {
+        let (combine, ..) = self.reduction(id);
         let graph = self.evaluator.graph;
         let operand = graph[id].inputs[0];
-        self.evaluator.value(
-            operand,
-            unflatten(&self.evaluator.element, &graph[operand].shape),
-            &None,
-        )
+        let position = unflatten(&self.evaluator.element, &graph[operand].shape);
+        let is_sum = matches!(graph[id].op, Op::Reduce(Reduction::Sum, _));
+        let term = match is_sum.then(|| self.evaluator.factors(operand, &position, &None)).flatten()
+        {
+            Some([a, b]) => format!("fmaf({a}, {b},"),
+            None => format!("{combine}({},", self.evaluator.value(operand, position, &None)),
+        };
+        move |sum| format!("{sum} = {term} {sum});")
     }
 
     /// Returns the variable with the thread's part of the result.
     fn accumulate_row(&mut self, id: Id) -> String {
-        let (combine, identity, kind) = self.reduction(id);
-        let value = self.operand(id);
+        let (_, identity, kind) = self.reduction(id);
+        let update = self.update(id);
         let emitter = self.emitter();
         let sum = emitter.fresh_name();
         emitter.statement(BY_ROW, &format!("{kind} {sum} = {identity};"));
-        emitter.statement(
-            BY_PACK,
-            &format!("if (is_pack) EACH(e, LANES) {sum} = {combine}({sum}, {value});"),
-        );
+        emitter.statement(BY_PACK, &format!("if (is_pack) EACH(e, LANES) {}", update(&sum)));
         sum
     }
 
     fn reduce_columns(&mut self, id: Id) {
         let (combine, identity, kind) = self.reduction(id);
-        let value = self.operand(id);
+        let update = self.update(id);
         let Some(target) = self.target(id) else { return };
         let emitter = &mut self.evaluator.emitter;
         let sum = emitter.fresh_name();
@@ -203,7 +208,7 @@ impl Writer<'_> {
         );
         emitter.statement(
             BY_PACK,
-            &format!("if (is_row) EACH(e, LANES) {sum}[e] = {combine}({sum}[e], {value});"),
+            &format!("if (is_row) EACH(e, LANES) {}", update(&format!("{sum}[e]"))),
         );
         let _ = writeln!(
             self.after_rows,
@@ -211,7 +216,7 @@ impl Writer<'_> {
         );
     }
 
-    fn source(&mut self, has_whole_blocks: bool, has_barriers: bool) -> String {
+    fn source(&mut self, has_whole_blocks: bool, may_unroll: bool) -> String {
         let emitter = &mut self.evaluator.emitter;
         let geometry @ Geometry { lanes, across, down, .. } = emitter.geometry;
         let sizes = [geometry.rows, geometry.packs(), geometry.tiles(), geometry.block_rows];
@@ -231,7 +236,7 @@ impl Writer<'_> {
             }
         };
         let unroll = match emitter.for_row.lines().count() {
-            _ if has_barriers => 1,
+            _ if !may_unroll => 1,
             ..40 => 4,
             40..80 => 2,
             _ => 1,

@@ -24,6 +24,11 @@ INLINE float power_of_two(float x) {
     return x;
 }
 
+INLINE float inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // The compiler moves nothing that depends on the result out of a loop.
 INLINE int opaque(int x) {
     asm volatile("" : "+r"(x));

@@ -29,10 +29,24 @@ INLINE void save(T* to, const Wide (&from)[COUNT]) {
 INLINE float infinity() { return __uint_as_float(0x7f800000u); }
 INLINE bool is_nan(float x) { return x != x; }
 INLINE bool is_infinite(float x) { return fabsf(x) == infinity(); }
-INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+INLINE float sigmoid(float x) { return inverse(1.0f + power_of_two(-1.44269504f * x)); }
 INLINE float absolute(float x) { return fabsf(x); }
 template <class T> INLINE T absolute(T x) { return x < 0 ? -x : x; }
 template <class T> INLINE T sign(T x) { return (x > 0) - (x < 0); }
+
+// `1 + erf(z)`, to within 5e-7, given `exp(-z²)`: formula 7.1.26 of Abramowitz and Stegun.
+INLINE float one_plus_erf(float z, float bell) {
+    const float t = inverse(fmaf(0.3275911f, fabsf(z), 1.0f));
+    const float tail = fmaf(fmaf(fmaf(fmaf(1.061405429f, t, -1.453152027f), t, 1.421413741f), t, -0.284496736f), t, 0.254829592f) * t * bell;
+    return z > 0 ? 2.0f - tail : tail;
+}
+
+INLINE float one_plus_erf(float z) { return one_plus_erf(z, power_of_two(-1.44269504f * z * z)); }
+
+INLINE float slope_of_gelu(float x) {
+    const float bell = power_of_two(-0.72134752f * x * x);
+    return fmaf(0.5f, one_plus_erf(0.70710678f * x, bell), 0.39894228f * x * bell);
+}
 
 // An integer divisor may be 0 where the result isn't used.
 INLINE float quotient(float a, float b) { return a / b; }
