@@ -171,13 +171,7 @@ pub fn bench(flags: &Flags) -> Result<()> {
         Training::default(),
     )?;
     let start = Instant::now();
-    if std::env::var("X_PROFILE").is_ok() {
-        nilas_trainer::core::compile::start_report(trainer.device(), true);
-    }
     trainer.fit(&mut task, &mut loader, ())?;
-    if std::env::var("X_PROFILE").is_ok() {
-        eprintln!("{:#}", nilas_trainer::core::compile::report(trainer.device()));
-    }
 
     let marks = marks.borrow();
     let memory = gpu::memory(trainer.device())?;

@@ -74,11 +74,13 @@ fn in_f32(mut case: Case) -> Case {
 fn with_exact_gelu(mut operations: Vec<OperationIr>) -> Vec<OperationIr> {
     use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
-    use burn_ir::NumericOperationIr::{Add, AddScalar, Mul, MulScalar, PowiScalar};
+    use burn_ir::NumericOperationIr::{Add, AddScalar, Mul, MulScalar};
     use burn_ir::{BinaryOpIr, ScalarIr, ScalarOpIr, TensorId, UnaryOpIr};
 
     let cubed = |operation: &OperationIr| match operation {
-        OperationIr::NumericFloat(_, PowiScalar(power)) if power.rhs.elem::<f64>() == 3.0 => {
+        OperationIr::Float(_, FloatOperationIr::PowfScalar(power))
+            if power.rhs.elem::<f64>() == 3.0 =>
+        {
             Some(readable(&power.lhs))
         }
         _ => None,
@@ -115,12 +117,12 @@ fn with_exact_gelu(mut operations: Vec<OperationIr>) -> Vec<OperationIr> {
         let density = with!(MulScalar, bell, (TAU.sqrt().recip()));
         let growth = push(numeric(Mul(BinaryOpIr::create(x, density, &mut id))));
         let slope = push(numeric(Add(BinaryOpIr::create(below, growth, &mut id))));
-        // The first product of two tensors is within the approximation, and the second applies it.
+        // The approximation has two products of tensors, and the third applies it.
         let mut products = operations[start..].iter_mut().filter_map(|operation| match operation {
             OperationIr::NumericFloat(_, Mul(product)) => Some(product),
             _ => None,
         });
-        products.nth(1).expect("a slope is applied").lhs = slope;
+        products.nth(2).expect("a slope is applied").lhs = slope;
         operations.splice(start..start, exact);
     }
     operations
