@@ -1,9 +1,11 @@
 """The twins of the models in `tests/bench/zoo`: `python zoo.py MODEL eager|compiled|graphed|autotuned`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from zoo_harness import CUDA, main, pictures, tokens, tokens_of_many_lengths
+from zoo_harness import CUDA, Workload, main, pictures, tokens, tokens_of_many_lengths
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, bias: bool = True) -> nn.Conv2d:
@@ -210,7 +212,9 @@ class ConvNext(nn.Module):
         return F.cross_entropy(self.head(self.body(x).mean((2, 3))), classes)
 
 
-GPU = {
+Workloads = dict[str, Callable[[], tuple[nn.Module, Workload]]]
+
+GPU: Workloads = {
     "resnet": lambda: (ResNet(64, [3, 4, 6, 3]), pictures(128, 3, 224)),
     "gpt": lambda: (Gpt(50304, 1024, 768, 12), tokens(8, 1024, 50304)),
     "encoder": lambda: (Encoder(30528, 768, 12, 12), tokens(32, 256, 30528)),
@@ -219,7 +223,7 @@ GPU = {
     "llama": lambda: (Llama(32000, 2048, 1024, 2816, 12), tokens(4, 2048, 32000)),
     "convnext": lambda: (ConvNext(96, [3, 3, 9, 3]), pictures(128, 3, 224)),
 }
-CPU = {
+CPU: Workloads = {
     "resnet": lambda: (ResNet(32, [1, 1, 1, 1]), pictures(16, 3, 96)),
     "gpt": lambda: (Gpt(2048, 128, 128, 4), tokens(8, 128, 2048)),
     "encoder": lambda: (Encoder(2048, 128, 4, 4), tokens(8, 128, 2048)),

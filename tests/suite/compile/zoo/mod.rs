@@ -18,14 +18,14 @@ use nilas_core::{Seed, Weights, gpu};
 use nilas_precision::{PrecisionMode, cast};
 use nilas_tests::{Need, Result, Suite};
 
+use self::{encoder::Encoder, gpt::Gpt, resnet::ResNet, unet::Unet};
 use super::layers::{errors, gradients, without_tf32};
 use crate::support::relative_error;
 
 pub fn register(suite: &mut Suite) {
-    suite.test_with(&[Need::Gpu], gpt_is_exact_in_f32_and_rounds_no_more_than_pytorch);
-    suite.test_with(&[Need::Gpu], so_is_the_encoder);
-    suite.test_with(&[Need::Gpu], so_is_resnet);
-    suite.test_with(&[Need::Gpu], so_is_the_unet);
+    suite.test_with(&[Need::Gpu], in_f32_the_smooth_models_match_the_cpu);
+    suite.test_with(&[Need::Gpu], so_does_resnet_where_no_relu_turns);
+    suite.test_with(&[Need::Gpu], in_half_precision_all_round_no_more_than_pytorch);
 }
 
 const SEEDS: u64 = 4;
@@ -62,12 +62,9 @@ fn errors_in_f32<M: Module>(new: fn(&Device) -> M, loss: Loss<M>) -> Result<Vec<
     (0..SEEDS).map(worst).collect::<Result<_>>().inspect(|errors| println!("in f32: {errors:?}"))
 }
 
-/// `pytorchs` errors of the whole gradient, in `f16` and in `bf16`, are from `peers/measure_zoo_rounding.py`.
-fn assert_rounds_no_more<M: Module>(
-    new: fn(&Device) -> M,
-    loss: Loss<M>,
-    pytorchs: [f64; 2],
-) -> Result<()> {
+/// The mean error of the whole gradient, in `f16` and in `bf16`.
+fn errors_in_half<M: Module>(new: fn(&Device) -> M, loss: Loss<M>) -> Result<[f64; 2]> {
+    without_tf32();
     let device = gpu::open(0)?.autodiff();
     let mut ours = [0.0; 2];
     for seed in 0..SEEDS {
@@ -81,17 +78,7 @@ fn assert_rounds_no_more<M: Module>(
             *sum += relative_error(&whole(mode)?, &exact) / SEEDS as f64;
         }
     }
-    println!("in half precision: {ours:.6?}");
-    assert!(
-        ours[0] <= pytorchs[0] && ours[1] <= pytorchs[1],
-        "{ours:?} against PyTorch's {pytorchs:?}"
-    );
-    Ok(())
-}
-
-fn check<M: Module>(new: fn(&Device) -> M, loss: Loss<M>, pytorchs: [f64; 2]) -> Result<()> {
-    assert!(errors_in_f32(new, loss)?.iter().all(|&error| error <= 1e-4));
-    assert_rounds_no_more(new, loss, pytorchs)
+    Ok(ours)
 }
 
 fn tokens(seed: Seed, device: &Device) -> task::Tokens {
@@ -109,43 +96,67 @@ fn pictures(dims: [usize; 4], seed: Seed, device: &Device) -> task::Pictures {
     (cast(seed.rng().normal_tensor(dims, device)), Tensor::arange(0..dims[0] as i64, device))
 }
 
-fn gpt_is_exact_in_f32_and_rounds_no_more_than_pytorch() -> Result<()> {
-    check(
-        |at| gpt::Gpt::new([2048, 128, 128, 4], at),
-        &|model: &gpt::Gpt, seed, at| model.loss(tokens(seed, at)),
-        [0.000896, 0.00712],
-    )
+fn small_gpt(device: &Device) -> Gpt {
+    Gpt::new([2048, 128, 128, 4], device)
 }
 
-fn so_is_the_encoder() -> Result<()> {
-    check(
-        |at| encoder::Encoder::new([2048, 128, 4, 4], 0.0, at),
-        &|model: &encoder::Encoder, seed, at| model.loss(tokens(seed, at)),
-        [0.000605, 0.00517],
-    )
+fn small_encoder(device: &Device) -> Encoder {
+    Encoder::new([2048, 128, 4, 4], 0.0, device)
+}
+
+fn small_resnet(device: &Device) -> ResNet {
+    ResNet::new(32, [1; 4], device)
+}
+
+fn small_unet(device: &Device) -> Unet {
+    Unet::new(32, device)
+}
+
+fn gpt_loss(model: &Gpt, seed: Seed, device: &Device) -> Tensor<1> {
+    model.loss(tokens(seed, device))
+}
+
+fn encoder_loss(model: &Encoder, seed: Seed, device: &Device) -> Tensor<1> {
+    model.loss(tokens(seed, device))
+}
+
+fn unet_loss(model: &Unet, seed: Seed, device: &Device) -> Tensor<1> {
+    const DIMS: [usize; 4] = [4, 4, 32, 32];
+    let noise = seed.derive("noise", 0).rng().normal_tensor(DIMS, device);
+    model.denoising_loss(pictures(DIMS, seed, device), noise)
+}
+
+fn in_f32_the_smooth_models_match_the_cpu() -> Result<()> {
+    let errors = [
+        errors_in_f32(small_gpt, &gpt_loss)?,
+        errors_in_f32(small_encoder, &encoder_loss)?,
+        errors_in_f32(small_unet, &unet_loss)?,
+    ];
+    assert!(errors.iter().flatten().all(|&error| error <= 1e-4));
+    Ok(())
 }
 
 /// A ReLU whose input is 0 but for rounding may go either way. Among millions some do, which takes
 /// PyTorch's own `f32` gradients up to 1e-2 from its `f64` ones. With small pictures, most seeds have none.
-fn so_is_resnet() -> Result<()> {
-    let new = |at: &Device| resnet::ResNet::new(32, [1; 4], at);
-    let errors =
-        errors_in_f32(new, &|model, seed, at| model.loss(pictures([4, 3, 40, 40], seed, at)))?;
+fn so_does_resnet_where_no_relu_turns() -> Result<()> {
+    let loss = |model: &ResNet, seed, at: &Device| model.loss(pictures([4, 3, 40, 40], seed, at));
+    let errors = errors_in_f32(small_resnet, &loss)?;
     assert!(errors.iter().any(|&error| error <= 1e-4) && errors.iter().all(|&error| error <= 2e-2));
-    assert_rounds_no_more(
-        new,
-        &|model, seed, at| model.loss(pictures([16, 3, 96, 96], seed, at)),
-        [0.115, 0.311],
-    )
+    Ok(())
 }
 
-fn so_is_the_unet() -> Result<()> {
-    const DIMS: [usize; 4] = [4, 4, 32, 32];
-    let loss = |model: &unet::Unet, seed: Seed, at: &Device| {
-        model.denoising_loss(
-            pictures(DIMS, seed, at),
-            seed.derive("noise", 0).rng().normal_tensor(DIMS, at),
-        )
-    };
-    check(|at| unet::Unet::new(32, at), &loss, [0.00372, 0.0297])
+/// PyTorch's errors are from `peers/measure_zoo_rounding.py`.
+fn in_half_precision_all_round_no_more_than_pytorch() -> Result<()> {
+    let resnet_loss =
+        |model: &ResNet, seed, at: &Device| model.loss(pictures([16, 3, 96, 96], seed, at));
+    let rows = [
+        ("gpt", errors_in_half(small_gpt, &gpt_loss)?, [0.000896, 0.00712]),
+        ("encoder", errors_in_half(small_encoder, &encoder_loss)?, [0.000605, 0.00517]),
+        ("resnet", errors_in_half(small_resnet, &resnet_loss)?, [0.115, 0.311]),
+        ("unet", errors_in_half(small_unet, &unet_loss)?, [0.00372, 0.0297]),
+    ];
+    let holds =
+        rows.iter().all(|(_, ours, pytorchs)| ours[0] <= pytorchs[0] && ours[1] <= pytorchs[1]);
+    assert!(holds, "ours, then PyTorch's: {rows:.6?}");
+    Ok(())
 }
