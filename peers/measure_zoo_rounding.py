@@ -5,7 +5,7 @@ import statistics
 import torch
 from zoo import CPU
 
-SEEDS = 4
+SEEDS = 32
 LOSS_SCALE = 256
 
 
@@ -40,4 +40,4 @@ if __name__ == "__main__":
     for name in CPU:
         for dtype in (torch.float16, torch.bfloat16):
             errors = [error(name, seed, dtype) for seed in range(SEEDS)]
-            print(f"{name} {dtype}: mean {statistics.mean(errors):.3g}, from {min(errors):.3g} to {max(errors):.3g}")
+            print(f"{name} {dtype}: mean {statistics.mean(errors):.3g}, deviation {statistics.stdev(errors):.2g}")

@@ -9,6 +9,7 @@ mod models;
 mod properties;
 mod random_convolutions;
 mod random_graphs;
+mod rounding;
 mod traces;
 mod training;
 mod zoo;
@@ -17,6 +18,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     layers::register(suite);
     lowering::register(suite);
     properties::register(suite);
+    rounding::register(suite);
     traces::register(suite);
     training::register(suite);
     zoo::register(suite);

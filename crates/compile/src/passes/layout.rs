@@ -6,8 +6,9 @@
 use burn_std::DType;
 
 use super::memory_order::Order;
+use super::running_sums;
 use super::storage::{self, Need, Storage};
-use crate::graph::{Builder, Graph, Id, Op, Reduction};
+use crate::graph::{Builder, Graph, Id, Op, Reduction, is_half};
 use crate::index::{Index, flatten, through_view};
 
 /// A node's values as a strided view of the node under its views.
@@ -40,16 +41,19 @@ fn address(graph: &Graph, mut id: Id, mut position: Vec<Index>) -> (Id, Index) {
 pub(crate) fn lay_out(graph: &Graph) -> Graph {
     const FEW: usize = 4096;
     let storage = storage::choose(graph);
+    let is_running_sum = running_sums::find(graph, &storage);
     let mut builder = Builder::default();
     let mut new_ids = Vec::with_capacity(graph.nodes.len());
     // For each node, what computes it even if it is stored.
     let mut unstored = Vec::with_capacity(graph.nodes.len());
+    // What library calls and outputs read in its place: for a running sum, a copy in its own type.
+    let mut rounded: Vec<Id> = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
-        let inputs: Vec<Id> = node.inputs.iter().map(|&input| new_ids[input]).collect();
+        let inputs: Vec<Id> = node.inputs.iter().map(|&input| rounded[input]).collect();
         let needs = storage::needs(graph, node);
         let new = match &node.op {
             Op::Reduce(reduction, axes) => {
-                reduce(&mut builder, *reduction, inputs[0], axes, &node.shape)
+                reduce(&mut builder, *reduction, new_ids[node.inputs[0]], axes, &node.shape)
             }
             Op::Matmul(_) if node.shape.len() != 3 => {
                 let batch = node.len() / node.shape.iter().rev().take(2).product::<usize>();
@@ -74,21 +78,31 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
             _ => builder.copy(node, &new_ids),
         };
         unstored.push(if node.op.is_view() { builder.copy(node, &unstored) } else { new });
-        new_ids.push(match &storage[id] {
-            Some(Storage { dtype, dense_view: Some(view) }) => {
-                store_as(&mut builder, graph, [id, *view], new, *dtype)
-            }
-            Some(Storage { dtype, dense_view: None }) => {
-                let order = Order::of(&builder, new);
-                let ordered = order.apply(&mut builder, new);
-                let stored = store(&mut builder, ordered, *dtype);
+        let mut keep = |x: Id, dtype: DType, dense_view: Option<Id>| match dense_view {
+            Some(view) => store_as(&mut builder, graph, [id, view], x, dtype),
+            None => {
+                let order = Order::of(&builder, x);
+                let ordered = order.apply(&mut builder, x);
+                let stored = store(&mut builder, ordered, dtype);
                 order.undo(&mut builder, stored, &node.shape)
             }
-            None => new,
-        });
+        };
+        let [kept, copy] = match storage[id] {
+            Some(Storage { dtype, dense_view }) if is_running_sum[id] && is_half(dtype) => {
+                let wide = keep(new, DType::F32, dense_view);
+                [wide, keep(wide, dtype, dense_view)]
+            }
+            Some(Storage { dtype, dense_view }) => [keep(new, dtype, dense_view); 2],
+            None if node.op.is_view() && inputs[0] != new_ids[node.inputs[0]] => {
+                [new, builder.copy(node, &rounded)]
+            }
+            None => [new; 2],
+        };
+        new_ids.push(kept);
+        rounded.push(copy);
     }
     let output = |&(id, dtype): &(Id, DType)| {
-        (operand(&mut builder, new_ids[id], Need::Dense, dtype), dtype)
+        (operand(&mut builder, rounded[id], Need::Dense, dtype), dtype)
     };
     let outputs = graph.outputs.iter().map(output).collect();
     builder.finish(outputs)

@@ -9,6 +9,7 @@ mod layout;
 mod memory_order;
 mod rectifiers;
 mod row_probe;
+mod running_sums;
 mod storage;
 mod sums;
 mod unrolling;
