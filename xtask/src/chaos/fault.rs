@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
@@ -13,7 +14,7 @@ use rustix::process::{Signal, kill_process, kill_process_group};
 
 use super::job::{IS_A_DIRECTORY, Job, NO_SPACE, wait};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Fault {
     KillRank,
     KillLauncher,
@@ -37,27 +38,10 @@ pub enum Fault {
 impl Fault {
     /// Draws one of those that `can_be` brought about.
     pub fn draw(can_be: impl Fn(Self) -> bool, rng: &mut ChaCha8Rng) -> Result<Self> {
-        use Fault::*;
-        let all = [
-            KillRank,
-            KillLauncher,
-            KillAll,
-            Terminate,
-            TerminateInValidation,
-            HangUp,
-            CtrlC,
-            Usr1,
-            Pause,
-            Stall,
-            FlipBit,
-            CutShort,
-            FailingLogger,
-            FullDisk,
-            FileLimit,
-        ];
         // A stall costs a whole timeout, so it is drawn least.
-        let weight = |fault: &Self| u32::from(can_be(*fault)) * if *fault == Stall { 1 } else { 3 };
-        Ok(*all.choose_weighted(rng, weight)?)
+        let weight =
+            |fault: &Self| u32::from(can_be(*fault)) * if *fault == Self::Stall { 1 } else { 3 };
+        Ok(*Self::value_variants().choose_weighted(rng, weight)?)
     }
 }
 
