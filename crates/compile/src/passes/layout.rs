@@ -58,7 +58,7 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
             Op::Matmul(_) if node.shape.len() != 3 => {
                 let batch = node.len() / node.shape.iter().rev().take(2).product::<usize>();
                 let of_three = |shape: &[usize]| [&[batch], &shape[shape.len() - 2..]].concat();
-                let mut inputs = inputs;
+                let mut inputs = inputs.clone();
                 inputs[..2]
                     .iter_mut()
                     .for_each(|x| *x = builder.reshape(*x, &of_three(&builder[*x].shape)));
