@@ -9,9 +9,12 @@
 //! assert_eq!((loss.dtype(), loss.into_scalar::<f32>()), (DType::F32, 90_000.0));
 //! ```
 
-use burn::tensor::activation::{log_sigmoid, log_softmax};
+mod cross_entropy;
+
+use burn::tensor::activation::log_sigmoid;
 use burn::tensor::{Int, Tensor};
 
+pub use self::cross_entropy::CrossEntropy;
 use crate::cast::cast_to;
 use crate::widen;
 
@@ -33,9 +36,10 @@ pub fn l1<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
     (output - target).abs().mean()
 }
 
-/// Of `[batch, classes]` logits, against each sample's class.
+/// Of `[batch, classes]` logits, against each sample's class. Samples of class -100 are left out.
+/// [`CrossEntropy`] has the options.
 pub fn cross_entropy(logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
-    -log_softmax(widen(logits), 1).gather(1, classes.unsqueeze_dim(1)).mean()
+    CrossEntropy::new().compute(logits, classes)
 }
 
 /// Of logits, against probabilities.
