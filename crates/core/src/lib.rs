@@ -95,6 +95,8 @@ pub use persist::search::Resume;
 pub use report::logger::{
     CsvLogger, HtmlReport, Image, JsonLinesLogger, LogDir, LogStart, Logger, TensorBoardLogger,
 };
+#[doc(inline)]
+pub use report::metrics::stock as metrics;
 pub use report::metrics::{Logged, MetricValue, Metrics, Mode, Reduction};
 /// The version that hyperparameters and saved state are made of.
 pub use serde_json;

@@ -94,6 +94,7 @@ impl Context {
     ) -> Self {
         Self {
             stepper: Stepper::new(precision, &ranks),
+            metrics: MetricBuffer::new(ranks.world_size()),
             run: RunInfo {
                 stage,
                 ranks,
@@ -118,7 +119,6 @@ impl Context {
                 sanity_checking: false,
                 operation: ("", false),
             },
-            metrics: MetricBuffer::default(),
             outbox: Outbox::default(),
             files: Ownership::new(),
         }
@@ -216,7 +216,8 @@ impl Context {
         self.stepper.rounds.set_weight(weight);
     }
 
-    /// Records a number, or a tensor of one value, without waiting for the device.
+    /// Records a number, a tensor of one value or one of the [`metrics`](crate::metrics), without
+    /// waiting for the device.
     ///
     /// Values are reduced by name over all ranks. Those of training steps are written every
     /// `log_every_n_steps`; all others once an epoch, as a mean weighted by batch size. The result

@@ -11,11 +11,18 @@ use nilas_kernels::device::Readback;
 use serde::{Deserialize, Serialize};
 
 use super::logged::{Entry, Logged, MetricValue, Metrics, Options, Reduction, Scope, Source};
+use super::metric::{Score, Statistics};
+use super::scorer::{Scorer, Scores};
 use super::tally::{Tallies, Tally};
 use crate::{Ranks, Result, ensure};
 
 /// Each checkpoint and each row of a CSV file grows with the number of names.
 const MAX_NAMES: usize = 10_000;
+
+/// How many values all ranks together keep for metrics that need every sample. Those of a training
+/// epoch go into a checkpoint's manifest, and those of an evaluation into one message.
+const MAX_JOINED_IN_TRAINING: usize = 2_000_000;
+const MAX_JOINED_IN_EVALUATION: usize = 16_000_000;
 
 /// What a reduction spans.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,12 +54,17 @@ pub(crate) struct MetricBuffer {
     checked: usize,
     /// Where the current batch's start in `open`.
     batch_start: usize,
-    sent: Vec<(Vec<Logged>, Readback)>,
-    arrived: Vec<(Logged, f64)>,
+    /// Each entry with the number of its values in the copy.
+    sent: Vec<(Vec<(Logged, usize)>, Readback)>,
+    arrived: Vec<(Logged, Vec<f64>)>,
     /// With the step that they are of.
     of_step: (u64, Tallies),
     of_train_epoch: Tallies,
     of_evaluation: Tallies,
+    scorer: Scorer,
+    /// The training epoch's scores at the checkpoint that was resumed.
+    saved_scores: Scores,
+    world_size: usize,
 }
 
 /// What a checkpoint keeps of one rank's metrics. Values are bits, since JSON has no NaN.
@@ -63,9 +75,37 @@ pub(crate) struct MetricState {
     metrics: [BTreeMap<String, u64>; 3],
     #[serde(default)]
     reduced_at: BTreeMap<String, u64>,
+    /// In the first rank's state: the scores of all ranks' statistics.
+    #[serde(default, skip_serializing_if = "Scores::is_empty")]
+    scores: Scores,
 }
 
 impl MetricBuffer {
+    pub fn new(world_size: usize) -> Self {
+        Self { world_size, ..Self::default() }
+    }
+
+    /// Adds the scores to all ranks' `states`. A metric's code can't be saved, and a run that is
+    /// resumed after an epoch's last batch doesn't log it again before the epoch ends.
+    pub fn add_scores(&self, states: &mut [MetricState]) -> Result<()> {
+        let mut all = Tallies::default();
+        for state in &*states {
+            all.merge(&state.of_train_epoch)?;
+        }
+        let mut scores = self.saved_scores.clone();
+        for (name, outcome) in self.scorer.known(&all) {
+            // An error mustn't cost the checkpoint. The epoch's end reports it.
+            match outcome {
+                Ok(score) => scores.insert(name, score),
+                Err(_) => scores.remove(&name),
+            };
+        }
+        if let Some(first) = states.first_mut() {
+            first.scores = scores;
+        }
+        Ok(())
+    }
+
     pub fn state(&mut self) -> Result<MetricState> {
         self.tally_all()?;
         let bits = |metrics: &Metrics| {
@@ -75,27 +115,27 @@ impl MetricBuffer {
             of_train_epoch: self.of_train_epoch.clone(),
             metrics: [&self.reduced, &self.fresh, &self.shown].map(bits),
             reduced_at: self.reduced_at.clone(),
+            scores: Scores::new(),
         })
     }
 
     /// Takes this rank's part of what any number of ranks had, after `steps` steps.
     pub fn restore(&mut self, states: &[MetricState], steps: u64, ranks: &Ranks) -> Result<()> {
-        *self = Self::default();
+        *self = Self { scorer: std::mem::take(&mut self.scorer), ..Self::new(ranks.world_size()) };
         if let Some(first) = states.first() {
             let values = |bits: &BTreeMap<String, u64>| {
                 bits.iter().map(|(name, bits)| (name.clone(), f64::from_bits(*bits))).collect()
             };
             [self.reduced, self.fresh, self.shown] = first.metrics.each_ref().map(values);
             self.reduced_at = first.reduced_at.clone();
+            self.saved_scores = first.scores.clone();
             // Format 1 didn't keep the steps, so what this epoch has given is taken to be of the latest.
             for name in self.fresh.keys() {
                 self.reduced_at.entry(name.clone()).or_insert(steps);
             }
         }
         for state in states.iter().skip(ranks.rank()).step_by(ranks.world_size()) {
-            for (name, tally) in &state.of_train_epoch.0 {
-                self.of_train_epoch.add(name, *tally)?;
-            }
+            self.of_train_epoch.merge(&state.of_train_epoch)?;
         }
         Ok(())
     }
@@ -119,7 +159,8 @@ impl MetricBuffer {
         let in_batch = matches!(self.scope, Scope::TrainBatch | Scope::EvaluationBatch);
         self.open.push_mut(Logged {
             name: name.to_owned(),
-            value: value.0,
+            value: value.source,
+            metric: value.metric,
             options: Options {
                 on_step,
                 on_epoch: !on_step,
@@ -137,7 +178,7 @@ impl MetricBuffer {
 
     /// Checks what user code has just logged.
     pub fn check(&mut self) -> Result<()> {
-        for Logged { name, value, options, scope, .. } in &self.open[self.checked..] {
+        for Logged { name, value, metric, options, scope, .. } in &self.open[self.checked..] {
             ensure!(
                 *scope != Scope::Closed,
                 "{name:?} can't be logged here: no step or epoch is under way"
@@ -154,7 +195,11 @@ impl MetricBuffer {
                 !options.on_step || matches!(scope, Scope::TrainBatch | Scope::TrainStep),
                 "{name:?} can't be logged on_step outside a training step"
             );
-            if let Source::Device(tensor) = value {
+            ensure!(
+                metric.is_none() || options.reduction == Reduction::Mean,
+                "{name:?} is computed from all its samples, and takes no reduce_fx"
+            );
+            if let (Source::Device(tensor), None) = (value, metric) {
                 let [count] = tensor.dims();
                 ensure!(
                     count == 1,
@@ -186,7 +231,8 @@ impl MetricBuffer {
                 Source::Device(tensor) => (None, Some(Tensor::clone(tensor))),
             };
             let weight = (!logged.follows_batch).then_some(logged.weight);
-            (Entry { name: logged.name.clone(), number, options: logged.options, weight }, tensor)
+            let (name, metric) = (logged.name.clone(), logged.metric.clone());
+            (Entry { name, number, metric, options: logged.options, weight }, tensor)
         };
         self.open.iter().skip(first).map(split).unzip()
     }
@@ -195,6 +241,7 @@ impl MetricBuffer {
         let number = entry.number.map_or(f64::NAN, f64::from_bits);
         let logged = self.log(&entry.name, tensor.map_or(number.into(), MetricValue::from));
         logged.options = entry.options;
+        logged.metric = entry.metric.clone();
         if let Some(weight) = entry.weight {
             logged.batch_size(weight);
         }
@@ -220,16 +267,22 @@ impl MetricBuffer {
             return Ok(());
         }
         let mut tensors = Vec::new();
-        let mut entries = std::mem::take(&mut self.open);
+        let mut entries = Vec::new();
         self.checked = 0;
         self.batch_start = 0;
+        let mut open = std::mem::take(&mut self.open);
         // Those that wait for the copy go first, in its order.
-        entries.sort_by_key(|entry| matches!(entry.value, Source::Host(_)));
-        for entry in &mut entries {
+        open.sort_by_key(|entry| matches!(entry.value, Source::Host(_)));
+        for mut entry in open {
+            let mut count = 0;
             match std::mem::replace(&mut entry.value, Source::Host(f64::NAN)) {
-                Source::Device(tensor) => tensors.push(*tensor),
+                Source::Device(tensor) => {
+                    [count] = tensor.dims();
+                    tensors.extend((count > 0).then_some(*tensor));
+                }
                 number => entry.value = number,
             }
+            entries.push((entry, count));
         }
         self.sent.push((entries, Readback::start(tensors)?));
         Ok(())
@@ -239,14 +292,18 @@ impl MetricBuffer {
     pub fn receive(&mut self) -> Result<()> {
         for (entries, readback) in std::mem::take(&mut self.sent) {
             let mut copied = readback.wait()?.into_iter();
-            for entry in entries {
+            for (entry, count) in entries {
                 let Source::Host(number) = entry.value else {
                     unreachable!("`send` took the tensors")
                 };
-                self.arrived.push((entry, copied.next().unwrap_or(number)));
+                let values = match (count, &entry.metric) {
+                    (0, None) => vec![number],
+                    _ => copied.by_ref().take(count).collect(),
+                };
+                self.arrived.push((entry, values));
             }
         }
-        let is_of_this_step = |(entry, _): &(Logged, f64)| {
+        let is_of_this_step = |(entry, _): &(Logged, Vec<f64>)| {
             entry.step == self.step && matches!(entry.scope, Scope::TrainBatch | Scope::TrainStep)
         };
         let settled = self.arrived.iter().rposition(|entry| !is_of_this_step(entry));
@@ -261,27 +318,46 @@ impl MetricBuffer {
 
     /// Tallies the first `count` values that have arrived.
     fn tally(&mut self, count: usize) -> Result<()> {
-        for (entry, value) in self.arrived.drain(..count) {
-            let Logged { mut name, options, weight, scope, step, source, .. } = entry;
+        for (entry, values) in self.arrived.drain(..count) {
+            let Logged { mut name, metric, options, weight, scope, step, source, .. } = entry;
             if let Some(index) = source {
                 name = format!("{name}/dataloader_idx_{index}");
             }
-            let tally = Tally::new(value, weight, options);
+            if options.on_step && options.prog_bar {
+                let score = match &metric {
+                    Some(described) => described.metric.compute(&values),
+                    None => Ok(Score::One(values[0])),
+                };
+                let score = score.map_err(|error| error.context(format!("the metric {name:?}")))?;
+                for (part, bits) in score.into_bits() {
+                    self.shown.insert(format!("{name}{part}"), f64::from_bits(bits));
+                }
+            }
+            let tally = match &metric {
+                Some(described) => {
+                    self.scorer.learn(described);
+                    Tally::of(Statistics::new(described, values), options)
+                }
+                None => Tally::new(values[0], weight, options),
+            };
             if options.on_step {
                 if self.of_step.0 != step {
                     self.of_step = (step, Tallies::default());
                 }
-                self.of_step.1.add(&name, tally)?;
-                if options.prog_bar {
-                    self.shown.insert(name.clone(), value);
-                }
+                self.of_step.1.add(&name, &tally)?;
             }
-            match scope {
+            let (tallies, limit, period) = match scope {
                 Scope::EvaluationBatch | Scope::EvaluationEpoch => {
-                    self.of_evaluation.add(&name, tally)?
+                    (&mut self.of_evaluation, MAX_JOINED_IN_EVALUATION, "an evaluation")
                 }
-                _ => self.of_train_epoch.add(&name, tally)?,
-            }
+                _ => (&mut self.of_train_epoch, MAX_JOINED_IN_TRAINING, "a training epoch"),
+            };
+            tallies.add(&name, &tally)?;
+            let is_joined = metric.is_some_and(|described| described.metric.is_joined());
+            ensure!(
+                !is_joined || tallies.joined_values() * self.world_size <= limit,
+                "{name:?} keeps every sample, and all ranks together can keep {limit} values in {period}"
+            );
         }
         Ok(())
     }
@@ -290,37 +366,48 @@ impl MetricBuffer {
     pub fn reduce(&mut self, period: Period, steps: u64, ranks: &Ranks) -> Result<Metrics> {
         self.tally_all()?;
         let own = match period {
-            Period::Step if self.of_step.0 != self.step => Default::default(),
-            Period::Step => self.of_step.1.0.clone(),
-            Period::TrainEpoch => self.of_train_epoch.0.clone(),
-            Period::Evaluation => self.of_evaluation.0.clone(),
+            Period::Step if self.of_step.0 != self.step => Tallies::default(),
+            Period::Step => self.of_step.1.clone(),
+            Period::TrainEpoch => self.of_train_epoch.clone(),
+            Period::Evaluation => self.of_evaluation.clone(),
         };
         let mut all = Tallies::default();
-        for (name, tally) in ranks.gather("metrics", own)?.into_iter().flatten() {
-            all.add(&name, tally)?;
+        for tallies in ranks.gather("metrics", own)? {
+            all.merge(&tallies)?;
         }
+        let mut scores = self.scorer.agreed(&all, &self.saved_scores, ranks)?;
         let mut row = Metrics::new();
         for (name, tally) in all.0 {
             let options = tally.options;
-            let value = tally.value();
-            let suffix = if period == Period::Step { "step" } else { "epoch" };
-            let column = if options.on_step && options.on_epoch {
-                format!("{name}_{suffix}")
-            } else {
-                name.clone()
+            let parts = match tally.statistics {
+                Some(_) => scores.remove(&name).unwrap_or_default(),
+                None => Score::One(tally.value()).into_bits(),
             };
-            if period == Period::Step || options.on_epoch {
-                if options.logger {
-                    row.insert(column.clone(), value);
+            ensure!(
+                parts.len() <= MAX_NAMES,
+                "{name:?} has {} parts, and a run can log {MAX_NAMES} different metrics",
+                parts.len()
+            );
+            let suffix = match period {
+                _ if !(options.on_step && options.on_epoch) => "",
+                Period::Step => "_step",
+                _ => "_epoch",
+            };
+            for (part, bits) in parts {
+                let (column, value) = (format!("{name}{suffix}{part}"), f64::from_bits(bits));
+                if period == Period::Step || options.on_epoch {
+                    if options.logger {
+                        row.insert(column.clone(), value);
+                    }
+                    if options.prog_bar && period != Period::Step {
+                        self.shown.insert(column.clone(), value);
+                    }
                 }
-                if options.prog_bar && period != Period::Step {
-                    self.shown.insert(column.clone(), value);
+                for name in [column, format!("{name}{part}")] {
+                    self.fresh.insert(name.clone(), value);
+                    self.reduced_at.insert(name.clone(), steps);
+                    self.reduced.insert(name, value);
                 }
-            }
-            for name in [column, name] {
-                self.fresh.insert(name.clone(), value);
-                self.reduced_at.insert(name.clone(), steps);
-                self.reduced.insert(name, value);
             }
         }
         Ok(row)
@@ -338,6 +425,7 @@ impl MetricBuffer {
     /// Returns the metrics that the epoch gave.
     pub fn end_epoch(&mut self) -> Metrics {
         self.of_train_epoch = Tallies::default();
+        self.saved_scores.clear();
         std::mem::take(&mut self.fresh)
     }
 }

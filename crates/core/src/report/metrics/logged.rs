@@ -1,15 +1,30 @@
 //! What `log` takes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::metric::{Described, Metric};
+
 /// Values by name.
 pub type Metrics = BTreeMap<String, f64>;
 
-/// A number, or a tensor that holds one.
-pub struct MetricValue(pub(super) Source);
+/// A number, a tensor that holds one, or one of the [`metrics`](crate::metrics).
+pub struct MetricValue {
+    pub(super) source: Source,
+    /// What makes a score of the source, if that holds statistics.
+    pub(super) metric: Option<Described>,
+}
+
+impl MetricValue {
+    /// A batch's statistics for a metric of one's own.
+    pub fn of(metric: impl Metric, statistics: Tensor<1>) -> Self {
+        let described = Described { description: format!("{metric:?}"), metric: Arc::new(metric) };
+        Self { metric: Some(described), ..statistics.into() }
+    }
+}
 
 pub(super) enum Source {
     Host(f64),
@@ -18,7 +33,7 @@ pub(super) enum Source {
 
 impl From<Tensor<1>> for MetricValue {
     fn from(tensor: Tensor<1>) -> Self {
-        Self(Source::Device(Box::new(tensor.without_autodiff())))
+        Self { source: Source::Device(Box::new(tensor.without_autodiff())), metric: None }
     }
 }
 
@@ -32,7 +47,7 @@ macro_rules! from_numbers {
     ($($number:ty),*) => {$(
         impl From<$number> for MetricValue {
             fn from(number: $number) -> Self {
-                Self(Source::Host(number as f64))
+                Self { source: Source::Host(number as f64), metric: None }
             }
         }
     )*};
@@ -107,6 +122,7 @@ pub(crate) enum Scope {
 pub struct Logged {
     pub(super) name: String,
     pub(super) value: Source,
+    pub(super) metric: Option<Described>,
     pub(super) options: Options,
     pub(super) weight: usize,
     /// Whether `weight` is the batch's, and so changes with it.
@@ -168,6 +184,7 @@ pub(crate) struct Entry {
     pub(super) name: String,
     /// The bits of a number from the host.
     pub(super) number: Option<u64>,
+    pub(super) metric: Option<Described>,
     pub(super) options: Options,
     /// Unless it follows the batch's.
     pub(super) weight: Option<usize>,

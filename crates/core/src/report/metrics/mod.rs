@@ -2,6 +2,9 @@
 
 mod buffer;
 mod logged;
+mod metric;
+mod scorer;
+pub mod stock;
 mod tally;
 
 pub(crate) use buffer::{MetricBuffer, MetricState, Period};

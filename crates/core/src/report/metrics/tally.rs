@@ -5,14 +5,18 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::logged::{Options, Reduction};
-use crate::{Result, ensure};
+use super::metric::Statistics;
+use crate::{Error, Result, ensure};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Tally {
     pub options: Options,
     #[serde(with = "bits")]
     total: f64,
     weight: usize,
+    /// Those of a metric that isn't a mean, in place of `total`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub statistics: Option<Statistics>,
 }
 
 impl Tally {
@@ -23,7 +27,11 @@ impl Tally {
             Reduction::Mean => value * weight as f64,
             _ => value,
         };
-        Self { options, total, weight }
+        Self { options, total, weight, statistics: None }
+    }
+
+    pub fn of(statistics: Statistics, options: Options) -> Self {
+        Self { options, total: 0.0, weight: 0, statistics: Some(statistics) }
     }
 
     pub fn value(&self) -> f64 {
@@ -38,9 +46,9 @@ impl Tally {
 pub(super) struct Tallies(pub BTreeMap<String, Tally>);
 
 impl Tallies {
-    pub fn add(&mut self, name: &str, more: Tally) -> Result<()> {
+    pub fn add(&mut self, name: &str, more: &Tally) -> Result<()> {
         let Some(tally) = self.0.get_mut(name) else {
-            self.0.insert(name.to_owned(), more);
+            self.0.insert(name.to_owned(), more.clone());
             return Ok(());
         };
         ensure!(
@@ -49,6 +57,14 @@ impl Tallies {
             tally.options,
             more.options
         );
+        match (&mut tally.statistics, &more.statistics) {
+            (None, None) => {}
+            (Some(statistics), Some(more)) => return statistics.add(name, more),
+            _ => {
+                let fault = format!("{name:?} is logged both as a number and as a metric");
+                return Err(Error::invalid(fault));
+            }
+        }
         tally.weight = tally.weight.saturating_add(more.weight);
         tally.total = match more.options.reduction {
             Reduction::Min if !more.total.is_nan() && !tally.total.is_nan() => {
@@ -60,6 +76,17 @@ impl Tallies {
             _ => tally.total + more.total,
         };
         Ok(())
+    }
+
+    /// Adds all of `more`.
+    pub fn merge(&mut self, more: &Self) -> Result<()> {
+        more.0.iter().try_for_each(|(name, tally)| self.add(name, tally))
+    }
+
+    /// How many values the metrics that keep every sample hold.
+    pub fn joined_values(&self) -> usize {
+        let statistics = self.0.values().filter_map(|tally| tally.statistics.as_ref());
+        statistics.filter(|kept| kept.is_joined).map(|kept| kept.values.len()).sum()
     }
 }
 
