@@ -5,13 +5,14 @@ use nilas_kernels::{AnyTensor, autocast, compute_dtype};
 
 use super::weights::for_training;
 use crate::base::random;
-use crate::{Result, Weights};
+use crate::{Result, Tensors, Weights, ensure};
 
 /// `forward(block, input)`, whose activations aren't kept: the backward pass computes them again.
 /// It is PyTorch's `checkpoint`, and trades about a third more time for memory.
 ///
 /// The second pass has the first one's autocast and random draws, and leaves running statistics
-/// alone. Gradients reach `input` and the block's parameters, and no tensor that `forward` captures.
+/// alone. Gradients reach `input` and the block's parameters. It is an error if `forward` captures
+/// a tensor that needs a gradient: make that an input of [`recompute_many`].
 ///
 /// ```
 /// use burn::nn::{Linear, LinearConfig};
@@ -29,38 +30,82 @@ pub fn recompute<M: Module + 'static, const I: usize, const O: usize>(
     input: Tensor<I>,
     forward: impl Fn(&M, Tensor<I>) -> Tensor<O> + Send + 'static,
 ) -> Result<Tensor<O>> {
-    if !input.is_autodiff() {
-        return Ok(forward(block, input));
-    }
+    recompute_many(block, input, forward)
+}
+
+/// [`recompute`] for a block with several inputs or outputs, in tuples or vectors. `forward` may
+/// capture what needs no gradient, such as a mask.
+///
+/// ```
+/// use burn::nn::{Linear, LinearConfig};
+/// use burn::tensor::{Device, Tensor};
+///
+/// let device = Device::flex().autodiff();
+/// let block = LinearConfig::new(4, 4).init(&device);
+/// let input = Tensor::<2>::ones([2, 4], &device);
+/// let timestep = Tensor::<2>::ones([2, 4], &device).require_grad();
+/// let inputs = (input, timestep.clone());
+/// let output = nilas_core::recompute_many(&block, inputs, |block: &Linear, (x, timestep)| {
+///     block.forward(x + timestep)
+/// })?;
+/// assert!(timestep.grad(&output.sum().backward()).is_some());
+/// # Ok::<(), nilas_core::Error>(())
+/// ```
+pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
+    block: &M,
+    inputs: I,
+    forward: impl Fn(&M, I) -> O + Send + 'static,
+) -> Result<O> {
+    let given = inputs.list();
+    let Some(first) = given.iter().find(|input| input.is_autodiff()) else {
+        return Ok(forward(block, inputs));
+    };
+    let device = first.device();
     let mut leaves = Weights::listed(block).tensors();
-    leaves.push(input.clone().into());
+    leaves.extend(given.iter().cloned());
     // The copy has running statistics of its own.
     let copy = block.valid();
     let dtype = compute_dtype();
-    let device = input.device();
-    let tracked = input.is_tracked();
-    let input = input.detach().set_require_grad(false);
+    let tracked: Vec<bool> = given.iter().map(AnyTensor::is_tracked).collect();
+    let inputs = inputs.with(given.into_iter().map(|input| input.into_leaf(false)))?;
     let seed = random::mark_device(&device);
-    let output = forward(&block.clone().no_grad(), input.clone()).without_autodiff();
+    let outputs = forward(&block.clone().no_grad(), inputs.clone());
+    ensure!(
+        !outputs.list().iter().any(AnyTensor::is_tracked),
+        "a recomputed block captures a tensor that needs a gradient, and would give it none: pass \
+         it among the inputs of recompute_many"
+    );
 
-    let differentiate = move |mut gradients: Vec<Option<AnyTensor>>| {
-        let Some(Some(gradient)) = gradients.pop() else { return Ok(Vec::new()) };
+    let differentiate = move |output_gradients: Vec<Option<AnyTensor>>| {
         let block = for_training(copy);
-        let input = input.detach().set_require_grad(tracked);
+        let leaves = inputs.list().into_iter().zip(tracked);
+        let leaves: Vec<_> = leaves.map(|(input, tracked)| input.into_leaf(tracked)).collect();
+        let inputs = inputs.with(leaves.iter().cloned())?;
         // Seeding ends a compiled graph, so the block's two passes go between one pair of seeds.
         let replay = || {
-            let output = autocast(dtype, || forward(&block, input.clone()));
-            if !output.is_tracked() {
-                return Ok(None);
-            }
-            let product = output * gradient.into_tensor::<O>()?.autodiff();
-            nilas_kernels::backward(&product.sum()).map(Some)
+            let outputs = autocast(dtype, || forward(&block, inputs)).list();
+            let product = weighted_sum(outputs, output_gradients);
+            product.map(|product| nilas_kernels::backward(&product)).transpose()
         };
         let Some(mut gradients) = random::replay_draws(&device, seed, replay)? else {
             return Ok(Vec::new());
         };
-        let leaves = Weights::listed(&block).tensors().into_iter().chain([input.into()]);
+        let leaves = Weights::listed(&block).tensors().into_iter().chain(leaves);
         Ok(leaves.map(|leaf| leaf.take_gradient(&mut gradients)).collect())
     };
-    Ok(with_backward(leaves, vec![output.into()], differentiate)?.remove(0).into_tensor()?)
+    let constants = outputs.list().into_iter().map(AnyTensor::without_autodiff).collect();
+    outputs.with(with_backward(leaves, constants, differentiate)?)
+}
+
+/// A scalar whose gradient by each output is that output's of `gradients`.
+fn weighted_sum(outputs: Vec<AnyTensor>, gradients: Vec<Option<AnyTensor>>) -> Option<Tensor<1>> {
+    let terms = outputs.into_iter().zip(gradients).filter_map(|(output, gradient)| {
+        let gradient = gradient.filter(|_| output.is_tracked())?;
+        Some((output.flatten() * gradient.flatten().autodiff()).sum())
+    });
+    // Outputs may differ in type. The sum's own value isn't used, so the cast loses nothing.
+    terms.reduce(|sum, term| {
+        let dtype = sum.dtype();
+        sum + term.cast(dtype)
+    })
 }

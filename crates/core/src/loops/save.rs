@@ -32,6 +32,7 @@ pub(super) fn save<T: Task>(run: &mut Run<T>, files: FileRequests, is_due: bool)
         let own = std::mem::take(&mut point.state.metrics);
         point.state.metrics =
             run.context.run.ranks.gather("metrics for a checkpoint", own)?.concat();
+        run.context.metrics.add_scores(&mut point.state.metrics)?;
     }
     let is_whole =
         is_resumable || files.save.iter().any(|(contents, _)| *contents == Contents::Everything);

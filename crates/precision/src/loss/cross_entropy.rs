@@ -6,7 +6,7 @@ use crate::cast::cast_to;
 use crate::widen;
 
 /// A batch's weight is a whole number, and the largest class weight counts for this much in it.
-const LARGEST_CLASS_WEIGHT: f64 = (1 << 20) as f64;
+const LARGEST_CLASS_WEIGHT: f64 = (1 << 16) as f64;
 
 /// Cross-entropy with the options of PyTorch's `CrossEntropyLoss`.
 ///

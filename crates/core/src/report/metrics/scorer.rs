@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::metric::{Described, Metric, ScoreBits};
 use super::tally::Tallies;
-use crate::internal::warn;
+use crate::base::notice::warn;
 use crate::{Error, Ranks, Result};
 
 pub(super) type Scores = BTreeMap<String, ScoreBits>;
