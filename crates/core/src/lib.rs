@@ -78,7 +78,7 @@ pub use api::weights::Weights;
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::random::{Rng, Seed, seed_everything};
 pub use callbacks::{
-    DeviceStatsMonitor, EarlyStopping, LearningRateMonitor, ModelCheckpoint, ModelSummary,
+    DeviceStatsMonitor, EarlyStopping, GradientNormMonitor, LearningRateMonitor, ModelCheckpoint, ModelSummary,
     NonFiniteGuard, Profile, Profiler, ProgressBar, ThroughputMonitor, Timer, WeightAveraging,
 };
 pub use hooks::context::Context;

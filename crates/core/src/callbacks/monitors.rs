@@ -138,3 +138,55 @@ impl<T> Callback<T> for DeviceStatsMonitor {
         Ok(())
     }
 }
+
+/// Logs the norm of each parameter's gradient as `grad_2.0_norm/<path>`, and of all together as
+/// `grad_2.0_norm_total`, as Lightning's `grad_norm` names them.
+#[derive(Clone, Debug)]
+pub struct GradientNormMonitor {
+    every_n_steps: u64,
+}
+
+impl Default for GradientNormMonitor {
+    fn default() -> Self {
+        Self { every_n_steps: 50 }
+    }
+}
+
+impl GradientNormMonitor {
+    setters! {
+        /// It measures one of every this many steps. Loggers get those of `log_every_n_steps`,
+        /// so choose a multiple of that.
+        every_n_steps: u64;
+    }
+}
+
+impl<T> Callback<T> for GradientNormMonitor {
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn on_fit_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        crate::ensure!(self.every_n_steps > 0, "GradientNormMonitor's every_n_steps must be at least 1");
+        crate::ensure!(
+            !context.stepper.is_manual(),
+            "GradientNormMonitor doesn't see manual optimization: log Context::gradient_norms in \
+             training_step"
+        );
+        Ok(())
+    }
+
+    fn on_before_optimizer_step(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
+        if !(context.progress().global_step + 1).is_multiple_of(self.every_n_steps) {
+            return Ok(());
+        }
+        let norms = context.gradient_norms()?;
+        let squares = norms.iter().map(|(_, norm)| norm.clone().square());
+        if let Some(sum) = squares.reduce(|sum, square| sum + square) {
+            context.log("grad_2.0_norm_total", sum.sqrt());
+        }
+        for (path, norm) in norms {
+            context.log(&format!("grad_2.0_norm/{path}"), norm);
+        }
+        Ok(())
+    }
+}

@@ -57,7 +57,7 @@ pub(crate) struct Position {
     pub loss: Option<Tensor<1>>,
     pub sanity_checking: bool,
     /// What this rank is doing, and whether all ranks are sure to do it too.
-    operation: (&'static str, bool),
+    pub(super) operation: (&'static str, bool),
 }
 
 /// What hooks have left for the loop.

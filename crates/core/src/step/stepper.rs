@@ -308,6 +308,50 @@ impl Stepper {
         self.updaters[optimizer].set_rates(epoch)
     }
 
+    /// How many times too large the optimizers' gradients are.
+    fn gradient_scale(&self) -> f64 {
+        if self.is_manual { 1.0 } else { self.precision.loss_scale().into() }
+    }
+
+    /// The path and the gradient of each parameter that has one.
+    pub fn mean_gradients(&self) -> Result<Vec<(String, AnyTensor)>> {
+        let mut named = Vec::new();
+        for updater in &self.updaters {
+            let (parts, _) = updater.mean_gradient(self.gradient_scale())?;
+            let all = updater.paths().iter().zip(parts);
+            named.extend(all.filter_map(|(path, part)| Some((path.clone(), part?))));
+        }
+        Ok(named)
+    }
+
+    /// Replaces each of the [`mean_gradients`](Self::mean_gradients) by what `edit` makes of it.
+    pub fn edit_gradients(
+        &mut self,
+        mut edit: impl FnMut(&str, AnyTensor) -> Result<AnyTensor>,
+    ) -> Result<()> {
+        let (scale, adapts) = (self.gradient_scale(), self.precision.adapts());
+        for updater in self.updaters.iter_mut() {
+            let (mut parts, weight) = updater.mean_gradient(scale)?;
+            for (path, part) in updater.paths().iter().zip(&mut parts) {
+                let Some(old) = part.take() else { continue };
+                let new = edit(path, old.clone())?.without_autodiff();
+                let describe = |part: &AnyTensor| (part.shape(), part.dtype(), part.device());
+                crate::ensure!(
+                    describe(&new) == describe(&old),
+                    "the gradient of {path} was edited into {:?}; it must stay {:?}",
+                    describe(&new),
+                    describe(&old)
+                );
+                // The loss scale learns of an overflow from the gradient, and a clamp would hide it.
+                *part = Some(if adapts { new.map_flat(|new| new + old.flatten() * 0.0) } else { new });
+            }
+            if weight > 0 {
+                updater.replace_gradient(parts, scale * weight as f64);
+            }
+        }
+        Ok(())
+    }
+
     /// Drops the automatic optimizer's gradient, once what was sent of it has arrived.
     pub fn discard_gradient(&mut self) -> Result<()> {
         if !self.is_manual {
@@ -346,8 +390,8 @@ impl Stepper {
         progress: &mut Progress,
     ) -> Result<()> {
         self.ranks.note(progress.global_step, "the update");
-        let scale = if self.is_manual { 1.0 } else { self.precision.loss_scale() };
-        self.updaters[optimizer].update(task, f64::from(scale), all)?;
+        let scale = self.gradient_scale();
+        self.updaters[optimizer].update(task, scale, all)?;
         let losses = match std::mem::replace(&mut self.state, State::Idle) {
             State::Accumulating(losses) => losses,
             State::Idle | State::InFlight { .. } => Vec::new(),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::all_reduce::AllReduce;
-use super::gradient::Gradient;
+use super::gradient::{Gradient, Parts};
 use super::rule::{Order, Rule};
 use super::selection::Selection;
 use super::shards::{Exported, Scalars};
@@ -42,6 +42,8 @@ pub(crate) struct Updater {
     in_bf16: bool,
     /// The weights of the batches in `gradient`, together.
     weight: usize,
+    /// What all ranks put into `gradient`, from their sum until the update.
+    summed: Option<Contribution>,
     /// The parameters that have a part in `gradient`.
     used: Vec<bool>,
     /// Those that have had one on any rank since [`take_idle_paths`](Self::take_idle_paths).
@@ -138,8 +140,8 @@ impl Updater {
             current: member.optimizers().cloned().collect(),
             used: vec![false; group_of.len()],
             ever_used: vec![false; group_of.len()],
+            clip: member.clip.or(settings.clip),
             member,
-            clip: settings.clip,
             rule,
             selection: Selection::default(),
             group_of,
@@ -148,6 +150,7 @@ impl Updater {
             ranks: ranks.clone(),
             in_bf16: settings.bf16_gradients,
             weight: 0,
+            summed: None,
             in_flight: None,
             applied: 0,
             attempted: 0,
@@ -204,6 +207,7 @@ impl Updater {
     fn clear_gradient(&mut self) {
         self.gradient = Gradient::Zero;
         self.weight = 0;
+        self.summed = None;
         self.used.clear();
         self.used.resize(self.group_of.len(), false);
     }
@@ -320,7 +324,31 @@ impl Updater {
         if self.ranks.world_size() > 1 {
             self.gradient = self.take_all_reduce()?.finish(&all.late)?;
         }
+        self.summed = Some(all.clone());
         Ok(())
+    }
+
+    /// Each parameter's gradient of the mean loss, and the weight of the batches in that mean. The
+    /// gradient that it holds is `scale` times too large.
+    pub(super) fn mean_gradient(&self, scale: f64) -> Result<(Parts, usize)> {
+        let Contribution { weight, unused, .. } =
+            self.summed.clone().unwrap_or_else(|| self.contribution());
+        if weight == 0 {
+            return Ok((Vec::new(), 0));
+        }
+        let Rule { layout, device, .. } = &self.rule;
+        let (mut parts, factor) = self.gradient.clone().into_parts(layout, device)?;
+        for index in unused {
+            parts[index] = None;
+        }
+        let factor = factor / (scale * weight as f64);
+        let mean = |part: AnyTensor| part.cast(layout.dtype().into()).map_flat(|x| x * factor);
+        Ok((parts.into_iter().map(|part| part.map(mean)).collect(), weight))
+    }
+
+    /// Has `parts` times `factor` for its gradient.
+    pub(super) fn replace_gradient(&mut self, parts: Parts, factor: f64) {
+        self.gradient = Gradient::Lone(parts, factor);
     }
 
     pub(super) fn discard_gradient(&mut self) -> Result<()> {

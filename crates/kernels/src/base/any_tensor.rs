@@ -94,6 +94,24 @@ impl AnyTensor {
         self.0.is_require_grad()
     }
 
+    /// Whether operations on it are recorded for a backward pass.
+    #[doc(hidden)]
+    pub fn is_autodiff(&self) -> bool {
+        self.0.is_autodiff()
+    }
+
+    /// Whether a gradient flows through it.
+    #[doc(hidden)]
+    pub fn is_tracked(&self) -> bool {
+        self.0.is_tracked()
+    }
+
+    /// The same values, cut off from what they were computed from.
+    #[doc(hidden)]
+    pub fn into_leaf(self, keeps_gradient: bool) -> Self {
+        Self(self.0.detach().set_require_grad(keeps_gradient))
+    }
+
     /// Takes this tensor's gradient, if the loss depended on it.
     pub fn take_gradient(&self, gradients: &mut Gradients) -> Option<Self> {
         self.is_require_grad().then(|| self.0.grad_remove(gradients).map(Self))?
