@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{Callback, Context, Reduction, Result, Stateful, gpu};
+use crate::{Callback, Context, Reduction, Result, Stateful, ensure, gpu};
 
 /// Logs each optimizer's learning rate: `lr`, with `-name` for a named optimizer and `/groupN`
 /// for its groups.
@@ -153,6 +153,11 @@ impl Default for GradientNormMonitor {
 }
 
 impl GradientNormMonitor {
+    /// The callback, for one of every 50 steps.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     setters! {
         /// It measures one of every this many steps. Loggers get those of `log_every_n_steps`,
         /// so choose a multiple of that.
@@ -161,13 +166,9 @@ impl GradientNormMonitor {
 }
 
 impl<T> Callback<T> for GradientNormMonitor {
-    fn effect(&self) -> Effect {
-        Effect::None
-    }
-
     fn on_fit_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        crate::ensure!(self.every_n_steps > 0, "GradientNormMonitor's every_n_steps must be at least 1");
-        crate::ensure!(
+        ensure!(self.every_n_steps > 0, "GradientNormMonitor's every_n_steps must be at least 1");
+        ensure!(
             !context.stepper.is_manual(),
             "GradientNormMonitor doesn't see manual optimization: log Context::gradient_norms in \
              training_step"

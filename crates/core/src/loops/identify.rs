@@ -188,6 +188,10 @@ fn describe_optimizer(member: &Member, weights: &Weights, key: &mut TaskKey) {
             );
         }
     }
+    if let Some((algorithm, limit)) = member.clip {
+        let clip = format!("{} {limit}", algorithm.name());
+        key.optimizers.insert(format!("{}'s clip", member.title()), clip);
+    }
     if let Some(schedule) = &member.schedule {
         let prefix = format!("{}'s schedule's ", member.title());
         let settings = schedule.settings().unwrap_or(json!({ "kind": "one of the program's" }));

@@ -94,6 +94,7 @@ pub(crate) struct Member {
     groups: Vec<(Selector, Optimizer)>,
     pub schedule: Option<Box<dyn Schedule>>,
     pub interval: Interval,
+    pub clip: Option<(ClipAlgorithm, f64)>,
 }
 
 impl Optimization {
@@ -106,6 +107,7 @@ impl Optimization {
             groups: Vec::new(),
             schedule: None,
             interval: Interval::Step,
+            clip: None,
         };
         Self { members: vec![member], manual: false }
     }
@@ -144,6 +146,11 @@ impl Optimization {
         self.change(|member| member.interval = interval)
     }
 
+    /// Clips this optimizer's gradient to `limit`, whatever the trainer's `gradient_clip_val`.
+    pub fn clip(self, algorithm: ClipAlgorithm, limit: f64) -> Self {
+        self.change(|member| member.clip = Some((algorithm, limit)))
+    }
+
     fn change(mut self, change: impl FnOnce(&mut Member)) -> Self {
         self.members.last_mut().map(change);
         self
@@ -169,6 +176,9 @@ impl Member {
     }
 
     pub fn check(&self, weights: &Weights) -> Result<()> {
+        if let Some((_, limit)) = self.clip {
+            ensure!(limit as f32 > 0.0, "{}'s clip must be above 0, not {limit}", self.title());
+        }
         for optimizer in self.optimizers() {
             let lr = optimizer.lr;
             ensure!(
