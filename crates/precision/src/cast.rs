@@ -25,3 +25,8 @@ pub fn full_precision<T>(work: impl FnOnce() -> T) -> T {
 fn wide_dtype() -> FloatDType {
     if compute_dtype() == FloatDType::F64 { FloatDType::F64 } else { FloatDType::F32 }
 }
+
+thread_local! {
+    /// Burn detaches a reparameterization only by applying it, which must then change nothing.
+    pub(crate) static RELEASING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}

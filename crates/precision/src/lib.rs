@@ -30,6 +30,7 @@ pub mod loss;
 mod mixed;
 pub mod nn;
 mod scaler;
+mod lora;
 mod weights;
 
 pub use cast::{cast, full_precision, widen};

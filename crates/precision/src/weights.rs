@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Once;
 
 use burn::module::{
-    Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
+    LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
 };
 use burn::tensor::{FloatDType, Tensor};
 use nilas_core::internal::{raise, warn};
@@ -12,7 +12,8 @@ use nilas_core::{Error, Result};
 use nilas_kernels::autodiff::cast_embedding_table;
 use nilas_kernels::compute_dtype;
 
-use crate::cast::cast_to;
+use crate::cast::{RELEASING, cast_to};
+use crate::lora::{self, Adapters, AutocastLora};
 use crate::nn::ADAPTED;
 use crate::{PrecisionMode, cast};
 
@@ -29,7 +30,8 @@ const NEEDS_ADAPTING: [(&str, &str); 6] = [
 /// Readies a model for a precision: its parameters are then read in the type that autocast sets.
 ///
 /// The mixed modes leave them `f32`. `bf16-true` and `64-true` convert them for good, except that
-/// a `BatchNorm` stays `f32` under the former. A layer that can't follow is an error that names it.
+/// a `BatchNorm` stays `f32` under the former. LoRA adapters follow too. A layer that can't is an
+/// error that names it.
 pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     if mode == PrecisionMode::F32 {
         return Ok(());
@@ -43,7 +45,10 @@ pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     if mode.converts_weights() {
         ready = ready.map(&mut Converter { dtype: mode.compute_dtype(), in_batch_norm: 0 });
     }
-    *model = ready.apply_reparameterization(AddAutocast { tables: inspector.embedding_tables });
+    let (plain, adapters) = detach(&ready);
+    let mut add = AddAutocast { tables: inspector.embedding_tables, adapted: HashSet::new() };
+    add.adapted.extend(adapters.keys().cloned());
+    *model = lora::attach::<AutocastLora, M>(plain.apply_reparameterization(add), adapters);
     Ok(())
 }
 
@@ -59,18 +64,19 @@ pub fn check_sync_batchnorm<M: Module>(model: &M) -> Result<()> {
     })
 }
 
-/// Undoes what [`prepare`] attached for the same `mode`, so that LoRA can be applied, for example.
+/// Undoes what [`prepare`] attached for the same `mode`, and leaves LoRA adapters as they were.
 pub fn release<M: Module>(model: &mut M, mode: PrecisionMode) {
     if mode != PrecisionMode::F32 {
-        RELEASING.set(true);
-        *model = model.clone().materialize();
-        RELEASING.set(false);
+        let (plain, adapters) = detach(model);
+        *model = lora::attach::<LoraAdapter, M>(plain, adapters);
     }
 }
 
-thread_local! {
-    /// Burn detaches a reparameterization only by applying it, which must then change nothing.
-    static RELEASING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+fn detach<M: Module>(model: &M) -> (M, Adapters) {
+    RELEASING.set(true);
+    let parts = lora::detach(model);
+    RELEASING.set(false);
+    parts
 }
 
 #[derive(Module, Debug)]
@@ -107,6 +113,8 @@ fn warn_of_half_sum() {
 
 struct AddAutocast {
     tables: HashSet<ParamId>,
+    /// The paths that get a LoRA adapter, which casts too.
+    adapted: HashSet<String>,
 }
 
 impl Reparameterizer for AddAutocast {
@@ -114,11 +122,11 @@ impl Reparameterizer for AddAutocast {
 
     fn reparameterize<const D: usize>(
         &mut self,
-        _: &str,
+        path: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Autocast>) {
         let is_embedding_table = self.tables.contains(&param.id);
-        (param, Some(Autocast { is_embedding_table }))
+        (param, (!self.adapted.contains(path)).then_some(Autocast { is_embedding_table }))
     }
 }
 
@@ -157,7 +165,7 @@ impl ModuleVisitor for Inspector {
             self.adapted += 1;
         } else if container == ADAPTED.1 {
             self.adapted -= 1;
-        } else if container == "Reparameterization" && name != Autocast::NAME {
+        } else if container == "Reparameterization" && ![Autocast::NAME, lora::NAME].contains(&name) {
             self.objection.get_or_insert(format!(
                 "{} has the reparameterization {name:?}, and Burn can't add the one that {mode} needs; \
                  merge it with materialize(), or use 32-true",
