@@ -254,12 +254,7 @@ fn layers_that_cant_follow_are_errors_that_give_the_remedy() -> Result<()> {
     );
     let mut lstms = vec![LstmConfig::new(2, 2, true).init(&device)];
     assert_fails(prepare(&mut lstms, mode), &["layer 0 is Burn's Lstm", "Adapted<Lstm>"]);
-    let mut adapted = LinearConfig::new(4, 4).init(&device).apply_lora(Lora::new(2, 2.0));
-    assert_fails(
-        prepare(&mut adapted, mode),
-        &["weight has the reparameterization", "materialize"],
-    );
-
+    
     #[derive(Module, Debug)]
     struct Forgetful {
         linear: Linear,

@@ -97,6 +97,9 @@ impl<T: Task> TrainerBuilder<T> {
         bf16_gradients(on: bool) => options.bf16_gradients;
         /// Whether each rank keeps the optimizer's state for only its share of the parameters.
         shard_optimizer(on: bool) => options.shard_optimizer;
+        /// Whether checkpoints hold the frozen weights that are still as the program supplied
+        /// them. If not, it must supply the same to a resume, which checks them by hash.
+        save_frozen_weights(on: bool) => options.save_frozen_weights;
         /// What carries gradients between ranks.
         engine(engine: Engine) => engine;
         /// How long a rank may wait for another, or stay in one step or hook; 30 minutes by default.

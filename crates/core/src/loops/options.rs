@@ -125,6 +125,9 @@ pub struct FitOptions {
     pub bf16_gradients: bool,
     /// Whether each rank keeps the optimizer's state for only its share of the parameters.
     pub shard_optimizer: bool,
+    /// Whether checkpoints hold the frozen weights that are still as the program supplied them.
+    /// If not, the program must supply the same to a resume, which checks them by hash.
+    pub save_frozen_weights: bool,
     /// How steps run on a GPU.
     pub compile: Compile,
     /// How much of each training epoch is used.
@@ -175,6 +178,7 @@ impl Default for FitOptions {
             sync_batchnorm: false,
             bf16_gradients: false,
             shard_optimizer: false,
+            save_frozen_weights: true,
             compile: Compile::default(),
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
@@ -227,6 +231,7 @@ impl FitOptions {
             sync_batchnorm,
             bf16_gradients,
             shard_optimizer,
+            save_frozen_weights: _,
             compile,
 
             limit_train_batches,

@@ -9,13 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::run::Run;
 use super::state::{Part, schedule_parts, user_parts};
-use crate::api::weights::Form;
 use crate::base::notice::warn;
 use crate::base::panic::guarded;
 use crate::persist::checkpoint::{BEFORE_STOP, WEIGHTS};
 use crate::persist::loop_state::{LoopState, Phase};
 use crate::step::PendingGradient;
-use crate::{Checkpoint, Error, ErrorKind, Result, Task, Weights};
+use crate::{Checkpoint, Error, ErrorKind, Result, Task};
 
 /// How the run goes on from a checkpoint. Rank 0 decides it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -87,7 +86,7 @@ impl Resumption {
     /// Takes back what a hook can change.
     pub fn restore_task_and_callbacks<T: Task>(&self, run: &mut Run<T>) -> Result<()> {
         guarded(|| {
-            Weights::load_in(Form::Held, run.task, self.tensors(self.prefix, WEIGHTS))?;
+            self.checkpoint.give(run.task, self.tensors(self.prefix, WEIGHTS))?;
             if self.terms.keeps_switches {
                 self.state.switches.apply(run.task);
             }

@@ -14,6 +14,7 @@ use crate::api::batches::Heartbeat;
 use crate::api::weights::Switches;
 use crate::base::notice::warn;
 use crate::base::random::seed_device;
+use crate::persist::frozen::Fingerprints;
 use crate::persist::checkpoint::Entries;
 use crate::persist::decision::Position;
 use crate::persist::format_1::Keys;
@@ -74,6 +75,8 @@ pub(super) struct Saving {
     pub restore_point: Option<RestorePoint>,
     /// The run as it was when it stopped within an epoch, which a longer one goes on from.
     pub before_stop: Option<RestorePoint>,
+    /// On rank 0, if frozen weights aren't saved: the weights that the program supplied.
+    pub first_weights: Fingerprints,
     /// For each state, the most nulls with which it has been seen to come back.
     pub checked_nulls: BTreeMap<String, usize>,
 }

@@ -74,7 +74,12 @@ fn write<T: Task>(
     optimizers: Option<Entries>,
 ) -> Result<()> {
     wait_alone(run)?;
+    let mut left_out = run.saving.first_weights.clone();
+    for path in run.context.stepper.updaters().iter().flat_map(|updater| updater.paths()) {
+        left_out.remove(path);
+    }
     let manifest = || Manifest {
+        left_out: left_out.clone(),
         run_id: run.context.files.id.clone(),
         progress: point.progress,
         hyperparameters: run.task.hyperparameters(),

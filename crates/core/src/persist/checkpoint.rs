@@ -10,11 +10,12 @@ use nilas_kernels::device::HostCopy;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::checksum::{checksum, checksums};
+use super::frozen::{self, Fingerprints};
 use crate::api::weights::Form;
 use crate::base::json::check_depth;
-use crate::files::tensors::{read_metadata, read_tensors, type_name, write_tensors};
+use crate::files::tensors::{read_metadata, read_tensors, write_tensors};
 use crate::{Error, Progress, Result, Weights, ensure};
 
 /// Of checkpoints and of `run.json`.
@@ -48,6 +49,9 @@ pub(crate) struct Manifest {
     #[serde(default)]
     pub averaged: Option<String>,
     pub checksums: BTreeMap<String, String>,
+    /// The frozen weights that the file doesn't hold. In a snapshot, those that it needn't.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub left_out: Fingerprints,
     /// Of its own text.
     #[serde(skip)]
     pub checksum: String,
@@ -111,20 +115,6 @@ pub struct Checkpoint {
     tensors: Vec<(String, TensorData)>,
 }
 
-fn checksum(text: &str) -> String {
-    format!("{:016x}", xxh3_64(text.as_bytes()))
-}
-
-/// Each covers a tensor's type and shape too.
-fn checksums(tensors: &[(String, TensorData)]) -> BTreeMap<String, String> {
-    let of_tensor = |(name, data): &(String, TensorData)| {
-        let axes: String = data.shape().iter().map(|len| format!(" {len}")).collect();
-        let seed = xxh3_64(format!("{}{axes}", type_name(data.dtype())).as_bytes());
-        (name.clone(), format!("{:016x}", xxh3_64_with_seed(data.as_bytes(), seed)))
-    };
-    tensors.iter().map(of_tensor).collect()
-}
-
 /// States and tensors by name, on their way into a checkpoint. It holds tensors, and copies none.
 #[derive(Clone, Default)]
 pub(crate) struct Entries {
@@ -180,7 +170,7 @@ impl Snapshot {
         Ok(Self { manifest, names, copy: HostCopy::start(tensors)?, discrete: entries.discrete })
     }
 
-    pub fn finish(self) -> Result<Checkpoint> {
+    pub fn finish(mut self) -> Result<Checkpoint> {
         let mut tensors: Vec<_> = self.names.into_iter().zip(self.copy.finish()?).collect();
         tensors.extend(self.discrete);
         let mut checksums = checksums(&tensors);
@@ -193,6 +183,11 @@ impl Snapshot {
             }
             !is_twin
         });
+        self.manifest.left_out.retain(|path, first| {
+            let name = format!("{WEIGHTS}{path}");
+            checksums.get(&name) == Some(&first.checksum) && checksums.remove(&name).is_some()
+        });
+        tensors.retain(|(name, _)| checksums.contains_key(name));
         Ok(Checkpoint { manifest: Manifest { checksums, ..self.manifest }, tensors })
     }
 }
@@ -250,9 +245,9 @@ impl Checkpoint {
         Ok(task)
     }
 
-    /// Gives `task` the saved weights.
+    /// Gives `task` the saved weights. If frozen ones were left out, it must have those already.
     pub fn load_weights(&self, task: &mut impl Module) -> Result<()> {
-        Weights::load_in(Form::Held, task, self.under(WEIGHTS))
+        self.give(task, self.under(WEIGHTS))
     }
 
     /// Gives `task` the averages that [`WeightAveraging`](crate::WeightAveraging) had formed.
@@ -263,7 +258,23 @@ impl Checkpoint {
         // Integers aren't averaged.
         let mut weights = self.under(WEIGHTS);
         weights.extend(averages);
+        self.give(task, weights)
+    }
+
+    /// Gives `task` some of this checkpoint's `weights`.
+    pub(crate) fn give(
+        &self,
+        task: &mut impl Module,
+        mut weights: HashMap<String, TensorData>,
+    ) -> Result<()> {
+        frozen::fill_in(&mut weights, &self.manifest.left_out, task)?;
         Weights::load_in(Form::Held, task, weights)
+    }
+
+    /// The saved weights by path, as a model holds them, and the paths of those left out.
+    #[doc(hidden)]
+    pub fn stored_weights(&self) -> (HashMap<String, TensorData>, Vec<String>) {
+        (self.under(WEIGHTS), self.manifest.left_out.keys().cloned().collect())
     }
 
     pub(crate) fn under(&self, prefix: &str) -> HashMap<String, TensorData> {

@@ -1,6 +1,8 @@
 //! Checkpoints on disk: their format, which run each belongs to, and their writing.
 
 pub(crate) mod checkpoint;
+mod checksum;
+pub(crate) mod frozen;
 pub(crate) mod decision;
 pub(crate) mod format_1;
 pub(crate) mod key;
