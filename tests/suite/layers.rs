@@ -1,6 +1,6 @@
 //! Burn's layers, and our stand-ins for them, in each precision.
 
-use burn::module::{Lora, Module};
+use burn::module::Module;
 use burn::nn::conv::{Conv2d, Conv2dConfig, Conv3dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,

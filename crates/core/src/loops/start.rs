@@ -4,6 +4,7 @@ use super::plan::{Plan, ValidationInterval};
 use super::run::{Run, Source};
 use crate::base::json::check_depth;
 use crate::hooks::task::Hook;
+use crate::persist::frozen;
 use crate::step::{UpdateSettings, Updater};
 use crate::{Interval, Result, Stage, Task, Weights, ensure};
 
@@ -27,7 +28,12 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
     }
     open_loggers(run)?;
     run.course.is_set_up = true;
-    run.hook(Hook::Setup)
+    run.hook(Hook::Setup)?;
+    let is_writer = run.context.rank() == 0 && run.context.stage() == Stage::Fit;
+    if is_writer && !run.runner.options.save_frozen_weights {
+        run.saving.first_weights = frozen::fingerprints(run.task)?;
+    }
+    Ok(())
 }
 
 pub(super) fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {

@@ -52,7 +52,7 @@ pub(crate) fn fill_in(
         others.is_empty(),
         "the checkpoint leaves out frozen weights, and the model doesn't have the ones that the run \
          began with: {}. Give it those first",
-        short_list(&others)
+        short_list(&others, ", ")
     );
     Ok(())
 }
