@@ -31,6 +31,7 @@ impl<F: Feed> Ahead<F> {
             let mut batch = Batch::empty();
             batch.samples = host.samples;
             batch.skipped = host.skipped;
+            batch.bookmark = host.bookmark;
             let Some(data) = host.data else { return Ok(Staged::ready(batch)) };
             Ok(data.upload(&self.uploader)?.map(|data| {
                 batch.data = Some(data);

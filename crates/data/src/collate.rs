@@ -84,6 +84,18 @@ pub fn pad_sequence<A: Clone, D: RemoveAxis>(
 #[derive(Clone, Debug)]
 pub struct Padded<S>(pub S);
 
+/// As [`Padded`], with a value to pad with, such as a loss's ignored index.
+#[derive(Clone, Debug)]
+pub struct PaddedWith<S, A>(pub S, pub A);
+
+fn pad<A: Clone, D: RemoveAxis>(
+    sequences: &[ArrayView<A, D>],
+    padding: A,
+) -> Result<(Array<A, D::Larger>, Array1<i64>)> {
+    let lengths = sequences.iter().map(|view| view.len_of(Axis(0)) as i64).collect();
+    Ok((pad_sequence(sequences, padding)?, lengths))
+}
+
 macro_rules! collate_elements {
     ($($element:ty),*) => {$(
         impl Collate for $element {
@@ -120,13 +132,28 @@ macro_rules! collate_elements {
 
             fn collate(samples: Vec<Self>) -> Result<Self::Host> {
                 let views: Vec<_> = samples.iter().map(|sample| sample.0.view()).collect();
-                let lengths = views.iter().map(|view| view.len_of(Axis(0)) as i64).collect();
-                Ok((pad_sequence(&views, Default::default())?, lengths))
+                pad(&views, Default::default())
+            }
+        }
+
+        impl Collate for PaddedWith<Array<$element, $dimension>, $element> {
+            type Host = (Array<$element, <$dimension as Dimension>::Larger>, Array1<i64>);
+
+            fn collate(samples: Vec<Self>) -> Result<Self::Host> {
+                let padding = samples.first().map(|sample| sample.1).unwrap_or_default();
+                // NaN is a padding like any other.
+                let is_same = |other: $element| other.to_string() == padding.to_string();
+                ensure!(
+                    samples.iter().all(|sample| is_same(sample.1)),
+                    "the samples of a batch ask for different padding"
+                );
+                let views: Vec<_> = samples.iter().map(|sample| sample.0.view()).collect();
+                pad(&views, padding)
             }
         }
     )*};
 }
-collate_elements!(f32, f64, i32, i64, u8);
+collate_elements!(f32, f64, i32, i64, u8, u32, bool);
 
 impl Collate for String {
     type Host = Vec<String>;

@@ -41,10 +41,11 @@ mod loader;
 mod permutation;
 mod pool;
 mod sampler;
+mod shards;
 mod stream;
 mod upload;
 
-pub use collate::{Collate, Padded, pad_sequence};
+pub use collate::{Collate, Padded, PaddedWith, pad_sequence};
 pub use dataset::{Dataset, from_burn, from_fn};
 pub use loader::DataLoader;
 /// The version that samples are made of.
@@ -53,6 +54,7 @@ pub use nilas_core::{
     Batch, BatchSource, Batches, Error, PerRank, Result, Rng, Seed, Share, seed_everything,
 };
 pub use sampler::{LengthBuckets, Sampler, Shuffle, WeightedSampler};
+pub use shards::{Records, ShardFiles, ShardLoader, Shards, TextLines};
 pub use stream::StreamLoader;
 pub use upload::{HostBatch, Staged, Uploader, into_data};
 

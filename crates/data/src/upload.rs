@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::hash::{Hash, Hasher};
 
-use burn::tensor::{DType, Device, FloatDType, Int, Tensor, TensorData};
+use burn::tensor::{Bool, DType, Device, FloatDType, Int, Tensor, TensorData};
 use ndarray::{Array, Dimension, Ix1, Ix2, Ix3, Ix4, Ix5, Ix6};
 use nilas_core::internal::{Upload, note_host_data, noted_in_batch};
 use nilas_core::{Result, Share};
@@ -122,6 +122,41 @@ upload_arrays! {
     i64 => Int, integers;
     u8 => Int, integers;
 }
+
+/// Types that go to the device as another.
+macro_rules! upload_converted {
+    ($($dimension:ident $axes:literal),*) => {$(
+        /// As `i64`, which holds them all.
+        impl HostBatch for Array<u32, $dimension> {
+            type Batch = Tensor<$axes, Int>;
+
+            fn upload(self, uploader: &Uploader) -> Result<Staged<Self::Batch>> {
+                self.mapv(i64::from).upload(uploader)
+            }
+
+            fn hash_values(&self, state: &mut dyn Hasher) {
+                self.mapv(i64::from).hash_values(state);
+            }
+        }
+
+        impl HostBatch for Array<bool, $dimension> {
+            type Batch = Tensor<$axes, Bool>;
+
+            fn upload(self, uploader: &Uploader) -> Result<Staged<Self::Batch>> {
+                let data = into_data(self.mapv(u8::from));
+                let upload = Upload::start(data, &uploader.device, uploader.pinned)?;
+                Ok(Staged(Box::new(|| {
+                    Ok(noted_in_batch(upload.finish_integers::<$axes>()?.not_equal_elem(0)))
+                })))
+            }
+
+            fn hash_values(&self, state: &mut dyn Hasher) {
+                self.mapv(u8::from).hash_values(state);
+            }
+        }
+    )*};
+}
+upload_converted!(Ix1 1, Ix2 2, Ix3 3, Ix4 4, Ix5 5, Ix6 6);
 
 impl<T: Send + 'static> HostBatch for Vec<T> {
     type Batch = Self;

@@ -5,6 +5,7 @@ use burn::tensor::{Device, FloatDType};
 use serde_json::{Value, json};
 
 use super::batch_hash::hash_batch;
+use super::bookmark::Bookmark;
 use crate::{Result, Seed};
 
 /// An epoch as a numbered sequence of micro-batches.
@@ -140,17 +141,19 @@ pub struct Batch<B> {
     pub samples: usize,
     /// How many samples failed and were left out.
     pub skipped: usize,
+    #[doc(hidden)]
+    pub bookmark: Option<Bookmark>,
 }
 
 impl<B> Batch<B> {
     /// A micro-batch of `samples` samples.
     pub fn new(data: B, samples: usize) -> Self {
-        Self { data: Some(data), samples, skipped: 0 }
+        Self { data: Some(data), samples, skipped: 0, bookmark: None }
     }
 
     /// A micro-batch with nothing in it.
     pub fn empty() -> Self {
-        Self { data: None, samples: 0, skipped: 0 }
+        Self { data: None, samples: 0, skipped: 0, bookmark: None }
     }
 }
 
@@ -172,6 +175,8 @@ pub struct Share {
     pub float_dtype: FloatDType,
     /// Whether every sample is wanted, in the dataset's own order.
     pub in_order: bool,
+    #[doc(hidden)]
+    pub bookmarks: Vec<Bookmark>,
     pub(crate) heartbeat: Heartbeat,
     pub(crate) began_in_format_1: bool,
 }
@@ -206,6 +211,7 @@ impl Share {
             device: device.clone(),
             float_dtype: FloatDType::F32,
             in_order: false,
+            bookmarks: Vec::new(),
             heartbeat: Heartbeat::default(),
             began_in_format_1: false,
         }

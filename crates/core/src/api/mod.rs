@@ -3,6 +3,7 @@
 pub(crate) mod batch_hash;
 pub(crate) mod batch_tensors;
 pub(crate) mod batches;
+pub(crate) mod bookmark;
 pub(crate) mod collective;
 pub(crate) mod compile_mode;
 pub(crate) mod precision;

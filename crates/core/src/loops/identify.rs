@@ -153,7 +153,7 @@ fn task_key<T: Task>(run: &Run<T>) -> Result<TaskKey> {
             key.frozen.insert(format!("the evaluation mode of layer {number}"), "on");
         }
     }
-    key.hyperparameters.insert_fields("", &run.task.hyperparameters());
+    key.hyperparameters.insert_fields("", &run.hyperparameters());
     let (members, is_manual) = run.task.configure_optimizers()?.into_parts();
     key.optimizers.insert("manual optimization", is_manual);
     for (index, member) in members.into_iter().enumerate() {
@@ -256,7 +256,7 @@ fn format_1_identity<T: Task>(
     }
     identity.substance.insert("the training data".into(), train.identity());
     identity.substance.insert("the seed".into(), options.seed.0.to_string());
-    for (name, value) in flatten(&run.task.hyperparameters()) {
+    for (name, value) in flatten(&run.hyperparameters()) {
         identity.hyperparameters.insert(name, value.to_string());
     }
     let (members, _) = run.task.configure_optimizers()?.into_parts();

@@ -128,6 +128,9 @@ pub struct FitOptions {
     /// Whether checkpoints hold the frozen weights that are still as the program supplied them.
     /// If not, the program must supply the same to a resume, which checks them by hash.
     pub save_frozen_weights: bool,
+    /// The program's settings, which join the task's hyperparameters.
+    #[doc(hidden)]
+    pub settings: Option<serde_json::Map<String, Value>>,
     /// How steps run on a GPU.
     pub compile: Compile,
     /// How much of each training epoch is used.
@@ -179,6 +182,7 @@ impl Default for FitOptions {
             bf16_gradients: false,
             shard_optimizer: false,
             save_frozen_weights: true,
+            settings: None,
             compile: Compile::default(),
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
@@ -232,6 +236,7 @@ impl FitOptions {
             bf16_gradients,
             shard_optimizer,
             save_frozen_weights: _,
+            settings: _,
             compile,
 
             limit_train_batches,

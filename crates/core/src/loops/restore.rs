@@ -110,6 +110,7 @@ impl Resumption {
         context.files.began_in_format_1 = state.began_in_format_1;
         course.earlier_time = state.elapsed;
         course.phase = state.phase;
+        course.bookmarks.kept = state.bookmarks.clone();
         course.stop = state.stop.clone().filter(|_| terms.keeps_stop);
         course.validated = state.validated;
         run.listeners.stateless_epoch_hooks = state.stateless_epoch_hooks.clone();

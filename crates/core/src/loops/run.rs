@@ -10,6 +10,7 @@ use nilas_kernels::compile::{Replayer, Scope};
 
 use super::plan::{Extent, Plan};
 use super::runner::Runner;
+use crate::api::bookmark::Bookmarks;
 use crate::api::batches::Heartbeat;
 use crate::api::weights::Switches;
 use crate::base::notice::warn;
@@ -59,6 +60,7 @@ pub(super) struct Course {
     pub is_set_up: bool,
     /// Whether a training step has been compiled, and is of a kind that replay covers.
     pub can_replay: bool,
+    pub bookmarks: Bookmarks,
     /// What has been warned of, so that it is said once.
     pub warned: BTreeSet<String>,
 }
@@ -223,6 +225,18 @@ impl<'a, T: Task> Run<'a, T> {
         self.runner.options.compile == Compile::Replay
             && self.course.can_replay
             && !self.replay.replayer.has_given_up()
+    }
+
+    /// The program's settings, with the task's own hyperparameters over them.
+    pub fn hyperparameters(&self) -> serde_json::Value {
+        let own = self.task.hyperparameters();
+        let Some(mut all) = self.runner.options.settings.clone() else { return own };
+        match own {
+            serde_json::Value::Object(fields) => all.extend(fields),
+            serde_json::Value::Null => {}
+            other => drop(all.insert("task".into(), other)),
+        }
+        all.into()
     }
 
     fn wants_order(&self) -> bool {

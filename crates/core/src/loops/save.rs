@@ -4,6 +4,7 @@ use nilas_kernels::device::squared_norms;
 
 use super::run::{RestorePoint, Run};
 use super::state;
+use crate::api::bookmark::Bookmarks;
 use crate::files::atomic;
 use crate::persist::checkpoint::{BEFORE_STOP, Contents, Entries, Manifest, Snapshot};
 use crate::persist::loop_state::LOOP;
@@ -33,6 +34,9 @@ pub(super) fn save<T: Task>(run: &mut Run<T>, files: FileRequests, is_due: bool)
         point.state.metrics =
             run.context.run.ranks.gather("metrics for a checkpoint", own)?.concat();
         run.context.metrics.add_scores(&mut point.state.metrics)?;
+        let own = std::mem::take(&mut point.state.bookmarks);
+        let all = run.context.run.ranks.gather("a stream's place for a checkpoint", own)?;
+        point.state.bookmarks = Bookmarks::of(all.concat()).kept;
     }
     let is_whole =
         is_resumable || files.save.iter().any(|(contents, _)| *contents == Contents::Everything);
@@ -82,7 +86,7 @@ fn write<T: Task>(
         left_out: left_out.clone(),
         run_id: run.context.files.id.clone(),
         progress: point.progress,
-        hyperparameters: run.task.hyperparameters(),
+        hyperparameters: run.hyperparameters(),
         averaged: point.averaged.clone(),
         ..Manifest::default()
     };

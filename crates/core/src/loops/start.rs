@@ -37,11 +37,12 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
 }
 
 pub(super) fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {
-    let Run { runner, task, context, .. } = run;
+    let hyperparameters = run.hyperparameters();
+    let Run { runner, context, .. } = run;
     let mut log_dir = None;
     if context.rank() == 0 && context.stage() != Stage::Predict {
         let hyperparameters = match runner.options.enable_autolog_hparams {
-            true => task.hyperparameters(),
+            true => hyperparameters,
             false => serde_json::json!({}),
         };
         log_dir = runner.loggers.open(hyperparameters)?;
@@ -90,7 +91,7 @@ pub(super) fn publish_plan<T: Task>(run: &mut Run<T>) {
 /// Fails before the first step if a checkpoint couldn't keep the hyperparameters.
 pub(super) fn check_hyperparameters<T: Task>(run: &Run<T>) -> Result<()> {
     match run.saves() {
-        true => check_depth(&run.task.hyperparameters(), "the task's hyperparameters"),
+        true => check_depth(&run.hyperparameters(), "the task's hyperparameters"),
         false => Ok(()),
     }
 }

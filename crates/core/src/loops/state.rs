@@ -136,6 +136,7 @@ pub(super) fn restore_point<T: Task>(run: &mut Run<T>, wants_all: bool) -> Resul
         validated: course.validated,
         stateless_epoch_hooks: run.listeners.stateless_epoch_hooks.clone(),
         metrics: vec![context.metrics.state()?],
+        bookmarks: run.course.bookmarks.kept.clone(),
     };
     Ok(RestorePoint {
         progress: *context.progress(),

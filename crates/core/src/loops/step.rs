@@ -128,6 +128,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
     progress.global_step += 1;
     progress.total_batches += (end - progress.epoch_batches).div_ceil(run.plan.sizes.ranks) as u64;
     progress.epoch_batches = end;
+    run.course.bookmarks.keep_pending();
     progress.samples += all.samples as u64;
     progress.skipped_samples += all.skipped_samples as u64;
 
@@ -167,6 +168,7 @@ fn accumulate<T: Task>(
     {
         window.batches += 1;
         window.skipped_samples += batch.skipped;
+        run.course.bookmarks.pending.extend(batch.bookmark);
         let Some(data) = batch.data.filter(|_| batch.samples > 0) else { continue };
         window.samples += batch.samples;
         if run.context.loss().is_some() {

@@ -21,6 +21,7 @@ pub(super) fn epochs<T: Task>(
             Phase::AfterEpoch => {
                 run.context.position.progress.epoch += 1;
                 run.context.position.progress.epoch_batches = 0;
+                run.course.bookmarks = Default::default();
                 run.course.phase = Phase::BeforeEpoch;
             }
             Phase::BeforeEpoch | Phase::Finished | Phase::Closing if run.is_over() => return Ok(()),
@@ -89,7 +90,8 @@ fn call_epoch_start<T: Task>(run: &mut Run<T>) -> Result<()> {
 /// The rest of an epoch's steps, with their validations.
 fn steps<T: Task>(run: &mut Run<T>, source: Source<T>, validation: &mut [Source<T>]) -> Result<()> {
     let first = *run.context.progress();
-    let share = run.share(("train", 0), run.plan.train, first.epoch_batches);
+    let mut share = run.share(("train", 0), run.plan.train, first.epoch_batches);
+    share.bookmarks = run.course.bookmarks.kept.clone();
     let batches = guarded(|| source.batches(&share));
     boundary::pool_outcome(run, batches.as_ref().map(drop).map_err(Clone::clone))?;
     let mut feed = Feed::new(share, batches?);

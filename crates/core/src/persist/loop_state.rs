@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::checkpoint::{BEFORE_STOP, Manifest};
 use super::format_1::StoredKey;
+use crate::api::bookmark::Bookmark;
 use crate::api::weights::Switches;
 use crate::report::logger::Marks;
 use crate::report::metrics::MetricState;
@@ -85,6 +86,8 @@ pub(crate) struct LoopState {
     /// Each rank's.
     #[serde(alias = "ledgers")]
     pub metrics: Vec<MetricState>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bookmarks: Vec<Bookmark>,
 }
 
 fn began_in_format_1() -> bool {
