@@ -109,10 +109,13 @@ pub mod internal {
 
     pub use crate::api::batch_tensors::{note_host_data, noted_in_batch};
     pub use crate::api::batches::needs_format_1_order;
+    pub use crate::api::bookmark::Bookmark;
+    pub use crate::api::weights::load_held;
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;
     pub use crate::base::panic::{guarded, raise};
     pub use crate::base::written::parsed;
+    pub use crate::persist::checkpoint::is_checkpoint;
     pub use crate::persist::key::running_executable;
     pub use crate::persist::signals::ignores_hangups;
     pub use crate::step::batch_statistics::{pool_statistics, pools_statistics};

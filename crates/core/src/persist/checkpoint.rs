@@ -108,6 +108,11 @@ impl Manifest {
     }
 }
 
+/// Whether the file at `path` says that it is a checkpoint.
+pub fn is_checkpoint(path: &Path) -> bool {
+    read_metadata(path).is_ok_and(|metadata| metadata.contains_key(MANIFEST_KEY))
+}
+
 /// A run as it stood at a step boundary.
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -271,10 +276,10 @@ impl Checkpoint {
         Weights::load_in(Form::Held, task, weights)
     }
 
-    /// The saved weights by path, as a model holds them, and the paths of those left out.
+    /// The saved weights by path, as a model holds them.
     #[doc(hidden)]
-    pub fn stored_weights(&self) -> (HashMap<String, TensorData>, Vec<String>) {
-        (self.under(WEIGHTS), self.manifest.left_out.keys().cloned().collect())
+    pub fn stored_weights(&self) -> HashMap<String, TensorData> {
+        self.under(WEIGHTS)
     }
 
     pub(crate) fn under(&self, prefix: &str) -> HashMap<String, TensorData> {

@@ -66,6 +66,11 @@ impl Weights {
     }
 }
 
+/// Gives `module` all its weights, each laid out as the module holds it.
+pub fn load_held(module: &mut impl Module, stored: HashMap<String, TensorData>) -> Result<()> {
+    Weights::load_in(Form::Held, module, stored)
+}
+
 struct Loader {
     form: Form,
     stored: HashMap<String, TensorData>,
