@@ -94,7 +94,7 @@ pub use persist::checkpoint::Checkpoint;
 pub use persist::ownership::FileOwner;
 pub use persist::search::Resume;
 pub use report::logger::{
-    CsvLogger, HtmlReport, Image, JsonLinesLogger, LogDir, LogStart, Logger, TensorBoardLogger,
+    CsvLogger, Histogram, HtmlReport, Image, JsonLinesLogger, LogDir, LogEnd, LogStart, Logger, TensorBoardLogger,
 };
 #[doc(inline)]
 pub use report::metrics::stock as metrics;
@@ -111,12 +111,14 @@ pub mod internal {
     pub use crate::api::batches::needs_format_1_order;
     pub use crate::api::bookmark::Bookmark;
     pub use crate::api::weights::load_held;
+    pub use crate::base::json::{as_plain_text, flatten};
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;
     pub use crate::base::panic::{guarded, raise};
     pub use crate::base::written::parsed;
     pub use crate::persist::checkpoint::is_checkpoint;
     pub use crate::persist::key::running_executable;
+    pub use crate::persist::mirror::Mirror;
     pub use crate::persist::signals::ignores_hangups;
     pub use crate::step::batch_statistics::{pool_statistics, pools_statistics};
 }

@@ -1,1 +1,18 @@
-//! x
+//! Keeps a Nilas run on S3, or on a server like it.
+//!
+//! Training writes to the local disk and never waits for the network. After each checkpoint the
+//! run's folder is copied in the background, and a machine with an empty disk resumes from the copy.
+//!
+//! ```no_run
+//! let mirror = nilas_s3::S3Mirror::new("s3://models/pets/first", "runs/first")?;
+//! // Trainer::builder().mirror(mirror)
+//! # Ok::<(), nilas_core::Error>(())
+//! ```
+
+mod bucket;
+mod download;
+mod mirror;
+mod snapshot;
+mod uploader;
+
+pub use mirror::S3Mirror;

@@ -1,6 +1,8 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use nilas_core::internal::Mirror;
 use nilas_core::{
     Callback, ClipAlgorithm, Compile, Error, FitOptions, Limit, LogDir, Logger, Result, Resume,
     Seed, Task, Tuning, ValCheckInterval,
@@ -18,6 +20,8 @@ pub struct TrainerBuilder<T> {
     pub(crate) settings: Settings,
     pub(crate) callbacks: Vec<Box<dyn Callback<T>>>,
     pub(crate) loggers: Vec<Box<dyn Logger>>,
+    /// Those that leave the default ones in place.
+    pub(crate) extra_loggers: Vec<Box<dyn Logger>>,
 }
 
 /// A switch that is `None` is on, unless `barebones` is.
@@ -78,7 +82,7 @@ macro_rules! settings {
 
 impl<T: Task> TrainerBuilder<T> {
     pub(crate) fn new() -> Self {
-        Self { settings: Settings::default(), callbacks: Vec::new(), loggers: Vec::new() }
+        Self { settings: Settings::default(), callbacks: Vec::new(), loggers: Vec::new(), extra_loggers: Vec::new() }
     }
 
     // `as _` takes anything that converts to the type.
@@ -212,6 +216,26 @@ impl<T: Task> TrainerBuilder<T> {
     /// Adds a logger, in place of the default ones.
     pub fn logger(mut self, logger: impl Logger + 'static) -> Self {
         self.loggers.push(Box::new(logger));
+        self
+    }
+
+    /// Adds a logger, and keeps the default ones.
+    pub fn extra_logger(mut self, logger: impl Logger + 'static) -> Self {
+        self.extra_loggers.push(Box::new(logger));
+        self
+    }
+
+    /// Keeps the run in the folder of a mirror, such as `nilas_s3::S3Mirror`, which copies it
+    /// elsewhere. A machine with an empty disk resumes from the copy.
+    pub fn mirror(mut self, mirror: impl Mirror + 'static) -> Self {
+        self.settings.options.mirror = Some(Arc::new(mirror));
+        self
+    }
+
+    /// Has the fields of a program's settings join the task's hyperparameters.
+    #[doc(hidden)]
+    pub fn program_settings(mut self, fields: serde_json::Map<String, serde_json::Value>) -> Self {
+        self.settings.options.settings = Some(fields);
         self
     }
 

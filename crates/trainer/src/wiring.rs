@@ -46,10 +46,10 @@ impl<T: Task> TrainerBuilder<T> {
     }
 
     fn add_defaults(&mut self) -> Result<()> {
-        let Self { settings, callbacks, loggers } = self;
+        let Self { settings, callbacks, loggers, extra_loggers } = self;
         let saves = callbacks.iter().any(|callback| matches!(callback.effect(), Effect::Saving(_)));
         for (name, asked) in [
-            ("a logger", settings.logging == Some(true) || !loggers.is_empty()),
+            ("a logger", settings.logging == Some(true) || loggers.len() + extra_loggers.len() > 0),
             ("checkpoints", settings.checkpointing == Some(true) || saves),
             ("enable_progress_bar", settings.progress_bar == Some(true)),
             ("enable_model_summary", settings.model_summary == Some(true)),
@@ -68,15 +68,20 @@ impl<T: Task> TrainerBuilder<T> {
                 "log_dir has no effect: it is for the default loggers, which this trainer doesn't have",
             );
         }
+        let mut folder = LogDir::new(&settings.options.default_root_dir);
+        if let Some(mirror) = &settings.options.mirror {
+            ensure!(is_on(settings.checkpointing), "a mirror needs enable_checkpointing");
+            folder = LogDir::exactly(mirror.folder());
+            settings.options.default_root_dir = mirror.folder().to_owned();
+        }
+        let folder = settings.log_dir.clone().unwrap_or(folder);
         if is_on(settings.logging) && loggers.is_empty() {
-            let folder = settings
-                .log_dir
-                .clone()
-                .unwrap_or_else(|| LogDir::new(&settings.options.default_root_dir));
             loggers.push(Box::new(CsvLogger::new(folder.clone())));
             loggers.push(Box::new(TensorBoardLogger::new(folder.clone())));
-            loggers.push(Box::new(HtmlReport::new(folder)));
+            loggers.push(Box::new(HtmlReport::new(folder.clone())));
         }
+        loggers.append(extra_loggers);
+        loggers.iter_mut().for_each(|logger| logger.use_default_location(&folder));
         if is_on(settings.model_summary) {
             callbacks.push(Box::new(ModelSummary::new()));
         }

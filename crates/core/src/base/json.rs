@@ -8,7 +8,7 @@ use super::error::{Error, Result};
 const MAX_DEPTH: usize = 120;
 
 /// Nested settings as rows, with names such as `model/width`.
-pub(crate) fn flatten(settings: &Value) -> Vec<(String, &Value)> {
+pub fn flatten(settings: &Value) -> Vec<(String, &Value)> {
     let mut rows = Vec::new();
     for (name, value) in settings.as_object().into_iter().flatten() {
         if value.is_object() {
@@ -23,7 +23,7 @@ pub(crate) fn flatten(settings: &Value) -> Vec<(String, &Value)> {
 }
 
 /// A string without its quotes, and any other value as JSON.
-pub(crate) fn as_plain_text(value: &Value) -> String {
+pub fn as_plain_text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 

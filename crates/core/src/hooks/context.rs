@@ -11,10 +11,11 @@ use crate::persist::checkpoint::Contents;
 use crate::persist::loop_state::Stop;
 use crate::persist::ownership::Ownership;
 use crate::persist::writer::FileRequests;
+use crate::report::logger::Media;
 use crate::report::metrics::{MetricBuffer, Period, Scope};
 use crate::step::Stepper;
 use crate::{
-    Error, FileOwner, Image, Logged, MetricValue, Metrics, Precision, Progress, Ranks, Rates,
+    Error, FileOwner, Histogram, Image, Logged, MetricValue, Metrics, Precision, Progress, Ranks, Rates,
     Result, Seed, Stage, ensure,
 };
 
@@ -64,7 +65,7 @@ pub(crate) struct Position {
 #[derive(Default)]
 pub(crate) struct Outbox {
     pub requests: Requests,
-    pub images: Vec<(String, Image)>,
+    pub media: Vec<(String, Media)>,
     /// Monitored names, each with what monitors it.
     pub required_metrics: Vec<(String, String)>,
     pub expected_metrics: BTreeSet<String>,
@@ -228,9 +229,23 @@ impl Context {
 
     /// Gives the loggers a picture. Only rank 0's are kept, and none from the sanity check.
     pub fn log_image(&mut self, name: &str, image: Image) {
+        self.log_media(name, Media::Image(image));
+    }
+
+    /// Gives rank 0's text, such as a model's answer, to TensorBoard and MLflow.
+    pub fn log_text(&mut self, name: &str, text: impl Into<String>) {
+        self.log_media(name, Media::Text(text.into()));
+    }
+
+    /// Gives rank 0's histogram to TensorBoard and MLflow.
+    pub fn log_histogram(&mut self, name: &str, histogram: Histogram) {
+        self.log_media(name, Media::Histogram(histogram));
+    }
+
+    fn log_media(&mut self, name: &str, media: Media) {
         self.outbox.depends_on_position.set(true);
         if self.rank() == 0 && !self.sanity_checking() {
-            self.outbox.images.push((name.to_owned(), image));
+            self.outbox.media.push((name.to_owned(), media));
         }
     }
 

@@ -23,8 +23,8 @@ fn take_signals<T: Task>(run: &Run<T>) -> Arrivals {
 pub(super) fn agree<T: Task>(run: &mut Run<T>) -> Result<()> {
     run.saving.writer.check()?;
     let step = run.context.progress().global_step;
-    for (name, image) in std::mem::take(&mut run.context.outbox.images) {
-        run.runner.loggers.log_image(step.saturating_sub(1), &name, &image);
+    for (name, media) in std::mem::take(&mut run.context.outbox.media) {
+        run.runner.loggers.log_media(step.saturating_sub(1), &name, &media);
     }
     run.check_loggers()?;
 

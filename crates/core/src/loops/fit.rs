@@ -143,9 +143,11 @@ impl<T: Task> Runner<T> {
             let _ = guarded(|| boundary::after_failure(&mut run));
         }
         // The folder is held until the logs are closed.
-        let Run { context, saving: _held, .. } = run;
+        let Run { context, mut saving, .. } = run;
+        let model = context.outbox.best_checkpoint.as_ref().map(|(path, _)| path.as_path());
+        self.loggers.log_end(outcome.is_ok(), model);
         self.precision = context.stepper.into_precision();
-        let closed = self.loggers.close();
+        let closed = self.loggers.close().and(saving.writer.finish_mirror());
         self.ranks.0.note(None);
         outcome.and_then(|value| closed.map(|()| value)).map_err(|error| self.ranks.abort(error))
     }

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::persist::mirror::Mirror;
 use crate::persist::decision::Limits;
 use crate::persist::key::{Facts, RunKey};
 use crate::{ClipAlgorithm, Compile, Error, Result, Resume, Seed, ensure, files};
@@ -128,6 +130,9 @@ pub struct FitOptions {
     /// Whether checkpoints hold the frozen weights that are still as the program supplied them.
     /// If not, the program must supply the same to a resume, which checks them by hash.
     pub save_frozen_weights: bool,
+    /// Keeps a copy of the run's folder elsewhere.
+    #[doc(hidden)]
+    pub mirror: Option<Arc<dyn Mirror>>,
     /// The program's settings, which join the task's hyperparameters.
     #[doc(hidden)]
     pub settings: Option<serde_json::Map<String, Value>>,
@@ -182,6 +187,7 @@ impl Default for FitOptions {
             bf16_gradients: false,
             shard_optimizer: false,
             save_frozen_weights: true,
+            mirror: None,
             settings: None,
             compile: Compile::default(),
             limit_train_batches: Limit::All,
@@ -236,6 +242,7 @@ impl FitOptions {
             bf16_gradients,
             shard_optimizer,
             save_frozen_weights: _,
+            mirror: _,
             settings: _,
             compile,
 

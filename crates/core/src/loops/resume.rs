@@ -64,7 +64,22 @@ pub(super) fn open<T: Task>(run: &mut Run<T>, train: Source<T>) -> Result<Opened
     }
     forget_first_batch_if_random(run, train)?;
     let may_move = !run.runner.loggers.have_folders();
+    let mirror = run.runner.options.mirror.clone();
+    if let Some(mirror) = &mirror {
+        run.context.enter("the download of the run", false);
+        mirror.open()?;
+    }
     let candidate = take_folders(run)?;
+    if let (Some(mirror), Some(store)) = (&mirror, &run.saving.writer.store) {
+        let folder = std::path::absolute(mirror.folder())?;
+        crate::ensure!(
+            std::path::absolute(&store.log_dir)? == folder && run.runner.options.checkpoint_dir.is_none(),
+            "a mirror copies {}, so the run's logs and checkpoints must be right there: give its \
+             loggers LogDir::exactly of that folder, and set no checkpoint_dir",
+            folder.display()
+        );
+    }
+    run.saving.writer.mirror = mirror;
     // Nothing has been written yet, so a checkpoint that can't be used is best refused now.
     if let Some(candidate) = &candidate {
         judge(run, candidate)?;

@@ -159,7 +159,7 @@ pub(super) fn wait<T: Task>(run: &mut Run<T>) -> Result<()> {
 /// As [`wait`], before the job is ended. Once one rank has reported why, the others may be ended at any moment.
 pub(super) fn wait_and_close_logs<T: Task>(run: &mut Run<T>) -> Result<()> {
     wait_alone(run)?;
-    let closed = run.runner.loggers.close();
+    let closed = run.runner.loggers.close().and(run.saving.writer.finish_mirror());
     run.defer(closed)?;
     wait(run)
 }

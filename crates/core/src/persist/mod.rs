@@ -7,6 +7,7 @@ pub(crate) mod decision;
 pub(crate) mod format_1;
 pub(crate) mod key;
 pub(crate) mod loop_state;
+pub(crate) mod mirror;
 pub(crate) mod ownership;
 pub(crate) mod record;
 pub(crate) mod search;

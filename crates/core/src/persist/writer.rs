@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Contents, Snapshot};
+use super::mirror::Mirror;
 use super::store::Store;
 use crate::files::atomic;
 use crate::{Error, Result};
@@ -23,6 +25,8 @@ pub(crate) struct FileRequests {
 pub(crate) struct Writer {
     /// On rank 0, if the run keeps checkpoints to resume from.
     pub store: Option<Store>,
+    /// On rank 0, once it is open.
+    pub mirror: Option<Arc<dyn Mirror>>,
     thread: Option<JoinHandle<Result<Option<Store>>>>,
 }
 
@@ -37,7 +41,11 @@ impl Writer {
         self.wait()?;
         let store = self.store.clone().filter(|_| is_resumable);
         let thread = std::thread::Builder::new().name("nilas-checkpoint".into());
-        self.thread = Some(thread.spawn(move || write(snapshots, &files, store))?);
+        let mirror = self.mirror.clone();
+        self.thread = Some(thread.spawn(move || {
+            let store = write(snapshots, &files, store)?;
+            mirror.map_or(Ok(()), |mirror| mirror.update()).map(|()| store)
+        })?);
         Ok(())
     }
 
@@ -49,6 +57,13 @@ impl Writer {
             self.store = Some(store);
         }
         Ok(())
+    }
+
+    /// Waits until the mirror, if there is one, has all that was written. Later calls do nothing.
+    pub fn finish_mirror(&mut self) -> Result<()> {
+        let Some(mirror) = self.mirror.take() else { return Ok(()) };
+        let written = self.wait();
+        mirror.finish().and(written)
     }
 
     /// Fails if the last write has.

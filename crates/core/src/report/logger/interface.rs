@@ -3,6 +3,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::folder::LogDir;
+use super::histogram::Histogram;
 use super::image::Image;
 use crate::{Metrics, Result};
 
@@ -13,6 +14,9 @@ pub trait Logger {
     fn location(&self) -> Option<&LogDir> {
         None
     }
+
+    /// Hears where a trainer's default loggers write, for one that needs a folder and has none.
+    fn use_default_location(&mut self, location: &LogDir) {}
 
     /// Starts the record of a stage. An earlier stage's is to be kept.
     fn open(&mut self, start: &LogStart) -> Result<()> {
@@ -25,6 +29,16 @@ pub trait Logger {
 
     /// Adds a picture.
     fn log_image(&mut self, step: u64, name: &str, image: &Image) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds a text.
+    fn log_text(&mut self, step: u64, name: &str, text: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds a histogram.
+    fn log_histogram(&mut self, step: u64, name: &str, histogram: &Histogram) -> Result<()> {
         Ok(())
     }
 
@@ -41,6 +55,11 @@ pub trait Logger {
     /// The name under which checkpoints keep its marks.
     fn name(&self) -> &'static str {
         "logger"
+    }
+
+    /// Hears how the stage went, before [`close`](Self::close). Not if a signal stopped it.
+    fn log_end(&mut self, end: &LogEnd) -> Result<()> {
+        Ok(())
     }
 
     /// The stage has ended, in success or not.
@@ -64,4 +83,14 @@ impl<'a> LogStart<'a> {
     pub fn new(folder: &'a Path, hyperparameters: &'a Value) -> Self {
         Self { folder, hyperparameters }
     }
+}
+
+/// What a logger hears when a stage ends.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LogEnd<'a> {
+    /// Whether it ended without an error.
+    pub has_succeeded: bool,
+    /// A fit's best checkpoint, or its latest if no metric is monitored.
+    pub model: Option<&'a Path>,
 }

@@ -6,10 +6,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::folder::LogDir;
+use super::histogram::Histogram;
 use super::image::Image;
-use super::interface::{LogStart, Logger};
+use super::interface::{LogEnd, LogStart, Logger};
 use crate::base::panic::guarded;
 use crate::{Error, Metrics, Result};
+
+/// What can be logged besides numbers.
+pub(crate) enum Media {
+    Image(Image),
+    Text(String),
+    Histogram(Histogram),
+}
 
 /// Where each logger's record stood at a checkpoint.
 pub(crate) type Marks = Vec<Mark>;
@@ -148,8 +156,16 @@ impl Loggers {
         }
     }
 
-    pub fn log_image(&mut self, step: u64, name: &str, image: &Image) {
-        self.each(|slot| slot.logger.log_image(step, name, image));
+    pub fn log_media(&mut self, step: u64, name: &str, media: &Media) {
+        self.each(|Slot { logger, .. }| match media {
+            Media::Image(image) => logger.log_image(step, name, image),
+            Media::Text(text) => logger.log_text(step, name, text),
+            Media::Histogram(histogram) => logger.log_histogram(step, name, histogram),
+        });
+    }
+
+    pub fn log_end(&mut self, has_succeeded: bool, model: Option<&Path>) {
+        self.each(|slot| slot.logger.log_end(&LogEnd { has_succeeded, model }));
     }
 
     pub fn take_failure(&mut self) -> Option<Error> {

@@ -4,6 +4,7 @@ mod chart;
 mod csv;
 mod curve;
 mod folder;
+mod histogram;
 mod image;
 mod interface;
 mod json_lines;
@@ -12,10 +13,11 @@ mod report;
 mod tensorboard;
 
 pub use folder::LogDir;
+pub use histogram::Histogram;
 pub use image::Image;
-pub use interface::{LogStart, Logger};
+pub use interface::{LogEnd, LogStart, Logger};
 pub use json_lines::JsonLinesLogger;
-pub(crate) use loggers::{Loggers, Marks};
+pub(crate) use loggers::{Loggers, Marks, Media};
 pub use report::HtmlReport;
 pub use tensorboard::TensorBoardLogger;
 

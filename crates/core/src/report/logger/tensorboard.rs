@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use prost::Message;
 use serde_json::Value;
 
-use super::{Image, LogDir, LogStart, Logger};
+use super::{Histogram, Image, LogDir, LogStart, Logger};
 use crate::base::json::{as_plain_text, flatten};
 use crate::files::atomic;
 use crate::{Metrics, Result};
@@ -135,6 +135,34 @@ impl Logger for TensorBoardLogger {
             Some(proto::Image { height, width, channels: 3, encoded: image.png().to_vec() });
         self.summarize(step, vec![proto::Value { tag: name.into(), image, ..Default::default() }])
     }
+
+    fn log_text(&mut self, step: u64, name: &str, text: &str) -> Result<()> {
+        const STRING_TYPE: i32 = 7;
+        // TensorBoard reads Markdown, and shows an indented block as it is.
+        let block = format!("    {}", text.replace('\r', "").replace('\n', "\n    "));
+        let plugin = proto::Plugin { name: "text".into(), content: Vec::new() };
+        let value = proto::Value {
+            tag: format!("{name}/text_summary"),
+            tensor: Some(proto::Tensor { dtype: STRING_TYPE, strings: vec![block] }),
+            metadata: Some(proto::Metadata { plugin: Some(plugin) }),
+            ..Default::default()
+        };
+        self.summarize(step, vec![value])
+    }
+
+    fn log_histogram(&mut self, step: u64, name: &str, histogram: &Histogram) -> Result<()> {
+        let Histogram { edges, counts, sum, sum_of_squares } = histogram;
+        let histogram = Some(proto::Histogram {
+            min: edges.first().copied().unwrap_or_default(),
+            max: edges.last().copied().unwrap_or_default(),
+            count: counts.iter().sum::<u64>() as f64,
+            sum: *sum,
+            sum_of_squares: *sum_of_squares,
+            upper_edges: edges.iter().skip(1).copied().collect(),
+            counts: counts.iter().map(|&count| count as f64).collect(),
+        });
+        self.summarize(step, vec![proto::Value { tag: name.into(), histogram, ..Default::default() }])
+    }
 }
 
 /// The fields that we write of TensorBoard's `event.proto`, `summary.proto` and `plugin_data.proto`.
@@ -169,8 +197,38 @@ mod proto {
         pub number: Option<f32>,
         #[prost(message, optional, tag = "4")]
         pub image: Option<Image>,
+        #[prost(message, optional, tag = "5")]
+        pub histogram: Option<Histogram>,
+        #[prost(message, optional, tag = "8")]
+        pub tensor: Option<Tensor>,
         #[prost(message, optional, tag = "9")]
         pub metadata: Option<Metadata>,
+    }
+
+    #[derive(Message)]
+    pub struct Histogram {
+        #[prost(double, tag = "1")]
+        pub min: f64,
+        #[prost(double, tag = "2")]
+        pub max: f64,
+        #[prost(double, tag = "3")]
+        pub count: f64,
+        #[prost(double, tag = "4")]
+        pub sum: f64,
+        #[prost(double, tag = "5")]
+        pub sum_of_squares: f64,
+        #[prost(double, repeated, tag = "6")]
+        pub upper_edges: Vec<f64>,
+        #[prost(double, repeated, tag = "7")]
+        pub counts: Vec<f64>,
+    }
+
+    #[derive(Message)]
+    pub struct Tensor {
+        #[prost(int32, tag = "1")]
+        pub dtype: i32,
+        #[prost(string, repeated, tag = "8")]
+        pub strings: Vec<String>,
     }
 
     #[derive(Message)]
