@@ -1,9 +1,9 @@
 //! The flags of `icevae train`, each of which overrides the setting of its name.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
+use nilas_cli::parts::typed;
 use nilas_trainer::core::{Error, Result};
 use serde::Serialize;
 use serde_json::Value;
@@ -115,21 +115,3 @@ impl TrainFlags {
     }
 }
 
-/// A TOML value, a list without its brackets, or else the text itself.
-fn typed(text: &str) -> Value {
-    let parse = |text: &str| text.parse::<toml::Value>().ok().map(crate::settings::from_toml);
-    parse(text).or_else(|| parse(&format!("[{text}]"))).unwrap_or_else(|| text.into())
-}
-
-/// Lets `--max-epochs` stand for `--max_epochs`.
-pub fn with_underscores(
-    arguments: impl Iterator<Item = OsString>,
-) -> impl Iterator<Item = OsString> {
-    arguments.map(|argument| match argument.to_str().and_then(|text| text.strip_prefix("--")) {
-        Some(flag) => {
-            let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
-            format!("--{}{value}", name.replace('-', "_")).into()
-        }
-        None => argument,
-    })
-}

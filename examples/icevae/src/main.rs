@@ -11,10 +11,10 @@ mod maps;
 mod settings;
 mod train;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use nilas_cli::parts::{print, run_program};
 use coding::Direction;
 
 /// Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
@@ -38,9 +38,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse_from(flags::with_underscores(std::env::args_os()));
-    nilas_trainer::print_diagnostics();
-    let outcome = match command {
+    run_program(|command| match command {
         Command::Train(flags) => flags.settings().and_then(|settings| train::train(&settings)),
         Command::Inspect(flags) => inspect::inspect(&flags),
         Command::Evaluate(flags) => evaluate::evaluate(&flags),
@@ -48,13 +46,5 @@ fn main() -> ExitCode {
         Command::Decode(flags) => coding::run(&flags, Direction::Decode),
         Command::Reconstruct(flags) => coding::run(&flags, Direction::Both),
         Command::Bench(flags) => bench::bench(&flags),
-    };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    let _ = writeln!(std::io::stderr(), "error: {error}");
-    ExitCode::from(error.exit_status())
-}
-
-/// Prints a result. A reader that has gone away is no reason to fail a finished run.
-fn print(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
+    })
 }

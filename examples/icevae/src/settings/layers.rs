@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use nilas_cli::parts::parse_toml;
 use nilas_models::{DataOptions, IceVaeConfig, Training};
 use nilas_trainer::core::{Error, Result, files};
 use serde_json::{Map, Value};
@@ -136,20 +137,5 @@ fn place_beside(task: &Path, paths: &mut Value) {
 }
 
 fn parse(text: &str) -> Result<Table> {
-    // A word processor curls quotes, and pasted text brings spaces that don't break.
-    let straightened =
-        || text.replace(['“', '”'], "\"").replace(['‘', '’'], "'").replace('\u{a0}', " ");
-    let table: toml::Table =
-        text.parse().or_else(|error| straightened().parse().map_err(|_| Error::invalid(error)))?;
-    Ok(table.into_iter().map(|(key, value)| (spelt(&key), from_toml(value))).collect())
-}
-
-pub fn from_toml(value: toml::Value) -> Value {
-    match value {
-        toml::Value::Datetime(date) => date.to_string().into(),
-        toml::Value::Array(items) => items.into_iter().map(from_toml).collect(),
-        // JSON would turn it into a null, which reads as "not set".
-        toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
-        other => serde_json::to_value(other).unwrap_or_default(),
-    }
+    Ok(parse_toml(text)?.into_iter().map(|(key, value)| (spelt(&key), value)).collect())
 }

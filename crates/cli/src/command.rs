@@ -1,0 +1,184 @@
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, ValueEnum};
+use nilas_trainer::core::internal::warn;
+use nilas_trainer::core::{Checkpoint, Error, Predict, Result, Resume, Stage, Task, files};
+use nilas_trainer::{DataModule, Trainer, TrainerBuilder};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::layers::{Layers, to_table, to_toml};
+use crate::parts::{parse_toml, print, run_program};
+use crate::trainer_table::TrainerTable;
+
+const TRAINER: &str = "trainer";
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Command {
+    /// Trains, or goes on with a run that has the same settings
+    Fit,
+    /// Evaluates on the validation data
+    Validate,
+    /// Evaluates on the test data
+    Test,
+    /// Predicts
+    Predict,
+}
+
+#[derive(Parser)]
+#[command(about = None, long_about = None, rename_all = "snake_case")]
+struct Arguments {
+    command: Command,
+    /// A TOML file of settings, with the trainer's under [trainer]. A later one wins
+    #[arg(long, short, value_name = "FILE")]
+    config: Vec<PathBuf>,
+    /// One setting, such as trainer.max_epochs=3. It wins over the files
+    #[arg(long, short, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// The checkpoint to resume from or to evaluate. Its settings are the defaults
+    #[arg(long, value_name = "FILE")]
+    ckpt_path: Option<PathBuf>,
+    /// Prints the settings as a file for --config, and ends
+    #[arg(long)]
+    print_config: bool,
+}
+
+/// Reads the command line, runs `program` with it, and reports its error.
+///
+/// `S` is the program's own settings. They start from its `Default`, and become the run's
+/// hyperparameters. To keep one out of those, such as a number of workers or a secret, mark it
+/// `#[serde(default, skip_serializing)]`.
+pub fn main<S>(program: impl FnOnce(Cli<S>) -> Result<()>) -> ExitCode
+where
+    S: Default + Serialize + DeserializeOwned,
+{
+    run_program(|arguments: Arguments| {
+        let cli = Cli::<S>::read(&arguments)?;
+        if !arguments.print_config {
+            return program(cli);
+        }
+        let mut all = cli.hyperparameters;
+        all.insert(TRAINER.into(), cli.trainer.0.into());
+        to_toml(all).map(|text| print(text.trim_end()))
+    })
+}
+
+/// What the user has asked for.
+#[derive(Debug)]
+pub struct Cli<S> {
+    /// The command.
+    pub stage: Stage,
+    /// The program's settings.
+    pub settings: S,
+    hyperparameters: Map<String, Value>,
+    trainer: TrainerTable,
+    ckpt_path: Option<PathBuf>,
+}
+
+impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
+    fn read(arguments: &Arguments) -> Result<Self> {
+        let (mut layers, mut trainer) = (Layers::<S>::new()?, TrainerTable::default());
+        if let Some(path) = &arguments.ckpt_path {
+            layers.inherit(Checkpoint::read(path)?.hyperparameters());
+        }
+        for path in &arguments.config {
+            let text = files::read_text(path)?;
+            apply_file(&text, &mut layers, &mut trainer).map_err(|cause| Error::reading(path, cause))?;
+        }
+        for setting in &arguments.set {
+            let parts = setting.split_once('=').map(|(key, text)| (key.trim(), text.trim()));
+            let (key, text) = parts.ok_or_else(|| Error::invalid(format!("--set needs key=value, not {setting}")))?;
+            let path: Vec<_> = key.split('.').map(str::to_owned).collect();
+            match &path[..] {
+                [first, key] if first == TRAINER => trainer.set_text(key, text)?,
+                _ if path.len() > 32 => return Err(Error::invalid("a setting's key may have 32 parts")),
+                _ => layers.set_text(&path, text),
+            }
+        }
+        let settings = layers.finish()?;
+        Ok(Self {
+            stage: match arguments.command {
+                Command::Fit => Stage::Fit,
+                Command::Validate => Stage::Validate,
+                Command::Test => Stage::Test,
+                Command::Predict => Stage::Predict,
+            },
+            hyperparameters: to_table(&settings)?,
+            settings,
+            trainer,
+            ckpt_path: arguments.ckpt_path.clone(),
+        })
+    }
+}
+
+fn apply_file<S>(text: &str, layers: &mut Layers<S>, trainer: &mut TrainerTable) -> Result<()>
+where
+    S: Default + Serialize + DeserializeOwned,
+{
+    let mut table = parse_toml(text)?;
+    match table.remove(TRAINER) {
+        Some(Value::Object(own)) => own.into_iter().try_for_each(|(key, value)| trainer.set(&key, value))?,
+        Some(_) => return Err(Error::invalid("trainer must be a table")),
+        None => {}
+    }
+    layers.set(&[], table.into());
+    Ok(())
+}
+
+impl<S> Cli<S> {
+    /// The checkpoint that the user has named.
+    pub fn ckpt_path(&self) -> Option<&Path> {
+        self.ckpt_path.as_deref()
+    }
+
+    /// Builds the trainer: the program's `defaults`, with the user's settings over them. See
+    /// [`TrainerBuilder::build`] for what to do before it, and what after.
+    pub fn trainer<T: Task>(&self, defaults: TrainerBuilder<T>) -> Result<Trainer<T>> {
+        let builder = self.trainer.apply(defaults)?.program_settings(self.hyperparameters.clone());
+        match self.ckpt_path.clone().filter(|_| self.stage == Stage::Fit) {
+            Some(path) => builder.resume(Resume::From(path)).build(),
+            None => builder.build(),
+        }
+    }
+
+    /// Runs `fit`, `validate` or `test`, and prints the metrics. A program that predicts calls
+    /// [`predict`](Self::predict) for that command.
+    pub fn run<T: Task>(
+        &self,
+        trainer: &mut Trainer<T>,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<()> {
+        let metrics = match self.stage {
+            Stage::Fit => trainer.fit_with(task, data)?.metrics,
+            Stage::Validate => trainer.validate_with(self.load(trainer.rank(), task)?, data)?,
+            Stage::Test => trainer.test_with(self.load(trainer.rank(), task)?, data)?,
+            _ => return Err(Error::invalid("this program doesn't predict")),
+        };
+        if trainer.rank() == 0 {
+            metrics.iter().for_each(|(name, value)| print(format!("{name} = {value}")));
+        }
+        Ok(())
+    }
+
+    /// This rank's predictions, with the weights of `--ckpt_path`.
+    pub fn predict<T: Predict>(
+        &self,
+        trainer: &mut Trainer<T>,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<Vec<T::Prediction>> {
+        trainer.predict_with(self.load(trainer.rank(), task)?, data)
+    }
+
+    fn load<'a, T: Task>(&self, rank: usize, task: &'a mut T) -> Result<&'a mut T> {
+        match &self.ckpt_path {
+            Some(path) => Checkpoint::read(path)?.load_weights(task).map_err(|cause| Error::reading(path, cause))?,
+            None if rank == 0 => warn("there is no --ckpt_path, so the model has the weights that it starts with"),
+            None => {}
+        }
+        Ok(task)
+    }
+}
