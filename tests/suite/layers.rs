@@ -254,7 +254,7 @@ fn layers_that_cant_follow_are_errors_that_give_the_remedy() -> Result<()> {
     );
     let mut lstms = vec![LstmConfig::new(2, 2, true).init(&device)];
     assert_fails(prepare(&mut lstms, mode), &["layer 0 is Burn's Lstm", "Adapted<Lstm>"]);
-    
+
     #[derive(Module, Debug)]
     struct Forgetful {
         linear: Linear,

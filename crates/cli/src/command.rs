@@ -85,15 +85,19 @@ impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
         }
         for path in &arguments.config {
             let text = files::read_text(path)?;
-            apply_file(&text, &mut layers, &mut trainer).map_err(|cause| Error::reading(path, cause))?;
+            apply_file(&text, &mut layers, &mut trainer)
+                .map_err(|cause| Error::reading(path, cause))?;
         }
         for setting in &arguments.set {
             let parts = setting.split_once('=').map(|(key, text)| (key.trim(), text.trim()));
-            let (key, text) = parts.ok_or_else(|| Error::invalid(format!("--set needs key=value, not {setting}")))?;
+            let (key, text) = parts
+                .ok_or_else(|| Error::invalid(format!("--set needs key=value, not {setting}")))?;
             let path: Vec<_> = key.split('.').map(str::to_owned).collect();
             match &path[..] {
                 [first, key] if first == TRAINER => trainer.set_text(key, text)?,
-                _ if path.len() > 32 => return Err(Error::invalid("a setting's key may have 32 parts")),
+                _ if path.len() > 32 => {
+                    return Err(Error::invalid("a setting's key may have 32 parts"));
+                }
                 _ => layers.set_text(&path, text),
             }
         }
@@ -119,7 +123,9 @@ where
 {
     let mut table = parse_toml(text)?;
     match table.remove(TRAINER) {
-        Some(Value::Object(own)) => own.into_iter().try_for_each(|(key, value)| trainer.set(&key, value))?,
+        Some(Value::Object(own)) => {
+            own.into_iter().try_for_each(|(key, value)| trainer.set(&key, value))?
+        }
         Some(_) => return Err(Error::invalid("trainer must be a table")),
         None => {}
     }
@@ -175,8 +181,12 @@ impl<S> Cli<S> {
 
     fn load<'a, T: Task>(&self, rank: usize, task: &'a mut T) -> Result<&'a mut T> {
         match &self.ckpt_path {
-            Some(path) => Checkpoint::read(path)?.load_weights(task).map_err(|cause| Error::reading(path, cause))?,
-            None if rank == 0 => warn("there is no --ckpt_path, so the model has the weights that it starts with"),
+            Some(path) => Checkpoint::read(path)?
+                .load_weights(task)
+                .map_err(|cause| Error::reading(path, cause))?,
+            None if rank == 0 => {
+                warn("there is no --ckpt_path, so the model has the weights that it starts with")
+            }
             None => {}
         }
         Ok(task)

@@ -26,7 +26,8 @@ pub(crate) struct Layers<S> {
 /// Through text, so that an `f32` keeps its short form.
 pub(crate) fn to_table(settings: &impl Serialize) -> Result<Map<String, Value>> {
     let text = serde_json::to_string(settings)?;
-    serde_json::from_str(&text).map_err(|_| Error::invalid("a program's settings must be a struct with named fields"))
+    serde_json::from_str(&text)
+        .map_err(|_| Error::invalid("a program's settings must be a struct with named fields"))
 }
 
 impl<S: Default + Serialize + DeserializeOwned> Layers<S> {
@@ -111,7 +112,8 @@ impl<S: Default + Serialize + DeserializeOwned> Layers<S> {
             let is_kept = path.iter().try_fold(&kept, |table, key| table.get(key)).is_some();
             let nonsense = with(&self.table, path, &json!([[{ "": [null] }]]), false);
             if !is_kept && S::deserialize(&nonsense).is_ok() {
-                let known: Vec<_> = flatten(&kept).into_iter().map(|(name, _)| name.replace('/', ".")).collect();
+                let known: Vec<_> =
+                    flatten(&kept).into_iter().map(|(name, _)| name.replace('/', ".")).collect();
                 return Err(Error::invalid(format!(
                     "there is no setting {}; there are {}, and the trainer's, such as trainer.max_epochs",
                     path.join("."),
@@ -139,7 +141,9 @@ pub(crate) fn to_toml(table: Map<String, Value>) -> Result<String> {
     fn without_nulls(value: Value) -> Value {
         match value {
             Value::Null => NONE.into(),
-            Value::Object(fields) => fields.into_iter().map(|(key, value)| (key, without_nulls(value))).collect(),
+            Value::Object(fields) => {
+                fields.into_iter().map(|(key, value)| (key, without_nulls(value))).collect()
+            }
             other => other,
         }
     }

@@ -60,7 +60,9 @@ impl<B> DataModule for Loaders<B> {
     }
 
     fn test_dataloaders(&mut self) -> Result<Vec<Loader<B>>> {
-        Some(std::mem::take(&mut self.test)).filter(|all| !all.is_empty()).ok_or_else(|| lacks("test"))
+        Some(std::mem::take(&mut self.test))
+            .filter(|all| !all.is_empty())
+            .ok_or_else(|| lacks("test"))
     }
 
     fn predict_dataloader(&mut self) -> Result<Loader<B>> {

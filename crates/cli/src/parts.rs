@@ -53,7 +53,9 @@ fn from_toml(value: toml::Value) -> Value {
     match value {
         toml::Value::Datetime(date) => date.to_string().into(),
         toml::Value::Array(items) => items.into_iter().map(from_toml).collect(),
-        toml::Value::Table(table) => table.into_iter().map(|(key, value)| (key, from_toml(value))).collect(),
+        toml::Value::Table(table) => {
+            table.into_iter().map(|(key, value)| (key, from_toml(value))).collect()
+        }
         // JSON would turn it into a null, which reads as "not set".
         toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
         other => serde_json::to_value(other).unwrap_or_default(),

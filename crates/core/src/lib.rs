@@ -72,14 +72,15 @@ pub use api::precision::{FullPrecision, NonFinite, Precision};
 pub use api::progress::{Progress, Stage};
 pub use api::ranks::Ranks;
 pub use api::recompute::{recompute, recompute_many};
-pub use api::tensors::Tensors;
 pub use api::stateful::Stateful;
+pub use api::tensors::Tensors;
 pub use api::weights::Weights;
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::random::{Rng, Seed, seed_everything};
 pub use callbacks::{
-    DeviceStatsMonitor, EarlyStopping, GradientNormMonitor, LearningRateMonitor, ModelCheckpoint, ModelSummary,
-    NonFiniteGuard, Profile, Profiler, ProgressBar, ThroughputMonitor, Timer, WeightAveraging,
+    DeviceStatsMonitor, EarlyStopping, GradientNormMonitor, LearningRateMonitor, ModelCheckpoint,
+    ModelSummary, NonFiniteGuard, Profile, Profiler, ProgressBar, ThroughputMonitor, Timer,
+    WeightAveraging,
 };
 pub use hooks::context::Context;
 pub use hooks::task::{Callback, Effect, Predict, Task};
@@ -94,7 +95,8 @@ pub use persist::checkpoint::Checkpoint;
 pub use persist::ownership::FileOwner;
 pub use persist::search::Resume;
 pub use report::logger::{
-    CsvLogger, Histogram, HtmlReport, Image, JsonLinesLogger, LogDir, LogEnd, LogStart, Logger, TensorBoardLogger,
+    CsvLogger, Histogram, HtmlReport, Image, JsonLinesLogger, LogDir, LogEnd, LogStart, Logger,
+    TensorBoardLogger,
 };
 #[doc(inline)]
 pub use report::metrics::stock as metrics;

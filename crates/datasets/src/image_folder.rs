@@ -60,7 +60,9 @@ impl ImageFolder {
             let extension = path.extension().unwrap_or_default();
             if entry.file_type().is_dir() {
                 continue;
-            } else if entry.depth() == 1 || !EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)) {
+            } else if entry.depth() == 1
+                || !EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
+            {
                 others.push(entry.into_path());
                 continue;
             }

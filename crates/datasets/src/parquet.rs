@@ -30,7 +30,12 @@ fn reading<T>(path: &Path, read: impl FnOnce() -> parquet::errors::Result<T>) ->
 fn group_sizes(path: &Path) -> Result<Vec<u64>> {
     reading(path, || {
         let reader = SerializedFileReader::new(File::open(path)?)?;
-        reader.metadata().row_groups().iter().map(|group| Ok(group.num_rows().try_into()?)).collect()
+        reader
+            .metadata()
+            .row_groups()
+            .iter()
+            .map(|group| Ok(group.num_rows().try_into()?))
+            .collect()
     })
 }
 
@@ -51,7 +56,8 @@ impl Shards for Parquet {
         }
         let is_wanted = Box::new(move |_: &_, group: usize| group >= first_group);
         let options = ReadOptionsBuilder::new().with_predicate(is_wanted).build();
-        let reader = reading(file, || SerializedFileReader::new_with_options(File::open(file)?, options))?;
+        let reader =
+            reading(file, || SerializedFileReader::new_with_options(File::open(file)?, options))?;
         let mut rows = RowIter::from_file_into(Box::new(reader));
         let file = file.to_owned();
         let mut next_row = move || {
@@ -136,11 +142,13 @@ impl Row {
 }
 
 fn find<'a>(row: &'a parquet::record::Row, column: &str) -> Option<&'a Field> {
-    row.get_column_iter().find_map(|(name, field)| match (column.strip_prefix(name.as_str())?, field) {
-        ("", _) => Some(field),
-        (rest, Field::Group(inner)) => find(inner, rest.strip_prefix('.')?),
-        (rest, Field::Null) => rest.starts_with('.').then_some(field),
-        _ => None,
+    row.get_column_iter().find_map(|(name, field)| {
+        match (column.strip_prefix(name.as_str())?, field) {
+            ("", _) => Some(field),
+            (rest, Field::Group(inner)) => find(inner, rest.strip_prefix('.')?),
+            (rest, Field::Null) => rest.starts_with('.').then_some(field),
+            _ => None,
+        }
     })
 }
 

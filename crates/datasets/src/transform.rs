@@ -86,7 +86,8 @@ impl Transform {
         let [left, top, across, down] = self.region(width.into(), height.into(), rng);
         let filter = if self.bicubic { FilterType::CatmullRom } else { FilterType::Bilinear };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let source = ImageRef::new(width, height, &picture, PixelType::U8x3).map_err(Error::failed)?;
+        let source =
+            ImageRef::new(width, height, &picture, PixelType::U8x3).map_err(Error::failed)?;
         let mut resized = Image::new(self.width as u32, self.height as u32, PixelType::U8x3);
         Resizer::new()
             .resize(&source, &mut resized, &options.crop(left, top, across, down))

@@ -48,14 +48,16 @@ impl TarSample {
     /// The file with this extension, as UTF-8.
     pub fn text(&self, extension: &str) -> Result<&str> {
         let text = str::from_utf8(self.bytes(extension)?);
-        let text = text.map_err(|_| Error::invalid(format!("{}.{extension} isn't UTF-8", self.key)))?;
+        let text =
+            text.map_err(|_| Error::invalid(format!("{}.{extension} isn't UTF-8", self.key)))?;
         Ok(text.trim_start_matches('\u{feff}'))
     }
 
     /// The number that the file with this extension spells, as a `cls` does.
     pub fn integer(&self, extension: &str) -> Result<i64> {
         let number = self.text(extension)?.trim().parse();
-        number.map_err(|_| Error::invalid(format!("{}.{extension} holds no whole number", self.key)))
+        number
+            .map_err(|_| Error::invalid(format!("{}.{extension} holds no whole number", self.key)))
     }
 }
 
@@ -66,7 +68,10 @@ impl WebDataset {
             let len = path.metadata().map_err(|cause| Error::reading(path, cause))?.len();
             let extension = path.extension().unwrap_or_default();
             if ["gz", "tgz", "xz", "zst", "bz2"].iter().any(|known| extension == *known) {
-                Err(Error::reading(path, "a stream can't seek in a compressed tar; unpack it to a .tar"))
+                Err(Error::reading(
+                    path,
+                    "a stream can't seek in a compressed tar; unpack it to a .tar",
+                ))
             } else if len == 0 || !len.is_multiple_of(BLOCK) {
                 Err(Error::reading(path, "it is no tar, or was cut short"))
             } else {
@@ -129,7 +134,14 @@ impl Tar {
             io::Result::Ok((file.metadata()?.len(), BufReader::new(file)))
         };
         let (len, reader) = open().map_err(|cause| Error::reading(path, cause))?;
-        Ok(Self { path: path.to_owned(), reader, len, offset: Some(offset), reads_contents, ahead: None })
+        Ok(Self {
+            path: path.to_owned(),
+            reader,
+            len,
+            offset: Some(offset),
+            reads_contents,
+            ahead: None,
+        })
     }
 
     fn sample(&mut self) -> Result<Option<(u64, TarSample)>> {

@@ -45,7 +45,9 @@ pub(crate) fn parse_server(uri: &str) -> Result<Url> {
          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
     );
     let url = Url::parse(uri).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or_else(|| Error::invalid(format!("the tracking URI {uri:?} must start with http:// or https://")))
+    url.ok_or_else(|| {
+        Error::invalid(format!("the tracking URI {uri:?} must start with http:// or https://"))
+    })
 }
 
 pub(crate) struct Client {
@@ -61,7 +63,9 @@ pub(crate) struct Run {
 
 impl Client {
     pub fn new(server: &str) -> Result<Self> {
-        let http = reqwest::blocking::Client::builder().connect_timeout(Duration::from_secs(10)).timeout(TIMEOUT);
+        let http = reqwest::blocking::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .timeout(TIMEOUT);
         Ok(Self { http: http.build().map_err(Error::failed)?, server: parse_server(server)? })
     }
 
@@ -88,7 +92,9 @@ impl Client {
         let query = [("experiment_name", &state.experiment)];
         let found = send(self.request(Method::GET, "mlflow/experiments/get-by-name").query(&query));
         let experiment = match found {
-            Err(Failure::Absent(_)) => self.post("experiments/create", &json!({ "name": state.experiment }))?,
+            Err(Failure::Absent(_)) => {
+                self.post("experiments/create", &json!({ "name": state.experiment }))?
+            }
             other => other?["experiment"].take(),
         };
         let experiment = &experiment["experiment_id"];
@@ -104,16 +110,21 @@ impl Client {
             });
             info = self.post("runs/create", &run)?["run"]["info"].clone();
         }
-        let (Some(id), Some(artifact_uri)) = (info["run_id"].as_str(), info["artifact_uri"].as_str()) else {
+        let (Some(id), Some(artifact_uri)) =
+            (info["run_id"].as_str(), info["artifact_uri"].as_str())
+        else {
             return Err(Failure::Unavailable("its answer names no run".into()));
         };
         Ok(Run { id: id.into(), artifact_uri: artifact_uri.into() })
     }
 
     pub fn upload(&self, run: &Run, name: &str, file: File) -> Answer<()> {
-        let uri = Url::parse(&run.artifact_uri).ok().filter(|uri| uri.scheme() == "mlflow-artifacts");
+        let uri =
+            Url::parse(&run.artifact_uri).ok().filter(|uri| uri.scheme() == "mlflow-artifacts");
         let Some(uri) = uri else {
-            return Err(Failure::Refused("it takes no files for this experiment; start it with --serve-artifacts".into()));
+            return Err(Failure::Refused(
+                "it takes no files for this experiment; start it with --serve-artifacts".into(),
+            ));
         };
         let len = file.metadata().map_err(Error::from)?.len();
         let path = format!("mlflow-artifacts/artifacts/{}/{name}", uri.path().trim_matches('/'));
@@ -124,7 +135,8 @@ impl Client {
 
 fn send(request: RequestBuilder) -> Answer<Value> {
     let unavailable = |error: reqwest::Error| {
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&cause| cause.source());
+        let causes =
+            std::iter::successors(Some(&error as &dyn std::error::Error), |&cause| cause.source());
         Failure::Unavailable(causes.last().map(ToString::to_string).unwrap_or_default())
     };
     let response = request.send().map_err(unavailable)?;
@@ -132,12 +144,17 @@ fn send(request: RequestBuilder) -> Answer<Value> {
     let body = serde_json::from_slice::<Value>(&response.bytes().map_err(unavailable)?);
     // A proxy's page can have any status, so only MLflow's own word counts.
     let body = body.ok().filter(Value::is_object);
-    let message = body.as_ref().and_then(|body| body["message"].as_str()).unwrap_or("no answer of MLflow's");
+    let message =
+        body.as_ref().and_then(|body| body["message"].as_str()).unwrap_or("no answer of MLflow's");
     let cause = format!("{status}: {}", message.chars().take(300).collect::<String>());
     match body {
         Some(body) if status.is_success() => Ok(body),
-        Some(body) if body["error_code"] == "RESOURCE_DOES_NOT_EXIST" => Err(Failure::Absent(cause)),
-        Some(body) if body["error_code"] == "INVALID_PARAMETER_VALUE" => Err(Failure::Refused(cause)),
+        Some(body) if body["error_code"] == "RESOURCE_DOES_NOT_EXIST" => {
+            Err(Failure::Absent(cause))
+        }
+        Some(body) if body["error_code"] == "INVALID_PARAMETER_VALUE" => {
+            Err(Failure::Refused(cause))
+        }
         _ if status == StatusCode::PAYLOAD_TOO_LARGE => Err(Failure::Refused(cause)),
         _ => Err(Failure::Unavailable(cause)),
     }

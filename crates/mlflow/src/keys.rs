@@ -8,7 +8,9 @@ const MAX_KEY_BYTES: usize = 230;
 /// `name`, if MLflow takes it as a key and as a path. Otherwise a likeness that ends in a hash, so
 /// that no two names meet.
 pub(crate) fn key(name: &str) -> String {
-    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || letter.is_alphabetic() || "_-. ".contains(letter);
+    let is_allowed = |letter: char| {
+        letter.is_ascii_alphanumeric() || letter.is_alphabetic() || "_-. ".contains(letter)
+    };
     let parts = name.split('/').map(|part| match part {
         _ if part.is_empty() || part == "." || part.starts_with("..") => "_".to_owned(),
         _ => part.replace(|letter| !is_allowed(letter), "_"),

@@ -4,7 +4,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use nilas_core::files::write;
 use nilas_core::internal::{as_plain_text, flatten, warn};
-use nilas_core::{Error, Histogram, Image, LogDir, LogEnd, LogStart, Logger, Metrics, Result, ensure};
+use nilas_core::{
+    Error, Histogram, Image, LogDir, LogEnd, LogStart, Logger, Metrics, Result, ensure,
+};
 use serde_json::Value;
 
 use crate::client::parse_server;
@@ -94,16 +96,20 @@ impl MlflowLogger {
     /// Sends what the server still lacks of the run in `folder`, which mustn't be running.
     pub fn send_backlog(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref().join(QUEUE_FOLDER);
-        let state = State::read(&folder)?.ok_or_else(|| Error::reading(&folder, "it has no queue"))?;
+        let state =
+            State::read(&folder)?.ok_or_else(|| Error::reading(&folder, "it has no queue"))?;
         let problem = self.start_sender(&folder, state)?.1.finish(self.patience);
-        problem.map_or(Ok(()), |problem| Err(Error::failed(format!("MLflow at {}: {problem}", self.server))))
+        problem.map_or(Ok(()), |problem| {
+            Err(Error::failed(format!("MLflow at {}: {problem}", self.server)))
+        })
     }
 
     fn start_sender(&self, folder: &Path, mut state: State) -> Result<(Queue, Sender)> {
         let queue = Queue::open(folder)?;
         // Another server, or another experiment, gets the whole run.
         if (&state.server, &state.experiment) != (&self.server, &self.experiment) {
-            (state.server, state.experiment, state.sent) = (self.server.clone(), self.experiment.clone(), 0);
+            (state.server, state.experiment, state.sent) =
+                (self.server.clone(), self.experiment.clone(), 0);
         }
         state.sent = state.sent.min(queue.len);
         state.write(folder)?;
@@ -137,7 +143,13 @@ impl MlflowLogger {
         Ok(())
     }
 
-    fn push_file(&mut self, (kind, extension): (&str, &str), name: &str, step: u64, bytes: &[u8]) -> Result<()> {
+    fn push_file(
+        &mut self,
+        (kind, extension): (&str, &str),
+        name: &str,
+        step: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
         let name = format!("{kind}/{}/step_{step:08}.{extension}", self.key(name));
         write(&self.stage()?.folder.join(&name), bytes)?;
         self.push(&Event::Artifact { file: name.clone().into(), name })
@@ -154,22 +166,31 @@ impl Logger for MlflowLogger {
     }
 
     fn open(&mut self, start: &LogStart) -> Result<()> {
-        ensure!(!start.folder.as_os_str().is_empty(), "the MLflow logger needs a log_dir for its queue");
+        ensure!(
+            !start.folder.as_os_str().is_empty(),
+            "the MLflow logger needs a log_dir for its queue"
+        );
         ensure!(!self.experiment.is_empty(), "an MLflow experiment needs a name");
         let folder = start.folder.join(QUEUE_FOLDER);
-        let fresh = || State::new(self.server.clone(), self.experiment.clone(), self.run_name.clone(), now());
-        let (queue, sender) = self.start_sender(&folder, State::read(&folder)?.unwrap_or_else(fresh))?;
+        let fresh = || {
+            State::new(self.server.clone(), self.experiment.clone(), self.run_name.clone(), now())
+        };
+        let (queue, sender) =
+            self.start_sender(&folder, State::read(&folder)?.unwrap_or_else(fresh))?;
         let mut parameters = Vec::new();
         for (name, value) in flatten(start.hyperparameters) {
             let mut text = as_plain_text(value);
             if let Some((end, _)) = text.char_indices().nth(MAX_VALUE_CHARACTERS) {
-                warn(format!("MLflow takes only the first {MAX_VALUE_CHARACTERS} characters of {name}"));
+                warn(format!(
+                    "MLflow takes only the first {MAX_VALUE_CHARACTERS} characters of {name}"
+                ));
                 text.truncate(end);
             }
             parameters.push((self.key(&name), text));
         }
         let (parameters, logged_before) = (Some(parameters), HashSet::new());
-        self.stage = Some(Stage { folder, queue, sender, parameters, logged_before, status: "KILLED" });
+        self.stage =
+            Some(Stage { folder, queue, sender, parameters, logged_before, status: "KILLED" });
         Ok(())
     }
 
@@ -182,7 +203,11 @@ impl Logger for MlflowLogger {
                 values.push((point.1, point.2));
             }
         }
-        if values.is_empty() { Ok(()) } else { self.push(&Event::Metrics { time: now(), step, values }) }
+        if values.is_empty() {
+            Ok(())
+        } else {
+            self.push(&Event::Metrics { time: now(), step, values })
+        }
     }
 
     fn log_image(&mut self, step: u64, name: &str, image: &Image) -> Result<()> {
@@ -220,13 +245,16 @@ impl Logger for MlflowLogger {
     fn log_end(&mut self, end: &LogEnd) -> Result<()> {
         let status = if end.has_succeeded { "FINISHED" } else { "FAILED" };
         self.stage()?.status = status;
-        let Some(model) = end.model.filter(|_| self.log_model && end.has_succeeded) else { return Ok(()) };
+        let Some(model) = end.model.filter(|_| self.log_model && end.has_succeeded) else {
+            return Ok(());
+        };
         let name = format!("model/{}", model.file_name().unwrap_or_default().display());
         self.push(&Event::Artifact { name, file: std::path::absolute(model)? })
     }
 
     fn close(&mut self) -> Result<()> {
-        let Some(Stage { folder, mut queue, sender, parameters, status, .. }) = self.stage.take() else {
+        let Some(Stage { folder, mut queue, sender, parameters, status, .. }) = self.stage.take()
+        else {
             return Ok(());
         };
         // A resume may have logged nothing new, and still has to end the run.

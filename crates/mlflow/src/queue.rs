@@ -17,10 +17,20 @@ const STATE: &str = "state.json";
 pub(crate) enum Event {
     Parameters(Vec<(String, String)>),
     /// Values are bits, since JSON has no NaN.
-    Metrics { time: u64, step: u64, values: Vec<(String, u64)> },
+    Metrics {
+        time: u64,
+        step: u64,
+        values: Vec<(String, u64)>,
+    },
     /// `file` is absolute, or within the queue's folder.
-    Artifact { name: String, file: PathBuf },
-    Status { time: u64, status: String },
+    Artifact {
+        name: String,
+        file: PathBuf,
+    },
+    Status {
+        time: u64,
+        status: String,
+    },
 }
 
 /// Which run the queue is for, and how much of it the server has.
@@ -41,7 +51,15 @@ impl State {
     pub fn new(server: String, experiment: String, run_name: Option<String>, now: u64) -> Self {
         use std::hash::{BuildHasher, RandomState};
         let tag = format!("{now:x}{:016x}", RandomState::new().hash_one(std::process::id()));
-        Self { format_version: FORMAT_VERSION, tag, server, experiment, run_name, start_time: now, sent: 0 }
+        Self {
+            format_version: FORMAT_VERSION,
+            tag,
+            server,
+            experiment,
+            run_name,
+            start_time: now,
+            sent: 0,
+        }
     }
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
@@ -49,9 +67,13 @@ impl State {
         if !path.exists() {
             return Ok(None);
         }
-        let state: Self = serde_json::from_str(&read_text(&path)?).map_err(|cause| Error::reading(&path, cause))?;
+        let state: Self = serde_json::from_str(&read_text(&path)?)
+            .map_err(|cause| Error::reading(&path, cause))?;
         if state.format_version != FORMAT_VERSION {
-            return Err(Error::reading(&path, format!("its format is version {}", state.format_version)));
+            return Err(Error::reading(
+                &path,
+                format!("its format is version {}", state.format_version),
+            ));
         }
         Ok(Some(state))
     }
@@ -106,7 +128,11 @@ impl Queue {
 }
 
 /// The events in these bytes of the queue, each with the offset after it.
-pub(crate) fn events(folder: &Path, from: u64, to: u64) -> Result<impl Iterator<Item = Result<(Event, u64)>>> {
+pub(crate) fn events(
+    folder: &Path,
+    from: u64,
+    to: u64,
+) -> Result<impl Iterator<Item = Result<(Event, u64)>>> {
     let path = folder.join(EVENTS);
     let mut file = File::open(&path).map_err(|cause| Error::reading(&path, cause))?;
     file.seek(SeekFrom::Start(from))?;

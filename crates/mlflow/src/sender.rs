@@ -48,7 +48,11 @@ impl Shared {
     }
 
     /// Waits while `goes_on`, for `limit` at most.
-    fn wait(&self, limit: Duration, goes_on: impl FnMut(&mut Status) -> bool) -> MutexGuard<'_, Status> {
+    fn wait(
+        &self,
+        limit: Duration,
+        goes_on: impl FnMut(&mut Status) -> bool,
+    ) -> MutexGuard<'_, Status> {
         let waited = self.changed.wait_timeout_while(self.lock(), limit, goes_on);
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
@@ -61,7 +65,13 @@ impl Sender {
     pub fn start(folder: PathBuf, state: State, written: u64) -> Result<Self> {
         let shared = Arc::new(Shared::default());
         shared.change(|status| (status.written, status.sent) = (written, state.sent));
-        let worker = Worker { shared: Arc::clone(&shared), folder, state, connection: None, warned: HashSet::new() };
+        let worker = Worker {
+            shared: Arc::clone(&shared),
+            folder,
+            state,
+            connection: None,
+            warned: HashSet::new(),
+        };
         std::thread::Builder::new().name("nilas-mlflow".into()).spawn(|| worker.work())?;
         Ok(Self(shared))
     }
@@ -117,7 +127,10 @@ impl Worker {
             pause = if problem.is_some() { LONGEST_PAUSE.min(pause * 2) } else { SHORTEST_PAUSE };
             self.shared.lock().problem = problem;
             let limit = if was_closing { SHORTEST_PAUSE } else { pause };
-            drop(self.shared.wait(limit, |status| !status.is_dropped && status.is_closing == was_closing));
+            drop(
+                self.shared
+                    .wait(limit, |status| !status.is_dropped && status.is_closing == was_closing),
+            );
         }
     }
 
@@ -140,20 +153,34 @@ impl Worker {
         while let Some((event, end)) = events.next().transpose()? {
             let answer = match event {
                 Event::Metrics { time, step, values } => {
-                    points.extend(values.iter().map(|(key, bits)| point(key, f64::from_bits(*bits), time, step)));
-                    if points.len() < METRICS_AT_ONCE && matches!(events.peek(), Some(Ok((Event::Metrics { .. }, _)))) {
+                    points.extend(
+                        values
+                            .iter()
+                            .map(|(key, bits)| point(key, f64::from_bits(*bits), time, step)),
+                    );
+                    if points.len() < METRICS_AT_ONCE
+                        && matches!(events.peek(), Some(Ok((Event::Metrics { .. }, _))))
+                    {
                         continue;
                     }
                     // The server keeps one of equal points, so a request may be sent twice.
                     std::mem::take(&mut points).chunks(METRICS_AT_ONCE).try_for_each(|metrics| {
-                        client.post("runs/log-batch", &json!({ "run_id": run.id, "metrics": metrics })).map(drop)
+                        client
+                            .post(
+                                "runs/log-batch",
+                                &json!({ "run_id": run.id, "metrics": metrics }),
+                            )
+                            .map(drop)
                     })
                 }
                 Event::Parameters(parameters) => self.send_parameters(&client, &run, &parameters),
-                Event::Artifact { name, file } => self.send_file(&client, &run, &name, folder.join(file)),
+                Event::Artifact { name, file } => {
+                    self.send_file(&client, &run, &name, folder.join(file))
+                }
                 Event::Status { time, status } => {
                     let end_time = (status != "RUNNING").then_some(time);
-                    let update = json!({ "run_id": run.id, "status": status, "end_time": end_time });
+                    let update =
+                        json!({ "run_id": run.id, "status": status, "end_time": end_time });
                     client.post("runs/update", &update).map(drop)
                 }
             };
@@ -177,9 +204,16 @@ impl Worker {
     }
 
     /// A parameter can't change, so a new value becomes a tag.
-    fn send_parameters(&mut self, client: &Client, run: &Run, parameters: &[(String, String)]) -> Answer<()> {
+    fn send_parameters(
+        &mut self,
+        client: &Client,
+        run: &Run,
+        parameters: &[(String, String)],
+    ) -> Answer<()> {
         let log = |kind: &str, prefix: &str, pairs: &[(String, String)]| {
-            let pairs = pairs.iter().map(|(key, value)| json!({ "key": format!("{prefix}{key}"), "value": value }));
+            let pairs = pairs
+                .iter()
+                .map(|(key, value)| json!({ "key": format!("{prefix}{key}"), "value": value }));
             client.post("runs/log-batch", &json!({ "run_id": run.id, kind: Vec::from_iter(pairs) }))
         };
         let is_refused = |answer: Answer<Value>| match answer {
@@ -201,7 +235,8 @@ impl Worker {
     }
 
     fn send_file(&self, client: &Client, run: &Run, name: &str, path: PathBuf) -> Answer<()> {
-        let file = File::open(&path).map_err(|cause| Failure::Refused(format!("{}: {cause}", path.display())))?;
+        let file = File::open(&path)
+            .map_err(|cause| Failure::Refused(format!("{}: {cause}", path.display())))?;
         self.shared.change(|status| status.is_uploading = true);
         let answer = client.upload(run, name, file);
         self.shared.change(|status| status.is_uploading = false);

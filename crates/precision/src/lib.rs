@@ -26,11 +26,11 @@
 
 mod cast;
 mod gradients;
+mod lora;
 pub mod loss;
 mod mixed;
 pub mod nn;
 mod scaler;
-mod lora;
 mod weights;
 
 pub use cast::{cast, full_precision, widen};

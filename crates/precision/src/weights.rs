@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::sync::Once;
 
 use burn::module::{
-    LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
+    LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization,
+    Reparameterizer,
 };
 use burn::tensor::{FloatDType, Tensor};
 use nilas_core::internal::{raise, warn};
@@ -165,7 +166,8 @@ impl ModuleVisitor for Inspector {
             self.adapted += 1;
         } else if container == ADAPTED.1 {
             self.adapted -= 1;
-        } else if container == "Reparameterization" && ![Autocast::NAME, lora::NAME].contains(&name) {
+        } else if container == "Reparameterization" && ![Autocast::NAME, lora::NAME].contains(&name)
+        {
             self.objection.get_or_insert(format!(
                 "{} has the reparameterization {name:?}, and Burn can't add the one that {mode} needs; \
                  merge it with materialize(), or use 32-true",

@@ -40,7 +40,8 @@ pub(crate) fn read_usual(origin: &Origin) -> Result<Contents> {
 pub(crate) fn read(path: &Path, origin: &Origin) -> Result<Contents> {
     if is_checkpoint(path) {
         let stored = Checkpoint::read(path)?.stored_weights().into_iter();
-        let tensors = stored.map(|(name, data)| (name.clone(), bridge::from_data(data, name, None)));
+        let tensors =
+            stored.map(|(name, data)| (name.clone(), bridge::from_data(data, name, None)));
         return Ok(Contents { tensors: tensors.collect(), convention: Convention::Nilas });
     }
     let is_index = path.extension().is_some_and(|extension| extension == "json");
@@ -86,7 +87,11 @@ fn read_shards(path: &Path, origin: &Origin) -> Result<BTreeMap<String, Stored>>
         tensors.extend(own.filter(|(name, _)| weight_map.get(name) == Some(shard)));
     }
     for (name, shard) in &weight_map {
-        ensure!(tensors.contains_key(name), "{} puts {name} in {shard}, which lacks it", path.display());
+        ensure!(
+            tensors.contains_key(name),
+            "{} puts {name} in {shard}, which lacks it",
+            path.display()
+        );
     }
     Ok(tensors)
 }

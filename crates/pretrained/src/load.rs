@@ -39,8 +39,14 @@ impl Mismatch {
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let list = |names: &[String]| if names.is_empty() { "none".into() } else { names.join(", ") };
-        write!(f, "missing keys: {}; unexpected keys: {}", list(&self.missing), list(&self.unexpected))
+        let list =
+            |names: &[String]| if names.is_empty() { "none".into() } else { names.join(", ") };
+        write!(
+            f,
+            "missing keys: {}; unexpected keys: {}",
+            list(&self.missing),
+            list(&self.unexpected)
+        )
     }
 }
 
@@ -97,8 +103,10 @@ impl Pretrained {
             // A file may have a tied parameter under just one of its names.
             let found_ids: BTreeSet<_> = found.iter().map(|slot| slot.id).collect();
             // PyTorch's files are of models without adapters.
-            let is_optional = |slot: &Slot| slot.is_added && self.contents.convention == Convention::PyTorch;
-            let missing = wanted().filter(|slot| !found_ids.contains(&slot.id) && !is_optional(slot));
+            let is_optional =
+                |slot: &Slot| slot.is_added && self.contents.convention == Convention::PyTorch;
+            let missing =
+                wanted().filter(|slot| !found_ids.contains(&slot.id) && !is_optional(slot));
             let known = slots.iter().flat_map(|slot| slot.counter.iter().chain([&slot.name]));
             let known: BTreeSet<_> = known.collect();
             let stored = self.contents.tensors.keys();
@@ -120,7 +128,8 @@ impl Pretrained {
             load_held(model, self.all_weights(&slots, &found)?)?;
             Ok(mismatch)
         };
-        guarded(give).map_err(|error| error.context(format!("can't load {}", self.source.display())))
+        guarded(give)
+            .map_err(|error| error.context(format!("can't load {}", self.source.display())))
     }
 
     fn misfit(&self, slot: &Slot) -> Option<String> {
@@ -141,7 +150,11 @@ impl Pretrained {
         for slot in found {
             let data = bridge::to_data(&self.contents.tensors[&slot.name])
                 .map_err(|cause| Error::invalid(format!("{} is damaged: {cause}", slot.name)))?;
-            let data = TensorData::from_bytes_vec(data.as_bytes().to_vec(), slot.shape_in_file(), data.dtype());
+            let data = TensorData::from_bytes_vec(
+                data.as_bytes().to_vec(),
+                slot.shape_in_file(),
+                data.dtype(),
+            );
             let data = slot.turn(data);
             if let Some((other, tied)) = loaded.get(&slot.id) {
                 ensure!(

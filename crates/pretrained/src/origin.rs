@@ -19,7 +19,9 @@ impl Origin {
         let (owner, name) = model.split_once('/')?;
         let is_word = |word: &str| {
             word.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+                && word
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
         };
         let endings = [".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt"];
         let is_file_name = endings.iter().any(|ending| name.ends_with(ending));

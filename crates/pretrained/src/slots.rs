@@ -8,7 +8,8 @@ use nilas_core::{Result, ensure};
 
 use crate::names::Rules;
 
-const NORMALIZATIONS: [&str; 5] = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RmsNorm"];
+const NORMALIZATIONS: [&str; 5] =
+    ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RmsNorm"];
 
 /// Whose names and layouts a file has.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,7 +58,11 @@ impl Slot {
     }
 }
 
-pub(crate) fn slots(model: &impl Module, rules: &Rules, convention: Convention) -> Result<Vec<Slot>> {
+pub(crate) fn slots(
+    model: &impl Module,
+    rules: &Rules,
+    convention: Convention,
+) -> Result<Vec<Slot>> {
     // This brings running statistics up to date.
     nilas_core::Weights::of(model);
     let mut lister = Lister { rules, convention, fields: Vec::new(), slots: Vec::new() };

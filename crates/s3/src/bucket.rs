@@ -45,7 +45,11 @@ impl Bucket {
     pub fn connect(url: &str) -> Result<Self> {
         let (bucket, prefix) = parse(url)?;
         // The uploader tries again for as long as it takes, so these cover only short faults.
-        let retry = RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(30), ..Default::default() };
+        let retry = RetryConfig {
+            max_retries: 5,
+            retry_timeout: Duration::from_secs(30),
+            ..Default::default()
+        };
         let builder = AmazonS3Builder::from_env()
             .with_bucket_name(bucket)
             .with_retry(retry)
@@ -99,7 +103,8 @@ impl Bucket {
         let part_len = PART_BYTES.max(len.div_ceil(MOST_PARTS));
         let read = |start: u64| {
             let mut part = vec![0; part_len.min(len - start) as usize];
-            file.read_exact_at(&mut part, start).map_err(|cause| Error::reading(name.as_ref(), cause))?;
+            file.read_exact_at(&mut part, start)
+                .map_err(|cause| Error::reading(name.as_ref(), cause))?;
             Result::Ok(part)
         };
         if len <= part_len {
@@ -110,7 +115,8 @@ impl Bucket {
             let sent = read(start).map(|part| upload.put_part(part.into()));
             async { sent?.await.map(|()| progress()).map_err(|cause| self.error(&cause)) }
         });
-        let sent: Result<()> = self.runtime.block_on(parts.buffer_unordered(PARTS_AT_ONCE).try_collect());
+        let sent: Result<()> =
+            self.runtime.block_on(parts.buffer_unordered(PARTS_AT_ONCE).try_collect());
         let outcome = sent.and_then(|()| self.wait(upload.complete()).map(drop));
         if outcome.is_err() {
             // The first error is the one to report.

@@ -36,9 +36,13 @@ pub(crate) struct OpenFile {
 pub(crate) fn take(folder: &Path) -> Result<Vec<OpenFile>> {
     let mut files = Vec::new();
     // Drafts and the lock are hidden files.
-    let is_visible = |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
-    for entry in WalkDir::new(folder).min_depth(1).follow_links(true).into_iter().filter_entry(is_visible) {
-        let opened = entry.map_err(std::io::Error::from).and_then(|entry| open(folder, entry.path()));
+    let is_visible =
+        |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
+    for entry in
+        WalkDir::new(folder).min_depth(1).follow_links(true).into_iter().filter_entry(is_visible)
+    {
+        let opened =
+            entry.map_err(std::io::Error::from).and_then(|entry| open(folder, entry.path()));
         match opened {
             Ok(file) => files.extend(file),
             Err(cause) if cause.kind() == ErrorKind::NotFound => {}
@@ -54,7 +58,8 @@ fn open(folder: &Path, path: &Path) -> std::io::Result<Option<OpenFile>> {
         return Ok(None);
     }
     let name = path.strip_prefix(folder).ok().and_then(Path::to_str);
-    let name = name.ok_or_else(|| std::io::Error::other(format!("{path:?} isn't UTF-8, as S3 needs")))?;
+    let name =
+        name.ok_or_else(|| std::io::Error::other(format!("{path:?} isn't UTF-8, as S3 needs")))?;
     let file = File::open(path)?;
     let facts = file.metadata()?;
     let version = Version { len: facts.len(), modified: facts.modified()?, inode: facts.ino() };

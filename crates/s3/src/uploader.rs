@@ -38,7 +38,11 @@ impl Shared {
     }
 
     /// Waits while `goes_on`, for `limit` at most.
-    fn wait(&self, limit: Duration, goes_on: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+    fn wait(
+        &self,
+        limit: Duration,
+        goes_on: impl FnMut(&mut State) -> bool,
+    ) -> MutexGuard<'_, State> {
         let waited = self.changed.wait_timeout_while(self.lock(), limit, goes_on);
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
@@ -49,7 +53,13 @@ pub(crate) struct Uploader(Arc<Shared>);
 impl Uploader {
     /// `known` has the objects that are there, with the versions that needn't be sent again.
     pub fn start(bucket: Bucket, known: BTreeMap<String, Option<Version>>) -> Result<Self> {
-        let state = State { next: None, is_busy: false, last_progress: Instant::now(), last_error: None, is_dropped: false };
+        let state = State {
+            next: None,
+            is_busy: false,
+            last_progress: Instant::now(),
+            last_error: None,
+            is_dropped: false,
+        };
         let shared = Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new() });
         let worker = Worker { shared: Arc::clone(&shared), bucket, known };
         std::thread::Builder::new().name("nilas-s3".into()).spawn(|| worker.work())?;
@@ -70,7 +80,10 @@ impl Uploader {
             if !has_work(&mut state) {
                 return Ok(());
             } else if state.last_progress.elapsed() >= patience {
-                return Err(state.last_error.clone().unwrap_or_else(|| Error::failed("the server doesn't answer")));
+                return Err(state
+                    .last_error
+                    .clone()
+                    .unwrap_or_else(|| Error::failed("the server doesn't answer")));
             }
         }
     }
@@ -94,7 +107,8 @@ impl Worker {
         let mut unsent = None;
         loop {
             let limit = if unsent.is_some() { pause } else { LONGEST_PAUSE };
-            let mut state = self.shared.wait(limit, |state| state.next.is_none() && !state.is_dropped);
+            let mut state =
+                self.shared.wait(limit, |state| state.next.is_none() && !state.is_dropped);
             if state.is_dropped {
                 return;
             }
@@ -111,7 +125,8 @@ impl Worker {
             } else {
                 pause = Duration::ZERO;
             }
-            self.shared.change(|state| (state.is_busy, state.last_error) = (error.is_some(), error));
+            self.shared
+                .change(|state| (state.is_busy, state.last_error) = (error.is_some(), error));
         }
     }
 

@@ -82,7 +82,12 @@ macro_rules! settings {
 
 impl<T: Task> TrainerBuilder<T> {
     pub(crate) fn new() -> Self {
-        Self { settings: Settings::default(), callbacks: Vec::new(), loggers: Vec::new(), extra_loggers: Vec::new() }
+        Self {
+            settings: Settings::default(),
+            callbacks: Vec::new(),
+            loggers: Vec::new(),
+            extra_loggers: Vec::new(),
+        }
     }
 
     // `as _` takes anything that converts to the type.

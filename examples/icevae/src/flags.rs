@@ -114,4 +114,3 @@ impl TrainFlags {
         layers.finish()
     }
 }
-

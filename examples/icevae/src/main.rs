@@ -14,8 +14,8 @@ mod train;
 use std::process::ExitCode;
 
 use clap::Parser;
-use nilas_cli::parts::{print, run_program};
 use coding::Direction;
+use nilas_cli::parts::{print, run_program};
 
 /// Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
 #[derive(Parser)]

@@ -94,7 +94,7 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
         Ok(leaves.map(|leaf| leaf.take_gradient(&mut gradients)).collect())
     };
     let constants = outputs.list().into_iter().map(AnyTensor::without_autodiff).collect();
-    outputs.with(with_backward(leaves, constants, differentiate)?)
+    Ok(outputs.with(with_backward(leaves, constants, differentiate)?)?)
 }
 
 /// A scalar whose gradient by each output is that output's of `gradients`.

@@ -1,7 +1,5 @@
 use burn::tensor::Tensor;
-use nilas_kernels::AnyTensor;
-
-use crate::{Error, Result};
+use nilas_kernels::{AnyTensor, Error, Result};
 
 /// Float tensors of any ranks: a tensor, or an `Option`, a `Vec` or a tuple of up to six of these.
 pub trait Tensors: Clone + Send + 'static {
@@ -26,8 +24,7 @@ impl<const D: usize> Tensors for Tensor<D> {
     }
 
     fn fill(&self, tensors: &mut dyn Iterator<Item = AnyTensor>) -> Result<Self> {
-        let tensor = tensors.next().ok_or_else(|| Error::failed("too few tensors for a list"))?;
-        Ok(tensor.into_tensor()?)
+        tensors.next().ok_or_else(|| Error::Invalid("too few tensors for a list".into()))?.into_tensor()
     }
 }
 

@@ -15,7 +15,9 @@ mod weight_averaging;
 pub use early_stopping::EarlyStopping;
 pub use model_checkpoint::ModelCheckpoint;
 pub use model_summary::ModelSummary;
-pub use monitors::{DeviceStatsMonitor, GradientNormMonitor, LearningRateMonitor, ThroughputMonitor};
+pub use monitors::{
+    DeviceStatsMonitor, GradientNormMonitor, LearningRateMonitor, ThroughputMonitor,
+};
 pub use non_finite_guard::NonFiniteGuard;
 pub use profiler::{Profile, Profiler};
 pub use progress_bar::ProgressBar;

@@ -116,7 +116,8 @@ impl WeightAveraging {
             let parts = weights.iter().map(|(path, weight)| {
                 Some(averages.remove(path).unwrap_or_else(|| weight.clone()))
             });
-            self.average = Some(self.layout.accumulate(None, parts.collect(), 1.0, &self.device)?);
+            self.average =
+                Some(self.layout.accumulate(None, parts.collect(), 1.0, &self.device)?);
         }
         Ok(())
     }
@@ -174,7 +175,8 @@ impl<T: Module> Callback<T> for WeightAveraging {
         self.count = 0;
         self.average = None;
         let weights = Weights::of(task);
-        self.known = weights.iter().map(|(path, weight)| (path.to_owned(), weight.shape())).collect();
+        self.known =
+            weights.iter().map(|(path, weight)| (path.to_owned(), weight.shape())).collect();
         let has_f64 = weights.iter().any(|(_, weight)| weight.dtype() == DType::F64);
         let takes_all = !self.skip_frozen;
         self.choose(|_| takes_all, if has_f64 { DType::F64 } else { DType::F32 });

@@ -15,8 +15,8 @@ use crate::report::logger::Media;
 use crate::report::metrics::{MetricBuffer, Period, Scope};
 use crate::step::Stepper;
 use crate::{
-    Error, FileOwner, Histogram, Image, Logged, MetricValue, Metrics, Precision, Progress, Ranks, Rates,
-    Result, Seed, Stage, ensure,
+    Error, FileOwner, Histogram, Image, Logged, MetricValue, Metrics, Precision, Progress, Ranks,
+    Rates, Result, Seed, Stage, ensure,
 };
 
 /// What steps and hooks see of a run, and how they log and make requests.

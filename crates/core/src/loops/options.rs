@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::persist::mirror::Mirror;
 use crate::persist::decision::Limits;
 use crate::persist::key::{Facts, RunKey};
+use crate::persist::mirror::Mirror;
 use crate::{ClipAlgorithm, Compile, Error, Result, Resume, Seed, ensure, files};
 
 /// How much of an epoch is used.

@@ -73,7 +73,8 @@ pub(super) fn open<T: Task>(run: &mut Run<T>, train: Source<T>) -> Result<Opened
     if let (Some(mirror), Some(store)) = (&mirror, &run.saving.writer.store) {
         let folder = std::path::absolute(mirror.folder())?;
         crate::ensure!(
-            std::path::absolute(&store.log_dir)? == folder && run.runner.options.checkpoint_dir.is_none(),
+            std::path::absolute(&store.log_dir)? == folder
+                && run.runner.options.checkpoint_dir.is_none(),
             "a mirror copies {}, so the run's logs and checkpoints must be right there: give its \
              loggers LogDir::exactly of that folder, and set no checkpoint_dir",
             folder.display()

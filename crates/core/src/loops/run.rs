@@ -10,15 +10,15 @@ use nilas_kernels::compile::{Replayer, Scope};
 
 use super::plan::{Extent, Plan};
 use super::runner::Runner;
-use crate::api::bookmark::Bookmarks;
 use crate::api::batches::Heartbeat;
+use crate::api::bookmark::Bookmarks;
 use crate::api::weights::Switches;
 use crate::base::notice::warn;
 use crate::base::random::seed_device;
-use crate::persist::frozen::Fingerprints;
 use crate::persist::checkpoint::Entries;
 use crate::persist::decision::Position;
 use crate::persist::format_1::Keys;
+use crate::persist::frozen::Fingerprints;
 use crate::persist::loop_state::{LoopState, Phase, Sizes, Stop};
 use crate::persist::signals::SignalListener;
 use crate::persist::writer::Writer;
@@ -129,6 +129,7 @@ impl<'a, T: Task> Run<'a, T> {
             context,
             plan: Plan::default(),
             course: Course {
+                bookmarks: Bookmarks::default(),
                 phase: Phase::BeforeEpoch,
                 stop: None,
                 validated: Default::default(),

@@ -28,12 +28,12 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
     }
     open_loggers(run)?;
     run.course.is_set_up = true;
-    run.hook(Hook::Setup)?;
+    let has_body = run.hook(Hook::Setup)?;
     let is_writer = run.context.rank() == 0 && run.context.stage() == Stage::Fit;
     if is_writer && !run.runner.options.save_frozen_weights {
         run.saving.first_weights = frozen::fingerprints(run.task)?;
     }
-    Ok(())
+    Ok(has_body)
 }
 
 pub(super) fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {

@@ -42,7 +42,8 @@ pub(crate) fn fill_in(
         };
         // `bf16-true` and `64-true` had converted the weights that the program supplied.
         let data = weight.clone().into_data()?;
-        let data = if expected.dtype.is_float() { data.convert_dtype(expected.dtype) } else { data };
+        let data =
+            if expected.dtype.is_float() { data.convert_dtype(expected.dtype) } else { data };
         if tensor_checksum(&data) == expected.checksum {
             stored.insert(path.to_owned(), data);
         }

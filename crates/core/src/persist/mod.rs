@@ -2,9 +2,9 @@
 
 pub(crate) mod checkpoint;
 mod checksum;
-pub(crate) mod frozen;
 pub(crate) mod decision;
 pub(crate) mod format_1;
+pub(crate) mod frozen;
 pub(crate) mod key;
 pub(crate) mod loop_state;
 pub(crate) mod mirror;

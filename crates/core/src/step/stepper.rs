@@ -343,7 +343,8 @@ impl Stepper {
                     describe(&old)
                 );
                 // The loss scale learns of an overflow from the gradient, and a clamp would hide it.
-                *part = Some(if adapts { new.map_flat(|new| new + old.flatten() * 0.0) } else { new });
+                *part =
+                    Some(if adapts { new.map_flat(|new| new + old.flatten() * 0.0) } else { new });
             }
             if weight > 0 {
                 updater.replace_gradient(parts, scale * weight as f64);

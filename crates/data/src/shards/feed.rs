@@ -14,7 +14,11 @@ use crate::ahead::Feed;
 use crate::{Collate, HostBatch};
 
 enum Message<H> {
-    Batch { made: Receiver<Result<H>>, samples: usize, bookmark: Bookmark },
+    Batch {
+        made: Receiver<Result<H>>,
+        samples: usize,
+        bookmark: Bookmark,
+    },
     /// For a number whose part has run out, while others go on.
     Empty,
     End(Result<()>),
@@ -131,7 +135,11 @@ impl<F: Shards, S: Collate> Reader<F, S> {
     }
 
     /// Orders a part's batch `wanted`. Those before it are other ranks', and aren't decoded.
-    fn batch_of(&self, slot: &mut Option<Part<F>>, wanted: u64) -> Result<Option<Message<S::Host>>> {
+    fn batch_of(
+        &self,
+        slot: &mut Option<Part<F>>,
+        wanted: u64,
+    ) -> Result<Option<Message<S::Host>>> {
         while let Some(part) = slot
             && !self.is_dropped.load(Relaxed)
             && let Some(order) = part.next_batch(&self.recipe)?

@@ -90,7 +90,10 @@ fn files_in(folder: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
         }
     }
     if files.is_empty() {
-        return Err(Error::reading(folder, format!("it has no .{} file", extensions.join(" or ."))));
+        return Err(Error::reading(
+            folder,
+            format!("it has no .{} file", extensions.join(" or .")),
+        ));
     }
     files.sort();
     Ok(files)

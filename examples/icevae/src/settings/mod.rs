@@ -5,7 +5,7 @@ mod values;
 
 use std::path::PathBuf;
 
-pub use layers::{Layers, from_toml};
+pub use layers::Layers;
 use nilas_models::{DataOptions, Date, IceVaeConfig, Training};
 use nilas_trainer::core::{Limit, Result, ensure};
 use nilas_trainer::prelude::{Accelerator, Engine, PrecisionMode, Resume};

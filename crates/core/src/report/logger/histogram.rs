@@ -22,7 +22,10 @@ impl Histogram {
     /// Counts finite `values` in 64 equal bins, or in one if they are all the same.
     pub fn of(values: &[f32]) -> Result<Self> {
         ensure!(!values.is_empty(), "a histogram needs at least one value");
-        ensure!(values.iter().all(|value| value.is_finite()), "a histogram's values must be finite");
+        ensure!(
+            values.iter().all(|value| value.is_finite()),
+            "a histogram's values must be finite"
+        );
         let values = || values.iter().copied().map(f64::from);
         let least = values().fold(f64::INFINITY, f64::min);
         let range = values().fold(least, f64::max) - least;

@@ -161,7 +161,10 @@ impl Logger for TensorBoardLogger {
             upper_edges: edges.iter().skip(1).copied().collect(),
             counts: counts.iter().map(|&count| count as f64).collect(),
         });
-        self.summarize(step, vec![proto::Value { tag: name.into(), histogram, ..Default::default() }])
+        self.summarize(
+            step,
+            vec![proto::Value { tag: name.into(), histogram, ..Default::default() }],
+        )
     }
 }
 

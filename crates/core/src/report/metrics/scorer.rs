@@ -22,7 +22,10 @@ impl Scorer {
     }
 
     /// The outcomes of those of `tallies` whose metric it has.
-    pub fn known(&self, tallies: &Tallies) -> BTreeMap<String, Result<ScoreBits, String>> {
+    pub fn known(
+        &self,
+        tallies: &Tallies,
+    ) -> BTreeMap<String, std::result::Result<ScoreBits, String>> {
         let mut outcomes = BTreeMap::new();
         for (name, tally) in &tallies.0 {
             let Some(statistics) = &tally.statistics else { continue };

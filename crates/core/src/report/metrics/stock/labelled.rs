@@ -29,7 +29,10 @@ impl Labelled {
     pub fn new(logits: &Tensor<2>, classes: &Tensor<1, Int>) -> Result<Self> {
         let ([rows, columns], [samples]) = (logits.dims(), classes.dims());
         ensure!(rows == samples, "a metric got {rows} rows of logits and {samples} classes");
-        ensure!(rows > 0 && columns > 0, "a metric got no logits: their shape is [{rows}, {columns}]");
+        ensure!(
+            rows > 0 && columns > 0,
+            "a metric got no logits: their shape is [{rows}, {columns}]"
+        );
         ensure!(rows <= MAX_SAMPLES, "a metric got {rows} samples at once; it takes {MAX_SAMPLES}");
         let mut logits = widened(logits);
         if columns == 1 {
@@ -96,7 +99,10 @@ impl Labelled {
 pub(super) fn checked(statistics: &[f64], class_count: usize) -> Result<Vec<f64>> {
     let (unknown, undefined) = (statistics[0], statistics[1]);
     check_classes(unknown as u64, class_count)?;
-    Ok(statistics[2..].iter().map(|value| if undefined > 0.0 { f64::NAN } else { *value }).collect())
+    Ok(statistics[2..]
+        .iter()
+        .map(|value| if undefined > 0.0 { f64::NAN } else { *value })
+        .collect())
 }
 
 pub(super) fn check_classes(unknown: u64, class_count: usize) -> Result<()> {

@@ -42,9 +42,10 @@ impl Metric for Auroc {
         }
         let normalizers: Vec<_> = samples.iter().map(|(_, logits)| normalizer(logits)).collect();
         let of_class = |column: usize| {
-            let scored = samples.iter().zip(&normalizers).map(|((class, logits), (max, log_sum))| {
-                (logits[column] - max - log_sum, *class == column as f64)
-            });
+            let scored =
+                samples.iter().zip(&normalizers).map(|((class, logits), (max, log_sum))| {
+                    (logits[column] - max - log_sum, *class == column as f64)
+                });
             area(scored.collect())
         };
         Ok(Score::One((0..self.class_count).map(of_class).sum::<f64>() / self.class_count as f64))
