@@ -6,6 +6,7 @@ mod damage;
 mod data;
 mod examples;
 mod faults;
+mod fine_tuning;
 mod golden;
 mod hooks;
 mod invariants;
@@ -37,7 +38,8 @@ fn main() -> std::process::ExitCode {
         data::register,
         examples::register,
         faults::register,
-        golden::register,
+        fine_tuning::register,
+golden::register,
         hooks::register,
         invariants::register,
         kernels::register,

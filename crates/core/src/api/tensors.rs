@@ -24,7 +24,10 @@ impl<const D: usize> Tensors for Tensor<D> {
     }
 
     fn fill(&self, tensors: &mut dyn Iterator<Item = AnyTensor>) -> Result<Self> {
-        tensors.next().ok_or_else(|| Error::Invalid("too few tensors for a list".into()))?.into_tensor()
+        tensors
+            .next()
+            .ok_or_else(|| Error::Invalid("too few tensors for a list".into()))?
+            .into_tensor()
     }
 }
 

@@ -147,7 +147,7 @@ impl<F: Shards> Part<F> {
         Ok(records)
     }
 
-    fn take_tokens<S>(
+    fn take_tokens<S: Collate>(
         &mut self,
         count: usize,
         recipe: &Recipe<F, S>,
@@ -176,7 +176,7 @@ impl<F: Shards> Part<F> {
     }
 
     /// Tokenizes the window's next records, a few on each worker.
-    fn tokenize_records<S>(
+    fn tokenize_records<S: Collate>(
         &mut self,
         recipe: &Recipe<F, S>,
         tokenize: &Decode<F::Record, Vec<u32>>,

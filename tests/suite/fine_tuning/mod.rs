@@ -1,0 +1,23 @@
+//! What fine-tuning needs of the libraries that have no heavy dependencies.
+
+mod averaging;
+mod cross_entropy;
+mod frozen;
+mod gradients;
+mod lora;
+mod metrics;
+mod recompute;
+mod shards;
+
+use nilas_tests::Suite;
+
+pub fn register(suite: &mut Suite) {
+    averaging::register(suite);
+    cross_entropy::register(suite);
+    frozen::register(suite);
+    gradients::register(suite);
+    lora::register(suite);
+    metrics::register(suite);
+    recompute::register(suite);
+    shards::register(suite);
+}
