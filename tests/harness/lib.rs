@@ -31,6 +31,10 @@ pub enum Need {
     Data,
     /// `NILAS_TEST_PYTHON`: an interpreter with the packages of `.ci/requirements.txt`.
     Python,
+    /// `NILAS_TEST_HUB`: Hugging Face's models can be downloaded.
+    Hub,
+    /// `NILAS_TEST_SEAWEEDFS`: SeaweedFS's `weed`, an S3 server.
+    SeaweedFs,
     /// `NILAS_TEST_OPEN_MPI`: Open MPI's `mpiexec`.
     OpenMpi,
     /// `NILAS_TEST_MPICH`: MPICH's `mpiexec`.
@@ -47,6 +51,8 @@ impl Need {
             Self::Gpu | Self::WholeGpu => "NILAS_TEST_GPU",
             Self::Data => "NILAS_TEST_DATA",
             Self::Python => "NILAS_TEST_PYTHON",
+            Self::Hub => "NILAS_TEST_HUB",
+            Self::SeaweedFs => "NILAS_TEST_SEAWEEDFS",
             Self::OpenMpi => "NILAS_TEST_OPEN_MPI",
             Self::Mpich => "NILAS_TEST_MPICH",
             Self::Namespaces => "NILAS_TEST_NAMESPACES",

@@ -39,7 +39,7 @@ fn main() -> std::process::ExitCode {
         examples::register,
         faults::register,
         fine_tuning::register,
-golden::register,
+        golden::register,
         hooks::register,
         invariants::register,
         kernels::register,

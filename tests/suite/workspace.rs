@@ -22,7 +22,7 @@ fn each_crate_knows_only_those_below_it() -> Result<()> {
         ("nilas-precision", "core kernels"),
         ("nilas-models", "core data kernels precision"),
         ("nilas-trainer", "core data distributed precision"),
-        ("xtask", ""),
+        ("nilas-cli", "trainer"),("nilas-datasets", "core data"),("nilas-mlflow", "core"),("nilas-pretrained", "core"),("nilas-s3", "core"),("xtask", ""),
     ]);
     let mut cargo = Command::new(env!("CARGO"));
     cargo
@@ -57,6 +57,8 @@ fn a_cpu_user_builds_no_cuda_code_and_no_sibling_crate() -> Result<()> {
         assert!(built.contains(&"burn"), "{tree}");
         for other in built {
             assert!(!other.contains("cuda") && !other.contains("llvm"), "{name} builds {other}");
+            let heavy = ["reqwest", "hf-hub", "object_store", "parquet", "zune-jpeg"];
+            assert!(!heavy.contains(&other), "{name} builds {other}");
             assert!(
                 !siblings.contains(&name) || !siblings.contains(&other),
                 "{name} builds {other}"

@@ -17,7 +17,7 @@ impl TrainerTable {
     /// A mistake is reported now, before the program has opened its data.
     pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
         let one = Self(Map::from_iter([(key.to_owned(), value)]));
-        one.apply(Trainer::<NoTask>::builder())?;
+        one.apply(Trainer::<NoTask>::builder()).map(drop)?;
         self.0.extend(one.0);
         Ok(())
     }

@@ -88,10 +88,13 @@ pub struct Padded<S>(pub S);
 #[derive(Clone, Debug)]
 pub struct PaddedWith<S, A>(pub S, pub A);
 
+/// Padded sequences, and their lengths.
+type WithLengths<S> = (S, Array1<i64>);
+
 fn pad<A: Clone, D: RemoveAxis>(
     sequences: &[ArrayView<A, D>],
     padding: A,
-) -> Result<(Array<A, D::Larger>, Array1<i64>)> {
+) -> Result<WithLengths<Array<A, D::Larger>>> {
     let lengths = sequences.iter().map(|view| view.len_of(Axis(0)) as i64).collect();
     Ok((pad_sequence(sequences, padding)?, lengths))
 }

@@ -62,7 +62,7 @@ fn main() -> std::process::ExitCode {
             Ok(encoded[0]
                 .ids()
                 .iter()
-                .map(|id| u32::from(*id))
+                .copied()
                 .chain([model::END_OF_TEXT])
                 .collect())
         };

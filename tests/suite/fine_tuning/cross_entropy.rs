@@ -81,7 +81,11 @@ fn weighted() -> CrossEntropy {
 impl Task for Table {
     type Batch = std::ops::Range<usize>;
 
-    fn training_step(&mut self, rows: Self::Batch, context: &mut Context) -> nilas_core::Result<Tensor<1>> {
+    fn training_step(
+        &mut self,
+        rows: Self::Batch,
+        context: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
         let classes = Tensor::from_ints(&CLASSES[rows.clone()], context.device());
         context.set_batch_weight(weighted().batch_weight(&classes)?);
         weighted().forward(self.logits.val().slice([rows]), classes)
@@ -97,7 +101,8 @@ fn tokens_weigh_alike_under_accumulation_and_ranks() -> Result<()> {
     let before = logits(trainer.device());
     let mut task = Table { logits: burn::module::Param::from_tensor(before.clone()) };
     // The third has only ignored classes.
-    let mut batches = FixedBatches::new([0..1, 1..5, 5..7, 7..9].map(|rows| (rows.clone(), rows.len())));
+    let mut batches =
+        FixedBatches::new([0..1, 1..5, 5..7, 7..9].map(|rows| (rows.clone(), rows.len())));
     trainer.fit(&mut task, &mut batches, ())?;
     let step = values(before - task.logits.val());
     assert_close("the step", &step, &ours(Place::Cpu, &weighted())?[1..], 1e-5);

@@ -13,8 +13,15 @@ fn pretrained(device: &Device, factor: f32) -> Toy {
     Toy { hidden: Param::from_tensor((toy.hidden.val() * factor).detach()).freeze(), ..toy }
 }
 
-fn fit(mode: PrecisionMode, folder: &str, epochs: u64, factor: f32) -> nilas_core::Result<(FitReport, Vec<f32>)> {
-    let builder = quiet(Place::Cpu, 1).enable_logging(true).log_dir(LogDir::exactly(format!("{mode}-{folder}")));
+fn fit(
+    mode: PrecisionMode,
+    folder: &str,
+    epochs: u64,
+    factor: f32,
+) -> nilas_core::Result<(FitReport, Vec<f32>)> {
+    let builder = quiet(Place::Cpu, 1)
+        .enable_logging(true)
+        .log_dir(LogDir::exactly(format!("{mode}-{folder}")));
     let builder = builder.enable_checkpointing(true).save_frozen_weights(false).precision(mode);
     let mut trainer = builder.max_epochs(epochs).build()?;
     let mut task = pretrained(trainer.device(), factor);

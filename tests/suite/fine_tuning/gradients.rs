@@ -32,7 +32,8 @@ fn a_hook_reads_and_edits_what_the_update_applies(place: Place) -> Result<()> {
     let edit = script(move |hook, context: &mut Context, _: &mut Toy| {
         if hook == STEP_HOOK {
             let all = context.gradients().expect("gradients");
-            *kept.borrow_mut() = all.into_iter().flat_map(|(_, gradient)| values(gradient)).collect();
+            *kept.borrow_mut() =
+                all.into_iter().flat_map(|(_, gradient)| values(gradient)).collect();
             let halve_out = |path: &str, gradient: nilas_core::AnyTensor| {
                 Ok(gradient.map_flat(|values| values * if path == "out" { 0.5 } else { 1.0 }))
             };
@@ -52,9 +53,11 @@ fn a_hook_reads_and_edits_what_the_update_applies(place: Place) -> Result<()> {
     assert_close("the norms", &logged, &[norm(&expected), norm(&expected[32..])], 1e-5);
     // The same four batches at once, without a scale.
     let mut plain = Toy::new(trainer.device());
-    let (inputs, targets, _) = loader(14, 14).iter(0, trainer.device())?.next().expect("a batch")?;
+    let (inputs, targets, _) =
+        loader(14, 14).iter(0, trainer.device())?.next().expect("a batch")?;
     let all = plain.loss(inputs, targets).backward();
-    let by_hand = [&mut plain.hidden, &mut plain.out].map(|param| values(param.grad(&all).expect("a gradient")));
+    let by_hand = [&mut plain.hidden, &mut plain.out]
+        .map(|param| values(param.grad(&all).expect("a gradient")));
     // The data has noise of 1% that depends on the loader's seed.
     assert_close("the gradients", &expected, &by_hand.concat(), 3e-2);
     expected[32..].iter_mut().for_each(|value| *value *= 0.5);
@@ -65,10 +68,16 @@ fn a_hook_reads_and_edits_what_the_update_applies(place: Place) -> Result<()> {
 fn a_clamp_doesnt_hide_an_overflow() -> Result<()> {
     let zero = script(|hook, context: &mut Context, _: &mut Toy| {
         if hook == STEP_HOOK {
-            context.edit_gradients(|_, gradient| Ok(gradient.map_flat(|values| values.zeros_like()))).expect("an edit");
+            context
+                .edit_gradients(|_, gradient| Ok(gradient.map_flat(|values| values.zeros_like())))
+                .expect("an edit");
         }
     });
-    let mut trainer = quiet(Place::Cpu, 1).precision(PrecisionMode::F16Mixed).callback(zero).max_steps(1).build()?;
+    let mut trainer = quiet(Place::Cpu, 1)
+        .precision(PrecisionMode::F16Mixed)
+        .callback(zero)
+        .max_steps(1)
+        .build()?;
     let mut task = Toy { gain: 1e4, ..Toy::new(trainer.device()) };
     assert_eq!(trainer.fit(&mut task, &mut loader(8, 4), ())?.progress.skipped_updates, 1);
     Ok(())
@@ -96,7 +105,8 @@ fn a_wrong_place_or_shape_is_an_error() -> Result<()> {
 
 fn an_optimizers_own_clip_wins() -> Result<()> {
     let mut trainer = quiet(Place::Cpu, 1).gradient_clip_val(0.001).max_steps(1).build()?;
-    let mut task = Toy::new(trainer.device()).optimized_by(|| descent().clip(ClipAlgorithm::Norm, 0.05));
+    let mut task =
+        Toy::new(trainer.device()).optimized_by(|| descent().clip(ClipAlgorithm::Norm, 0.05));
     let before = all_weights(&task);
     trainer.fit(&mut task, &mut loader(8, 4), ())?;
     assert_close("the step's norm", &[norm(&step_between(&before, &task))], &[0.05], 1e-4);
@@ -109,7 +119,9 @@ fn an_adaptive_weight_leaves_the_main_graph_whole() -> Result<()> {
     let [body, last] = [(); 2].map(|()| LinearConfig::new(4, 4).init(&device));
     let x: Tensor<2> = Seed(1).rng().normal_tensor([3, 4], &device);
     let losses: [fn(Tensor<2>) -> Tensor<1>; 2] = [|y| y.square().mean(), |y| y.sin().mean()];
-    let norm_at = |layer: &Linear, loss: Tensor<1>| norm(&values(layer.weight.grad(&loss.backward()).expect("a gradient")));
+    let norm_at = |layer: &Linear, loss: Tensor<1>| {
+        norm(&values(layer.weight.grad(&loss.backward()).expect("a gradient")))
+    };
     let by_hand = losses.map(|loss| norm_at(&last, loss(last.forward(body.forward(x.clone())))));
     let expected = norm_at(&body, losses[0](last.forward(body.forward(x.clone()))));
 

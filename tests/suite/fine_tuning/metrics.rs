@@ -3,7 +3,9 @@ use std::ops::Range;
 use burn::module::Param;
 use burn::prelude::*;
 use nilas_core::metrics::{self, Average, Metric, Score};
-use nilas_core::{AdamW, Context, Error, FixedBatches, MetricValue, Metrics, Optimization, Seed, Task};
+use nilas_core::{
+    AdamW, Context, Error, FixedBatches, MetricValue, Metrics, Optimization, Seed, Task,
+};
 use nilas_tests::{Need, Place, Result, Suite, assert_fails, python};
 use serde_json::json;
 
@@ -50,7 +52,8 @@ impl Scored {
 fn log_all(rows: Range<usize>, context: &mut Context) -> nilas_core::Result<()> {
     let device = context.device().clone();
     let (logits, classes): (Vec<_>, Vec<_>) = rows.clone().map(sample).unzip();
-    let logits = Tensor::<2>::from_data(TensorData::new(logits.concat(), [rows.len(), CLASSES]), &device);
+    let logits =
+        Tensor::<2>::from_data(TensorData::new(logits.concat(), [rows.len(), CLASSES]), &device);
     let classes = Tensor::<1, Int>::from_ints(&classes[..], &device);
     let (two_logits, two_classes) = (logits.clone().narrow(1, 0, 2), classes.clone().clamp(0, 1));
     let mut all = vec![
@@ -61,10 +64,21 @@ fn log_all(rows: Range<usize>, context: &mut Context) -> nilas_core::Result<()> 
         ("binary_auroc".into(), metrics::auroc(&two_logits, &two_classes)?),
         ("binary_f1".into(), metrics::f1(&two_logits, &two_classes, Average::Binary)?),
         ("perplexity".into(), metrics::perplexity(&logits, &classes)?),
-        ("rmse".into(), metrics::rmse(&logits.clone().narrow(1, 0, 1).flatten::<1>(0, 1), &classes.clone().float())?),
+        (
+            "rmse".into(),
+            metrics::rmse(
+                &logits.clone().narrow(1, 0, 1).flatten::<1>(0, 1),
+                &classes.clone().float(),
+            )?,
+        ),
         ("last".into(), MetricValue::of(Greatest, Tensor::from_floats([rows.end as f32], &device))),
     ];
-    for (name, average) in [("micro", Average::Micro), ("macro", Average::Macro), ("weighted", Average::Weighted), ("none", Average::PerClass)] {
+    for (name, average) in [
+        ("micro", Average::Micro),
+        ("macro", Average::Macro),
+        ("weighted", Average::Weighted),
+        ("none", Average::PerClass),
+    ] {
         all.push((format!("precision_{name}"), metrics::precision(&logits, &classes, average)?));
         all.push((format!("recall_{name}"), metrics::recall(&logits, &classes, average)?));
         all.push((format!("f1_{name}"), metrics::f1(&logits, &classes, average)?));
@@ -78,14 +92,22 @@ fn log_all(rows: Range<usize>, context: &mut Context) -> nilas_core::Result<()> 
 impl Task for Scored {
     type Batch = Range<usize>;
 
-    fn training_step(&mut self, rows: Range<usize>, context: &mut Context) -> nilas_core::Result<Tensor<1>> {
+    fn training_step(
+        &mut self,
+        rows: Range<usize>,
+        context: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
         if self.fails_at == Some(context.progress().global_step) {
             return Err(Error::failed("as planned"));
         }
         log_all(rows, context).map(|()| self.unused.val().sum())
     }
 
-    fn validation_step(&mut self, rows: Range<usize>, context: &mut Context) -> nilas_core::Result<()> {
+    fn validation_step(
+        &mut self,
+        rows: Range<usize>,
+        context: &mut Context,
+    ) -> nilas_core::Result<()> {
         log_all(rows, context)
     }
 
@@ -110,7 +132,10 @@ fn validated(place: Place, ranks: usize) -> Result<(usize, Metrics)> {
 fn assert_has(found: &Metrics, expected: &Metrics) {
     for (name, expected) in expected {
         let found = found.get(name).unwrap_or_else(|| panic!("{name} wasn't logged"));
-        assert!((found - expected).abs() < 1e-6 * expected.max(1.0), "{name} is {found}, not {expected}");
+        assert!(
+            (found - expected).abs() < 1e-6 * expected.max(1.0),
+            "{name} is {found}, not {expected}"
+        );
     }
 }
 

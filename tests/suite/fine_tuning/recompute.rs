@@ -26,7 +26,8 @@ fn several_inputs_and_outputs_get_their_gradients(place: Place) -> Result<()> {
         // The last output isn't used, and the timestep is used outside the block too.
         let loss = hidden.square().sum() + skips[0].clone().sin().sum() + timestep.sum();
         let all = loss.backward();
-        let of_layers = [&embed, &layer].map(|layer| values(layer.weight.grad(&all).expect("a gradient")));
+        let of_layers =
+            [&embed, &layer].map(|layer| values(layer.weight.grad(&all).expect("a gradient")));
         Ok([of_layers.concat(), values(x.grad(&all).expect("a gradient"))].concat())
     };
     assert_close("the gradients", &gradients(true)?, &gradients(false)?, 1e-5);
@@ -38,7 +39,8 @@ fn a_captured_tensor_that_needs_a_gradient_is_refused() -> Result<()> {
     let layer = LinearConfig::new(4, 4).init(&device);
     let x = Tensor::<2>::ones([2, 4], &device);
     let timestep = layer.forward(x.clone());
-    let outcome = recompute(&layer, x, move |layer: &Linear, x| layer.forward(x + timestep.clone()));
+    let outcome =
+        recompute(&layer, x, move |layer: &Linear, x| layer.forward(x + timestep.clone()));
     assert_fails(outcome, &["captures", "recompute_many"]);
     Ok(())
 }

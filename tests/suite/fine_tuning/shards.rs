@@ -19,7 +19,8 @@ fn write_numbers(lengths: &[usize]) -> Result<TextLines> {
     std::fs::create_dir("shards")?;
     let mut numbers = 0..;
     for (index, &length) in lengths.iter().enumerate() {
-        let lines: String = numbers.by_ref().take(length).map(|number| format!("{number}\n")).collect();
+        let lines: String =
+            numbers.by_ref().take(length).map(|number| format!("{number}\n")).collect();
         std::fs::write(format!("shards/{index}.txt"), lines)?;
     }
     Ok(TextLines::open(["shards"])?)
@@ -32,15 +33,24 @@ fn number(line: &str) -> nilas_core::Result<u32> {
 /// A line's number is its document's token, from none to four times.
 fn loader<F: Shards<Record = String>>(lines: F, packs: bool) -> ShardLoader<F, Array1<i64>> {
     match packs {
-        true => ShardLoader::packed(lines, 3, |line| number(&line).map(|n| vec![n; n as usize % 5])),
-        false => ShardLoader::new(lines, |line, rng| Ok(arr1(&[number(&line)?.into(), rng.below(1000) as i64]))),
+        true => {
+            ShardLoader::packed(lines, 3, |line| number(&line).map(|n| vec![n; n as usize % 5]))
+        }
+        false => ShardLoader::new(lines, |line, rng| {
+            Ok(arr1(&[number(&line)?.into(), rng.below(1000) as i64]))
+        }),
     }
 }
 
 type Seen = Vec<(usize, Vec<f32>, Option<Bookmark>)>;
 
 /// What `ranks` read from batch `start` on, by number.
-fn read(source: &mut dyn BatchSource<Batch = Tensor<2, Int>>, ranks: usize, start: usize, bookmarks: &[Bookmark]) -> Result<Seen> {
+fn read(
+    source: &mut dyn BatchSource<Batch = Tensor<2, Int>>,
+    ranks: usize,
+    start: usize,
+    bookmarks: &[Bookmark],
+) -> Result<Seen> {
     let mut seen = Seen::new();
     for first in start..start + ranks {
         let mut share = Share::new(Seed(1), 0, &Device::flex()).of_rank(first, ranks);
@@ -56,24 +66,39 @@ fn read(source: &mut dyn BatchSource<Batch = Tensor<2, Int>>, ranks: usize, star
 
 fn batches_depend_on_neither_ranks_nor_workers_nor_resumes() -> Result<()> {
     let files = proptest::collection::vec(0..60_usize, 1..5);
-    let cases = (files, 1..5_usize, 0..40_usize, 1..7_usize, 1..5_usize, any::<bool>(), 0..30_usize);
-    let check = |(lengths, batch_size, shuffle, parts, ranks, packs, start): (Vec<usize>, _, _, _, _, _, usize)| -> Result<()> {
+    let cases =
+        (files, 1..5_usize, 0..40_usize, 1..7_usize, 1..5_usize, any::<bool>(), 0..30_usize);
+    let check = |(lengths, batch_size, shuffle, parts, ranks, packs, start): (
+        Vec<usize>,
+        _,
+        _,
+        _,
+        _,
+        _,
+        usize,
+    )|
+     -> Result<()> {
         let loader = loader(write_numbers(&lengths)?, packs);
         let mut loader = loader.batch_size(batch_size).shuffle(shuffle).parts(parts);
         let whole = read(&mut loader, 1, 0, &[])?;
-        let mut tokens: Vec<_> = whole.iter().flat_map(|(_, data, _)| data).map(|&token| token as usize).collect();
+        let mut tokens: Vec<_> =
+            whole.iter().flat_map(|(_, data, _)| data).map(|&token| token as usize).collect();
         let count = lengths.iter().sum::<usize>();
         if packs {
             let all: usize = (0..count).map(|number| number % 5).sum();
             assert!(tokens.len() <= all && all - tokens.len() < 3 * parts);
-            assert!((0..count).all(|n| tokens.iter().filter(|&&token| token == n).count() <= n % 5));
+            assert!(
+                (0..count).all(|n| tokens.iter().filter(|&&token| token == n).count() <= n % 5)
+            );
         } else {
             tokens = tokens.into_iter().step_by(2).collect();
             tokens.sort_unstable();
             assert_eq!(tokens, Vec::from_iter(0..count));
         }
-        let (before, after): (Seen, Seen) = whole.into_iter().partition(|(number, ..)| *number < start);
-        let latest_first: Vec<_> = before.into_iter().rev().filter_map(|(.., bookmark)| bookmark).collect();
+        let (before, after): (Seen, Seen) =
+            whole.into_iter().partition(|(number, ..)| *number < start);
+        let latest_first: Vec<_> =
+            before.into_iter().rev().filter_map(|(.., bookmark)| bookmark).collect();
         let mut loader = loader.num_workers(3);
         assert_eq!(read(&mut loader, ranks, start, &latest_first)?, after);
         assert_eq!(read(&mut loader, ranks, start, &[])?, after);
@@ -112,7 +137,11 @@ struct Recorder {
 impl Task for Recorder {
     type Batch = Tensor<2, Int>;
 
-    fn training_step(&mut self, batch: Self::Batch, context: &mut Context) -> nilas_core::Result<Tensor<1>> {
+    fn training_step(
+        &mut self,
+        batch: Self::Batch,
+        context: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
         nilas_core::ensure!(context.progress().global_step != self.fails_at, "as planned");
         let numbers = values(batch.narrow(1, 0, 1).float());
         std::fs::write(format!("seen/{}", numbers[0]), format!("{numbers:?}"))?;
@@ -125,13 +154,14 @@ impl Task for Recorder {
 }
 
 fn fit_on_the_stream() -> Result<()> {
-    let ranks: usize = variable("RANKS")?;
-    let builder = quiet(Place::Cpu, ranks).enable_checkpointing(true).accumulate_grad_batches(2 / ranks);
+    let ranks: usize = variable("RANKS", 1);
+    let builder =
+        quiet(Place::Cpu, ranks).enable_checkpointing(true).accumulate_grad_batches(2 / ranks);
     let mut trainer = builder.max_epochs(1).build()?;
     let reads = Arc::new(AtomicUsize::new(0));
     let lines = Counted(TextLines::open(["shards"])?, Arc::clone(&reads));
     let weight = Param::from_tensor(Tensor::ones([1], trainer.device()));
-    let mut task = Recorder { weight, fails_at: variable("FAILS_AT")? };
+    let mut task = Recorder { weight, fails_at: variable("FAILS_AT", u64::MAX) };
     trainer.fit(&mut task, &mut loader(lines, false).batch_size(50).shuffle(80), ())?;
     println!("{}", reads.load(Relaxed));
     Ok(())
@@ -140,7 +170,9 @@ fn fit_on_the_stream() -> Result<()> {
 fn a_resume_seeks_even_on_another_number_of_ranks() -> Result<()> {
     write_numbers(&[3000, 100, 1900])?;
     std::fs::create_dir("seen")?;
-    let fit = |ranks, fails_at| run(program(fit_on_the_stream).env("RANKS", ranks).env("FAILS_AT", fails_at));
+    let fit = |ranks, fails_at| {
+        run(program(fit_on_the_stream).env("RANKS", ranks).env("FAILS_AT", fails_at))
+    };
     fit("2", "40")?.failed(1, &["as planned"]);
     let reads: usize = fit("1", "1000")?.succeeded().stdout.trim().parse()?;
     assert!((1000..1500).contains(&reads), "it read {reads} records for the last 1,000");
@@ -157,7 +189,8 @@ fn a_resume_seeks_even_on_another_number_of_ranks() -> Result<()> {
 fn text_as_people_save_it_gives_the_clean_lines_or_an_error() -> Result<()> {
     let lines = |bytes: &[u8]| -> nilas_core::Result<Vec<String>> {
         std::fs::write("lines.txt", bytes)?;
-        let mut loader = ShardLoader::new(TextLines::open(["lines.txt"])?, |line, _| Ok(line)).parts(1);
+        let mut loader =
+            ShardLoader::new(TextLines::open(["lines.txt"])?, |line, _| Ok(line)).parts(1);
         let batches: nilas_core::Result<Vec<_>> = loader.iter(0, &Device::flex())?.collect();
         Ok(batches?.concat())
     };
@@ -178,7 +211,8 @@ fn booleans_and_u32s_arrive_and_padding_is_chosen(place: Place) -> Result<()> {
         (PaddedWith(arr1(&[9]), -100), [false, true], 70_000),
     ];
     let mut loader = DataLoader::new(samples).batch_size(2);
-    let ((tokens, lengths), flags, counts) = loader.iter(0, &device(place)?)?.next().expect("a batch")?;
+    let ((tokens, lengths), flags, counts) =
+        loader.iter(0, &device(place)?)?.next().expect("a batch")?;
     assert_eq!(values(tokens.float()), [7.0, 8.0, 9.0, -100.0]);
     assert_eq!(values(lengths.float()), [2.0, 1.0]);
     assert_eq!(values(flags.float()), [1.0, 0.0, 0.0, 1.0]);

@@ -1,0 +1,190 @@
+use burn::tensor::Device;
+use nilas_datasets::{ImageFolder, Parquet, Transform, WebDataset};
+use nilas_tests::{Need, Result, Suite, assert_fails, python};
+use nilas_trainer::core::{self, Seed};
+use nilas_trainer::data::{Dataset, ShardLoader, Shards};
+
+const PICTURE: &str = "
+import io, json, os, numpy as np
+from PIL import Image, ImageOps
+y, x = np.mgrid[:75, :101]
+picture = Image.fromarray(np.stack([2 * x, 3 * y, 127 + 100 * np.sin(x / 9) * np.cos(y / 7)], -1).astype('uint8'))
+";
+
+fn pictures_as_people_save_them_match_torchvision() -> Result<()> {
+    let script = "
+from torchvision import transforms as T
+os.makedirs('data/cat/more'); os.makedirs('data/dog'); os.makedirs('data/.ipynb_checkpoints')
+turned = Image.Exif(); turned[274] = 6
+picture.save('data/cat/a.JPG', quality=95)
+picture.save('data/cat/b.jpeg', quality=95, progressive=True, subsampling=0)
+picture.save('data/cat/more/turned.jpg', quality=95, exif=turned)
+picture.convert('L').save('data/dog/grey.jpg', quality=95)
+picture.convert('CMYK').save('data/dog/ink.jpg', quality=95)
+picture.save('data/dog/misnamed.jpg', 'PNG')
+picture.convert('P').save('data/dog/palette.png')
+picture.convert('RGBA').save('data/dog/with_alpha.png')
+open('data/dog/._grey.jpg', 'w').write('macOS'); open('data/dog/Thumbs.db', 'w')
+transform = T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [0.5, 1, 2])])
+paths = sorted(os.path.join(root, name) for root, _, names in os.walk('data') for name in names if name[0] not in '.T')
+print(json.dumps([(path, transform(ImageOps.exif_transpose(Image.open(path)).convert('RGB')).flatten().tolist()) for path in paths]))";
+    let expected: Vec<(String, Vec<f32>)> = serde_json::from_str(&python(&format!("{PICTURE}{script}"), &[])?)?;
+    let transform = Transform::center_crop(40, 32).normalize([0.5, 0.4, 0.3], [0.5, 1.0, 2.0]);
+    let folder = ImageFolder::open("data", transform)?;
+    assert_eq!((folder.classes(), folder.len()), (&["cat", "dog"].map(String::from)[..], 8));
+    for (index, (path, expected)) in expected.iter().enumerate() {
+        let (found, class) = folder.get(index, &mut Seed(0).rng())?;
+        assert_eq!((folder.path(index), class), (Some(path.into()), i64::from(path.contains("dog"))));
+        let error = found.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+        // JPEG decoders may differ by a few of 255 levels, and red is doubled.
+        assert!(error <= 2.0 * 3.01 / 255.0, "{path} is off by {error}");
+    }
+
+    let renumbered = ImageFolder::with_classes("data", &["ant", "dog", "cat"].map(String::from), transform)?;
+    assert_eq!(renumbered.get(7, &mut Seed(0).rng())?.1, 2);
+    assert_fails(ImageFolder::with_classes("data", &["cat".into()], transform), &["\"dog\""]);
+    std::fs::create_dir("data/empty")?;
+    assert_fails(ImageFolder::open("data", transform), &["data/empty", "no JPEG or PNG"]);
+    Ok(())
+}
+
+fn crops_are_seeded_and_spread_as_torchvisions() -> Result<()> {
+    let script = "
+import torch
+from torchvision import transforms as T
+picture.save('a.png'); picture.resize((300, 1)).save('line.png')
+torch.manual_seed(0)
+transform = T.Compose([T.RandomResizedCrop(8), T.RandomHorizontalFlip(), T.ToTensor()])
+red = torch.stack([transform(picture)[0, 0] for _ in range(2000)])
+spans = red[:, -1] - red[:, 0]
+print([spans.abs().mean().item(), spans.sign().mean().item(), red.mean().item()])";
+    let expected: [f32; 3] = serde_json::from_str(&python(&format!("{PICTURE}{script}"), &[])?)?;
+    let (file, transform) = (std::fs::read("a.png")?, Transform::random_resized_crop(8).flip(true));
+    let crop = |seed| transform.apply(&file, &mut Seed(seed).rng());
+    assert!(crop(1)? == crop(1)? && crop(1)? != crop(2)?);
+    let mut found = [0.0; 3];
+    for seed in 0..2000 {
+        let red: Vec<f32> = crop(seed)?.into_iter().take(8).collect();
+        let own = [(red[7] - red[0]).abs(), (red[7] - red[0]).signum(), red.iter().sum::<f32>() / 8.0];
+        found = [0, 1, 2].map(|index| found[index] + own[index] / 2000.0);
+    }
+    // Each limit is about four standard errors of the difference.
+    for ((found, expected), limit) in found.into_iter().zip(expected).zip([0.02, 0.13, 0.015]) {
+        assert!((found - expected).abs() < limit, "{found} against {expected}");
+    }
+    for transform in [transform, Transform::center_crop(8, 8), Transform::resize(8, 8)] {
+        assert_eq!(transform.apply(&std::fs::read("line.png")?, &mut Seed(0).rng())?.dim(), (3, 8, 8));
+    }
+    Ok(())
+}
+
+fn a_damaged_or_huge_picture_is_an_error_that_names_it() -> Result<()> {
+    let script = "
+picture.save('a.jpg'); picture.save('b.jpg', progressive=True); picture.save('a.png'); picture.save('a.webp')
+Image.new('1', (12000, 12000)).save('huge.png')
+data = bytearray(open('a.jpg', 'rb').read())
+size = data.index(b'\\xff\\xc0') + 5
+data[size:size + 4] = b'\\xf0\\x00\\xf0\\x00'
+open('huge.jpg', 'wb').write(data)";
+    python(&format!("{PICTURE}{script}"), &[])?;
+    std::fs::create_dir_all("data/cat")?;
+    let read = |bytes: &[u8]| {
+        std::fs::write("data/cat/bad.jpg", bytes)?;
+        ImageFolder::open("data", Transform::resize(8, 8))?.get(0, &mut Seed(0).rng())
+    };
+    for name in ["a.jpg", "b.jpg", "a.png"] {
+        let whole = std::fs::read(name)?;
+        for percent in [0, 1, 30, 60, 90] {
+            println!("{percent}% of {name}");
+            assert_fails(read(&whole[..whole.len() * percent / 100]), &["data/cat/bad.jpg"]);
+        }
+    }
+    assert_fails(read(&std::fs::read("a.webp")?), &["bad.jpg", "WebP"]);
+    assert_fails(read(&std::fs::read("huge.png")?), &["bad.jpg", "12000 × 12000"]);
+    assert_fails(read(&std::fs::read("huge.jpg")?), &["bad.jpg", "61440 × 61440"]);
+    assert_fails(ImageFolder::open("data", Transform::center_crop(4, 8)), &["shorter side"]);
+    Ok(())
+}
+
+/// The texts of all records, in five parts, sorted.
+fn texts<F: Shards>(shards: F, text: fn(F::Record) -> core::Result<String>) -> core::Result<Vec<String>> {
+    let mut loader = ShardLoader::new(shards, move |record, _| text(record)).batch_size(4).parts(5).shuffle(20);
+    let mut all = loader.iter(0, &Device::flex())?.collect::<core::Result<Vec<_>>>()?.concat();
+    all.sort();
+    Ok(all)
+}
+
+fn expected_texts() -> Vec<String> {
+    (0..50).map(|index| format!("{index:02} één {index}")).collect()
+}
+
+fn tars_of_webdataset_and_of_tar_are_read_whole() -> Result<()> {
+    let script = "
+import os, subprocess, webdataset
+os.makedirs('shards'); os.makedirs('files/' + 'long' * 40)
+with webdataset.ShardWriter('shards/%d.tar', maxcount=17, verbose=0) as writer:
+    for index in range(40):
+        writer.write({'__key__': f'v1.0/{index}', 'seg.txt': f'{index:02} één', 'cls': index, 'bin': bytes(100 * index)})
+for index in range(40, 50):
+    for name, text in [(f'{index}.SEG.txt', f'{index} één'), (f'{index}.cls', f'{index}\\n'), (f'._{index}.cls', '')]:
+        open('files/' + 'long' * 40 + '/' + name, 'w', encoding='utf-8').write(text)
+subprocess.run(['tar', '--sort=name', '-cf', 'shards/gnu.tar', 'files'], check=True)";
+    python(script, &[])?;
+    let read = |path: &str| texts(WebDataset::open([path])?, |sample| Ok(format!("{} {}", sample.text("seg.txt")?, sample.integer("cls")?)));
+    assert_eq!(read("shards")?, expected_texts());
+
+    let whole = std::fs::read("shards/1.tar")?;
+    let (mut flipped, mut wiped) = (whole.clone(), whole.clone());
+    flipped[3] ^= 1;
+    wiped[..1024].fill(0);
+    let cuts = (0..40).map(|blocks| &whole[..512 * blocks]);
+    for bytes in cuts.chain([&whole[..700], &flipped, &wiped, &[&whole[..], &whole].concat()]) {
+        std::fs::write("bad.tar", bytes)?;
+        assert_fails(read("bad.tar"), &["bad.tar"]);
+    }
+    std::fs::write("a.tar.gz", &whole)?;
+    assert_fails(read("a.tar.gz"), &["a.tar.gz", "compressed"]);
+    let outcome = texts(WebDataset::open(["shards/0.tar"])?, |sample| Ok(sample.text("json")?.into()));
+    assert_fails(outcome, &["shards/0.tar, byte", "has no json", "cls"]);
+    Ok(())
+}
+
+fn parquet_of_pyarrow_is_read_whole() -> Result<()> {
+    let script = "
+import os, pyarrow as pa, pyarrow.parquet as pq
+os.mkdir('shards')
+for part, codec in enumerate(['snappy', 'zstd', 'gzip', 'lz4', 'none']):
+    rows = [{'text': f'{i:02}', 'image': {'bytes': 'één'.encode()}, 'tokens': [1, i], 'half': i / 2, 'gap': None if i else 1} for i in range(10 * part, 10 * part + 10)]
+    pq.write_table(pa.Table.from_pylist(rows), f'shards/{part}.parquet', row_group_size=3, compression=codec)
+pq.write_table(pa.Table.from_pylist(rows).slice(0, 0), 'shards/empty.parquet')";
+    python(script, &[])?;
+    let found = texts(Parquet::open(["shards"])?, |row| {
+        let last = row.integers("tokens")?[1];
+        assert_eq!((row.float("half")?, row.is_null("gap")?), (last as f64 / 2.0, last > 0));
+        Ok(format!("{} {} {last}", row.text("text")?, String::from_utf8_lossy(row.bytes("image.bytes")?)))
+    });
+    assert_eq!(found?, expected_texts());
+    let first = || Parquet::open(["shards/0.parquet"]);
+    let in_five_parts = texts(first()?, |row| Ok(row.text("text")?.into()))?;
+    assert_eq!(in_five_parts, Vec::from_iter((0..10).map(|index| format!("{index:02}"))));
+    assert_fails(texts(first()?, |row| Ok(row.text("txt")?.into())), &["0.parquet, row", "\"txt\"", "\"text\""]);
+    assert_fails(texts(first()?, |row| Ok(row.integer("gap")?.to_string())), &["\"gap\" has null"]);
+
+    let whole = std::fs::read("shards/0.parquet")?;
+    let mut wiped = whole.clone();
+    wiped[4..200].fill(0xff);
+    for bytes in [&whole[..whole.len() / 2], &wiped, b""] {
+        std::fs::write("bad.parquet", bytes)?;
+        let outcome = Parquet::open(["bad.parquet"]).and_then(|bad| texts(bad, |_| Ok(String::new())));
+        assert_fails(outcome, &["bad.parquet"]);
+    }
+    Ok(())
+}
+
+pub fn register(suite: &mut Suite) {
+    suite.test_with(&[Need::Python], pictures_as_people_save_them_match_torchvision);
+    suite.test_with(&[Need::Python], crops_are_seeded_and_spread_as_torchvisions);
+    suite.test_with(&[Need::Python], a_damaged_or_huge_picture_is_an_error_that_names_it);
+    suite.test_with(&[Need::Python], tars_of_webdataset_and_of_tar_are_read_whole);
+    suite.test_with(&[Need::Python], parquet_of_pyarrow_is_read_whole);
+}
