@@ -40,11 +40,16 @@ fn seconds_to_resume(path: &str, workers: usize) -> Result<f64> {
     for batch in batches.by_ref().take(resumed.first).skip(resumed.first - 8) {
         resumed.bookmarks.extend(batch?.bookmark);
     }
-    let mut next_eight = || batches.by_ref().take(8).map(|batch| Ok(batch?.data)).collect::<Result<Vec<_>>>();
+    let mut next_eight =
+        || batches.by_ref().take(8).map(|batch| Ok(batch?.data)).collect::<Result<Vec<_>>>();
     let expected = next_eight()?;
 
     let start = Instant::now();
-    let found = open()?.batches(&resumed)?.take(8).map(|batch| Ok(batch?.data)).collect::<Result<Vec<_>>>()?;
+    let found = open()?
+        .batches(&resumed)?
+        .take(8)
+        .map(|batch| Ok(batch?.data))
+        .collect::<Result<Vec<_>>>()?;
     let seconds = start.elapsed().as_secs_f64();
     assert!(found.len() == 8 && found == expected, "the resumed stream differs");
     Ok(seconds)

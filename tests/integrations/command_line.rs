@@ -30,13 +30,22 @@ struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let (title, token) = ("first".into(), String::new());
-        Self { lr: 0.001, title, note: None, limit: Some(3), files: Vec::new(), widths: vec![1], decay: Decay::Step { every: 2 }, token }
+        Self {
+            lr: 0.001,
+            title,
+            note: None,
+            limit: Some(3),
+            files: Vec::new(),
+            widths: vec![1],
+            decay: Decay::Step { every: 2 },
+            token,
+        }
     }
 }
 
 fn main() -> Result<()> {
     let code = nilas_cli::main(|cli: Cli<Settings>| {
-        println!("{:?}", cli.settings);
+        println!("{:?}, with a token of {} bytes", cli.settings, cli.settings.token.len());
         if cli.stage == Stage::Predict {
             return Ok(());
         }
@@ -75,9 +84,13 @@ fn values_need_no_quotes_and_take_their_settings_types() -> Result<()> {
 }
 
 fn files_layer_and_a_printed_config_reads_back() -> Result<()> {
-    std::fs::write("a.toml", "\u{feff}lr = 0.5\r\ntitle = “curly”\r\n[trainer]\r\nmax_epochs = 2\r\n")?;
+    std::fs::write(
+        "a.toml",
+        "\u{feff}lr = 0.5\r\ntitle = “curly”\r\n[trainer]\r\nmax_epochs = 2\r\n",
+    )?;
     std::fs::write("b.toml", "lr = 0.25\nlimit = 'none'\n[decay.cosine]\nfloor = 0.1")?;
-    let line = "predict --config a.toml --config b.toml --set widths=7 --set trainer.max_time=01:00:00";
+    let line =
+        "predict --config a.toml --config b.toml --set widths=7 --set trainer.max_time=01:00:00";
     let shown = cli(line)?.succeeded().stdout;
     assert!(shown.contains(r#"lr: 0.25, title: "curly", note: None, limit: None"#), "{shown}");
     let printed = cli(&format!("{line} --print-config"))?.succeeded().stdout;
@@ -107,7 +120,9 @@ fn a_mistake_is_one_error_that_names_it() -> Result<()> {
 }
 
 fn settings_become_hyperparameters_and_come_back_with_a_checkpoint() -> Result<()> {
-    let fitted = cli("fit --set title=mine --set token=hunter2 --set trainer.max_epochs=2")?.succeeded().stdout;
+    let fitted = cli("fit --set title=mine --set token=hunter2 --set trainer.max_epochs=2")?
+        .succeeded()
+        .stdout;
     let path = "lightning_logs/version_0/checkpoints/epoch=1-step=8.ckpt";
     assert_eq!(Checkpoint::read(path)?.hyperparameters()["title"], "mine");
     let listed = std::fs::read_to_string("lightning_logs/version_0/hparams.yaml")?;

@@ -28,19 +28,24 @@ open('data/dog/._grey.jpg', 'w').write('macOS'); open('data/dog/Thumbs.db', 'w')
 transform = T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [0.5, 1, 2])])
 paths = sorted(os.path.join(root, name) for root, _, names in os.walk('data') for name in names if name[0] not in '.T')
 print(json.dumps([(path, transform(ImageOps.exif_transpose(Image.open(path)).convert('RGB')).flatten().tolist()) for path in paths]))";
-    let expected: Vec<(String, Vec<f32>)> = serde_json::from_str(&python(&format!("{PICTURE}{script}"), &[])?)?;
+    let expected: Vec<(String, Vec<f32>)> =
+        serde_json::from_str(&python(&format!("{PICTURE}{script}"), &[])?)?;
     let transform = Transform::center_crop(40, 32).normalize([0.5, 0.4, 0.3], [0.5, 1.0, 2.0]);
     let folder = ImageFolder::open("data", transform)?;
     assert_eq!((folder.classes(), folder.len()), (&["cat", "dog"].map(String::from)[..], 8));
     for (index, (path, expected)) in expected.iter().enumerate() {
         let (found, class) = folder.get(index, &mut Seed(0).rng())?;
-        assert_eq!((folder.path(index), class), (Some(path.into()), i64::from(path.contains("dog"))));
+        assert_eq!(
+            (folder.path(index), class),
+            (Some(path.into()), i64::from(path.contains("dog")))
+        );
         let error = found.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
         // JPEG decoders may differ by a few of 255 levels, and red is doubled.
         assert!(error <= 2.0 * 3.01 / 255.0, "{path} is off by {error}");
     }
 
-    let renumbered = ImageFolder::with_classes("data", &["ant", "dog", "cat"].map(String::from), transform)?;
+    let renumbered =
+        ImageFolder::with_classes("data", &["ant", "dog", "cat"].map(String::from), transform)?;
     assert_eq!(renumbered.get(7, &mut Seed(0).rng())?.1, 2);
     assert_fails(ImageFolder::with_classes("data", &["cat".into()], transform), &["\"dog\""]);
     std::fs::create_dir("data/empty")?;
@@ -65,7 +70,8 @@ print([spans.abs().mean().item(), spans.sign().mean().item(), red.mean().item()]
     let mut found = [0.0; 3];
     for seed in 0..2000 {
         let red: Vec<f32> = crop(seed)?.into_iter().take(8).collect();
-        let own = [(red[7] - red[0]).abs(), (red[7] - red[0]).signum(), red.iter().sum::<f32>() / 8.0];
+        let own =
+            [(red[7] - red[0]).abs(), (red[7] - red[0]).signum(), red.iter().sum::<f32>() / 8.0];
         found = [0, 1, 2].map(|index| found[index] + own[index] / 2000.0);
     }
     // Each limit is about four standard errors of the difference.
@@ -73,7 +79,10 @@ print([spans.abs().mean().item(), spans.sign().mean().item(), red.mean().item()]
         assert!((found - expected).abs() < limit, "{found} against {expected}");
     }
     for transform in [transform, Transform::center_crop(8, 8), Transform::resize(8, 8)] {
-        assert_eq!(transform.apply(&std::fs::read("line.png")?, &mut Seed(0).rng())?.dim(), (3, 8, 8));
+        assert_eq!(
+            transform.apply(&std::fs::read("line.png")?, &mut Seed(0).rng())?.dim(),
+            (3, 8, 8)
+        );
     }
     Ok(())
 }
@@ -107,8 +116,12 @@ open('huge.jpg', 'wb').write(data)";
 }
 
 /// The texts of all records, in five parts, sorted.
-fn texts<F: Shards>(shards: F, text: fn(F::Record) -> core::Result<String>) -> core::Result<Vec<String>> {
-    let mut loader = ShardLoader::new(shards, move |record, _| text(record)).batch_size(4).parts(5).shuffle(20);
+fn texts<F: Shards>(
+    shards: F,
+    text: fn(F::Record) -> core::Result<String>,
+) -> core::Result<Vec<String>> {
+    let mut loader =
+        ShardLoader::new(shards, move |record, _| text(record)).batch_size(4).parts(5).shuffle(20);
     let mut all = loader.iter(0, &Device::flex())?.collect::<core::Result<Vec<_>>>()?.concat();
     all.sort();
     Ok(all)
@@ -130,7 +143,11 @@ for index in range(40, 50):
         open('files/' + 'long' * 40 + '/' + name, 'w', encoding='utf-8').write(text)
 subprocess.run(['tar', '--sort=name', '-cf', 'shards/gnu.tar', 'files'], check=True)";
     python(script, &[])?;
-    let read = |path: &str| texts(WebDataset::open([path])?, |sample| Ok(format!("{} {}", sample.text("seg.txt")?, sample.integer("cls")?)));
+    let read = |path: &str| {
+        texts(WebDataset::open([path])?, |sample| {
+            Ok(format!("{} {}", sample.text("seg.txt")?, sample.integer("cls")?))
+        })
+    };
     assert_eq!(read("shards")?, expected_texts());
 
     let whole = std::fs::read("shards/1.tar")?;
@@ -144,7 +161,8 @@ subprocess.run(['tar', '--sort=name', '-cf', 'shards/gnu.tar', 'files'], check=T
     }
     std::fs::write("a.tar.gz", &whole)?;
     assert_fails(read("a.tar.gz"), &["a.tar.gz", "compressed"]);
-    let outcome = texts(WebDataset::open(["shards/0.tar"])?, |sample| Ok(sample.text("json")?.into()));
+    let outcome =
+        texts(WebDataset::open(["shards/0.tar"])?, |sample| Ok(sample.text("json")?.into()));
     assert_fails(outcome, &["shards/0.tar, byte", "has no json", "cls"]);
     Ok(())
 }
@@ -161,13 +179,20 @@ pq.write_table(pa.Table.from_pylist(rows).slice(0, 0), 'shards/empty.parquet')";
     let found = texts(Parquet::open(["shards"])?, |row| {
         let last = row.integers("tokens")?[1];
         assert_eq!((row.float("half")?, row.is_null("gap")?), (last as f64 / 2.0, last > 0));
-        Ok(format!("{} {} {last}", row.text("text")?, String::from_utf8_lossy(row.bytes("image.bytes")?)))
+        Ok(format!(
+            "{} {} {last}",
+            row.text("text")?,
+            String::from_utf8_lossy(row.bytes("image.bytes")?)
+        ))
     });
     assert_eq!(found?, expected_texts());
     let first = || Parquet::open(["shards/0.parquet"]);
     let in_five_parts = texts(first()?, |row| Ok(row.text("text")?.into()))?;
     assert_eq!(in_five_parts, Vec::from_iter((0..10).map(|index| format!("{index:02}"))));
-    assert_fails(texts(first()?, |row| Ok(row.text("txt")?.into())), &["0.parquet, row", "\"txt\"", "\"text\""]);
+    assert_fails(
+        texts(first()?, |row| Ok(row.text("txt")?.into())),
+        &["0.parquet, row", "\"txt\"", "\"text\""],
+    );
     assert_fails(texts(first()?, |row| Ok(row.integer("gap")?.to_string())), &["\"gap\" has null"]);
 
     let whole = std::fs::read("shards/0.parquet")?;
@@ -175,7 +200,8 @@ pq.write_table(pa.Table.from_pylist(rows).slice(0, 0), 'shards/empty.parquet')";
     wiped[4..200].fill(0xff);
     for bytes in [&whole[..whole.len() / 2], &wiped, b""] {
         std::fs::write("bad.parquet", bytes)?;
-        let outcome = Parquet::open(["bad.parquet"]).and_then(|bad| texts(bad, |_| Ok(String::new())));
+        let outcome =
+            Parquet::open(["bad.parquet"]).and_then(|bad| texts(bad, |_| Ok(String::new())));
         assert_fails(outcome, &["bad.parquet"]);
     }
     Ok(())

@@ -11,7 +11,13 @@ mod training;
 
 fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
-    let all = [command_line::register, datasets::register, mlflow::register, pretrained::register, s3::register];
+    let all = [
+        command_line::register,
+        datasets::register,
+        mlflow::register,
+        pretrained::register,
+        s3::register,
+    ];
     all.iter().for_each(|register| register(&mut suite));
     suite.main()
 }

@@ -13,13 +13,24 @@ const LOGS: &str = "lightning_logs/version_0";
 
 fn start_server(port: u16) -> Result<Server> {
     let mut command = Command::new(Need::Python.path());
-    command.args(["-m", "mlflow", "server", "--host=127.0.0.1", "--workers=1", "--backend-store-uri=sqlite:///mlflow.db"]);
-    command.env("MLFLOW_DISABLE_TELEMETRY", "true").env("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false");
+    command.args([
+        "-m",
+        "mlflow",
+        "server",
+        "--host=127.0.0.1",
+        "--workers=1",
+        "--backend-store-uri=sqlite:///mlflow.db",
+    ]);
+    command
+        .env("MLFLOW_DISABLE_TELEMETRY", "true")
+        .env("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false");
     Server::start(command.arg(format!("--port={port}")), port)
 }
 
 fn logger(port: &str) -> Result<MlflowLogger> {
-    Ok(MlflowLogger::new(&format!("http://127.0.0.1:{port}"))?.experiment("a b/c'd").log_model(true))
+    Ok(MlflowLogger::new(&format!("http://127.0.0.1:{port}"))?
+        .experiment("a b/c'd")
+        .log_model(true))
 }
 
 fn fit() -> Result<()> {
@@ -76,7 +87,8 @@ fn a_stopped_server_and_a_killed_run_lose_nothing() -> Result<()> {
     first.wait_for_the_run();
     let has_sent = || {
         let state = std::fs::read(format!("{LOGS}/mlflow/state.json")).unwrap_or_default();
-        serde_json::from_slice::<serde_json::Value>(&state).is_ok_and(|state| state["sent"].as_u64() > Some(2000))
+        serde_json::from_slice::<serde_json::Value>(&state)
+            .is_ok_and(|state| state["sent"].as_u64() > Some(2000))
     };
     assert!(nilas_tests::wait_until(crate::server::PATIENCE, has_sent));
     drop(server);

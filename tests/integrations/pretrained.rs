@@ -54,10 +54,14 @@ impl Net {
         let x = Tensor::arange(0..8, &Device::flex()).float().reshape([1, 2, 4]);
         let hidden = self.bn.forward(self.conv.forward(x)).select(1, self.order.val());
         let y = self.output.forward(self.norm.forward(self.mix.forward(hidden)));
-        let found: Vec<f32> = (y * self.keep.val().float().unsqueeze()).into_data().iter().collect();
+        let found: Vec<f32> =
+            (y * self.keep.val().float().unsqueeze()).into_data().iter().collect();
         let expected: Vec<f32> = serde_json::from_str(expected)?;
         assert_eq!(found.len(), expected.len());
-        assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4), "{found:?} against {expected:?}");
+        assert!(
+            found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4),
+            "{found:?} against {expected:?}"
+        );
         Ok(())
     }
 }
@@ -83,7 +87,13 @@ for shard in set(shard_of.values()):
 json.dump({'weight_map': shard_of}, open('sharded/model.safetensors.index.json', 'w'))
 print(net(x).flatten().tolist())";
     let expected = python(&format!("{NET}{script}"), &[])?;
-    for (source, prefix) in [("plain.safetensors", ""), ("half.safetensors", ""), ("strided.pt", ""), ("sharded", ""), ("lightning.ckpt", "state_dict.net.")] {
+    for (source, prefix) in [
+        ("plain.safetensors", ""),
+        ("half.safetensors", ""),
+        ("strided.pt", ""),
+        ("sharded", ""),
+        ("lightning.ckpt", "state_dict.net."),
+    ] {
         let mut net = Net::new(2);
         Pretrained::open(source)?.load(&mut net, &names().prefix(prefix))?;
         net.assert_gives(&expected)?;
@@ -95,12 +105,14 @@ print(net(x).flatten().tolist())";
 
 fn pytorch_opens_an_export_with_lora_merged() -> Result<()> {
     let mut net = Net::new(2).apply_lora(Lora::new(2, 4.0));
-    net.keep = Param::initialized(Default::default(), Tensor::from_data([true, true], &Device::flex()));
+    net.keep =
+        Param::initialized(Default::default(), Tensor::from_data([true, true], &Device::flex()));
     let weights = Weights::of(&net);
     let shifted = weights.iter().map(|(_, weight)| weight.clone().map_flat(|values| values + 0.25));
     Weights::of(&net).replace(&mut net, shifted.collect())?;
     export(&net, &names(), "out.safetensors")?;
-    let script = "net.load_state_dict(load_file('out.safetensors'))\nprint(net(x).flatten().tolist())";
+    let script =
+        "net.load_state_dict(load_file('out.safetensors'))\nprint(net(x).flatten().tolist())";
     net.assert_gives(&python(&format!("{NET}{script}"), &[])?)
 }
 
@@ -110,7 +122,10 @@ fn all_mismatches_are_reported_at_once() -> Result<()> {
     let mut net = Net::new(2);
     let before = Weights::of(&net).checksum()?;
     let outcome = file.load(&mut net, &Names::new());
-    assert_fails(outcome, &["missing keys: output.weight, output.bias", "unexpected keys: head.bias, head.weight"]);
+    assert_fails(
+        outcome,
+        &["missing keys: output.weight, output.bias", "unexpected keys: head.bias, head.weight"],
+    );
     assert_fails(file.load_partly(&mut net, &names().prefix("model.")), &["no key is shared"]);
     assert_fails(file.load(&mut net, &names().skip("(")), &["\"(\" is no pattern"]);
     assert_fails(file.load(&mut net, &names().rename("mix", "head")), &["both named head.weight"]);
@@ -120,7 +135,10 @@ fn all_mismatches_are_reported_at_once() -> Result<()> {
     assert_eq!((mismatch.missing.len(), mismatch.unexpected.len()), (2, 2));
     assert_ne!(Weights::of(&net).checksum()?, before);
     let outcome = file.load_partly(&mut Net::new(5), &names());
-    assert_fails(outcome, &["net.safetensors", "head.weight has the shape [2, 4]", "[5, 4]", "head.bias"]);
+    assert_fails(
+        outcome,
+        &["net.safetensors", "head.weight has the shape [2, 4]", "[5, 4]", "head.bias"],
+    );
     Ok(file.load(&mut Net::new(5), &names().skip("^head"))?)
 }
 
@@ -129,7 +147,9 @@ fn a_damaged_file_is_an_error_that_names_it() -> Result<()> {
     let whole = std::fs::read("net.safetensors")?;
     let huge_header = [&(1_u64 << 40).to_le_bytes(), &whole[8..]].concat();
     for name in ["bad.safetensors", "bad.pt", "bad.json", "bad.onnx"] {
-        for bytes in [&whole[..whole.len() - 3], &whole[..20], &huge_header, b"", b"version https://git-lfs"] {
+        for bytes in
+            [&whole[..whole.len() - 3], &whole[..20], &huge_header, b"", b"version https://git-lfs"]
+        {
             std::fs::write(name, bytes)?;
             assert_fails(Pretrained::open(name), &[name]);
         }
@@ -144,7 +164,8 @@ fn a_damaged_file_is_an_error_that_names_it() -> Result<()> {
 fn a_nilas_checkpoint_loads_in_part() -> Result<()> {
     let mut trainer = builder().max_epochs(1).build()?;
     let mut trained = Descent::new(3, trainer.device());
-    let path = trainer.fit(&mut trained, &mut batches(), ())?.best_model_path.expect("a checkpoint");
+    let path =
+        trainer.fit(&mut trained, &mut batches(), ())?.best_model_path.expect("a checkpoint");
     let mut other = Descent::new(7, &Device::flex());
     Pretrained::open(path)?.load(&mut other, &Names::new().skip("ballast"))?;
     assert_eq!(other.weight.val().into_data(), trained.weight.val().into_data());

@@ -21,17 +21,37 @@ fn start_server(ports: Ports) -> Result<Server> {
     std::fs::write("s3.json", json!({ "identities": [identity] }).to_string())?;
     std::fs::create_dir_all("server")?;
     let mut command = Command::new(Need::SeaweedFs.path());
-    command.args(["server", "-dir=server", "-ip=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.config=s3.json"]);
-    command.args(["-s3.port.iceberg=0", "-volume.preStopSeconds=0", "-volume.max=32", "-master.volumeSizeLimitMB=256"]);
+    command.args([
+        "server",
+        "-dir=server",
+        "-ip=127.0.0.1",
+        "-master.telemetry=false",
+        "-s3",
+        "-s3.config=s3.json",
+    ]);
+    command.args([
+        "-s3.port.iceberg=0",
+        "-volume.preStopSeconds=0",
+        "-volume.max=32",
+        "-master.volumeSizeLimitMB=256",
+    ]);
     for (service, ports) in ["s3", "master", "volume", "filer"].iter().zip(ports.chunks(2)) {
-        command.args([format!("-{service}.port={}", ports[0]), format!("-{service}.port.grpc={}", ports[1])]);
+        command.args([
+            format!("-{service}.port={}", ports[0]),
+            format!("-{service}.port.grpc={}", ports[1]),
+        ]);
     }
     Server::start(&mut command, ports[0])
 }
 
 fn with_credentials(mut command: Command, ports: Ports) -> Command {
-    command.env("AWS_ACCESS_KEY_ID", KEY).env("AWS_SECRET_ACCESS_KEY", SECRET).env_remove("AWS_SESSION_TOKEN");
-    command.env("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{}", ports[0])).env("AWS_ALLOW_HTTP", "true");
+    command
+        .env("AWS_ACCESS_KEY_ID", KEY)
+        .env("AWS_SECRET_ACCESS_KEY", SECRET)
+        .env_remove("AWS_SESSION_TOKEN");
+    command
+        .env("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{}", ports[0]))
+        .env("AWS_ALLOW_HTTP", "true");
     command.env("AWS_DEFAULT_REGION", "us-east-1").env("AWS_EC2_METADATA_DISABLED", "true");
     command
 }
@@ -93,7 +113,10 @@ fn a_run_outlasts_a_stopped_server_and_resumes_on_an_empty_disk() -> Result<()> 
     let running = Running::start(&mut fit_in("first", 5, ports))?;
     first.wait_for_the_run();
     let has_checkpoint = "any(key.startswith('checkpoints/resume/') for key in keys())";
-    with_boto3(ports, &format!("assert any({has_checkpoint} or time.sleep(0.2) for _ in range(1000))"))?;
+    with_boto3(
+        ports,
+        &format!("assert any({has_checkpoint} or time.sleep(0.2) for _ in range(1000))"),
+    )?;
     drop(server);
     drop(first);
     second.wait_for_the_run();
@@ -146,7 +169,8 @@ fn a_bad_address_is_refused_without_its_secret() -> Result<()> {
     for url in ["models/run", "s3://models", "s3://models/", "s3:///run", "s3://models/../run"] {
         assert_fails(S3Mirror::new(url, "run"), &[url, "s3://bucket/prefix"]);
     }
-    let error = S3Mirror::new("s3://me:hunter2@models/run", "run").expect_err("an error").to_string();
+    let error =
+        S3Mirror::new("s3://me:hunter2@models/run", "run").expect_err("an error").to_string();
     assert!(error.contains("AWS_SECRET_ACCESS_KEY") && !error.contains("hunter2"), "{error}");
     Ok(())
 }

@@ -24,7 +24,10 @@ pub struct Descent {
 impl Descent {
     pub fn new(ballast: usize, device: &Device) -> Self {
         let ballast = Seed(1).rng().normal_tensor([ballast], device);
-        Self { weight: Param::from_tensor(Tensor::ones([1], device)), ballast: Param::from_tensor(ballast).freeze() }
+        Self {
+            weight: Param::from_tensor(Tensor::ones([1], device)),
+            ballast: Param::from_tensor(ballast).freeze(),
+        }
     }
 }
 

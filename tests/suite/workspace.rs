@@ -22,7 +22,12 @@ fn each_crate_knows_only_those_below_it() -> Result<()> {
         ("nilas-precision", "core kernels"),
         ("nilas-models", "core data kernels precision"),
         ("nilas-trainer", "core data distributed precision"),
-        ("nilas-cli", "trainer"),("nilas-datasets", "core data"),("nilas-mlflow", "core"),("nilas-pretrained", "core"),("nilas-s3", "core"),("xtask", ""),
+        ("nilas-cli", "trainer"),
+        ("nilas-datasets", "core data"),
+        ("nilas-mlflow", "core"),
+        ("nilas-pretrained", "core"),
+        ("nilas-s3", "core"),
+        ("xtask", ""),
     ]);
     let mut cargo = Command::new(env!("CARGO"));
     cargo

@@ -59,12 +59,7 @@ fn main() -> std::process::ExitCode {
                 .encode(line.as_str(), &Default::default())
                 .wait()
                 .map_err(Error::invalid)?;
-            Ok(encoded[0]
-                .ids()
-                .iter()
-                .copied()
-                .chain([model::END_OF_TEXT])
-                .collect())
+            Ok(encoded[0].ids().iter().copied().chain([model::END_OF_TEXT]).collect())
         };
         let stream = ShardLoader::packed(lines, length + 1, tokenize).batch_size(batch_size);
 

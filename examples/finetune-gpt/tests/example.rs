@@ -20,15 +20,24 @@ tokens = torch.tensor([tokenizer.encode(sys.argv[1])])
 const LINE: &str = "Nilas is thin, dark ice that bends on a swell; café №5.";
 
 fn the_first_outputs_match_transformers() -> Result<()> {
-    let script = format!("{LOAD}print(json.dumps([tokens[0].tolist(), net(tokens).logits.flatten().tolist()]))");
-    let (tokens, expected): (Vec<u32>, Vec<f32>) = serde_json::from_str(&python(&script, &[LINE])?)?;
+    let script = format!(
+        "{LOAD}print(json.dumps([tokens[0].tolist(), net(tokens).logits.flatten().tolist()]))"
+    );
+    let (tokens, expected): (Vec<u32>, Vec<f32>) =
+        serde_json::from_str(&python(&script, &[LINE])?)?;
     let weights = Pretrained::open("distilbert/distilgpt2")?;
     let tokenizer = tokenizers::from_file(weights.file("tokenizer.json")?).expect("a tokenizer");
-    assert_eq!(tokenizer.encode(LINE, &Default::default()).wait().expect("tokens")[0].ids(), tokens);
+    assert_eq!(
+        tokenizer.encode(LINE, &Default::default()).wait().expect("tokens")[0].ids(),
+        tokens
+    );
 
     let device = Device::flex();
     let mut net = model::Gpt::new(&device);
-    weights.load(&mut net, &Names::new().prefix("transformer.").untransposed("c_").skip(r"\.attn\.bias$"))?;
+    weights.load(
+        &mut net,
+        &Names::new().prefix("transformer.").untransposed("c_").skip(r"\.attn\.bias$"),
+    )?;
     let logits = net.forward(Tensor::<1, Int>::from_ints(&tokens[..], &device).unsqueeze());
     let found: Vec<f32> = logits.into_data().iter().collect();
     assert_eq!(found.len(), expected.len());
@@ -40,7 +49,7 @@ fn the_first_outputs_match_transformers() -> Result<()> {
 
 fn two_ranks_that_are_killed_resume_to_the_same_export() -> Result<()> {
     std::fs::write("corpus.txt", format!("{LINE}\n").repeat(200))?;
-    let settings = "data = ['../corpus.txt']\nlength = 16\nbatch_size = 1\nlr = 0.003\n[trainer]\naccelerator = 'cpu'\ndevices = 2\nmax_steps = 6\nresume_every_n_steps = 2";
+    let settings = "data = ['../corpus.txt']\nlength = 16\nbatch_size = 1\nlr = 0.003\n[trainer]\naccelerator = 'cpu'\ndevices = 2\nmax_steps = 6\nresume_interval = 0.001";
     std::fs::write("run.toml", settings)?;
     let fit = |folder: &str| {
         let mut command = binary(env!("CARGO_BIN_EXE_finetune-gpt"));
@@ -51,7 +60,8 @@ fn two_ranks_that_are_killed_resume_to_the_same_export() -> Result<()> {
 
     let running = Running::start(&mut fit("killed")?)?;
     let resume = Path::new("killed/lightning_logs/version_0/checkpoints/resume");
-    let is_checkpoint = |file: &std::fs::DirEntry| !file.file_name().as_encoded_bytes().starts_with(b".");
+    let is_checkpoint =
+        |file: &std::fs::DirEntry| !file.file_name().as_encoded_bytes().starts_with(b".");
     let checkpoint = || resume.read_dir().ok()?.flatten().find(is_checkpoint);
     assert!(wait_until(Duration::from_secs(600), || checkpoint().is_some()));
     running.signal(Signal::KILL)?;
@@ -60,7 +70,10 @@ fn two_ranks_that_are_killed_resume_to_the_same_export() -> Result<()> {
     assert!(checkpoint().expect("a checkpoint").metadata()?.len() < 2_000_000);
     let resumed = run(&mut fit("killed")?)?.succeeded().stderr;
     assert!(resumed.contains("resum"), "{resumed}");
-    assert!(std::fs::read("killed/distilgpt2.safetensors")? == std::fs::read("whole/distilgpt2.safetensors")?);
+    assert!(
+        std::fs::read("killed/distilgpt2.safetensors")?
+            == std::fs::read("whole/distilgpt2.safetensors")?
+    );
 
     let judge = "
 from safetensors.torch import load_file
@@ -76,6 +89,7 @@ fn main() -> std::process::ExitCode {
     assert!(include_str!("../src/main.rs").lines().count() < 100);
     let mut suite = Suite::default();
     suite.test_with(&[Need::Hub, Need::Python], the_first_outputs_match_transformers);
-    suite.test_with(&[Need::Hub, Need::Python], two_ranks_that_are_killed_resume_to_the_same_export);
+    suite
+        .test_with(&[Need::Hub, Need::Python], two_ranks_that_are_killed_resume_to_the_same_export);
     suite.main()
 }

@@ -15,8 +15,10 @@ print(net(torch.arange(2 * 3 * 64 * 64.0).remainder(37).view(2, 3, 64, 64) / 18 
     let device = Device::flex();
     let mut net = model::ResNet::new(&device);
     Pretrained::open("timm/resnet18.a1_in1k")?.load(&mut net, &Names::new().skip("^fc"))?;
-    let pictures = Tensor::arange(0..2 * 3 * 64 * 64, &device).remainder_scalar(37).float() / 18 - 1;
-    let found: Vec<f32> = net.forward(pictures.reshape([2, 3, 64, 64])).into_data().iter().collect();
+    let pictures =
+        Tensor::arange(0..2 * 3 * 64 * 64, &device).remainder_scalar(37).float() / 18 - 1;
+    let found: Vec<f32> =
+        net.forward(pictures.reshape([2, 3, 64, 64])).into_data().iter().collect();
     let expected: Vec<f32> = serde_json::from_str(&python(SCRIPT, &[])?)?;
     assert_eq!([found.len(), expected.len()], [2 * model::FEATURES; 2]);
     let error = found.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
@@ -56,12 +58,14 @@ print(multiclass_f1_score(net(pictures), classes, 3).item())";
     let fit = |epochs: &str| {
         let mut command = binary(env!("CARGO_BIN_EXE_finetune-resnet"));
         command.args("fit --set size=64 --set batch_size=12 --set lr=0.005 --set trainer.accelerator=cpu --set".split(' '));
-        run(command.arg(format!("trainer.max_epochs={epochs}"))).map(|outcome| outcome.succeeded().stdout)
+        run(command.arg(format!("trainer.max_epochs={epochs}")))
+            .map(|outcome| outcome.succeeded().stdout)
     };
     fit("1")?;
     std::fs::rename("resnet18.safetensors", "frozen.safetensors")?;
     let printed = fit("4")?;
-    let ours: f64 = printed.lines().find_map(|line| line.strip_prefix("val_f1 = ")).expect("an F1").parse()?;
+    let ours: f64 =
+        printed.lines().find_map(|line| line.strip_prefix("val_f1 = ")).expect("an F1").parse()?;
     let theirs: f64 = python(JUDGE, &[])?.trim().parse()?;
     assert!(ours > 0.9 && (ours - theirs).abs() < 1e-6, "F1 is {ours} here and {theirs} in timm");
     Ok(())
@@ -71,6 +75,9 @@ fn main() -> std::process::ExitCode {
     assert!(include_str!("../src/main.rs").lines().count() < 100);
     let mut suite = Suite::default();
     suite.test_with(&[Need::Hub, Need::Python], the_first_outputs_match_timms);
-    suite.test_with(&[Need::Hub, Need::Python], it_learns_frozen_then_thawed_and_timm_opens_the_export);
+    suite.test_with(
+        &[Need::Hub, Need::Python],
+        it_learns_frozen_then_thawed_and_timm_opens_the_export,
+    );
     suite.main()
 }

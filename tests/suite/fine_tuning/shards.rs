@@ -104,7 +104,10 @@ fn batches_depend_on_neither_ranks_nor_workers_nor_resumes() -> Result<()> {
         assert_eq!(read(&mut loader, ranks, start, &[])?, after);
         Ok(())
     };
-    Ok(properties(60).run(&cases, |case| Ok(check(case).expect("no error")))?)
+    Ok(properties(60).run(&cases, |case| {
+        check(case).expect("no error");
+        Ok(())
+    })?)
 }
 
 /// Counts the records that are read.
