@@ -1,4 +1,4 @@
-//! What is to be sent, on disk. `docs/logging.md` describes the files.
+//! What is to be sent, on disk. `docs/services.md` describes the files.
 
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
