@@ -138,6 +138,8 @@ fn describe(url: &str, secrets: &[String], cause: &dyn std::error::Error) -> Err
     let text = cause.to_string();
     let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
     let mut message = text.split('<').next().unwrap_or_default().trim().to_owned();
+    // The client nests its messages, which would read as several errors.
+    message = message.replace("Generic S3 error: ", "").replace(" error: ", " error, ");
     message.extend(code.map(|(code, _)| format!(" {code}")));
     let message = secrets.iter().fold(message, |message, secret| message.replace(secret, "***"));
     Error::failed(format!("{url}: {message}"))

@@ -221,7 +221,7 @@ fn check_states<T: Task>(run: &mut Run<T>) -> Result<()> {
 }
 
 fn report<T: Task>(run: &mut Run<T>) -> Result<FitReport> {
-    let best = run.context.outbox.best_checkpoint.take();
+    let best = run.context.outbox.best_checkpoint.clone();
     let best = run.context.run.ranks.gather("the best checkpoint", best)?.swap_remove(0);
     let (best_model_path, best_model_score) = best.unzip();
     Ok(FitReport {
