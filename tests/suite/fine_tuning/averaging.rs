@@ -13,7 +13,7 @@ fn fit(steps: u64) -> Result<(Vec<Vec<f32>>, Vec<f32>, Checkpoint)> {
     let history = Rc::new(RefCell::new(Vec::new()));
     let kept = Rc::clone(&history);
     let thaw = script(move |hook, context: &mut Context, task: &mut Toy| match hook {
-        "on_train_batch_start" if context.progress().global_step == 4 => {
+        "on_train_epoch_start" if context.progress().global_step == 4 => {
             task.hidden = task.hidden.clone().unfreeze()
         }
         "on_step_end" => kept.borrow_mut().push(all_weights(task)),

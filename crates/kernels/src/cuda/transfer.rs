@@ -42,7 +42,9 @@ pub(crate) struct PendingUpload {
 pub(crate) fn start_upload(data: TensorData, device: &Device) -> Result<PendingUpload> {
     let gpu = Gpu::of(device)?;
     let target = bridge::allocate(device, data.shape().clone(), data.dtype())?;
-    let job = Arc::new(Mutex::new(UploadJob::start(gpu, data, target)?));
+    let staging = gpu.staging.take(data.as_bytes().len())?;
+    let job = UploadJob::start(data, staging, gpu.upload_stream.clone(), target)?;
+    let job = Arc::new(Mutex::new(job));
     lock(&gpu.waiting_uploads).push(Arc::downgrade(&job));
     Ok(PendingUpload { job, device: device.clone() })
 }

@@ -5,10 +5,10 @@ use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 
 use burn::tensor::TensorData;
+use cudarc::driver::CudaStream;
 
 use super::bridge::Lease;
 use super::ffi::driver::hold_all_streams;
-use super::gpu::Gpu;
 use super::staging::Staging;
 use crate::base::error::{Error, Result};
 
@@ -17,7 +17,7 @@ const LEAST_SHARE: usize = 1 << 20;
 const MOST_THREADS: usize = 4;
 
 pub(super) struct UploadJob {
-    gpu: &'static Gpu,
+    stream: Arc<CudaStream>,
     pub target: Arc<Lease>,
     stage: Stage,
 }
@@ -31,9 +31,13 @@ enum Stage {
 
 impl UploadJob {
     /// Copying and freeing a batch of pictures takes as long as a compiled step, so other threads do it.
-    pub fn start(gpu: &'static Gpu, data: TensorData, target: Arc<Lease>) -> Result<Self> {
+    pub fn start(
+        data: TensorData,
+        mut staging: Staging,
+        stream: Arc<CudaStream>,
+        target: Arc<Lease>,
+    ) -> Result<Self> {
         let len = data.as_bytes().len();
-        let mut staging = gpu.staging.take(len)?;
         let (sender, receiver) = channel();
         let work = move || {
             let filled = staging.pinned().bytes().map(|to| copy(&mut to[..len], data.as_bytes()));
@@ -46,7 +50,7 @@ impl UploadJob {
             let thread = thread::Builder::new().name("nilas-upload".into()).spawn(work);
             thread.map_err(|error| Error::Device(format!("no thread can start: {error}")))?;
         }
-        Ok(Self { gpu, target, stage: Stage::Filling(receiver) })
+        Ok(Self { stream, target, stage: Stage::Filling(receiver) })
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -59,7 +63,7 @@ impl UploadJob {
         let send = || {
             let died = |_| Error::Device("the thread that staged a batch died".into());
             let mut staging = receiver.recv().map_err(died)??;
-            staging.pinned().send(&self.gpu.upload_stream, &self.target.memory)?;
+            staging.pinned().send(&self.stream, &self.target.memory)?;
             Ok(staging)
         };
         self.stage = send().map_or_else(Stage::Failed, Stage::Sent);
@@ -69,8 +73,8 @@ impl UploadJob {
     pub fn settle(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.stage, Stage::Settled) {
             Stage::Sent(mut staging) => {
-                self.gpu.context.bind_to_thread()?;
-                hold_all_streams(&self.gpu.context, &staging.pinned().copied)
+                self.stream.context().bind_to_thread()?;
+                hold_all_streams(self.stream.context(), &staging.pinned().copied)
             }
             Stage::Failed(error) => Err(error),
             Stage::Filling(_) | Stage::Settled => Ok(()),
