@@ -25,8 +25,9 @@ pub struct Flags {
     /// reconstruct, it may also be any data that train takes.
     #[arg(long, required = true, value_name = "PATH")]
     input: Vec<PathBuf>,
-    /// Receives float32 with those five axes. A latent is the mean, and nothing is clamped.
-    #[arg(long, value_name = "OUT.npy")]
+    /// A .npy file gets float32 with those five axes; a latent is the mean, and nothing is clamped.
+    /// A .nc file gets reconstructed data, with its dates, coordinates and units.
+    #[arg(long, value_name = "FILE")]
     output: PathBuf,
     /// The latent frames that are computed at once. It changes the memory, and not the result.
     #[arg(long, default_value_t = 4, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -175,6 +176,9 @@ fn plan(
     })
 }
 
+/// Takes the grid of a clip, a channel and a frame.
+type Put<'a> = &'a mut dyn FnMut([usize; 3], &[f32]) -> Result<()>;
+
 pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
     let (input, dims) = Input::open(flags, direction)?;
     let device = flags.accelerator.device()?;
@@ -182,7 +186,7 @@ pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
     let shape @ [batch, channels, frames, rows, columns] = plan(flags, direction, &model, dims)?;
     let step = flags.chunk as usize
         * if direction == Direction::Decode { 1 } else { model.config().compression()[0] };
-    npy::write(&flags.output, &shape, |output| {
+    let compute = |put: Put| {
         for clip in 0..batch {
             let [mut encoded, mut decoded] = <[Carry; 2]>::default();
             let mut read = 0;
@@ -202,18 +206,34 @@ pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
                 let values =
                     AnyTensor::from(x.narrow(2, 0, count).narrow(3, 0, rows).narrow(4, 0, columns))
                         .into_vec()?;
-                for (channel, values) in values.chunks(count * rows * columns).enumerate() {
-                    output.put(
-                        ((clip * channels + channel) * frames + written) * rows * columns,
-                        values,
-                    )?;
+                for (place, values) in values.chunks(rows * columns).enumerate() {
+                    put([clip, place / count, written + place % count], values)?;
                 }
                 read = end;
                 written += count;
             }
         }
         Ok(())
-    })?;
+    };
+    let ending = flags.output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    match (ending.as_str(), &input, direction) {
+        ("nc" | "nc4" | "cdf" | "netcdf", Input::Data(series), Direction::Both) => {
+            series.write_netcdf(&flags.output, "Fields reconstructed by IceVAE", |output| {
+                compute(&mut |[_, channel, frame], values| output.put(frame, channel, values))
+            })?;
+        }
+        ("nc" | "nc4" | "cdf" | "netcdf" | "tif" | "tiff" | "zarr" | "h5" | "grib" | "npz", ..) => {
+            return Err(Error::writing(
+                &flags.output,
+                "an output is .npy, or .nc for data that is reconstructed, which has dates and a grid",
+            ));
+        }
+        _ => npy::write(&flags.output, &shape, |output| {
+            compute(&mut |[clip, channel, frame], values| {
+                output.put(((clip * channels + channel) * frames + frame) * rows * columns, values)
+            })
+        })?,
+    }
     if direction == Direction::Encode {
         tracing::info!(
             "wrote {shape:?}; decode it with --days {} --size {}x{}",

@@ -62,6 +62,13 @@ impl Data {
             let kind = if full_cover.is_some() { ", ice concentration," } else { "" };
             tracing::info!("{name}{kind} is scaled from {low} to {high}");
         }
+        let corrections = series.corrections();
+        if !corrections.is_empty() {
+            tracing::info!(
+                "{}. A run of the first release on this data goes on only with --old_reading",
+                corrections.join("; ")
+            );
+        }
         let parts = [("training", Some(&self.train)), ("validation", self.validation.as_ref())];
         for (purpose, clips) in parts {
             let Some(clips) = clips else { continue };
@@ -71,11 +78,11 @@ impl Data {
             let last = dates[dates.len() - 1];
             let count = clips.starts().len();
             tracing::info!("{count} {purpose} clips of {rows} × {columns}, {first} to {last}");
-            let missing = last.days_since(first) + 1 - dates.len() as i64;
+            let (missing, unit) = (clips.series().missing_steps(), series.step().unit());
             if let Some((days, _)) = clips.series().gaps().first() {
                 let first = days.start();
                 tracing::warn!(
-                    "{missing} {purpose} days are missing, from {first} on, and no clip spans one; icevae inspect lists them"
+                    "{missing} {purpose} {unit}s are missing, from {first} on, and no clip spans one; icevae inspect lists them"
                 );
             }
         }

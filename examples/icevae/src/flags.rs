@@ -104,11 +104,13 @@ impl TrainFlags {
             overrides.push((key.trim().to_owned(), typed(text.trim())));
         }
         if let Value::Object(flags) = serde_json::to_value(self)? {
-            overrides.extend(
-                flags
-                    .into_iter()
-                    .filter(|(_, value)| !value.is_null() && *value != Value::Array(Vec::new())),
-            );
+            // A switch that wasn't given mustn't undo the task file's.
+            let is_switch = |key: &str| ["concatenate", "old_reading", "other_data"].contains(&key);
+            overrides.extend(flags.into_iter().filter(|(key, value)| {
+                !value.is_null()
+                    && *value != Value::Array(Vec::new())
+                    && !(is_switch(key) && *value == false)
+            }));
         }
         layers.apply(overrides)?;
         layers.finish()

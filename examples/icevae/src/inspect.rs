@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use nilas_models::{DataOptions, Date, Series};
+use nilas_models::{DataOptions, Date, Series, Step};
 use nilas_trainer::core::{Result, files};
 use serde::Serialize;
 
@@ -51,8 +51,11 @@ struct Summary {
     missing_days: i64,
     gaps: Vec<Gap>,
     variables: Vec<Statistics>,
-    /// The least and the most.
+    step: Step,
+    /// The least and the most, with the pole hole, as NSIDC counts it.
     extent_km2: Option<[f64; 2]>,
+    /// The same without it.
+    valid_extent_km2: Option<[f64; 2]>,
 }
 
 #[derive(Serialize)]
@@ -77,8 +80,12 @@ pub fn inspect(flags: &Flags) -> Result<()> {
     // A lone variable that can't be concentration is still worth a look.
     let mut as_any = flags.options.clone();
     as_any.concentration.get_or_insert("none".into());
-    let series = Series::open_with(&flags.data, &flags.options)
-        .or_else(|error| Series::open_with(&flags.data, &as_any).map_err(|_| error))?;
+    let series = Series::open_with(&flags.data, &flags.options).or_else(|error| {
+        match error.to_string().contains("doesn't say what") {
+            true => Err(error),
+            false => Series::open_with(&flags.data, &as_any).map_err(|_| error),
+        }
+    })?;
     let summary = summarize(&series, flags)?;
     match flags.json {
         true => print(serde_json::to_string(&summary)?),
@@ -109,7 +116,7 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
         .transpose()?
         .flatten();
     let mut variables = Vec::new();
-    let mut extent_km2 = None;
+    let mut extents = [None; 2];
     for (channel, variable) in series.variables().iter().enumerate() {
         let mut valid_count = 0;
         let mut sum = 0.0;
@@ -124,10 +131,13 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
                 max = cell.max(max);
             }
             if let Some((areas, full)) = areas.as_ref().zip(variable.full_cover) {
-                let area = extent(&(cells / full), areas);
-                extent_km2 = Some(extent_km2.map_or([area; 2], |[least, most]: [f64; 2]| {
-                    [least.min(area), most.max(area)]
-                }));
+                let valid = extent(&(cells / full), areas);
+                let hole = series.pole_hole(index * dates.len() / days_read)?;
+                let whole = valid + extent(&hole.mapv(f32::from), areas);
+                for (range, area) in extents.iter_mut().zip([whole, valid]) {
+                    let [least, most]: [f64; 2] = range.unwrap_or([area; 2]);
+                    *range = Some([least.min(area), most.max(area)]);
+                }
             }
         }
         let name = variable.name.clone();
@@ -156,10 +166,12 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
         days_read,
         first_date: series.has_real_dates().then_some(first),
         last_date: series.has_real_dates().then_some(last),
-        missing_days: last.days_since(first) + 1 - dates.len() as i64,
+        missing_days: series.missing_steps(),
         gaps: series.gaps().into_iter().map(gap).collect(),
         variables,
-        extent_km2,
+        step: series.step(),
+        extent_km2: extents[0],
+        valid_extent_km2: extents[1],
     })
 }
 
@@ -168,17 +180,24 @@ fn describe(summary @ Summary { shape: [rows, columns], days, days_read, gaps, .
         .first_date
         .zip(summary.last_date)
         .map_or("with no dates".into(), |(first, last)| format!("from {first} to {last}"));
+    let unit = summary.step.unit();
     print(format!(
-        "{days} day{} of {rows} rows × {columns} columns, {span}",
+        "{days} {unit}{} of {rows} rows × {columns} columns, {span}",
         if *days == 1 { "" } else { "s" }
     ));
     print(match gaps.len() {
-        0 => "No day is missing.".into(),
+        0 => format!("No {unit} is missing."),
         count => format!(
-            "Days missing: {}. Gaps: {count}. No clip spans a gap; --interpolate fills short ones.",
+            "{} missing: {}. Gaps: {count}. No clip spans a gap; --interpolate fills short ones.",
+            if summary.step == Step::Month { "Months" } else { "Days" },
             summary.missing_days
         ),
     });
+    if summary.step == Step::Day360 {
+        print(
+            "Its years have 360 days, so the dates in February and March are up to a day off its own.",
+        );
+    }
     for Gap { first, last, variables } in gaps.iter().take(GAPS_SHOWN) {
         let days = if first == last { first.to_string() } else { format!("{first} to {last}") };
         print(format!("  {days}: {}", variables.join(", ")));

@@ -2,14 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use nilas_core::internal::warn;
 use nilas_core::{Error, Result, ensure, files};
 use serde::{Deserialize, Serialize};
 
 use super::formats::check_grid;
-use super::{Clips, DataOptions, Date, Series, Variable};
+use super::geometry::Geometry;
+use super::{Clips, DataOptions, Date, Series, Step, Variable};
 
 const FILE: &str = "data.json";
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
+/// The rows and the columns of a card's sketch of the land.
+const SKETCH_SIDE: usize = 16;
 
 /// How a model saw its training data, so that it is shown other data in the same way.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,12 +26,43 @@ pub struct DataCard {
     block: [usize; 2],
     days: usize,
     trained_on: [Date; 2],
+    #[serde(default)]
+    step: Step,
+    #[serde(default)]
+    geometry: Geometry,
+    /// A line for each row of a coarse grid, with `#` for land. It tells data without coordinates apart.
+    #[serde(default)]
+    land: Vec<String>,
+    /// True of every card of version 1.
+    #[serde(default = "is_of_version_1")]
+    old_reading: bool,
+}
+
+fn is_of_version_1() -> bool {
+    true
+}
+
+/// Empty if the series has no land, or can't be read.
+fn sketch(series: &Series) -> Vec<String> {
+    let Some(land) =
+        series.as_stored().land().ok().filter(|land| land.iter().any(|is_land| *is_land))
+    else {
+        return Vec::new();
+    };
+    let mark = |place: [usize; 2]| {
+        let centre =
+            [0, 1].map(|axis| (2 * place[axis] + 1) * series.grid[axis] / (2 * SKETCH_SIDE));
+        if land[centre] { '#' } else { '.' }
+    };
+    (0..SKETCH_SIDE)
+        .map(|row| (0..SKETCH_SIDE).map(|column| mark([row, column])).collect())
+        .collect()
 }
 
 impl DataCard {
     /// The card of a model that is trained on these clips.
     pub fn new(training: &Clips, options: &DataOptions) -> Self {
-        let Series { variables, dates, grid, block, .. } = training.series();
+        let series @ Series { variables, dates, grid, block, .. } = training.series();
         Self {
             format_version: FORMAT_VERSION,
             variables: variables.to_vec(),
@@ -36,6 +71,10 @@ impl DataCard {
             block: *block,
             days: training.days(),
             trained_on: [dates[0], dates[dates.len() - 1]],
+            step: series.step,
+            geometry: Geometry::clone(&series.geometry),
+            land: sketch(series),
+            old_reading: series.averages_flags,
         }
     }
 
@@ -61,8 +100,8 @@ impl DataCard {
             let stored: serde_json::Value = serde_json::from_str(&text)?;
             let version = &stored["format_version"];
             ensure!(
-                version == FORMAT_VERSION,
-                "its format is version {version}, and this Nilas reads {FORMAT_VERSION}"
+                version.as_u64().is_some_and(|version| (1..=FORMAT_VERSION).contains(&version)),
+                "its format is version {version}, and this Nilas reads 1 to {FORMAT_VERSION}"
             );
             let card: Self = serde_json::from_value(stored)?;
             check_grid(card.block)?;
@@ -84,6 +123,7 @@ impl DataCard {
     }
 
     /// Opens data, or with no path generates it, with the ranges and blocks of the training data.
+    /// Data of another grid, place, step or kind is an error, unless the options allow `other_data`.
     pub fn open(&self, paths: &[PathBuf], options: &DataOptions) -> Result<Series> {
         let as_trained = || {
             Series::open_with(
@@ -107,6 +147,28 @@ impl DataCard {
             trained.join(", "),
             given.join(", ")
         );
+        if let Some(difference) =
+            self.difference(&series).filter(|_| !options.other_data && !paths.is_empty())
+        {
+            // Generated data is nowhere in particular.
+            ensure!(
+                self.variables.iter().all(|variable| variable.name == super::synthetic::NAME)
+                    && series.concentration().is_some(),
+                "the data isn't like what the model was trained on: {difference}. To use it anyway, give --other_data"
+            );
+            warn(format!(
+                "the model was trained on generated data, and this differs: {difference}"
+            ));
+        }
+        // The model knows its coasts as they were averaged then.
+        if self.old_reading {
+            series.averages_flags = true;
+            if series.turn.contains(&true) {
+                warn(
+                    "the data is turned upright, and the model saw its files as they are stored; if those were stored like these, give --old_reading",
+                );
+            }
+        }
         let rescale = |(given, trained): (&Variable, &Variable)| {
             // One may be in percent, and the other a fraction.
             let factor =
@@ -123,5 +185,55 @@ impl DataCard {
             series.size = [0, 1].map(|axis| self.grid[axis].div_ceil(self.block[axis]));
         }
         Ok(series.with_new_cache())
+    }
+
+    fn difference(&self, series: &Series) -> Option<String> {
+        let size = [0, 1].map(|axis| self.grid[axis].div_ceil(self.block[axis]));
+        if ![self.grid, size].contains(&series.grid) {
+            let ([rows, columns], [own_rows, own_columns]) = (series.grid, self.grid);
+            return Some(format!(
+                "it has {rows} × {columns} cells, and not {own_rows} × {own_columns}"
+            ));
+        }
+        if (series.step == Step::Month) != (self.step == Step::Month) {
+            return Some(format!(
+                "its step is a {}, and not a {}",
+                series.step.unit(),
+                self.step.unit()
+            ));
+        }
+        for (trained, given) in self.variables.iter().zip(series.variables()) {
+            let kind = |variable: &Variable| match (variable.full_cover, &variable.units) {
+                (Some(_), _) => Some("ice concentration".to_owned()),
+                (None, units) => {
+                    units.as_ref().map(|units| format!("in {}", units.replace(['*', '^'], "")))
+                }
+            };
+            let is_same = match (kind(trained), kind(given)) {
+                (Some(trained), Some(given)) => trained == given,
+                // A file with ranges beside it needn't say that it is concentration.
+                _ => {
+                    trained.full_cover.is_some() == given.full_cover.is_some()
+                        || given.range.is_some()
+                }
+            };
+            if !is_same {
+                let [trained_kind, given_kind] = [trained, given]
+                    .map(|variable| kind(variable).unwrap_or("something else".into()));
+                return Some(format!(
+                    "{} is {given_kind}, and {} was {trained_kind}",
+                    given.name, trained.name
+                ));
+            }
+        }
+        let geometry =
+            self.geometry.coarsened(if series.grid == self.grid { [1, 1] } else { self.block });
+        geometry.difference(&series.geometry).or_else(|| {
+            let (own, other) = (self.land.concat(), sketch(series).concat());
+            let differing =
+                own.chars().zip(other.chars()).filter(|(own, other)| own != other).count();
+            (differing > SKETCH_SIDE * SKETCH_SIDE / 4)
+                .then(|| "its land lies elsewhere, as when rows run the other way".into())
+        })
     }
 }

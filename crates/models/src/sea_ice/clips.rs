@@ -30,7 +30,8 @@ impl Series {
         };
         ensure!(
             !starts.is_empty(),
-            "a clip takes {days} days in a row, and from {first} to {last} there are at most {}{}",
+            "a clip takes {days} {}s in a row, and from {first} to {last} there are at most {}{}",
+            self.step.unit(),
             self.unbroken_runs().map(|run| run.len()).max().unwrap_or(0),
             if self.gaps().is_empty() { "" } else { "; interpolate fills short gaps" }
         );

@@ -7,7 +7,8 @@ use nilas_core::{Error, Result, ensure};
 use super::DataOptions;
 use super::formats::Quantity;
 use super::names::suggests_concentration;
-use super::series::{Source, Variable, spread};
+use super::series::{Variable, spread};
+use super::source::Source;
 
 /// A handful of values beyond the scale are flags, such as 2.54 or 254 for land.
 const MOST_FLAGS: usize = 8;
@@ -21,7 +22,7 @@ pub fn find(
     let is_named = |channel: &usize| {
         let Source { index, .. } = &sources[*channel];
         let file = index.first_file().file_name().unwrap_or_default().to_string_lossy();
-        index.header.quantity == Quantity::Unknown
+        matches!(index.header.quantity, Quantity::Unknown | Quantity::Unscaled)
             && index.layers == 1
             && (suggests_concentration(&variables[*channel].name) || suggests_concentration(&file))
     };
@@ -40,7 +41,9 @@ pub fn find(
                     ))
                 })?,
         ),
-        None if quantities().eq([Quantity::Unknown]) => Some(0),
+        None if quantities().eq([Quantity::Unknown]) || quantities().eq([Quantity::Unscaled]) => {
+            Some(0)
+        }
         None => quantities()
             .position(|quantity| matches!(quantity, Quantity::Concentration(_)))
             .or((0..sources.len()).find(is_named)),
@@ -59,6 +62,9 @@ pub fn full_cover(source: &Source, name: &str) -> Result<f32> {
             Ok(100.0)
         }
         Quantity::Concentration(Some(full)) => Ok(full),
+        Quantity::Unscaled => Err(Error::invalid(format!(
+            "{name} doesn't say what its whole numbers mean; give its --full_cover"
+        ))),
         _ => {
             let Sample { below_one, above_one, beyond, reaches_percents, .. } = Sample::of(source)?;
             // Beside a greater variety of fractions, a 9 or a 99 is a flag too.
@@ -84,7 +90,7 @@ struct Sample {
 }
 
 impl Sample {
-    fn of(Source { index, layer }: &Source) -> Result<Self> {
+    fn of(Source { index, layer, .. }: &Source) -> Result<Self> {
         let mut sample = Self::default();
         let mut cells = vec![0.0; index.header.grid.iter().product()];
         for date in spread(&Vec::from_iter(index.dates()), 5) {

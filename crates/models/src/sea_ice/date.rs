@@ -76,6 +76,11 @@ impl Date {
         self.0.checked_add(Span::new().try_days(days).ok()?).ok().map(Self)
     }
 
+    /// Its year.
+    pub fn year(self) -> i32 {
+        self.0.year().into()
+    }
+
     /// From 1 to 12.
     pub fn month(self) -> u32 {
         self.0.month() as u32
@@ -102,6 +107,13 @@ impl Date {
             next += found.map_or(1, |(_, len)| len);
         }
         dates
+    }
+
+    /// For a name with a number of six digits: the month, if the first such spells one, as 197811 does.
+    pub(super) fn month_in(name: &str) -> Option<Option<Self>> {
+        let numbers = words(name).into_iter().filter(|word| word.text.len() == 6);
+        let number: u32 = numbers.filter_map(|word| word.text.parse().ok()).next()?;
+        Some(Self::new(number as i32 / 100, number % 100, 1).filter(|date| date.is_in_record()))
     }
 
     /// The date that `words` start with, and how many of them it takes.
@@ -165,10 +177,17 @@ impl<'a> DatePattern<'a> {
         let sample = jiff::civil::date(2015, 12, 31);
         let spelt = strtime::format(text, sample.at(0, 0, 0, 0)).unwrap_or_default();
         ensure!(
-            pattern.last_in(&spelt) == Some(Date(sample)),
-            "the date_pattern {text:?} spells no whole date, as %d%m%Y or %Y/%j does"
+            pattern
+                .last_in(&spelt)
+                .is_some_and(|date| [sample, sample.first_of_month()].contains(&date.0)),
+            "the date_pattern {text:?} spells no whole date or month, as %d%m%Y, %Y/%j or %Y-%m does"
         );
         Ok(pattern)
+    }
+
+    pub fn is_monthly(self) -> bool {
+        let spelt = strtime::format(self.0, jiff::civil::date(2015, 12, 31).at(0, 0, 0, 0));
+        self.last_in(&spelt.unwrap_or_default()).is_some_and(|date| date.0.day() == 1)
     }
 
     /// The last date of this spelling in a path. None starts or ends inside a number.
@@ -178,7 +197,12 @@ impl<'a> DatePattern<'a> {
         let splits = |place: usize| place > 0 && is_digit(place - 1) && is_digit(place);
         (0..path.len()).rev().filter(|&start| !splits(start)).find_map(|start| {
             let (time, len) = BrokenDownTime::parse_prefix(self.0, &path[start..]).ok()?;
-            Some(Date(time.to_date().ok()?))
+            let month = || {
+                jiff::civil::Date::new(time.year()?, time.month()?, 1)
+                    .ok()
+                    .filter(|_| time.day().is_none())
+            };
+            Some(Date(time.to_date().ok().or_else(month)?))
                 .filter(|date| date.is_in_record() && !splits(start + len))
         })
     }

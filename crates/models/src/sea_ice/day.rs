@@ -6,7 +6,6 @@ use ndarray::{Array2, Array3};
 use nilas_core::{Error, Result, ensure};
 
 use super::cache::Plane;
-use super::series::Source;
 use super::{Date, Series, synthetic};
 
 /// One day's fields, `[channels, rows, columns]`.
@@ -47,7 +46,7 @@ impl Series {
         Array2::from_shape_vec(self.stored_grid(), cells).map_err(Error::failed)
     }
 
-    fn date(&self, index: usize) -> Result<Date> {
+    pub(super) fn date(&self, index: usize) -> Result<Date> {
         let count = self.dates.len();
         self.dates.get(index).copied().ok_or_else(|| {
             Error::invalid(format!("there is no day {index} in a series of {count}"))
@@ -60,7 +59,7 @@ impl Series {
     }
 
     pub(super) fn read_stored(&self, date: Date, channel: usize, cells: &mut [f32]) -> Result<()> {
-        let Some(Source { index, layer }) = self.sources.get(channel) else {
+        let Some(source) = self.sources.get(channel) else {
             cells
                 .iter_mut()
                 .zip(synthetic::generate(date, self.size))
@@ -72,17 +71,18 @@ impl Series {
             .full_cover
             .map_or([f32::MIN, f32::MAX], |full| [-0.001 * full, 1.001 * full]);
         let read = |date, cells: &mut [f32]| {
-            index.read(date, *layer, cells).map(|()| {
+            source.read(date, cells).map(|()| {
                 cells.iter_mut().for_each(|cell| {
                     *cell = if *cell >= low && *cell <= high { *cell } else { f32::NAN }
                 })
             })
         };
-        let [before, after] = index.around(date).unwrap_or([date; 2]);
+        let [before, after] = source.index.around(date).unwrap_or([date; 2]);
         read(before, cells)?;
         if before != after {
             let mut later = vec![0.0; cells.len()];
-            let share = date.days_since(before) as f32 / after.days_since(before) as f32;
+            let share =
+                self.step.between(before, date) as f32 / self.step.between(before, after) as f32;
             read(after, &mut later)?;
             cells.iter_mut().zip(later).for_each(|(cell, later)| *cell += share * (later - *cell));
         }
@@ -126,7 +126,7 @@ impl Series {
         self.plane(date, channel).map(|plane| values.copy_from_slice(&plane.values))
     }
 
-    /// Each block's mean, and whether at least half of it is valid.
+    /// The mean of each block's valid cells, if those are at least half of it.
     fn average_blocks(&self, whole: &Plane) -> Plane {
         let width = self.grid[1];
         let mut tallies = vec![(0.0, 0, 0); self.size[0] * self.size[1]];
@@ -142,8 +142,12 @@ impl Series {
                 *all += values.len();
             }
         }
-        let (values, valid) =
-            tallies.into_iter().map(|(sum, good, all)| (sum / all as f32, 2 * good >= all)).unzip();
+        let mean = |(sum, good, all): (f32, usize, usize)| match 2 * good >= all {
+            is_valid if self.averages_flags => (sum / all as f32, is_valid),
+            true => (sum / good as f32, true),
+            false => (0.0, false),
+        };
+        let (values, valid) = tallies.into_iter().map(mean).unzip();
         Plane { values, valid }
     }
 }

@@ -13,6 +13,8 @@ pub struct Found {
     pub path: PathBuf,
     /// The date of the user's pattern, or the first in its name, or else one in its folders' names.
     pub date: Option<Date>,
+    /// If its name has a number of six digits: the month that this spells, if any.
+    pub month: Option<Option<Date>>,
 }
 
 /// What the user has said of the files' names.
@@ -30,7 +32,7 @@ impl Patterns<'_> {
             .or_else(|| Date::all_in(name).first().copied())
             .or_else(|| Date::all_in(shown).pop())
             .or_else(|| date_by_folders(shown));
-        Found { path, date }
+        Found { path, date, month: Date::month_in(name) }
     }
 
     /// What the paths of the wanted files fit.
@@ -87,7 +89,7 @@ pub fn in_folder(root: &Path, patterns: Patterns) -> Result<Vec<Found>> {
     Ok(found)
 }
 
-/// One path a line. A relative one starts at the list's folder, or else at the working directory.
+/// One file or folder a line. A relative one starts at the list's folder, or else at the working directory.
 pub fn in_list(list: &Path, patterns: Patterns) -> Result<Vec<Found>> {
     let text = files::read_text(list);
     let text = text.map_err(|error| {
@@ -104,6 +106,7 @@ pub fn in_list(list: &Path, patterns: Patterns) -> Result<Vec<Found>> {
         }
         // A table's heading.
         if number == 1
+            && !folder.join(line).is_dir()
             && !line.contains(|letter: char| letter.is_ascii_digit() || "./\\".contains(letter))
         {
             continue;
@@ -112,7 +115,13 @@ pub fn in_list(list: &Path, patterns: Patterns) -> Result<Vec<Found>> {
             |what: &str| Error::reading(list, format!("line {number} names {line}, {what}"));
         let day =
             patterns.dated(locate(line, folder).ok_or_else(|| fault("which doesn't exist"))?, line);
-        if day.date.is_none() && Format::by_name(&day.path) != Some(Format::NetCdf) {
+        if day.path.is_dir() && Format::of(&day.path).is_none() {
+            found.extend(in_folder(&day.path, patterns)?);
+            continue;
+        }
+        if day.date.or(day.month.flatten()).is_none()
+            && Format::of(&day.path) != Some(Format::NetCdf)
+        {
             return Err(fault(
                 "which has no date in its name that can't be misread; give a --date_pattern",
             ));
@@ -148,4 +157,19 @@ pub fn in_any_case(path: &Path) -> Option<PathBuf> {
         }
         part => Some(folder.join(part)),
     })
+}
+
+/// Dates files by the months in their names, as in `nt_197811_n07_v1.1_n.bin`, and tells whether it
+/// has. Six digits can also be a day, so all names must then spell a month, and none a day.
+pub fn date_by_months(found: &mut [Found]) -> bool {
+    let has_own_dates =
+        |file: &Found| matches!(Format::by_name(&file.path), Some(Format::NetCdf | Format::Piomas));
+    let months: Option<Vec<_>> =
+        found.iter().filter(|file| !has_own_dates(file)).filter_map(|file| file.month).collect();
+    let is_monthly = months.is_some_and(|months| !months.is_empty())
+        && found.iter().all(|file| file.date.is_none());
+    for file in found.iter_mut().filter(|file| is_monthly && !has_own_dates(file)) {
+        file.date = file.month.flatten();
+    }
+    is_monthly
 }

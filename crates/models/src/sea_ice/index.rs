@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use nilas_core::internal::warn;
 use nilas_core::{Error, Result, ensure};
 
 use super::date::DatePattern;
 use super::find::{self, Found, Patterns};
-use super::formats::{Format, Header, Reader};
-use super::{DataOptions, Date};
+use super::formats::{Format, Header, Reader, Request};
+use super::{Date, Step};
 
 /// How many files have their headers checked at once, beside any of an odd length. The rest are
 /// checked when they are read.
@@ -17,11 +18,23 @@ const CHECKED: usize = 32;
 /// Where the days of a file that has no dates are put.
 pub(super) const NOMINAL_START: Date = Date(jiff::civil::date(1, 1, 1));
 
+/// Where a date's field is: the mean of some frames of a file.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    date: Date,
+    file: u32,
+    frame: u32,
+    frames: u32,
+}
+
 pub(super) struct Index {
-    /// In the order of their dates, each with its file and its frame there.
-    days: Vec<(Date, u32, u32)>,
+    /// In the order of their dates.
+    days: Vec<Entry>,
     files: Vec<PathBuf>,
-    variable: Option<String>,
+    request: Request,
+    pub step: Step,
+    /// What `old_reading` would read otherwise, in the files that have been opened.
+    pub corrections: BTreeSet<&'static str>,
     /// The first file's.
     pub header: Header,
     /// The variables that each frame holds.
@@ -32,31 +45,41 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn open(path: &Path, variable: Option<&str>, options: &DataOptions) -> Result<Self> {
-        let kind = path.metadata().map_err(|cause| Error::reading(path, cause))?;
+    /// `paths` are the parts of one record.
+    pub fn open(paths: &[PathBuf], request: Request) -> Result<Self> {
+        let (path, options) = (&paths[0], &request.options);
         let patterns = Patterns {
             file: options.file_pattern.as_deref(),
             date: options.date_pattern.as_deref().map(DatePattern::new).transpose()?,
         };
-        ensure!(
-            kind.is_dir() || kind.is_file(),
-            "{} is neither a file nor a folder",
-            path.display()
-        );
-        let mut found = match kind.is_file() {
-            false => find::in_folder(path, patterns)?,
-            true if Format::of(path).is_none() => find::in_list(path, patterns)?,
-            true => {
-                return Self::of_files(
-                    vec![patterns.dated(
-                        path.to_owned(),
+        let mut found = Vec::new();
+        for path in paths {
+            let kind = path.metadata().map_err(|cause| Error::reading(path, cause))?;
+            ensure!(
+                kind.is_dir() || kind.is_file(),
+                "{} is neither a file nor a folder",
+                path.display()
+            );
+            found.extend(
+                match Format::of(path).filter(|format| kind.is_file() || *format == Format::NetCdf)
+                {
+                    None if kind.is_dir() => find::in_folder(path, patterns)?,
+                    None => find::in_list(path, patterns)?,
+                    Some(_) => vec![patterns.dated(
+                        path.clone(),
                         &path.file_name().unwrap_or_default().to_string_lossy(),
                     )],
-                    variable,
-                    options,
-                );
-            }
-        };
+                },
+            );
+        }
+        let is_lone = matches!(&found[..], [only] if only.path == *path);
+        // A lone array that is named for a month may hold that month's days.
+        let may_be_month = !is_lone || Format::of(path) == Some(Format::Binary);
+        let is_monthly = patterns.date.is_some_and(DatePattern::is_monthly)
+            || (may_be_month && !options.old_reading && find::date_by_months(&mut found));
+        if is_lone {
+            return Self::of_files(found, is_monthly, request.clone());
+        }
         found.sort_unstable_by(|a, b| {
             a.date.cmp(&b.date).then_with(|| a.path.as_os_str().cmp(b.path.as_os_str()))
         });
@@ -65,24 +88,35 @@ impl Index {
         });
         // Beside daily files, one without a date is a stray unless it holds several days.
         let has_daily = found.last().is_some_and(|file| file.date.is_some());
-        let is_data = |path: &Path| match Reader::open(path, variable) {
+        let is_data = |path: &Path| match Reader::open(path, &request) {
             Ok(file) => file.header.dates.is_some_and(|dates| !has_daily || dates.len() > 1),
             Err(_) => !has_daily,
         };
         let example = found.first().map(|file| file.path.clone());
         found.retain(|file| {
             file.date.is_some()
-                || (Format::by_name(&file.path) == Some(Format::NetCdf) && is_data(&file.path))
+                || (matches!(Format::of(&file.path), Some(Format::NetCdf | Format::Piomas))
+                    && is_data(&file.path))
         });
         match found.is_empty() {
             true => Err(no_days(path, patterns, example)),
-            false => Self::of_files(found, variable, options),
+            false => Self::of_files(found, is_monthly, request.clone()),
         }
         .map_err(|error| name_variables(path, error))
     }
 
-    fn of_files(found: Vec<Found>, variable: Option<&str>, options: &DataOptions) -> Result<Self> {
-        let first = Reader::open(&found[0].path, variable)?;
+    fn of_files(found: Vec<Found>, is_monthly: bool, request: Request) -> Result<Self> {
+        let first = Reader::open(&found[0].path, &request)?;
+        let step = if is_monthly { Step::Month } else { first.header.step };
+        ensure!(
+            !is_monthly
+                || first.header.dates.is_some()
+                || first.header.stack.first().is_none_or(|&frames| frames == 1)
+                || first.header.step == Step::Month,
+            "{} is named for a month and holds {} grids, which may be days or variables; put its first day in its name",
+            found[0].path.display(),
+            first.header.planes()
+        );
         let gap =
             found.windows(2).filter_map(|pair| Some(pair[1].date?.days_since(pair[0].date?))).min();
         let layers = match first.header.stack[..] {
@@ -98,12 +132,13 @@ impl Index {
         };
         let header = first.header.clone();
         let is_plain_f32 = first.is_plain_f32();
-        let variable = variable.map(str::to_owned);
         let files = found.iter().map(|file| file.path.clone()).collect();
         let mut index = Self {
             days: Vec::new(),
             files,
-            variable,
+            request,
+            step,
+            corrections: BTreeSet::new(),
             header,
             layers,
             is_plain_f32,
@@ -113,7 +148,7 @@ impl Index {
         // Files are taken at their names for as long as those that are opened bear theirs out.
         let every = found.len().div_ceil(CHECKED);
         let mut trusted_len = None;
-        let mut names_are_true = true;
+        let mut names_are_true = step != Step::Day360;
         for (number, file) in found.iter().enumerate() {
             let len =
                 file.path.metadata().map_err(|cause| Error::reading(&file.path, cause))?.len();
@@ -128,35 +163,45 @@ impl Index {
                     && !number.is_multiple_of(every)
                     && number + 1 < found.len()
             }) {
-                Some(date) => index.days.push((date, number as u32, 0)),
+                Some(date) => {
+                    index.days.push(Entry { date, file: number as u32, frame: 0, frames: 1 })
+                }
                 None => {
-                    let dates = index.dates_of(
-                        file,
-                        &index.checked(number)?.header,
-                        found.len() == 1,
-                        options,
-                    )?;
+                    let header = index.checked(number)?.header;
+                    let dates = index.dates_of(file, &header, found.len() == 1)?;
+                    index.corrections.extend(header.corrections);
                     match file.date {
                         Some(date) if dates == [date] => trusted_len = Some(len),
-                        Some(date) if dates.len() == 1 && trusted_len.is_some() => {
+                        Some(date)
+                            if dates.len() == 1 && trusted_len.is_some() && names_are_true =>
+                        {
                             return Err(misnamed(&file.path, date, dates[0]));
                         }
                         Some(_) if dates.len() == 1 => names_are_true = false,
                         _ => {}
                     }
-                    index.days.extend(
-                        dates
-                            .into_iter()
-                            .zip(0..)
-                            .map(|(date, frame)| (date, number as u32, frame)),
-                    );
+                    let mut frame = 0;
+                    for same in dates.chunk_by(|a, b| a == b) {
+                        let frames = same.len() as u32;
+                        index.days.push(Entry {
+                            date: same[0],
+                            file: number as u32,
+                            frame,
+                            frames,
+                        });
+                        frame += frames;
+                    }
                 }
             }
         }
         index.days.sort_unstable();
-        match index.days.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        index.drop_partial_days();
+        index.find_step();
+        match index.days.windows(2).find(|pair| pair[0].date == pair[1].date) {
             None => Ok(index),
-            Some(&[(date, first, _), (_, second, _)]) if first != second => {
+            Some(&[Entry { date, file: first, .. }, Entry { file: second, .. }])
+                if first != second =>
+            {
                 let [first, second] =
                     [first, second].map(|file| index.files[file as usize].display());
                 Err(Error::invalid(format!(
@@ -164,32 +209,65 @@ impl Index {
                 )))
             }
             Some(pair) => Err(Error::reading(
-                &index.files[pair[0].1 as usize],
-                format!("it holds {} more than once; average it to days", pair[0].0),
+                &index.files[pair[0].file as usize],
+                format!("it holds {} more than once, in different places", pair[0].date),
             )),
         }
     }
 
-    fn dates_of(
-        &self,
-        file: &Found,
-        header: &Header,
-        is_alone: bool,
-        options: &DataOptions,
-    ) -> Result<Vec<Date>> {
+    /// A mean of some of a day's hours would lean towards its day or its night.
+    fn drop_partial_days(&mut self) {
+        let mut counts: Vec<_> = self.days.iter().map(|day| day.frames).collect();
+        counts.sort_unstable();
+        let usual = counts.get(counts.len() / 2).copied().unwrap_or(1);
+        if let Some(first) = self.days.iter().find(|day| day.frames < usual) {
+            warn(format!(
+                "{} days have fewer than the usual {usual} times, and are left out; the first is {} in {}",
+                counts.partition_point(|&count| count < usual),
+                first.date,
+                self.files[first.file as usize].display()
+            ));
+        }
+        self.days.retain(|day| day.frames >= usual);
+    }
+
+    /// Dates that are never closer than a month, and sometimes that close, are months.
+    fn find_step(&mut self) {
+        let pairs = || self.days.windows(2).map(|pair| [pair[0].date, pair[1].date]);
+        let closest = pairs().map(|[earlier, later]| later.days_since(earlier)).min();
+        let are_apart = pairs().all(|[earlier, later]| Step::Month.between(earlier, later) > 0);
+        let is_monthly = self.days.len() > 2
+            && are_apart
+            && closest.is_some_and(|days| (28..=31).contains(&days));
+        if is_monthly && !self.request.options.old_reading {
+            self.step = Step::Month;
+        }
+        self.days.iter_mut().for_each(|day| day.date = self.step.floor(day.date));
+    }
+
+    fn dates_of(&self, file: &Found, header: &Header, is_alone: bool) -> Result<Vec<Date>> {
+        let options = &self.request.options;
         if let Some(dates) = &header.dates {
             return Ok(dates.clone());
         }
         let first = options.first_date.filter(|_| is_alone).or(file.date).unwrap_or(NOMINAL_START);
-        let dates: Option<_> =
-            (0..header.planes() / self.layers).map(|frame| first.plus(frame as i64)).collect();
+        let dates: Option<_> = (0..header.planes() / self.layers)
+            .map(|frame| self.step.after(first, frame as i64))
+            .collect();
         dates.ok_or_else(|| Error::reading(&file.path, "its days run past the year 9999"))
     }
 
     /// Opens a file, which must be laid out as the first is.
     fn checked(&self, file: usize) -> Result<Reader> {
-        let reader = Reader::open(&self.files[file], self.variable.as_deref())?;
+        let reader = Reader::open(&self.files[file], &self.request)?;
         check_same_grid((&self.files[0], &self.header), (&self.files[file], &reader.header))?;
+        let (own, first) = (&reader.header, &self.header);
+        ensure!(
+            self.request.options.old_reading || own.step == first.step,
+            "{} and {} differ in their calendar, or one is daily and the other monthly",
+            self.files[0].display(),
+            self.files[file].display()
+        );
         let planes = reader.header.planes();
         let layers = self.layers;
         let fits = planes.is_multiple_of(layers)
@@ -209,23 +287,23 @@ impl Index {
     }
 
     pub fn dates(&self) -> impl ExactSizeIterator<Item = Date> {
-        self.days.iter().map(|day| day.0)
+        self.days.iter().map(|day| day.date)
     }
 
     /// The nearest days at or before `date`, and at or after it.
     pub fn around(&self, date: Date) -> Option<[Date; 2]> {
-        let next = self.days.partition_point(|day| day.0 < date);
-        let after = self.days.get(next)?.0;
-        Some([if after == date { date } else { self.days[next.checked_sub(1)?].0 }, after])
+        let next = self.days.partition_point(|day| day.date < date);
+        let after = self.days.get(next)?.date;
+        Some([if after == date { date } else { self.days[next.checked_sub(1)?].date }, after])
     }
 
     /// Reads a day that it has.
     pub fn read(&self, date: Date, layer: usize, cells: &mut [f32]) -> Result<()> {
         let place = self
             .days
-            .binary_search_by_key(&date, |day| day.0)
+            .binary_search_by_key(&date, |day| day.date)
             .map_err(|_| Error::invalid(format!("no file holds {date}")))?;
-        let (_, file, frame) = self.days[place];
+        let Entry { file, frame, frames, .. } = self.days[place];
         let latest = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = latest().clone().filter(|(kept, _)| *kept == file);
         let reader = kept
@@ -238,11 +316,23 @@ impl Index {
             .dates
             .as_ref()
             .and_then(|dates| dates.get(frame as usize))
-            .filter(|held| **held != date)
+            .filter(|held| self.step.floor(**held) != date)
         {
             return Err(misnamed(&self.files[file as usize], date, *held));
         }
-        reader.read(frame as usize * self.layers + layer, cells)
+        let read = |frame: u32, cells: &mut [f32]| {
+            reader.read(frame as usize * self.layers + layer, cells)
+        };
+        read(frame, cells)?;
+        if frames > 1 {
+            let mut later = vec![0.0; cells.len()];
+            for frame in frame + 1..frame + frames {
+                read(frame, &mut later)?;
+                cells.iter_mut().zip(&later).for_each(|(sum, later)| *sum += later);
+            }
+            cells.iter_mut().for_each(|sum| *sum /= frames as f32);
+        }
+        Ok(())
     }
 }
 
@@ -283,18 +373,13 @@ pub(super) fn check_same_grid(first: (&Path, &Header), second: (&Path, &Header))
         names[0],
         names[1]
     );
-    let is_flipped = first
-        .1
-        .rows_ascend
-        .zip(second.1.rows_ascend)
-        .is_some_and(|(first, second)| first != second);
-    ensure!(
-        !is_flipped,
-        "the grids differ: the rows of {} and of {} run in opposite directions; {remedy}",
-        names[0],
-        names[1]
-    );
-    Ok(())
+    match first.1.geometry.difference(&second.1.geometry) {
+        None => Ok(()),
+        Some(difference) => Err(Error::invalid(format!(
+            "the grids of {} and {} differ: {difference}; {remedy}",
+            names[0], names[1]
+        ))),
+    }
 }
 
 /// Where a folder can't be one variable, and has several folders or lists in it, says so.

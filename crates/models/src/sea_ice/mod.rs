@@ -1,18 +1,26 @@
-//! Daily sea-ice fields, read lazily.
+//! Daily or monthly sea-ice fields, read lazily.
 
 mod cache;
 mod card;
+mod channels;
 mod clips;
 mod concentration;
 mod date;
 mod day;
 mod find;
 mod formats;
+mod geometry;
 mod index;
+mod land;
 mod names;
 mod open;
 mod options;
+mod output;
+mod projection;
+mod regrid;
 mod series;
+mod source;
+mod step;
 mod synthetic;
 
 pub use card::DataCard;
@@ -20,4 +28,6 @@ pub use clips::Clips;
 pub use date::Date;
 pub use day::Day;
 pub use options::DataOptions;
+pub use output::NetCdfWriter;
 pub use series::{Series, Variable};
+pub use step::Step;

@@ -30,6 +30,7 @@ pub fn suggests_concentration(name: &str) -> bool {
     let mut words = name.split(|letter: char| !letter.is_alphabetic());
     !["stdev", "error", "uncert", "flag", "qa_"].iter().any(|word| name.contains(word))
         && words.any(|word| {
-            word.contains("conc") || ["sic", "aice", "icec", "icecon", "ci"].contains(&word)
+            word.contains("conc")
+                || ["sic", "aice", "aicen", "icec", "icecon", "ci"].contains(&word)
         })
 }

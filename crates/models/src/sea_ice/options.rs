@@ -44,4 +44,23 @@ pub struct DataOptions {
     /// A grid that is 0 on the ocean, for data whose land isn't flagged.
     #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
     pub land_mask: Option<PathBuf>,
+    /// What to make of an axis that is neither the grid's nor dated: NAME=0 picks an entry, NAME=mean,
+    /// sum or first combines them, and NAME=days or months takes it for time.
+    #[cfg_attr(
+        feature = "clap",
+        arg(long = "axis", alias = "axes", value_delimiter = ',', value_name = "NAME=USE")
+    )]
+    pub axes: Vec<String>,
+    /// nsidc, for files without coordinates that are on one of NSIDC's polar stereographic grids.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    pub grid: Option<String>,
+    /// Takes several paths as the parts of one record, and not as a channel each.
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub concatenate: bool,
+    /// Reads data as the first release did, mistakes included, to go on with a run of that time.
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub old_reading: bool,
+    /// Lets a model have data of another grid, place, step or kind than it was trained on.
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub other_data: bool,
 }

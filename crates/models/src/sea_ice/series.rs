@@ -1,22 +1,23 @@
 //! A dataset: its channels, its days, and the grid and scale at which it is seen.
 
+use std::collections::BTreeSet;
 use std::ops::{Range, RangeBounds, RangeInclusive};
-use std::path::Path;
 use std::sync::Arc;
 
-use ndarray::Array2;
 use nilas_core::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
 use super::formats::check_grid;
-use super::index::{Index, NOMINAL_START};
-use super::{Date, open, synthetic};
+use super::geometry::{Geometry, Turn};
+use super::index::NOMINAL_START;
+use super::source::Source;
+use super::{Date, Step, synthetic};
 
 /// How many days are read to find a variable's range.
 const SAMPLED_DAYS: usize = 366;
 
-/// Daily fields on one grid, in the order of their dates. A day is read when it is asked for.
+/// Daily or monthly fields on one grid, in the order of their dates. A day is read when it is asked for.
 ///
 /// ```
 /// use nilas_models::{Date, Series};
@@ -39,12 +40,14 @@ pub struct Series {
     /// The stored rows and columns that are averaged into one cell.
     pub(super) block: [usize; 2],
     pub(super) land: Option<Arc<[bool]>>,
+    pub(super) step: Step,
+    /// Of the stored grid.
+    pub(super) geometry: Arc<Geometry>,
+    /// How the files were turned.
+    pub(super) turn: Turn,
+    /// With `old_reading`, a block's mean takes flagged cells for 0.
+    pub(super) averages_flags: bool,
     pub(super) cache: Arc<Cache>,
-}
-
-pub(super) struct Source {
-    pub index: Arc<Index>,
-    pub layer: usize,
 }
 
 /// What a channel holds.
@@ -57,6 +60,9 @@ pub struct Variable {
     pub range: Option<[f32; 2]>,
     /// If it is ice concentration, the stored value of full cover. Any beyond 0 and this is a flag.
     pub full_cover: Option<f32>,
+    /// As its file gives them.
+    #[serde(default)]
+    pub units: Option<String>,
 }
 
 impl Variable {
@@ -79,7 +85,6 @@ impl Series {
         variables: Vec<Variable>,
         dates: Vec<Date>,
         grid: [usize; 2],
-        land: Option<Arc<[bool]>>,
     ) -> Self {
         let cache = Arc::new(Cache::new(variables.len(), grid));
         Self {
@@ -89,7 +94,11 @@ impl Series {
             grid,
             size: grid,
             block: [1, 1],
-            land,
+            land: None,
+            step: Step::Day,
+            geometry: Arc::default(),
+            turn: Turn::default(),
+            averages_flags: false,
             cache,
         }
     }
@@ -102,16 +111,46 @@ impl Series {
     /// Generated concentration for 2015 and 2016 on 448 × 304 cells. It is the same every time.
     pub fn synthetic() -> Self {
         let ice = Variable {
-            name: "synthetic concentration".into(),
+            name: synthetic::NAME.into(),
             range: Some([0.0, 1.0]),
             full_cover: Some(1.0),
+            units: None,
         };
-        Self::new(Vec::new(), vec![ice], synthetic::dates().collect(), synthetic::GRID, None)
+        Self::new(Vec::new(), vec![ice], synthetic::dates().collect(), synthetic::GRID)
     }
 
     /// The days that there are data for.
     pub fn dates(&self) -> &[Date] {
         &self.dates
+    }
+
+    /// What lies between neighbouring dates. Where other methods speak of days, they mean these.
+    pub fn step(&self) -> Step {
+        self.step
+    }
+
+    /// The steps between the first date and the last that it lacks.
+    pub fn missing_steps(&self) -> i64 {
+        let ends = self.dates.first().zip(self.dates.last());
+        ends.map_or(0, |(first, last)| {
+            self.step.between(*first, *last) + 1 - self.dates.len() as i64
+        })
+    }
+
+    /// How this data is read otherwise than with [`old_reading`](crate::DataOptions::old_reading).
+    pub fn corrections(&self) -> Vec<&'static str> {
+        let mut all: BTreeSet<_> = self
+            .sources
+            .iter()
+            .flat_map(|source| source.index.corrections.iter().copied())
+            .collect();
+        if self.block != [1, 1] && !self.sources.is_empty() && !self.averages_flags {
+            all.insert("a block's mean leaves land out");
+        }
+        if self.step == Step::NoLeapDay {
+            all.insert("a calendar without 29 February has no gap there");
+        }
+        all.into_iter().collect()
     }
 
     /// False for a file that gives no dates, whose days are counted from 0001-01-01.
@@ -122,7 +161,7 @@ impl Series {
     /// The days between the first and the last that are missing, each stretch with the channels that lack it.
     pub fn gaps(&self) -> Vec<(RangeInclusive<Date>, Vec<&str>)> {
         let gap = |pair: &[Date]| {
-            let days = pair[0].plus(1)?..=pair[1].plus(-1)?;
+            let days = self.step.after(pair[0], 1)?..=self.step.after(pair[1], -1)?;
             let lacks = |source: &Source| {
                 source.index.around(*days.start()).is_none_or(|[before, _]| before != *days.start())
             };
@@ -134,7 +173,7 @@ impl Series {
         };
         self.dates
             .windows(2)
-            .filter(|pair| pair[1].days_since(pair[0]) > 1)
+            .filter(|pair| self.step.between(pair[0], pair[1]) > 1)
             .filter_map(gap)
             .collect()
     }
@@ -230,29 +269,9 @@ impl Series {
         Ok(Self { variables: variables.into(), ..self.clone() }.with_new_cache())
     }
 
-    /// Each cell's area in km²: from NSIDC's file of areas or a grid of them, or else the nominal area
-    /// of NSIDC's 25 km grids. `None` if neither tells.
-    pub fn cell_areas(&self, file: Option<&Path>) -> Result<Option<Array2<f32>>> {
-        let stored = match file {
-            Some(path) => open::read_grid(path, self.grid)?,
-            None if [[448, 304], [332, 316]].contains(&self.grid) => {
-                vec![625.0; self.grid[0] * self.grid[1]]
-            }
-            None => return Ok(None),
-        };
-        let mut areas = Array2::zeros(self.size);
-        for (cell, area) in stored.into_iter().enumerate().filter(|(_, area)| area.is_finite()) {
-            ensure!((0.0..1e6).contains(&area), "a cell's area is {area}, and must be in km²");
-            let place = [cell / self.grid[1], cell % self.grid[1]];
-            areas[[0, 1].map(|axis| (place[axis] / self.block[axis]).min(self.size[axis] - 1))] +=
-                area;
-        }
-        Ok(Some(areas))
-    }
-
     /// The stretches of days that have no gap, as ranges of indices.
     pub fn unbroken_runs(&self) -> impl Iterator<Item = Range<usize>> {
-        let runs = self.dates.chunk_by(|earlier, later| later.days_since(*earlier) == 1);
+        let runs = self.dates.chunk_by(|earlier, later| self.step.between(*earlier, *later) == 1);
         runs.scan(0, |end, run| {
             *end += run.len();
             Some(*end - run.len()..*end)

@@ -7,6 +7,7 @@ use nilas_core::Seed;
 
 use super::Date;
 
+pub(super) const NAME: &str = "synthetic concentration";
 pub(super) const GRID: [usize; 2] = [448, 304];
 const FIRST_DAY: Date = Date(jiff::civil::date(2015, 1, 1));
 const DAYS: i64 = 731;

@@ -117,6 +117,11 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
         (None, Some(_)) => "Extent and ice-edge error are at 15%, with a nominal 625 km² for each stored cell; --cell_areas gives the true ones.".into(),
         (None, None) => "Extent and ice-edge error are at 15%, and count cells; --cell_areas gives them in km².".into(),
     }));
+    notes.extend(
+        series
+            .concentration()
+            .map(|_| "Extents count the pole hole as ice, where the files flag it.".into()),
+    );
     let of_variables = vec![Errors::default(); channels];
     let of_cells = Array2::default(series.size());
     let mut evaluation = Evaluation {
@@ -178,9 +183,10 @@ impl Evaluation {
                     .map(|values| unscaled(variable, values, day.valid.slice(s![channel, .., ..])));
                     self.of_variables[channel] += Errors::of(&truth, &recon);
                     if channel == self.channel {
+                        let hole = extent(&series.pole_hole(index)?.mapv(f32::from), areas);
                         self.daily.push(
                             [&recon, climatology.of(date)]
-                                .map(|guess| Scores::of(&truth, guess, areas)),
+                                .map(|guess| Scores::of(&truth, guess, areas, hole)),
                         );
                         self.note(date, truth, recon);
                     }

@@ -63,7 +63,12 @@ pub struct Scores {
 }
 
 impl Scores {
-    pub fn of(truth: &Array2<f32>, guess: &Array2<f32>, areas: &Array2<f32>) -> Self {
+    pub fn of(
+        truth: &Array2<f32>,
+        guess: &Array2<f32>,
+        areas: &Array2<f32>,
+        pole_hole: f64,
+    ) -> Self {
         let area_where = |holds: fn(bool, bool) -> bool| {
             let counted = Zip::from(truth).and(guess).map_collect(|&truth, &guess| {
                 f32::from(!truth.is_nan() && holds(truth >= EDGE, guess >= EDGE))
@@ -72,8 +77,8 @@ impl Scores {
         };
         Self {
             errors: Errors::of(truth, guess),
-            true_extent: extent(truth, areas),
-            extent: area_where(|_, guess| guess),
+            true_extent: extent(truth, areas) + pole_hole,
+            extent: area_where(|_, guess| guess) + pole_hole,
             iiee: area_where(|truth, guess| truth != guess),
         }
     }

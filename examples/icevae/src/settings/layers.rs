@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use nilas_cli::parts::parse_toml;
+use nilas_cli::parts::{parse_toml, typed};
 use nilas_models::{DataOptions, IceVaeConfig, Training};
-use nilas_trainer::core::{Error, Result, files};
+use nilas_trainer::core::{Error, Result, ensure, files};
 use serde_json::{Map, Value};
 
 use super::Settings;
@@ -17,8 +17,8 @@ const TASKS: [(&str, &str); 4] = [
     ("tiny", include_str!("../../tasks/tiny.toml")),
 ];
 const PATHS: [&str; 6] = ["data", "out", "ckpt_dir", "min_values", "max_values", "land_mask"];
-const LISTS: [&str; 6] =
-    ["data", "variables", "dim_mult", "attn_scales", "temporal_downsample", "gpus"];
+const LISTS: [&str; 7] =
+    ["data", "variables", "axes", "dim_mult", "attn_scales", "temporal_downsample", "gpus"];
 
 type Table = Map<String, Value>;
 
@@ -36,6 +36,10 @@ impl Layers {
         let text = files::read_text(task)?;
         let read = || {
             let mut table = parse(&text)?;
+            ensure!(
+                !table.is_empty(),
+                "it has no setting; for the full model, write base = \"25km_525\""
+            );
             let base = table.remove("base").unwrap_or(TASKS[0].0.into());
             let mut layers = Self::of_name(base.as_str().unwrap_or(&base.to_string()))?;
             for (_, value) in table.iter_mut().filter(|(key, _)| PATHS.contains(&key.as_str())) {
@@ -72,8 +76,11 @@ impl Layers {
             if LISTS.contains(&key.as_str()) && !value.is_array() {
                 value = vec![value].into();
             }
-            self.table.insert(key.clone(), value);
-            self.read().map_err(|cause| Error::invalid(format!("the setting {key}: {cause}")))?;
+            self.table.insert(key.clone(), value.clone());
+            if let Err(cause) = self.read() {
+                self.table.insert(key.clone(), plainly(value));
+                self.read().map_err(|_| Error::invalid(format!("the setting {key}: {cause}")))?;
+            }
         }
         Ok(())
     }
@@ -110,9 +117,19 @@ impl Layers {
     }
 }
 
+/// Without quotes around numbers, and with words in lower case.
+fn plainly(value: Value) -> Value {
+    match value {
+        Value::String(text) => typed(&text.trim().to_lowercase()),
+        Value::Array(items) => items.into_iter().map(plainly).collect(),
+        other => other,
+    }
+}
+
 fn spelt(key: &str) -> String {
     match key.to_lowercase().replace('-', "_").as_str() {
         "variable" => "variables".into(),
+        "axis" => "axes".into(),
         key => key.replace("temperal", "temporal"),
     }
 }

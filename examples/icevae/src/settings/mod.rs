@@ -68,6 +68,7 @@ pub struct RunSettings {
     pub num_workers: usize,
     pub pin_memory: bool,
     pub recompute: bool,
+    pub initial_log_var: f64,
     #[serde(default, deserialize_with = "optional")]
     pub out: Option<PathBuf>,
     #[serde(default, deserialize_with = "optional")]

@@ -1,7 +1,9 @@
 //! The `icevae` command, as its users run it.
 
+mod cases;
 mod errors;
 mod identity;
+mod netcdf;
 mod ranks;
 mod results;
 mod runs;
@@ -12,6 +14,8 @@ use nilas_tests::{Need, Result};
 
 fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
+    cases::register(&mut suite);
+    netcdf::register(&mut suite);
     errors::register(&mut suite);
     identity::register(&mut suite);
     ranks::register(&mut suite);
@@ -41,4 +45,16 @@ fn column(out: &str, name: &str) -> Result<Vec<f64>> {
 
 fn weights(out: &str) -> Result<Vec<u8>> {
     Ok(std::fs::read(format!("{out}/model/diffusion_pytorch_model.safetensors"))?)
+}
+
+/// What `icevae inspect` says of the data.
+fn inspected(arguments: &str) -> Result<serde_json::Value> {
+    let outcome = nilas_tests::run(&mut icevae(&format!("inspect --json {arguments}")))?;
+    Ok(serde_json::from_str(&outcome.succeeded().stdout)?)
+}
+
+/// Trains for one step, without validation.
+fn train_briefly(arguments: &str) -> Result<nilas_tests::Outcome> {
+    let brief = "train --task tiny --accelerator cpu --max_steps 1 --limit_val_batches 0";
+    Ok(nilas_tests::run(&mut icevae(&format!("{brief} {arguments}")))?.succeeded())
 }

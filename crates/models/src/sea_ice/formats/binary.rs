@@ -10,6 +10,7 @@ use std::path::Path;
 use nilas_core::{Error, Result, ensure};
 
 use super::{Header, Quantity, check_grid, fraction};
+use crate::sea_ice::geometry::Geometry;
 
 const HEADER: usize = 300;
 /// North and south, at 25 km and at 12.5 km.
@@ -42,7 +43,9 @@ impl Binary {
             })?,
         };
         let is_nasa_team = field(12).zip(field(6)).is_some();
-        Ok((Header::plain(grid, Quantity::Concentration(Some(1.0))), Self { file, is_nasa_team }))
+        let geometry = Geometry::nsidc(grid).unwrap_or_default();
+        let header = Header { geometry, ..Header::plain(grid, Quantity::Concentration(Some(1.0))) };
+        Ok((header, Self { file, is_nasa_team }))
     }
 
     pub fn read(&self, cells: &mut [f32]) -> Result<()> {
@@ -53,11 +56,10 @@ impl Binary {
             true => cells
                 .iter_mut()
                 .zip(bytes)
-                .for_each(|(cell, byte)| *cell = fraction(byte.into(), 250)),
-            false => cells
-                .iter_mut()
-                .zip(bytes.as_chunks().0)
-                .for_each(|(cell, pair)| *cell = fraction(i16::from_le_bytes(*pair).into(), 1000)),
+                .for_each(|(cell, byte)| *cell = fraction(byte.into(), 250, Some(251))),
+            false => cells.iter_mut().zip(bytes.as_chunks().0).for_each(|(cell, pair)| {
+                *cell = fraction(i16::from_le_bytes(*pair).into(), 1000, None)
+            }),
         }
         Ok(())
     }

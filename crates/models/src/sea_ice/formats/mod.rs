@@ -1,10 +1,17 @@
 //! One file, of any format, as a stack of grids. A flagged cell is read as NaN.
 
 mod binary;
+mod blosc;
 mod geotiff;
+mod geotiff_tags;
 mod netcdf;
+mod netcdf_axes;
+mod netcdf_grid;
 mod netcdf_time;
 mod netcdf_variable;
+mod piomas;
+mod store;
+mod zarr;
 
 use std::fs::File;
 use std::io::Read;
@@ -13,13 +20,17 @@ use std::path::{Path, PathBuf};
 
 use nilas_core::{Error, Result, ensure};
 
-use super::date::Date;
+use super::geometry::{Geometry, Turn, turn_cells};
+use super::{DataOptions, Date, Step};
 use crate::npy;
 
 /// The most rows, and the most columns, that a grid may have.
 pub const MAX_SIDE: usize = 8192;
 /// The most grids in one file.
 const MAX_PLANES: usize = 1 << 20;
+
+/// The NaN that stands for the pole hole, which a satellite doesn't see and which counts as ice.
+pub const POLE_HOLE: f32 = f32::from_bits(0x7fc0_00fb);
 
 pub fn check_grid(grid @ [rows, columns]: [usize; 2]) -> Result<()> {
     ensure!(
@@ -33,23 +44,34 @@ pub fn check_grid(grid @ [rows, columns]: [usize; 2]) -> Result<()> {
 pub enum Format {
     Binary,
     GeoTiff,
+    /// With HDF5 and Zarr, which share its model of named axes and attributes.
     NetCdf,
     Npy,
+    Piomas,
+    /// One that isn't read, with what to do about it.
+    Foreign(&'static str),
 }
+
+const GRIB: Format = Format::Foreign("it is GRIB; convert it with `cdo -f nc copy IN OUT.nc`");
+const HDF4: Format = Format::Foreign("it is HDF4; convert it with `h4toh5 IN OUT.h5`");
 
 impl Format {
     pub fn by_name(path: &Path) -> Option<Self> {
         Some(match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
             "bin" => Self::Binary,
             "tif" | "tiff" => Self::GeoTiff,
-            "nc" | "nc3" | "nc4" | "cdf" | "netcdf" => Self::NetCdf,
+            "nc" | "nc3" | "nc4" | "cdf" | "netcdf" | "h5" | "he5" | "hdf5" => Self::NetCdf,
             "npy" => Self::Npy,
+            _ if piomas::year(path).is_some() => Self::Piomas,
             _ => return None,
         })
     }
 
     /// By its name, or else by its first bytes.
     pub fn of(path: &Path) -> Option<Self> {
+        if zarr::is_store(path) {
+            return Some(Self::NetCdf);
+        }
         Self::by_name(path).or_else(|| {
             let mut first = [0; 6];
             File::open(path).ok()?.read_exact(&mut first).ok()?;
@@ -58,6 +80,8 @@ impl Format {
                 [b'C', b'D', b'F', 1 | 2 | 5, ..] | [0x89, b'H', b'D', b'F', ..] => Self::NetCdf,
                 [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Self::GeoTiff,
                 b"00255\0" => Self::Binary,
+                [b'G', b'R', b'I', b'B', ..] => GRIB,
+                [0x0e, 0x03, 0x13, 0x01, ..] => HDF4,
                 _ => return None,
             })
         })
@@ -71,6 +95,8 @@ pub enum Quantity {
     Concentration(Option<f32>),
     Other,
     Unknown,
+    /// Whole numbers with no scale, which may be in hundredths, in thousandths or of anything else.
+    Unscaled,
 }
 
 #[derive(Clone, Debug)]
@@ -82,13 +108,40 @@ pub struct Header {
     pub dates: Option<Vec<Date>>,
     pub name: Option<String>,
     pub quantity: Quantity,
-    /// Whether the rows' coordinate grows, where the file has one.
-    pub rows_ascend: Option<bool>,
+    /// What its dates count in, as far as the file alone tells.
+    pub step: Step,
+    pub units: String,
+    pub standard_name: String,
+    /// As it is read, after the `turn`.
+    pub geometry: Geometry,
+    pub turn: Turn,
+    /// What is read otherwise with `old_reading`.
+    pub corrections: Vec<&'static str>,
+}
+
+/// What the user has said of how to read a file.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// Picks one of a NetCDF file's, by its name or its standard name.
+    pub variable: Option<String>,
+    pub options: DataOptions,
 }
 
 impl Header {
     fn plain(grid: [usize; 2], quantity: Quantity) -> Self {
-        Self { grid, stack: Vec::new(), dates: None, name: None, quantity, rows_ascend: None }
+        Self {
+            grid,
+            stack: Vec::new(),
+            dates: None,
+            name: None,
+            quantity,
+            step: Step::Day,
+            units: String::new(),
+            standard_name: String::new(),
+            geometry: Geometry::default(),
+            turn: Turn::default(),
+            corrections: Vec::new(),
+        }
     }
 
     pub fn planes(&self) -> usize {
@@ -104,7 +157,8 @@ pub struct Reader {
 
 enum Body {
     Binary(binary::Binary),
-    GeoTiff,
+    GeoTiff(geotiff::GeoTiff),
+    Piomas(piomas::Piomas),
     NetCdf(Box<netcdf::NetCdf>),
     Npy(npy::Reader),
 }
@@ -117,19 +171,28 @@ fn guarded<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 impl Reader {
-    /// Reads the header alone. `variable` picks one of a NetCDF file's.
-    pub fn open(path: &Path, variable: Option<&str>) -> Result<Self> {
+    /// Reads the header alone.
+    pub fn open(path: &Path, request: &Request) -> Result<Self> {
         guarded(path, || {
-            ensure!(path.metadata()?.is_file(), "it isn't a file");
-            let (header, body) = match Format::of(path).unwrap_or(Format::Binary) {
-                Format::Binary => {
-                    binary::Binary::open(path).map(|(header, body)| (header, Body::Binary(body)))?
-                }
-                Format::GeoTiff => (geotiff::header(path)?, Body::GeoTiff),
-                Format::NetCdf => netcdf::NetCdf::open(path, variable)
-                    .map(|(header, body)| (header, Body::NetCdf(body.into())))?,
-                Format::Npy => open_npy(path)?,
-            };
+            ensure!(path.metadata()?.is_file() || zarr::is_store(path), "it isn't a file");
+            let (mut header, body) =
+                match Format::of(path).unwrap_or(Format::Binary) {
+                    Format::Binary => binary::Binary::open(path)
+                        .map(|(header, body)| (header, Body::Binary(body)))?,
+                    Format::GeoTiff => geotiff::GeoTiff::open(path, request)
+                        .map(|(header, body)| (header, Body::GeoTiff(body)))?,
+                    Format::NetCdf => netcdf::NetCdf::open(path, request)
+                        .map(|(header, body)| (header, Body::NetCdf(body.into())))?,
+                    Format::Npy => open_npy(path)?,
+                    Format::Piomas => piomas::Piomas::open(path)
+                        .map(|(header, body)| (header, Body::Piomas(body)))?,
+                    Format::Foreign(advice) => return Err(Error::invalid(advice)),
+                };
+            let turn = header.geometry.turn_upright();
+            if turn.contains(&true) && !request.options.old_reading {
+                (header.geometry, header.turn) = (header.geometry.turned(turn), turn);
+                header.corrections.push("grids are turned upright by their coordinates");
+            }
             check_grid(header.grid)?;
             ensure!(
                 header.planes() <= MAX_PLANES,
@@ -149,10 +212,13 @@ impl Reader {
     pub fn read(&self, plane: usize, cells: &mut [f32]) -> Result<()> {
         guarded(&self.path, || match &self.body {
             Body::Binary(file) => file.read(cells),
-            Body::GeoTiff => geotiff::read(&self.path, cells),
+            Body::GeoTiff(file) => file.read(&self.path, cells),
+            Body::Piomas(file) => file.read(plane, cells),
             Body::NetCdf(file) => file.read(plane, cells),
             Body::Npy(file) => file.read_block(plane, 2, cells),
-        })
+        })?;
+        turn_cells(cells, self.header.grid[1], self.header.turn);
+        Ok(())
     }
 }
 
@@ -167,7 +233,11 @@ fn open_npy(path: &Path) -> Result<(Header, Body)> {
     ))
 }
 
-/// Concentration that is stored in whole steps up to `full`. Anything else is a flag.
-fn fraction(stored: i32, full: i32) -> f32 {
-    if (0..=full).contains(&stored) { stored as f32 / full as f32 } else { f32::NAN }
+/// NSIDC's concentration, in whole steps up to `full`. Anything else is a flag.
+fn fraction(stored: i32, full: i32, pole_hole: Option<i32>) -> f32 {
+    match stored {
+        _ if (0..=full).contains(&stored) => stored as f32 / full as f32,
+        _ if Some(stored) == pole_hole => POLE_HOLE,
+        _ => f32::NAN,
+    }
 }

@@ -1,143 +1,135 @@
-//! NetCDF-3 and NetCDF-4: a variable's axes and cells.
+//! A variable of a NetCDF, HDF5 or Zarr store, as a grid for each of its times.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use netcdf_reader::{
-    FileStorage, NcDimension, NcFile, NcOpenOptions, NcSliceInfo, NcSliceInfoElem, NcVariable,
-};
-use nilas_core::{Error, Result, ensure};
+use netcdf_reader::NcVariable;
+use nilas_core::{Result, ensure};
 
-use super::netcdf_time::{dates, is_time};
-use super::netcdf_variable::{Packing, choose, quantity};
-use super::{Header, MAX_PLANES, MAX_SIDE, check_grid};
+use super::netcdf_axes::{Axes, Combine};
+use super::netcdf_grid::geometry;
+use super::netcdf_time::{is_time, times};
+use super::netcdf_variable::{Packing, choose, quantity, text};
+use super::store::{Store, own_name};
+use super::{Header, MAX_PLANES, Request, check_grid};
+use crate::sea_ice::Step;
 
 pub struct NetCdf {
-    file: NcFile,
-    name: String,
-    /// All of the grid, and the first entry of each other axis.
-    selection: Vec<NcSliceInfoElem>,
+    store: Store,
+    variable: NcVariable,
+    selection: Vec<Option<u64>>,
     time_axis: Option<usize>,
-    /// Whether the columns' axis comes before the rows'.
-    is_transposed: bool,
+    combined: Vec<(usize, Combine)>,
+    /// The grid's rows, if the columns' axis comes before theirs.
+    transposed: Option<usize>,
     packing: Packing,
 }
 
-fn damaged(cause: impl std::fmt::Display) -> Error {
-    let fault = match cause.to_string().contains("unsupported filter:") {
-        true => "its compression is unknown; write it again with deflate (zlib)",
-        false => "it is damaged or no NetCDF file",
-    };
-    Error::invalid(format!("{fault} ({cause})"))
-}
-
-fn is_along(variable: &NcVariable, axis: &NcDimension) -> bool {
-    matches!(variable.dimensions(), [only] if only.name == axis.name && only.size == axis.size)
-}
-
 impl NetCdf {
-    pub fn open(path: &Path, wanted: Option<&str>) -> Result<(Header, Self)> {
-        // Read and not mapped, so that a long file takes no memory and a cut one gives an error.
-        let storage = Arc::new(FileStorage::open(path).map_err(damaged)?);
-        let options =
-            NcOpenOptions { max_read_bytes: 8 * MAX_SIDE * MAX_SIDE, ..NcOpenOptions::default() };
-        let file = NcFile::from_storage_with_options(storage, options).map_err(damaged)?;
-        let all = file.variables().map_err(damaged)?;
-        let variable = choose(all, wanted)?;
-        let axes = variable.dimensions();
-        let name = variable.name.clone();
-
-        let times = || all.iter().filter(|other| is_time(&file, other));
-        let on_axis = |(index, axis)| {
-            times()
-                .filter(|time| is_along(time, axis))
-                .max_by_key(|time| time.name == axis.name)
-                .map(|time| (index, time))
-        };
-        let clock = axes.iter().enumerate().find_map(on_axis).filter(|_| axes.len() > 2);
-        let mut long: Vec<_> =
-            (0..axes.len()).filter(|&axis| Some(axis) != clock.map(|(axis, _)| axis)).collect();
-        while long.len() > 2
-            && let Some(flat) = long.iter().position(|&axis| axes[axis].size == 1)
-        {
-            long.remove(flat);
-        }
-        let time_axis =
-            clock.map(|(axis, _)| axis).or_else(|| (long.len() == 3).then(|| long.remove(0)));
-        let &[first, second] = &long[..] else {
-            return Err(Error::invalid(format!(
-                "{name} has the shape {:?}, not days of one grid",
-                variable.shape()
-            )));
-        };
-        let is_x = |axis: usize| {
-            ["x", "lon"].iter().any(|start| axes[axis].name.to_lowercase().starts_with(start))
-        };
-        let is_transposed = is_x(first) && !is_x(second);
-        let [rows, columns] = if is_transposed { [second, first] } else { [first, second] };
-        let grid = [rows, columns].map(|axis| axes[axis].size as usize);
-        let frames = time_axis.map_or(1, |axis| axes[axis].size as usize);
+    pub fn open(path: &Path, request: &Request) -> Result<(Header, Self)> {
+        let store = Store::open(path)?;
+        let variable = choose(&store.variables, request.variable.as_deref())?.clone();
+        let (all, name) = (variable.dimensions(), own_name(&variable));
+        let axes = Axes::of(&store, &variable, request)?;
+        let of_grid = [&all[axes.rows], &all[axes.columns]];
+        let grid = of_grid.map(|axis| axis.size as usize);
+        let frames = axes.time.map_or(1, |axis| all[axis].size as usize);
         check_grid(grid)?;
         ensure!(
             (1..=MAX_PLANES).contains(&frames),
             "{name} has {frames} days, and the limit is from 1 to {MAX_PLANES}"
         );
 
-        let lone_time = || {
-            times().find(|time| {
-                frames == 1
-                    && time.num_elements().is_ok_and(|count| count == 1)
-                    && time.name.eq_ignore_ascii_case("time")
+        let mut header = Header {
+            stack: vec![frames],
+            name: Some(name.to_owned()),
+            units: text(&variable, "units"),
+            standard_name: text(&variable, "standard_name"),
+            geometry: geometry(&store, &variable, of_grid),
+            ..Header::plain(grid, quantity(&variable))
+        };
+        let lone_clock = |name: &str| {
+            store.variables.iter().find(|other| {
+                own_name(other).eq_ignore_ascii_case(name)
+                    && other.num_elements().is_ok_and(|count| count == 1)
+                    && is_time(&store, other)
             })
         };
-        let dates = clock
-            .map(|(_, time)| time)
-            .or_else(lone_time)
-            .map(|time| dates(&file, time))
-            .transpose();
-        let row_places = all
-            .iter()
-            .find(|other| is_along(other, &axes[rows]))
-            .and_then(|places| file.read_variable_as_f64(&places.name).ok());
-        let header = Header {
-            grid,
-            stack: vec![frames],
-            // One day's file can do with the date in its name.
-            dates: dates.or_else(|error| if frames == 1 { Ok(None) } else { Err(error) })?,
-            name: Some(name.clone()),
-            quantity: quantity(variable),
-            rows_ascend: row_places.and_then(|places| Some(places.first()? < places.last()?)),
-        };
-        let whole =
-            |axis: usize| NcSliceInfoElem::Slice { start: 0, end: axes[axis].size, step: 1 };
-        let selection = (0..axes.len())
-            .map(|axis| if long.contains(&axis) { whole(axis) } else { NcSliceInfoElem::Index(0) })
-            .collect();
-        let packing = Packing::of(variable);
-        Ok((header, Self { file, name, selection, time_axis, is_transposed, packing }))
+        let lone_clock =
+            || ["valid_time", "time"].into_iter().find_map(lone_clock).filter(|_| frames == 1);
+        match axes
+            .clock
+            .or_else(lone_clock)
+            .map(|clock| times(&store, clock, request.options.old_reading))
+        {
+            Some(Ok(times)) => {
+                (header.dates, header.step) = (Some(times.dates), times.step);
+                header
+                    .corrections
+                    .extend(times.are_moved.then_some("a mean is dated by its time bounds"));
+            }
+            // One day's file can do with the date in its name, and the user may have said what it counts.
+            Some(Err(error)) if frames > 1 && axes.step.is_none() => return Err(error),
+            _ => {}
+        }
+        if axes.step == Some(Step::Month) {
+            header.step = Step::Month;
+        }
+        let transposed = (axes.columns < axes.rows).then_some(grid[0]);
+        let Axes { selection, time: time_axis, combined, .. } = axes;
+        let packing = Packing::of(&variable);
+        Ok((header, Self { store, variable, selection, time_axis, combined, transposed, packing }))
     }
 
     pub fn read(&self, frame: usize, cells: &mut [f32]) -> Result<()> {
-        let mut selections = self.selection.clone();
-        self.time_axis
-            .into_iter()
-            .for_each(|axis| selections[axis] = NcSliceInfoElem::Index(frame as u64));
-        let stored = self
-            .file
-            .read_variable_slice_as_f64(&self.name, &NcSliceInfo { selections })
-            .map_err(damaged)?;
+        let mut selection = self.selection.clone();
+        if let Some(axis) = self.time_axis {
+            selection[axis] = Some(frame as u64);
+        }
+        self.combine(&self.combined, &mut selection, cells)
+    }
+
+    /// A cell is flagged only if it is in every entry of the `axes`.
+    fn combine(
+        &self,
+        axes: &[(usize, Combine)],
+        selection: &mut [Option<u64>],
+        cells: &mut [f32],
+    ) -> Result<()> {
+        let Some((&(axis, how), inner)) = axes.split_first() else {
+            return self.read_grid(selection, cells);
+        };
+        let mut tallies = vec![(0.0, 0); cells.len()];
+        for entry in 0..self.variable.dimensions()[axis].size {
+            selection[axis] = Some(entry);
+            self.combine(inner, selection, cells)?;
+            for ((sum, count), cell) in tallies.iter_mut().zip(&*cells) {
+                if !cell.is_nan() && (how != Combine::First || *count == 0) {
+                    (*sum, *count) = (*sum + f64::from(*cell), *count + 1);
+                }
+            }
+        }
+        for (cell, (sum, count)) in
+            cells.iter_mut().zip(tallies).filter(|(_, (_, count))| *count > 0)
+        {
+            *cell = (sum / f64::from(if how == Combine::Mean { count } else { 1 })) as f32;
+        }
+        Ok(())
+    }
+
+    fn read_grid(&self, selection: &[Option<u64>], cells: &mut [f32]) -> Result<()> {
+        let stored = self.store.read(&self.variable, selection)?;
         ensure!(
             stored.len() == cells.len(),
             "it is damaged: a day of {} has {} cells",
-            self.name,
+            self.variable.name,
             stored.len()
         );
-        let stored = if self.is_transposed { stored.reversed_axes() } else { stored };
-        let stored = stored.as_standard_layout();
-        cells
-            .iter_mut()
-            .zip(stored.as_slice().unwrap_or_default())
-            .for_each(|(cell, &stored)| *cell = self.packing.unpack(stored));
+        let count = cells.len();
+        for (place, stored) in stored.into_iter().enumerate() {
+            let place =
+                self.transposed.map_or(place, |rows| place % rows * (count / rows) + place / rows);
+            cells[place] = self.packing.unpack(stored);
+        }
         Ok(())
     }
 }

@@ -3,7 +3,8 @@
 use netcdf_reader::{NcAttrValue, NcType, NcVariable};
 use nilas_core::{Error, Result};
 
-use super::Quantity;
+use super::store::own_name;
+use super::{POLE_HOLE, Quantity};
 use crate::sea_ice::names::{Wildcard, suggests_concentration};
 
 const CONCENTRATION: &str = "sea_ice_area_fraction";
@@ -13,12 +14,16 @@ pub fn text(variable: &NcVariable, name: &str) -> String {
     text.unwrap_or_default().trim_matches([' ', '\0']).to_owned()
 }
 
+pub fn numbers(variable: &NcVariable, name: &str) -> Vec<f64> {
+    variable.attribute(name).and_then(|attribute| attribute.value.as_f64_vec()).unwrap_or_default()
+}
+
 fn is_field(variable: &NcVariable, all: &[NcVariable]) -> bool {
-    let name = variable.name.to_lowercase();
+    let name = own_name(variable).to_lowercase();
     let serves = |other| {
         ["coordinates", "bounds", "ancillary_variables"]
             .iter()
-            .any(|role| text(other, role).split(' ').any(|word| word == variable.name))
+            .any(|role| text(other, role).split(' ').any(|word| word == own_name(variable)))
     };
     variable.ndim() >= 2
         && variable.dtype.is_primitive()
@@ -33,14 +38,26 @@ pub fn choose<'a>(all: &'a [NcVariable], wanted: Option<&str>) -> Result<&'a NcV
     if let Some(exact) = all.iter().find(|variable| Some(variable.name.as_str()) == wanted) {
         return Ok(exact);
     }
-    let fields: Vec<_> = all.iter().filter(|variable| is_field(variable, all)).collect();
+    let mut fields: Vec<_> = all.iter().filter(|variable| is_field(variable, all)).collect();
+    let everywhere = fields.clone();
+    // What a file has in groups beside its main variables is supplementary.
+    if fields.iter().any(|field| !field.name.contains('/')) {
+        fields.retain(|field| !field.name.contains('/'));
+    }
     let is_ice = |variable: &&NcVariable| text(variable, "standard_name") == CONCENTRATION;
     let candidates: Vec<_> = match wanted {
         Some(wanted) => {
-            let wanted = Wildcard::new(wanted)?;
-            all.iter()
-                .filter(|variable| variable.ndim() >= 2 && wanted.matches(&variable.name))
-                .collect()
+            let pattern = Wildcard::new(wanted)?;
+            let tests: [&dyn Fn(&NcVariable) -> bool; 4] = [
+                &|variable| !variable.name.contains('/') && pattern.matches(&variable.name),
+                &|variable| pattern.matches(own_name(variable)),
+                &|variable| pattern.matches(&variable.name),
+                &|variable| text(variable, "standard_name") == wanted,
+            ];
+            let grids = || all.iter().filter(|variable| variable.ndim() >= 2);
+            let mut found =
+                tests.iter().map(|fits| Vec::from_iter(grids().filter(|variable| fits(variable))));
+            found.find(|found| !found.is_empty()).unwrap_or_default()
         }
         None if fields.iter().any(is_ice) => fields.iter().copied().filter(is_ice).collect(),
         None => fields.clone(),
@@ -50,12 +67,10 @@ pub fn choose<'a>(all: &'a [NcVariable], wanted: Option<&str>) -> Result<&'a NcV
     };
     match (&candidates[..], wanted) {
         ([only], _) => Ok(only),
-        ([], None) => {
-            Err(Error::invalid("it has no variable on a grid; any inside a group is passed over"))
-        }
+        ([], None) => Err(Error::invalid("it has no variable on a grid")),
         ([], Some(wanted)) => Err(Error::invalid(format!(
             "it has no variable {wanted}; set --variable to one of {}",
-            names(&fields)
+            names(&everywhere)
         ))),
         (several, _) => Err(Error::invalid(format!(
             "it has several candidate variables: {}; choose with --variable",
@@ -71,6 +86,7 @@ pub struct Packing {
     /// What to add to a negative number of a type that is really unsigned.
     wrap: f64,
     flags: Vec<f64>,
+    pole_hole: Option<f64>,
     valid: [f64; 2],
     /// Whether `valid` applies after the scale and the offset. CF forbids that, and older files do it.
     valid_when_unpacked: bool,
@@ -91,12 +107,7 @@ impl Packing {
         } else {
             0.0
         };
-        let numbers = |name: &str| {
-            variable
-                .attribute(name)
-                .and_then(|attribute| attribute.value.as_f64_vec())
-                .unwrap_or_default()
-        };
+        let numbers = |name: &str| numbers(variable, name);
         let as_stored = |number: f64| match variable.dtype {
             NcType::Float => f64::from(number as f32),
             _ if number < 0.0 => number + wrap,
@@ -126,6 +137,10 @@ impl Packing {
             offset,
             wrap,
             flags: flags.map(as_stored).collect(),
+            pole_hole: (text(variable, "flag_meanings").split(' ').zip(numbers("flag_values")))
+                .find_map(|(meaning, flag)| {
+                    meaning.starts_with("pole_hole").then(|| as_stored(flag))
+                }),
             valid: [bound("valid_min", 0, f64::MIN), bound("valid_max", 1, f64::MAX)],
             valid_when_unpacked: !matches!(variable.dtype, NcType::Float | NcType::Double)
                 && ["valid_range", "valid_min", "valid_max"].iter().any(is_float),
@@ -147,28 +162,39 @@ impl Packing {
             if self.valid_when_unpacked { (value, self.scale.abs() / 2.0) } else { (stored, 0.0) };
         let is_valid = (self.valid[0] - slack..=self.valid[1] + slack).contains(&judged)
             && !self.flags.contains(&stored);
-        if is_valid { value as f32 } else { f32::NAN }
+        match is_valid {
+            true => value as f32,
+            false if Some(stored) == self.pole_hole => POLE_HOLE,
+            false => f32::NAN,
+        }
     }
 }
 
 pub fn quantity(variable: &NcVariable) -> Quantity {
-    let standard_name = text(variable, "standard_name");
-    let units = text(variable, "units").to_lowercase();
+    let is_named = suggests_concentration(own_name(variable))
+        || suggests_concentration(&text(variable, "long_name"));
+    match quantity_of(&text(variable, "standard_name"), &text(variable, "units"), is_named) {
+        // NOAA's OISST calls its fractions percent.
+        Quantity::Concentration(Some(_)) if Packing::of(variable).ends_at_one() => {
+            Quantity::Concentration(Some(1.0))
+        }
+        quantity => quantity,
+    }
+}
+
+/// `is_named` tells whether its name suggests concentration.
+pub fn quantity_of(standard_name: &str, units: &str, is_named: bool) -> Quantity {
+    let units = units.to_lowercase();
     let is_percent = units == "%" || units.starts_with("percent");
     let is_share = is_percent
         || ["", "1", "none"].contains(&units.as_str())
         || units.contains("fraction")
         || units.contains("0 - 1")
         || units.contains("0-1");
-    let is_named = standard_name.is_empty()
-        && is_share
-        && (suggests_concentration(&variable.name)
-            || suggests_concentration(&text(variable, "long_name")));
-    // NOAA's OISST calls its fractions percent.
-    let full_cover = if Packing::of(variable).ends_at_one() { 1.0 } else { 100.0 };
-    match (standard_name == CONCENTRATION || is_named, standard_name.is_empty() && is_share) {
+    let may_be = standard_name.is_empty() && is_share;
+    match (standard_name == CONCENTRATION || (may_be && is_named), may_be) {
         // Files in percent often claim the units "1", so short of a percent sign the values decide.
-        (true, _) => Quantity::Concentration(is_percent.then_some(full_cover)),
+        (true, _) => Quantity::Concentration(is_percent.then_some(100.0)),
         (false, true) => Quantity::Unknown,
         (false, false) => Quantity::Other,
     }
