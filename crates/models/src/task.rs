@@ -118,6 +118,7 @@ pub struct IceVaeTask {
     training: Training,
     #[module(skip)]
     extra_hyperparameters: Value,
+    squared_error_steps: u64,
 }
 
 impl IceVaeTask {
@@ -127,12 +128,20 @@ impl IceVaeTask {
         let inputs = model.config().in_channels;
         let outputs = model.config().out_channels;
         ensure!(inputs == outputs, "in_channels is {inputs}, so out_channels can't be {outputs}");
-        Ok(Self { model, training, extra_hyperparameters: Value::Null })
+        Ok(Self { model, training, extra_hyperparameters: Value::Null, squared_error_steps: 0 })
     }
 
     /// Adds the entries of a JSON object to what logs and checkpoints record.
     pub fn with_hyperparameters(self, extra_hyperparameters: Value) -> Self {
         Self { extra_hyperparameters, ..self }
+    }
+
+    /// Has the first `steps` minimize the root of the mean squared error, and not the absolute error.
+    ///
+    /// Most cells have no ice, so predicting none is a local minimum of the absolute error: a first
+    /// faint likeness of the ice costs more on the open water than it gains. A small model stays there.
+    pub fn with_squared_error_steps(self, steps: u64) -> Self {
+        Self { squared_error_steps: steps, ..self }
     }
 
     /// The clip, and its mask if the loss takes one.
@@ -158,8 +167,9 @@ impl IceVaeTask {
         {
             nilas_core::internal::warn(format!(
                 "the model does no better than a constant (val_l1_loss is {error:.4}, and a \
-                 constant scores {constant:.4}); train longer, or lower kl_weight ({:e}), which \
-                 collapses the posterior when it is too high",
+                 constant scores {constant:.4}); where most cells have no ice, start with some \
+                 squared_error_steps or set ocean_mask; or lower kl_weight ({:e}), which collapses the \
+                 posterior when it is too high",
                 self.training.kl_weight
             ));
         }
@@ -172,8 +182,14 @@ impl Task for IceVaeTask {
     fn training_step(&mut self, batch: Tensor<5>, context: &mut Context) -> Result<Tensor<1>> {
         let (clip, mask) = self.split(batch)?;
         let output = self.model.forward(clip.clone(), context.seed())?;
-        let error = mean_absolute_error(clip, output.recon, mask.as_ref())?;
-        let losses = Losses::of_error(error, &output.posterior, self.training.kl_weight);
+        let error = mean_absolute_error(clip.clone(), output.recon.clone(), mask.as_ref())?;
+        let mut losses = Losses::of_error(error, &output.posterior, self.training.kl_weight);
+        if self.squared_error_steps > 0 && context.progress().global_step < self.squared_error_steps
+        {
+            // The root has no gradient at 0.
+            let root = (mean((output.recon - clip).square(), mask.as_ref()) + 1e-12).sqrt();
+            losses.loss = root + losses.kl_loss.clone() * self.training.kl_weight;
+        }
         context.log("loss", &losses.loss).prog_bar(true);
         context.log("l1_loss", losses.l1_loss);
         context.log("kl_loss", losses.kl_loss);

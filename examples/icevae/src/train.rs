@@ -58,11 +58,9 @@ pub fn train(settings: &Settings) -> Result<()> {
     if trainer.rank() == 0 {
         data.describe();
     }
-    let model = config
-        .init(seed, trainer.device())?
-        .shift_log_var(run.initial_log_var)
-        .recompute(run.recompute);
+    let model = config.init(seed, trainer.device())?.recompute(run.recompute);
     let mut task = IceVaeTask::new(model, settings.training.clone())?
+        .with_squared_error_steps(run.squared_error_steps)
         .with_hyperparameters(settings.hyperparameters());
     let loader = |clips: &nilas_models::Clips| {
         DataLoader::new(clips.clone())

@@ -77,17 +77,6 @@ pub(super) struct Conv<const D: usize> {
 }
 
 impl<const D: usize> Conv<D> {
-    /// Adds `amount` to the biases of the second half of its outputs.
-    pub fn shift_second_half(self, amount: f64) -> Self {
-        let bias = self.bias.map(|bias| {
-            let (is_trained, [len]) = (bias.is_require_grad(), bias.dims());
-            let halves =
-                vec![bias.clone().narrow(0, 0, len / 2), bias.narrow(0, len / 2, len / 2) + amount];
-            Tensor::cat(halves, 0).detach().set_require_grad(is_trained)
-        });
-        Self { bias, ..self }
-    }
-
     pub fn forward<'p>(&self, x: Value<'p>) -> Value<'p> {
         x.conv(self.weight.base(), Some(self.bias.base()), self.geometry)
     }

@@ -115,14 +115,6 @@ impl IceVae {
         Self { recompute, ..self }
     }
 
-    /// Adds `amount` to the posterior's log-variance, for a model that has yet to train.
-    ///
-    /// A new model's latent has noise of variance 1 and a far smaller signal. A small decoder may
-    /// then learn to ignore it and to predict no ice anywhere, which -8 prevents.
-    pub fn shift_log_var(self, amount: f64) -> Self {
-        Self { quant_conv: self.quant_conv.shift_second_half(amount), ..self }
-    }
-
     /// The distribution of a clip's latent.
     pub fn encode(&self, clip: Tensor<5>) -> Result<Posterior> {
         self.encode_with(clip, None, None)

@@ -25,6 +25,7 @@ type Table = Map<String, Value>;
 pub struct Layers {
     name: String,
     table: Table,
+    base: Table,
 }
 
 impl Layers {
@@ -58,9 +59,9 @@ impl Layers {
                 "there is no task {name:?}; choose one of {names}, or a .toml file"
             )));
         };
-        let mut layers = Self { name: name.to_owned(), table: parse(TASKS[0].1)? };
-        layers.table.extend(parse(text)?);
-        Ok(layers)
+        let mut table = parse(TASKS[0].1)?;
+        table.extend(parse(text)?);
+        Ok(Self { name: name.to_owned(), base: table.clone(), table })
     }
 
     /// Takes the entries one by one, so that an error can name its key.
@@ -113,6 +114,7 @@ impl Layers {
             options: serde_json::from_value(options).map_err(explain)?,
             model: serde_json::from_value(model).map_err(explain)?,
             written: self.table.clone(),
+            base: self.base.clone().into(),
         })
     }
 }

@@ -23,6 +23,8 @@ pub struct Settings {
     model: IceVaeConfig,
     /// All of the above, as they were written.
     written: Map<String, Value>,
+    /// The settings of the built-in task that these start from.
+    base: Value,
 }
 
 /// `tasks/25km_525.toml` explains each.
@@ -68,7 +70,7 @@ pub struct RunSettings {
     pub num_workers: usize,
     pub pin_memory: bool,
     pub recompute: bool,
-    pub initial_log_var: f64,
+    pub squared_error_steps: u64,
     #[serde(default, deserialize_with = "optional")]
     pub out: Option<PathBuf>,
     #[serde(default, deserialize_with = "optional")]
@@ -79,6 +81,8 @@ pub struct RunSettings {
     pub max_restarts: u64,
     pub timeout: u64,
 }
+
+const SQUARED_ERROR_STEPS: &str = "squared_error_steps";
 
 impl Settings {
     /// The model for data of this many variables.
@@ -101,12 +105,17 @@ impl Settings {
     /// with the same, so none of them says where or for how long it runs.
     pub fn hyperparameters(&self) -> Value {
         let run = &self.run;
-        serde_json::json!({
+        let mut all = serde_json::json!({
             "batch_size": run.batch_size,
             "input_length": run.input_length,
             "pred_length": run.pred_length,
             "seed": run.seed,
-        })
+        });
+        // A task's own value is left out, so that runs from before it had one are still found.
+        if self.base[SQUARED_ERROR_STEPS] != run.squared_error_steps {
+            all[SQUARED_ERROR_STEPS] = run.squared_error_steps.into();
+        }
+        all
     }
 
     fn check(&self) -> Result<()> {

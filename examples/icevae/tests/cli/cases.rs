@@ -21,7 +21,7 @@ fn make_cases() -> Result<Map<String, Value>> {
 
 #[track_caller]
 fn assert_refused(command: &str, words: &[&str]) -> Result<()> {
-    run(&mut icevae(command))?.failed(1, words);
+    run(&mut icevae(command))?.failed(2, words);
     Ok(())
 }
 

@@ -70,7 +70,7 @@ for epsg in 3411, 3976, 6931:
             assert!(error < Some(1e-3), "channel {channel} on {epsg} is off by {error:?}");
         }
     }
-    run(&mut icevae("inspect 3411.nc half.nc"))?.failed(1, &["half.nc", "needs v10"]);
+    run(&mut icevae("inspect 3411.nc half.nc"))?.failed(2, &["half.nc", "needs v10"]);
     Ok(())
 }
 
@@ -121,7 +121,7 @@ assert xr.open_dataset('out_daily.nc').u10.units == 'm s**-1'";
     python(&format!("{ICE}{records}{check}"), &[])?;
     assert_eq!(inspected("out_thirty.nc")?["missing_days"], 0);
     let latent = "encode --accelerator cpu --model monthly/model --input monthly.nc --output z.nc";
-    run(&mut icevae(latent))?.failed(1, &["z.nc", ".npy"]);
+    run(&mut icevae(latent))?.failed(2, &["z.nc", ".npy"]);
     Ok(())
 }
 
@@ -138,6 +138,6 @@ for index, folder in enumerate(['early', 'late', 'south']):
         assert_eq!([&found["days"], &found["missing_days"]], [16, 0]);
     }
     run(&mut icevae("inspect late south --concatenate"))?
-        .failed(1, &["north polar", "south polar"]);
+        .failed(2, &["north polar", "south polar"]);
     Ok(())
 }

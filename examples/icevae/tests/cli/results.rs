@@ -48,7 +48,7 @@ fn inspect_gives_the_published_figures() -> Result<()> {
         let found = json_of(&format!(
             "inspect REAL --file-pattern {day} --cell_areas data/psn25area_v3.dat --json"
         ))?;
-        assert_near(&found["extent_km2"][0], 1e6 * millions, 50.0);
+        assert_near(&found["valid_extent_km2"][0], 1e6 * millions, 50.0);
     }
     let shown = run(&mut icevae("inspect REAL"))?.succeeded().stdout;
     assert!(

@@ -10,6 +10,7 @@ use crate::{column, icevae, weights};
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Data], three_ranks_in_16_mixed_learn_the_real_data);
+    suite.test_with(&[Need::Data], tiny_leaves_the_constant_behind);
     suite.test_with(&[Need::Gpu], two_ranks_learn_over_nccl);
     suite.test(workers_and_flag_spellings_change_nothing);
     suite.test(a_task_file_and_set_reach_every_setting);
@@ -40,6 +41,14 @@ fn assert_learns(arguments: &str, ranks: usize) -> Result<()> {
 
 fn three_ranks_in_16_mixed_learn_the_real_data() -> Result<()> {
     assert_learns("--data REAL --devices 3 --accelerator cpu", 3)
+}
+
+fn tiny_leaves_the_constant_behind() -> Result<()> {
+    run(&mut icevae("train --task tiny --data REAL --accelerator cpu --max_steps 300 --out run"))?
+        .succeeded();
+    let errors = column("run", "val_l1_loss")?;
+    assert!(errors.last().is_some_and(|error| *error < 0.06), "{errors:?}");
+    Ok(())
 }
 
 fn two_ranks_learn_over_nccl() -> Result<()> {
