@@ -223,10 +223,10 @@ pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
             })?;
         }
         ("nc" | "nc4" | "cdf" | "netcdf" | "tif" | "tiff" | "zarr" | "h5" | "grib" | "npz", ..) => {
-            return Err(Error::writing(
-                &flags.output,
-                "an output is .npy, or .nc for data that is reconstructed, which has dates and a grid",
-            ));
+            return Err(Error::invalid(format!(
+                "{} must end in .npy, or in .nc for data that is reconstructed, which has dates and a grid",
+                flags.output.display()
+            )));
         }
         _ => npy::write(&flags.output, &shape, |output| {
             compute(&mut |[clip, channel, frame], values| {

@@ -64,11 +64,15 @@ fn garbled_binaries_arrays_tiffs_and_lists_cause_no_panic() -> Result<()> {
     .concat();
     tiff::encoder::TiffEncoder::new(&mut tiff)?
         .write_image::<tiff::encoder::colortype::Gray16>(4, 3, &[500; 12])?;
+    let mut floats = std::io::Cursor::new(Vec::new());
+    tiff::encoder::TiffEncoder::new(&mut floats)?
+        .write_image::<tiff::encoder::colortype::Gray32Float>(4, 3, &[0.5; 12])?;
     let files = [
         ("day.bin", std::fs::read("nt_20150101.bin")?),
         ("day.npy", array),
         ("turned.npy", by_columns),
-        ("day.tif", tiff.into_inner()),
+        ("N_concentration_v4.0.tif", tiff.into_inner()),
+        ("floats.tif", floats.into_inner()),
         ("list.txt", format!("#{:40}\r\n\"nt_20150101.bin\"\n./a_20150102.npy\n", "").into()),
     ];
     garble(&files, 256, 2000)

@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
     layouts::register(suite);
     untidy::register(suite);
     suite.test(clips_follow_dates_and_never_span_a_gap);
-    suite.test(blocks_are_averaged_with_flags_as_zero);
+    suite.test(blocks_are_averaged_over_their_valid_cells);
     suite.test(damaged_or_doubled_files_are_named);
     suite.test_with(&[Need::Data], the_real_2016_has_the_mean_that_numpy_finds);
 }
@@ -68,13 +68,16 @@ fn clips_follow_dates_and_never_span_a_gap() -> Result<()> {
     Ok(())
 }
 
-fn blocks_are_averaged_with_flags_as_zero() -> Result<()> {
+fn blocks_are_averaged_over_their_valid_cells() -> Result<()> {
     write_day("ice/nt_20150101_n.bin", [2, 4], |cell| {
         [250, 125, 254, 253, 251, 125, 255, 250][cell]
     })?;
     let series = Series::open("ice")?;
     let day = series.resize([1, 2])?.day(0)?;
-    assert_eq!(day.values.as_slice(), Some(&[0.5, 0.25][..]));
+    assert_eq!(day.values.as_slice(), Some(&[2.0 / 3.0, 0.0][..]));
+    let options = serde_json::from_value(serde_json::json!({ "old_reading": true }))?;
+    let old = Series::open_with(&["ice".into()], &options)?.resize([1, 2])?.day(0)?;
+    assert_eq!(old.values.as_slice(), Some(&[0.5, 0.25][..]));
     assert_eq!(day.valid.as_slice(), Some(&[true, false][..]));
     assert_fails(series.resize([2, 3]), &["2 × 3", "whole fraction", "2 rows × 4 columns"]);
     Ok(())

@@ -108,7 +108,7 @@ fn dates_that_could_be_misread_take_a_pattern() -> Result<()> {
             assert_eq!((series.dates(), firsts(&series, 0)?), (&days[..], vec![0.25, 0.5]));
         }
     }
-    for pattern in ["", "ddmmyyyy", "%Y%m", "%", "%Q", "%999d"] {
+    for pattern in ["", "ddmmyyyy", "%Y", "%", "%Q", "%999d"] {
         let open = Series::open_with(&["0".into()], &options(json!({ "date_pattern": pattern })));
         assert_fails(open, &["date_pattern", "no whole date"]);
     }
@@ -237,7 +237,10 @@ fn a_card_shows_other_data_as_the_model_saw_its_own() -> Result<()> {
         "first/data.json".as_ref(),
         include_bytes!("../../formats/1/data.json"),
     )?;
-    for model in ["model", "first"] {
+    // Its model saw coasts as they were averaged then.
+    let old = Series::open_with(&both("percent"), &options(json!({ "old_reading": true })))?;
+    let old = old.coarsen(2)?.scaled_by(&old.between(..="20150102".parse::<Date>()?))?;
+    for (model, series) in [("model", &series), ("first", &old)] {
         let card = DataCard::load(model.as_ref())?.unwrap();
         let other = card.open(&both("fraction"), &Default::default())?;
         assert_eq!((other.window(0, 4, true)?, card.days()), (series.window(0, 4, true)?, 3));
@@ -247,8 +250,8 @@ fn a_card_shows_other_data_as_the_model_saw_its_own() -> Result<()> {
             &["trained on sic_20150101, air_20150101"],
         );
     }
-    std::fs::write("model/data.json", r#"{"format_version": 2}"#)?;
-    assert_fails(DataCard::load("model".as_ref()), &["data.json", "version 2"]);
+    std::fs::write("model/data.json", r#"{"format_version": 3}"#)?;
+    assert_fails(DataCard::load("model".as_ref()), &["data.json", "version 3"]);
     Ok(())
 }
 

@@ -31,9 +31,7 @@ impl Series {
                 bytes.as_chunks().0.iter().map(|word| i32::from_le_bytes(*word) as f32 / 1000.0);
             return Ok((areas.collect(), "km2".into()));
         }
-        let mut request = Request::default();
-        request.options.old_reading = self.averages_flags;
-        let file = Reader::open(path, &request)?;
+        let file = Reader::open(path, &Request::default())?;
         let header = &file.header;
         let ([found_rows, found_columns], planes) = (header.grid, header.planes());
         ensure!(
@@ -41,7 +39,10 @@ impl Series {
             "the grids differ: the data has {rows} × {columns}, and {} has {planes} of {found_rows} × {found_columns}",
             path.display()
         );
-        if let Some(difference) = self.geometry.difference(&header.geometry) {
+        // With `old_reading`, the data isn't upright.
+        let to_data = self.geometry.turn_upright();
+        if let Some(difference) = self.geometry.difference(&header.geometry.clone().turned(to_data))
+        {
             return Err(Error::invalid(format!(
                 "the grids of the data and {} differ: {difference}",
                 path.display()
@@ -52,7 +53,7 @@ impl Series {
         match (header.geometry.is_known(), self.geometry.is_known()) {
             (false, _) => turn_cells(&mut cells, columns, self.turn),
             (true, false) => turn_cells(&mut cells, columns, header.turn),
-            (true, true) => {}
+            (true, true) => turn_cells(&mut cells, columns, to_data),
         }
         Ok((cells, header.units.clone()))
     }
