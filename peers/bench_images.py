@@ -28,7 +28,7 @@ def photograph(rng: np.random.Generator) -> bytes:
     size = (500, 375)
     layers = [Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)).resize(size) for side in (4, 30, 250)]
     file = io.BytesIO()
-    Image.fromarray(np.mean(layers, axis=0).astype(np.uint8)).save(file, "JPEG", quality=93)
+    Image.fromarray(np.mean(np.array(layers), axis=0).astype(np.uint8)).save(file, "JPEG", quality=93)
     return file.getvalue()
 
 

@@ -109,9 +109,10 @@ fn build(commit: &str, version: &str, crates: Crates, target: &Path) -> Result<P
     // Today's lock file and features, so that Burn isn't built again.
     std::fs::copy(root().join("Cargo.lock"), tree.join("Cargo.lock"))?;
     let mut features = "[package]\nname = \"features\"\nedition = \"2024\"\n[lib]\npath = \"lib.rs\"\n[dependencies]\n".to_owned();
-    for name in ["nilas-models", "nilas-trainer"] {
-        features += &format!("{name}.path = {:?}\n", todays_crate(name));
+    for name in ["cli", "datasets", "mlflow", "models", "pretrained", "s3", "trainer"] {
+        features += &format!("nilas-{name}.path = {:?}\n", todays_crate(name));
     }
+    features += &format!("finetune-gpt.path = {:?}\n", root().join("examples/finetune-gpt"));
     std::fs::create_dir(tree.join("features"))?;
     std::fs::write(tree.join("features/Cargo.toml"), features)?;
     std::fs::write(tree.join("features/lib.rs"), "")?;
