@@ -1,6 +1,6 @@
 //! Burn's layers, and our stand-ins for them, in each precision.
 
-use burn::module::Module;
+use burn::module::{Module, Param, Reparameterization, Reparameterizer};
 use burn::nn::conv::{Conv2d, Conv2dConfig, Conv3dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
@@ -254,6 +254,11 @@ fn layers_that_cant_follow_are_errors_that_give_the_remedy() -> Result<()> {
     );
     let mut lstms = vec![LstmConfig::new(2, 2, true).init(&device)];
     assert_fails(prepare(&mut lstms, mode), &["layer 0 is Burn's Lstm", "Adapted<Lstm>"]);
+    let mut doubled = LinearConfig::new(4, 4).init(&device).apply_reparameterization(Doubled {});
+    assert_fails(
+        prepare(&mut doubled, mode),
+        &["weight has the reparameterization", "materialize"],
+    );
 
     #[derive(Module, Debug)]
     struct Forgetful {
@@ -377,4 +382,28 @@ fn tf32_can_be_turned_off() -> Result<()> {
         autocast(FloatDType::F32, || Tuned::from(layer.to_device(&device)).forward(input(&device)));
     assert_close("the convolution", &values(found), &expected, 1e-5);
     Ok(())
+}
+
+/// A reparameterization that autocast doesn't know.
+#[derive(Module, Debug)]
+struct Doubled {}
+
+impl Reparameterization for Doubled {
+    const NAME: &'static str = "doubled";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        base * 2.0
+    }
+}
+
+impl Reparameterizer for Doubled {
+    type Reparam = Self;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Self>) {
+        (param, Some(Self {}))
+    }
 }
