@@ -21,5 +21,7 @@ mod sea_ice;
 mod task;
 
 pub use icevae::{Carry, IceVae, IceVaeConfig, Output, Posterior};
-pub use sea_ice::{Clips, DataCard, DataOptions, Date, Day, NetCdfWriter, Series, Step, Variable};
+pub use sea_ice::{
+    Clips, DataCard, DataOptions, Date, Day, Ensemble, Latents, PutField, Series, Step, Variable,
+};
 pub use task::{IceVaeTask, Losses, Training};

@@ -118,7 +118,7 @@ pub fn open_for_model(
 pub struct DateRange {
     /// The first day to use.
     #[arg(long, value_name = "DATE")]
-    start_time: Option<Date>,
+    pub start_time: Option<Date>,
     /// The last day to use.
     #[arg(long, value_name = "DATE")]
     end_time: Option<Date>,

@@ -13,7 +13,7 @@ use crate::settings::{Layers, Settings};
 #[derive(Args, Serialize)]
 #[command(rename_all = "snake_case", args_override_self = true)]
 pub struct TrainFlags {
-    /// demo, tiny, nsidc, 25km_525, or a TOML file of settings.
+    /// demo, tiny, nsidc, native, 25km_525, or a TOML file of settings.
     #[arg(long, default_value = "demo", value_name = "NAME|FILE.toml")]
     #[serde(skip)]
     task: PathBuf,

@@ -81,10 +81,10 @@ pub fn inspect(flags: &Flags) -> Result<()> {
     let mut as_any = flags.options.clone();
     as_any.concentration.get_or_insert("none".into());
     let series = Series::open_with(&flags.data, &flags.options).or_else(|error| {
-        match error.to_string().contains("doesn't say what") {
-            true => Err(error),
-            false => Series::open_with(&flags.data, &as_any).map_err(|_| error),
-        }
+        Series::open_with(&flags.data, &as_any)
+            .ok()
+            .filter(|series| !series.has_unscaled_integers())
+            .ok_or(error)
     })?;
     let summary = summarize(&series, flags)?;
     match flags.json {

@@ -6,10 +6,14 @@ mod data;
 mod evaluate;
 mod figure;
 mod flags;
+mod forecast;
+mod html;
 mod inspect;
 mod maps;
+mod output;
 mod settings;
 mod train;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -33,6 +37,12 @@ enum Command {
     Decode(coding::Flags),
     /// Encodes and decodes.
     Reconstruct(coding::Flags),
+    /// Trains a forecaster on a trained model's latents.
+    TrainForecaster(Box<forecast::train::Flags>),
+    /// Forecasts from a date, as an ensemble.
+    Forecast(forecast::issue::Flags),
+    /// Scores a forecaster by lead time and region, and writes a report.
+    Verify(verify::Flags),
     /// Times a training step on random data.
     Bench(bench::Flags),
 }
@@ -45,6 +55,9 @@ fn main() -> ExitCode {
         Command::Encode(flags) => coding::run(&flags, Direction::Encode),
         Command::Decode(flags) => coding::run(&flags, Direction::Decode),
         Command::Reconstruct(flags) => coding::run(&flags, Direction::Both),
+        Command::TrainForecaster(flags) => forecast::train::train(&flags),
+        Command::Forecast(flags) => forecast::issue::forecast(&flags),
+        Command::Verify(flags) => verify::verify(&flags),
         Command::Bench(flags) => bench::bench(&flags),
     })
 }

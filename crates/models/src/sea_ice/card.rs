@@ -42,21 +42,20 @@ fn is_of_version_1() -> bool {
     true
 }
 
-/// Empty if the series has no land, or can't be read.
-fn sketch(series: &Series) -> Vec<String> {
-    let Some(land) =
-        series.as_stored().land().ok().filter(|land| land.iter().any(|is_land| *is_land))
-    else {
-        return Vec::new();
-    };
+/// Empty if the series has no land.
+fn sketch(series: &Series) -> Result<Vec<String>> {
+    let land = series.as_stored().land()?;
+    if !land.iter().any(|is_land| *is_land) {
+        return Ok(Vec::new());
+    }
     let mark = |place: [usize; 2]| {
         let centre =
             [0, 1].map(|axis| (2 * place[axis] + 1) * series.grid[axis] / (2 * SKETCH_SIDE));
         if land[centre] { '#' } else { '.' }
     };
-    (0..SKETCH_SIDE)
+    Ok((0..SKETCH_SIDE)
         .map(|row| (0..SKETCH_SIDE).map(|column| mark([row, column])).collect())
-        .collect()
+        .collect())
 }
 
 impl DataCard {
@@ -73,7 +72,10 @@ impl DataCard {
             trained_on: [dates[0], dates[dates.len() - 1]],
             step: series.step,
             geometry: Geometry::clone(&series.geometry),
-            land: sketch(series),
+            land: sketch(series).unwrap_or_else(|error| {
+                warn(format!("the model's card has no sketch of the land, so other data's land won't be checked: {error}"));
+                Vec::new()
+            }),
             old_reading: series.averages_flags,
         }
     }
@@ -147,8 +149,9 @@ impl DataCard {
             trained.join(", "),
             given.join(", ")
         );
-        if let Some(difference) =
-            self.difference(&series).filter(|_| !options.other_data && !paths.is_empty())
+        if !options.other_data
+            && !paths.is_empty()
+            && let Some(difference) = self.difference(&series)?
         {
             // Generated data is nowhere in particular.
             ensure!(
@@ -187,7 +190,23 @@ impl DataCard {
         Ok(series.with_new_cache())
     }
 
-    fn difference(&self, series: &Series) -> Option<String> {
+    fn difference(&self, series: &Series) -> Result<Option<String>> {
+        let stated = self.stated_difference(series);
+        // Where both have coordinates, those tell more than the land, and no day need be read.
+        if stated.is_some()
+            || self.land.is_empty()
+            || (self.geometry.is_known() && series.geometry.is_known())
+        {
+            return Ok(stated);
+        }
+        let (own, other) = (self.land.concat(), sketch(series)?.concat());
+        let differing = own.chars().zip(other.chars()).filter(|(own, other)| own != other).count();
+        Ok((differing > SKETCH_SIDE * SKETCH_SIDE / 4)
+            .then(|| "its land lies elsewhere, as when rows run the other way".into()))
+    }
+
+    /// In what the files say of themselves.
+    fn stated_difference(&self, series: &Series) -> Option<String> {
         let size = [0, 1].map(|axis| self.grid[axis].div_ceil(self.block[axis]));
         if ![self.grid, size].contains(&series.grid) {
             let ([rows, columns], [own_rows, own_columns]) = (series.grid, self.grid);
@@ -213,8 +232,8 @@ impl DataCard {
                 (Some(trained), Some(given)) => trained == given,
                 // A file with ranges beside it needn't say that it is concentration.
                 _ => {
-                    trained.full_cover.is_some() == given.full_cover.is_some()
-                        || given.range.is_some()
+                    given.full_cover.is_none()
+                        && (trained.full_cover.is_none() || given.range.is_some())
                 }
             };
             if !is_same {
@@ -228,12 +247,6 @@ impl DataCard {
         }
         let geometry =
             self.geometry.coarsened(if series.grid == self.grid { [1, 1] } else { self.block });
-        geometry.difference(&series.geometry).or_else(|| {
-            let (own, other) = (self.land.concat(), sketch(series).concat());
-            let differing =
-                own.chars().zip(other.chars()).filter(|(own, other)| own != other).count();
-            (differing > SKETCH_SIDE * SKETCH_SIDE / 4)
-                .then(|| "its land lies elsewhere, as when rows run the other way".into())
-        })
+        geometry.difference(&series.geometry)
     }
 }

@@ -1,4 +1,4 @@
-//! The grids that go with a series: its land, its pole hole and its cells' areas.
+//! The grids that go with a series: its land, its pole hole, and its cells' places, areas and regions.
 
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use nilas_core::{Error, Result, ensure};
 use super::Series;
 use super::formats::{Format, POLE_HOLE, Reader, Request};
 use super::geometry::turn_cells;
+use super::projection::Projection;
 use super::series::spread;
 
 /// A cell that is flagged on this many days, spread over the series, is taken for land.
@@ -116,6 +117,39 @@ impl Series {
             )));
         }
         Ok(Some(self.sum_blocks(areas())))
+    }
+
+    /// Each cell's latitude and longitude, where the data has a projection or is on such a grid.
+    pub fn places(&self) -> Option<Array2<[f64; 2]>> {
+        let geometry = self.geometry.coarsened(self.block);
+        if geometry.projection == Some(Projection::LatitudeLongitude) {
+            let place =
+                |(row, column): (usize, usize)| [geometry.rows[row], geometry.columns[column]];
+            return Some(Array2::from_shape_fn(self.size, place));
+        }
+        Array2::from_shape_vec(self.size, geometry.polar_places()?).ok()
+    }
+
+    /// Each cell's region, from a file of one grid of whole numbers. A block has that of its middle,
+    /// and a flagged cell has 0.
+    pub fn regions(&self, path: &Path) -> Result<Array2<u16>> {
+        if Format::of(path).is_none() {
+            path.metadata().map_err(|cause| Error::reading(path, cause))?;
+            return Err(Error::reading(path, "regions must be in NetCDF, GeoTIFF or .npy"));
+        }
+        let cells = self.read_grid(path)?.0;
+        if let Some(cell) =
+            cells.iter().find(|cell| !cell.is_nan() && f32::from(**cell as u16) != **cell)
+        {
+            let cause = format!("a region must be a whole number from 0 to 65535, not {cell}");
+            return Err(Error::reading(path, cause));
+        }
+        let middle = |axis: usize, place: usize| {
+            (place * self.block[axis] + self.block[axis] / 2).min(self.grid[axis] - 1)
+        };
+        Ok(Array2::from_shape_fn(self.size, |(row, column)| {
+            cells[middle(0, row) * self.grid[1] + middle(1, column)] as u16
+        }))
     }
 
     /// The cells of the `index`-th date that are flagged because the satellite doesn't see the pole.

@@ -28,6 +28,6 @@ pub use clips::Clips;
 pub use date::Date;
 pub use day::Day;
 pub use options::DataOptions;
-pub use output::NetCdfWriter;
+pub use output::{Ensemble, Latents, PutField};
 pub use series::{Series, Variable};
 pub use step::Step;

@@ -8,7 +8,7 @@ use nilas_core::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
-use super::formats::check_grid;
+use super::formats::{Quantity, check_grid};
 use super::geometry::{Geometry, Turn};
 use super::index::NOMINAL_START;
 use super::source::Source;
@@ -151,6 +151,12 @@ impl Series {
             all.insert("a calendar without 29 February has no gap there");
         }
         all.into_iter().collect()
+    }
+
+    /// Whether a file holds whole numbers, and doesn't say what they mean.
+    #[doc(hidden)]
+    pub fn has_unscaled_integers(&self) -> bool {
+        self.sources.iter().any(|source| source.index.header.quantity == Quantity::Unscaled)
     }
 
     /// False for a file that gives no dates, whose days are counted from 0001-01-01.

@@ -4,7 +4,7 @@ mod climatology;
 mod report;
 mod scores;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use climatology::Climatology;
@@ -112,10 +112,9 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
     );
     notes.extend(flags.data.is_empty().then(|| "The data is synthetic.".into()));
     notes.extend((!series.has_real_dates()).then(|| "The data has no dates, so its days are counted from 0001-01-01 and the months mean nothing; give --first_date.".into()));
-    notes.extend(series.concentration().map(|_| match (&flags.cell_areas, &areas) {
-        (Some(path), _) => format!("Extent and ice-edge error are at 15%, with the cell areas of {}.", path.file_name().unwrap_or_default().display()),
-        (None, Some(_)) => "Extent and ice-edge error are at 15%, with a nominal 625 km² for each stored cell; --cell_areas gives the true ones.".into(),
-        (None, None) => "Extent and ice-edge error are at 15%, and count cells; --cell_areas gives them in km².".into(),
+    notes.extend(series.concentration().map(|_| {
+        let measured = describe_areas(flags.cell_areas.as_deref(), areas.is_some());
+        format!("Extent and ice-edge error are at 15%, {measured}.")
     }));
     notes.extend(
         series
@@ -152,6 +151,19 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
     ));
     print(format!("The report is {}.", out.join("report.html").display()));
     Ok(())
+}
+
+/// How areas are measured, as the end of a sentence.
+pub fn describe_areas(file: Option<&Path>, has_areas: bool) -> String {
+    match (file, has_areas) {
+        (Some(path), _) => {
+            format!("with the cell areas of {}", path.file_name().unwrap_or_default().display())
+        }
+        (None, true) => {
+            "with a nominal 625 km² for each stored cell; --cell_areas gives the true ones".into()
+        }
+        (None, false) => "and count cells; --cell_areas gives them in km²".into(),
+    }
 }
 
 impl Evaluation {

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use html_escape::encode_double_quoted_attribute as escape;
 use nilas_models::Date;
-use nilas_trainer::core::{Error, Image, Result, files};
+use nilas_trainer::core::{Error, Result, files};
 use plotters::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Evaluation, Scores};
 use crate::figure::{self, Row, Scale, short};
+use crate::html::{self, cells, picture};
 
 const FORMAT_VERSION: u64 = 1;
 const MONTHS: [&str; 12] = [
@@ -29,9 +29,6 @@ const MONTHS: [&str; 12] = [
 ];
 const SOURCES: [(&str, RGBColor); 3] =
     [("model", RGBColor(22, 104, 184)), ("climatology", RGBColor(214, 122, 30)), ("truth", BLACK)];
-const STYLE: &str = "body{font:15px/1.45 system-ui,sans-serif;max-width:1000px;margin:24px auto;padding:0 20px;color:#1c2229;background:#fff}\
-    table{border-collapse:collapse;font-variant-numeric:tabular-nums}td,th{padding:3px 12px;text-align:right;border-bottom:1px solid #dfe3e8}\
-    tr>:first-child{text-align:left}tfoot{font-weight:600}svg,img{max-width:100%;height:auto;vertical-align:top}li{color:#4a535e}";
 
 type Measure = fn(&[Scores; 2]) -> f64;
 
@@ -47,20 +44,6 @@ const MEASURES: [(&str, Measure); 9] = [
     ("climatology_extent", |both| both[1].extent),
     ("true_extent", |both| both[0].true_extent),
 ];
-
-fn cells(tag: &str, texts: impl IntoIterator<Item = String>) -> String {
-    format!(
-        "<tr>{}</tr>",
-        String::from_iter(texts.into_iter().map(|text| format!("<{tag}>{text}</{tag}>")))
-    )
-}
-
-fn picture(alt: &str, image: &Image) -> String {
-    format!(
-        "<img alt=\"{alt}\" src=\"data:image/png;base64,{}\">",
-        BASE64_STANDARD.encode(image.png())
-    )
-}
 
 pub(super) fn write(evaluation: &Evaluation, out: &Path) -> Result<()> {
     let measures = evaluation.measures();
@@ -133,16 +116,14 @@ impl Evaluation {
         let variable = &self.series.variables()[self.channel];
         let measures = self.measures();
         let [rows, columns] = self.series.size();
-        let name = escape(&variable.name);
-        let mut page = format!(
-            "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\
-             <title>IceVAE on {name}</title><style>{STYLE}</style>\n<h1>IceVAE on {name}</h1>\
-             <p>{} days of {rows} × {columns} cells, from {} to {}.</p><ul>{}</ul>\n<h2>By month</h2><table>",
+        let about = format!(
+            "{} days of {rows} × {columns} cells, from {} to {}.",
             dates.len(),
             dates[0],
-            dates[dates.len() - 1],
-            String::from_iter(self.notes.iter().map(|note| format!("<li>{}</li>", escape(note))))
+            dates[dates.len() - 1]
         );
+        let mut page = html::start(&format!("IceVAE on {}", variable.name), &about, &self.notes);
+        page += "<h2>By month</h2><table>";
         let groups = [("MAE", 0..2), ("RMSE", 2..4), ("Ice-edge error", 4..6), ("Extent", 6..9)];
         let groups = || groups.iter().filter(|(_, places)| places.end <= measures.len());
         page += "<thead><tr><th></th><th></th>";
@@ -174,10 +155,7 @@ impl Evaluation {
             "<tfoot>{}</tfoot></table>\n<h2>By day</h2>",
             row(("All", dates.len(), Scores::total(&self.daily)))
         );
-        // Inside a chart, the legend would hide part of a curve.
-        page.extend(SOURCES.map(|(source, RGBColor(red, green, blue))| {
-            format!("<b style=\"color: rgb({red} {green} {blue})\">━━</b> {source} &emsp;")
-        }));
+        page += &html::legend(SOURCES);
         for (title, places) in groups().filter(|(title, _)| *title != "RMSE") {
             page += &self.chart(title, places.clone()).map_err(Error::failed)?;
         }

@@ -3,9 +3,9 @@
 use std::ops::AddAssign;
 
 use ndarray::{Array2, Zip};
+use nilas_models::Ensemble;
 
-/// 15%, less a hair so that a stored 150 in 1,000 counts.
-const EDGE: f32 = 0.15 - 1e-6;
+const EDGE: f32 = Ensemble::ICE_EDGE;
 
 /// The area of the cells that have at least 15% ice.
 pub fn extent(concentration: &Array2<f32>, areas: &Array2<f32>) -> f64 {

@@ -10,9 +10,10 @@ use serde_json::{Map, Value};
 use super::Settings;
 
 /// The first has every setting, and is the base of the others.
-const TASKS: [(&str, &str); 4] = [
+const TASKS: [(&str, &str); 5] = [
     ("25km_525", include_str!("../../tasks/25km_525.toml")),
     ("nsidc", include_str!("../../tasks/nsidc.toml")),
+    ("native", include_str!("../../tasks/native.toml")),
     ("demo", include_str!("../../tasks/demo.toml")),
     ("tiny", include_str!("../../tasks/tiny.toml")),
 ];

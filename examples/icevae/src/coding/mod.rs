@@ -1,18 +1,22 @@
 //! `icevae encode`, `decode` and `reconstruct`: a chunk of days at a time, in bounded memory.
 
+mod input;
+
 use std::ops::Range;
 use std::path::PathBuf;
 
 use burn::module::Module;
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 use clap::Args;
+use input::Input;
 use ndarray::{Array4, Axis};
-use nilas_models::{Carry, IceVae, Series, npy};
+use nilas_models::{Carry, Date, IceVae, Latents, PutField, Series, npy};
 use nilas_trainer::Accelerator;
 use nilas_trainer::core::{AnyTensor, Error, Result, ensure};
 use nilas_trainer::data::into_data;
 
 use crate::data::{DateRange, open_for_model};
+use crate::output::{check_ending, is_netcdf};
 use crate::settings::Size;
 
 #[derive(Args)]
@@ -22,13 +26,17 @@ pub struct Flags {
     #[arg(long, value_name = "DIR")]
     model: PathBuf,
     /// A .npy file of [batch, channels, days, rows, columns], scaled as the model sees it. To encode or
-    /// reconstruct, it may also be any data that train takes.
+    /// reconstruct, it may also be any data that train takes, and to decode, a .nc file that encode wrote.
     #[arg(long, required = true, value_name = "PATH")]
     input: Vec<PathBuf>,
     /// A .npy file gets float32 with those five axes; a latent is the mean, and nothing is clamped.
-    /// A .nc file gets reconstructed data, with its dates, coordinates and units.
+    /// A .nc file also gets dates, coordinates and units.
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
+    /// To decode to a .nc file: data with the grid, the land and the variables to write. Latents in a .npy
+    /// file also need their first date, as --start_time.
+    #[arg(long, value_name = "PATH")]
+    like: Vec<PathBuf>,
     /// The latent frames that are computed at once. It changes the memory, and not the result.
     #[arg(long, default_value_t = 4, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     chunk: u32,
@@ -54,77 +62,47 @@ pub enum Direction {
     Both,
 }
 
-enum Input {
-    Array(npy::Reader, PathBuf),
-    Data(Series),
+/// Where and when decoded fields lie.
+struct Like {
+    series: Series,
+    first: Date,
+    /// Without the padding, if the latents tell.
+    days: Option<usize>,
 }
 
-impl Input {
-    fn open(flags: &Flags, direction: Direction) -> Result<(Self, [usize; 5])> {
-        let path = &flags.input[0];
-        let array = npy::Reader::open(path);
-        let dims = array.as_ref().ok().and_then(|file| file.shape().try_into().ok());
-        if let Some(dims) = dims.filter(|_| flags.input.len() == 1) {
-            return Ok((Self::Array(array?, path.clone()), dims));
-        }
-        // A lone array of other axes is data only if it has a date, and is likelier a mistake.
-        let is_lone_array = flags.input.len() == 1
-            && path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("npy"));
-        if direction == Direction::Decode || (is_lone_array && flags.options.first_date.is_none()) {
-            let hint = if direction == Direction::Decode {
-                ""
-            } else {
-                "; to read it as data, give --first_date"
-            };
-            return Err(Error::reading(
-                path,
-                format!(
-                    "its shape is {:?}, not [batch, channels, days, rows, columns]{hint}",
-                    array?.shape()
-                ),
-            ));
-        }
-        let series = flags
-            .dates
-            .select(&open_for_model(&flags.model, &flags.input, &flags.options, flags.size)?.0)?;
-        if let Some((days, _)) = series.gaps().first() {
-            return Err(Error::invalid(format!(
-                "the data lacks {} to {}; fill the gap with --interpolate, or choose --start_time and --end_time",
-                days.start(),
-                days.end()
-            )));
-        }
-        let dims = [1, series.channels(), series.dates().len(), series.size()[0], series.size()[1]];
-        Ok((Self::Data(series), dims))
+impl Like {
+    fn open(flags: &Flags, input: &Input, each: usize) -> Result<Self> {
+        ensure!(
+            !flags.like.is_empty(),
+            "{} needs a grid and land; name the data that has them with --like",
+            flags.output.display()
+        );
+        let series = open_for_model(&flags.model, &flags.like, &flags.options, flags.size)?.0;
+        let Input::Latents(latents, path) = input else {
+            let first = flags.dates.start_time.ok_or_else(|| {
+                Error::invalid(
+                    "latents in a .npy file have no dates; give the first as --start_time",
+                )
+            })?;
+            return Ok(Self { series, first, days: None });
+        };
+        let dates = latents.dates();
+        let (first, last) = (dates[0], dates.len() - 1);
+        let offset = |frame: usize| series.step().between(first, dates[frame]);
+        let frames = offset(last).try_into().map(|days: usize| days.div_ceil(each));
+        ensure!(
+            frames == Ok(last) && (0..last).all(|frame| offset(frame) == (frame * each) as i64),
+            "the frames of {} aren't {each} {}s apart, as this model's are",
+            path.display(),
+            series.step().unit()
+        );
+        Ok(Self { days: Some(1 + offset(last) as usize), series, first })
     }
 
-    /// Some days of one clip.
-    fn read(
-        &self,
-        clip: usize,
-        days: Range<usize>,
-        [_, channels, all, rows, columns]: [usize; 5],
-    ) -> Result<TensorData> {
-        let (file, path) = match self {
-            Self::Data(series) => {
-                return Ok(into_data(
-                    series.window(days.start, days.len(), false)?.insert_axis(Axis(0)),
-                ));
-            }
-            Self::Array(file, path) => (file, path),
-        };
-        let mut values = vec![0.0; channels * days.len() * rows * columns];
-        for (place, cells) in values.chunks_mut(rows * columns).enumerate() {
-            file.read(
-                (clip * channels + place / days.len()) * all + days.start + place % days.len(),
-                2,
-                cells,
-            )?;
-        }
-        match values.iter().all(|value| value.is_finite()) {
-            true => Ok(TensorData::new(values, [1, channels, days.len(), rows, columns])),
-            false => Err(Error::reading(path, "it holds NaN or infinity; set flagged cells to 0")),
-        }
+    fn dates(&self, count: usize) -> Result<Vec<Date>> {
+        let date = |day| self.series.step().after(self.first, day);
+        let dates: Option<_> = (0..count as i64).map(date).collect();
+        dates.ok_or_else(|| Error::invalid("the dates go beyond the year 9999"))
     }
 }
 
@@ -133,6 +111,7 @@ fn plan(
     flags: &Flags,
     direction: Direction,
     model: &IceVae,
+    like: Option<&Like>,
     dims @ [batch, channels, days, rows, columns]: [usize; 5],
 ) -> Result<[usize; 5]> {
     let config = model.config();
@@ -158,8 +137,16 @@ fn plan(
         ],
         Direction::Decode => {
             let whole = [1 + (days - 1) * each, rows * side, columns * side];
-            let days = flags.days.unwrap_or(whole[0]);
-            let [rows, columns] = flags.size.map_or([whole[1], whole[2]], |size| size.0);
+            let days = flags.days.or(like.and_then(|like| like.days)).unwrap_or(whole[0]);
+            let size = like.map(|like| like.series.size()).or(flags.size.map(|size| size.0));
+            let [rows, columns] = size.unwrap_or([whole[1], whole[2]]);
+            ensure!(
+                like.is_none()
+                    || [rows, columns].map(|len| len.next_multiple_of(side)) == whole[1..],
+                "the latent stands for {} × {} cells, and the data of --like has {rows} × {columns}",
+                whole[1],
+                whole[2]
+            );
             let fits = [days, rows, columns]
                 .iter()
                 .zip(whole)
@@ -180,12 +167,17 @@ fn plan(
 type Put<'a> = &'a mut dyn FnMut([usize; 3], &[f32]) -> Result<()>;
 
 pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
-    let (input, dims) = Input::open(flags, direction)?;
+    check_ending(&flags.output)?;
     let device = flags.accelerator.device()?;
     let model = IceVae::load(&flags.model, &device)?;
-    let shape @ [batch, channels, frames, rows, columns] = plan(flags, direction, &model, dims)?;
-    let step = flags.chunk as usize
-        * if direction == Direction::Decode { 1 } else { model.config().compression()[0] };
+    let (input, dims) = Input::open(flags, direction, model.config())?;
+    let is_decoded_to_netcdf = direction == Direction::Decode && is_netcdf(&flags.output);
+    ensure!(is_decoded_to_netcdf || flags.like.is_empty(), "--like is for decoding to a .nc file");
+    let each = model.config().compression()[0];
+    let like = is_decoded_to_netcdf.then(|| Like::open(flags, &input, each)).transpose()?;
+    let shape @ [batch, channels, frames, rows, columns] =
+        plan(flags, direction, &model, like.as_ref(), dims)?;
+    let step = flags.chunk as usize * if direction == Direction::Decode { 1 } else { each };
     let compute = |put: Put| {
         for clip in 0..batch {
             let [mut encoded, mut decoded] = <[Carry; 2]>::default();
@@ -215,24 +207,36 @@ pub fn run(flags: &Flags, direction: Direction) -> Result<()> {
         }
         Ok(())
     };
-    let ending = flags.output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    match (ending.as_str(), &input, direction) {
-        ("nc" | "nc4" | "cdf" | "netcdf", Input::Data(series), Direction::Both) => {
-            series.write_netcdf(&flags.output, "Fields reconstructed by IceVAE", |output| {
-                compute(&mut |[_, channel, frame], values| output.put(frame, channel, values))
-            })?;
-        }
-        ("nc" | "nc4" | "cdf" | "netcdf" | "tif" | "tiff" | "zarr" | "h5" | "grib" | "npz", ..) => {
-            return Err(Error::invalid(format!(
-                "{} must end in .npy, or in .nc for data that is reconstructed, which has dates and a grid",
-                flags.output.display()
-            )));
-        }
-        _ => npy::write(&flags.output, &shape, |output| {
+    let path = &flags.output;
+    let fill =
+        |put: PutField| compute(&mut |[_, channel, frame], cells| put(frame, channel, cells));
+    match (is_netcdf(path), &input, &like) {
+        (false, ..) => npy::write(path, &shape, |output| {
             compute(&mut |[clip, channel, frame], values| {
                 output.put(((clip * channels + channel) * frames + frame) * rows * columns, values)
             })
         })?,
+        (true, _, Some(like)) => {
+            ensure!(batch == 1, "{} takes one clip, and the latents have {batch}", path.display());
+            like.series.write_netcdf(
+                path,
+                "Fields decoded by IceVAE",
+                &like.dates(frames)?,
+                fill,
+            )?;
+        }
+        (true, Input::Data(series), _) if direction == Direction::Encode => {
+            Latents::write(path, series, model.config(), fill)?;
+        }
+        (true, Input::Data(series), _) => {
+            series.write_netcdf(path, "Fields reconstructed by IceVAE", series.dates(), fill)?;
+        }
+        (true, ..) => {
+            return Err(Error::invalid(format!(
+                "{} must end in .npy, since an array of five axes has no dates and no grid",
+                path.display()
+            )));
+        }
     }
     if direction == Direction::Encode {
         tracing::info!(
