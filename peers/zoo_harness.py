@@ -55,6 +55,7 @@ class Task(L.LightningModule):
         self.model = model
         self.workload = workload
         self.marks: list[float] = []
+        self.reserved = 0
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         loss = self.model(*batch)
@@ -71,6 +72,8 @@ class Task(L.LightningModule):
                 torch.cuda.synchronize()
                 if not self.marks:
                     torch.cuda.empty_cache()
+                # Once fit has returned, the weights and the optimizer's state have left the GPU.
+                self.reserved = torch.cuda.memory_reserved()
             self.marks.append(time.perf_counter())
 
 
@@ -103,6 +106,6 @@ def main(workloads: dict[str, Callable[[], tuple[torch.nn.Module, Workload]]]) -
         "parameters": sum(p.numel() for p in task.parameters()),
         "step_ms": round(statistics.median((b - a) / workload.lap * 1e3 for a, b in pairwise(task.marks)), 2),
         "warm_up_s": round(task.marks[0] - start, 2),
-        "reserved_gib": round(torch.cuda.memory_reserved() / 2**30, 2) if CUDA else None,
+        "reserved_gib": round(task.reserved / 2**30, 2) if CUDA else None,
     }
     print(json.dumps(figures))

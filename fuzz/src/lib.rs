@@ -11,12 +11,26 @@ mod sea_ice {
     pub mod date;
     pub mod find;
     pub mod formats;
+    mod geometry;
     pub mod names;
+    mod options;
+    mod projection;
+    mod step;
+
+    use {date::Date, options::DataOptions, step::Step};
 }
+#[path = "../../crates/models/src/sea_ice/formats/blosc.rs"]
+mod blosc;
 #[path = "../../crates/core/src/files"]
 mod files {
     mod text;
     pub use text::read_text;
+
+    mod atomic {
+        pub fn check_local(_: &std::path::Path) -> crate::Result<()> {
+            Ok(())
+        }
+    }
 
     pub fn publish(path: &std::path::Path, fill: impl FnOnce(&std::path::Path) -> std::io::Result<()>) -> crate::Result<()> {
         Ok(fill(path)?)
@@ -26,7 +40,7 @@ mod files {
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error(String);
 type Result<T> = std::result::Result<T, Error>;
 
@@ -36,6 +50,10 @@ impl Error {
     }
 
     fn reading(_: &Path, cause: impl Display) -> Self {
+        Self::invalid(cause)
+    }
+
+    fn read_failed(_: &Path, cause: impl Display) -> Self {
         Self::invalid(cause)
     }
 
@@ -72,9 +90,35 @@ fn stored(ending: &str, bytes: &[u8]) -> PathBuf {
 }
 
 pub fn read_file(ending: &str, bytes: &[u8]) {
-    let Ok(file) = sea_ice::formats::Reader::open(&stored(ending, bytes), None) else { return };
+    read_path(&stored(ending, bytes));
+}
+
+/// The input has an array's description, its attributes and a chunk, with a zero byte after the first two.
+pub fn read_zarr(bytes: &[u8]) {
+    let mut parts = bytes.splitn(3, |byte| *byte == 0);
+    let [description, attributes, chunk] = std::array::from_fn(|_| parts.next().unwrap_or_default());
+    let root = std::env::temp_dir().join(format!("nilas-fuzz-{}.zarr", std::process::id()));
+    std::fs::create_dir_all(root.join("ice/c/0/0")).unwrap();
+    let _ = std::fs::remove_file(root.join("ice/zarr.json"));
+    let name = if attributes.is_empty() { "ice/zarr.json" } else { "ice/.zarray" };
+    let files = [(".zgroup", &b"{}"[..]), (name, description), ("ice/.zattrs", attributes), ("ice/0.0.0", chunk), ("ice/c/0/0/0", chunk)];
+    for (name, bytes) in files {
+        std::fs::write(root.join(name), bytes).unwrap();
+    }
+    read_path(&root);
+}
+
+/// It is asked for the length that the frame's header gives.
+pub fn read_blosc(bytes: &[u8]) {
+    let Some(&[low, high]) = bytes.get(4..6) else { return };
+    let _ = blosc::decompress("blosc", bytes, u16::from_le_bytes([low, high]).into());
+}
+
+fn read_path(path: &Path) {
+    let Ok(file) = sea_ice::formats::Reader::open(path, &Default::default()) else { return };
     let cells = file.header.grid[0] * file.header.grid[1];
     if cells <= 1 << 20 {
+        let _ = file.read(0, &mut vec![0.0; cells]);
         let _ = file.read(file.header.planes() - 1, &mut vec![0.0; cells]);
     }
 }
@@ -84,5 +128,5 @@ pub fn read_text(bytes: &[u8]) {
     let (pattern, name) = text.split_once('\n').unwrap_or(("", &text));
     let patterns = sea_ice::find::Patterns { file: None, date: sea_ice::date::DatePattern::new(pattern).ok() };
     let _ = (text.parse::<sea_ice::date::Date>(), patterns.dated(PathBuf::new(), name));
-    let _ = (sea_ice::names::matches(pattern, name), sea_ice::find::in_list(&stored("txt", bytes), patterns));
+    let _ = (sea_ice::names::Wildcard::new(pattern).map(|pattern| pattern.matches(name)), sea_ice::find::in_list(&stored("txt", bytes), patterns));
 }

@@ -47,6 +47,7 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     let graph = passes::simplify_sums(&graph);
     let graph = passes::unroll_short_sums(&graph);
     let graph = passes::fuse_epilogues(&graph);
+    let graph = passes::keep_addends_wide(&graph);
     let graph = passes::choose_depthwise(&graph);
     let graph = passes::align_calls(&graph);
     let graph = passes::lay_out(&graph);

@@ -43,5 +43,5 @@ pub use weights::{prepare, release};
 /// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::weights::check_sync_batchnorm;
+    pub use crate::weights::{check_sync_batchnorm, warn_of_own_parameters};
 }

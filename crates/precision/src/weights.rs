@@ -7,11 +7,12 @@ use burn::module::{
     LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization,
     Reparameterizer,
 };
-use burn::tensor::{FloatDType, Tensor};
+use burn::tensor::{Device, FloatDType, Tensor};
 use nilas_core::internal::{raise, warn};
 use nilas_core::{Error, Result};
 use nilas_kernels::autodiff::cast_embedding_table;
 use nilas_kernels::compute_dtype;
+use nilas_kernels::device::runs_ahead;
 
 use crate::cast::{RELEASING, cast_to};
 use crate::lora::{self, Adapters, AutocastLora};
@@ -26,6 +27,26 @@ const NEEDS_ADAPTING: [(&str, &str); 6] = [
     ("Rnn", "gate"),
     ("PositionalEncoding", "sinusoids"),
     ("RotaryEncoding", "freq_complex"),
+];
+
+/// The stock layers that hold parameters themselves. Only `Embedding` indexes its own.
+const STOCK_LAYERS: [&str; 16] = [
+    "Linear",
+    "Embedding",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "DeformConv2d",
+    "BatchNorm",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RmsNorm",
+    "PRelu",
+    "LoraAdapter",
 ];
 
 /// Readies a model for a precision: its parameters are then read in the type that autocast sets.
@@ -63,6 +84,31 @@ pub fn check_sync_batchnorm<M: Module>(model: &M) -> Result<()> {
          nilas_precision::nn::BatchNorm, and add .into() after its init"
         )))
     })
+}
+
+/// For a step that isn't compiled: warns, once, of a parameter whose lookups Burn would sum in half
+/// precision. Nothing tells whether the model indexes it.
+pub fn warn_of_own_parameters<M: Module>(
+    model: &M,
+    mode: PrecisionMode,
+    compiled_on: Option<&Device>,
+) {
+    static WARNED: Once = Once::new();
+    let is_half = matches!(mode.compute_dtype(), FloatDType::F16 | FloatDType::BF16);
+    if !is_half || compiled_on.is_some_and(runs_ahead) {
+        return;
+    }
+    let mut inspector = Inspector::new(mode);
+    model.visit(&mut inspector);
+    if let Some(path) = inspector.own_parameter {
+        WARNED.call_once(|| {
+            warn(format!(
+                "{path} is in no stock layer. If the model indexes such a parameter with select, gather or \
+                 embedding, do that inside full_precision: this step isn't compiled, so under {mode} Burn \
+                 would lose much of the gradient of an index that is repeated"
+            ));
+        });
+    }
 }
 
 /// Undoes what [`prepare`] attached for the same `mode`, and leaves LoRA adapters as they were.
@@ -139,6 +185,10 @@ struct Inspector {
     objection: Option<String>,
     /// The first one's path.
     stock_batch_norm: Option<String>,
+    /// The path of the first trainable parameter that is in no stock layer.
+    own_parameter: Option<String>,
+    /// The innermost struct around each part of the path.
+    layers: Vec<String>,
     is_in_embedding: bool,
     embedding_tables: HashSet<ParamId>,
 }
@@ -151,6 +201,8 @@ impl Inspector {
             adapted: 0,
             objection: None,
             stock_batch_norm: None,
+            own_parameter: None,
+            layers: Vec::new(),
             is_in_embedding: false,
             embedding_tables: HashSet::new(),
         }
@@ -184,6 +236,8 @@ impl ModuleVisitor for Inspector {
             ));
         }
         self.is_in_embedding = (layer, name) == ("Embedding", "weight");
+        let outer = self.layers.last().filter(|_| layer.is_empty());
+        self.layers.push(outer.map_or(layer.to_owned(), String::clone));
         self.path.push(name.to_owned());
     }
 
@@ -191,10 +245,15 @@ impl ModuleVisitor for Inspector {
         if self.is_in_embedding {
             self.embedding_tables.insert(param.id);
         }
+        let layer = self.layers.last().map_or("", String::as_str);
+        if !STOCK_LAYERS.contains(&layer) && param.is_require_grad() {
+            self.own_parameter.get_or_insert_with(|| self.path.join("."));
+        }
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
         self.is_in_embedding = false;
+        self.layers.pop();
         self.path.pop();
     }
 }

@@ -2,10 +2,10 @@ use std::cell::RefCell;
 
 use burn::tensor::Device;
 use nilas_core::{
-    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result, Runner,
-    Sources, Stage, Task,
+    BatchSource, Compile, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result,
+    Runner, Sources, Stage, Task,
 };
-use nilas_precision::internal::check_sync_batchnorm;
+use nilas_precision::internal::{check_sync_batchnorm, warn_of_own_parameters};
 use nilas_precision::{PrecisionMode, prepare, release};
 
 use crate::data_module::Reloading;
@@ -35,6 +35,11 @@ impl<T: Task> Trainer<T> {
         train: Source<T>,
         mut validation: impl Sources<T::Batch>,
     ) -> Result<FitReport> {
+        if self.rank() == 0 {
+            let compiled_on =
+                Some(self.device()).filter(|_| self.runner.options.compile != Compile::Off);
+            warn_of_own_parameters(task, self.precision, compiled_on);
+        }
         let mut train = self.shard(train);
         let validation = self.shard_all(&mut validation);
         self.in_precision(task, |runner, task| runner.fit(task, &mut train, validation))

@@ -19,6 +19,9 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_frequent_token_gets_its_whole_gradient);
     suite.on_each_device(a_table_that_is_tied_or_read_twice_gets_every_term);
     suite.on_each_device(a_parameter_that_is_indexed_in_full_precision_gets_its_whole_gradient);
+    suite.test_with(&[Need::Gpu], a_compiled_step_sums_any_lookup_in_f32);
+    suite.test(any_other_step_warns_of_a_parameter_that_it_may_index);
+    suite.program(train_an_own_parameter);
     suite.test(a_batch_can_count_for_its_tokens);
     suite.program(weigh_tokens);
     suite.test(a_checkpoint_is_ranked_by_its_own_score);
@@ -99,6 +102,68 @@ fn a_parameter_that_is_indexed_in_full_precision_gets_its_whole_gradient(
         assert_eq!(gradient, [1.0, 0.0], "in {mode}");
     }
     Ok(())
+}
+
+fn a_compiled_step_sums_any_lookup_in_f32() -> Result<()> {
+    let device = nilas_core::gpu::open(0)?.autodiff();
+    type Lookup = fn(Tensor<2>, Tensor<2, Int>) -> Tensor<2>;
+    let lookups: [Lookup; 3] = [
+        |table, tokens| table.select(0, tokens.flatten(0, 1)),
+        |table, tokens| table.gather(0, tokens.reshape([4096, 1]).repeat_dim(1, 2)),
+        |table, tokens| burn::tensor::module::embedding(table, tokens).flatten(0, 1),
+    ];
+    for (mode, lookup) in HALF_MODES.into_iter().flat_map(|mode| lookups.map(|each| (mode, each))) {
+        let mut table = Param::from_tensor(Tensor::<2>::ones([2, 2], &device));
+        prepare(&mut table, mode)?;
+        let weights = Weights::of(&table);
+        let gradient = nilas_kernels::compile::step(&device, || -> Result<_> {
+            let rows = || lookup(table.val(), Tensor::zeros([4, 1024], &device));
+            let loss = widen(autocast(mode.compute_dtype(), rows)).mean();
+            let mut gradients = loss.backward();
+            Ok(weights.iter().next().unwrap().1.take_gradient(&mut gradients).unwrap())
+        })??;
+        assert_eq!(values(gradient), [0.5, 0.5, 0.0, 0.0], "in {mode}");
+    }
+    Ok(())
+}
+
+fn train_an_own_parameter() -> Result<()> {
+    let precision = crate::support::variable("PRECISION", PrecisionMode::F32);
+    let mut trainer = quiet().precision(precision).max_steps(1).build()?;
+    let mut task = Table { rows: Param::from_tensor(Tensor::ones([2, 1], trainer.device())) };
+    trainer.fit(&mut task, &mut DataLoader::new(vec![0_i64, 1]).batch_size(2), ())?;
+    Ok(())
+}
+
+fn any_other_step_warns_of_a_parameter_that_it_may_index() -> Result<()> {
+    for (precision, warns) in [("bf16-mixed", true), ("32", false)] {
+        let mut command = nilas_tests::program(train_an_own_parameter);
+        let outcome = nilas_tests::run(command.env("PRECISION", precision))?.succeeded();
+        assert_eq!(
+            outcome.stderr.contains("rows is in no stock layer"),
+            warns,
+            "{}",
+            outcome.stderr
+        );
+    }
+    Ok(())
+}
+
+#[derive(Module, Debug)]
+struct Table {
+    rows: Param<Tensor<2>>,
+}
+
+impl Task for Table {
+    type Batch = Tensor<1, Int>;
+
+    fn training_step(&mut self, tokens: Self::Batch, _: &mut Context) -> Result<Tensor<1>> {
+        Ok(widen(self.rows.val().select(0, tokens)).mean())
+    }
+
+    fn configure_optimizers(&self) -> Result<Optimization> {
+        Ok(Optimization::new(AdamW::new(0.1)))
+    }
 }
 
 /// Its loss is the mean of a batch's tokens times its weight, so its gradient is that mean.

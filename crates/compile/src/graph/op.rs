@@ -46,7 +46,8 @@ pub enum Op {
     /// The same for tensors of this type whose channels don't mix. The filter is the second input, and
     /// is `f32` with its channels last. Its gradient comes as partial sums along the first axis.
     Depthwise(Direction, Convolution, DType),
-    /// The rows of the first input, plus those of the third at the row numbers in the second.
+    /// The rows of the first input, plus those of the third at the row numbers in the second, which
+    /// has one for each row of the third, or one for each of its elements.
     AddRows,
     /// Of queries, keys and values, then [`Attention::extras`]. Its results are the output as
     /// `[batch, queries, heads, width]`, and each query's softmax statistics.

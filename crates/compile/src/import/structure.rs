@@ -1,6 +1,6 @@
 //! Operations that make, rearrange, pick or compare values of any kind.
 
-use burn_ir::{BaseOperationIr as Base, ScalarIr, TensorIr};
+use burn_ir::{BaseOperationIr as Base, ScalarIr, ScatterOpIr, TensorIr};
 use burn_std::ops::IndexingUpdateOp;
 use burn_std::{DType, Slice};
 
@@ -81,13 +81,13 @@ impl Importer {
                 let indices = self.builder.expand(indices, shape);
                 self.builder.add(Op::Gather(op.dim), &[x, indices], shape, dtype)
             }
-            // With one index for each line, no two meet.
             Base::Scatter(op) if op.update == IndexingUpdateOp::Add && !dtype.is_bool() => {
                 let mut lines = shape.to_vec();
                 lines[op.dim] = 1;
                 if *op.indices.shape != lines || *op.value.shape != lines {
-                    return None;
+                    return self.scatter_floats(op);
                 }
+                // With one index for each line, no two meet.
                 let [base, indices, value] =
                     [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
                 let builder = &mut self.builder;
@@ -125,6 +125,20 @@ impl Importer {
             Base::AllDim(op) => self.quantify(Reduction::Min, &op.input, Some(op.axis), out),
             _ => return None,
         })
+    }
+
+    /// A sum in `f32`, as the gradient of a parameter that is gathered needs.
+    fn scatter_floats(&mut self, op: &ScatterOpIr) -> Option<Id> {
+        let mut lines = op.tensor.shape.to_vec();
+        lines[op.dim] = op.indices.shape[op.dim];
+        if !op.tensor.dtype.is_float() || *op.indices.shape != lines || *op.value.shape != lines {
+            return None;
+        }
+        let operands = [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
+        let builder = &mut self.builder;
+        let operands = operands.map(|x| builder.swap(x, 0, op.dim));
+        let sum = builder.add(Op::AddRows, &operands, &builder.shape(operands[0]), DType::F32);
+        Some(builder.swap(sum, 0, op.dim))
     }
 
     pub(super) fn on(

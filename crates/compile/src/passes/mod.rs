@@ -13,6 +13,7 @@ mod running_sums;
 mod storage;
 mod sums;
 mod unrolling;
+mod wide_addends;
 
 pub(crate) use alignment::align_calls;
 pub(crate) use attention::raise_attention;
@@ -23,3 +24,4 @@ pub(crate) use layout::{lay_out, strided};
 pub(crate) use rectifiers::reuse_rectified;
 pub(crate) use sums::simplify_sums;
 pub(crate) use unrolling::unroll_short_sums;
+pub(crate) use wide_addends::keep_addends_wide;

@@ -6,7 +6,7 @@ use burn_std::DType;
 use super::schedule::{Item, Kernel, schedule};
 use super::{
     Argument, Buffer, BufferId, Convolve, Fallback, Launch, Matmul, Matrices, Place, Plan, Product,
-    Step, arena,
+    Step, arena, in_place,
 };
 use crate::graph::{Direction, Graph, Id, Op};
 use crate::passes::strided;
@@ -21,6 +21,7 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
         return Err(Error::TooLarge(node.shape.clone()));
     }
     let items = schedule(graph);
+    let is_stored = stored(graph, &items);
     let mut lowering = Lowering {
         graph,
         options,
@@ -28,7 +29,8 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
         plan: Plan::default(),
         buffers: HashMap::default(),
         sources: HashMap::default(),
-        is_stored: stored(graph, &items),
+        in_place: in_place::find(graph, &items, &is_stored),
+        is_stored,
         summaries: HashMap::default(),
     };
     for item in &items {
@@ -116,6 +118,8 @@ struct Lowering<'a> {
     buffers: HashMap<Id, BufferId>,
     sources: HashMap<String, usize>,
     is_stored: Vec<bool>,
+    /// For a store, the node that it overwrites.
+    in_place: HashMap<Id, Id>,
     /// For each mask that an attention has had.
     summaries: HashMap<Id, BufferId>,
 }
@@ -163,8 +167,17 @@ impl Lowering<'_> {
     fn kernel(&mut self, kernel: &Kernel) {
         /// A kernel's parameters have 4 KiB.
         const MOST_OPERANDS: usize = 500;
-        let generate =
-            |dynamic_sizes| source::generate(self.graph, kernel, &self.is_stored, dynamic_sizes);
+        let in_place = kernel
+            .members
+            .iter()
+            .find_map(|member| Some([member.node, *self.in_place.get(&member.node)?]));
+        if let Some([store, source]) = in_place {
+            let buffer = self.buffer(source);
+            self.buffers.insert(store, buffer);
+        }
+        let generate = |dynamic_sizes| {
+            source::generate(self.graph, kernel, &self.is_stored, in_place, dynamic_sizes)
+        };
         let call = Some(generate(self.options.dynamic_sizes))
             .filter(|call| call.operands.len() <= MOST_OPERANDS);
         let call = call.unwrap_or_else(|| generate(false));

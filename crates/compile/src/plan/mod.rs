@@ -1,6 +1,7 @@
 //! What a device is to do, step by step.
 
 mod arena;
+mod in_place;
 mod lower;
 mod schedule;
 

@@ -143,6 +143,12 @@ impl Kernel {
         self.reads.iter().map(|read| read.node).filter(move |node| !is_member(node))
     }
 
+    /// Whether each thread reads only the elements of `source` that are at its own places.
+    pub fn reads_own_element_of(&self, source: Id) -> bool {
+        let element = Index::variable(0, self.len);
+        self.reads.iter().filter(|read| read.node == source).all(|read| read.address == element)
+    }
+
     /// What the newcomer would be here, if it can join. All that it reads is there by this kernel's end.
     fn admit(&self, newcomer: &Newcomer) -> Option<Member> {
         let agree =

@@ -128,6 +128,12 @@ impl Emitter {
         name
     }
 
+    /// For nodes in one memory. Two pointers to it would break the promise of `__restrict__`.
+    pub fn share_pointer(&mut self, [written, read]: [Id; 2], dtype: DType) {
+        let name = self.pointer(written, dtype, true);
+        self.pointers.insert(read, name);
+    }
+
     /// An `int` that comes from the shapes.
     pub fn size(&mut self, value: i64) -> String {
         match self.has_dynamic_sizes && !matches!(value, -1..=1) {

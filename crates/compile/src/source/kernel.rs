@@ -18,10 +18,12 @@ use crate::plan::{Kernel, Kind};
 const BY_ROW: Varies = Varies { row: true, column: false, lane: false };
 const BY_PACK: Varies = Varies { row: true, column: true, lane: false };
 
+/// `in_place` is a store, and the node whose memory it overwrites.
 pub(crate) fn generate(
     graph: &Graph,
     kernel: &Kernel,
     is_stored: &[bool],
+    in_place: Option<[Id; 2]>,
     has_dynamic_sizes: bool,
 ) -> Call {
     let geometry = Geometry::of(graph, kernel, has_dynamic_sizes);
@@ -35,9 +37,13 @@ pub(crate) fn generate(
     };
     let column = Index::variable(PACK, geometry.packs()).times(geometry.lanes as i64);
     let first_element = row.times(geometry.width as i64).plus(&column);
+    let mut emitter = Emitter::new(geometry, has_dynamic_sizes);
+    if let Some(nodes) = in_place {
+        emitter.share_pointer(nodes, graph[nodes[0]].dtype);
+    }
     let evaluator = Evaluator {
         graph,
-        emitter: Emitter::new(geometry, has_dynamic_sizes),
+        emitter,
         members: kernel.members.iter().map(|member| (member.node, None)).collect(),
         element: first_element.plus(&Index::variable(LANE, geometry.lanes)),
         is_stored,

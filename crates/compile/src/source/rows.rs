@@ -35,19 +35,23 @@ if (at < len) to[at] = from[at];
 pub(crate) fn add_rows(graph: &Graph, id: Id, deterministic: bool) -> Call {
     let node = &graph[id];
     let [indices, addends] = [node.inputs[1], node.inputs[2]];
-    let count = graph[indices].len();
     let rows = node.shape[0];
     let width = node.len() / rows;
+    let count = graph[addends].len() / width;
     let defines = [
         ("INDEX", stored_type(graph[indices].dtype).into()),
         ("ELEMENT", stored_type(graph[addends].dtype).into()),
         ("ORDERED", (deterministic || count <= MOST_ORDERED).to_string()),
     ];
     let memory = [id, indices, addends].map(|node| Operand::Node(node, 0));
+    let (source, blocks) = match graph[indices].len() == count {
+        true => (include_str!("cuda/add_rows.cu"), count * width.div_ceil(BLOCK_COLUMNS)),
+        false => (include_str!("cuda/add_elements.cu"), width.div_ceil(THREADS)),
+    };
     Call {
         label: format!("add {count} rows to {rows}×{width}"),
-        source: with_defines(&defines, include_str!("cuda/add_rows.cu")),
-        blocks: count * width.div_ceil(BLOCK_COLUMNS),
+        source: with_defines(&defines, source),
+        blocks,
         threads: THREADS,
         shared_bytes: 0,
         operands: [memory, [rows, width, count].map(Operand::int)].concat(),

@@ -2,6 +2,7 @@
 
 mod cases;
 mod errors;
+mod forecasts;
 mod identity;
 mod netcdf;
 mod ranks;
@@ -17,6 +18,7 @@ fn main() -> std::process::ExitCode {
     cases::register(&mut suite);
     netcdf::register(&mut suite);
     errors::register(&mut suite);
+    forecasts::register(&mut suite);
     identity::register(&mut suite);
     ranks::register(&mut suite);
     results::register(&mut suite);

@@ -12,7 +12,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// `ice` writes a record on a coarse polar grid, and returns it with its cells' places.
-const ICE: &str = "
+pub const ICE: &str = "
 import numpy as np, pyproj, xarray as xr
 def ice(name, epsg, times):
     crs, x, y = pyproj.CRS(epsg), 2e5 * np.arange(-11.5, 12), 2e5 * np.arange(15.5, -16, -1)
@@ -26,6 +26,15 @@ def ice(name, epsg, times):
     data.to_netcdf(name)
     return data, latitude, longitude
 days = xr.date_range('2015-01-01', periods=8)
+";
+
+/// `check_cf` runs the checker on a file.
+pub const CHECKER: &str = "
+from compliance_checker.runner import CheckSuite, ComplianceChecker
+CheckSuite.load_all_available_checkers()
+def check_cf(name):
+    passed, crashed = ComplianceChecker.run_checker(name, ['cf:1.8'], 0, 'lenient', output_filename='report.txt')
+    assert passed and not crashed, open('report.txt').read()
 ";
 
 /// Six-hourly, from pole to pole and from 0° east, as ERA5 is.
@@ -94,17 +103,20 @@ made = {name: ice(name + '.nc', *record) for name, record in records.items()}
             Vec::from_iter(data.iter().map(|path| format!("--{flag} {path}"))).join(" ")
         };
         train_briefly(&format!("{} {variables} --set coarsen=1 --out {name}", given_as("data")))?;
+        let coding = |arguments: String| -> Result<_> {
+            Ok(run(&mut icevae(&format!("{arguments} --accelerator cpu --model {name}/model")))?
+                .succeeded())
+        };
         for ending in ["nc", "npy"] {
-            let command = format!(
-                "reconstruct --accelerator cpu --model {name}/model {} --output out_{name}.{ending}",
-                given_as("input")
-            );
-            run(&mut icevae(&command))?.succeeded();
+            coding(format!("reconstruct {} --output out_{name}.{ending}", given_as("input")))?;
+            coding(format!("encode {} --output z_{name}.{ending}", given_as("input")))?;
         }
+        coding(format!(
+            "decode --input z_{name}.nc {} --output decoded_{name}.nc",
+            given_as("like")
+        ))?;
     }
     let check = "
-from compliance_checker.runner import CheckSuite, ComplianceChecker
-CheckSuite.load_all_available_checkers()
 for name, (data, latitude, longitude) in made.items():
     out = xr.open_dataset(f'out_{name}.nc')
     assert list(out.time.values) == list(data.time.values), (name, out.time)
@@ -115,13 +127,28 @@ for name, (data, latitude, longitude) in made.items():
     assert (out.land == data.conc[0].isnull().values).all()
     expected = np.where(data.conc.isnull(), np.nan, np.load(f'out_{name}.npy')[0, 0].clip(0, 1))
     assert np.allclose(out.conc, expected, atol=1e-6, equal_nan=True), name
-    passed, crashed = ComplianceChecker.run_checker(f'out_{name}.nc', ['cf:1.8'], 0, 'lenient', output_filename='report.txt')
-    assert passed and not crashed, open('report.txt').read()
+    check_cf(f'out_{name}.nc')
+    latents, decoded = xr.open_dataset(f'z_{name}.nc'), xr.open_dataset(f'decoded_{name}.nc')
+    assert list(latents.time.values) == list(data.time.values[[0, 2, 4, 6, 7]]), (name, latents.time)
+    assert np.allclose(latents.x, out.x.coarsen(x=4).mean()) and latents.latitude.shape == (8, 6)
+    assert np.array_equal([latents[f'latent_{channel}'] for channel in range(8)], np.load(f'z_{name}.npy')[0])
+    xr.testing.assert_allclose(decoded, out, atol=1e-5)
+    check_cf(f'z_{name}.nc')
 assert xr.open_dataset('out_daily.nc').u10.units == 'm s**-1'";
-    python(&format!("{ICE}{records}{check}"), &[])?;
+    python(&format!("{ICE}{CHECKER}{records}{check}"), &[])?;
     assert_eq!(inspected("out_thirty.nc")?["missing_days"], 0);
-    let latent = "encode --accelerator cpu --model monthly/model --input monthly.nc --output z.nc";
-    run(&mut icevae(latent))?.failed(2, &["z.nc", ".npy"]);
+    let decode = |arguments: &str| {
+        run(&mut icevae(&format!(
+            "decode --accelerator cpu --model monthly/model --output later.nc {arguments}"
+        )))
+    };
+    decode("--input z_monthly.nc")?.failed(2, &["later.nc", "--like"]);
+    decode("--input monthly.nc --like monthly.nc")?.failed(2, &["monthly.nc", "latent_0"]);
+    decode("--input z_monthly.npy --like monthly.nc")?.failed(2, &["--start_time"]);
+    decode("--input z_daily.nc --like monthly.nc")?.failed(2, &["z_daily.nc", "2 months apart"]);
+    // The data needn't have the dates.
+    decode("--input z_monthly.npy --like monthly.nc --start_time 2031-11-01 --days 8")?.succeeded();
+    assert_eq!(inspected("later.nc")?["last_date"], "2032-06-01");
     Ok(())
 }
 
