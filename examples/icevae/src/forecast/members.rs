@@ -143,6 +143,6 @@ impl Forecaster {
         }
         let fields =
             Tensor::cat(fields, 0).reshape([seeds.len(), design.pred_length, rows, columns]);
-        AnyTensor::from(fields.permute([1, 2, 3, 0])).into_vec()
+        Ok(AnyTensor::from(fields.permute([1, 2, 3, 0])).into_vec()?)
     }
 }

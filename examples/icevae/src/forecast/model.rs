@@ -69,7 +69,7 @@ pub fn encode(autoencoder: &IceVae, series: &Series, dates: Range<usize>) -> Res
         let fields = series.window(first, FIELDS_AT_ONCE.min(dates.end - first), false)?;
         let fields = Tensor::<4>::from_data(into_data(fields), (&device, DType::F32));
         let latents = autoencoder.encode(fields.swap_dims(0, 1).unsqueeze_dim(2))?.mu;
-        values.extend(AnyTensor::from(latents).into_vec::<f32>()?);
+        values.extend(AnyTensor::from(latents).into_vec()?);
     }
     ensure!(values.iter().all(|value| value.is_finite()), "the autoencoder gives NaN or infinity");
     Array4::from_shape_vec([dates.len(), config.z_dim, rows, columns], values)
