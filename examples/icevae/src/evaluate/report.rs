@@ -236,9 +236,11 @@ impl Evaluation {
             let date =
                 |days: &i64| dates[0].plus(*days).as_ref().map(Date::to_string).unwrap_or_default();
             let mut mesh = chart.configure_mesh();
+            // Asked for no light lines on an axis of whole numbers, plotters overflows.
             mesh.x_labels(8)
                 .y_labels(6)
-                .max_light_lines(0)
+                .max_light_lines(1)
+                .light_line_style(TRANSPARENT)
                 .bold_line_style(RGBColor(223, 227, 232))
                 .label_style(("sans-serif", 15));
             mesh.x_label_formatter(&date)

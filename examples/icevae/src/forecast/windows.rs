@@ -37,7 +37,8 @@ fn or_else(field: &Array2<f32>, other: &Array2<f32>) -> Array2<f32> {
 }
 
 fn stack(planes: &[Array2<f32>]) -> Result<Array3<f32>> {
-    ndarray::stack(Axis(0), &Vec::from_iter(planes.iter().map(|plane| plane.view()))).map_err(Error::failed)
+    ndarray::stack(Axis(0), &Vec::from_iter(planes.iter().map(|plane| plane.view())))
+        .map_err(Error::failed)
 }
 
 /// The planes of [`Window::planes`], for data of this many variables.

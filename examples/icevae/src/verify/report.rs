@@ -245,9 +245,11 @@ impl Verification<'_> {
                     (if least < 0.0 { least - margin } else { 0.0 })..most + margin,
                 )?;
             let mut mesh = chart.configure_mesh();
+            // Asked for no light lines on an axis of whole numbers, plotters overflows.
             mesh.x_labels(12)
                 .y_labels(6)
-                .max_light_lines(0)
+                .max_light_lines(1)
+                .light_line_style(TRANSPARENT)
                 .bold_line_style(RGBColor(223, 227, 232))
                 .label_style(("sans-serif", 15));
             mesh.y_label_formatter(&|value| short(*value))

@@ -37,14 +37,14 @@ fn succeeds(arguments: &str) -> Result<Outcome> {
 
 fn train_on_months() -> Result<()> {
     python(&format!("{ICE}{MONTHS}"), &[])?;
-    train_briefly("--data months.nc --set coarsen=1 --end_time 2014-12-01 --out vae")?;
+    train_briefly("--data months.nc --set coarsen=1 --set end_time=2014-12-01 --out vae")?;
     let train = "train-forecaster --accelerator cpu --model vae/model --data months.nc --out run";
     succeeds(&format!("{train} {SMALL} --input_length 3 --pred_length 2 --max_steps 10")).map(drop)
 }
 
 fn a_forecaster_beats_persistence(place: Place) -> Result<()> {
     let on = if place == Place::Cpu { "--accelerator cpu" } else { "--accelerator cuda" };
-    train_briefly("--size 28x20 --end_time 2015-12-31 --out vae")?;
+    train_briefly("--size 28x20 --set end_time=2015-12-31 --out vae")?;
     let trained = succeeds(&format!(
         "train-forecaster {on} --model vae/model --out run {SMALL} --max_steps 300 --learning_rate 1e-2 --held_out 2015-06-01..2015-06-10"
     ))?;
@@ -150,12 +150,12 @@ fn a_forecast_uses_nothing_after_its_start() -> Result<()> {
 fn other_variables_are_forecast_in_their_units() -> Result<()> {
     let record = "
 data, *_ = ice('unused.nc', 3411, xr.date_range('2015-01-01', periods=30))
-data['sst'] = (270 + data.conc / 10).assign_attrs(units='K', grid_mapping='crs')
-data['wind'] = (data.conc / 20).assign_attrs(units='m s-1', grid_mapping='crs')
+data['sst'] = data.conc.dims, 270 + data.conc.values / 10, dict(units='K', grid_mapping='crs')
+data['wind'] = data.conc.dims, data.conc.values / 20, dict(units='m s-1', grid_mapping='crs')
 data[['sst', 'wind', 'crs']].to_netcdf('sea.nc')";
     python(&format!("{ICE}{record}"), &[])?;
     train_briefly(
-        "--data sea.nc --variable sst,wind --set coarsen=1 --end_time 2015-01-20 --out vae",
+        "--data sea.nc --variable sst,wind --set coarsen=1 --set end_time=2015-01-20 --out vae",
     )?;
     succeeds(&format!(
         "train-forecaster --accelerator cpu --model vae/model --data sea.nc --out run {SMALL} --max_steps 3"
@@ -178,7 +178,7 @@ assert any('are left out, since the data has no year before' in note for note in
 const TRAIN: &str = "train-forecaster --accelerator cpu --model vae/model --max_steps 4";
 
 fn two_ranks_train_a_forecaster_and_find_it_again() -> Result<()> {
-    train_briefly("--size 28x20 --end_time 2015-02-28 --out vae")?;
+    train_briefly("--size 28x20 --set end_time=2015-02-28 --out vae")?;
     let train =
         format!("{TRAIN} {SMALL} --out run --set devices=2 --held_out 2015-02-01..2015-02-09");
     succeeds(&train)?;
@@ -188,14 +188,14 @@ fn two_ranks_train_a_forecaster_and_find_it_again() -> Result<()> {
     assert!(again.stderr.contains("finished"), "{again}");
     assert!(weights == fs::read("run/forecaster/weights.safetensors")?);
     // Another autoencoder makes another run.
-    train_briefly("--size 28x20 --end_time 2015-02-28 --seed 1 --out other")?;
+    train_briefly("--size 28x20 --set end_time=2015-02-28 --seed 1 --out other")?;
     let other = run(&mut icevae(&format!("{train} --model other/model")))?;
     assert!(other.stderr.contains("autoencoder"), "{other}");
     Ok(())
 }
 
 fn what_cannot_be_forecast_is_named() -> Result<()> {
-    train_briefly("--size 28x20 --end_time 2015-02-28 --out vae")?;
+    train_briefly("--size 28x20 --set end_time=2015-02-28 --out vae")?;
     succeeds(&format!("{TRAIN} {SMALL} --out run"))?;
     let forecast = format!("forecast {FEW} --forecaster run/forecaster --output out.npy");
     let verify = format!("verify {FEW} --forecaster run/forecaster");
