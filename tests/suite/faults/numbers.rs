@@ -128,8 +128,8 @@ fn a_compiled_step_sums_any_lookup_in_f32() -> Result<()> {
 }
 
 fn train_an_own_parameter() -> Result<()> {
-    let precision = crate::support::variable("PRECISION", PrecisionMode::F32);
-    let mut trainer = quiet().precision(precision).max_steps(1).build()?;
+    let precision = variable("PRECISION", PrecisionMode::F32);
+    let mut trainer = quiet(Place::Cpu, 1).precision(precision).max_steps(1).build()?;
     let mut task = Table { rows: Param::from_tensor(Tensor::ones([2, 1], trainer.device())) };
     trainer.fit(&mut task, &mut DataLoader::new(vec![0_i64, 1]).batch_size(2), ())?;
     Ok(())
@@ -137,8 +137,8 @@ fn train_an_own_parameter() -> Result<()> {
 
 fn any_other_step_warns_of_a_parameter_that_it_may_index() -> Result<()> {
     for (precision, warns) in [("bf16-mixed", true), ("32", false)] {
-        let mut command = nilas_tests::program(train_an_own_parameter);
-        let outcome = nilas_tests::run(command.env("PRECISION", precision))?.succeeded();
+        let mut command = program(train_an_own_parameter);
+        let outcome = run(command.env("PRECISION", precision))?.succeeded();
         assert_eq!(
             outcome.stderr.contains("rows is in no stock layer"),
             warns,
@@ -157,12 +157,16 @@ struct Table {
 impl Task for Table {
     type Batch = Tensor<1, Int>;
 
-    fn training_step(&mut self, tokens: Self::Batch, _: &mut Context) -> Result<Tensor<1>> {
+    fn training_step(
+        &mut self,
+        tokens: Self::Batch,
+        _: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
         Ok(widen(self.rows.val().select(0, tokens)).mean())
     }
 
-    fn configure_optimizers(&self) -> Result<Optimization> {
-        Ok(Optimization::new(AdamW::new(0.1)))
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok(sgd(0.1))
     }
 }
 
