@@ -9,6 +9,7 @@ mod faults;
 mod fine_tuning;
 mod golden;
 mod hooks;
+mod installation;
 mod invariants;
 mod kernels;
 mod layering;
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
         hooks::register,
         invariants::register,
         kernels::register,
+        installation::register,
         layering::register,
         layers::register,
         logs::register,

@@ -92,6 +92,12 @@ fn a_saved_model_loads_and_equal_weights_give_equal_bytes() -> Result<()> {
     config.dropout = 0.1;
     let model = config.init(Seed(1), &Device::flex())?;
     model.save("first")?;
+    // diffusers' statistics of the latents are handed on.
+    let mut stored: serde_json::Value =
+        serde_json::from_slice(&std::fs::read("first/config.json")?)?;
+    stored["latents_mean"][0] = 0.25.into();
+    stored["latents_std"][0] = 2.5.into();
+    std::fs::write("first/config.json", format!("{stored:#}\n"))?;
     let loaded = IceVae::load("first", &Device::flex())?;
     assert_eq!((loaded.config(), all_weights(&loaded)), (&config, all_weights(&model)));
     loaded.save("second")?;

@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_newest_version_with_the_same_settings_goes_on);
     suite.test(a_named_checkpoint_starts_another_folder);
     suite.test_with(&[Need::Python], tensorboard_sees_each_step_once);
+    suite.test_with(&[Need::Python], so_does_one_that_is_running);
     suite.test_with(&[Need::Gpu], a_gpus_run_resumes_on_a_gpu_and_on_the_cpu);
     suite.test(a_checkpoint_of_each_format_resumes);
 }
@@ -171,6 +172,22 @@ fn tensorboard_sees_each_step_once() -> Result<()> {
     }
     let script = "from tensorboard.backend.event_processing.event_accumulator import EventAccumulator as Events\n\
                   print([event.step for event in Events('run').Reload().Scalars('loss_step')])";
+    let steps: Vec<usize> = serde_json::from_str(&python(script, &[])?)?;
+    assert!(steps.len() > 8 && steps.iter().copied().eq(0..steps.len()), "{steps:?}");
+    Ok(())
+}
+
+fn so_does_one_that_is_running() -> Result<()> {
+    run(command("run", "").env("FAULTS", "8:0:9"))?;
+    run(Command::new("cp").args(["-R", "run", "before"]))?.succeeded();
+    run(&mut command("run", ""))?.succeeded();
+    // It has read the first start's file as that was, and then finds the second's.
+    let script = "
+import glob, shutil
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+events = EventAccumulator('before', tensor_size_guidance={'scalars': 0}).Reload()
+shutil.copy(max(glob.glob('run/events.*')), 'before')
+print([event.step for event in events.Reload().Tensors('loss_step')])";
     let steps: Vec<usize> = serde_json::from_str(&python(script, &[])?)?;
     assert!(steps.len() > 8 && steps.iter().copied().eq(0..steps.len()), "{steps:?}");
     Ok(())

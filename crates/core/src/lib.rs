@@ -85,7 +85,7 @@ pub use callbacks::{
 pub use hooks::context::Context;
 pub use hooks::task::{Callback, Effect, Predict, Task};
 pub use loops::{FitOptions, FitReport, Limit, LrCurve, LrSweep, Runner, ValCheckInterval};
-pub use nilas_kernels::{AnyTensor, Tuning, compile, gpu};
+pub use nilas_kernels::{AnyTensor, Finding, Tuning, compile, doctor, gpu};
 pub use optim::adamw::AdamW;
 pub use optim::one_cycle::{Anneal, OneCycle};
 pub use optim::optimization::{ClipAlgorithm, Optimization, Optimizer};

@@ -33,6 +33,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use group::Group;
 pub use job::{Engine, Job};
+#[doc(hidden)]
+pub use launcher::is_rank_of_srun;
 pub use nilas_core::{Error, Ranks, Result};
 
 /// Locks data that a panic can't leave half changed.

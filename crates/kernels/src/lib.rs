@@ -34,6 +34,7 @@ mod cuda;
 mod cuda;
 #[doc(hidden)]
 pub mod device;
+mod doctor;
 mod engine;
 pub mod gpu;
 #[cfg(feature = "internal-lowering")]
@@ -50,8 +51,10 @@ pub use base::any_tensor::AnyTensor;
 pub use base::autocast::{autocast, compute_dtype};
 pub use base::error::{Error, Result};
 pub use base::geometry::ConvGeometry;
+pub use base::installation::Finding;
 #[doc(hidden)]
 pub use base::notice;
 pub use base::tuning::Tuning;
+pub use doctor::doctor;
 pub use ops::{Pass, Value};
 pub use route::plain;

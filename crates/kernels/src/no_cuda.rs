@@ -5,6 +5,7 @@ use burn::tensor::{Device, Tensor};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::description::{Description, Memory};
 use crate::base::error::{Error, Result};
+use crate::base::installation::Finding;
 use crate::base::report::Report;
 
 fn unavailable<T>() -> Result<T> {
@@ -19,6 +20,10 @@ pub fn count() -> Result<usize> {
 
 pub fn describe(_index: usize) -> Result<Description> {
     unavailable()
+}
+
+pub fn installed() -> Vec<Finding> {
+    vec![Finding::new("Build", unavailable())]
 }
 
 pub fn open(_index: usize) -> Result<Device> {

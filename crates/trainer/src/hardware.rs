@@ -71,7 +71,9 @@ impl Hardware {
                 Err(_) => return Ok(None),
             },
         };
-        let devices = self.devices.unwrap_or(available);
+        // Under `--gpus-per-task=1`, each rank sees its own GPU alone.
+        let has_own = available == 1 && nilas_distributed::is_rank_of_srun();
+        let devices = self.devices.filter(|_| !has_own).unwrap_or(available);
         ensure!(
             devices <= available,
             "devices is {devices}, but the number of GPUs is {available}; ask for fewer, or set the accelerator to cpu"

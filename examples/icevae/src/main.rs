@@ -20,6 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use coding::Direction;
 use nilas_cli::parts::{print, run_program};
+use nilas_trainer::core::{Error, Result};
 
 /// Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
 #[derive(Parser)]
@@ -43,6 +44,8 @@ enum Command {
     Forecast(forecast::issue::Flags),
     /// Scores a forecaster by lead time and region, and writes a report.
     Verify(verify::Flags),
+    /// Checks this machine's NVIDIA driver, libraries and GPUs.
+    Doctor,
     /// Times a training step on random data.
     Bench(bench::Flags),
 }
@@ -58,6 +61,16 @@ fn main() -> ExitCode {
         Command::TrainForecaster(flags) => forecast::train::train(&flags),
         Command::Forecast(flags) => forecast::issue::forecast(&flags),
         Command::Verify(flags) => verify::verify(&flags),
+        Command::Doctor => doctor(),
         Command::Bench(flags) => bench::bench(&flags),
     })
+}
+
+fn doctor() -> Result<()> {
+    let findings = nilas_trainer::core::doctor();
+    findings.iter().for_each(print);
+    match findings.iter().filter(|finding| finding.outcome.is_err()).count() {
+        0 => Ok(()),
+        failed => Err(Error::failed(format!("{failed} of {} checks failed", findings.len()))),
+    }
 }

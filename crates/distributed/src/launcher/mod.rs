@@ -12,6 +12,7 @@ use crate::supervisor::protocol::{FOLDER, LOCAL_RANK, RESTARTS};
 
 /// Lightning's, where no variable gives one.
 const DEFAULT_PORT: u16 = 12910;
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 /// It bounds what a variable can make rank 0 allocate.
 const MAX_WORLD: usize = 1 << 20;
 
@@ -170,6 +171,12 @@ impl Seat {
     }
 }
 
+/// Whether this process is one of several ranks that `srun` started.
+pub fn is_rank_of_srun() -> bool {
+    let seat = outside(&Job::cpu(1), &Variables::REAL).ok().flatten();
+    seat.is_some_and(|seat| seat.launcher == Launcher::Srun && seat.ranks > 1)
+}
+
 /// `mpiexec` comes before SLURM, since inside an allocation its ranks inherit their daemon's variables.
 fn outside(job: &Job, variables: &Variables) -> Result<Option<Seat>> {
     const MPI: [[&str; 4]; 3] = [
@@ -210,8 +217,9 @@ fn torchrun(variables: &Variables) -> Result<Seat> {
         one_machine: variables.number(&["LOCAL_WORLD_SIZE"])?.unwrap_or(seat.ranks) == seat.ranks,
         restarts: variables.number(&["TORCHELASTIC_RESTART_COUNT"])?.unwrap_or(0),
         host: Some(variables.text("MASTER_ADDR").unwrap_or("127.0.0.1".into())),
-        // torchrun itself listens on the port that it names.
-        port: Some(port.checked_add(1).unwrap_or(port - 1)),
+        // torchrun itself listens on the port that it names. Its c10d rendezvous takes one of those that
+        // Linux hands out, where any connection may hold the next.
+        port: Some(if port < FIRST_EPHEMERAL_PORT { port + 1 } else { 15_000 + port % 10_000 }),
         // Its agents count restarts separately, so that count is no part of this.
         identity: variables.joined(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]),
         ..seat

@@ -13,11 +13,13 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Seat>> {
     };
     // A batch script and an allocation's shell are told the number of tasks too, and are none of them.
     let is_script = is("ENVIRONMENT", &["BATCH"]) && !variables.has("SLURM_STEP_ID");
-    if !variables.has("SLURM_NTASKS")
-        || !variables.has("SLURM_PROCID")
-        || is_script
-        || is("SLURM_JOB_NAME", &["bash", "interactive"])
-    {
+    // Lightning takes a job of either name for a shell. But `salloc` names every job so, and the steps
+    // that are started in it have ranks. Only the shell's own step has a terminal.
+    let has_terminal =
+        || variables.has("SLURM_PTY_PORT") && std::fs::File::open("/dev/tty").is_ok();
+    let is_shell = is("SLURM_JOB_NAME", &["bash", "interactive"])
+        && (!variables.has("SLURM_STEP_ID") || has_terminal());
+    if !variables.has("SLURM_NTASKS") || !variables.has("SLURM_PROCID") || is_script || is_shell {
         return Ok(None);
     }
     let step: u64 = variables.number(&["SLURM_STEP_ID"])?.unwrap_or(0);

@@ -93,3 +93,22 @@ fn our_launcher_numbers_ranks_by_machine() {
     }
     assert!(detect(Job::cpu(1), &format!("{SRUN} SLURM_PROCID=8")).is_err());
 }
+
+#[test]
+fn a_step_that_srun_starts_under_salloc_has_ranks() {
+    for name in ["interactive", "bash"] {
+        assert_eq!(
+            place(&format!("{SRUN} SLURM_JOB_NAME={name} SLURM_STEP_ID=0")).0,
+            Launcher::Srun
+        );
+    }
+}
+
+#[test]
+fn beside_a_port_that_torchrun_was_handed_we_take_one_that_no_connection_gets() {
+    let torchrun =
+        "TORCHELASTIC_RUN_ID=x RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=m";
+    for (theirs, ours) in [(12_910, "m:12911"), (41_235, "m:16235"), (65_535, "m:20535")] {
+        assert_eq!(place(&format!("{torchrun} MASTER_PORT={theirs}")).2.unwrap(), ours);
+    }
+}

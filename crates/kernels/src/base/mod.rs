@@ -6,6 +6,7 @@ pub mod autocast;
 pub mod description;
 pub mod error;
 pub mod geometry;
+pub mod installation;
 pub mod layout;
 pub mod notice;
 pub mod report;

@@ -9,10 +9,13 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 /// Holds the format's version: a file for each key, with a checksum on its first line.
 const FOLDER: &str = "kernels-1";
 
-fn path(key: &str) -> Option<PathBuf> {
+pub(super) fn root() -> Option<PathBuf> {
     let chosen = std::env::var_os("NILAS_CACHE").filter(|folder| !folder.is_empty());
-    let folder = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("nilas")))?;
-    Some(folder.join(FOLDER).join(format!("{:032x}", xxh3_128(key.as_bytes()))))
+    chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("nilas")))
+}
+
+fn path(key: &str) -> Option<PathBuf> {
+    Some(root()?.join(FOLDER).join(format!("{:032x}", xxh3_128(key.as_bytes()))))
 }
 
 fn checksum_line(value: &[u8]) -> Vec<u8> {

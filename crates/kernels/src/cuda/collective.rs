@@ -120,10 +120,10 @@ impl NcclTransfers {
 }
 
 impl NcclProgress {
-    /// Fails once NCCL has met an error, such as a lost connection.
+    /// Fails once NCCL has met an error, such as a lost connection, or the device a fault.
     pub fn is_done(&self) -> Result<bool> {
         self.done.context().bind_to_thread()?;
-        if self.done.is_complete() {
+        if super::ffi::driver::is_done(&self.done)? {
             return Ok(true);
         }
         self.health.check().map(|()| false)

@@ -24,6 +24,7 @@ mod locks;
 mod preflight;
 mod scope;
 mod staging;
+mod toolkit;
 mod transfer;
 mod update;
 mod upload_job;
@@ -35,7 +36,7 @@ pub(crate) use compiled::{
     Handle, Recording, Session, Unfinished, install_fuser, report, start_report, target,
 };
 pub(crate) use gpu::{memory, open, reset_memory_peak, wait};
-pub(crate) use preflight::{count, describe};
+pub(crate) use preflight::{count, describe, installed};
 pub(crate) use staging::PendingRead;
 pub(crate) use transfer::{
     PendingCopy, PendingUpload, reserve_for_copy, start_copy, start_read, start_upload,

@@ -1,11 +1,13 @@
 //! Checks for all that CubeCL would panic without.
 
-use cudarc::driver::sys::{CUDA_VERSION, CUresult};
+use cudarc::driver::sys::CUresult;
 use cudarc::driver::{DriverError, result};
 
-use super::ffi::driver;
+use super::ffi::{cublas_lt, cudnn, driver, library, nccl};
+use super::toolkit::{self, BUILT_FOR};
 use crate::base::description::Description;
 use crate::base::error::{Error, Result, ensure};
+use crate::base::installation::Finding;
 
 fn missing<T>(message: String) -> Result<T> {
     Err(Error::Unavailable(message))
@@ -17,6 +19,7 @@ pub fn count() -> Result<usize> {
             "no GPU can be used: the NVIDIA driver (libcuda.so.1) isn't installed".into(),
         );
     }
+    toolkit::get();
     match result::init().and_then(|()| result::device::get_count()) {
         Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
             missing(match std::env::var("CUDA_VISIBLE_DEVICES") {
@@ -34,29 +37,56 @@ pub fn count() -> Result<usize> {
 pub fn describe(index: usize) -> Result<Description> {
     let count = count()?;
     ensure!(index < count, "there is no GPU {index}: this process sees {count}, numbered from 0");
-    let built = CUDA_VERSION / 1000;
-    let driver = driver::version()? / 1000;
-    if driver < built {
+    let driver = driver::version()?;
+    if driver.0 < BUILT_FOR {
         return missing(format!(
-            "this program was built for CUDA {built}, and the NVIDIA driver runs only CUDA {driver}; \
+            "this program was built for CUDA {BUILT_FOR}, and the NVIDIA driver runs only CUDA {}; \
              update the driver, or build with CUDARC_CUDA_VERSION set to the toolkit's version \
-             (12080 for 12.8)"
+             (12080 for 12.8)",
+            driver.0
         ));
     }
-    if !driver::has_nvrtc() {
+    let toolkit = toolkit::get();
+    let compiler = toolkit.compiler.as_ref().map_err(Clone::clone)?;
+    toolkit.headers.clone()?;
+    let description = driver::describe(index)?;
+    compiler.check(driver, &description)?;
+    if !driver::has_memory_pools(index)? {
         return missing(format!(
-            "NVRTC (libnvrtc.so.{built}), which compiles the GPU kernels, can't be loaded; install \
-             the CUDA toolkit, or add its lib64 folder to LD_LIBRARY_PATH"
+            "{} has no memory pools (cuMemAllocAsync), as some virtual GPUs don't; have unified memory \
+             enabled for it, or use a whole GPU",
+            description.name
         ));
     }
-    let toolkit = cubecl_cuda::install::cuda_path().unwrap_or_else(|| "/usr/local/cuda".into());
-    let header = toolkit.join("include/cuda_runtime.h");
-    if !header.is_file() || header.to_str().is_none() {
-        return missing(format!(
-            "the CUDA headers are missing ({} isn't there); install the CUDA toolkit, or set \
-             CUDA_PATH to its folder",
-            header.display()
-        ));
-    }
-    driver::describe(index)
+    Ok(description)
+}
+
+/// The driver and each library, with its version and its file.
+pub fn installed() -> Vec<Finding> {
+    let driver = count().and_then(|_| driver::version());
+    let driver = driver.map(|(major, minor)| {
+        format!("for CUDA {major}.{minor}, {}", library::path_of("libcuda.so").display())
+    });
+    let toolkit = toolkit::get();
+    let compiler = toolkit.compiler.clone().map(|compiler| {
+        format!("{}.{}, {}", compiler.version.0, compiler.version.1, compiler.path.display())
+    });
+    let loaded = |version: Result<usize>, file: &str| {
+        let version = version?;
+        Ok(format!(
+            "{}.{}.{}, {}",
+            version / 10_000,
+            version / 100 % 100,
+            version % 100,
+            library::path_of(file).display()
+        ))
+    };
+    vec![
+        Finding::new("Driver", driver),
+        Finding::new("NVRTC", compiler),
+        Finding::new("Headers", toolkit.headers.clone().map(|folder| folder.display().to_string())),
+        Finding::new("cuBLASLt", loaded(cublas_lt::version(), "libcublasLt.so")),
+        Finding::new("cuDNN", loaded(cudnn::Cudnn::version(), "libcudnn.so")),
+        Finding::new("NCCL", loaded(nccl::version(), "libnccl.so")),
+    ]
 }

@@ -11,6 +11,7 @@ pub use host_copy::HostCopy;
 pub use transfer::{Readback, Upload};
 
 pub use crate::base::adamw::{AdamWRates, AdamWStep, Gradient, Moments};
+pub use crate::base::installation;
 pub use crate::base::layout::Layout;
 pub use crate::cuda::{Nccl, NcclProgress, NcclTransfers, drop_all};
 pub use crate::route::runs_ahead;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use nilas_core::{Error, Result, Seed, Weights, ensure, files};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{IceVae, IceVaeConfig};
 
@@ -51,6 +51,7 @@ impl IceVae {
             "scale_factor_temporal": days,
             "scale_factor_spatial": side,
         });
+        self.latent_statistics.iter().for_each(|(name, values)| theirs[name] = values.clone());
         let ours = serde_json::to_value(config)?;
         NAMES.iter().for_each(|(there, here)| theirs[there] = ours[here].clone());
         let weights = Weights::of(self).to_data()?;
@@ -63,7 +64,8 @@ impl IceVae {
         let config_path = folder.as_ref().join(CONFIG);
         let weights_path = folder.as_ref().join(WEIGHTS);
         let config = parse_config(&files::read_text(&config_path)?);
-        let config = config.map_err(|cause| Error::read_failed(&config_path, cause))?;
+        let (config, latent_statistics) =
+            config.map_err(|cause| Error::read_failed(&config_path, cause))?;
         let stored = files::read_tensors(&weights_path)?.tensors;
         // So that a wrong size in the small file can't ask for more memory than the large one holds.
         let widest = config.dim * config.dim_mult.iter().max().unwrap_or(&1);
@@ -72,13 +74,13 @@ impl IceVae {
             let cause = format!("{CONFIG} gives a layer {widest} channels, and no weight has them");
             return Err(Error::reading(&weights_path, cause));
         }
-        let mut model = config.init(Seed(0), device)?;
+        let mut model = Self { latent_statistics, ..config.init(Seed(0), device)? };
         Weights::load(&mut model, stored).map_err(|cause| Error::reading(&weights_path, cause))?;
         Ok(model)
     }
 }
 
-fn parse_config(text: &str) -> Result<IceVaeConfig> {
+fn parse_config(text: &str) -> Result<(IceVaeConfig, Map<String, Value>)> {
     let theirs: Value = serde_json::from_str(text)?;
     let class = &theirs["_class_name"];
     let version = &theirs[VERSION_KEY];
@@ -104,5 +106,6 @@ fn parse_config(text: &str) -> Result<IceVaeConfig> {
     }
     let config: IceVaeConfig = serde_json::from_value(ours)?;
     config.check()?;
-    Ok(config)
+    let kept = ["latents_mean", "latents_std"].into_iter();
+    Ok((config, kept.filter_map(|name| Some((name.into(), theirs.get(name)?.clone()))).collect()))
 }

@@ -41,6 +41,9 @@ pub struct IceVae {
     #[module(skip)]
     config: IceVaeConfig,
     recompute: bool,
+    /// diffusers' `latents_mean` and `latents_std`, which a loaded model only hands on.
+    #[module(skip)]
+    latent_statistics: serde_json::Map<String, serde_json::Value>,
 }
 
 /// A normal distribution over latents, with independent cells.
@@ -100,6 +103,7 @@ impl IceVaeConfig {
             decoder: Decoder::new(make, self),
             config: self.clone(),
             recompute: false,
+            latent_statistics: serde_json::Map::new(),
         }
     }
 }

@@ -11,18 +11,21 @@ use crate::files::atomic;
 use crate::{Metrics, Result};
 
 const PREFIX: &str = "events.out.tfevents.";
+const NEXT_STEP: &str = "next_step";
 
 /// Writes scalars, images and hyperparameters as an event file, for `tensorboard --logdir`.
 #[derive(Clone, Debug)]
 pub struct TensorBoardLogger {
     location: LogDir,
     path: Option<PathBuf>,
+    /// The step after the latest that has scalars.
+    next_step: u64,
 }
 
 impl TensorBoardLogger {
     /// Writes in this folder.
     pub fn new(location: impl Into<LogDir>) -> Self {
-        Self { location: location.into(), path: None }
+        Self { location: location.into(), path: None, next_step: 0 }
     }
 
     /// A record is its length and its bytes, each followed by a masked checksum.
@@ -96,6 +99,7 @@ impl Logger for TensorBoardLogger {
     }
 
     fn log(&mut self, epoch: u64, step: u64, metrics: &Metrics) -> Result<()> {
+        self.next_step = self.next_step.max(step + 1);
         let row = metrics.iter().map(|(name, value)| (name.as_str(), *value));
         let scalar = |(tag, value): (&str, f64)| proto::Value {
             tag: tag.into(),
@@ -109,11 +113,12 @@ impl Logger for TensorBoardLogger {
         "tensorboard"
     }
 
-    /// Each file's length.
+    /// Each file's length, and the next step.
     fn mark(&mut self) -> Result<Value> {
         self.files()
             .into_iter()
             .map(|(name, path)| Ok((name, atomic::synced_len(&path)?)))
+            .chain([Ok((NEXT_STEP.into(), self.next_step))])
             .collect()
     }
 
@@ -126,7 +131,15 @@ impl Logger for TensorBoardLogger {
                 None => atomic::remove(&path),
             }
         }
-        Ok(())
+        // The first release's marks have no step.
+        let Some(step) = mark[NEXT_STEP].as_u64().filter(|step| *step > 0) else { return Ok(()) };
+        self.next_step = step;
+        // A TensorBoard that is running has read what was just cut. It drops that at the start of a
+        // session, unless that is the first that it sees.
+        (0..2).try_for_each(|_| {
+            let session_log = Some(proto::SessionLog { status: proto::SESSION_START });
+            self.write(proto::Event { step: step as i64, session_log, ..Default::default() })
+        })
     }
 
     fn log_image(&mut self, step: u64, name: &str, image: &Image) -> Result<()> {
@@ -184,6 +197,16 @@ mod proto {
         pub file_version: Option<String>,
         #[prost(message, optional, tag = "5")]
         pub summary: Option<Summary>,
+        #[prost(message, optional, tag = "7")]
+        pub session_log: Option<SessionLog>,
+    }
+
+    pub const SESSION_START: i32 = 1;
+
+    #[derive(Message)]
+    pub struct SessionLog {
+        #[prost(int32, tag = "1")]
+        pub status: i32,
     }
 
     #[derive(Message)]

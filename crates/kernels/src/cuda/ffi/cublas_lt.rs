@@ -20,7 +20,7 @@ type Setter = unsafe extern "C" fn(Opaque, u32, *const c_void, usize) -> c_int;
 
 // The variable may also name cuBLAS itself, through which these functions are found.
 api! {
-    "cuBLASLt", "NILAS_CUBLAS_LIBRARY", [&format!("libcublasLt.so.{}", cudarc::driver::sys::CUDA_VERSION / 1000), "libcublasLt.so"];
+    "cuBLASLt", Cublas, "NILAS_CUBLAS_LIBRARY", [&format!("libcublasLt.so.{}", cudarc::driver::sys::CUDA_VERSION / 1000), "libcublasLt.so", "libcublasLt.so.12"];
     fn cublasLtCreate(*mut Opaque) -> c_int;
     fn cublasLtGetVersion() -> usize;
     fn cublasLtGetStatusString(c_int) -> *const c_char;
@@ -294,4 +294,10 @@ fn data_type(dtype: DType) -> cudaDataType {
         DType::BF16 => cudaDataType::CUDA_R_16BF,
         _ => cudaDataType::CUDA_R_32F,
     }
+}
+
+/// As 10,000 · major + 100 · minor + patch.
+pub fn version() -> Result<usize> {
+    // SAFETY: the call takes nothing.
+    Api::get().map(|api| unsafe { (api.cublasLtGetVersion)() })
 }

@@ -17,7 +17,7 @@ use super::memory::Pointer;
 use crate::base::error::{Error, Result};
 
 api! {
-    "cuDNN 9", "NILAS_CUDNN_LIBRARY", ["libcudnn.so.9", "libcudnn.so"];
+    "cuDNN 9", Cudnn, "NILAS_CUDNN_LIBRARY", ["libcudnn.so.9", "libcudnn.so"];
     fn cudnnCreate(*mut *mut c_void) -> c_int;
     fn cudnnGetVersion() -> usize;
     fn cudnnSetStream(*mut c_void, CUstream) -> c_int;

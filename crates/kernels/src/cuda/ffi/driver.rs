@@ -7,6 +7,7 @@ use cudarc::driver::{CudaContext, CudaEvent, DriverError, result};
 
 use crate::base::description::Description;
 use crate::base::error::{Error, Result};
+use crate::base::installation::{Compiler, Version};
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -29,12 +30,51 @@ pub fn has_nvrtc() -> bool {
     unsafe { cudarc::nvrtc::sys::is_culib_present() }
 }
 
-/// The newest CUDA that the driver runs, as 1000 · major + 10 · minor.
-pub fn version() -> Result<u32> {
+/// The NVRTC that Burn's kernels and ours are compiled by, once [`has_nvrtc`].
+pub fn compiler() -> Compiler {
+    use cudarc::nvrtc::sys as nvrtc;
+    let [mut major, mut minor, mut count] = [0; 3];
+    // SAFETY: each call writes as many integers as it is given room for.
+    let architectures = unsafe {
+        let _ = nvrtc::nvrtcVersion(&mut major, &mut minor);
+        // The list came with CUDA 11.2, and no older version can compile our kernels.
+        let is_listed = (major, minor) >= (11, 2)
+            && nvrtc::nvrtcGetNumSupportedArchs(&mut count).result().is_ok();
+        let mut architectures = vec![0; count as usize];
+        if is_listed {
+            let _ = nvrtc::nvrtcGetSupportedArchs(architectures.as_mut_ptr());
+        }
+        architectures
+    };
+    Compiler {
+        path: super::library::path_of("libnvrtc.so"),
+        version: (major as u32, minor as u32),
+        architectures: architectures.into_iter().map(|number| number as u32).collect(),
+    }
+}
+
+/// The newest CUDA that the driver runs.
+pub fn version() -> Result<Version> {
     let mut version = 0;
     // SAFETY: the call writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    Ok(version as u32)
+    Ok((version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+/// Whether the work before `event` is done. Unlike `is_complete`, it reports a fault of the device.
+pub fn is_done(event: &CudaEvent) -> Result<bool> {
+    // SAFETY: the handle is live.
+    match unsafe { sys::cuEventQuery(event.cu_event()) } {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        status => Ok(status.result().map(|()| true)?),
+    }
+}
+
+/// Whether a GPU has `cuMemAllocAsync`, which some virtual ones lack.
+pub fn has_memory_pools(index: usize) -> Result<bool> {
+    let which = Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+    // SAFETY: the device came from the driver.
+    Ok(unsafe { result::device::get_attribute(result::device::get(index as i32)?, which) }? != 0)
 }
 
 /// The most shared memory that a block can ask for.

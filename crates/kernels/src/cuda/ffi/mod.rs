@@ -9,7 +9,7 @@ pub mod cudnn;
 pub mod driver;
 pub mod graph;
 pub mod launch;
-mod library;
+pub mod library;
 pub mod memory;
 pub mod nccl;
 pub mod pinned;

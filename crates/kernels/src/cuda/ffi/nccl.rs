@@ -1,6 +1,7 @@
 //! NCCL's collectives.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::Mutex;
 
 use burn::tensor::{DType, FloatDType};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, sys::CUstream};
@@ -10,13 +11,15 @@ use super::Address;
 use super::library::{api, message};
 use super::memory::DeviceSlice;
 use crate::base::error::{Error, Result};
+use crate::cuda::locks::lock;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
 api! {
-    "NCCL", "NILAS_NCCL_LIBRARY", ["libnccl.so.2", "libnccl.so"];
+    "NCCL", Nccl, "NILAS_NCCL_LIBRARY", ["libnccl.so.2", "libnccl.so"];
+    fn ncclGetVersion(*mut c_int) -> c_int;
     fn ncclGetUniqueId(*mut UniqueId) -> c_int;
     fn ncclCommInitRank(*mut *mut c_void, c_int, UniqueId, c_int) -> c_int;
     fn ncclAllReduce(Address, Address, usize, ncclDataType_t, ncclRedOp_t, *mut c_void, CUstream) -> c_int;
@@ -50,6 +53,15 @@ pub fn load() -> Result<()> {
     Api::get().map(drop)
 }
 
+/// As 10,000 · major + 100 · minor + patch.
+pub fn version() -> Result<usize> {
+    let api = Api::get()?;
+    let mut version = 0;
+    // SAFETY: the call writes one integer.
+    api.check("start-up", unsafe { (api.ncclGetVersion)(&mut version) })?;
+    Ok(version as usize)
+}
+
 pub fn unique_id() -> Result<UniqueId> {
     let api = Api::get()?;
     let mut id = UniqueId([0; 128]);
@@ -69,7 +81,7 @@ pub struct Communicator {
 #[derive(Clone, Copy)]
 pub struct Health(&'static Api, *mut c_void);
 
-// SAFETY: NCCL lets any thread ask for a communicator's error, which is never destroyed.
+// SAFETY: NCCL lets any one thread at a time ask for a communicator's error, which is never destroyed.
 unsafe impl Send for Health {}
 
 impl Health {
@@ -82,6 +94,9 @@ impl Health {
 
     fn status(self) -> Result<c_int> {
         let Self(api, handle) = self;
+        // Under `NCCL_COMM_BLOCKING=0` the query may finish a job, which two threads mustn't do at once.
+        static QUERY: Mutex<()> = Mutex::new(());
+        let _alone = lock(&QUERY);
         let mut status = 0;
         // SAFETY: the call writes one integer.
         api.check("a query", unsafe { (api.ncclCommGetAsyncError)(handle, &mut status) })?;
