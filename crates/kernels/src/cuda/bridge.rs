@@ -175,6 +175,14 @@ impl Lease {
     }
 }
 
+/// Tensors of floats, each over all of a lease's memory.
+pub(super) fn publish_as(leases: &[Arc<Lease>], shapes: &[Shape]) -> Vec<AnyTensor> {
+    let tensors =
+        leases.iter().zip(shapes).map(|(lease, shape)| reshaped(lease.tensor.clone(), shape));
+    let published = publish(tensors.collect()).into_iter();
+    published.map(|tensor| AnyTensor(Tensor::from_primitive::<Cube>(tensor))).collect()
+}
+
 /// Hands them all to Burn as the results of one operation.
 pub(super) fn publish(tensors: Vec<CubeTensor>) -> Vec<FusionTensor<Fusion>> {
     let Some(first) = tensors.first() else { return Vec::new() };

@@ -185,6 +185,13 @@ pub(crate) fn adamw(
     let first = scope.writable(leases[in_shard].clone())?;
     let second = scope.writable(leases[in_shard + 1].clone())?;
     let gradients = &leases[in_shard + 2..];
+    // The old weights may have other owners. But a gradient that has none is dead once it is read, so the
+    // new weights can take its place, and no memory lies idle between updates.
+    let overwrites = is_present.is_some()
+        && [in_shard, gradients.len()] == [layout.ranges.len(); 2]
+        && gradients
+            .iter()
+            .all(|gradient| gradient.exclusive && gradient.tensor.dtype == DType::F32);
     let parts = match is_present {
         Some(is_present) => take_present(&is_present, gradients.iter()),
         None => layout
@@ -193,9 +200,10 @@ pub(crate) fn adamw(
             .map(|range| Some(gradients[0].buffer().part(range.start, range.len())))
             .collect(),
     };
-    // The old weights may have other owners, and writing beside them moves no more bytes.
     let of_shard = layout.part(step.shard.clone());
-    let updated = scope.output([of_shard.len].into(), DType::F32)?;
+    let updated =
+        (!overwrites).then(|| scope.output([of_shard.len].into(), DType::F32)).transpose()?;
+    let target = updated.as_ref().map(|updated| updated.memory.pointer()).unwrap_or_default();
 
     let count = step.rates.len();
     let norms = scope.allocate(count + 1, FloatDType::F32)?;
@@ -208,7 +216,7 @@ pub(crate) fn adamw(
     for table in &tables(&of_shard, &parts[step.shard.clone()], &updates)? {
         let arguments: [&dyn Argument; 8] = [
             table,
-            &updated.memory.pointer(),
+            &target,
             &first.memory.pointer(),
             &second.memory.pointer(),
             &total.pointer(),
@@ -219,6 +227,9 @@ pub(crate) fn adamw(
         scope.launch(Source::Update, "adamw", table.blocks(), &arguments)?;
     }
     let squared_norms = scope.read(&[norms])?;
-    let weights = parts_of(&of_shard, &updated);
+    let weights = match &updated {
+        Some(updated) => parts_of(&of_shard, updated),
+        None => super::bridge::publish_as(gradients, &layout.shapes),
+    };
     Ok((weights, Moments { first: first.whole().0, second: second.whole().0 }, squared_norms))
 }

@@ -68,12 +68,8 @@ impl Forecaster {
             window.baseline.shape()
         );
         let season = Tensor::<1>::from_data([window.season], (&self.device, DType::F32));
-        let (mean, mut members) = autocast(self.dtype, || {
-            Ok::<_, Error>((
-                self.mean(&window, season.clone())?,
-                self.decoded(start, season, flags)?,
-            ))
-        })?;
+        let mean = self.mean(&window, season.clone())?;
+        let mut members = self.decoded(start, season, flags)?;
         ensure!(
             mean.iter().chain(&members).all(|value| value.is_finite()),
             "the forecaster gives NaN or infinity from {date}"
@@ -132,7 +128,9 @@ impl Forecaster {
             let latents =
                 change.reshape([count, z_dim, height, width]) * scales.change + last.clone();
             for latents in latents.split(FIELDS_AT_ONCE, 0) {
-                let decoded = self.autoencoder.decode(latents.unsqueeze_dim(2))?;
+                let decoded = autocast(self.decoder_dtype, || {
+                    self.autoencoder.decode(latents.unsqueeze_dim(2))
+                })?;
                 fields.push(
                     decoded
                         .narrow(1, self.card.channel, 1)

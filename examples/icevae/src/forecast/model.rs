@@ -84,7 +84,8 @@ pub struct Forecaster {
     pub(super) networks: Networks,
     pub(super) autoencoder: IceVae,
     pub(super) device: Device,
-    pub(super) dtype: FloatDType,
+    /// Decoding the members is most of the work.
+    pub(super) decoder_dtype: FloatDType,
 }
 
 /// The model in a folder that `icevae train` wrote, and data as it was shown them.
@@ -149,7 +150,8 @@ impl Forecaster {
         Weights::load(&mut networks, files::read_tensors(&path)?.tensors)
             .map_err(|cause| Error::reading(&path, cause))?;
         let windows = Windows::new(Record { series, channel: card.channel }, card.design.clone());
-        let dtype = if device == Device::flex() { FloatDType::F32 } else { FloatDType::F16 };
-        Ok(Self { card, data_card, windows, networks, autoencoder, device, dtype })
+        let decoder_dtype =
+            if device == Device::flex() { FloatDType::F32 } else { FloatDType::F16 };
+        Ok(Self { card, data_card, windows, networks, autoencoder, device, decoder_dtype })
     }
 }

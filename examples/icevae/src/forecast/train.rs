@@ -41,7 +41,7 @@ pub struct Flags {
     /// Dates to validate on, and not to train on. It may be repeated.
     #[arg(long, value_name = "FIRST..LAST", value_delimiter = ',', value_parser = span)]
     held_out: Vec<[Date; 2]>,
-    /// The dates that a forecast starts from; by default, 5 days or 12 months.
+    /// The dates that a forecast starts from; by default, 9 days or 12 months.
     #[arg(long, value_name = "N")]
     input_length: Option<usize>,
     /// The dates that it reaches ahead; by default, 4 days or 3 months.
@@ -64,7 +64,7 @@ pub struct Flags {
     #[arg(long, default_value_t = 2e-3, value_name = "RATE")]
     learning_rate: f64,
     /// The updates to make.
-    #[arg(long, default_value_t = 1000, value_name = "N")]
+    #[arg(long, default_value_t = 2000, value_name = "N")]
     max_steps: u64,
     /// The windows in each rank's batch.
     #[arg(long, default_value_t = 2, value_name = "N")]
@@ -96,7 +96,7 @@ fn span(text: &str) -> Result<[Date; 2]> {
 
 impl Flags {
     fn design(&self, step: Step) -> Result<Design> {
-        let [known, ahead, years] = if step == Step::Month { [12, 3, 10] } else { [5, 4, 0] };
+        let [known, ahead, years] = if step == Step::Month { [12, 3, 10] } else { [9, 4, 0] };
         let design = Design {
             input_length: self.input_length.unwrap_or(known),
             pred_length: self.pred_length.unwrap_or(ahead),

@@ -180,7 +180,7 @@ const TRAIN: &str = "train-forecaster --accelerator cpu --model vae/model --max_
 fn two_ranks_train_a_forecaster_and_find_it_again() -> Result<()> {
     train_briefly("--size 28x20 --set end_time=2015-02-28 --out vae")?;
     let train =
-        format!("{TRAIN} {SMALL} --out run --set devices=2 --held_out 2015-02-01..2015-02-09");
+        format!("{TRAIN} {SMALL} --out run --set devices=2 --held_out 2015-02-11..2015-02-19");
     succeeds(&train)?;
     let weights = fs::read("run/forecaster/weights.safetensors")?;
     fs::remove_dir_all("run/forecaster")?;
@@ -202,13 +202,13 @@ fn what_cannot_be_forecast_is_named() -> Result<()> {
     let cases: [(String, &[&str]); 12] = [
         (format!("{TRAIN} --pred_length 0"), &["pred_length", "1 to 64"]),
         (format!("{TRAIN} --learning_rate nan"), &["learning_rate"]),
-        (format!("{TRAIN} --end_time 2015-01-08"), &["9 days in a row"]),
-        (format!("{TRAIN} --end_time 2014-01-01"), &["9 days in a row"]),
+        (format!("{TRAIN} --end_time 2015-01-08"), &["13 days in a row"]),
+        (format!("{TRAIN} --end_time 2014-01-01"), &["13 days in a row"]),
         (format!("{TRAIN} --climatology_years 5"), &["earlier year"]),
         (format!("{TRAIN} --held_out 2015-02-01"), &["2015-02-01..2015-02-28"]),
         (format!("{TRAIN} --held_out 2015-02-01..2015-02-02"), &["no forecast of 4 days"]),
         (format!("{forecast} --start_date 2017-01-01"), &["lacks 2017-01-01", "2016-12-31"]),
-        (format!("{forecast} --start_date 2015-01-03"), &["5 days up to it"]),
+        (format!("{forecast} --start_date 2015-01-03"), &["9 days up to it"]),
         (
             format!("forecast {FEW} --forecaster vae/model --output out.nc"),
             &["forecaster.json", "train-forecaster"],

@@ -63,12 +63,14 @@ KERNEL sum_parts(Table table, const float* of_blocks, float* of_parts) {
 // One block. The total goes after the parts' sums.
 KERNEL sum_total(float* of_parts, u32 count) { sum_into(of_parts + count, of_parts, count); }
 
-KERNEL adamw(Table table, float* __restrict__ weights, float* __restrict__ first,
+// Without `flat`, each part's new weights overwrite its gradient.
+KERNEL adamw(Table table, float* flat, float* __restrict__ first,
              float* __restrict__ second, const float* squared_norm, float unscale, float max_norm, float max_value) {
     LOCATE(table)
     float total = *squared_norm;
+    float* weights = flat ? flat + part.offset : (float*)part.slopes;
     if (!part.active || !isfinite(total)) {
-        EACH_ELEMENT(i) weights[part.offset + i] = __ldg(part.weights + i);
+        EACH_ELEMENT(i) weights[i] = __ldg(part.weights + i);
         return;
     }
     float factor = unscale * fminf(max_norm / (sqrtf(total) + 1e-6f), 1.0f);
@@ -79,7 +81,7 @@ KERNEL adamw(Table table, float* __restrict__ weights, float* __restrict__ first
         float mean = first[at], square = second[at], weight = __ldg(part.weights + i);
         mean += (slope - mean) * rates.first_gain;
         square += (slope * slope - square) * rates.second_gain;
-        weights[at] = weight * rates.keep - rates.step_size * mean / (sqrtf(square) * rates.second_correction + rates.eps);
+        weights[i] = weight * rates.keep - rates.step_size * mean / (sqrtf(square) * rates.second_correction + rates.eps);
         first[at] = mean;
         second[at] = square;
     }
