@@ -57,6 +57,14 @@ impl Error {
         Self::invalid(cause)
     }
 
+    fn context(self, _: impl Display) -> Self {
+        self
+    }
+
+    fn with_source<T>(self, _: T) -> Self {
+        self
+    }
+
     fn writing(_: &Path, cause: impl Display) -> Self {
         Self::invalid(cause)
     }
@@ -70,6 +78,12 @@ impl Display for Error {
 
 impl From<std::io::Error> for Error {
     fn from(cause: std::io::Error) -> Self {
+        Self::invalid(cause)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(cause: serde_json::Error) -> Self {
         Self::invalid(cause)
     }
 }

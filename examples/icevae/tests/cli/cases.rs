@@ -11,6 +11,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Python], a_model_refuses_other_data_unless_told);
     suite.test_with(&[Need::Python], zarr_is_read_in_its_usual_encodings);
     suite.test_with(&[Need::Data], the_real_records_have_nsidcs_extents_and_keep_their_coasts);
+    suite.test_with(&[Need::Data], an_evaluation_counts_the_pole_hole_as_ice);
     suite.test(a_task_file_may_be_typed_loosely_but_not_left_empty);
 }
 
@@ -106,7 +107,9 @@ save('shifted.nc', ice.assign_coords(y=ice.y + 1e5))
 np.save('reversed_20150101.npy', ice.siconc.values[:, ::-1])
 np.save('ocean.npy', np.isfinite(ice.siconc.values[0]).astype('f4'))
 ice.siconc.attrs = {'standard_name': 'sea_ice_thickness', 'units': 'm'}
-save('thickness.nc', ice)";
+save('thickness.nc', ice)
+ice.siconc.attrs = {}
+save('unitless.nc', ice)";
     python(script, &[])?;
     train_briefly("--data trained.nc --set coarsen=1 --out run")?;
     let evaluate =
@@ -125,6 +128,9 @@ save('thickness.nc', ice)";
         assert_refused(&evaluate(data), &[words, "--other_data"])?;
     }
     scores("shifted.nc --other_data")?;
+    train_briefly("--data unitless.nc --concentration none --set coarsen=1 --out unitless")?;
+    let ice = "evaluate --accelerator cpu --model unitless/model --data trained.nc";
+    assert_refused(ice, &["is ice concentration", "--other_data"])?;
     assert_refused("inspect trained.nc --land_mask ocean.npy", &["ocean.npy", "0 on the ocean"])
 }
 
@@ -214,4 +220,17 @@ fn a_task_file_may_be_typed_loosely_but_not_left_empty() -> Result<()> {
     assert!(run(&mut icevae("train --task loose.toml"))?.succeeded().stdout.contains("1 steps"));
     std::fs::write("empty.toml", "# nothing yet\n")?;
     assert_refused("train --task empty.toml", &["empty.toml", "no setting"])
+}
+
+fn an_evaluation_counts_the_pole_hole_as_ice() -> Result<()> {
+    let data = Need::Data.path();
+    let (months, areas) = (data.join("nsidc0051_monthly_north"), data.join("psn25area_v3.dat"));
+    train_briefly(&format!("--data {} --set end_time=1979-12-01 --out run", months.display()))?;
+    let january = "--size 448x304 --start_time 1979-01-01 --end_time 1979-01-01";
+    let mut evaluate = icevae(&format!("evaluate --accelerator cpu --model run/model {january}"));
+    run(evaluate.arg("--data").arg(months).arg("--cell_areas").arg(areas))?.succeeded();
+    let found: Value = serde_json::from_slice(&std::fs::read("run/evaluation/evaluation.json")?)?;
+    let extent = found["overall"]["true_extent"].as_f64().unwrap_or(f64::NAN);
+    assert!((extent - 15.847e6).abs() < 500.0, "{extent}");
+    Ok(())
 }
