@@ -35,8 +35,6 @@ pub enum Need {
     Hub,
     /// `NILAS_TEST_SEAWEEDFS`: SeaweedFS's `weed`, an S3 server.
     SeaweedFs,
-    /// `NILAS_TEST_KNOWN_FAILURES`: the user wants the tests of targets that aren't met yet.
-    KnownFailures,
     /// `NILAS_TEST_OPEN_MPI`: Open MPI's `mpiexec`.
     OpenMpi,
     /// `NILAS_TEST_MPICH`: MPICH's `mpiexec`.
@@ -55,7 +53,6 @@ impl Need {
             Self::Python => "NILAS_TEST_PYTHON",
             Self::Hub => "NILAS_TEST_HUB",
             Self::SeaweedFs => "NILAS_TEST_SEAWEEDFS",
-            Self::KnownFailures => "NILAS_TEST_KNOWN_FAILURES",
             Self::OpenMpi => "NILAS_TEST_OPEN_MPI",
             Self::Mpich => "NILAS_TEST_MPICH",
             Self::Namespaces => "NILAS_TEST_NAMESPACES",

@@ -10,6 +10,8 @@ use crate::base::installation::Finding;
 use crate::cuda::{self, Nccl};
 use crate::{Pass, compile, gpu};
 
+type Test = fn(&Device) -> Result<()>;
+
 /// Checks the driver, each library and each GPU, on which it runs a small test of each library. Each
 /// failure names its remedy.
 pub fn doctor() -> Vec<Finding> {
@@ -21,7 +23,7 @@ pub fn doctor() -> Vec<Finding> {
         let device = described.clone().and_then(|_| gpu::open(index));
         findings.push(Finding::new(format!("GPU {index}"), device.clone().and(described)));
         let Ok(device) = device else { continue };
-        let tests: [(&str, fn(&Device) -> Result<()>); 4] = [
+        let tests: [(&str, Test); 4] = [
             ("Burn's kernels", multiply),
             ("A compiled step", |device| compile::step(device, || multiply(device))?),
             ("A convolution", convolve),

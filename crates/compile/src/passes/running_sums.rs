@@ -19,15 +19,27 @@ pub(super) fn find(graph: &Graph, storage: &[Option<Storage>]) -> Vec<bool> {
         }
     }
 
-    let mut is_running = vec![false; graph.nodes.len()];
+    // Each stored sum, with a sum that is among its terms.
+    let mut links = Vec::new();
+    let mut is_added_to = vec![false; graph.nodes.len()];
     for id in (0..graph.nodes.len()).filter(|&id| is_sum(id) && storage[id].is_some()) {
         let addends = addends(graph, id, |id| is_sum(id) && storage[id].is_none());
         is_convolutional[id] |= addends.iter().any(|&addend| is_convolution(addend));
         for addend in addends.into_iter().filter(|&addend| is_sum(addend)) {
-            // A norm's output ends with a bias, and isn't worth storing twice.
-            let adds_bias = graph[addend].inputs.iter().any(|&term| graph[term].op == Op::Expand);
-            is_running[addend] = !(is_convolutional[addend] || is_factor[addend] && adds_bias);
+            is_added_to[addend] = true;
+            links.push((id, addend));
         }
+    }
+
+    let mut is_running = vec![false; graph.nodes.len()];
+    for (sum, addend) in links {
+        // A norm's output ends with a bias, and its gradient with a mean. Neither is worth storing twice,
+        // unless a longer chain of sums follows.
+        let ends_a_norm = graph[addend].inputs.iter().any(|&term| graph[term].op == Op::Expand);
+        let is_spared = is_factor[addend] && ends_a_norm && !is_added_to[sum];
+        is_running[addend] |= !(is_convolutional[addend] || is_spared);
+        // The last of a chain goes into a norm.
+        is_running[sum] |= is_running[addend] && !is_convolutional[sum] && !is_factor[sum];
     }
     is_running
 }

@@ -38,7 +38,10 @@ pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
         Op::Depthwise(Direction::FilterGradient, _, dtype) => vec![(Need::Dense, *dtype); 2],
         Op::Depthwise(.., dtype) => vec![(Need::Dense, *dtype), (Need::Dense, DType::F32)],
         Op::AddRows => {
-            vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, own(2))]
+            // Rows that are yet to be computed needn't be rounded on their way to an `f32` sum.
+            let is_computed = graph[graph.base(node.inputs[2])].op.is_inline();
+            let rows = if is_computed { DType::F32 } else { own(2) };
+            vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, rows)]
         }
         Op::Attention(settings) | Op::AttentionGradient(settings) => {
             let rows = (Need::AlignedRows, settings.dtype);

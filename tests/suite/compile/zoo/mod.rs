@@ -26,8 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], in_f32_the_smooth_models_match_the_cpu);
     suite.test_with(&[Need::Gpu], so_does_resnet_where_no_relu_turns);
     suite.test_with(&[Need::Gpu], in_half_precision_two_round_no_more_than_pytorch);
-    // It fails by up to 8%, as docs/performance.md says.
-    suite.test_with(&[Need::Gpu, Need::KnownFailures], nor_do_gpt_and_resnet);
+    suite.test_with(&[Need::Gpu], nor_do_gpt_and_resnet);
 }
 
 const SEEDS: u64 = 4;
