@@ -15,7 +15,7 @@ type Sector = (&'static str, [f64; 2], [f64; 2]);
 
 const NORTH: [Sector; 7] = [
     ("Central Arctic", [81.0, 90.0], [0.0, 360.0]),
-    ("Greenland Sea", [0.0, 81.0], [315.0, 15.0]),
+    ("Greenland Sea and North Atlantic", [0.0, 81.0], [315.0, 15.0]),
     ("Barents, Kara and Baltic Seas", [0.0, 81.0], [15.0, 105.0]),
     ("Bering Sea and Sea of Okhotsk", [0.0, 66.0], [105.0, 240.0]),
     ("Laptev and East Siberian Seas", [66.0, 81.0], [105.0, 180.0]),

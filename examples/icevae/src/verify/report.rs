@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ndarray::{Array3, Axis};
+use ndarray::{Array2, Array3, Axis};
 use nilas_trainer::core::{Error, Result, files};
 use plotters::prelude::*;
 use serde_json::{Value, json};
@@ -65,7 +65,19 @@ pub(super) fn write(verification: &Verification, out: &Path) -> Result<()> {
 }
 
 fn figure(value: f64) -> String {
-    if value.is_finite() { short(value) } else { "–".into() }
+    match value.abs() {
+        ..0.1 => format!("{value:.5}"),
+        size if size.is_finite() => short(value),
+        _ => "–".into(),
+    }
+}
+
+/// The end of a colour scale. A few cells, such as those of lakes, would otherwise leave the rest pale.
+fn largest(cells: &Array2<f32>) -> f32 {
+    let mut sizes: Vec<_> =
+        cells.iter().map(|cell| cell.abs()).filter(|size| *size > 0.0).collect();
+    sizes.sort_unstable_by(f32::total_cmp);
+    sizes.get(sizes.len() * 99 / 100).copied().unwrap_or(f32::MIN_POSITIVE)
 }
 
 impl Verification<'_> {
@@ -181,9 +193,6 @@ impl Verification<'_> {
             gradient: colorous::ORANGE_RED,
             ends: [0.0, most],
             ..error
-        };
-        let largest = |cells: &ndarray::Array2<f32>| {
-            cells.iter().fold(f32::MIN_POSITIVE, |most, cell| most.max(cell.abs()))
         };
         let [own, persisted] =
             [0, 1].map(|method| self.of_cells.map(|sums| sums[method].rmse() as f32));
