@@ -1,7 +1,9 @@
 //! Forecasts and their verification, held to NumPy, xarray and a CF checker.
 
 use std::fs;
+use std::path::Path;
 
+use nilas_models::npy;
 use nilas_tests::{Need, Outcome, Place, Result, Suite, python, run};
 use serde_json::Value;
 
@@ -15,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Python], other_variables_are_forecast_in_their_units);
     suite.test(two_ranks_train_a_forecaster_and_find_it_again);
     suite.test(what_cannot_be_forecast_is_named);
+    suite.test(a_forecaster_of_version_1_gives_what_it_gave);
 }
 
 const SMALL: &str = "--width 8 --blocks 1 --denoiser_width 8 --num_workers 0";
@@ -229,5 +232,25 @@ fn what_cannot_be_forecast_is_named() -> Result<()> {
         run(&mut icevae(&forecast))?.failed(2, &[words]);
     }
     assert!(!fs::exists("out.npy")?);
+    Ok(())
+}
+
+fn a_forecaster_of_version_1_gives_what_it_gave() -> Result<()> {
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/formats/1/forecaster");
+    let mut forecast = icevae(&format!("forecast {FEW} --output out.npy"));
+    run(forecast.arg("--forecaster").arg(&stored))?.succeeded();
+    let read = |path: &Path| -> Result<_> {
+        let mut values = vec![0.0; 5 * 2 * 8 * 8];
+        npy::Reader::open(path)?.read(0, 4, &mut values)?;
+        Ok(values)
+    };
+    for (found, expected) in
+        read("out.npy".as_ref())?.iter().zip(read(&stored.join("forecast.npy"))?)
+    {
+        assert!(
+            (found - expected).abs() < 1e-4 || (found.is_nan() && expected.is_nan()),
+            "{found} for {expected}"
+        );
+    }
     Ok(())
 }
