@@ -185,7 +185,7 @@ struct Inspector {
     objection: Option<String>,
     /// The first one's path.
     stock_batch_norm: Option<String>,
-    /// The path of the first trainable parameter that is in no stock layer.
+    /// The path of the first trainable parameter that may be a table, and is in no stock layer.
     own_parameter: Option<String>,
     /// The innermost struct around each part of the path.
     layers: Vec<String>,
@@ -246,7 +246,10 @@ impl ModuleVisitor for Inspector {
             self.embedding_tables.insert(param.id);
         }
         let layer = self.layers.last().map_or("", String::as_str);
-        if !STOCK_LAYERS.contains(&layer) && param.is_require_grad() {
+        // A filter, a bias or a gain is no table.
+        let name = self.path.last().map_or("", String::as_str);
+        let may_be_table = D < 4 && !["bias", "gamma", "beta"].contains(&name);
+        if may_be_table && !STOCK_LAYERS.contains(&layer) && param.is_require_grad() {
             self.own_parameter.get_or_insert_with(|| self.path.join("."));
         }
     }

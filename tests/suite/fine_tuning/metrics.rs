@@ -146,10 +146,13 @@ import torchmetrics.functional as F
 from torchmetrics.functional import classification as C, text
 logits, classes = map(torch.tensor, zip(*json.loads(sys.argv[1])))
 two, binary = logits[:, :2], classes.clamp(0, 1)
+# Rows with the same logits in another order must tie, and on some CPUs softmax rounds them apart.
+powers = logits.double().exp()
+probabilities = powers / powers.sort(1).values.sum(1, keepdim=True)
 found = {
     'accuracy': C.multiclass_accuracy(logits, classes, 5, average='micro'),
     'top2': C.multiclass_accuracy(logits, classes, 5, average='micro', top_k=2),
-    'auroc': C.multiclass_auroc(logits.double(), classes, 5),
+    'auroc': C.multiclass_auroc(probabilities, classes, 5),
     'binary_auroc': C.binary_auroc(two[:, 1] - two[:, 0], binary),
     'binary_f1': C.binary_f1_score(two.argmax(1), binary),
     'perplexity': text.perplexity(logits[None], classes[None]),
