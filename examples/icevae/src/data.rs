@@ -4,7 +4,7 @@ use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
 use std::path::{Path, PathBuf};
 
-use nilas_models::{Clips, DataCard, DataOptions, Date, Series, Variable};
+use nilas_models::{Clips, DataCard, DataOptions, Date, IceVae, Series, Variable};
 use nilas_trainer::core::{Limit, Result, ensure};
 
 use crate::settings::{RunSettings, Settings, Size};
@@ -111,6 +111,17 @@ pub fn open_for_model(
         );
     }
     Ok((size.map_or(Ok(series.clone()), |size| series.as_stored().resize(size.0))?, card))
+}
+
+/// Checks that the model takes and gives the series's variables.
+pub fn check_channels(model: &IceVae, series: &Series) -> Result<()> {
+    let (config, channels) = (model.config(), series.channels());
+    ensure!(
+        [config.in_channels, config.out_channels] == [channels; 2],
+        "the model has {} channels, and the data {channels}; choose with --variable",
+        config.in_channels
+    );
+    Ok(())
 }
 
 #[derive(clap::Args)]

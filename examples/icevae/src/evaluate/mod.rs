@@ -16,7 +16,7 @@ pub use scores::extent;
 use scores::{Errors, Scores};
 
 use crate::coding::reconstruct_days;
-use crate::data::{DateRange, open_for_model};
+use crate::data::{DateRange, check_channels, open_for_model};
 use crate::figure::{Row, short, unscaled};
 use crate::print;
 use crate::settings::Size;
@@ -75,12 +75,7 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
     let model = IceVae::load(&flags.model, &flags.accelerator.device()?)?;
     let (all, card) = open_for_model(&flags.model, &flags.data, &flags.options, flags.size)?;
     let channels = all.channels();
-    let config = model.config();
-    ensure!(
-        [config.in_channels, config.out_channels] == [channels; 2],
-        "the model has {} channels, and the data {channels}; choose with --variable",
-        config.in_channels
-    );
+    check_channels(&model, &all)?;
     let is_unseen = |date: Date| {
         card.as_ref()
             .is_none_or(|card| !(card.trained_on()[0]..=card.trained_on()[1]).contains(&date))

@@ -16,7 +16,7 @@ use super::design::{Card, Design, Scales};
 use super::diffusion::Denoiser;
 use super::network::{Network, Shape};
 use super::windows::{Windows, count_planes};
-use crate::data::open_for_model;
+use crate::data::{check_channels, open_for_model};
 
 const WEIGHTS: &str = "weights.safetensors";
 const AUTOENCODER: &str = "autoencoder";
@@ -100,13 +100,7 @@ pub fn open_autoencoder(
     let card = card.ok_or_else(|| {
         Error::invalid(format!("{} has no data.json; icevae train writes one", folder.display()))
     })?;
-    let config = autoencoder.config();
-    ensure!(
-        [config.in_channels, config.out_channels] == [series.channels(); 2],
-        "the model has {} channels, and the data {}",
-        config.in_channels,
-        series.channels()
-    );
+    check_channels(&autoencoder, &series)?;
     ensure!(
         series.has_real_dates(),
         "a forecast needs the season, and the data has no dates; give its --first_date"
