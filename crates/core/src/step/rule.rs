@@ -209,7 +209,9 @@ impl Rule {
 
             states[index - own.start] = state;
         }
-        Ok((weights.drain(own).collect(), Readback::ready(norms)))
+        weights.truncate(own.end);
+        weights.drain(..own.start);
+        Ok((weights, Readback::ready(norms)))
     }
 
     /// Hears that the last update, which was for the `used` parameters, took effect.

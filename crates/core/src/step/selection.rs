@@ -1,9 +1,9 @@
 //! Finds an optimizer's parameters in the task, twice in each step.
 
-use burn::module::{Module, ParamId};
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::tensor::Tensor;
 use nilas_kernels::AnyTensor;
 
-use crate::api::weights::FloatParams;
 use crate::optim::optimization::Member;
 use crate::{Error, Result, Weights, ensure};
 
@@ -13,8 +13,8 @@ use crate::{Error, Result, Weights, ensure};
 pub(super) struct Selection {
     /// Each float parameter in the order of a visit, and whether it is trainable.
     seen: Vec<(ParamId, bool)>,
-    /// The places among them of the optimizer's own, in rising order.
-    own: Vec<usize>,
+    /// Whether each is the optimizer's.
+    is_own: Vec<bool>,
 }
 
 impl Selection {
@@ -25,17 +25,42 @@ impl Selection {
         member: &Member,
         paths: &[String],
     ) -> Result<(Vec<ParamId>, Vec<AnyTensor>)> {
-        let params = FloatParams::of(task).0;
-        let now = || params.iter().map(|(id, tensor)| (*id, tensor.is_require_grad()));
+        let mut params = FloatParams::with_capacity(self.seen.len());
+        task.visit(&mut params);
+        let FloatParams { mut ids, mut tensors } = params;
+        let now = || ids.iter().copied().zip(tensors.iter().map(AnyTensor::is_require_grad));
         if !now().eq(self.seen.iter().copied()) {
             let mut wanted = ids_of(task, member, paths)?.into_iter().peekable();
-            let is_next = |&place: &usize| wanted.next_if_eq(&params[place].0).is_some();
-            self.own = (0..params.len()).filter(is_next).collect();
+            self.is_own = ids.iter().map(|id| wanted.next_if_eq(id).is_some()).collect();
             self.seen = now().collect();
         }
-        let mut own = self.own.iter().peekable();
-        let is_own = |(place, _): &(usize, _)| own.next_if_eq(&place).is_some();
-        Ok(params.into_iter().enumerate().filter(is_own).map(|(_, param)| param).unzip())
+        self.keep_own(&mut ids);
+        self.keep_own(&mut tensors);
+        Ok((ids, tensors))
+    }
+
+    fn keep_own<T>(&self, all: &mut Vec<T>) {
+        let mut is_own = self.is_own.iter();
+        all.retain(|_| is_own.next() == Some(&true));
+    }
+}
+
+/// Every float parameter in the order of a visit, tied ones again.
+struct FloatParams {
+    ids: Vec<ParamId>,
+    tensors: Vec<AnyTensor>,
+}
+
+impl FloatParams {
+    fn with_capacity(count: usize) -> Self {
+        Self { ids: Vec::with_capacity(count), tensors: Vec::with_capacity(count) }
+    }
+}
+
+impl ModuleVisitor for FloatParams {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.ids.push(param.id);
+        self.tensors.push(param.val().into());
     }
 }
 

@@ -408,9 +408,10 @@ impl Updater {
         let of_parameter = |(used, group): (&bool, &usize)| used.then(|| &self.current[*group]);
         let optimizers = used.iter().zip(&self.group_of).map(of_parameter).collect();
         let order = Order { optimizers, divisor: scale * all.weight as f64, clip: self.clip };
-        let (ids, old) = self.selection.find(task, &self.member, &self.rule.paths)?;
-        let (new, norms) =
-            self.rule.apply(old.clone(), std::mem::take(&mut self.gradient), &order)?;
+        let (ids, weights) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        // A GPU frees them faster all at once.
+        let old = if runs_ahead(&self.rule.device) { weights.clone() } else { Vec::new() };
+        let (new, norms) = self.rule.apply(weights, std::mem::take(&mut self.gradient), &order)?;
         Replacements::floats(ids.into_iter().zip(new)).apply(task);
         drop_all(old);
         for (ever, now) in self.ever_used.iter_mut().zip(&used) {

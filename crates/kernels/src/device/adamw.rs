@@ -75,19 +75,20 @@ pub fn adamw(
 /// `sum` on a GPU doesn't, and ranks that clip by it drift apart.
 pub fn squared_norms<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Result<Vec<f64>> {
     let widen = |tensor: &AnyTensor| tensor.clone().without_autodiff().widen();
-    let tensors: Vec<_> = tensors.into_iter().map(widen).collect();
+    let tensors: Vec<_> = tensors.into_iter().collect();
     #[cfg(feature = "cuda")]
-    if let Some(device) = tensors.first().map(AnyTensor::device)
+    if let Some(device) = tensors.first().map(|tensor| tensor.device().without_autodiff())
         && crate::route::runs_ahead(&device)
-        && tensors.iter().all(|tensor| tensor.device() == device && tensor.dtype() == DType::F32)
+        && tensors.iter().all(|tensor| tensor.device().without_autodiff() == device && tensor.dtype() != DType::F64)
     {
+        let tensors = tensors.into_iter().map(widen).collect();
         return Readback::pending(crate::cuda::squared_norms(tensors, &device)?).wait();
     }
     let on_host = |tensor: AnyTensor| match tensor.dtype() {
         DType::F32 => tensor.read(|values| crate::cpu::squared_norm(values, 1.0)),
         _ => Ok(tensor.into_data()?.iter::<f64>().map(|value| value * value).sum()),
     };
-    tensors.into_iter().map(on_host).collect()
+    tensors.into_iter().map(widen).map(on_host).collect()
 }
 
 fn plain(

@@ -179,27 +179,9 @@ impl Weights {
 /// autodiff graph.
 pub(crate) fn for_training<M: Module>(module: M) -> M {
     let mut module = module.train();
-    let trainable = FloatParams::of(&module).0.into_iter();
-    Replacements::floats(trainable.filter(|(_, tensor)| tensor.is_require_grad()))
-        .apply(&mut module);
+    let trainable = Weights::listed(&module).trainable().floats.into_iter();
+    Replacements::floats(trainable.map(|entry| (entry.id, entry.value))).apply(&mut module);
     module
-}
-
-/// Every float parameter in the order of a visit, tied ones again. It spares a step the paths.
-pub(crate) struct FloatParams(pub Vec<(ParamId, AnyTensor)>);
-
-impl FloatParams {
-    pub fn of(module: &impl Module) -> Self {
-        let mut params = Self(Vec::new());
-        module.visit(&mut params);
-        params
-    }
-}
-
-impl ModuleVisitor for FloatParams {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.0.push((param.id, param.val().into()));
-    }
 }
 
 #[derive(Default)]

@@ -10,7 +10,7 @@ mod switches;
 
 pub(crate) use buffers::Buffers;
 pub use listing::Weights;
-pub(crate) use listing::{FloatParams, for_training};
+pub(crate) use listing::for_training;
 pub(crate) use loading::Form;
 pub use loading::load_held;
 pub(crate) use replacing::Replacements;

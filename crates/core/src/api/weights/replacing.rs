@@ -77,6 +77,9 @@ impl ModuleMapper for Replacements {
 fn in_place_of<const D: usize>(old: &Tensor<D>, new: Tensor<D>) -> Tensor<D> {
     let new = if new.dtype() == old.dtype() { new } else { new.cast(old.dtype()) };
     let Some(strategy) = old.gradient_checkpointing_strategy() else { return new };
-    let new = new.autodiff().with_gradient_checkpointing_strategy(strategy);
+    let mut new = new.autodiff();
+    if new.gradient_checkpointing_strategy() != Some(strategy) {
+        new = new.with_gradient_checkpointing_strategy(strategy);
+    }
     new.set_require_grad(old.is_require_grad())
 }

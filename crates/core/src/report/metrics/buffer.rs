@@ -266,8 +266,8 @@ impl MetricBuffer {
         if self.open.is_empty() {
             return Ok(());
         }
-        let mut tensors = Vec::new();
-        let mut entries = Vec::new();
+        let mut tensors = Vec::with_capacity(self.open.len());
+        let mut entries = Vec::with_capacity(self.open.len());
         self.checked = 0;
         self.batch_start = 0;
         let mut open = std::mem::take(&mut self.open);
