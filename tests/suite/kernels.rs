@@ -4,7 +4,7 @@ use burn::tensor::{Device, FloatDType, Shape, Tensor};
 use nilas_core::Seed;
 use nilas_kernels::device::{AdamWRates, AdamWStep, Layout, Moments, adamw};
 use nilas_kernels::{AnyTensor, ConvGeometry, Pass, Value, backward, gpu, plain};
-use nilas_tests::{Place, Result, Suite, assert_fails};
+use nilas_tests::{Need, Place, Result, Suite, assert_fails, program, sanitized};
 use proptest::prelude::*;
 
 use crate::support::{FLOATS, assert_close, device, properties, rounding, values};
@@ -16,8 +16,10 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(norms_match_their_twin);
     suite.on_each_device(attention_matches_its_twin);
     suite.on_each_device(rearrangements_and_dropout_match_their_twin);
-    suite.test_with(&[nilas_tests::Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
-    suite.test_with(&[nilas_tests::Need::Gpu], a_tensor_above_2_to_the_31_is_refused);
+    suite.test_with(&[Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
+    suite.test_with(&[Need::Gpu], a_tensor_above_2_to_the_31_is_refused);
+    suite.program(convolutions_on_a_gpu);
+    suite.test_with(&[Need::Gpu, Need::Sanitizer], uneven_padding_needs_no_engine_of_its_own);
     suite.on_each_device(adamw_matches_its_twin);
     suite.test(mistakes_in_a_pass_are_errors);
     suite.test(a_v100_refuses_bf16);
@@ -82,6 +84,23 @@ fn convolutions_match_their_twin(place: Place) -> Result<()> {
         })
         .map_err(|error| TestCaseError::fail(error.to_string()))
     })?)
+}
+
+fn convolutions_on_a_gpu() -> Result<()> {
+    let geometry = ConvGeometry::new([1, 2, 1], [(2, 0), (0, 1), (1, 2)]);
+    for channels in [5, 16] {
+        let shapes = [[2, 3, 6, 7, channels], [8, channels, 3, 3, 3]];
+        compare(Place::Gpu, &shapes, &|x, weights| x.conv(weights[0].clone(), None, geometry))?;
+    }
+    Ok(())
+}
+
+fn uneven_padding_needs_no_engine_of_its_own() -> Result<()> {
+    // The second run takes its choices from the cache.
+    let mut command = program(convolutions_on_a_gpu);
+    command.env("NILAS_IMITATE", "no-uneven-padding").env("NILAS_CACHE", "cache");
+    nilas_tests::run(&mut command)?.succeeded();
+    sanitized(&command)
 }
 
 fn wide_convolutions_with_a_residual_match_their_twin(place: Place) -> Result<()> {

@@ -46,10 +46,13 @@ impl Workspace {
         })
     }
 
+    fn unoptimized<'a>(&self, build: &'a mut Command) -> &'a mut Command {
+        build.env("CARGO_TARGET_DIR", &self.target).args(PROFILE.map(|setting| format!("--config={setting}")))
+    }
+
     fn cargo(&self, verb: &str) -> Command {
         let mut command = cargo();
-        command.arg(verb).env("CARGO_TARGET_DIR", &self.target);
-        command.args(PROFILE.map(|setting| format!("--config={setting}")));
+        self.unoptimized(command.arg(verb));
         command
     }
 
@@ -59,12 +62,34 @@ impl Workspace {
         execute(
             self.cargo("install").current_dir(folder).args(["--debug", "--root=."]).args(source),
         )?;
-        execute(
-            Command::new(folder.join("bin/icevae")).current_dir(folder).args(SHORT_RUN.split(' ')),
-        )?;
-        ensure!(folder.join("run/model/config.json").exists(), "icevae train left no model");
-        Ok(())
+        train(folder)
     }
+
+    /// Builds the wheel in one new Python environment, and installs it in another, `folder`.
+    fn install_wheel(&self, folder: &Path) -> Result<()> {
+        let tools = folder.with_extension("tools");
+        for environment in [&tools, folder] {
+            execute(Command::new("python3").args(["-m", "venv"]).arg(environment))?;
+        }
+        let pip_install = |environment: &Path| {
+            let mut pip = Command::new(environment.join("bin/pip"));
+            pip.args(["install", "--quiet", "--disable-pip-version-check"]);
+            pip
+        };
+        execute(pip_install(&tools).arg("maturin>=1.9,<2"))?;
+        let wheels = tools.join("wheels");
+        let mut maturin = Command::new(tools.join("bin/maturin"));
+        maturin.current_dir(root().join("examples/icevae")).args(["build", "--locked", "--out"]).arg(&wheels);
+        execute(self.unoptimized(&mut maturin))?;
+        execute(pip_install(folder).args(["--no-index", "icevae", "--find-links"]).arg(wheels))
+    }
+}
+
+/// With the `icevae` that is installed in `folder`.
+fn train(folder: &Path) -> Result<()> {
+    execute(Command::new(folder.join("bin/icevae")).current_dir(folder).args(SHORT_RUN.split(' ')))?;
+    ensure!(folder.join("run/model/config.json").exists(), "icevae train left no model");
+    Ok(())
 }
 
 pub fn run() -> Result<()> {
@@ -88,6 +113,10 @@ pub fn run() -> Result<()> {
     let from_git =
         [format!("--git=file://{}", root().display()), "--locked".into(), "icevae".into()];
     workspace.install_and_train(&from_git, &outside.path().join("from-git"))?;
-    println!("icevae trains when it is installed from the packages, and from git.");
+    
+    let from_wheel = outside.path().join("from-wheel");
+    workspace.install_wheel(&from_wheel)?;
+    train(&from_wheel)?;
+    println!("icevae trains when it is installed from the packages, from git and from its wheel.");
     Ok(())
 }

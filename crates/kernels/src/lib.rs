@@ -44,6 +44,9 @@ mod ops;
 mod pass;
 mod program;
 mod route;
+#[cfg(feature = "internal-lowering")]
+#[doc(hidden)]
+pub mod sources;
 
 #[doc(inline)]
 pub use autodiff::backward;

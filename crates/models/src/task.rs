@@ -119,6 +119,7 @@ pub struct IceVaeTask {
     #[module(skip)]
     extra_hyperparameters: Value,
     squared_error_steps: u64,
+    has_device_noise: bool,
 }
 
 impl IceVaeTask {
@@ -128,7 +129,13 @@ impl IceVaeTask {
         let inputs = model.config().in_channels;
         let outputs = model.config().out_channels;
         ensure!(inputs == outputs, "in_channels is {inputs}, so out_channels can't be {outputs}");
-        Ok(Self { model, training, extra_hyperparameters: Value::Null, squared_error_steps: 0 })
+        Ok(Self {
+            model,
+            training,
+            extra_hyperparameters: Value::Null,
+            squared_error_steps: 0,
+            has_device_noise: false,
+        })
     }
 
     /// Adds the entries of a JSON object to what logs and checkpoints record.
@@ -142,6 +149,12 @@ impl IceVaeTask {
     /// faint likeness of the ice costs more on the open water than it gains. A small model stays there.
     pub fn with_squared_error_steps(self, steps: u64) -> Self {
         Self { squared_error_steps: steps, ..self }
+    }
+
+    /// Has the device draw the latent's noise, which lets a step be replayed unless it has dropout or
+    /// squared-error steps. A CPU and a GPU then draw different noise from one seed.
+    pub fn with_device_noise(self, has_device_noise: bool) -> Self {
+        Self { has_device_noise, ..self }
     }
 
     /// The clip, and its mask if the loss takes one.
@@ -181,7 +194,8 @@ impl Task for IceVaeTask {
 
     fn training_step(&mut self, batch: Tensor<5>, context: &mut Context) -> Result<Tensor<1>> {
         let (clip, mask) = self.split(batch)?;
-        let output = self.model.forward(clip.clone(), context.seed())?;
+        let needs_seed = !self.has_device_noise || self.model.config().dropout > 0.0;
+        let output = self.model.forward_with(clip.clone(), needs_seed.then(|| context.seed()))?;
         let error = mean_absolute_error(clip.clone(), output.recon.clone(), mask.as_ref())?;
         let mut losses = Losses::of_error(error, &output.posterior, self.training.kl_weight);
         if self.squared_error_steps > 0 && context.progress().global_step < self.squared_error_steps

@@ -9,7 +9,8 @@ use burn::module::Module;
 use clap::{Args, ValueEnum};
 use ndarray::Array4;
 use nilas_models::{IceVaeConfig, IceVaeTask, Training};
-use nilas_trainer::core::gpu;
+use nilas_trainer::TrainerBuilder;
+use nilas_trainer::core::{Profiler, gpu};
 use nilas_trainer::prelude::*;
 use serde::Serialize;
 
@@ -31,6 +32,12 @@ pub struct Flags {
     /// Computes some activations twice, which saves memory.
     #[arg(long)]
     recompute: bool,
+    /// auto, replay or off.
+    #[arg(long, default_value = "auto")]
+    compile: Compile,
+    /// Prints each kernel's time, which slows the steps down.
+    #[arg(long)]
+    profile: bool,
     /// Saves a checkpoint in this new folder during the run, and reports how long that held it up.
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
@@ -142,6 +149,7 @@ pub fn bench(flags: &Flags) -> Result<()> {
         .accelerator(flags.accelerator)
         .devices(1)
         .max_steps(steps)
+        .compile(flags.compile)
         .callback(Clock {
             launch: Instant::now(),
             lap,
@@ -156,6 +164,8 @@ pub fn bench(flags: &Flags) -> Result<()> {
         .checkpoint
         .iter()
         .fold(builder, |builder, folder| builder.default_root_dir(folder).resume(Resume::Never));
+    let profiler = flags.profile.then(Profiler::new);
+    let builder = profiler.iter().cloned().fold(builder, TrainerBuilder::callback);
     let on_gpu = builder.uses_gpus()?;
     let precision = flags.precision.unwrap_or(crate::train::usual_precision(on_gpu));
     let mut trainer = builder.precision(precision).build()?;
@@ -169,10 +179,14 @@ pub fn bench(flags: &Flags) -> Result<()> {
     let mut task = IceVaeTask::new(
         config.init(Seed(0), trainer.device())?.recompute(flags.recompute),
         Training::default(),
-    )?;
+    )?
+    .with_device_noise(flags.compile == Compile::Replay);
     let start = Instant::now();
     trainer.fit(&mut task, &mut loader, ())?;
 
+    if let Some(profiler) = profiler {
+        crate::print(format!("{:#}", profiler.profile()));
+    }
     let marks = marks.borrow();
     let memory = gpu::memory(trainer.device())?;
     let lap_ms = |pair: &[Instant]| (pair[1] - pair[0]).as_secs_f64() * 1e3 / lap as f64;

@@ -1,5 +1,6 @@
 //! The compiler: its passes and its kernels' source on the CPU, and all of it on a GPU.
 
+mod architectures;
 mod case;
 mod emulator;
 mod host_kernels;
@@ -15,6 +16,7 @@ mod training;
 mod zoo;
 
 pub fn register(suite: &mut nilas_tests::Suite) {
+    architectures::register(suite);
     layers::register(suite);
     lowering::register(suite);
     properties::register(suite);

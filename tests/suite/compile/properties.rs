@@ -28,7 +28,7 @@ fn seeds(default: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
     Ok(start.parse()?..end.parse()?)
 }
 
-fn draw(seed: u64) -> (Case, HashMap<TensorId, f64>) {
+pub fn draw(seed: u64) -> (Case, HashMap<TensorId, f64>) {
     if seed.is_multiple_of(5) { random_convolutions::draw(seed) } else { random_graphs::draw(seed) }
 }
 

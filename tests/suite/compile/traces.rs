@@ -31,7 +31,7 @@ fn file<M: Model>() -> String {
 }
 
 /// With random inputs that `bf16` holds exactly.
-fn load<M: Model>() -> Result<Case> {
+pub fn load<M: Model>() -> Result<Case> {
     let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("traces").join(file::<M>());
     let operations: Vec<OperationIr> = rmp_serde::from_slice(&std::fs::read(path)?)?;
     let mut wanted: HashSet<_> = GraphIr::classify(&operations).inputs.into_iter().collect();
@@ -57,16 +57,17 @@ fn load<M: Model>() -> Result<Case> {
     Ok(Case { operations, inputs })
 }
 
-fn in_f32(mut case: Case) -> Case {
-    struct Widen;
-    impl IrVisitorMut for Widen {
+/// With each tensor of the type `from` in the type `to`.
+pub fn with_floats(mut case: Case, from: DType, to: DType) -> Case {
+    struct Retype(DType, DType);
+    impl IrVisitorMut for Retype {
         fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
-            if tensor.dtype.is_float() {
-                tensor.dtype = DType::F32;
+            if tensor.dtype == self.0 {
+                tensor.dtype = self.1;
             }
         }
     }
-    case.operations.iter_mut().for_each(|operation| operation.visit_mut(&mut Widen));
+    case.operations.iter_mut().for_each(|operation| operation.visit_mut(&mut Retype(from, to)));
     case
 }
 
@@ -136,7 +137,7 @@ fn attentions(compiled: &Compiled) -> usize {
 fn each_models_plan_gives_burns_gradients() -> Result<()> {
     fn check<M: Model>() -> Result<()> {
         let half = Compiled::new(load::<M>()?, OPTIONS)?;
-        let full = Compiled::new(in_f32(half.case.clone()), OPTIONS)?;
+        let full = Compiled::new(with_floats(half.case.clone(), DType::BF16, DType::F32), OPTIONS)?;
         assert_eq!(attentions(&half), M::ATTENTIONS, "{}", M::NAME);
         assert!(half.trace.fallbacks.is_empty(), "{}", M::NAME);
 

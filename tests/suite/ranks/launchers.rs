@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use nilas_tests::{Need, Outcome, Result, Running, Suite, mpiexec, program, run, wait_until};
+use nilas_trainer::{Accelerator, Trainer};
 
 use super::conformance::{assert_conforms, conform};
 use super::failures::misbehave;
@@ -20,6 +21,9 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Python], torchruns_ranks_form_a_job);
     suite.test_with(&[Need::OpenMpi], mpiexecs_ranks_can_take_the_built_in_engine);
     suite.test_with(&[Need::Gpu], two_launcher_groups_form_one_nccl_job);
+    suite.program(count_with_a_trainer);
+    suite.test_with(&[Need::Gpu], slurms_tasks_may_each_see_their_own_gpu_alone);
+    suite.test_with(&[Need::Gpu], nccl_may_be_told_not_to_block);
     suite.test_with(&[Need::Gpu], a_launcher_group_hears_of_the_others_failure);
     suite.test_with(&[Need::Gpu, Need::Python], torchruns_ranks_form_an_nccl_job);
     suite.test_with(&[Need::Gpu, Need::Python], two_torchrun_agents_form_an_nccl_job);
@@ -162,6 +166,29 @@ fn two_launcher_groups_form_one_nccl_job() -> Result<()> {
     );
     finish([0, 1].map(|number| node(on_gpu(conform, 1), number, port)))
         .map(|outcome| assert_conforms(outcome, 2))
+}
+
+fn count_with_a_trainer() -> Result<()> {
+    let builder = Trainer::<crate::toy::Toy>::builder().accelerator(Accelerator::Cuda).devices(2);
+    let trainer = builder.enable_logging(false).enable_checkpointing(false).build()?;
+    println!("{}", trainer.world_size());
+    Ok(())
+}
+
+/// As under `--gpus-per-task=1`. Both have the same one here, which NCCL allows only to different hosts.
+fn slurms_tasks_may_each_see_their_own_gpu_alone() -> Result<()> {
+    let tasks = [0, 1].map(|rank| {
+        let mut command = with(program(count_with_a_trainer), "NCCL_HOSTID", rank);
+        command.envs([("CUDA_VISIBLE_DEVICES", "0"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        task(command, 0, rank, 2)
+    });
+    assert_eq!(finish(tasks)?.succeeded().stdout, "2\n2\n");
+    Ok(())
+}
+
+/// The watchdog's thread and the rank's own then both ask NCCL for its state.
+fn nccl_may_be_told_not_to_block() -> Result<()> {
+    run(on_gpu(conform, 2).env("NCCL_COMM_BLOCKING", "0")).map(|outcome| assert_conforms(outcome, 2))
 }
 
 fn a_launcher_group_hears_of_the_others_failure() -> Result<()> {

@@ -8,10 +8,10 @@ use cudarc::driver::sys::CUevent_flags;
 use super::buffer::Buffer;
 use super::conv_problem::{Operands, Problem};
 use super::ffi::launch::Argument;
-use super::kernel::{Source, THREADS};
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::{ConvGeometry, ConvShape, volume};
+use crate::sources::{Source, THREADS};
 
 const SPOTS: usize = 256;
 /// Far above bf16's rounding, and far below the effect of one misplaced tap.

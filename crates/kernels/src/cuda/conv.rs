@@ -10,10 +10,11 @@ use super::cudnn_plans::{Plan, Planner};
 use super::ffi::cudnn::Cudnn;
 use super::ffi::driver;
 use super::gpu::Gpu;
-use super::kernel::{Source, THREADS, Tiling};
+use super::padding::Padding;
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::volume;
+use crate::sources::{Source, THREADS, Tiling};
 
 enum Algorithm {
     Cudnn(Plan),
@@ -75,8 +76,9 @@ impl Convolutions {
                 entry.split(' ').map(|word| word.parse().ok()).collect();
             let recalled = match numbers.as_deref() {
                 Some(&[place]) => tilings.get(place).copied().map(Algorithm::Hopper),
-                Some(&[round, place]) => {
-                    self.planner.recall(problem, [round, place]).map(Algorithm::Cudnn)
+                Some(&[round, place, pads]) => {
+                    let padding = Padding::of(problem).filter(|_| pads == 1);
+                    self.planner.recall(problem, padding, [round, place]).map(Algorithm::Cudnn)
                 }
                 _ => None,
             };
@@ -89,7 +91,9 @@ impl Convolutions {
             Algorithm::Hopper(chosen) => {
                 tilings.iter().take_while(|tiling| *tiling != chosen).count().to_string()
             }
-            Algorithm::Cudnn(Plan { origin: [round, place], .. }) => format!("{round} {place}"),
+            Algorithm::Cudnn(Plan { origin: [round, place], padding, .. }) => {
+                format!("{round} {place} {}", u8::from(padding.is_some()))
+            }
         };
         cache::write(&key, entry.as_bytes());
         Ok(algorithm)

@@ -2,9 +2,9 @@
 
 use super::ffi::launch::Argument;
 use super::ffi::memory::{DeviceSlice, Pointer};
-use super::kernel::Source;
 use super::scope::StreamScope;
 use crate::base::error::Result;
+use crate::sources::Source;
 
 const COPIES: usize = 120;
 const COPY_BYTES: usize = 32768;

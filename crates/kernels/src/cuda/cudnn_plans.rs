@@ -13,6 +13,8 @@ use super::buffer::{Buffer, bytes, pointer_or_null};
 use super::conv_problem::{Direction, Operands, Problem};
 use super::ffi::cudnn::{Cudnn, Descriptor, Setting};
 use super::gpu::Gpu;
+use super::imitation::Imitation;
+use super::padding::Padding;
 use super::scope::StreamScope;
 use crate::base::error::{Error, Result};
 use crate::base::geometry::{Dims, View, volume};
@@ -38,6 +40,7 @@ pub(super) struct Plan {
     workspace: usize,
     /// The round of [`ROUNDS`] that suggested it, and its place among the suggestions.
     pub origin: [usize; 2],
+    pub padding: Option<Padding>,
     /// What the plan was made from, which cuDNN wants alive as long as it is.
     sources: Vec<Descriptor>,
 }
@@ -48,6 +51,15 @@ impl Planner {
     }
 
     pub fn execute(&self, scope: &mut StreamScope, plan: &Plan, buffers: Operands) -> Result<()> {
+        match &plan.padding {
+            Some(padding) => {
+                padding.around(scope, buffers, |scope, buffers| self.call(scope, plan, buffers))
+            }
+            None => self.call(scope, plan, buffers),
+        }
+    }
+
+    fn call(&self, scope: &mut StreamScope, plan: &Plan, buffers: Operands) -> Result<()> {
         let workspace = (plan.workspace > 0)
             .then(|| scope.allocate(plan.workspace.div_ceil(4), FloatDType::F32))
             .transpose()?;
@@ -75,6 +87,29 @@ impl Planner {
         problem: Problem,
         autotuner: &Autotuner,
     ) -> Result<(f32, Plan)> {
+        let Some(padding) = Padding::of(problem) else {
+            return self.fastest_with(scope, problem, None, autotuner);
+        };
+        let direct = (!Imitation::NoUnevenPadding.is_on())
+            .then(|| self.fastest_with(scope, problem, None, autotuner));
+        match direct {
+            // Some GPUs have fast engines only for even padding.
+            Some(Ok(direct)) if problem.tuning.times() && scope.tilings(problem).is_empty() => {
+                let padded = self.fastest_with(scope, padding.even, Some(padding), autotuner);
+                Ok(padded.ok().filter(|padded| padded.0 < direct.0).unwrap_or(direct))
+            }
+            Some(Ok(direct)) => Ok(direct),
+            _ => self.fastest_with(scope, padding.even, Some(padding), autotuner),
+        }
+    }
+
+    fn fastest_with(
+        &self,
+        scope: &mut StreamScope,
+        problem: Problem,
+        padding: Option<Padding>,
+        autotuner: &Autotuner,
+    ) -> Result<(f32, Plan)> {
         let (graph, parts) = self.graph(problem)?;
         let roomy = (256 << 20)
             + bytes(volume(&problem.shape.input) + volume(&problem.shape.output), problem.dtype);
@@ -82,8 +117,8 @@ impl Planner {
         let mut failure = None;
         for (round, (heuristic, choosy)) in ROUNDS.into_iter().enumerate() {
             let configs = suggestions(&graph, heuristic).into_iter().enumerate();
-            let plans =
-                configs.filter_map(|(place, config)| self.plan(config, problem, [round, place]));
+            let plans = configs
+                .filter_map(|(place, config)| self.plan(config, problem, padding, [round, place]));
             for plan in plans.filter(|plan| !choosy || plan.workspace <= roomy).take(TRIALS) {
                 if best.is_some() && !problem.tuning.times() {
                     break;
@@ -113,16 +148,28 @@ impl Planner {
     }
 
     /// The plan that had this origin in an earlier run.
-    pub fn recall(&self, problem: Problem, origin @ [round, place]: [usize; 2]) -> Option<Plan> {
+    pub fn recall(
+        &self,
+        problem: Problem,
+        padding: Option<Padding>,
+        origin @ [round, place]: [usize; 2],
+    ) -> Option<Plan> {
+        let problem = padding.map_or(problem, |padding| padding.even);
         let (graph, parts) = self.graph(problem).ok()?;
         let config = suggestions(&graph, ROUNDS.get(round)?.0).into_iter().nth(place)?;
-        let mut plan = self.plan(config, problem, origin)?;
+        let mut plan = self.plan(config, problem, padding, origin)?;
         plan.sources.extend([graph].into_iter().chain(parts));
         Some(plan)
     }
 
     /// `None` for an engine that can't do the job here, or that would lose accuracy.
-    fn plan(&self, config: Descriptor, problem: Problem, origin: [usize; 2]) -> Option<Plan> {
+    fn plan(
+        &self,
+        config: Descriptor,
+        problem: Problem,
+        padding: Option<Padding>,
+        origin: [usize; 2],
+    ) -> Option<Plan> {
         let engine = config
             .children(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
             .ok()?
@@ -151,7 +198,7 @@ impl Planner {
         ];
         let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &settings).ok()?;
         let workspace = plan.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE).ok()? as usize;
-        Some(Plan { plan, workspace, origin, sources: vec![config, engine] })
+        Some(Plan { plan, workspace, origin, padding, sources: vec![config, engine] })
     }
 
     /// The operation graph, and the descriptors that it refers to.

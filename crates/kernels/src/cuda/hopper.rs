@@ -7,10 +7,11 @@ use burn::tensor::FloatDType;
 use super::buffer::pointer_or_null;
 use super::conv_problem::{Addends, Direction, Operands, Problem};
 use super::ffi::launch::{Argument, TensorMap};
-use super::kernel::{Launch, Source, THREADS, Tiling};
+use super::kernel::Launch;
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::Dims;
+use crate::sources::{Source, THREADS, Tiling};
 
 /// The channels in a row of shared memory, and its bytes.
 const CHUNK: usize = 32;

@@ -4,6 +4,7 @@ use cudarc::driver::sys::CUresult;
 use cudarc::driver::{DriverError, result};
 
 use super::ffi::{cublas_lt, cudnn, driver, library, nccl};
+use super::imitation::{self, Imitation};
 use super::toolkit::{self, BUILT_FOR};
 use crate::base::description::Description;
 use crate::base::error::{Error, Result, ensure};
@@ -51,14 +52,14 @@ pub fn describe(index: usize) -> Result<Description> {
     toolkit.headers.clone()?;
     let description = driver::describe(index)?;
     compiler.check(driver, &description)?;
-    if !driver::has_memory_pools(index)? {
+    if !driver::has_memory_pools(index)? || Imitation::NoMemoryPools.is_on() {
         return missing(format!(
             "{} has no memory pools (cuMemAllocAsync), as some virtual GPUs don't; have unified memory \
              enabled for it, or use a whole GPU",
             description.name
         ));
     }
-    Ok(description)
+    imitation::describe(description)
 }
 
 /// The driver and each library, with its version and its file.

@@ -9,12 +9,13 @@ use super::ffi::driver;
 use super::ffi::launch::Argument;
 use super::ffi::memory::DeviceSlice;
 use super::gpu::{Gpu, State};
-use super::kernel::{Launch, Source, THREADS};
+use super::kernel::Launch;
 use super::locks::lock;
 use super::upload_job::UploadJob;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::base::geometry::check_len;
+use crate::sources::{Source, THREADS};
 
 /// A run of work on our stream. It follows all that Burn had queued when it took Burn's memory,
 /// and all that Burn queues after it is dropped follows it.

@@ -8,7 +8,6 @@ use super::bridge::Lease;
 use super::buffer::{Buffer, pointer_or_null};
 use super::ffi::launch::Argument;
 use super::ffi::memory::Pointer;
-use super::kernel::Source;
 use super::scope::StreamScope;
 use super::staging::PendingRead;
 use crate::base::adamw::{AdamWRates, AdamWStep, Gradient, Moments, Updated};
@@ -16,6 +15,7 @@ use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::base::geometry::check_len;
 use crate::base::layout::Layout;
+use crate::sources::Source;
 
 /// As many as fit a kernel's 4 KiB of parameters.
 const PARTS: usize = 60;

@@ -79,7 +79,9 @@ pub fn squared_norms<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Re
     #[cfg(feature = "cuda")]
     if let Some(device) = tensors.first().map(|tensor| tensor.device().without_autodiff())
         && crate::route::runs_ahead(&device)
-        && tensors.iter().all(|tensor| tensor.device().without_autodiff() == device && tensor.dtype() != DType::F64)
+        && tensors.iter().all(|tensor| {
+            tensor.device().without_autodiff() == device && tensor.dtype() != DType::F64
+        })
     {
         let tensors = tensors.into_iter().map(widen).collect();
         return Readback::pending(crate::cuda::squared_norms(tensors, &device)?).wait();

@@ -9,7 +9,7 @@ mod layers;
 mod walk;
 
 use burn::module::Module;
-use burn::tensor::{Device, FloatDType, Tensor};
+use burn::tensor::{Device, Distribution, FloatDType, Tensor};
 pub use config::IceVaeConfig;
 use decoder::Decoder;
 use encoder::Encoder;
@@ -157,12 +157,21 @@ impl IceVae {
 
     /// A training pass. The latent's noise and the dropout masks depend on `seed` alone.
     pub fn forward(&self, clip: Tensor<5>, seed: Seed) -> Result<Output> {
-        let dropout = |half| Some(seed.derive(half, 0));
+        self.forward_with(clip, Some(seed))
+    }
+
+    /// Without a `seed` there is no dropout, and the noise comes from the device's generator.
+    pub(crate) fn forward_with(&self, clip: Tensor<5>, seed: Option<Seed>) -> Result<Output> {
+        let dropout = |half| seed.map(|seed| seed.derive(half, 0));
         let size = clip.dims();
         let device = clip.device();
         let posterior = self.encode_with(clip, dropout("encoder"), None)?;
-        let noise =
-            widen(seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device));
+        let noise = match seed {
+            Some(seed) => {
+                widen(seed.derive("noise", 0).rng().normal_tensor(posterior.mu.dims(), &device))
+            }
+            None => posterior.mu.random_like(Distribution::Normal(0.0, 1.0)),
+        };
         let recon =
             self.decode_with(posterior.sample(noise)?, Some(size), dropout("decoder"), None)?;
         Ok(Output { recon, posterior })

@@ -4,14 +4,17 @@
 //! A graph's addresses are fixed, so it has memory of its own. Each run's inputs are copied there, and
 //! its outputs from there.
 
+use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nilas_compile::plan::{Argument, Place, Plan, Step};
 
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
+use crate::base::notice::warn;
 use crate::cuda::arena::Arena;
 use crate::cuda::ffi::graph::Graph;
 use crate::cuda::ffi::memory::DeviceSlice;
+use crate::cuda::imitation::Imitation;
 use crate::cuda::scope::StreamScope;
 
 /// Runs before a plan is captured. They choose and load its kernels, which a capture can't.
@@ -81,15 +84,22 @@ impl Capture {
             }
             Self::Due(0) => {
                 let captured = Captured::new(scope, plan, bytes(), queue);
-                *self = captured
-                    .inspect_err(|error| tracing::debug!(%error, "a capture failed"))
-                    .map_or(Self::Never, Self::Made);
+                *self = captured.inspect_err(warn_of_failure).map_or(Self::Never, Self::Made);
             }
             Self::Due(runs) => *runs -= 1,
             Self::Never | Self::Made(_) => {}
         }
         if let Self::Made(captured) = self { Some(captured) } else { None }
     }
+}
+
+fn warn_of_failure(error: &Error) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        warn(format!(
+            "a CUDA graph can't be made, so its kernels are launched one by one ({error})"
+        ))
+    });
 }
 
 fn copied_bytes(plan: &Plan) -> usize {
@@ -116,7 +126,14 @@ impl Captured {
         let memory = memory.collect::<Result<Vec<_>>>()?;
         let workspaces = Arena::new(gpu);
         scope.arena = Some(workspaces.clone());
-        let graph = Graph::capture(&gpu.stream, || queue(scope, &memory));
+        let graph = Graph::capture(&gpu.stream, || {
+            queue(scope, &memory)?;
+            // The driver gives a capture up when its stream is waited for.
+            if Imitation::NoCapture.is_on() {
+                gpu.stream.synchronize()?;
+            }
+            Ok(())
+        });
         scope.arena = None;
         workspaces.await_memory()?;
         let graph = graph?;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::Device;
 use lru::LruCache;
 use nilas_compile::plan::{Plan, Step};
-use nilas_compile::{Graph, INTRINSICS, Options, PRELUDE};
+use nilas_compile::{Graph, Options};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -19,8 +19,9 @@ use crate::base::tuning::Tuning;
 use crate::cuda::ffi::driver;
 use crate::cuda::ffi::launch::{Function, Module};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::kernel::machine_code;
+use crate::cuda::kernel::compiled;
 use crate::cuda::locks::PerGpu;
+use crate::sources::Unit;
 
 const MOST_PROGRAMS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
@@ -114,19 +115,10 @@ impl Program {
 }
 
 fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<Arc<str>, Function>) -> Result<Vec<Function>> {
-    let (major, minor) = gpu.description.capability;
-    // Only this target has Hopper's own matrix instructions.
-    let own = if major == 9 { "a" } else { "" };
-    // Without contraction, a value that two kernels compute has the same bits in both.
-    let options = [
-        format!("--gpu-architecture=sm_{major}{minor}{own}"),
-        "--fmad=false".into(),
-        "--std=c++17".into(),
-    ];
     let is_new = |(_, source): &(usize, &Arc<str>)| !known.contains_key(*source);
     let new: Vec<_> = plan.sources.iter().enumerate().filter(is_new).collect();
     let compile = |(_, source): &(usize, &Arc<str>)| {
-        machine_code(&[INTRINSICS, PRELUDE, source].concat(), &options)
+        compiled(Unit::generated(source, gpu.description.capability))
     };
     let codes = new.par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?;
     for ((place, source), code) in new.into_iter().zip(codes) {

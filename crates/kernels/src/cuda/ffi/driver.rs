@@ -8,6 +8,7 @@ use cudarc::driver::{CudaContext, CudaEvent, DriverError, result};
 use crate::base::description::Description;
 use crate::base::error::{Error, Result};
 use crate::base::installation::{Compiler, Version};
+use crate::cuda::imitation::{Imitation, OLDER_SHARED_BYTES};
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -79,8 +80,9 @@ pub fn has_memory_pools(index: usize) -> Result<bool> {
 
 /// The most shared memory that a block can ask for.
 pub fn shared_bytes(context: &CudaContext) -> Result<usize> {
-    Ok(context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
-        as usize)
+    let own = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+        as usize;
+    Ok(if Imitation::OlderGpu.is_on() { own.min(OLDER_SHARED_BYTES) } else { own })
 }
 
 /// Asks about a GPU without making a context on it.

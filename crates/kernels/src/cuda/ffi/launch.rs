@@ -9,6 +9,7 @@ use cudarc::nvrtc;
 use super::library::message;
 use super::memory::{DeviceSlice, Pointer};
 use crate::base::error::{Error, Result};
+use crate::cuda::imitation::{Imitation, OLDER_SHARED_BYTES};
 
 /// Compiled kernels. They stay loaded for the life of the process.
 #[derive(Clone, Copy)]
@@ -33,18 +34,20 @@ impl Argument for u64 {}
 impl Argument for f32 {}
 impl Argument for Pointer<'_> {}
 
-/// NVRTC's major and minor version.
-pub fn compiler_version() -> String {
-    let mut major = 0;
-    let mut minor = 0;
-    // SAFETY: the call writes two integers.
-    let _ = unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
-    format!("{major}.{minor}")
+/// What NVRTC makes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Code {
+    /// The driver would translate PTX one module at a time, while NVRTC can run on many threads.
+    Machine,
+    Ptx,
 }
 
-/// From CUDA C++ to the machine code of the architecture that `options` names. The driver would
-/// translate PTX one module at a time, while this can run on many threads.
-pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
+/// From CUDA C++, for the architecture that `options` names.
+pub fn compile(source: &str, options: &[String], kind: Code) -> Result<Vec<u8>> {
+    let (get_size, get): (unsafe fn(_, _) -> _, unsafe fn(_, _) -> _) = match kind {
+        Code::Machine => (nvrtc::sys::nvrtcGetCUBINSize, nvrtc::sys::nvrtcGetCUBIN),
+        Code::Ptx => (nvrtc::sys::nvrtcGetPTXSize, nvrtc::sys::nvrtcGetPTX),
+    };
     let failed = |cause: String| {
         Error::Device(format!("NVRTC can't compile a kernel for this GPU: {cause}"))
     };
@@ -56,9 +59,9 @@ pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
     unsafe {
         let code = nvrtc::result::compile_program(program, options).and_then(|()| {
             let mut size = 0;
-            nvrtc::sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            get_size(program, &mut size).result()?;
             let mut code = vec![0u8; size];
-            nvrtc::sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
+            get(program, code.as_mut_ptr().cast()).result().map(|()| code)
         });
         let code = code.map_err(|error| match nvrtc::result::get_program_log(program) {
             Ok(log) => failed(format!("{error}. {}", message(log.as_ptr()))),
@@ -81,6 +84,18 @@ impl Module {
         let name = CString::new(name).map_err(|error| Error::Device(error.to_string()))?;
         // SAFETY: the module is loaded.
         let function = unsafe { result::module::get_function(self.0, name) }?;
+        if Imitation::OlderGpu.is_on() {
+            let fixed = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
+            let mut bytes = 0;
+            // SAFETY: the function is loaded, and the call writes one integer.
+            unsafe { sys::cuFuncGetAttribute(&mut bytes, fixed, function) }.result()?;
+            let bytes = bytes as usize + shared_bytes as usize;
+            if bytes > OLDER_SHARED_BYTES {
+                return Err(Error::Device(format!(
+                    "a kernel needs {bytes} bytes of shared memory"
+                )));
+            }
+        }
         if shared_bytes > 0 {
             let most = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the function is loaded.

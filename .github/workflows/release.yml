@@ -1,0 +1,37 @@
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  icevae:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    # Its C library is as old as a cluster's.
+    container: quay.io/pypa/manylinux_2_28_x86_64
+    strategy:
+      matrix:
+        include:
+          - { extra: cu12, cuda: "12040" }
+          - { extra: cu13, cuda: "13000" }
+    env:
+      CUDARC_CUDA_VERSION: ${{ matrix.cuda }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: dtolnay/rust-toolchain@1.95
+      - run: python3.12 -m venv /tmp/venv && /tmp/venv/bin/pip install "maturin>=1.9,<2"
+      - run: /tmp/venv/bin/maturin build --locked --release --features cuda --manifest-path examples/icevae/Cargo.toml --out dist
+      - name: Train with the wheel
+        run: |
+          /tmp/venv/bin/pip install "$(echo dist/*.whl)[${{ matrix.extra }}]"
+          /tmp/venv/bin/icevae train --task tiny --max_steps 2 --out /tmp/run
+      - run: cp target/release/icevae dist/
+      - uses: actions/upload-artifact@v4
+        with:
+          name: icevae-${{ matrix.extra }}
+          path: dist
