@@ -61,10 +61,10 @@ def full(bench: Bench) -> Iterator[Row]:
     yield "twelve steps, our caches warm", "s", warm["warm_up_s"], peer["warm_up_s"]
 
 
-def step(workload: str, rival: str, precision: str, steps: int) -> Callable[[Bench], Iterator[Row]]:
+def step(workload: str, rival: str, precision: str, steps: int, *own: str) -> Callable[[Bench], Iterator[Row]]:
     def rows(bench: Bench) -> Iterator[Row]:
         flags, on_cpu = ["--precision", precision, "--steps", str(steps)], workload == "cpu"
-        ours = bench.ours("icevae", "bench", workload, "--json", *flags, on_cpu=on_cpu)
+        ours = bench.ours("icevae", "bench", workload, "--json", *flags, *own, on_cpu=on_cpu)
         peer = bench.peer("bench_lightning.py", workload, rival, *flags, on_cpu=on_cpu)
         yield f"{workload}, {precision}, against {rival}", "ms", ours["step_ms"], peer["step_ms"]
 
@@ -122,6 +122,14 @@ def zoo(model: str) -> Callable[[Bench], Iterator[Row]]:
     return rows
 
 
+def cpu_zoo(bench: Bench) -> Iterator[Row]:
+    for model in ("gpt", "encoder", "resnet", "unet"):
+        stock, tuned = (bench.ours("zoo", name, on_cpu=True) for name in (model, f"{model}-tuned"))
+        peer = bench.peer("zoo.py", model, "eager", on_cpu=True)
+        yield f"{model} on a CPU, drop-in layers, against eager", "ms", tuned["step_ms"], peer["step_ms"]
+        yield "the same with Burn's layers", "ms", stock["step_ms"], peer["step_ms"]
+
+
 def lengths(bench: Bench) -> Iterator[Row]:
     ours, peer = bench.ours("zoo", "gpt-lengths"), bench.peer("zoo.py", "gpt-lengths", "eager")
     yield "gpt with a new length in each batch, against eager", "ms", ours["step_ms"], peer["step_ms"]
@@ -136,7 +144,7 @@ def lstm(bench: Bench) -> Iterator[Row]:
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
-    "small": step("small", "graphed", "16-mixed", 200),
+    "small": step("small", "graphed", "16-mixed", 200, "--compile", "replay"),
     "overlap": overlap,
     **{model: zoo(model) for model in ("gpt", "encoder", "unet", "resnet", "llama", "convnext")},
     "gpt-lengths": lengths,
@@ -144,6 +152,7 @@ ON_GPU = {
 }
 ON_CPU = {
     "cpu": step("cpu", "eager", "32-true", 20),
+    "cpu-zoo": cpu_zoo,
     "loader": loader,
     "overhead": overhead,
     "resume": resume,

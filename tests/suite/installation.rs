@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{FloatDType, Tensor};
 use nilas_core::Seed;
 use nilas_core::gpu::Description;
-use nilas_kernels::{ConvGeometry, Pass, Tuning, backward};
 use nilas_kernels::device::installation::{
     Compiler, Environments, Package, link_together, missing_header,
 };
+use nilas_kernels::{ConvGeometry, Pass, Tuning, backward};
 use nilas_tests::{Need, Place, Result, Suite, program, run};
 
 use crate::support::{device, values};
@@ -19,9 +19,9 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_missing_header_names_its_wheel);
     suite.test(a_compiler_must_fit_the_driver_and_the_gpu);
     suite.test_with(&[Need::Gpu], the_doctor_finds_nothing_wrong);
-suite.program(take_small_steps);
-suite.test_with(&[Need::Gpu], a_gpu_without_memory_pools_is_refused);
-suite.test_with(&[Need::Gpu], a_failed_capture_costs_one_warning_and_no_bit);
+    suite.program(take_small_steps);
+    suite.test_with(&[Need::Gpu], a_gpu_without_memory_pools_is_refused);
+    suite.test_with(&[Need::Gpu], a_failed_capture_costs_one_warning_and_no_bit);
 }
 
 const WHEELS: &str = "venv/lib/python3.12/site-packages/nvidia";
@@ -120,7 +120,9 @@ fn take_small_steps() -> Result<()> {
     for _ in 0..6 {
         weight = weight.detach().require_grad();
         let pass = Pass::new(FloatDType::F32);
-        let deep = (0..20).fold(pass.input(x.clone()), |x, _| x.conv(weight.clone(), None, ConvGeometry::causal([1, 3, 3])));
+        let deep = (0..20).fold(pass.input(x.clone()), |x, _| {
+            x.conv(weight.clone(), None, ConvGeometry::causal([1, 3, 3]))
+        });
         let [y] = pass.run([deep])?;
         let gradient = weight.grad(&backward(&y.square().mean())?).expect("a gradient");
         weight = weight - Tensor::from_inner(gradient) * 0.01;
@@ -130,15 +132,22 @@ fn take_small_steps() -> Result<()> {
 }
 
 fn a_gpu_without_memory_pools_is_refused() -> Result<()> {
-    run(program(take_small_steps).env("NILAS_IMITATE", "no-memory-pools"))?.failed(1, &["no memory pools", "whole GPU"]);
-    run(program(take_small_steps).env("NILAS_IMITATE", "v100"))?.failed(1, &["NILAS_IMITATE", "older-gpu"]);
+    run(program(take_small_steps).env("NILAS_IMITATE", "no-memory-pools"))?
+        .failed(1, &["no memory pools", "whole GPU"]);
+    run(program(take_small_steps).env("NILAS_IMITATE", "v100"))?
+        .failed(1, &["NILAS_IMITATE", "older-gpu"]);
     Ok(())
 }
 
 fn a_failed_capture_costs_one_warning_and_no_bit() -> Result<()> {
-    let imitating = |what| Ok::<_, anyhow::Error>(run(program(take_small_steps).env("NILAS_IMITATE", what))?.succeeded());
+    let imitating = |what| {
+        Ok::<_, anyhow::Error>(
+            run(program(take_small_steps).env("NILAS_IMITATE", what))?.succeeded(),
+        )
+    };
     let [captured, launched] = [imitating("")?, imitating("no-capture")?];
-    let warnings = [&captured, &launched].map(|outcome| outcome.stderr.matches("CUDA graph can't be made").count());
+    let warnings = [&captured, &launched]
+        .map(|outcome| outcome.stderr.matches("CUDA graph can't be made").count());
     assert_eq!(warnings, [0, 1], "{launched}");
     assert!(captured.stdout == launched.stdout && !captured.stdout.contains("NaN"));
     Ok(())

@@ -31,7 +31,7 @@ fn cores_modules_use_only_lower_layers_and_form_no_circle() -> Result<()> {
 fn so_do_those_of_kernels() -> Result<()> {
     let layers = [
         "base", "sources", "engine", "ops", "program", "lowering", "cpu", "cuda", "no_cuda",
-        "route", "gpu", "autodiff", "device", "pass", "compile", "doctor",
+        "route", "gpu", "autodiff", "layers", "device", "pass", "compile", "doctor",
     ];
     // Each operation records itself as an `Op`, which lists them all, so they count as one file.
     check("kernels", &layers, Some("ops"))

@@ -4,6 +4,7 @@ mod callbacks;
 mod compile;
 mod damage;
 mod data;
+mod drop_in;
 mod examples;
 mod faults;
 mod fine_tuning;
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
         compile::register,
         damage::register,
         data::register,
+        drop_in::register,
         examples::register,
         faults::register,
         fine_tuning::register,

@@ -22,7 +22,7 @@ pub struct Flags {
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
     /// Any of full, bf16, small, overlap, gpt, encoder, unet, resnet, llama, convnext, gpt-lengths,
-    /// lstm, cpu, loader, overhead, resume, all-reduce and sea-ice; by default, all that this machine
+    /// lstm, cpu, cpu-zoo, loader, overhead, resume, all-reduce and sea-ice; by default, all that this machine
     /// can run.
     benchmarks: Vec<String>,
 }

@@ -47,7 +47,9 @@ impl Workspace {
     }
 
     fn unoptimized<'a>(&self, build: &'a mut Command) -> &'a mut Command {
-        build.env("CARGO_TARGET_DIR", &self.target).args(PROFILE.map(|setting| format!("--config={setting}")))
+        build
+            .env("CARGO_TARGET_DIR", &self.target)
+            .args(PROFILE.map(|setting| format!("--config={setting}")))
     }
 
     fn cargo(&self, verb: &str) -> Command {
@@ -79,7 +81,10 @@ impl Workspace {
         execute(pip_install(&tools).arg("maturin>=1.9,<2"))?;
         let wheels = tools.join("wheels");
         let mut maturin = Command::new(tools.join("bin/maturin"));
-        maturin.current_dir(root().join("examples/icevae")).args(["build", "--locked", "--out"]).arg(&wheels);
+        maturin
+            .current_dir(root().join("examples/icevae"))
+            .args(["build", "--locked", "--out"])
+            .arg(&wheels);
         execute(self.unoptimized(&mut maturin))?;
         execute(pip_install(folder).args(["--no-index", "icevae", "--find-links"]).arg(wheels))
     }
@@ -87,7 +92,9 @@ impl Workspace {
 
 /// With the `icevae` that is installed in `folder`.
 fn train(folder: &Path) -> Result<()> {
-    execute(Command::new(folder.join("bin/icevae")).current_dir(folder).args(SHORT_RUN.split(' ')))?;
+    execute(
+        Command::new(folder.join("bin/icevae")).current_dir(folder).args(SHORT_RUN.split(' ')),
+    )?;
     ensure!(folder.join("run/model/config.json").exists(), "icevae train left no model");
     Ok(())
 }
@@ -113,7 +120,7 @@ pub fn run() -> Result<()> {
     let from_git =
         [format!("--git=file://{}", root().display()), "--locked".into(), "icevae".into()];
     workspace.install_and_train(&from_git, &outside.path().join("from-git"))?;
-    
+
     let from_wheel = outside.path().join("from-wheel");
     workspace.install_wheel(&from_wheel)?;
     train(&from_wheel)?;

@@ -37,6 +37,8 @@ pub mod device;
 mod doctor;
 mod engine;
 pub mod gpu;
+#[doc(hidden)]
+pub mod layers;
 #[cfg(feature = "internal-lowering")]
 #[doc(hidden)]
 pub mod lowering;

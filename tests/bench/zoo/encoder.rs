@@ -1,13 +1,12 @@
 //! Burn's own transformer, with dropout and a padding mask, tagging each token.
 
-use burn::nn::transformer::{
-    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
-};
-use burn::nn::{Embedding, Linear};
+use burn::nn::Embedding;
+use burn::nn::transformer::TransformerEncoderConfig;
 use burn::prelude::*;
 use nilas_trainer::prelude::*;
 
 use super::layers::{linear, table};
+use super::nn::{Linear, TransformerEncoder, encode, layer};
 use super::task::{Tokens, task};
 
 #[derive(Module, Debug)]
@@ -26,14 +25,18 @@ impl Encoder {
         let body = TransformerEncoderConfig::new(width, 4 * width, heads, depth)
             .with_dropout(dropout)
             .init(device);
-        Self { words: table(vocabulary, width, device), body, head: linear(width, 16, device) }
+        Self {
+            words: table(vocabulary, width, device),
+            body: layer(body),
+            head: linear(width, 16, device),
+        }
     }
 
     pub fn loss(&self, (tokens, targets): Tokens) -> Tensor<1> {
-        let input = TransformerEncoderInput::new(self.words.forward(tokens.clone()))
-            .mask_pad(tokens.lower_elem(100));
+        let encoded =
+            encode(&self.body, self.words.forward(tokens.clone()), tokens.lower_elem(100));
         loss::cross_entropy(
-            self.head.forward(self.body.forward(input)).flatten(0, 1),
+            self.head.forward(encoded).flatten(0, 1),
             targets.flatten::<1>(0, 1) % 16,
         )
     }

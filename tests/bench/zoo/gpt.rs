@@ -1,11 +1,11 @@
 //! GPT-2.
 
-use burn::nn::{Embedding, LayerNorm, LayerNormConfig, Linear};
+use burn::nn::{Embedding, LayerNormConfig};
 use burn::prelude::*;
-use burn::tensor::activation::gelu;
 use nilas_trainer::prelude::*;
 
 use super::layers::{Attention, linear, table};
+use super::nn::{LayerNorm, Linear, gelu, layer, product};
 use super::task::{Tokens, task};
 
 #[derive(Module, Debug)]
@@ -25,7 +25,7 @@ pub struct Gpt {
 
 impl Gpt {
     pub fn new([vocabulary, length, width, depth]: [usize; 4], device: &Device) -> Self {
-        let norm = || LayerNormConfig::new(width).init(device);
+        let norm = || layer(LayerNormConfig::new(width).init(device));
         let block = |_| GptBlock {
             norms: [norm(), norm()],
             attention: Attention::new(width, device),
@@ -44,7 +44,7 @@ impl Gpt {
                 + block.mlp[1].forward(gelu(block.mlp[0].forward(block.norms[1].forward(x))));
         }
         let logits =
-            self.norm.forward(x).flatten::<2>(0, 1).matmul(self.words.weight.val().transpose());
+            product(self.norm.forward(x).flatten(0, 1), self.words.weight.val().transpose());
         loss::cross_entropy(logits, targets.flatten(0, 1))
     }
 }

@@ -1,15 +1,15 @@
 //! What several models share.
 
 use burn::nn::conv::Conv2dConfig;
-use burn::nn::{Embedding, EmbeddingConfig, Initializer, Linear, LinearConfig, PaddingConfig2d};
+use burn::nn::{Embedding, EmbeddingConfig, Initializer, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
-use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
 
+use super::nn::{Linear, attention, layer};
 use super::task::on_gpu;
 
 pub fn linear(from: usize, to: usize, device: &Device) -> Linear {
-    LinearConfig::new(from, to).init(device)
+    layer(LinearConfig::new(from, to).init(device))
 }
 
 pub fn conv(channels: [usize; 2], kernel: usize, stride: usize) -> Conv2dConfig {

@@ -1,14 +1,14 @@
 //! ResNet, with bottleneck blocks.
 
-use burn::nn::conv::Conv2d;
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
-use burn::nn::{BatchNormConfig, Linear, PaddingConfig2d};
+use burn::nn::{BatchNormConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use nilas_trainer::precision::nn::BatchNorm;
 use nilas_trainer::prelude::*;
 
 use super::layers::{conv, linear};
+use super::nn::{Conv2d, Linear, layer};
 use super::task::{Pictures, task};
 
 #[derive(Module, Debug)]
@@ -19,7 +19,7 @@ struct ConvNorm {
 
 impl ConvNorm {
     fn new(channels: [usize; 2], kernel: usize, stride: usize, device: &Device) -> Self {
-        let conv = conv(channels, kernel, stride).with_bias(false).init(device);
+        let conv = layer(conv(channels, kernel, stride).with_bias(false).init(device));
         Self { conv, norm: BatchNormConfig::new(channels[1]).init(device).into() }
     }
 

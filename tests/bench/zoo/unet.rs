@@ -1,14 +1,13 @@
 //! A latent-diffusion denoiser of three levels.
 
-use burn::nn::conv::Conv2d;
+use burn::nn::GroupNormConfig;
 use burn::nn::interpolate::Interpolate2dConfig;
-use burn::nn::{GroupNorm, GroupNormConfig, Linear};
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use burn::tensor::activation::silu;
 use nilas_trainer::prelude::*;
 
 use super::layers::{Attention, conv, linear};
+use super::nn::{Conv2d, GroupNorm, Linear, layer, silu};
 use super::task::{Pictures, task};
 
 #[derive(Module, Debug)]
@@ -22,8 +21,8 @@ pub struct UnetBlock {
 
 impl UnetBlock {
     fn new([from, to]: [usize; 2], width: usize, device: &Device) -> Self {
-        let norm = |channels| GroupNormConfig::new(32, channels).init(device);
-        let conv = |channels, kernel| conv(channels, kernel, 1).init(device);
+        let norm = |channels| layer(GroupNormConfig::new(32, channels).init(device));
+        let conv = |channels, kernel| layer(conv(channels, kernel, 1).init(device));
         Self {
             norms: [norm(from), norm(to)],
             convs: [conv([from, to], 3), conv([to, to], 3)],
@@ -59,7 +58,7 @@ pub struct Unet {
 
 impl Unet {
     pub fn new(width: usize, device: &Device) -> Self {
-        let conv = |channels, stride| conv(channels, 3, stride).init(device);
+        let conv = |channels, stride| layer(conv(channels, 3, stride).init(device));
         let pair = |[from, to]: [usize; 2]| {
             [[from, to], [to, to]]
                 .map(|channels| UnetBlock::new(channels.map(|times| times * width), width, device))
@@ -71,7 +70,7 @@ impl Unet {
             up: [[6, 2], [3, 1]].map(pair).into(),
             shrink: [1, 2].map(|times| conv([times * width; 2], 2)).into(),
             grow: [4, 2].map(|times| conv([times * width; 2], 1)).into(),
-            norm: GroupNormConfig::new(32, width).init(device),
+            norm: layer(GroupNormConfig::new(32, width).init(device)),
             width,
         }
     }

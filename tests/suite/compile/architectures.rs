@@ -44,7 +44,9 @@ fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
     let mut units = Vec::new();
     for (capability, _) in GPUS {
         let mut sources = vec![Source::Update];
-        for dtype in FLOATS.into_iter().filter(|&dtype| dtype != FloatDType::BF16 || capability >= (8, 0)) {
+        for dtype in
+            FLOATS.into_iter().filter(|&dtype| dtype != FloatDType::BF16 || capability >= (8, 0))
+        {
             sources.extend([Source::Addends { dtype }, Source::Spot { dtype }]);
             sources.extend([1, 8].map(|width| Source::Padding { dtype, width }));
             if capability == (9, 0) && dtype != FloatDType::F32 {
@@ -78,7 +80,8 @@ fn generated_kernels_compile_for_every_gpu() -> Result<()> {
         for_each_model!(add(&mut sources, dtype, options))?;
         for seed in 10 * place as u64..10 * (place as u64 + 1) {
             let case = with_floats(draw(seed).0, DType::BF16, dtype);
-            sources.extend(Compiled::new(case, options)?.plan.sources.iter().map(ToString::to_string));
+            sources
+                .extend(Compiled::new(case, options)?.plan.sources.iter().map(ToString::to_string));
         }
         units.extend(sources.iter().map(|source| Unit::generated(source, capability)));
     }

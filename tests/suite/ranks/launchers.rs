@@ -179,7 +179,11 @@ fn count_with_a_trainer() -> Result<()> {
 fn slurms_tasks_may_each_see_their_own_gpu_alone() -> Result<()> {
     let tasks = [0, 1].map(|rank| {
         let mut command = with(program(count_with_a_trainer), "NCCL_HOSTID", rank);
-        command.envs([("CUDA_VISIBLE_DEVICES", "0"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        command.envs([
+            ("CUDA_VISIBLE_DEVICES", "0"),
+            ("NCCL_SOCKET_IFNAME", "lo"),
+            ("NCCL_IB_DISABLE", "1"),
+        ]);
         task(command, 0, rank, 2)
     });
     assert_eq!(finish(tasks)?.succeeded().stdout, "2\n2\n");
@@ -188,7 +192,8 @@ fn slurms_tasks_may_each_see_their_own_gpu_alone() -> Result<()> {
 
 /// The watchdog's thread and the rank's own then both ask NCCL for its state.
 fn nccl_may_be_told_not_to_block() -> Result<()> {
-    run(on_gpu(conform, 2).env("NCCL_COMM_BLOCKING", "0")).map(|outcome| assert_conforms(outcome, 2))
+    run(on_gpu(conform, 2).env("NCCL_COMM_BLOCKING", "0"))
+        .map(|outcome| assert_conforms(outcome, 2))
 }
 
 fn a_launcher_group_hears_of_the_others_failure() -> Result<()> {

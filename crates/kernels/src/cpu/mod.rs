@@ -7,9 +7,10 @@
 mod conv;
 mod copy;
 mod engine;
+pub(crate) mod gemm;
 mod matmul;
-mod parallel;
-mod rows;
+pub(crate) mod parallel;
+pub(crate) mod rows;
 mod tile;
 mod update;
 

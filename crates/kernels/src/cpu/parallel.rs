@@ -3,23 +3,23 @@
 use rayon::prelude::*;
 
 /// About this many elements make a task that is worth handing to another thread.
-pub(super) const TASK: usize = 16 * 1024;
+pub(crate) const TASK: usize = 16 * 1024;
 
 /// Compiles an `#[inline(always)]` closure for each instruction set, and runs the best. Without
 /// the `FnOnce` bound, the closure is called through a shim that has only the baseline's.
 #[inline(always)]
-pub(super) fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+pub(crate) fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(work)
 }
 
 /// Large ones are cleared, and their pages touched, by all threads.
-pub(super) fn zeros(len: usize) -> Vec<f32> {
+pub(crate) fn zeros(len: usize) -> Vec<f32> {
     let blocks = (0..len.div_ceil(64)).into_par_iter().with_min_len(TASK / 16).map(|_| [0.0; 64]);
     let mut zeros = blocks.collect::<Vec<_>>().into_flattened();
     zeros.truncate(len);
     zeros
 }
 
-pub(super) fn add_to(sums: &mut [f32], addends: &[f32]) {
+pub(crate) fn add_to(sums: &mut [f32], addends: &[f32]) {
     sums.iter_mut().zip(addends).for_each(|(sum, addend)| *sum += addend);
 }

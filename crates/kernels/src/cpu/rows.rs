@@ -14,7 +14,7 @@ fn task_len(width: usize) -> usize {
 
 /// `e^x` to a relative 2e-7, in a form that the compiler can vectorize.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // Adding 1.5 · 2^23 rounds to an integer, and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     let x = x.clamp(-87.0, 88.0);
@@ -29,12 +29,12 @@ fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
+pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
 #[inline(always)]
-pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     let (a, a_rest) = a.as_chunks::<8>();
     let (b, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
@@ -46,7 +46,7 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     (halves[0] + halves[2]) + (halves[1] + halves[3]) + rest
 }
 
-pub(super) fn sum_in_order(parts: Vec<Vec<f32>>) -> Vec<f32> {
+pub(crate) fn sum_in_order(parts: Vec<Vec<f32>>) -> Vec<f32> {
     let add = |mut sum: Vec<f32>, part: Vec<f32>| {
         add_to(&mut sum, &part);
         sum
@@ -61,7 +61,7 @@ fn sum_rows(x: &[f32], width: usize) -> Vec<f32> {
     sums
 }
 
-pub(super) fn channel_sums(x: &[f32], channels: usize) -> Vec<f32> {
+pub(crate) fn channel_sums(x: &[f32], channels: usize) -> Vec<f32> {
     sum_in_order(x.par_chunks(4 * task_len(channels)).map(|x| sum_rows(x, channels)).collect())
 }
 

@@ -1,8 +1,10 @@
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Int, Tensor, TensorData};
 use nilas_core::{Result, ensure};
+use nilas_kernels::layers;
 
 use crate::cast::cast_to;
+use crate::nn::or_stock;
 use crate::widen;
 
 /// A batch's weight is a whole number, and the largest class weight counts for this much in it.
@@ -102,8 +104,16 @@ impl CrossEntropy {
     }
 
     pub(super) fn compute(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
+        let logits = widen(logits);
+        let is_plain = self.class_weights.is_none() && self.label_smoothing == 0.0;
+        let tuned = is_plain.then(|| layers::cross_entropy(&logits, &classes, self.ignore_index));
+        or_stock(tuned.flatten(), || self.compose(logits, classes))
+    }
+
+    /// From Burn's operations.
+    fn compose(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
         let [_, columns] = logits.dims();
-        let log_probabilities = log_softmax(widen(logits), 1);
+        let log_probabilities = log_softmax(logits, 1);
         let dtype = log_probabilities.dtype();
         let classes: Tensor<2, Int> = classes.unsqueeze_dim(1);
         let is_ignored = classes.clone().equal_elem(self.ignore_index);

@@ -1,8 +1,9 @@
 use burn::nn::{BatchNorm, Gru, PositionalEncoding, Rnn, RnnState, RotaryEncoding};
-use burn::tensor::{FloatDType, Tensor};
-
+use burn::tensor::{DType, FloatDType, Tensor, TensorData};
 use nilas_core::internal::{pool_statistics, pools_statistics, raise};
+use nilas_kernels::layers;
 
+use super::functions::or_stock;
 use super::wrapper::transparent;
 use crate::cast::cast_to;
 use crate::{autocast, cast, full_precision, widen};
@@ -34,13 +35,33 @@ fn single<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
 impl Adapted<BatchNorm> {
     /// As the stock layer's. Under `sync_batchnorm`, the batch is that of all ranks.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let pooled =
-            pools_statistics() && input.device().is_autodiff() && self.0.training.is_enabled();
-        cast(full_precision(|| match pooled {
-            true => over_all_ranks(&self.0, widen(input)),
-            false => self.0.forward(widen(input)),
+        let trains = input.device().is_autodiff() && self.0.training.is_enabled();
+        cast(full_precision(|| match (trains, widen(input)) {
+            (true, input) if pools_statistics() => over_all_ranks(&self.0, input),
+            (true, input) if layers::serves(&input) => on_cpu(&self.0, input),
+            (_, input) => self.0.forward(input),
         }))
     }
+}
+
+fn update_statistics(layer: &BatchNorm, latest: [Tensor<1>; 2]) {
+    for (running, latest) in [&layer.running_mean, &layer.running_var].into_iter().zip(latest) {
+        let earlier = running.value_sync().to_device(&latest.device()) * (1.0 - layer.momentum);
+        running.update((earlier + latest.detach() * layer.momentum).detach());
+    }
+}
+
+fn on_cpu<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
+    let device = input.device();
+    let tuned = layers::batch_norm(&input, [&layer.gamma.val(), &layer.beta.val()], layer.epsilon);
+    let finish = |(output, latest): (_, [TensorData; 2])| {
+        update_statistics(
+            layer,
+            latest.map(|values| Tensor::from_data(values, (&device, DType::F32))),
+        );
+        output
+    };
+    or_stock(tuned.map(|outcome| outcome.map(finish)), || layer.forward(input))
 }
 
 fn over_all_ranks<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
@@ -54,10 +75,7 @@ fn over_all_ranks<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor
         [mean, variance].map(|moment| moment.reshape([width])),
     );
     let [mean, variance] = pooled.unwrap_or_else(|error| raise(error));
-    for (running, latest) in [(&layer.running_mean, &mean), (&layer.running_var, &variance)] {
-        let earlier = running.value_sync().to_device(&input.device()) * (1.0 - layer.momentum);
-        running.update((earlier + latest.clone().detach() * layer.momentum).detach());
-    }
+    update_statistics(layer, [mean.clone(), variance.clone()]);
     let spread = |values: Tensor<1>| {
         values.reshape(std::array::from_fn::<_, D, _>(|axis| if axis == 1 { width } else { 1 }))
     };

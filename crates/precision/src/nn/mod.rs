@@ -14,11 +14,15 @@
 //! ```
 
 mod adapted;
+mod functions;
 mod lstm;
+mod on_cpu;
 mod tuned;
 mod wrapper;
 
 pub use adapted::Adapted;
+pub(crate) use functions::or_stock;
+pub use functions::{attention, gelu, linear, silu};
 pub use tuned::Tuned;
 pub(crate) use wrapper::ADAPTED;
 
@@ -36,3 +40,13 @@ pub type Conv2d = Tuned<burn::nn::conv::Conv2d>;
 pub type Conv3d = Tuned<burn::nn::conv::Conv3d>;
 /// In one pass over the memory.
 pub type RmsNorm = Tuned<burn::nn::RmsNorm>;
+/// Faster on the CPU.
+pub type Linear = Tuned<burn::nn::Linear>;
+/// Faster on the CPU.
+pub type LayerNorm = Tuned<burn::nn::LayerNorm>;
+/// Faster on the CPU.
+pub type GroupNorm = Tuned<burn::nn::GroupNorm>;
+/// Faster on the CPU.
+pub type Dropout = Tuned<burn::nn::Dropout>;
+/// Faster on the CPU.
+pub type TransformerEncoder = Tuned<burn::nn::transformer::TransformerEncoder>;

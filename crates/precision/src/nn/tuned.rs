@@ -1,20 +1,23 @@
 use burn::module::Param;
 use burn::nn::conv::{Conv2d, Conv3d};
 use burn::nn::{PaddingConfig2d, PaddingConfig3d, RmsNorm};
-use burn::tensor::Tensor;
+use burn::tensor::{FloatDType, Tensor};
 use nilas_core::internal::raise;
+use nilas_kernels::layers::{self, Window};
 use nilas_kernels::{ConvGeometry, Pass, Value, compute_dtype};
 
+use super::functions::or_stock;
 use super::wrapper::transparent;
 use crate::cast;
 
-/// A stock layer on Nilas's tuned operations: `Conv2d`, `Conv3d` or `RmsNorm`.
+/// A stock layer on Nilas's tuned operations. The aliases of [this module](super) list them.
 ///
-/// It takes any float type and gives the compute type. Dilation, groups and padding as wide as the
-/// kernel take the stock code. A failure of the device panics, as in the stock layer; the trainer
-/// turns that into an error.
+/// A convolution or `RmsNorm` takes any float type and gives the compute type. Dilation, groups and
+/// padding as wide as the kernel may take the stock code. On a GPU each call reorders the axes twice,
+/// which several layers in one [`Pass`] avoid. A failure of the device panics, as in the stock layer;
+/// the trainer turns that into an error.
 ///
-/// Each call reorders the axes twice. Several layers in one [`Pass`] avoid that.
+/// The others are the stock layers, except in `f32` on the CPU.
 #[derive(Clone, Debug)]
 pub struct Tuned<M>(M);
 
@@ -69,6 +72,18 @@ impl Tuned<Conv2d> {
             }
             PaddingConfig2d::Explicit(top, left, bottom, right) => [(top, bottom), (left, right)],
         };
+        if conv.groups == 1
+            && compute_dtype() == FloatDType::F32
+            && layers::serves(&input)
+            && (conv.dilation == [1; 2] || !matches!(conv.padding, PaddingConfig2d::Same))
+        {
+            let window = Window { stride: conv.stride, dilation: conv.dilation, padding };
+            let bias = conv.bias.as_ref().map(Param::val);
+            return or_stock(
+                layers::conv2d(&input, &conv.weight.val(), bias.as_ref(), window),
+                || conv.forward(input),
+            );
+        }
         if !is_plain(conv.groups, &conv.dilation, &padding, &conv.kernel_size) {
             return conv.forward(cast(input));
         }

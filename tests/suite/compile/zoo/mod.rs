@@ -6,6 +6,8 @@ mod encoder;
 mod gpt;
 #[path = "../../../bench/zoo/layers.rs"]
 mod layers;
+#[path = "../../../bench/zoo/stock.rs"]
+mod nn;
 #[path = "../../../bench/zoo/resnet.rs"]
 mod resnet;
 #[path = "../../../bench/zoo/task.rs"]

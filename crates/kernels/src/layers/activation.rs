@@ -1,0 +1,64 @@
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use burn::tensor::Tensor;
+use rayon::prelude::*;
+
+use super::operand::{Dense, Outcome, result};
+use crate::cpu::parallel::{TASK, vectorized, zeros};
+use crate::cpu::rows::{exp, sigmoid};
+
+/// As Burn's `gelu`, to an absolute 1e-7 times the input.
+pub fn gelu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
+    pointwise(
+        input,
+        #[inline(always)]
+        |x| {
+            // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun.
+            const TERMS: [f32; 5] =
+                [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6];
+            let bell = if x.abs() > 11.0 { 0.0 } else { exp(-0.5 * x * x) };
+            let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
+            let tail = 0.5 * bell * TERMS.iter().fold(0.0, |sum, term| (sum + term) * t);
+            let below = if x < 0.0 { tail } else { 1.0 - tail };
+            (x * below, below + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+        },
+    )
+}
+
+/// As Burn's `silu`.
+pub fn silu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
+    pointwise(
+        input,
+        #[inline(always)]
+        |x| {
+            let gate = if x < -60.0 { 0.0 } else { sigmoid(x) };
+            (x * gate, gate * (1.0 + x * (1.0 - gate)))
+        },
+    )
+}
+
+/// `function` gives a value and its slope.
+fn pointwise<const D: usize>(
+    input: &Tensor<D>,
+    function: impl Fn(f32) -> (f32, f32) + Sync,
+) -> Outcome<Tensor<D>> {
+    let x = Dense::of(input)?;
+    let [mut y, mut slopes] = [(); 2].map(|()| zeros(x.len()));
+    let tasks = y.par_chunks_mut(TASK).zip(slopes.par_chunks_mut(TASK)).zip(x.par_chunks(TASK));
+    tasks.for_each(|((y, slopes), x)| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for ((y, slope), x) in y.iter_mut().zip(slopes).zip(x) {
+                    (*y, *slope) = function(*x);
+                }
+            },
+        );
+    });
+    result((y, input.dims()), [Some(input.clone().into())], move |dy, _| {
+        slopes.par_chunks_mut(TASK).zip(dy.par_chunks(TASK)).for_each(|(slopes, dy)| {
+            slopes.iter_mut().zip(dy).for_each(|(slope, dy)| *slope *= dy);
+        });
+        vec![Some(slopes)]
+    })
+}

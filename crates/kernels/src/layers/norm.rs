@@ -1,0 +1,250 @@
+//! Norms that take away a mean and divide by a deviation.
+
+use burn::tensor::{Tensor, TensorData};
+use rayon::prelude::*;
+
+use super::operand::{Dense, Outcome, result};
+use super::sums::{dot, sum, sum_pairs};
+use crate::cpu::parallel::{TASK, vectorized, zeros};
+use crate::cpu::rows::sum_in_order;
+
+/// Of the values that are normalized together.
+#[derive(Clone, Copy)]
+struct Moments {
+    mean: f32,
+    variance: f32,
+    /// One over the deviation.
+    shrink: f32,
+}
+
+impl Moments {
+    #[inline(always)]
+    fn of<'a>(runs: impl Iterator<Item = &'a [f32]> + Clone, epsilon: f64) -> Self {
+        let (mut count, mut total, mut squares) = (0, 0.0, 0.0);
+        for run in runs.clone() {
+            count += run.len();
+            total += sum(run);
+        }
+        let mean = total / count as f32;
+        for run in runs {
+            squares += sum_pairs(
+                run,
+                run,
+                #[inline(always)]
+                |x, _| (x - mean) * (x - mean),
+            );
+        }
+        let variance = squares / count as f32;
+        Self { mean, variance, shrink: (variance + epsilon as f32).sqrt().recip() }
+    }
+
+    #[inline(always)]
+    fn normalize(self, x: f32) -> f32 {
+        (x - self.mean) * self.shrink
+    }
+
+    /// Turns `slopes`, of the normalized values, into those of `x`. `means` are those of all the slopes,
+    /// and of their products with the normalized values.
+    #[inline(always)]
+    fn differentiate(self, slopes: &mut [f32], x: &[f32], means: [f32; 2]) {
+        for (slope, x) in slopes.iter_mut().zip(x) {
+            *slope = (*slope - means[0] - self.normalize(*x) * means[1]) * self.shrink;
+        }
+    }
+}
+
+/// As Burn's, along the last axis.
+pub fn layer_norm<const D: usize>(
+    input: &Tensor<D>,
+    gamma: &Tensor<1>,
+    beta: Option<&Tensor<1>>,
+    epsilon: f64,
+) -> Outcome<Tensor<D>> {
+    let width = *input.dims().last()?;
+    let gains = Dense::of_optional(Some(gamma), width)??;
+    let shifts = Dense::of_optional(beta, width)?.map_or(vec![0.0; width], |beta| beta.to_vec());
+    let x = Dense::of(input)?;
+    let task = TASK.next_multiple_of(width);
+    let mut y = zeros(x.len());
+    let tasks = y.par_chunks_mut(task).zip(x.par_chunks(task)).map(|(y, x)| {
+        vectorized(
+            #[inline(always)]
+            || {
+                let mut all = Vec::with_capacity(task / width);
+                for (y, x) in y.chunks_mut(width).zip(x.chunks(width)) {
+                    let moments = *all.push_mut(Moments::of([x].into_iter(), epsilon));
+                    for (((y, x), gain), shift) in y.iter_mut().zip(x).zip(&*gains).zip(&shifts) {
+                        *y = moments.normalize(*x) * gain + shift;
+                    }
+                }
+                all
+            },
+        )
+    });
+    let moments: Vec<_> = tasks.collect();
+    let leaves =
+        [Some(input.clone().into()), Some(gamma.clone().into()), beta.cloned().map(Into::into)];
+    result((y, input.dims()), leaves, move |dy, _| {
+        let mut dx = zeros(x.len());
+        let tasks = (dx.par_chunks_mut(task), x.par_chunks(task), dy.par_chunks(task), &moments);
+        let sums = tasks.into_par_iter().map(|(dx, x, dy, moments)| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    let mut sums = vec![0.0; 2 * width];
+                    let (d_gamma, d_beta) = sums.split_at_mut(width);
+                    let mut normed = vec![0.0; width];
+                    for (((dx, x), dy), moments) in
+                        dx.chunks_mut(width).zip(x.chunks(width)).zip(dy.chunks(width)).zip(moments)
+                    {
+                        normed
+                            .iter_mut()
+                            .zip(x)
+                            .for_each(|(normed, x)| *normed = moments.normalize(*x));
+                        dx.iter_mut()
+                            .zip(dy)
+                            .zip(&*gains)
+                            .for_each(|((dx, dy), gain)| *dx = dy * gain);
+                        d_gamma
+                            .iter_mut()
+                            .zip(dy)
+                            .zip(&normed)
+                            .for_each(|((sum, dy), normed)| *sum += dy * normed);
+                        d_beta.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
+                        let means = [sum(dx) / width as f32, dot(dx, &normed) / width as f32];
+                        moments.differentiate(dx, x, means);
+                    }
+                    sums
+                },
+            )
+        });
+        let mut d_gamma = sum_in_order(sums.collect());
+        let d_beta = d_gamma.split_off(width);
+        vec![Some(dx), Some(d_gamma), Some(d_beta)]
+    })
+}
+
+/// As Burn's, for a tensor of samples, channels and any further axes.
+pub fn group_norm<const D: usize>(
+    input: &Tensor<D>,
+    affine: [&Tensor<1>; 2],
+    groups: usize,
+    epsilon: f64,
+) -> Outcome<Tensor<D>> {
+    let &[samples, channels] = input.dims().first_chunk()?;
+    let size = channels.checked_div(groups).filter(|size| size * groups == channels)?;
+    let sets = Sets { count: samples * groups, planes: size, spacing: [size, 1] };
+    Some(of_planes(input, affine, sets, epsilon)?.map(|(output, _)| output))
+}
+
+/// As Burn's in training. It also gives each channel's mean and variance.
+pub fn batch_norm<const D: usize>(
+    input: &Tensor<D>,
+    affine: [&Tensor<1>; 2],
+    epsilon: f64,
+) -> Outcome<(Tensor<D>, [TensorData; 2])> {
+    let &[samples, channels] = input.dims().first_chunk()?;
+    let sets = Sets { count: channels, planes: samples, spacing: [1, channels] };
+    Some(of_planes(input, affine, sets, epsilon)?.map(|(output, moments)| {
+        let (means, variances) = moments.iter().map(|own| (own.mean, own.variance)).unzip();
+        (output, [means, variances].map(|values: Vec<f32>| TensorData::new(values, [channels])))
+    }))
+}
+
+/// Which planes are normalized together. A plane is one channel of one sample.
+#[derive(Clone, Copy)]
+struct Sets {
+    count: usize,
+    /// In each set.
+    planes: usize,
+    /// The planes from one set to the next, and from one of its own to the next.
+    spacing: [usize; 2],
+}
+
+impl Sets {
+    fn members(self, set: usize) -> impl Iterator<Item = usize> + Clone {
+        (0..self.planes).map(move |member| set * self.spacing[0] + member * self.spacing[1])
+    }
+
+    fn set_of(self, plane: usize) -> usize {
+        plane / self.spacing[0] % self.count
+    }
+}
+
+fn of_planes<const D: usize>(
+    input: &Tensor<D>,
+    [gamma, beta]: [&Tensor<1>; 2],
+    sets: Sets,
+    epsilon: f64,
+) -> Outcome<(Tensor<D>, Vec<Moments>)> {
+    let channels = input.dims()[1];
+    let gains = Dense::of_optional(Some(gamma), channels)??;
+    let shifts = Dense::of_optional(Some(beta), channels)??;
+    let x = Dense::of(input)?;
+    let area = x.len() / (sets.count * sets.planes);
+    let least = TASK.div_ceil(area);
+    let of_set = |set| {
+        let runs = sets.members(set).map(|plane| &x[plane * area..][..area]);
+        vectorized(
+            #[inline(always)]
+            || Moments::of(runs, epsilon),
+        )
+    };
+    let moments: Vec<_> = (0..sets.count)
+        .into_par_iter()
+        .with_min_len(least.div_ceil(sets.planes))
+        .map(of_set)
+        .collect();
+    let mut y = zeros(x.len());
+    y.par_chunks_mut(area).zip(x.par_chunks(area)).enumerate().with_min_len(least).for_each(
+        |(plane, (y, x))| {
+            let (own, gain, shift) =
+                (moments[sets.set_of(plane)], gains[plane % channels], shifts[plane % channels]);
+            y.iter_mut().zip(x).for_each(|(y, x)| *y = own.normalize(*x) * gain + shift);
+        },
+    );
+
+    let kept = moments.clone();
+    let leaves = [input.clone().into(), gamma.clone().into(), beta.clone().into()].map(Some);
+    let output = result((y, input.dims()), leaves, move |dy, _| {
+        let planes = || x.par_chunks(area).zip(dy.par_chunks(area)).enumerate().with_min_len(least);
+        // Of the gradient, and of its products with the normalized values.
+        let sums = planes().map(|(plane, (x, dy))| {
+            let own = moments[sets.set_of(plane)];
+            vectorized(
+                #[inline(always)]
+                || {
+                    [
+                        sum(dy),
+                        sum_pairs(
+                            dy,
+                            x,
+                            #[inline(always)]
+                            |dy, x| dy * own.normalize(x),
+                        ),
+                    ]
+                },
+            )
+        });
+        let sums: Vec<_> = sums.collect();
+        let mut means = vec![[0.0; 2]; sets.count];
+        let [mut d_beta, mut d_gamma] = [(); 2].map(|()| vec![0.0; channels]);
+        for (plane, own) in sums.iter().enumerate() {
+            let share = gains[plane % channels] / (sets.planes * area) as f32;
+            means[sets.set_of(plane)]
+                .iter_mut()
+                .zip(own)
+                .for_each(|(mean, sum)| *mean += sum * share);
+            d_beta[plane % channels] += own[0];
+            d_gamma[plane % channels] += own[1];
+        }
+        let mut dx = zeros(x.len());
+        dx.par_chunks_mut(area).zip(planes()).for_each(|(dx, (plane, (x, dy)))| {
+            let (set, gain) = (sets.set_of(plane), gains[plane % channels]);
+            dx.iter_mut().zip(dy).for_each(|(dx, dy)| *dx = dy * gain);
+            moments[set].differentiate(dx, x, means[set]);
+        });
+        vec![Some(dx), Some(d_gamma), Some(d_beta)]
+    });
+    Some(output?.map(|output| (output, kept)))
+}

@@ -1,0 +1,50 @@
+//! Burn's functions of the same names, each as one operation on the CPU in `f32`.
+
+use burn::tensor::ops::AttentionModuleOptions;
+use burn::tensor::{Bool, Tensor, activation, module};
+use nilas_core::internal::raise;
+use nilas_kernels::layers::{self, Attention, Outcome};
+
+/// The result of a tuned operation, or where that doesn't apply, of the `stock` code.
+pub(crate) fn or_stock<T>(tuned: Outcome<T>, stock: impl FnOnce() -> T) -> T {
+    tuned.map_or_else(stock, |outcome| outcome.unwrap_or_else(|error| raise(error.into())))
+}
+
+/// As Burn's `linear`, and faster on the CPU. `weight` is inputs by outputs.
+pub fn linear<const D: usize>(
+    input: Tensor<D>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+) -> Tensor<D> {
+    or_stock(layers::linear(&input, &weight, bias.as_ref()), || module::linear(input, weight, bias))
+}
+
+/// As Burn's `gelu`, and faster on the CPU.
+pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    or_stock(layers::gelu(&input), || activation::gelu(input))
+}
+
+/// As Burn's `silu`, and faster on the CPU.
+pub fn silu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    or_stock(layers::silu(&input), || activation::silu(input))
+}
+
+/// As Burn's `attention`, and faster on the CPU unless it has a bias or a soft cap.
+pub fn attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Tensor<4> {
+    let settings = (bias.is_none() && options.softcap.is_none()).then(|| Attention {
+        scale: options.scale.unwrap_or((query.dims()[3] as f64).sqrt().recip()),
+        mask: mask.clone(),
+        hidden_score: f32::NEG_INFINITY,
+        is_causal: options.is_causal,
+        dropout: 0.0,
+    });
+    let tuned = settings.and_then(|settings| layers::attention([&query, &key, &value], settings));
+    or_stock(tuned, || module::attention(query, key, value, mask, bias, options))
+}
