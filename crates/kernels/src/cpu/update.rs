@@ -1,8 +1,9 @@
 //! Gradient accumulation and AdamW.
 
 use burn::tensor::{Device, Tensor};
+use rayon::prelude::*;
 
-use super::parallel::vectorized;
+use super::parallel::{TASK, vectorized};
 use crate::base::adamw::{AdamWStep, Moments, Updated};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
@@ -17,6 +18,27 @@ fn flat(values: Vec<f32>, device: &Device) -> Tensor<1> {
     AnyTensor::from_vec(values, shape, device).0
 }
 
+/// Each parameter's part.
+fn split<'a>(mut flat: &'a mut [f32], layout: &Layout) -> impl Iterator<Item = &'a mut [f32]> {
+    let mut done = 0;
+    layout.ranges.iter().map(move |range| {
+        let gap = range.start - std::mem::replace(&mut done, range.end);
+        &mut flat.split_off_mut(..gap + range.len()).expect("the layout fits")[gap..]
+    })
+}
+
+/// On all threads, unless the model is tiny.
+fn for_each<T: Send>(
+    layout: &Layout,
+    mut parameters: impl Iterator<Item = T>,
+    work: impl Fn(T) -> Result<()> + Sync + Send,
+) -> Result<()> {
+    if layout.len < 8 * TASK {
+        return parameters.try_for_each(work);
+    }
+    parameters.collect::<Vec<_>>().into_par_iter().with_max_len(1).try_for_each(work)
+}
+
 pub(crate) fn accumulate(
     layout: &Layout,
     sum: Option<Tensor<1>>,
@@ -25,11 +47,13 @@ pub(crate) fn accumulate(
     device: &Device,
 ) -> Result<Tensor<1>> {
     let mut sum = sum.map_or_else(|| Ok(vec![0.0; layout.len]), values)?;
-    for (part, range) in parts.into_iter().zip(&layout.ranges) {
-        let Some(part) = part else { continue };
-        let sums = sum[range.clone()].iter_mut();
-        part.read(|values| sums.zip(values).for_each(|(sum, value)| *sum += weight * value))?;
-    }
+    let tasks = parts.into_iter().zip(split(&mut sum, layout));
+    for_each(layout, tasks, |(part, sums)| {
+        let add = |values: &[f32]| {
+            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value)
+        };
+        part.map_or(Ok(()), |part| part.read(add))
+    })?;
     Ok(flat(sum, device))
 }
 
@@ -71,10 +95,12 @@ pub(crate) fn adamw(
     let gradient = &gradient[layout.start_of(step.shard.start)..];
     let layout = layout.part(step.shard.clone());
     let rates = &step.rates[step.shard.clone()];
-    for ((tensor, range), rates) in weights.iter_mut().zip(&layout.ranges).zip(rates) {
-        let Some(rates) = rates else { continue };
+    let moments = split(&mut first, &layout).zip(split(&mut second, &layout));
+    let parameters = weights.iter_mut().zip(&layout.ranges).zip(rates).zip(moments);
+    for_each(&layout, parameters, |(((tensor, range), rates), (first, second))| {
+        let Some(rates) = rates else { return Ok(()) };
         let mut weight = tensor.clone().into_vec()?;
-        let moments = first[range.clone()].iter_mut().zip(&mut second[range.clone()]);
+        let moments = first.iter_mut().zip(second);
         let elements = weight.iter_mut().zip(&gradient[range.clone()]).zip(moments);
         vectorized(
             #[inline(always)]
@@ -86,7 +112,8 @@ pub(crate) fn adamw(
             },
         );
         *tensor = AnyTensor::from_vec(weight, tensor.shape(), &device);
-    }
+        Ok(())
+    })?;
     let moments = Moments { first: flat(first, &device), second: flat(second, &device) };
     Ok((weights, moments, squared_norms))
 }

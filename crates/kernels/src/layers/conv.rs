@@ -282,28 +282,36 @@ impl Product {
         bias: Option<&[f32]>,
     ) {
         let area = self.grid[0] * self.grid[1];
-        let planes =
-            pictures.par_chunks_mut(rows * columns).enumerate().with_min_len(TASK.div_ceil(area));
-        planes.for_each(|(number, plane)| {
-            let (sample, channel) = (number / channels, number % channels);
-            let bias = bias.map_or(0.0, |bias| bias[channel]);
-            for (block, within, done) in runs(sample * area..(sample + 1) * area, self.len) {
-                let block = &self.blocks[block];
-                let values = &block[channel * (block.len() / channels)..][within];
-                if spacing == [1; 2] {
-                    plane[done..]
-                        .iter_mut()
-                        .zip(values)
-                        .for_each(|(pixel, value)| *pixel = value + bias);
-                    continue;
+        let plane_len = rows * columns;
+        let task = TASK.div_ceil(area);
+        pictures.par_chunks_mut(channels * plane_len).enumerate().for_each(|(sample, picture)| {
+            picture.par_chunks_mut(task * plane_len).enumerate().for_each(|(number, planes)| {
+                for (block, within, done) in runs(sample * area..(sample + 1) * area, self.len) {
+                    let block = &self.blocks[block];
+                    let place = |pixel: usize| {
+                        (first[0] + pixel / self.grid[1] * spacing[0]) * columns
+                            + first[1]
+                            + pixel % self.grid[1] * spacing[1]
+                    };
+                    let places: Option<Vec<_>> = (spacing != [1; 2])
+                        .then(|| (done..done + within.len()).map(place).collect());
+                    let own = block.chunks(block.len() / channels).enumerate().skip(number * task);
+                    for (plane, (channel, values)) in planes.chunks_mut(plane_len).zip(own) {
+                        let bias = bias.map_or(0.0, |bias| bias[channel]);
+                        let values = values[within.clone()].iter().map(|value| value + bias);
+                        match &places {
+                            Some(places) => places
+                                .iter()
+                                .zip(values)
+                                .for_each(|(&place, value)| plane[place] = value),
+                            None => plane[done..]
+                                .iter_mut()
+                                .zip(values)
+                                .for_each(|(pixel, value)| *pixel = value),
+                        }
+                    }
                 }
-                for (row, within, taken) in runs(done..done + values.len(), self.grid[1]) {
-                    let line = &mut plane[(first[0] + row * spacing[0]) * columns + first[1]..];
-                    within
-                        .zip(&values[taken..])
-                        .for_each(|(column, value)| line[column * spacing[1]] = value + bias);
-                }
-            }
+            });
         });
     }
 }

@@ -43,13 +43,11 @@ impl Moments {
         (x - self.mean) * self.shrink
     }
 
-    /// Turns `slopes`, of the normalized values, into those of `x`. `means` are those of all the slopes,
+    /// The gradient of `x`, from the `slope` of its normalized value. `means` are those of all the slopes,
     /// and of their products with the normalized values.
     #[inline(always)]
-    fn differentiate(self, slopes: &mut [f32], x: &[f32], means: [f32; 2]) {
-        for (slope, x) in slopes.iter_mut().zip(x) {
-            *slope = (*slope - means[0] - self.normalize(*x) * means[1]) * self.shrink;
-        }
+    fn differentiate(self, slope: f32, x: f32, means: [f32; 2]) -> f32 {
+        (slope - means[0] - self.normalize(x) * means[1]) * self.shrink
     }
 }
 
@@ -61,7 +59,7 @@ pub fn layer_norm<const D: usize>(
     epsilon: f64,
 ) -> Outcome<Tensor<D>> {
     let width = *input.dims().last()?;
-    let gains = Dense::of_optional(Some(gamma), width)??;
+    let gains = Dense::of_optional(Some(gamma), width)??.to_vec();
     let shifts = Dense::of_optional(beta, width)?.map_or(vec![0.0; width], |beta| beta.to_vec());
     let x = Dense::of(input)?;
     let task = TASK.next_multiple_of(width);
@@ -73,7 +71,7 @@ pub fn layer_norm<const D: usize>(
                 let mut all = Vec::with_capacity(task / width);
                 for (y, x) in y.chunks_mut(width).zip(x.chunks(width)) {
                     let moments = *all.push_mut(Moments::of([x].into_iter(), epsilon));
-                    for (((y, x), gain), shift) in y.iter_mut().zip(x).zip(&*gains).zip(&shifts) {
+                    for (((y, x), gain), shift) in y.iter_mut().zip(x).zip(&gains).zip(&shifts) {
                         *y = moments.normalize(*x) * gain + shift;
                     }
                 }
@@ -103,7 +101,7 @@ pub fn layer_norm<const D: usize>(
                             .for_each(|(normed, x)| *normed = moments.normalize(*x));
                         dx.iter_mut()
                             .zip(dy)
-                            .zip(&*gains)
+                            .zip(&gains)
                             .for_each(|((dx, dy), gain)| *dx = dy * gain);
                         d_gamma
                             .iter_mut()
@@ -112,7 +110,9 @@ pub fn layer_norm<const D: usize>(
                             .for_each(|((sum, dy), normed)| *sum += dy * normed);
                         d_beta.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
                         let means = [sum(dx) / width as f32, dot(dx, &normed) / width as f32];
-                        moments.differentiate(dx, x, means);
+                        dx.iter_mut()
+                            .zip(x)
+                            .for_each(|(dx, x)| *dx = moments.differentiate(*dx, *x, means));
                     }
                     sums
                 },
@@ -166,8 +166,20 @@ impl Sets {
         (0..self.planes).map(move |member| set * self.spacing[0] + member * self.spacing[1])
     }
 
-    fn set_of(self, plane: usize) -> usize {
-        plane / self.spacing[0] % self.count
+    /// The set and the channel of each plane from `first` on.
+    #[inline(always)]
+    fn planes_from(self, first: usize, channels: usize) -> impl Iterator<Item = (usize, usize)> {
+        let mut within = first % self.spacing[0];
+        let (mut set, mut channel) = (first / self.spacing[0] % self.count, first % channels);
+        let next = |place: usize, count: usize| if place + 1 < count { place + 1 } else { 0 };
+        std::iter::repeat_with(move || {
+            let own = (set, channel);
+            (within, channel) = (next(within, self.spacing[0]), next(channel, channels));
+            if within == 0 {
+                set = next(set, self.count);
+            }
+            own
+        })
     }
 }
 
@@ -183,8 +195,9 @@ fn of_planes<const D: usize>(
     let x = Dense::of(input)?;
     let area = x.len() / (sets.count * sets.planes);
     let least = TASK.div_ceil(area);
+    let values = &*x;
     let of_set = |set| {
-        let runs = sets.members(set).map(|plane| &x[plane * area..][..area]);
+        let runs = sets.members(set).map(|plane| &values[plane * area..][..area]);
         vectorized(
             #[inline(always)]
             || Moments::of(runs, epsilon),
@@ -196,53 +209,79 @@ fn of_planes<const D: usize>(
         .map(of_set)
         .collect();
     let mut y = zeros(x.len());
-    y.par_chunks_mut(area).zip(x.par_chunks(area)).enumerate().with_min_len(least).for_each(
-        |(plane, (y, x))| {
-            let (own, gain, shift) =
-                (moments[sets.set_of(plane)], gains[plane % channels], shifts[plane % channels]);
-            y.iter_mut().zip(x).for_each(|(y, x)| *y = own.normalize(*x) * gain + shift);
-        },
-    );
+    let task = least * area;
+    y.par_chunks_mut(task).zip(x.par_chunks(task)).enumerate().for_each(|(number, (y, x))| {
+        let (gains, shifts) = (&*gains, &*shifts);
+        vectorized(
+            #[inline(always)]
+            || {
+                let planes = y.chunks_mut(area).zip(x.chunks(area));
+                for ((y, x), (set, channel)) in
+                    planes.zip(sets.planes_from(number * least, channels))
+                {
+                    let (own, gain, shift) = (moments[set], gains[channel], shifts[channel]);
+                    y.iter_mut().zip(x).for_each(|(y, x)| *y = own.normalize(*x) * gain + shift);
+                }
+            },
+        );
+    });
 
     let kept = moments.clone();
     let leaves = [input.clone().into(), gamma.clone().into(), beta.clone().into()].map(Some);
     let output = result((y, input.dims()), leaves, move |dy, _| {
-        let planes = || x.par_chunks(area).zip(dy.par_chunks(area)).enumerate().with_min_len(least);
-        // Of the gradient, and of its products with the normalized values.
-        let sums = planes().map(|(plane, (x, dy))| {
-            let own = moments[sets.set_of(plane)];
+        let gains = &*gains;
+        let tasks = || x.par_chunks(task).zip(dy.par_chunks(task)).enumerate();
+        // For each plane, those of the gradient and of its products with the normalized values.
+        let mut sums = vec![[0.0; 2]; x.len() / area];
+        sums.par_chunks_mut(least).zip(tasks()).for_each(|(sums, (number, (x, dy)))| {
             vectorized(
                 #[inline(always)]
                 || {
-                    [
-                        sum(dy),
-                        sum_pairs(
-                            dy,
-                            x,
-                            #[inline(always)]
-                            |dy, x| dy * own.normalize(x),
-                        ),
-                    ]
+                    let planes = sums.iter_mut().zip(x.chunks(area).zip(dy.chunks(area)));
+                    for ((sums, (x, dy)), (set, _)) in
+                        planes.zip(sets.planes_from(number * least, channels))
+                    {
+                        let own = moments[set];
+                        *sums = [
+                            sum(dy),
+                            sum_pairs(
+                                dy,
+                                x,
+                                #[inline(always)]
+                                |dy, x| dy * own.normalize(x),
+                            ),
+                        ];
+                    }
                 },
-            )
+            );
         });
-        let sums: Vec<_> = sums.collect();
         let mut means = vec![[0.0; 2]; sets.count];
         let [mut d_beta, mut d_gamma] = [(); 2].map(|()| vec![0.0; channels]);
-        for (plane, own) in sums.iter().enumerate() {
-            let share = gains[plane % channels] / (sets.planes * area) as f32;
-            means[sets.set_of(plane)]
+        let share = ((sets.planes * area) as f32).recip();
+        for (own, (set, channel)) in sums.iter().zip(sets.planes_from(0, channels)) {
+            means[set]
                 .iter_mut()
                 .zip(own)
-                .for_each(|(mean, sum)| *mean += sum * share);
-            d_beta[plane % channels] += own[0];
-            d_gamma[plane % channels] += own[1];
+                .for_each(|(mean, sum)| *mean += sum * gains[channel] * share);
+            d_beta[channel] += own[0];
+            d_gamma[channel] += own[1];
         }
         let mut dx = zeros(x.len());
-        dx.par_chunks_mut(area).zip(planes()).for_each(|(dx, (plane, (x, dy)))| {
-            let (set, gain) = (sets.set_of(plane), gains[plane % channels]);
-            dx.iter_mut().zip(dy).for_each(|(dx, dy)| *dx = dy * gain);
-            moments[set].differentiate(dx, x, means[set]);
+        dx.par_chunks_mut(task).zip(tasks()).for_each(|(dx, (number, (x, dy)))| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    let planes = dx.chunks_mut(area).zip(x.chunks(area).zip(dy.chunks(area)));
+                    for ((dx, (x, dy)), (set, channel)) in
+                        planes.zip(sets.planes_from(number * least, channels))
+                    {
+                        let (own, gain, means) = (moments[set], gains[channel], means[set]);
+                        dx.iter_mut().zip(x).zip(dy).for_each(|((dx, x), dy)| {
+                            *dx = own.differentiate(dy * gain, *x, means)
+                        });
+                    }
+                },
+            );
         });
         vec![Some(dx), Some(d_gamma), Some(d_beta)]
     });

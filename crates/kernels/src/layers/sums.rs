@@ -11,6 +11,11 @@ fn reduce(
     join: impl Fn(f32, f32) -> f32,
 ) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let finish =
+        |first| a_rest.iter().zip(b_rest).fold(first, |all, (a, b)| join(all, term(*a, *b)));
+    if a.is_empty() {
+        return finish(start);
+    }
     let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..LANES {
@@ -24,7 +29,7 @@ fn reduce(
             lanes[lane] = join(lanes[lane], lanes[lane + half]);
         }
     }
-    a_rest.iter().zip(b_rest).fold(lanes[0], |all, (a, b)| join(all, term(*a, *b)))
+    finish(lanes[0])
 }
 
 /// The sum of a `term` for each pair of values.
