@@ -24,6 +24,7 @@ mod resumable;
 mod resume;
 mod run_ahead;
 mod sea_ice;
+mod sharding;
 mod supervision;
 mod support;
 mod toy;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         resume::register,
         run_ahead::register,
         sea_ice::register,
+        sharding::register,
         supervision::register,
         trainer::register,
         workers::register,

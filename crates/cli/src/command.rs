@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
-use nilas_trainer::core::internal::warn;
+use nilas_trainer::core::internal::{hyperparameters_of, warn};
 use nilas_trainer::core::{Checkpoint, Error, Predict, Result, Resume, Stage, Task, files};
 use nilas_trainer::{DataModule, Trainer, TrainerBuilder};
 use serde::Serialize;
@@ -25,6 +25,8 @@ enum Command {
     Test,
     /// Predicts
     Predict,
+    /// Writes the weights of --ckpt_path, sharded or not, as one safetensors file
+    Join,
 }
 
 #[derive(Parser)]
@@ -40,6 +42,9 @@ struct Arguments {
     /// The checkpoint to resume from or to evaluate. Its settings are the defaults
     #[arg(long, value_name = "FILE")]
     ckpt_path: Option<PathBuf>,
+    /// The file that join writes
+    #[arg(long, value_name = "FILE", requires = "ckpt_path", required_if_eq("command", "join"))]
+    output: Option<PathBuf>,
     /// Prints the settings as a file for --config, and ends
     #[arg(long)]
     print_config: bool,
@@ -55,7 +60,20 @@ where
     S: Default + Serialize + DeserializeOwned,
 {
     run_program(|arguments: Arguments| {
-        let cli = Cli::<S>::read(&arguments)?;
+        let stage = match (
+            arguments.command,
+            arguments.ckpt_path.as_ref().zip(arguments.output.as_ref()),
+        ) {
+            (Command::Join, Some((checkpoint, output))) => {
+                return Checkpoint::join(checkpoint, output);
+            }
+            (Command::Fit, None) => Stage::Fit,
+            (Command::Validate, None) => Stage::Validate,
+            (Command::Test, None) => Stage::Test,
+            (Command::Predict, None) => Stage::Predict,
+            _ => return Err(Error::invalid("--output goes with join, and with no other command")),
+        };
+        let cli = Cli::<S>::read(stage, &arguments)?;
         if !arguments.print_config {
             return program(cli);
         }
@@ -78,10 +96,10 @@ pub struct Cli<S> {
 }
 
 impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
-    fn read(arguments: &Arguments) -> Result<Self> {
+    fn read(stage: Stage, arguments: &Arguments) -> Result<Self> {
         let (mut layers, mut trainer) = (Layers::<S>::new()?, TrainerTable::default());
         if let Some(path) = &arguments.ckpt_path {
-            layers.inherit(Checkpoint::read(path)?.hyperparameters());
+            layers.inherit(&hyperparameters_of(path)?);
         }
         for path in &arguments.config {
             let text = files::read_text(path)?;
@@ -103,12 +121,7 @@ impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
         }
         let settings = layers.finish()?;
         Ok(Self {
-            stage: match arguments.command {
-                Command::Fit => Stage::Fit,
-                Command::Validate => Stage::Validate,
-                Command::Test => Stage::Test,
-                Command::Predict => Stage::Predict,
-            },
+            stage,
             hyperparameters: to_table(&settings)?,
             settings,
             trainer,

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
+use burn::tensor::{Tensor, TensorData};
+use nilas_core::internal::{PendingShards, ShardTransfer};
 use nilas_core::{Activity, Collective, Error, Pending, Result, Transfer};
 
 use crate::engine::comm_thread::CommThread;
@@ -104,6 +106,43 @@ impl Collective for Links {
                 Ok(Box::new(|| Ok(transfers.into_iter().map(|transfer| transfer.values).collect())))
             }
         })
+    }
+
+    fn start_sharded(
+        &self,
+        purpose: &str,
+        group: usize,
+        transfers: Vec<ShardTransfer>,
+    ) -> Result<PendingShards> {
+        if let Some(nccl) = &self.nccl {
+            if let Some(ids) = nccl.ids_for_groups(group)? {
+                let ids = self.exchange("NCCL's groups", &ids)?;
+                self.watch
+                    .attend("NCCL's groups", 1, || nccl.form_groups(group, self.rank(), &ids))?;
+            }
+            return self.watch.attend(purpose, transfers.len(), || {
+                nccl.start_sharded(purpose, group, transfers)
+            });
+        }
+        let comm_thread = self
+            .comm_thread
+            .as_ref()
+            .ok_or_else(|| Error::failed("one rank has nobody to share with"))?;
+        let sent = self.watch.attend(purpose, transfers.len(), || {
+            transfers
+                .into_iter()
+                .map(|transfer| comm_thread.transfer_shards(purpose, group, transfer))
+                .collect::<Result<Vec<_>>>()
+        })?;
+        let (watch, purpose) = (Arc::clone(&self.watch), purpose.to_owned());
+        Ok(Box::new(move || {
+            let receive = |(arrival, device): (Receiver<TensorData>, _)| {
+                let data = watch.receive(&arrival)?;
+                let dtype = data.dtype();
+                Ok(Tensor::from_data(data, (&device, dtype)))
+            };
+            watch.attend(&purpose, 0, || sent.into_iter().map(receive).collect())
+        }))
     }
 
     fn note(&self, activity: Option<Activity>) {

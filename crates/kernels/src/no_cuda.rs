@@ -68,6 +68,18 @@ impl Nccl {
         match self.0 {}
     }
 
+    pub fn has_groups(&self, _: usize) -> bool {
+        match self.0 {}
+    }
+
+    pub fn form_groups(&mut self, _: usize, _: usize, _: [&[u8]; 2]) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub fn start_sharded(&mut self, _: usize, _: Vec<(Tensor<1>, bool)>) -> Result<NcclTransfers> {
+        match self.0 {}
+    }
+
     pub fn all_gather<E>(
         &mut self,
         _: &[u8],

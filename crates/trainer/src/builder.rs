@@ -106,6 +106,12 @@ impl<T: Task> TrainerBuilder<T> {
         bf16_gradients(on: bool) => options.bf16_gradients;
         /// Whether each rank keeps the optimizer's state for only its share of the parameters.
         shard_optimizer(on: bool) => options.shard_optimizer;
+        /// Whether large parameters, their gradients and their optimizer's state are divided among the
+        /// ranks, as by PyTorch's FSDP.
+        shard_parameters(on: bool) => options.shard_parameters;
+        /// How many ranks hold one copy of the sharded parameters between them; by default, all. The GPUs
+        /// of one machine keep the weights' traffic within it.
+        shard_group_size(ranks: Option<usize> as _) => options.shard_group_size;
         /// Whether checkpoints hold the frozen weights that are still as the program supplied
         /// them. If not, it must supply the same to a resume, which checks them by hash.
         save_frozen_weights(on: bool) => options.save_frozen_weights;

@@ -35,14 +35,19 @@ impl<T: Task> Trainer<T> {
         train: Source<T>,
         mut validation: impl Sources<T::Batch>,
     ) -> Result<FitReport> {
-        if self.rank() == 0 {
-            let compiled_on =
-                Some(self.device()).filter(|_| self.runner.options.compile != Compile::Off);
-            warn_of_own_parameters(task, self.precision, compiled_on);
-        }
+        let precision = self.precision;
         let mut train = self.shard(train);
         let validation = self.shard_all(&mut validation);
-        self.in_precision(task, |runner, task| runner.fit(task, &mut train, validation))
+        self.runner.with_placed(task, |runner, task| {
+            if runner.ranks.rank() == 0 {
+                let compiled_on =
+                    Some(&runner.device).filter(|_| runner.options.compile != Compile::Off);
+                warn_of_own_parameters(task, precision, compiled_on);
+            }
+            in_precision(runner, task, precision, |runner, task| {
+                runner.fit(task, &mut train, validation)
+            })
+        })
     }
 
     /// One epoch of `validation_step`. Returns what was logged.
@@ -183,20 +188,8 @@ impl<T: Task> Trainer<T> {
         task: &mut T,
         work: impl FnOnce(&mut Runner<T>, &mut T) -> Result<R>,
     ) -> Result<R> {
-        self.runner.place(task);
-        let syncs =
-            if self.runner.options.sync_batchnorm { check_sync_batchnorm(task) } else { Ok(()) };
-        syncs
-            .and_then(|()| prepare(task, self.precision))
-            .map_err(|error| self.runner.ranks.abort(error))?;
         let precision = self.precision;
-        self.runner.prepare_again = Some(Box::new(move |task| {
-            release(task, precision);
-            prepare(task, precision)
-        }));
-        let outcome = work(&mut self.runner, task);
-        release(task, self.precision);
-        outcome
+        self.runner.with_placed(task, |runner, task| in_precision(runner, task, precision, work))
     }
 
     fn with_module<M: DataModule, R>(
@@ -216,4 +209,22 @@ impl<T: Task> Trainer<T> {
         };
         attempt().map_err(|error| self.runner.ranks.abort(error))
     }
+}
+
+/// For a task that has been placed.
+fn in_precision<T: Task, R>(
+    runner: &mut Runner<T>,
+    task: &mut T,
+    precision: PrecisionMode,
+    work: impl FnOnce(&mut Runner<T>, &mut T) -> Result<R>,
+) -> Result<R> {
+    let syncs = if runner.options.sync_batchnorm { check_sync_batchnorm(task) } else { Ok(()) };
+    syncs.and_then(|()| prepare(task, precision)).map_err(|error| runner.ranks.abort(error))?;
+    runner.prepare_again = Some(Box::new(move |task| {
+        release(task, precision);
+        prepare(task, precision)
+    }));
+    let outcome = work(runner, task);
+    release(task, precision);
+    outcome
 }

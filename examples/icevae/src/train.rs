@@ -32,6 +32,7 @@ pub fn train(settings: &Settings) -> Result<()> {
         .engine(run.engine)
         .bf16_gradients(run.bf16_gradients)
         .shard_optimizer(run.shard_optimizer)
+        .shard_parameters(run.shard_parameters)
         .max_epochs(run.max_epochs)
         .max_steps(run.max_steps)
         .accumulate_grad_batches(run.accumulate_grad_batches)
@@ -71,6 +72,8 @@ pub fn train(settings: &Settings) -> Result<()> {
     let validation = data.validation.as_ref().map(loader);
     let report = trainer.fit(&mut task, &mut loader(&data.train).shuffle(true), validation)?;
 
+    // Sharded weights are gathered at their first use, in which all ranks take part.
+    nilas_trainer::core::Weights::of(&task);
     if trainer.rank() == 0 {
         let folder = report.log_dir.join("model");
         DataCard::new(&data.train, &settings.options).save(&folder)?;

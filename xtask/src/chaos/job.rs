@@ -18,6 +18,13 @@ pub const IS_A_DIRECTORY: &str = "Is a directory";
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The program, and whether its parameters are sharded.
+#[derive(Clone, Copy)]
+pub struct Variant<'a> {
+    pub icevae: &'a Path,
+    pub is_sharded: bool,
+}
+
 /// A launcher and its ranks, which can't outlive this.
 pub struct Job {
     launcher: Child,
@@ -28,10 +35,15 @@ pub struct Job {
 
 impl Job {
     /// `limit` is the largest file that it can write, as `ulimit` takes it.
-    pub fn start(icevae: &Path, folder: &Path, limit: &str, restarts: u32) -> Result<Self> {
+    pub fn start(
+        Variant { icevae, is_sharded }: Variant,
+        folder: &Path,
+        limit: &str,
+        restarts: u32,
+    ) -> Result<Self> {
         let mut command = Command::new("sh");
         command.arg("-c").arg(format!(
-            "trap '' XFSZ; ulimit -f {limit}; exec \"$0\" {RUN} --max_restarts {restarts}"
+            "trap '' XFSZ; ulimit -f {limit}; exec \"$0\" {RUN} --max_restarts {restarts} --set shard_parameters={is_sharded}"
         ));
         command
             .arg(icevae)

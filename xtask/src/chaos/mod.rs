@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use fault::{Fault, damage, inflict};
-use job::{Job, wait};
+use job::{Job, Variant, wait};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -63,7 +63,7 @@ pub fn run(flags: &Flags) -> Result<()> {
 }
 
 struct Soak<'a> {
-    icevae: &'a Path,
+    variant: Variant<'a>,
     has_small_disk: bool,
     /// The longest wait before a fault.
     span: Duration,
@@ -72,21 +72,31 @@ struct Soak<'a> {
     rng: ChaCha8Rng,
 }
 
+/// A third of the faults go to runs with sharded parameters.
 fn soak(flags: &Flags, icevae: &Path, disk: Option<&Path>) -> Result<()> {
+    let third = flags.faults / 3;
+    for (is_sharded, faults) in [(false, flags.faults - third), (true, third)] {
+        println!("{faults} faults, with shard_parameters = {is_sharded}:");
+        soak_one(Variant { icevae, is_sharded }, faults, flags.seed, disk)?;
+    }
+    Ok(())
+}
+
+fn soak_one(variant: Variant, faults: usize, seed: u64, disk: Option<&Path>) -> Result<()> {
     let results = |folder: &Path| RESULTS.map(|name| std::fs::read(folder.join(name)).ok());
     let unbroken = tempfile::tempdir()?;
     let start = Instant::now();
-    let mut job = Job::start(icevae, unbroken.path(), "unlimited", 0)?;
+    let mut job = Job::start(variant, unbroken.path(), "unlimited", 0)?;
     ensure!(job.finish()?, "the unbroken run failed:\n{}", job.log());
     let expected = results(unbroken.path());
 
     let mut soak = Soak {
-        icevae,
+        variant,
         has_small_disk: disk.is_some(),
         span: start.elapsed() / 10,
-        wanted: flags.faults,
+        wanted: faults,
         counts: BTreeMap::new(),
-        rng: ChaCha8Rng::seed_from_u64(flags.seed),
+        rng: ChaCha8Rng::seed_from_u64(seed),
     };
     let mut runs = 0;
     while soak.total() < soak.wanted {
@@ -133,7 +143,7 @@ impl Soak<'_> {
     fn break_job(&mut self, folder: &Path, spoilt: &mut Vec<Vec<u8>>) -> Result<bool> {
         let mut next = self.draw(true)?;
         let limit = if next == Some(Fault::FileLimit) { "100" } else { "unlimited" };
-        let mut job = Job::start(self.icevae, folder, limit, self.rng.random_range(0..2))?;
+        let mut job = Job::start(self.variant, folder, limit, self.rng.random_range(0..2))?;
         while let Some(fault) = next.filter(|fault| *fault != Fault::FileLimit) {
             std::thread::sleep(self.span.mul_f64(self.rng.random()));
             let mut is_hit = inflict(&job, fault, &mut self.rng)?;

@@ -25,6 +25,19 @@ pub trait Collective: Send + Sync {
     /// Starts transfers, which may run while the caller goes on. Ranks needn't group them alike.
     fn start(&self, purpose: &str, transfers: Vec<Transfer>) -> Result<Pending>;
 
+    /// Starts transfers of shards, which all ranks group alike. Each run of `group` ranks holds one of
+    /// every shard.
+    #[doc(hidden)]
+    fn start_sharded(
+        &self,
+        purpose: &str,
+        group: usize,
+        transfers: Vec<ShardTransfer>,
+    ) -> Result<PendingShards> {
+        let _ = (purpose, group, transfers);
+        Err(Error::invalid("shard_parameters needs one of Nilas's own engines"))
+    }
+
     /// Hears what this rank does next, so that a stall can be seen and named. `None` ends the watch.
     fn note(&self, activity: Option<Activity>) {
         let _ = activity;
@@ -59,6 +72,17 @@ impl Transfer {
 
 /// Gives the results of some transfers, in their order.
 pub type Pending = Box<dyn FnOnce() -> Result<Vec<Tensor<1>>>>;
+
+/// Values of the same length on each rank, and what becomes of them.
+pub enum ShardTransfer {
+    /// Gives the group's shards, one after another.
+    Gather(Tensor<1>),
+    /// Sums whole tensors over all ranks, and gives this rank's shard. Equal shards have the same bits.
+    Scatter(Tensor<1>),
+}
+
+/// Gives the results of some such transfers, in their order. It must be called.
+pub type PendingShards = Box<dyn FnOnce() -> Result<Vec<Tensor<1>>> + Send>;
 
 /// Where a rank is in a run.
 #[derive(Clone, Copy, Debug)]

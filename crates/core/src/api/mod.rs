@@ -10,6 +10,7 @@ pub(crate) mod precision;
 pub(crate) mod progress;
 pub(crate) mod ranks;
 pub(crate) mod recompute;
+pub(crate) mod sharding;
 pub(crate) mod stateful;
 pub(crate) mod tensors;
 pub(crate) mod weights;

@@ -3,9 +3,11 @@ use burn::tensor::Tensor;
 use nilas_kernels::autodiff::with_backward;
 use nilas_kernels::{AnyTensor, autocast, compute_dtype};
 
+use super::sharding::{Leaves, Sharding};
 use super::weights::for_training;
+use crate::base::panic::raise;
 use crate::base::random;
-use crate::{Result, Tensors, Weights, ensure};
+use crate::{Error, Result, Tensors, Weights, ensure};
 
 /// `forward(block, input)`, whose activations aren't kept: the backward pass computes them again.
 /// It is PyTorch's `checkpoint`, and trades about a third more time for memory.
@@ -13,6 +15,8 @@ use crate::{Result, Tensors, Weights, ensure};
 /// The second pass has the first one's autocast and random draws, and leaves running statistics
 /// alone. Gradients reach `input` and the block's parameters. It is an error if `forward` captures
 /// a tensor that needs a gradient: make that an input of [`recompute_many`].
+///
+/// Under `shard_parameters`, the block's weights are gathered for each pass and freed after it.
 ///
 /// ```
 /// use burn::nn::{Linear, LinearConfig};
@@ -58,9 +62,17 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
 ) -> Result<O> {
     let given = inputs.list();
     let Some(first) = given.iter().find(|input| input.is_autodiff()) else {
-        return Ok(forward(block, inputs));
+        return match Sharding::of_block(block)? {
+            Some((sharding, mut block)) => {
+                Ok(sharding.with_loan(&mut block, |block| forward(block, inputs))?.0)
+            }
+            None => Ok(forward(block, inputs)),
+        };
     };
     let device = first.device();
+    // A sharded block is whole only during each of its two passes.
+    let (sharding, of_shards) = Sharding::of_block(block)?.unzip();
+    let block = of_shards.as_ref().unwrap_or(block);
     let mut leaves = Weights::listed(block).tensors();
     leaves.extend(given.iter().cloned());
     // The copy has running statistics of its own.
@@ -69,7 +81,9 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
     let tracked: Vec<bool> = given.iter().map(AnyTensor::is_tracked).collect();
     let inputs = inputs.with(given.into_iter().map(|input| input.into_leaf(false)))?;
     let seed = random::mark_device(&device);
-    let outputs = forward(&block.clone().no_grad(), inputs.clone());
+    let (outputs, _) = whole(sharding.as_ref(), &mut block.clone().no_grad(), |block| {
+        forward(block, inputs.clone())
+    })?;
     ensure!(
         !outputs.list().iter().any(AnyTensor::is_tracked),
         "a recomputed block captures a tensor that needs a gradient, and would give it none: pass \
@@ -77,24 +91,50 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
     );
 
     let differentiate = move |output_gradients: Vec<Option<AnyTensor>>| {
-        let block = for_training(copy);
+        let mut block = for_training(copy);
         let leaves = inputs.list().into_iter().zip(tracked);
         let leaves: Vec<_> = leaves.map(|(input, tracked)| input.into_leaf(tracked)).collect();
         let inputs = inputs.with(leaves.iter().cloned())?;
         // Seeding ends a compiled graph, so the block's two passes go between one pair of seeds.
         let replay = || {
-            let outputs = autocast(dtype, || forward(&block, inputs)).list();
-            let product = weighted_sum(outputs, output_gradients);
-            product.map(|product| nilas_kernels::backward(&product)).transpose()
+            let (outputs, used) = whole(sharding.as_ref(), &mut block, |block| {
+                autocast(dtype, || forward(block, inputs))
+            })?;
+            let product = weighted_sum(outputs.list(), output_gradients);
+            Ok::<_, Error>(
+                product
+                    .map(|product| nilas_kernels::backward(&product))
+                    .transpose()?
+                    .map(|gradients| (gradients, used)),
+            )
         };
-        let Some(mut gradients) = random::replay_draws(&device, seed, replay)? else {
+        let Some((mut gradients, used)) =
+            random::replay_draws(&device, seed, replay).unwrap_or_else(|error| raise(error))
+        else {
             return Ok(Vec::new());
         };
+        if let Some(sharding) = &sharding {
+            sharding
+                .scatter(used.take_gradients(&mut gradients))
+                .unwrap_or_else(|error| raise(error));
+        }
         let leaves = Weights::listed(&block).tensors().into_iter().chain(leaves);
         Ok(leaves.map(|leaf| leaf.take_gradient(&mut gradients)).collect())
     };
     let constants = outputs.list().into_iter().map(AnyTensor::without_autodiff).collect();
     Ok(outputs.with(with_backward(leaves, constants, differentiate)?)?)
+}
+
+/// Runs `work` on a block whose parameters, if they are sharded, look whole.
+fn whole<M: Module, R>(
+    sharding: Option<&Sharding>,
+    block: &mut M,
+    work: impl FnOnce(&mut M) -> R,
+) -> Result<(R, Leaves)> {
+    match sharding {
+        Some(sharding) => sharding.with_loan(block, work),
+        None => Ok((work(block), Leaves::default())),
+    }
 }
 
 /// A scalar whose gradient by each output is that output's of `gradients`.

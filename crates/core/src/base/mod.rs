@@ -3,6 +3,7 @@
 pub(crate) mod error;
 pub(crate) mod json;
 pub(crate) mod memory;
+pub(crate) mod mutex;
 pub(crate) mod notice;
 pub(crate) mod panic;
 pub(crate) mod random;

@@ -1,7 +1,7 @@
 use burn::module::Module;
 
 use crate::base::notice::notify;
-use crate::{Callback, Context, Result, Weights};
+use crate::{AnyTensor, Callback, Context, Result, Weights};
 
 /// Prints the sizes of a task's parts to standard error when a fit starts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,12 +16,15 @@ impl ModelSummary {
 
     /// The table that it prints. A module with a single part is opened up until there are several.
     pub fn table(module: &impl Module) -> String {
-        let weights = Weights::of(module);
+        Self::table_of(Weights::of(module), |_, tensor| tensor.shape().num_elements())
+    }
+
+    fn table_of(weights: Weights, count_of: impl Fn(&str, &AnyTensor) -> usize) -> String {
         let parts_at = |depth: usize| {
             let mut parts: Vec<(String, usize)> = Vec::new();
             for (path, tensor) in weights.iter() {
                 let name = path.split('.').take(depth).collect::<Vec<_>>().join(".");
-                let count = tensor.shape().num_elements();
+                let count = count_of(path, tensor);
                 match parts.last_mut().filter(|(last, _)| *last == name) {
                     Some((_, total)) => *total += count,
                     None => parts.push((name, count)),
@@ -33,7 +36,7 @@ impl ModelSummary {
             (1..8).map(parts_at).find(|parts| parts.len() > 1).unwrap_or_else(|| parts_at(1));
         let total: usize = rows.iter().map(|(_, count)| count).sum();
         let trainable: usize =
-            weights.trainable().iter().map(|(_, tensor)| tensor.shape().num_elements()).sum();
+            weights.trainable().iter().map(|(path, tensor)| count_of(path, tensor)).sum();
         rows.extend([("Trainable".to_owned(), trainable), ("Total".to_owned(), total)]);
 
         let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
@@ -51,7 +54,9 @@ impl ModelSummary {
 impl<T: Module> Callback<T> for ModelSummary {
     fn on_fit_start(&mut self, context: &mut Context, task: &mut T) -> Result<()> {
         if context.rank() == 0 {
-            notify(Self::table(task));
+            notify(Self::table_of(Weights::of(task), |path, tensor| {
+                context.whole_shape(path).unwrap_or(&tensor.shape()).num_elements()
+            }));
         }
         Ok(())
     }

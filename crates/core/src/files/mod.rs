@@ -1,6 +1,7 @@
 //! Files that are whole or absent. Like [`internal`](crate::internal), this is no part of the API.
 
 pub(crate) mod atomic;
+pub(crate) mod tensor_reader;
 pub(crate) mod tensors;
 mod text;
 

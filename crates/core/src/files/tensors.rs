@@ -85,16 +85,21 @@ pub(crate) fn read_metadata(path: &Path) -> Result<HashMap<String, String>> {
         #[serde(rename = "__metadata__", default)]
         metadata: HashMap<String, String>,
     }
+    Ok(read_header::<Header>(path)?.0.metadata)
+}
+
+/// A safetensors file's header, the file, and where its tensors start.
+pub(super) fn read_header<H: serde::de::DeserializeOwned>(path: &Path) -> Result<(H, File, u64)> {
     check_is_file(path)?;
-    let read = || -> std::io::Result<Header> {
+    let read = || -> std::io::Result<_> {
         let mut file = File::open(path)?;
         let mut len = [0; 8];
         file.read_exact(&mut len)?;
         let mut header = Vec::new();
-        file.take(u64::from_le_bytes(len).min(MAX_HEADER_BYTES)).read_to_end(&mut header)?;
-        Ok(serde_json::from_slice(&header)?)
+        (&file).take(u64::from_le_bytes(len).min(MAX_HEADER_BYTES)).read_to_end(&mut header)?;
+        Ok((serde_json::from_slice(&header)?, file, (len.len() + header.len()) as u64))
     };
-    Ok(read().map_err(|cause| Error::read_failed(path, cause))?.metadata)
+    read().map_err(|cause| Error::read_failed(path, cause))
 }
 
 fn check_is_file(path: &Path) -> Result<()> {
@@ -114,23 +119,36 @@ pub fn read_tensors(path: &Path) -> Result<TensorFile> {
     let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
     let mut tensors = HashMap::new();
     for (name, view) in SafeTensors::deserialize(&bytes).map_err(damaged)?.tensors() {
-        let dtype = TYPES.iter().find(|(_, theirs)| *theirs == view.dtype());
-        let (dtype, _) = dtype.ok_or_else(|| {
-            Error::reading(path, format!("{name} holds {}, which Burn lacks", view.dtype()))
-        })?;
-        // An empty tensor's other axes are bounded by nothing else.
-        if view.shape().len() > 8 || view.shape().iter().any(|&len| len > bytes.len()) {
-            return Err(Error::reading(path, format!("{name} has an impossible shape")));
-        }
-        if view.dtype() == Dtype::BOOL {
-            let values = view.data().iter().map(|&byte| byte != 0).collect();
-            tensors.insert(name, TensorData::new::<bool, _>(values, view.shape().to_vec()));
-            continue;
-        }
-        // The file's bytes needn't be aligned for their type; a zeroed tensor's are.
-        let mut data = TensorData::full_dtype(view.shape().to_vec(), 0.0, *dtype);
-        TensorData::with_bytes_mut([&mut data], |mut bytes| bytes[0].copy_from_slice(view.data()));
+        let data =
+            tensor_data(path, &name, (view.dtype(), view.shape()), view.data(), bytes.len())?;
         tensors.insert(name, data);
     }
     Ok(TensorFile { tensors, metadata: header.metadata().clone().unwrap_or_default() })
+}
+
+/// Of one tensor's `bytes`, in a file of `file_len`.
+pub(super) fn tensor_data(
+    path: &Path,
+    name: &str,
+    (stored, shape): (Dtype, &[usize]),
+    bytes: &[u8],
+    file_len: usize,
+) -> Result<TensorData> {
+    let dtype = TYPES.iter().find(|(_, theirs)| *theirs == stored);
+    let (dtype, _) = dtype
+        .ok_or_else(|| Error::reading(path, format!("{name} holds {stored}, which Burn lacks")))?;
+    // An empty tensor's other axes are bounded by nothing else.
+    if shape.len() > 8 || shape.iter().any(|&len| len > file_len) {
+        return Err(Error::reading(path, format!("{name} has an impossible shape")));
+    }
+    if stored == Dtype::BOOL {
+        return Ok(TensorData::new::<bool, _>(
+            bytes.iter().map(|&byte| byte != 0).collect(),
+            shape.to_vec(),
+        ));
+    }
+    // The file's bytes needn't be aligned for their type; a zeroed tensor's are.
+    let mut data = TensorData::full_dtype(shape.to_vec(), 0.0, *dtype);
+    TensorData::with_bytes_mut([&mut data], |mut own| own[0].copy_from_slice(bytes));
+    Ok(data)
 }

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use burn::module::Module;
-use burn::tensor::{Device, FloatDType, Tensor};
+use burn::tensor::{Device, FloatDType, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
+use crate::base::panic::catch_panic;
 use crate::persist::checkpoint::Contents;
 use crate::persist::loop_state::Stop;
 use crate::persist::ownership::Ownership;
@@ -143,6 +144,27 @@ impl Context {
         self.check_all_ranks_are_here()?;
         self.outbox.communicates.set(true);
         Ok(&self.run.ranks)
+    }
+
+    /// Runs `work` on the task with its whole weights, as a step has them, in a hook that all ranks
+    /// reach. Under `shard_parameters` a hook otherwise sees shards. All ranks must call it, though each
+    /// may do something else or nothing.
+    #[track_caller]
+    pub fn with_whole_weights<T: Module, R>(
+        &self,
+        task: &mut T,
+        work: impl FnOnce(&T) -> R,
+    ) -> Result<R> {
+        self.ranks()?;
+        let Some(sharding) = &self.stepper.sharding else { return Ok(work(task)) };
+        let value = sharding.step(task, false, |task| catch_panic(|| work(task)));
+        sharding.serve(task)?;
+        value?
+    }
+
+    /// The shape of a weight, if the task holds only a shard of it.
+    pub(crate) fn whole_shape(&self, path: &str) -> Option<&Shape> {
+        self.stepper.sharding.as_ref()?.table.whole_shape(path)
     }
 
     #[track_caller]

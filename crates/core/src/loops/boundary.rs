@@ -82,7 +82,7 @@ fn answer_signals<T: Task>(run: &mut Run<T>, signals: Arrivals) -> Result<()> {
 /// Notes the run as it is, to be saved if what follows is broken off.
 pub(super) fn set_restore_point<T: Task>(run: &mut Run<T>) -> Result<()> {
     if run.can_resume() {
-        run.saving.restore_point = Some(state::restore_point(run, run.context.rank() == 0)?);
+        run.saving.restore_point = Some(state::restore_point(run, run.saves_tensors())?);
     }
     Ok(())
 }
@@ -90,6 +90,7 @@ pub(super) fn set_restore_point<T: Task>(run: &mut Run<T>) -> Result<()> {
 /// Between the batches of a validation: pools the ranks' signals and failures, and acts on them.
 /// Returns whether all ranks are done with their batches.
 pub(super) fn pause<T: Task>(run: &mut Run<T>, is_done: bool) -> Result<bool> {
+    run.serve_other_ranks()?;
     let own = (is_done, run.failure.is_some(), take_signals(run));
     let all = run.context.run.ranks.gather("signals during validation", own)?;
     if all.iter().any(|(_, has_failed, _)| *has_failed) {

@@ -114,7 +114,12 @@ impl<T: Task> Run<'_, T> {
         self.context.metrics.scope = scope;
         self.context.enter(name, false);
         let dtype = self.context.compute_dtype();
-        let outcome = catch_panic(|| autocast(dtype, || step(self.task, &mut self.context)));
+        let sharding = self.sharding().cloned();
+        let call = |task: &mut T| catch_panic(|| autocast(dtype, || step(task, &mut self.context)));
+        let outcome = match sharding {
+            Some(sharding) => sharding.step(self.task, scope == Scope::TrainBatch, call)?,
+            None => call(self.task),
+        };
         let outcome = outcome.map_err(|panic| with_autocast_advice(panic.showing_line(), dtype))?;
         let value = outcome.map_err(Error::showing_line)?;
         self.context.metrics.check()?;

@@ -118,7 +118,10 @@ pub(super) fn compare_weights<T: Task>(run: &mut Run<T>) -> Result<Option<u64>> 
     if run.context.world_size() == 1 {
         return Ok(None);
     }
-    let own = Weights::of(run.task).trainable().checksum()?;
+    let own = Weights::of(run.task)
+        .trainable()
+        .without_floats(|path, _| run.is_sharded(path))
+        .checksum()?;
     let checksums = run.context.run.ranks.gather("the final weights", own)?;
     match checksums.iter().position(|checksum| *checksum != checksums[0]) {
         None => Ok(Some(own)),

@@ -197,7 +197,8 @@ fn evaluate<T: Task>(
         let [[start, end], [epoch_start, epoch_end], _] = kind.hooks;
         boundary::hook_on_all(run, start)?;
         // Running statistics drift apart. Rank 0's are the ones that are saved, so they are the ones judged.
-        let fixed = Weights::listed(run.task).without_floats(|path, _| trained.contains(path));
+        let fixed = Weights::listed(run.task)
+            .without_floats(|path, _| trained.contains(path) || run.is_sharded(path));
         run.context.run.ranks.broadcast_weights(fixed, run.task, 0)?;
         boundary::hook_on_all(run, epoch_start)?;
 
@@ -207,6 +208,7 @@ fn evaluate<T: Task>(
             outcome => run.defer(outcome)?,
         }
         while run.can_resume() && !boundary::pause(run, true)? {}
+        run.serve_other_ranks()?;
         run.context.metrics.source = None;
 
         run.context.reduce(Period::Evaluation)?;
@@ -257,7 +259,9 @@ fn batches<T: Task>(
             run.context.metrics.send()?;
 
             let is_signalled = run.saving.signals.as_ref().is_some_and(SignalListener::has_any);
-            if run.can_resume() && (is_signalled || paused_at.elapsed() >= PAUSE_INTERVAL) {
+            // Ranks that share their weights keep in step anyway, and one that paused alone would idle.
+            let is_due = paused_at.elapsed() >= PAUSE_INTERVAL || run.sharding().is_some();
+            if run.can_resume() && (is_signalled || is_due) {
                 boundary::pause(run, false).inspect_err(|_| *is_pooled = true)?;
                 paused_at = Instant::now();
             }

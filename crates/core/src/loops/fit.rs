@@ -34,7 +34,7 @@ pub struct FitReport {
     /// That checkpoint's value of the metric.
     pub best_model_score: Option<f64>,
     /// With several ranks, the [checksum](crate::Weights::checksum) that each rank's trainable
-    /// weights were found to have.
+    /// weights were found to have. Sharded ones are left out.
     pub agreed_checksum: Option<u64>,
 }
 
@@ -118,7 +118,15 @@ impl<T: Task> Runner<T> {
         stage: Stage,
         work: impl FnOnce(&mut Run<T>) -> Result<R>,
     ) -> Result<R> {
-        self.place(task);
+        self.with_placed(task, |runner, task| runner.run_placed(task, stage, work))
+    }
+
+    fn run_placed<R>(
+        &mut self,
+        task: &mut T,
+        stage: Stage,
+        work: impl FnOnce(&mut Run<T>) -> Result<R>,
+    ) -> Result<R> {
         let precision = std::mem::replace(&mut self.precision, Box::new(FullPrecision));
         let mut context = Context::new(
             stage,
@@ -128,6 +136,7 @@ impl<T: Task> Runner<T> {
             self.options.seed,
         );
         context.position.progress = self.progress;
+        context.stepper.sharding.clone_from(&self.sharding);
         let mut run = Run::new(self, task, context);
         let outcome = guarded(|| {
             run.runner.options.check()?;

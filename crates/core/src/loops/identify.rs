@@ -138,8 +138,10 @@ fn task_key<T: Task>(run: &Run<T>) -> Result<TaskKey> {
     let mut key = TaskKey::default();
     let weights = Weights::of(run.task);
     for (path, weight) in weights.iter() {
-        key.shapes
-            .insert(format!("the shape of {path}"), format!("{:?}", weight.shape().as_slice()));
+        key.shapes.insert(
+            format!("the shape of {path}"),
+            format!("{:?}", run.whole_shape(path, weight).as_slice()),
+        );
         if !weight.is_require_grad() {
             key.frozen.insert(format!("the freezing of {path}"), "on");
         }
@@ -163,7 +165,8 @@ fn task_key<T: Task>(run: &Run<T>) -> Result<TaskKey> {
         }
     }
     if is_thorough(run) {
-        key.weights = StartingWeights::of(&weights)?;
+        key.weights = StartingWeights::of(&weights.without_floats(|path, _| run.is_sharded(path)))?;
+        key.weights.extend(&run.runner.sharded_starting_weights);
     }
     Ok(key)
 }
@@ -250,9 +253,10 @@ fn format_1_identity<T: Task>(
     let options = &run.runner.options;
     let mut identity = Identity::default();
     for (path, weight) in Weights::listed(run.task).iter() {
-        identity
-            .substance
-            .insert(format!("the shape of {path}"), format!("{:?}", weight.shape().as_slice()));
+        identity.substance.insert(
+            format!("the shape of {path}"),
+            format!("{:?}", run.whole_shape(path, weight).as_slice()),
+        );
     }
     identity.substance.insert("the training data".into(), train.identity());
     identity.substance.insert("the seed".into(), options.seed.0.to_string());

@@ -15,6 +15,7 @@ mod resume;
 mod run;
 mod runner;
 mod save;
+mod save_sharded;
 mod start;
 mod state;
 mod step;

@@ -127,6 +127,10 @@ pub struct FitOptions {
     pub bf16_gradients: bool,
     /// Whether each rank keeps the optimizer's state for only its share of the parameters.
     pub shard_optimizer: bool,
+    /// Whether large parameters, their gradients and their optimizer's state are divided among the ranks.
+    pub shard_parameters: bool,
+    /// How many ranks hold one copy of the sharded parameters between them; by default, all.
+    pub shard_group_size: Option<usize>,
     /// Whether checkpoints hold the frozen weights that are still as the program supplied them.
     /// If not, the program must supply the same to a resume, which checks them by hash.
     pub save_frozen_weights: bool,
@@ -186,6 +190,8 @@ impl Default for FitOptions {
             sync_batchnorm: false,
             bf16_gradients: false,
             shard_optimizer: false,
+            shard_parameters: false,
+            shard_group_size: None,
             save_frozen_weights: true,
             mirror: None,
             settings: None,
@@ -241,6 +247,8 @@ impl FitOptions {
             sync_batchnorm,
             bf16_gradients,
             shard_optimizer,
+            shard_parameters,
+            shard_group_size,
             save_frozen_weights: _,
             mirror: _,
             settings: _,
@@ -288,6 +296,8 @@ impl FitOptions {
 
         let mut others = Facts::default();
         others.insert("shard_optimizer", shard_optimizer);
+        others.insert("shard_parameters", shard_parameters);
+        others.insert("shard_group_size", shard_group_size);
         others.insert("compile", compile.name());
         others.insert("limit_test_batches", limit_test_batches.value());
         others.insert("limit_predict_batches", limit_predict_batches.value());
@@ -337,6 +347,17 @@ impl FitOptions {
         ] {
             ensure!(count > 0, "{name} must be at least 1");
         }
+        for (name, is_on) in [
+            ("shard_optimizer, which it includes", self.shard_optimizer),
+            ("sync_batchnorm", self.sync_batchnorm),
+            ("a mirror", self.mirror.is_some()),
+        ] {
+            ensure!(!(self.shard_parameters && is_on), "shard_parameters rules out {name}");
+        }
+        ensure!(
+            self.shard_parameters || self.shard_group_size.is_none(),
+            "shard_group_size needs shard_parameters"
+        );
         if let Some(limit) = self.gradient_clip_val {
             ensure!(limit as f32 > 0.0, "gradient_clip_val must be above 0, not {limit}");
         }

@@ -118,7 +118,7 @@ fn take_folders<T: Task>(run: &mut Run<T>) -> Result<Option<Candidate>> {
             Some(store.newest().map(|(path, checkpoint)| Candidate { path, checkpoint, place })?)
         }
         Start::Origin(path) => {
-            Some(Candidate { checkpoint: Checkpoint::read(&path)?, path, place: Place::Checkpoint })
+            Some(Candidate { checkpoint: Checkpoint::open(&path)?, path, place: Place::Checkpoint })
         }
     };
     run.runner.loggers.use_folder(&store.log_dir);
@@ -189,14 +189,14 @@ pub(super) fn confirm<T: Task>(
         start::open_loggers(run)?;
     }
     let Some(terms) = terms else { return Ok(None) };
-    let (checkpoint, line) = match candidate {
+    let (mut checkpoint, line) = match candidate {
         Some(candidate) => {
             let line =
                 announcement(run, &candidate, terms.is_finished, &changes.unwrap_or_default());
             (candidate.checkpoint, line)
         }
         None => {
-            let checkpoint = Checkpoint::read(&terms.path);
+            let checkpoint = Checkpoint::without_parts(&terms.path);
             (
                 checkpoint
                     .map_err(|error| error.context("every rank must see rank 0's checkpoint"))?,
@@ -204,6 +204,9 @@ pub(super) fn confirm<T: Task>(
             )
         }
     };
+    let table = run.sharding().map(|sharding| &*sharding.table);
+    let own = checkpoint.take_share(&terms.path, table, "");
+    own.map_err(|error| error.context(format!("can't resume from {}", terms.path.display())))?;
     Ok(Some((Resumption::new(terms, checkpoint)?, line)))
 }
 

@@ -10,23 +10,26 @@ use nilas_kernels::compile::{Replayer, Scope};
 
 use super::plan::{Extent, Plan};
 use super::runner::Runner;
+use crate::AnyTensor;
 use crate::api::batches::Heartbeat;
 use crate::api::bookmark::Bookmarks;
+use crate::api::sharding::Sharding;
 use crate::api::weights::Switches;
 use crate::base::notice::warn;
 use crate::base::random::seed_device;
-use crate::persist::checkpoint::Entries;
+use crate::persist::checkpoint::{Contents, Entries, Snapshot};
 use crate::persist::decision::Position;
 use crate::persist::format_1::Keys;
 use crate::persist::frozen::Fingerprints;
 use crate::persist::loop_state::{LoopState, Phase, Sizes, Stop};
 use crate::persist::signals::SignalListener;
-use crate::persist::writer::Writer;
+use crate::persist::writer::{FileRequests, PartWriter, Writer};
 use crate::report::metrics::Entry;
 use crate::{
     BatchSource, Compile, Context, Effect, Error, Metrics, Progress, Result, Seed, Share, Stage,
     Task,
 };
+use burn::tensor::Shape;
 
 pub(super) type Source<'a, T> = &'a mut dyn BatchSource<Batch = <T as Task>::Batch>;
 
@@ -69,6 +72,7 @@ pub(super) struct Course {
 pub(super) struct Saving {
     pub keys: Keys,
     pub writer: Writer,
+    pub unpublished: Option<Unpublished>,
     /// On every rank, if the run keeps checkpoints to resume from.
     pub signals: Option<SignalListener>,
     /// The step and the time of the latest of those.
@@ -181,6 +185,33 @@ impl<'a, T: Task> Run<'a, T> {
     /// an average that training can't go on from.
     pub fn can_resume(&self) -> bool {
         self.saving.signals.is_some() && self.course.phase != Phase::Closing
+    }
+
+    pub fn sharding(&self) -> Option<&Sharding> {
+        self.context.stepper.sharding.as_ref()
+    }
+
+    /// Whether the task holds only a shard of this weight.
+    pub fn is_sharded(&self, path: &str) -> bool {
+        self.sharding().is_some_and(|sharding| sharding.has(path))
+    }
+
+    /// The shape of a weight, of which the task may hold a shard.
+    pub fn whole_shape(&self, path: &str, weight: &AnyTensor) -> Shape {
+        self.sharding()
+            .and_then(|sharding| sharding.table.whole_shape(path))
+            .cloned()
+            .unwrap_or_else(|| weight.shape())
+    }
+
+    /// After this rank's steps, and before it communicates: sends the others the shards that theirs need.
+    pub fn serve_other_ranks(&mut self) -> Result<()> {
+        self.sharding().map_or(Ok(()), |sharding| sharding.serve(self.task))
+    }
+
+    /// Whether this rank has any tensors to put in a checkpoint.
+    pub fn saves_tensors(&self) -> bool {
+        self.context.rank() == 0 || self.sharding().is_some()
     }
 
     /// Whether the run is set up to write any checkpoints.
@@ -324,4 +355,13 @@ impl<'a, T: Task> Run<'a, T> {
         let failure = self.runner.loggers.take_failure();
         self.defer(failure.map_or(Ok(()), Err))
     }
+}
+
+/// A sharded checkpoint whose parts are being written.
+pub(super) struct Unpublished {
+    pub parts: PartWriter,
+    /// On rank 0.
+    pub snapshots: Vec<(Contents, Snapshot)>,
+    pub files: FileRequests,
+    pub is_resumable: bool,
 }

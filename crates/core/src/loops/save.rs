@@ -3,12 +3,14 @@
 use nilas_kernels::device::squared_norms;
 
 use super::run::{RestorePoint, Run};
+use super::save_sharded;
 use super::state;
 use crate::api::bookmark::Bookmarks;
+use crate::base::notice::warn;
 use crate::files::atomic;
 use crate::persist::checkpoint::{BEFORE_STOP, Contents, Entries, Manifest, Snapshot};
 use crate::persist::loop_state::LOOP;
-use crate::persist::writer::FileRequests;
+use crate::persist::writer::{FileRequests, folder_of, remove_unused_parts};
 use crate::{Result, Task, Weights};
 
 /// Writes the `files`, and with them or if it `is_due`, a checkpoint to resume from: of the restore
@@ -16,14 +18,18 @@ use crate::{Result, Task, Weights};
 /// the copy to be queued.
 pub(super) fn save<T: Task>(run: &mut Run<T>, files: FileRequests, is_due: bool) -> Result<()> {
     let is_resumable = run.can_resume() && (is_due || !files.save.is_empty());
+    save_sharded::publish(run, is_resumable || !files.save.is_empty() || !files.remove.is_empty())?;
     if files.save.is_empty() && !is_resumable {
         if run.context.rank() == 0 && !files.remove.is_empty() {
             wait_alone(run)?;
-            files.remove.iter().for_each(|path| atomic::remove(path));
+            for path in &files.remove {
+                atomic::remove(path);
+                remove_unused_parts(folder_of(path), &run.context.files.id);
+            }
         }
         return Ok(());
     }
-    let is_writer = run.context.rank() == 0;
+    let is_writer = run.saves_tensors();
     let mut point = match run.saving.restore_point.clone() {
         Some(point) => point,
         None => state::restore_point(run, is_writer)?,
@@ -52,7 +58,9 @@ pub(super) fn save<T: Task>(run: &mut Run<T>, files: FileRequests, is_due: bool)
 
 /// For a rank that has failed. It may be in the middle of a step, so the run doesn't resume from these.
 pub(super) fn save_alone<T: Task>(run: &mut Run<T>, files: FileRequests) -> Result<()> {
-    if !files.save.is_empty() {
+    if !files.save.is_empty() && run.sharding().is_some() {
+        warn("a rank that has failed can't save sharded weights by itself");
+    } else if !files.save.is_empty() {
         let point = state::restore_point(run, true)?;
         let updaters = run.context.stepper.updaters();
         // With only a shard of the optimizer's state, the weights are all that it can save.
@@ -91,16 +99,16 @@ fn write<T: Task>(
         ..Manifest::default()
     };
     let is_asked_for = |kind| files.save.iter().any(|(contents, _)| *contents == kind);
-    let mut snapshots = Vec::new();
+    let mut checkpoints = Vec::new();
     if is_asked_for(Contents::WeightsOnly) {
-        snapshots.push((Contents::WeightsOnly, Snapshot::start(manifest(), weights_only(&point))?));
+        checkpoints.push((Contents::WeightsOnly, manifest(), weights_only(&point)));
     }
     if is_resumable || is_asked_for(Contents::Everything) {
         let mut manifest = manifest();
         let entries = match optimizers {
             None => weights_only(&point),
             Some(mut entries) => {
-                if !point.has_marks {
+                if !point.has_marks && run.context.rank() == 0 {
                     point.state.log_marks = run.runner.loggers.marks();
                 }
                 add_point(&mut entries, "", point)?;
@@ -111,9 +119,18 @@ fn write<T: Task>(
                 entries
             }
         };
-        snapshots.push((Contents::Everything, Snapshot::start(manifest, entries)?));
+        checkpoints.push((Contents::Everything, manifest, entries));
     }
-    run.saving.writer.start(snapshots, files, is_resumable)
+    run.saving.writer.run_id.clone_from(&run.context.files.id);
+    if let Some(sharding) = run.sharding().cloned() {
+        return save_sharded::start(run, &sharding.table, checkpoints, (files, is_resumable));
+    }
+    let start = |(contents, manifest, entries)| Ok((contents, Snapshot::start(manifest, entries)?));
+    run.saving.writer.start(
+        checkpoints.into_iter().map(start).collect::<Result<_>>()?,
+        files,
+        is_resumable,
+    )
 }
 
 fn add_point(entries: &mut Entries, prefix: &str, point: RestorePoint) -> Result<()> {
@@ -133,7 +150,7 @@ fn weights_only(point: &RestorePoint) -> Entries {
     entries
 }
 
-/// Whether the trainable weights that [`save`] would write are all finite, by rank 0's word.
+/// Whether the trainable weights that [`save`] would write are all finite.
 pub(super) fn are_weights_sound<T: Task>(run: &mut Run<T>) -> Result<bool> {
     let weights = match &run.saving.restore_point {
         // What a validation or an epoch's end has done to the task isn't saved.
@@ -142,7 +159,8 @@ pub(super) fn are_weights_sound<T: Task>(run: &mut Run<T>) -> Result<bool> {
     };
     let norms = squared_norms(weights.iter().map(|(_, tensor)| tensor))?;
     let is_sound = norms.iter().all(|norm| norm.is_finite());
-    Ok(run.context.run.ranks.gather("the state of the weights", is_sound)?[0])
+    let all = run.context.run.ranks.gather("the state of the weights", is_sound)?;
+    Ok(if run.sharding().is_some() { !all.contains(&false) } else { all[0] })
 }
 
 fn wait_alone<T: Task>(run: &mut Run<T>) -> Result<()> {
@@ -152,12 +170,14 @@ fn wait_alone<T: Task>(run: &mut Run<T>) -> Result<()> {
 
 /// Returns on every rank once all checkpoints are on disk.
 pub(super) fn wait<T: Task>(run: &mut Run<T>) -> Result<()> {
+    save_sharded::publish(run, true)?;
     wait_alone(run)?;
     run.context.run.ranks.gather("a checkpoint", ()).map(drop)
 }
 
 /// As [`wait`], before the job is ended. Once one rank has reported why, the others may be ended at any moment.
 pub(super) fn wait_and_close_logs<T: Task>(run: &mut Run<T>) -> Result<()> {
+    save_sharded::publish(run, true)?;
     wait_alone(run)?;
     let closed = run.runner.loggers.close().and(run.saving.writer.finish_mirror());
     run.defer(closed)?;

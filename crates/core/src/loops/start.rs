@@ -10,6 +10,7 @@ use crate::{Interval, Result, Stage, Task, Weights, ensure};
 
 /// Gives every rank the same weights and log folder, and calls `setup`. Returns whether that has a body.
 pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
+    let whole = Weights::of(run.task).without_floats(|path, _| run.is_sharded(path));
     let Run { runner, task, context, .. } = run;
     if context.world_size() > 1 {
         let weights = Weights::of(*task);
@@ -24,14 +25,17 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
         }));
         facts.extend(weights.discrete().map(|(path, _)| format!("the integer weight {path}")));
         context.run.ranks.check_agree(facts)?;
-        context.run.ranks.broadcast_weights(weights, *task, 0)?;
+        context.run.ranks.broadcast_weights(whole, *task, 0)?;
     }
     open_loggers(run)?;
     run.course.is_set_up = true;
     let has_body = run.hook(Hook::Setup)?;
     let is_writer = run.context.rank() == 0 && run.context.stage() == Stage::Fit;
     if is_writer && !run.runner.options.save_frozen_weights {
-        run.saving.first_weights = frozen::fingerprints(run.task)?;
+        // A shard's fingerprint would hold for only one number of ranks.
+        let mut fingerprints = frozen::fingerprints(run.task)?;
+        fingerprints.retain(|path, _| !run.is_sharded(path));
+        run.saving.first_weights = fingerprints;
     }
     Ok(has_body)
 }
@@ -57,7 +61,8 @@ pub(super) fn open_loggers<T: Task>(run: &mut Run<T>) -> Result<()> {
 
 /// Gives all ranks the buffers of rank 0, which are the ones that are saved.
 pub(super) fn share_fixed_weights<T: Task>(run: &mut Run<T>) -> Result<()> {
-    let fixed = Weights::of(run.task).without_floats(|_, weight| weight.is_require_grad());
+    let fixed = Weights::of(run.task)
+        .without_floats(|path, weight| weight.is_require_grad() || run.is_sharded(path));
     run.context.run.ranks.broadcast_weights(fixed, run.task, 0)
 }
 
@@ -110,7 +115,12 @@ pub(super) fn set_optimizers_up<T: Task>(run: &mut Run<T>) -> Result<()> {
         clip: options.gradient_clip_val.map(|limit| (options.gradient_clip_algorithm, limit)),
         shard_optimizer: options.shard_optimizer,
         bf16_gradients: options.bf16_gradients,
+        sharding: context.stepper.sharding.clone(),
     };
+    ensure!(
+        !is_manual || !options.shard_parameters,
+        "shard_parameters needs automatic optimization"
+    );
     let mut updaters: Vec<Updater> = Vec::new();
     let mut facts = Vec::new();
     for member in members {

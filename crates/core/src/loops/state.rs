@@ -152,7 +152,7 @@ pub(super) fn restore_point<T: Task>(run: &mut Run<T>, wants_all: bool) -> Resul
 pub(super) fn capture_optimizers<T: Task>(run: &Run<T>) -> Result<Entries> {
     let mut entries = Entries::default();
     for (index, updater) in run.context.stepper.updaters().iter().enumerate() {
-        if run.context.rank() == 0 || updater.is_sharded() {
+        if run.saves_tensors() || updater.is_sharded() {
             let (state, tensors) = updater.state()?;
             entries.add(format!("optimizer.{index}"), state, tensors);
         }

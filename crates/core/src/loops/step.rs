@@ -55,6 +55,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
     let overlaps = run.context.world_size() > 1
         && !is_manual
         && !pools_statistics(run)
+        && run.sharding().is_none()
         && run.plan.train.count().is_none_or(|count| before.epoch_batches < count);
 
     // Forward and backward passes, each rank by itself.
@@ -72,6 +73,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
     }
 
     // The ranks learn what the others had.
+    run.serve_other_ranks().map_err(here)?;
     let pools_statistics = pools_statistics(run);
     let context = &mut run.context;
     if is_manual || pools_statistics {
@@ -96,6 +98,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
         || run.listeners.update_applied
         || (context.stepper.precision().adapts()
             && context.stepper.buffers_may_have_changed(run.task))
+        || context.stepper.sharding.is_some()
         || pools_statistics;
     let windows = run.context.run.ranks.gather("an update's samples", window).map_err(here)?;
     let all = windows.into_iter().reduce(Window::merge).unwrap_or_default();
@@ -205,13 +208,14 @@ fn forward_and_backward<T: Task>(
 ) -> std::result::Result<(), Fault> {
     let is_manual = run.context.stepper.is_manual();
     let scope = run.compile_scope()?;
-    run.course.can_replay = scope.is_active() && !is_manual && !pools_statistics(run);
+    run.course.can_replay =
+        scope.is_active() && !is_manual && !pools_statistics(run) && run.sharding().is_none();
     if run.runner.options.compile == Compile::Replay
         && !run.course.can_replay
         && run.course.warned.insert("replay".into())
     {
         warn(
-            "training_step isn't replayed: that needs a compiled step on a GPU, automatic optimization and no sync_batchnorm",
+            "training_step isn't replayed: that needs a compiled step on a GPU, automatic optimization, and neither sync_batchnorm nor shard_parameters",
         );
     }
     let step = |task: &mut T, context: &mut _| task.training_step(data, context);

@@ -13,6 +13,8 @@ use serde_json::Value;
 
 use super::checksum::{checksum, checksums};
 use super::frozen::{self, Fingerprints};
+use super::parts::{self, Parts};
+use crate::api::sharding::Table;
 use crate::api::weights::Form;
 use crate::base::json::check_depth;
 use crate::files::tensors::{read_metadata, read_tensors, write_tensors};
@@ -20,6 +22,8 @@ use crate::{Error, Progress, Result, Weights, ensure};
 
 /// Of checkpoints and of `run.json`.
 pub(crate) const FORMAT_VERSION: u64 = 2;
+/// Of checkpoints that have parts.
+const SHARDED_VERSION: u64 = 3;
 const MANIFEST_KEY: &str = "nilas";
 const CHECKSUM_KEY: &str = "nilas_checksum";
 /// A safetensors header holds 100 MB, and escapes the manifest's quotes.
@@ -52,6 +56,9 @@ pub(crate) struct Manifest {
     /// The frozen weights that the file doesn't hold. In a snapshot, those that it needn't.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub left_out: Fingerprints,
+    /// Where its sharded tensors are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Parts>,
     /// Of its own text.
     #[serde(skip)]
     pub checksum: String,
@@ -75,9 +82,9 @@ impl Manifest {
         }
         let json: Value = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
         let version = &json["format_version"];
-        if !version.as_u64().is_some_and(|version| (1..=FORMAT_VERSION).contains(&version)) {
+        if !version.as_u64().is_some_and(|version| (1..=SHARDED_VERSION).contains(&version)) {
             let problem = format!(
-                "its format is version {version}, and this Nilas reads 1 to {FORMAT_VERSION}"
+                "its format is version {version}, and this Nilas reads 1 to {SHARDED_VERSION}"
             );
             return Err(Error::reading(path, problem));
         }
@@ -111,6 +118,11 @@ impl Manifest {
 /// Whether the file at `path` says that it is a checkpoint.
 pub fn is_checkpoint(path: &Path) -> bool {
     read_metadata(path).is_ok_and(|metadata| metadata.contains_key(MANIFEST_KEY))
+}
+
+/// Those of the checkpoint at `path`, without reading its tensors.
+pub fn hyperparameters_of(path: &Path) -> Result<Value> {
+    Ok(Manifest::read(path)?.hyperparameters)
 }
 
 /// A run as it stood at a step boundary.
@@ -169,10 +181,16 @@ impl Snapshot {
     /// `manifest` gets its states from `entries`.
     pub fn start(manifest: Manifest, entries: Entries) -> Result<Self> {
         check_depth(&manifest.hyperparameters, "the task's hyperparameters")?;
-        let manifest =
-            Manifest { format_version: FORMAT_VERSION, states: entries.states, ..manifest };
+        let format_version =
+            if manifest.parts.is_some() { SHARDED_VERSION } else { FORMAT_VERSION };
+        let manifest = Manifest { format_version, states: entries.states, ..manifest };
         let (names, tensors) = entries.tensors.into_iter().unzip();
         Ok(Self { manifest, names, copy: HostCopy::start(tensors)?, discrete: entries.discrete })
+    }
+
+    /// Once the ranks have written them.
+    pub fn set_checksums_of_parts(&mut self, checksums: Vec<String>) {
+        self.manifest.parts.iter_mut().for_each(|parts| parts.checksums.clone_from(&checksums));
     }
 
     pub fn finish(mut self) -> Result<Checkpoint> {
@@ -212,9 +230,80 @@ impl Checkpoint {
         write_tensors(path, &self.tensors, &metadata)
     }
 
-    /// Reads a checkpoint, and checks all of it against its checksums.
+    /// Reads a checkpoint, and checks all of it against its checksums. A sharded one's tensors are joined.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        let mut checkpoint = Self::without_parts(path.as_ref())?;
+        checkpoint.take_share(path.as_ref(), None, "")?;
+        Ok(checkpoint)
+    }
+
+    /// Writes the weights of the checkpoint at `path`, sharded or not, as one safetensors file, under
+    /// their paths. If the run kept an average that stands in for the weights, that is written.
+    pub fn join(path: impl AsRef<Path>, destination: impl AsRef<Path>) -> Result<()> {
+        let (path, destination) = (path.as_ref(), destination.as_ref());
+        let mut checkpoint = Self::without_parts(path)?;
+        ensure!(
+            !is_checkpoint(destination),
+            "{} is a checkpoint, and would be lost",
+            destination.display()
+        );
+        ensure!(
+            checkpoint.manifest.left_out.is_empty(),
+            "{} leaves out frozen weights, so only the program that has them can export it",
+            path.display()
+        );
+        let average = checkpoint.manifest.averaged.as_ref().map(|name| format!("{name}."));
+        let mut weights = BTreeMap::new();
+        for prefix in [WEIGHTS].into_iter().chain(average.as_deref()) {
+            checkpoint.take_share(path, None, prefix)?;
+            for (name, data) in
+                checkpoint.tensors.extract_if(.., |(name, _)| name.starts_with(prefix))
+            {
+                weights.insert(name[prefix.len()..].to_owned(), data);
+            }
+        }
+        write_tensors(destination, &weights.into_iter().collect::<Vec<_>>(), &[])
+    }
+
+    /// As [`read`](Self::read), but the parts are only checked.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let checkpoint = Self::without_parts(path)?;
+        if let Some(parts) = &checkpoint.manifest.parts {
+            parts::Reader::new(path, parts)?.check()?;
+        }
+        Ok(checkpoint)
+    }
+
+    /// Reads the parts' tensors whose names have this `prefix`. Of all that `table` shards, it keeps
+    /// only this rank's shard.
+    pub(crate) fn take_share(
+        &mut self,
+        path: &Path,
+        table: Option<&Table>,
+        prefix: &str,
+    ) -> Result<()> {
+        let cut = |name: &str, shape: &[usize]| {
+            let table = table?;
+            table
+                .shape_named_in(name)
+                .filter(|whole| whole.as_slice() == shape)
+                .map(|whole| table.cut(whole))
+        };
+        for (name, data) in &mut self.tensors {
+            let Some(cut) = cut(name, data.shape()) else { continue };
+            let mut shard = TensorData::full_dtype(cut.shape, 0.0, data.dtype());
+            parts::copy_overlap((data, 0..data.num_elements()), (&mut shard, cut.values));
+            *data = shard;
+        }
+        let Some(parts) = &self.manifest.parts else { return Ok(()) };
+        let mut reader = parts::Reader::new(path, parts)?;
+        for (name, shape) in parts.shapes.iter().filter(|(name, _)| name.starts_with(prefix)) {
+            self.tensors.push((name.clone(), reader.read(name, cut(name, shape))?));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn without_parts(path: &Path) -> Result<Self> {
         let file = read_tensors(path)?;
         let manifest = Manifest::parse(path, &file.metadata)?;
         let tensors: Vec<_> = file.tensors.into_iter().collect();

@@ -9,6 +9,7 @@ pub(crate) mod key;
 pub(crate) mod loop_state;
 pub(crate) mod mirror;
 pub(crate) mod ownership;
+pub(crate) mod parts;
 pub(crate) mod record;
 pub(crate) mod search;
 pub(crate) mod signals;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::{Result, Weights};
+use crate::{AnyTensor, Result, Weights};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct StartingWeights(BTreeMap<String, Summary>);
@@ -63,10 +63,9 @@ impl Summary {
 impl StartingWeights {
     /// It waits for the device.
     pub fn of(weights: &Weights) -> Result<Self> {
-        let mut summaries = BTreeMap::new();
-        for (path, tensor) in weights.iter() {
-            summaries.insert(path.to_owned(), Summary::of(&tensor.clone().into_vec()?));
-        }
+        let mut floats = Self::default();
+        weights.iter().try_for_each(|(path, tensor)| floats.add(path, tensor))?;
+        let Self(mut summaries) = floats;
         for (path, tensor) in weights.discrete() {
             let data = tensor.to_data()?;
             let values: Vec<_> = data.iter::<i64>().map(|value| value as f32).collect();
@@ -74,6 +73,15 @@ impl StartingWeights {
             summaries.insert(path.to_owned(), summary);
         }
         Ok(Self(summaries))
+    }
+
+    pub fn add(&mut self, path: &str, tensor: &AnyTensor) -> Result<()> {
+        self.0.insert(path.to_owned(), Summary::of(&tensor.clone().into_vec()?));
+        Ok(())
+    }
+
+    pub fn extend(&mut self, others: &Self) {
+        self.0.extend(others.0.clone());
     }
 
     pub fn compare(&self, other: &Self) -> Likeness {

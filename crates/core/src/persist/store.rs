@@ -67,7 +67,7 @@ impl Store {
     pub fn newest(&self) -> Result<(PathBuf, Checkpoint)> {
         let mut failures = Vec::new();
         for (_, path) in checkpoints_in(&self.folder) {
-            match Checkpoint::read(&path) {
+            match Checkpoint::open(&path) {
                 Err(error) => failures.push((path, error)),
                 Ok(checkpoint) if checkpoint.manifest.run_id != self.record.id => {}
                 Ok(checkpoint) => {

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use nilas_kernels::device::HostCopy;
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::{Contents, Snapshot};
+use super::checkpoint::{Contents, Manifest, Snapshot};
 use super::mirror::Mirror;
+use super::parts;
 use super::store::Store;
 use crate::files::atomic;
 use crate::{Error, Result};
@@ -27,6 +29,8 @@ pub(crate) struct Writer {
     pub store: Option<Store>,
     /// On rank 0, once it is open.
     pub mirror: Option<Arc<dyn Mirror>>,
+    /// Of the run whose unused parts it removes.
+    pub run_id: String,
     thread: Option<JoinHandle<Result<Option<Store>>>>,
 }
 
@@ -42,8 +46,17 @@ impl Writer {
         let store = self.store.clone().filter(|_| is_resumable);
         let thread = std::thread::Builder::new().name("nilas-checkpoint".into());
         let mirror = self.mirror.clone();
+        let run_id = self.run_id.clone();
         self.thread = Some(thread.spawn(move || {
             let store = write(snapshots, &files, store)?;
+            let paths = files.save.iter().map(|(_, path)| path).chain(&files.remove);
+            let folders = paths
+                .map(|path| folder_of(path))
+                .chain(store.iter().map(|store| store.folder.as_path()));
+            folders
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .for_each(|folder| remove_unused_parts(folder, &run_id));
             mirror.map_or(Ok(()), |mirror| mirror.update()).map(|()| store)
         })?);
         Ok(())
@@ -103,4 +116,63 @@ fn write(
         }
     }
     Ok(store)
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Removes the run's parts in `folder` that no checkpoint there names, whatever that is called by now.
+pub(crate) fn remove_unused_parts(folder: &Path, run_id: &str) {
+    parts::remove_unused(folder, run_id, || {
+        let mut in_use = BTreeSet::new();
+        for entry in std::fs::read_dir(folder).ok()? {
+            let path = entry.ok()?.path();
+            match Manifest::read(&path) {
+                Ok(manifest) => in_use.extend(manifest.parts.map(|parts| parts.folder)),
+                // It may be readable another time.
+                Err(_) if path.extension().is_some_and(|extension| extension == "ckpt") => {
+                    return None;
+                }
+                Err(_) => {}
+            }
+        }
+        Some(in_use)
+    });
+}
+
+/// Writes one rank's parts in the background.
+pub(crate) struct PartWriter(JoinHandle<Result<Vec<String>>>);
+
+/// Some shards, and the files that are to have them.
+pub(crate) struct Part {
+    pub names: Vec<String>,
+    pub copy: HostCopy,
+    pub paths: Vec<PathBuf>,
+}
+
+impl PartWriter {
+    pub fn start(own: Vec<Part>) -> Result<Self> {
+        let write = |Part { names, copy, paths }| {
+            let shards: Vec<_> = names.into_iter().zip(copy.finish()?).collect();
+            let checksum = parts::write(&paths[0], &shards)?;
+            for path in &paths[1..] {
+                if atomic::publish(path, |draft| std::fs::hard_link(&paths[0], draft)).is_err() {
+                    parts::write(path, &shards)?;
+                }
+            }
+            Ok(checksum)
+        };
+        let thread = std::thread::Builder::new().name("nilas-parts".into());
+        Ok(Self(thread.spawn(move || own.into_iter().map(write).collect())?))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Each part's checksum.
+    pub fn wait(self) -> Result<Vec<String>> {
+        self.0.join().map_err(Error::from_panic)?
+    }
 }

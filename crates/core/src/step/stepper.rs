@@ -10,6 +10,7 @@ use nilas_kernels::device::Readback;
 
 use super::batch_statistics::Rounds;
 use super::updater::{Contribution, Updater, Verdict};
+use crate::api::sharding::Sharding;
 use crate::api::weights::Buffers;
 use crate::base::notice::warn;
 use crate::{Error, NonFinite, Precision, Progress, Ranks, Result, ensure};
@@ -30,6 +31,7 @@ pub(crate) struct Stepper {
     events: Vec<Event>,
     ranks: Ranks,
     pub rounds: Rounds,
+    pub sharding: Option<Sharding>,
     /// Of the latest backward pass.
     loss_scale: f32,
     /// Of the latest update that was applied.
@@ -66,6 +68,7 @@ impl Stepper {
             events: Vec::new(),
             ranks: ranks.clone(),
             rounds: Rounds::new(ranks),
+            sharding: None,
             gradient_norm: None,
             has_warned_of_half_loss: false,
         }
@@ -199,7 +202,9 @@ impl Stepper {
         let loss = if scale == 1.0 { loss } else { loss * scale };
         // Another optimizer's update can change the scale before this one steps.
         let factor = if self.is_manual { f64::from(scale).recip() } else { 1.0 };
-        if sends_meanwhile {
+        if let Some(sharding) = &self.sharding {
+            self.updaters[optimizer].backward_sharded(sharding, task, (loss, weight), scope)?;
+        } else if sends_meanwhile {
             self.updaters[optimizer].backward_and_send(task, loss, weight, factor)?;
             scope.end()?;
         } else {
@@ -296,7 +301,9 @@ impl Stepper {
         if self.is_manual {
             return Ok(Contribution::default());
         }
-        if sends {
+        if let Some(sharding) = &self.sharding {
+            self.updaters[0].collect_shards(sharding);
+        } else if sends {
             self.updaters[0].start_sum()?;
         }
         Ok(self.updaters[0].contribution())

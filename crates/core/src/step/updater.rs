@@ -1,5 +1,7 @@
 //! One optimizer during a run: it accumulates gradients and applies them.
 
+mod sharded;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use burn::module::Module;
@@ -16,6 +18,7 @@ use super::gradient::{Gradient, Parts};
 use super::rule::{Order, Rule};
 use super::selection::Selection;
 use super::shards::{Exported, Scalars};
+use crate::api::sharding::Sharding;
 use crate::api::weights::Replacements;
 use crate::base::memory::check_memory;
 use crate::optim::optimization::{Kind, Member};
@@ -26,6 +29,7 @@ pub(crate) struct UpdateSettings {
     pub clip: Option<(ClipAlgorithm, f64)>,
     pub shard_optimizer: bool,
     pub bf16_gradients: bool,
+    pub sharding: Option<Sharding>,
 }
 
 pub(crate) struct Updater {
@@ -40,6 +44,7 @@ pub(crate) struct Updater {
     all_reduce: Option<AllReduce>,
     ranks: Ranks,
     in_bf16: bool,
+    sharding: Option<Sharding>,
     /// The weights of the batches in `gradient`, together.
     weight: usize,
     /// What all ranks put into `gradient`, from their sum until the update.
@@ -120,6 +125,13 @@ impl Updater {
         member.check(&weights)?;
         let weights = weights.trainable().filter_floats(|path, _| member.accepts(path));
         ensure!(weights.iter().len() > 0, "{} has no trainable parameter", member.title());
+        // Nothing tells whether another optimizer treats each value by itself, as a shard needs.
+        ensure!(
+            settings.sharding.is_none()
+                || member.optimizers().all(|own| matches!(own.kind, Kind::AdamW(_))),
+            "shard_parameters needs Nilas's AdamW, and {} is another",
+            member.title()
+        );
         if !runs_ahead(device) {
             // The weights, their gradient as it comes and as one tensor, and two moments.
             let count: usize =
@@ -149,6 +161,7 @@ impl Updater {
             all_reduce: None,
             ranks: ranks.clone(),
             in_bf16: settings.bf16_gradients,
+            sharding: settings.sharding.clone(),
             weight: 0,
             summed: None,
             in_flight: None,
@@ -321,7 +334,9 @@ impl Updater {
     }
 
     pub(super) fn finish_sum(&mut self, all: &Contribution) -> Result<()> {
-        if self.ranks.world_size() > 1 {
+        if let Some(sharding) = self.sharding.clone() {
+            self.sum_whole_parts(&sharding)?;
+        } else if self.ranks.world_size() > 1 {
             self.gradient = self.take_all_reduce()?.finish(&all.late)?;
         }
         self.summed = Some(all.clone());
@@ -407,19 +422,33 @@ impl Updater {
         }
         let of_parameter = |(used, group): (&bool, &usize)| used.then(|| &self.current[*group]);
         let optimizers = used.iter().zip(&self.group_of).map(of_parameter).collect();
-        let order = Order { optimizers, divisor: scale * all.weight as f64, clip: self.clip };
-        let (ids, weights) = self.selection.find(task, &self.member, &self.rule.paths)?;
-        // A GPU frees them faster all at once.
-        let old = if runs_ahead(&self.rule.device) { weights.clone() } else { Vec::new() };
-        let (new, norms) = self.rule.apply(weights, std::mem::take(&mut self.gradient), &order)?;
-        Replacements::floats(ids.into_iter().zip(new)).apply(task);
-        drop_all(old);
+        let mut order = Order { optimizers, divisor: scale * all.weight as f64, clip: self.clip };
+        let whole_norms = self
+            .sharding
+            .as_ref()
+            .map(|sharding| self.whole_norms(sharding, order.divisor))
+            .transpose()?;
+        let total = whole_norms.as_ref().map(|norms| norms[used.len()]);
+        if let Some(total) = total {
+            (order.divisor, order.clip) = sharded::clipping(order.divisor, order.clip, total);
+        }
+        let mut norms = whole_norms.map(Readback::ready);
+        if total.is_none_or(f64::is_finite) {
+            let (ids, weights) = self.selection.find(task, &self.member, &self.rule.paths)?;
+            // A GPU frees them faster all at once.
+            let old = if runs_ahead(&self.rule.device) { weights.clone() } else { Vec::new() };
+            let (new, own_norms) =
+                self.rule.apply(weights, std::mem::take(&mut self.gradient), &order)?;
+            Replacements::floats(ids.into_iter().zip(new)).apply(task);
+            drop_all(old);
+            norms.get_or_insert(own_norms);
+        }
         for (ever, now) in self.ever_used.iter_mut().zip(&used) {
             *ever |= now;
         }
         self.clear_gradient();
         self.attempted += 1;
-        self.in_flight = Some((norms, used));
+        self.in_flight = norms.map(|norms| (norms, used));
         Ok(())
     }
 

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use nilas_core::internal::ShardTransfer;
 use nilas_core::{AnyTensor, Result, Transfer, ensure};
 
 use super::HostEngine;
@@ -71,5 +72,36 @@ impl CommThread {
             Ok(TensorData::from_bytes(bytes, shape, dtype))
         });
         Ok((arrival, move |data| Tensor::from_data(data, (&device, dtype))))
+    }
+
+    /// As [`transfer`](Self::transfer), among runs of `group` ranks.
+    pub fn transfer_shards(
+        &self,
+        purpose: &str,
+        group: usize,
+        transfer: ShardTransfer,
+    ) -> Result<(Receiver<TensorData>, Device)> {
+        let (values, is_gather) = match transfer {
+            ShardTransfer::Gather(shard) => (shard, true),
+            ShardTransfer::Scatter(whole) => (whole, false),
+        };
+        let (dtype, device, [len]) =
+            (values.dtype(), values.device().without_autodiff(), values.dims());
+        let purpose = format!("{purpose} ({len} of {dtype:?} among {group})");
+        let own = AnyTensor::from(values).into_data()?;
+        let arrival = self.send(move |engine| {
+            let result = TensorData::full_dtype(
+                [if is_gather { len * group } else { len / group }],
+                0.0,
+                dtype,
+            );
+            let (mut bytes, shape, _) = result.into_parts();
+            match is_gather {
+                true => engine.gather(&purpose, group, own.as_bytes(), &mut bytes)?,
+                false => engine.scatter(&purpose, group, (own.as_bytes(), dtype), &mut bytes)?,
+            }
+            Ok(TensorData::from_bytes(bytes, shape, dtype))
+        });
+        Ok((arrival, device))
     }
 }

@@ -43,6 +43,61 @@ impl HostEngine for Mesh {
         Ok(())
     }
 
+    fn gather(
+        &mut self,
+        purpose: &str,
+        group: usize,
+        shard: &[u8],
+        whole: &mut [u8],
+    ) -> Result<()> {
+        let first = self.rank - self.rank % group;
+        let is_in_group = |peer: usize| (first..first + group).contains(&peer);
+        whole[(self.rank - first) * shard.len()..][..shard.len()].copy_from_slice(shard);
+        for (start, own) in (0..).step_by(BUCKET).zip(shard.chunks(BUCKET)) {
+            let mut slots =
+                whole.chunks_mut(shard.len()).map(|slot| &mut slot[start..][..own.len()]);
+            let inbox = |peer| {
+                Inbox::Exact(is_in_group(peer).then(|| slots.next()).flatten().unwrap_or_default())
+            };
+            let inboxes: Vec<_> = (0..self.ranks()).map(inbox).collect();
+            self.swap(purpose, |peer| if is_in_group(peer) { own } else { &[] }, inboxes)?;
+        }
+        Ok(())
+    }
+
+    fn scatter(
+        &mut self,
+        purpose: &str,
+        group: usize,
+        (whole, dtype): (&[u8], DType),
+        shard: &mut [u8],
+    ) -> Result<()> {
+        let call = (self, purpose, group);
+        match dtype {
+            DType::F64 => scatter(
+                call,
+                cast_slice(whole),
+                cast_slice_mut(shard),
+                |value: f64| value,
+                |sum| sum,
+            ),
+            DType::BF16 => scatter(
+                call,
+                cast_slice(whole),
+                cast_slice_mut(shard),
+                bf16::to_f32,
+                bf16::from_f32,
+            ),
+            _ => scatter(
+                call,
+                cast_slice(whole),
+                cast_slice_mut(shard),
+                |value: f32| value,
+                |sum| sum,
+            ),
+        }
+    }
+
     fn lost_a_peer(&self) -> bool {
         self.lost_a_peer
     }
@@ -75,19 +130,52 @@ fn sum<F: Pod, Wide: Copy + AddAssign>(
             parts.iter_mut().map(|part| Inbox::Exact(cast_slice_mut(&mut part[..own.len()])));
         mesh.swap(purpose, |peer| cast_slice(slices[peer]), inboxes)?;
 
-        let mut addends =
+        let addends =
             (0..ranks).map(|peer| if peer == rank { &*own } else { &parts[peer][..own.len()] });
-        sums.clear();
-        sums.extend(addends.next().unwrap_or_default().iter().map(|value| widen(*value)));
-        for addend in addends {
-            sums.iter_mut().zip(addend).for_each(|(sum, value)| *sum += widen(*value));
-        }
+        add_in_order(&mut sums, addends, &widen);
         own.iter_mut().zip(&sums).for_each(|(value, sum)| *value = narrow(*sum));
         mesh.swap(
             purpose,
             |_| cast_slice(own),
             slices.into_iter().map(|slice| Inbox::Exact(cast_slice_mut(slice))),
         )?;
+    }
+    Ok(())
+}
+
+fn add_in_order<'a, F: Pod, Wide: AddAssign>(
+    sums: &mut Vec<Wide>,
+    mut addends: impl Iterator<Item = &'a [F]>,
+    widen: impl Fn(F) -> Wide,
+) {
+    sums.clear();
+    sums.extend(addends.next().unwrap_or_default().iter().map(|value| widen(*value)));
+    for addend in addends {
+        sums.iter_mut().zip(addend).for_each(|(sum, value)| *sum += widen(*value));
+    }
+}
+
+/// Each rank is sent its shard by all, and sums them in the order of the ranks.
+fn scatter<F: Pod, Wide: Copy + AddAssign>(
+    (mesh, purpose, group): (&mut Mesh, &str, usize),
+    whole: &[F],
+    shard: &mut [F],
+    widen: impl Fn(F) -> Wide,
+    narrow: impl Fn(Wide) -> F,
+) -> Result<()> {
+    let (rank, ranks, len) = (mesh.rank, mesh.ranks(), shard.len());
+    let most = BUCKET / size_of::<F>();
+    let mut parts = vec![vec![F::zeroed(); len.min(most)]; ranks];
+    let mut sums = Vec::new();
+    for (start, own) in (0..).step_by(most).zip(shard.chunks_mut(most)) {
+        let count = own.len();
+        let for_rank = |peer: usize| &whole[peer % group * len + start..][..count];
+        let inboxes = parts.iter_mut().map(|part| Inbox::Exact(cast_slice_mut(&mut part[..count])));
+        mesh.swap(purpose, |peer| cast_slice(for_rank(peer)), inboxes)?;
+        let addends = (0..ranks)
+            .map(|peer| if peer == rank { for_rank(rank) } else { &parts[peer][..count] });
+        add_in_order(&mut sums, addends, &widen);
+        own.iter_mut().zip(&sums).for_each(|(value, sum)| *value = narrow(*sum));
     }
     Ok(())
 }

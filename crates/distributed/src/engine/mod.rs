@@ -20,6 +20,19 @@ pub(crate) trait HostEngine {
 
     fn broadcast(&mut self, purpose: &str, values: &mut [u8], root: usize) -> Result<()>;
 
+    /// Fills `whole` with the shards of this rank's run of `group` ranks.
+    fn gather(&mut self, purpose: &str, group: usize, shard: &[u8], whole: &mut [u8])
+    -> Result<()>;
+
+    /// Fills `shard` with this rank's part of the sum of all ranks' `whole`.
+    fn scatter(
+        &mut self,
+        purpose: &str,
+        group: usize,
+        whole: (&[u8], DType),
+        shard: &mut [u8],
+    ) -> Result<()>;
+
     /// Whether the last failure was a peer's going away.
     fn lost_a_peer(&self) -> bool {
         false

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::tensor::Device;
+use nilas_core::internal::{PendingShards, ShardTransfer};
 use nilas_core::{Pending, Result, Transfer};
 use nilas_kernels::device::{Nccl, NcclProgress};
 
@@ -62,6 +63,38 @@ impl WatchedNccl {
         let queued = lock(&self.nccl).start(
             transfers.into_iter().map(|transfer| (transfer.values, transfer.root)).collect(),
         )?;
+        let _ = self.queued.send(queued.progress());
+        Ok(Box::new(|| Ok(queued.finish()?)))
+    }
+
+    /// If runs of `group` ranks have no communicators yet: two identifiers, for all ranks to see.
+    pub fn ids_for_groups(&self, group: usize) -> Result<Option<Vec<u8>>> {
+        if lock(&self.nccl).has_groups(group) {
+            return Ok(None);
+        }
+        Ok(Some([Nccl::new_id()?, Nccl::new_id()?].concat()))
+    }
+
+    /// Each communicator takes an identifier of its first rank.
+    pub fn form_groups(&self, group: usize, rank: usize, ids: &[Vec<u8>]) -> Result<()> {
+        let half = ids[rank].len() / 2;
+        let own = [&ids[rank - rank % group][..half], &ids[rank % group][half..]];
+        Ok(lock(&self.nccl).form_groups(group, rank, own)?)
+    }
+
+    pub fn start_sharded(
+        &self,
+        purpose: &str,
+        group: usize,
+        transfers: Vec<ShardTransfer>,
+    ) -> Result<PendingShards> {
+        self.watch.state().on_device.push_back(purpose.to_owned());
+        let plain = |transfer| match transfer {
+            ShardTransfer::Gather(shard) => (shard, true),
+            ShardTransfer::Scatter(whole) => (whole, false),
+        };
+        let queued =
+            lock(&self.nccl).start_sharded(group, transfers.into_iter().map(plain).collect())?;
         let _ = self.queued.send(queued.progress());
         Ok(Box::new(|| Ok(queued.finish()?)))
     }

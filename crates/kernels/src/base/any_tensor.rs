@@ -137,7 +137,9 @@ impl AnyTensor {
         if self.dtype() == dtype.into() { self } else { Self(self.0.cast(dtype)) }
     }
 
-    pub(crate) fn reshape(self, shape: Shape) -> Self {
+    /// The same values in another shape.
+    #[doc(hidden)]
+    pub fn reshape(self, shape: Shape) -> Self {
         use burn::backend::{Dispatch, ops::FloatTensorOps};
         if self.shape() == shape {
             return self;

@@ -50,6 +50,11 @@ impl Layout {
         Self { dtype: DType::F64, ..self }
     }
 
+    /// Of each tensor.
+    pub fn shapes(&self) -> &[Shape] {
+        &self.shapes
+    }
+
     /// The flat tensor's type.
     pub fn dtype(&self) -> DType {
         self.dtype

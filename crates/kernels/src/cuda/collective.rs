@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
@@ -13,6 +14,8 @@ use crate::base::error::{Error, Result};
 /// One rank's end of an NCCL communicator. Its transfers run on a stream of their own.
 pub struct Nccl {
     communicator: Communicator,
+    /// For each size of group below all ranks, the communicator within it and the one across the groups.
+    groups: HashMap<usize, [Communicator; 2]>,
     stream: Arc<CudaStream>,
     device: Device,
 }
@@ -20,6 +23,8 @@ pub struct Nccl {
 /// Transfers that are queued.
 pub struct NcclTransfers {
     leases: Vec<Arc<Lease>>,
+    /// What they read, where that isn't what they write.
+    _inputs: Vec<Arc<Lease>>,
     progress: NcclProgress,
     device: Device,
 }
@@ -44,11 +49,10 @@ impl Nccl {
 
     /// Joins the communicator, and returns when all ranks have.
     pub fn join(id: &[u8], rank: usize, ranks: usize, device: &Device) -> Result<Self> {
-        let id = id.try_into().map_err(|_| Error::Invalid("this is no NCCL identifier".into()))?;
         // NCCL takes the GPU whose context is current. Its few blocks go ahead of the many that wait.
         let stream = Gpu::of(device)?.context.new_stream_with_priority(-1)?;
-        let communicator = Communicator::join(UniqueId(id), rank, ranks)?;
-        Ok(Self { communicator, stream, device: device.clone() })
+        let communicator = Communicator::join(unique_id(id)?, rank, ranks)?;
+        Ok(Self { communicator, groups: HashMap::new(), stream, device: device.clone() })
     }
 
     /// Queues for each tensor a copy of that root rank's values, or with no root, the sum over all
@@ -74,9 +78,74 @@ impl Nccl {
         let health = self.communicator.health();
         Ok(NcclTransfers {
             leases,
+            _inputs: Vec::new(),
             progress: NcclProgress { done, health },
             device: self.device.clone(),
         })
+    }
+
+    /// Whether [`start_sharded`](Self::start_sharded) can take this size of group.
+    pub fn has_groups(&self, group: usize) -> bool {
+        group == self.communicator.ranks || self.groups.contains_key(&group)
+    }
+
+    /// Joins this rank's run of `group` ranks, and then the ranks at its place in the other runs.
+    pub fn form_groups(
+        &mut self,
+        group: usize,
+        rank: usize,
+        [within, across]: [&[u8]; 2],
+    ) -> Result<()> {
+        Gpu::of(&self.device)?;
+        let within = Communicator::join(unique_id(within)?, rank % group, group)?;
+        let across =
+            Communicator::join(unique_id(across)?, rank / group, self.communicator.ranks / group)?;
+        self.groups.insert(group, [within, across]);
+        Ok(())
+    }
+
+    /// Queues for each tensor marked `true` the gathering of its group's shards. For any other it
+    /// queues the sum over all ranks, of which this one gets its shard.
+    pub fn start_sharded(
+        &mut self,
+        group: usize,
+        transfers: Vec<(Tensor<1>, bool)>,
+    ) -> Result<NcclTransfers> {
+        let (tensors, gathers): (Vec<_>, Vec<_>) = transfers.into_iter().unzip();
+        tensors.iter().try_for_each(|tensor| check_device(&tensor.device(), &self.device))?;
+        let lens: Vec<_> = tensors.iter().map(|tensor| tensor.dims()[0]).collect();
+        let mut scope = StreamScope::begin(&self.device)?;
+        let inputs = scope.borrow(
+            tensors.into_iter().map(|tensor| AnyTensor::from(tensor).without_autodiff()).collect(),
+        )?;
+        let mut leases = Vec::new();
+        for ((input, len), &is_gather) in inputs.iter().zip(lens).zip(&gathers) {
+            leases.push(scope.output(
+                [if is_gather { len * group } else { len / group }].into(),
+                input.tensor.dtype,
+            )?);
+        }
+        self.stream.wait(&scope.gpu.stream.record_event(None)?)?;
+        let (within, mut across) = match self.groups.get_mut(&group) {
+            Some([within, across]) => (within, Some(across)),
+            None => (&mut self.communicator, None),
+        };
+        for ((input, output), is_gather) in inputs.iter().zip(&leases).zip(gathers) {
+            if is_gather {
+                within.gather_shards(&self.stream, &input.memory, &output.memory)?;
+                continue;
+            }
+            let dtype = input.tensor.dtype.into();
+            within.reduce_scatter(&self.stream, &input.memory, &output.memory, dtype)?;
+            if let Some(across) = &mut across {
+                across.all_reduce(&self.stream, &output.memory, dtype)?;
+            }
+        }
+        let progress = NcclProgress {
+            done: Arc::new(self.stream.record_event(None)?),
+            health: within.health(),
+        };
+        Ok(NcclTransfers { leases, _inputs: inputs, progress, device: self.device.clone() })
     }
 
     /// All ranks' bytes, of which each has as many. It waits for the device, and calls `check`
@@ -102,6 +171,10 @@ impl Nccl {
         }
         Ok(self.stream.clone_dtoh(&all).map_err(Error::from)?)
     }
+}
+
+fn unique_id(bytes: &[u8]) -> Result<UniqueId> {
+    bytes.try_into().map(UniqueId).map_err(|_| Error::Invalid("this is no NCCL identifier".into()))
 }
 
 impl NcclTransfers {

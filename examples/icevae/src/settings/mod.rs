@@ -65,6 +65,7 @@ pub struct RunSettings {
     pub num_nodes: usize,
     pub bf16_gradients: bool,
     pub shard_optimizer: bool,
+    pub shard_parameters: bool,
     pub engine: Engine,
     pub precision: Option<PrecisionMode>,
     pub num_workers: usize,

@@ -13,5 +13,6 @@ pub use listing::Weights;
 pub(crate) use listing::for_training;
 pub(crate) use loading::Form;
 pub use loading::load_held;
-pub(crate) use replacing::Replacements;
+pub(crate) use paths::PathTracker;
+pub(crate) use replacing::{Replacements, in_place_of};
 pub(crate) use switches::Switches;

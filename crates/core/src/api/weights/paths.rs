@@ -1,6 +1,6 @@
 /// Where a visit of a module is, as a path such as `encoder.blocks.0.weight`.
 #[derive(Default)]
-pub(super) struct PathTracker {
+pub(crate) struct PathTracker {
     /// Each name is followed by a dot.
     path: String,
 }

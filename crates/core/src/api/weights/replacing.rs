@@ -74,7 +74,7 @@ impl ModuleMapper for Replacements {
 }
 
 /// `new` with the type of `old`, and its part in autodiff.
-fn in_place_of<const D: usize>(old: &Tensor<D>, new: Tensor<D>) -> Tensor<D> {
+pub(crate) fn in_place_of<const D: usize>(old: &Tensor<D>, new: Tensor<D>) -> Tensor<D> {
     let new = if new.dtype() == old.dtype() { new } else { new.cast(old.dtype()) };
     let Some(strategy) = old.gradient_checkpointing_strategy() else { return new };
     let mut new = new.autodiff();

@@ -1,5 +1,6 @@
 //! MPI's C functions, loaded at run time. Its three ABIs differ in their handles and constants.
 
+use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 
 use burn::tensor::{DType, bf16};
@@ -17,6 +18,22 @@ pub trait World {
     fn all_gather(&mut self, own: &[u8], pause: Pause) -> Result<Vec<u8>>;
     fn sum(&mut self, values: &mut [u8], dtype: DType, pause: Pause) -> Result<()>;
     fn broadcast(&mut self, values: &mut [u8], root: usize, pause: Pause) -> Result<()>;
+    /// Within runs of `group` ranks. All ranks must be known to have come to the call.
+    fn gather_shards(
+        &mut self,
+        group: usize,
+        shard: &[u8],
+        whole: &mut [u8],
+        pause: Pause,
+    ) -> Result<()>;
+    /// Likewise.
+    fn scatter_sum(
+        &mut self,
+        group: usize,
+        whole: (&[u8], DType),
+        shard: &mut [u8],
+        pause: Pause,
+    ) -> Result<()>;
     fn finalize(&mut self);
 }
 
@@ -160,6 +177,8 @@ calls! {
     MPI_Comm_set_errhandler(H, H);
     MPI_Comm_rank(H, *mut c_int);
     MPI_Comm_size(H, *mut c_int);
+    MPI_Comm_split(H, c_int, c_int, *mut H);
+    MPI_Ireduce_scatter_block(*const u8, *mut u8, c_int, H, H, H, *mut H);
     MPI_Op_create(Reduction, c_int, *mut H);
     MPI_Iallgather(*const u8, c_int, H, *mut u8, c_int, H, H, *mut H);
     MPI_Iallreduce(isize, *mut u8, c_int, H, H, H, *mut H);
@@ -174,6 +193,8 @@ struct Calls<H> {
     constants: Constants<H>,
     sum_of_bf16: H,
     place: [c_int; 2],
+    /// For each size of group, the communicator within it and the one across the groups.
+    groups: HashMap<usize, [H; 2]>,
 }
 
 impl<H: Copy + Default + 'static> Calls<H> {
@@ -185,8 +206,9 @@ impl<H: Copy + Default + 'static> Calls<H> {
             constants,
             sum_of_bf16: H::default(),
             place: [0; 2],
+            groups: HashMap::new(),
         };
-        let Self { mpi, constants, sum_of_bf16, place: [rank, ranks] } = &mut calls;
+        let Self { mpi, constants, sum_of_bf16, place: [rank, ranks], .. } = &mut calls;
         let mut provided = 0;
         // SAFETY: the handles are the library's own, and each pointer is to one value.
         let statuses = unsafe {
@@ -224,6 +246,75 @@ impl<H: Copy + Default + 'static> Calls<H> {
         )))
     }
 
+    fn groups_of(&mut self, group: usize) -> Result<[H; 2]> {
+        if !self.groups.contains_key(&group) {
+            let (rank, size) = (self.place[0], group as c_int);
+            let mut both = [H::default(); 2];
+            for (colour, communicator) in [rank / size, rank % size].into_iter().zip(&mut both) {
+                // SAFETY: the call writes one handle.
+                self.check(unsafe {
+                    (self.mpi.MPI_Comm_split)(self.constants.world, colour, rank, communicator)
+                })?;
+            }
+            self.groups.insert(group, both);
+        }
+        Ok(self.groups[&group])
+    }
+
+    /// The type of these values, how many they are, and their sum.
+    fn addends(&self, values: &[u8], dtype: DType) -> (H, c_int, H) {
+        let Constants { sum, uint16, float, double, .. } = self.constants;
+        let (kind, size, operation) = match dtype {
+            DType::F64 => (double, 8, sum),
+            DType::BF16 => (uint16, 2, self.sum_of_bf16),
+            _ => (float, 4, sum),
+        };
+        (kind, (values.len() / size) as c_int, operation)
+    }
+
+    fn sum_over(&self, ranks: H, values: &mut [u8], dtype: DType, pause: Pause) -> Result<()> {
+        let (kind, count, operation) = self.addends(values, dtype);
+        // SAFETY: `values` holds `count` elements of that kind.
+        let start = |request| unsafe {
+            (self.mpi.MPI_Iallreduce)(
+                self.constants.in_place,
+                values.as_mut_ptr(),
+                count,
+                kind,
+                operation,
+                ranks,
+                request,
+            )
+        };
+        self.complete(start, pause)
+    }
+
+    /// `all` has the length of `own` for each of the `ranks`.
+    fn gather_over(
+        &self,
+        (ranks, count): (H, usize),
+        own: &[u8],
+        all: &mut [u8],
+        pause: Pause,
+    ) -> Result<()> {
+        assert_eq!(all.len(), own.len() * count);
+        let (byte, len) = (self.constants.byte, own.len() as c_int);
+        // SAFETY: `all` has room for every rank's bytes.
+        let start = |request| unsafe {
+            (self.mpi.MPI_Iallgather)(
+                own.as_ptr(),
+                len,
+                byte,
+                all.as_mut_ptr(),
+                len,
+                byte,
+                ranks,
+                request,
+            )
+        };
+        self.complete(start, pause)
+    }
+
     /// Starts an operation, and returns only once MPI has let go of its buffers.
     fn complete(&self, start: impl FnOnce(*mut H) -> c_int, pause: Pause) -> Result<()> {
         let mut request = H::default();
@@ -247,48 +338,50 @@ impl<H: Copy + Default + 'static> World for Calls<H> {
     }
 
     fn all_gather(&mut self, own: &[u8], pause: Pause) -> Result<Vec<u8>> {
-        let Constants { byte, world, .. } = self.constants;
-        let len = own.len() as c_int;
-        let mut all = vec![0; own.len() * self.place()[1]];
-        // SAFETY: `all` has room for every rank's bytes.
-        let start = |request| unsafe {
-            (self.mpi.MPI_Iallgather)(
-                own.as_ptr(),
-                len,
-                byte,
-                all.as_mut_ptr(),
-                len,
-                byte,
-                world,
-                request,
-            )
-        };
-        self.complete(start, pause).map(|()| all)
+        let ranks = self.place()[1];
+        let mut all = vec![0; own.len() * ranks];
+        self.gather_over((self.constants.world, ranks), own, &mut all, pause).map(|()| all)
     }
 
     fn sum(&mut self, values: &mut [u8], dtype: DType, pause: Pause) -> Result<()> {
-        let Constants { in_place, world, sum, uint16, float, double, .. } = self.constants;
-        let (kind, size, operation) = match dtype {
-            DType::F64 => (double, 8, sum),
-            DType::BF16 => (uint16, 2, self.sum_of_bf16),
-            _ => (float, 4, sum),
+        self.sum_over(self.constants.world, values, dtype, pause)
+    }
+
+    fn gather_shards(
+        &mut self,
+        group: usize,
+        shard: &[u8],
+        whole: &mut [u8],
+        pause: Pause,
+    ) -> Result<()> {
+        let [within, _] = self.groups_of(group)?;
+        self.gather_over((within, group), shard, whole, pause)
+    }
+
+    fn scatter_sum(
+        &mut self,
+        group: usize,
+        (whole, dtype): (&[u8], DType),
+        shard: &mut [u8],
+        pause: Pause,
+    ) -> Result<()> {
+        assert_eq!(whole.len(), shard.len() * group);
+        let [within, across] = self.groups_of(group)?;
+        let (kind, count, operation) = self.addends(shard, dtype);
+        // SAFETY: `shard` holds `count` elements of that kind, and `whole` as many for each rank.
+        let start = |request| unsafe {
+            (self.mpi.MPI_Ireduce_scatter_block)(
+                whole.as_ptr(),
+                shard.as_mut_ptr(),
+                count,
+                kind,
+                operation,
+                within,
+                request,
+            )
         };
-        let count = (values.len() / size) as c_int;
-        // SAFETY: `values` holds `count` elements of that kind.
-        self.complete(
-            |request| unsafe {
-                (self.mpi.MPI_Iallreduce)(
-                    in_place,
-                    values.as_mut_ptr(),
-                    count,
-                    kind,
-                    operation,
-                    world,
-                    request,
-                )
-            },
-            pause,
-        )
+        self.complete(start, &mut *pause)?;
+        if group < self.place()[1] { self.sum_over(across, shard, dtype, pause) } else { Ok(()) }
     }
 
     fn broadcast(&mut self, values: &mut [u8], root: usize, pause: Pause) -> Result<()> {

@@ -77,6 +77,15 @@ fn pause(watch: &Watch, all_are_there: bool) -> impl FnMut(Option<Error>) -> Con
     }
 }
 
+fn check_len(shard: &[u8]) -> Result<()> {
+    ensure!(
+        i32::try_from(shard.len()).is_ok(),
+        "a shard of {} bytes is above MPI's limit of 2 GiB",
+        shard.len()
+    );
+    Ok(())
+}
+
 impl HostEngine for Mpi {
     fn exchange(&mut self, purpose: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         let mut rounds = 0;
@@ -98,6 +107,30 @@ impl HostEngine for Mpi {
         values
             .chunks_mut(MOST_BYTES)
             .try_for_each(|part| self.world.broadcast(part, root, &mut pause(&self.watch, true)))
+    }
+
+    fn gather(
+        &mut self,
+        purpose: &str,
+        group: usize,
+        shard: &[u8],
+        whole: &mut [u8],
+    ) -> Result<()> {
+        check_len(shard)?;
+        self.exchange(purpose, &[])?;
+        self.world.gather_shards(group, shard, whole, &mut pause(&self.watch, true))
+    }
+
+    fn scatter(
+        &mut self,
+        purpose: &str,
+        group: usize,
+        whole: (&[u8], DType),
+        shard: &mut [u8],
+    ) -> Result<()> {
+        check_len(shard)?;
+        self.exchange(purpose, &[])?;
+        self.world.scatter_sum(group, whole, shard, &mut pause(&self.watch, true))
     }
 
     fn close(&mut self) {

@@ -25,6 +25,7 @@ api! {
     fn ncclAllReduce(Address, Address, usize, ncclDataType_t, ncclRedOp_t, *mut c_void, CUstream) -> c_int;
     fn ncclBroadcast(Address, Address, usize, ncclDataType_t, c_int, *mut c_void, CUstream) -> c_int;
     fn ncclAllGather(Address, Address, usize, ncclDataType_t, *mut c_void, CUstream) -> c_int;
+    fn ncclReduceScatter(Address, Address, usize, ncclDataType_t, ncclRedOp_t, *mut c_void, CUstream) -> c_int;
     fn ncclCommGetAsyncError(*mut c_void, *mut c_int) -> c_int;
     fn ncclGetErrorString(c_int) -> *const c_char;
     fn ncclGetLastError(*mut c_void) -> *const c_char;
@@ -148,6 +149,52 @@ impl Communicator {
             (self.api.ncclAllGather)(from, to, bytes, byte, self.handle, stream.cu_stream())
         };
         self.health().settle("all-gather", status)
+    }
+
+    pub fn gather_shards(
+        &mut self,
+        stream: &CudaStream,
+        shard: &DeviceSlice,
+        whole: &DeviceSlice,
+    ) -> Result<()> {
+        assert_eq!(whole.bytes(), shard.bytes() * self.ranks);
+        let byte = ncclDataType_t::ncclUint8;
+        // SAFETY: the handles are live, and `whole` holds a shard for each rank.
+        let status = unsafe {
+            (self.api.ncclAllGather)(
+                shard.address,
+                whole.address,
+                shard.bytes(),
+                byte,
+                self.handle,
+                stream.cu_stream(),
+            )
+        };
+        self.health().settle("all-gather", status)
+    }
+
+    pub fn reduce_scatter(
+        &mut self,
+        stream: &CudaStream,
+        whole: &DeviceSlice,
+        shard: &DeviceSlice,
+        dtype: FloatDType,
+    ) -> Result<()> {
+        assert_eq!(whole.bytes(), shard.bytes() * self.ranks);
+        let count = shard.bytes() / DType::from(dtype).size();
+        // SAFETY: the handles are live, `shard` holds `count` floats, and `whole` as many for each rank.
+        let status = unsafe {
+            (self.api.ncclReduceScatter)(
+                whole.address,
+                shard.address,
+                count,
+                data_type(dtype),
+                ncclRedOp_t::ncclSum,
+                self.handle,
+                stream.cu_stream(),
+            )
+        };
+        self.health().settle("reduce-scatter", status)
     }
 
     pub fn all_reduce(
