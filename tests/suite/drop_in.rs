@@ -19,6 +19,7 @@ use crate::support::{assert_close, device, properties, values};
 pub fn register(suite: &mut Suite) {
     suite.test(linear_layers_match_burns);
     suite.test(convolutions_match_burns);
+    suite.test(pooling_matches_burns);
     suite.test(norms_match_burns);
     suite.test(activations_match_burns);
     suite.test(attention_matches_burns);
@@ -133,6 +134,29 @@ fn convolutions_match_burns() -> Result<()> {
             .map_err(|error| TestCaseError::fail(error.to_string()))
         },
     )?)
+}
+
+/// On whole numbers, so that there are ties.
+fn pooling_matches_burns() -> Result<()> {
+    let axis = || {
+        (2..=4usize).prop_flat_map(|kernel| {
+            (kernel..30, Just(kernel), 1..=3usize, 0..=kernel / 2, 0..=kernel / 2)
+        })
+    };
+    Ok(properties(60).run(&[axis(), axis()], |axes @ [down, across]| {
+        let layer = pool::MaxPool2dConfig::new(axes.map(|axis| axis.1))
+            .with_strides(axes.map(|axis| axis.2))
+            .with_padding(PaddingConfig2d::Explicit(down.3, across.3, down.4, across.4))
+            .init();
+        let tied = |x: Tensor<4>| x.clone() - (x.clone() - x.round()).detach();
+        compare(
+            layer,
+            [2, 3, down.0, across.0],
+            |own, x| own.forward(tied(x)),
+            |own, x| own.forward(tied(x)),
+        )
+        .map_err(|error| TestCaseError::fail(error.to_string()))
+    })?)
 }
 
 fn norms_match_burns() -> Result<()> {

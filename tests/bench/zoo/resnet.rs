@@ -1,6 +1,6 @@
 //! ResNet, with bottleneck blocks.
 
-use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
+use burn::nn::pool::MaxPool2dConfig;
 use burn::nn::{BatchNormConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
@@ -8,7 +8,7 @@ use nilas_trainer::precision::nn::BatchNorm;
 use nilas_trainer::prelude::*;
 
 use super::layers::{conv, linear};
-use super::nn::{Conv2d, Linear, layer};
+use super::nn::{Conv2d, Linear, MaxPool2d, layer};
 use super::task::{Pictures, task};
 
 #[derive(Module, Debug)]
@@ -65,7 +65,7 @@ impl ResNet {
             .with_padding(PaddingConfig2d::Explicit(1, 1, 1, 1));
         Self {
             stem: ConvNorm::new([3, width], 7, 2, device),
-            pool: pool.init(),
+            pool: layer(pool.init()),
             blocks,
             head: linear(from, 1000, device),
         }

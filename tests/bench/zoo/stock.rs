@@ -1,6 +1,7 @@
 //! Burn's own layers, under the names that `tuned.rs` has for Nilas's.
 
 pub use burn::nn::conv::Conv2d;
+pub use burn::nn::pool::MaxPool2d;
 pub use burn::nn::transformer::TransformerEncoder;
 use burn::nn::transformer::TransformerEncoderInput;
 pub use burn::nn::{GroupNorm, LayerNorm, Linear};

@@ -149,7 +149,7 @@ impl Task for Model {
 pub struct Ending {
     /// By path, as the model holds them.
     pub weights: Vec<(String, Vec<f32>)>,
-    /// The losses, the size that a hook saw, and then the loss in a stage of its own.
+    /// The losses, the size that a hook saw, the last gradient's norm, and then the loss in a stage of its own.
     pub metrics: Vec<f32>,
     pub skipped_updates: u64,
     pub has_resumed: bool,
@@ -198,6 +198,12 @@ pub fn train() -> nilas_tests::Result<()> {
     {
         builder = builder.precision(name.parse::<PrecisionMode>()?);
     }
+    builder = builder.callback(nilas_core::GradientNormMonitor::new().every_n_steps(1));
+    if has("apart") {
+        let own = std::process::id().to_string();
+        std::fs::create_dir_all(&own)?;
+        std::env::set_current_dir(own)?;
+    }
     if has("averaging") {
         builder = builder.callback(WeightAveraging::ema(0.7));
     }
@@ -229,8 +235,11 @@ pub fn train() -> nilas_tests::Result<()> {
     };
     // The last step and the validation leave some ranks without a batch.
     let report = trainer.fit(&mut model, &mut loader(variable("SAMPLES", 50)), &mut loader(17))?;
+    if has("lone-use") && trainer.rank() == 0 {
+        nilas_core::internal::guarded(|| Ok(model.words.weight.val()))?;
+    }
     let again = trainer.validate(&mut model, &mut loader(9))?["val_loss"];
-    let metrics = ["loss_epoch", "val_loss", "size"]
+    let metrics = ["loss_epoch", "val_loss", "size", "grad_2.0_norm_total"]
         .into_iter()
         .filter_map(|name| report.metrics.get(name).copied());
     let ending = Ending {

@@ -37,7 +37,7 @@ fn compare(
         &change(&whole),
         tolerance,
     );
-    assert_eq!((found.metrics.len(), found.skipped_updates), (4, whole.skipped_updates));
+    assert_eq!((found.metrics.len(), found.skipped_updates), (5, whole.skipped_updates));
     for (found, whole) in found.metrics.iter().zip(&whole.metrics) {
         assert_close(&format!("a metric with {features}"), &[*found], &[*whole], tolerance);
     }
@@ -131,6 +131,8 @@ fn what_sharding_cant_do_is_an_error() -> Result<()> {
         (2, "sgd", "needs Nilas's AdamW"),
         (3, "pairs", "doesn't divide 3 ranks"),
         (2, "replacement", "detour.weight is sharded, and a step has replaced"),
+        (2, "saving apart", "all machines must share the run's folder"),
+        (2, "lone-use", "in which all ranks must take part"),
         (2, "teacher", "words.weight is sharded, and a step has replaced or frozen"),
     ] {
         run(&mut job(Place::Cpu, ranks, &format!("shards {features}")))?.failed(1, &[words]);

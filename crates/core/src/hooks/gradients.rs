@@ -20,9 +20,28 @@ impl Context {
     }
 
     /// The Euclidean norm of each of the [`gradients`](Self::gradients), on the device.
+    /// Under `shard_parameters` it is that of the whole gradient, and all ranks must ask for it.
     pub fn gradient_norms(&self) -> Result<Vec<(String, Tensor<1>)>> {
-        let norm = |gradient: AnyTensor| gradient.flatten().square().sum().sqrt();
-        Ok(self.gradients()?.into_iter().map(|(path, gradient)| (path, norm(gradient))).collect())
+        let square =
+            |(path, gradient): (String, AnyTensor)| (path, gradient.flatten().square().sum());
+        let mut squares: Vec<_> = self.gradients()?.into_iter().map(square).collect();
+        if let Some(sharding) = &self.stepper.sharding {
+            let mut sharded: Vec<_> = squares
+                .iter_mut()
+                .filter(|(path, _)| sharding.has(path))
+                .map(|(_, own)| own)
+                .collect();
+            if !sharded.is_empty() {
+                let copies = (self.world_size() / sharding.table.group) as f64;
+                let own = Tensor::cat(sharded.iter().map(|own| (**own).clone()).collect(), 0);
+                let sums = self.ranks()?.all_reduce(own)? / copies;
+                sharded
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(place, own)| **own = sums.clone().narrow(0, place, 1));
+            }
+        }
+        Ok(squares.into_iter().map(|(path, square)| (path, square.sqrt())).collect())
     }
 
     /// Replaces each of the [`gradients`](Self::gradients) by what `edit` makes of it and its

@@ -1,6 +1,7 @@
 //! The state of one stage.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -360,6 +361,8 @@ impl<'a, T: Task> Run<'a, T> {
 /// A sharded checkpoint whose parts are being written.
 pub(super) struct Unpublished {
     pub parts: PartWriter,
+    /// Those of all ranks.
+    pub part_paths: Vec<PathBuf>,
     /// On rank 0.
     pub snapshots: Vec<(Contents, Snapshot)>,
     pub files: FileRequests,

@@ -93,6 +93,15 @@ impl<T: Task> Runner<T> {
         outcome.and_then(|value| left.map(|()| value).map_err(|error| self.ranks.abort(error)))
     }
 
+    /// The tuner's trials train copies of the task.
+    pub(super) fn check_is_whole(&self) -> Result<()> {
+        ensure!(
+            !self.options.shard_parameters || self.ranks.world_size() == 1,
+            "the tuner can't train a model under shard_parameters"
+        );
+        Ok(())
+    }
+
     fn divide(&mut self, task: &mut T) -> Result<Sharding> {
         let ranks = self.ranks.world_size();
         let group = self.options.shard_group_size.unwrap_or(ranks);
@@ -101,6 +110,7 @@ impl<T: Task> Runner<T> {
             "shard_group_size is {group}, which doesn't divide {ranks} ranks"
         );
         self.ranks.check_agree(vec![format!("parameters that {group} ranks share")])?;
+        let in_bf16 = self.options.bf16_gradients;
         self.device.seed(self.options.seed.derive("weights", 0).0);
         let is_wanted = self.options.resume.is_some() && self.ranks.rank() == 0;
         let summaries = &mut self.sharded_starting_weights;
@@ -111,6 +121,7 @@ impl<T: Task> Runner<T> {
         Sharding::divide(
             task,
             (&self.ranks, group),
+            in_bf16,
             &self.device,
             self.left_in_task.take(),
             &mut observe,

@@ -27,7 +27,7 @@ pub(super) fn start<T: Task>(
         run.saving.writer.store.as_ref().filter(|_| is_resumable).map(|store| store.folder.clone());
     let (store, unique): (Option<PathBuf>, _) =
         run.context.run.ranks.gather("where parts go", (store, new_run_id()))?.swap_remove(0);
-    let (mut own, mut snapshots) = (Vec::new(), Vec::new());
+    let (mut own, mut part_paths, mut snapshots) = (Vec::new(), Vec::new(), Vec::new());
     for (number, (contents, mut manifest, mut entries)) in checkpoints.into_iter().enumerate() {
         let (shards, shapes) = take_shards(&mut entries, table)?;
         let name = format!("{}{unique}-{number}", parts::folder_prefix(&manifest.run_id));
@@ -39,12 +39,16 @@ pub(super) fn start<T: Task>(
         let folders: BTreeSet<_> = asked_for
             .chain(store.as_deref().filter(|_| contents == Contents::Everything))
             .collect();
+        let paths_of = |place| {
+            folders
+                .iter()
+                .map(|folder| parts::file_in(&folder.join(&name), place))
+                .collect::<Vec<_>>()
+        };
+        part_paths.extend((0..table.group).flat_map(paths_of));
         if rank < table.group {
             let (names, tensors) = shards.into_iter().unzip();
-            let paths = folders
-                .into_iter()
-                .map(|folder| parts::file_in(&folder.join(&name), rank))
-                .collect();
+            let paths = paths_of(rank);
             own.push(Part { names, copy: HostCopy::start(tensors)?, paths });
         }
         if rank == 0 {
@@ -52,8 +56,13 @@ pub(super) fn start<T: Task>(
             snapshots.push((contents, Snapshot::start(manifest, entries)?));
         }
     }
-    run.saving.unpublished =
-        Some(Unpublished { parts: PartWriter::start(own)?, snapshots, files, is_resumable });
+    run.saving.unpublished = Some(Unpublished {
+        parts: PartWriter::start(own)?,
+        part_paths,
+        snapshots,
+        files,
+        is_resumable,
+    });
     Ok(())
 }
 
@@ -84,7 +93,7 @@ pub(super) fn publish<T: Task>(run: &mut Run<T>, waits: bool) -> Result<()> {
     {
         return Ok(());
     }
-    let Some(Unpublished { parts, mut snapshots, files, is_resumable }) =
+    let Some(Unpublished { parts, part_paths, mut snapshots, files, is_resumable }) =
         run.saving.unpublished.take()
     else {
         return Ok(());
@@ -96,6 +105,14 @@ pub(super) fn publish<T: Task>(run: &mut Run<T>, waits: bool) -> Result<()> {
         .collect::<Result<Vec<_>>>()?;
     if ranks.rank() > 0 {
         return Ok(());
+    }
+    // Otherwise checkpoints that can't be read would push out the ones that can.
+    for path in &part_paths {
+        ensure!(
+            path.exists(),
+            "rank 0 doesn't see {}; all machines must share the run's folder",
+            path.display()
+        );
     }
     for (number, (_, snapshot)) in snapshots.iter_mut().enumerate() {
         snapshot.set_checksums_of_parts(

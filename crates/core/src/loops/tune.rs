@@ -160,6 +160,7 @@ impl<T: Task> Runner<T> {
             min_lr > 0.0 && max_lr > min_lr && num_training > 1,
             "a sweep needs 0 < min_lr < max_lr and at least 2 steps, not {sweep:?}"
         );
+        self.check_is_whole()?;
         self.place(task);
         let mut trial = self.trial(num_training);
         let points = Rc::default();
@@ -183,6 +184,7 @@ impl<T: Task> Runner<T> {
         mut source: impl FnMut(usize) -> Result<S>,
     ) -> Result<usize> {
         ensure!(most > 0, "the largest batch size to try must be at least 1");
+        self.check_is_whole()?;
         self.place(task);
         let mut fits = 0;
         let mut too_large = None::<usize>;

@@ -3,6 +3,8 @@
 //! So a convolution can pack its patches straight from the picture. Flex's own product, through the
 //! `gemm` crate, reached two thirds of this one's speed at the sizes of small models.
 
+use std::cell::Cell;
+
 use pulp::{Arch, Simd, WithSimd};
 
 /// The columns in a panel.
@@ -51,6 +53,17 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
+    /// Lends `work` one whose memory this thread has used before, and which is likely still in its cache.
+    pub fn with_spare<R>(work: impl FnOnce(&mut Self) -> R) -> R {
+        thread_local! {
+            static SPARE: Cell<Packed> = Cell::default();
+        }
+        let mut spare = SPARE.take();
+        let result = work(&mut spare);
+        SPARE.set(spare);
+        result
+    }
+
     pub fn of(matrix: Matrix, depth: usize, columns: usize) -> Self {
         let mut packed = Self::default();
         packed.pack(matrix, depth, columns);

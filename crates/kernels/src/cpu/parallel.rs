@@ -23,3 +23,9 @@ pub(crate) fn zeros(len: usize) -> Vec<f32> {
 pub(crate) fn add_to(sums: &mut [f32], addends: &[f32]) {
     sums.iter_mut().zip(addends).for_each(|(sum, addend)| *sum += addend);
 }
+
+/// Runs `work`, which has several parallel loops over about `len` elements, on one of rayon's threads.
+/// From outside, each loop would put the threads to sleep and wake them again.
+pub(crate) fn on_pool<R: Send>(len: usize, work: impl FnOnce() -> R + Send) -> R {
+    if len > TASK { rayon::scope(|_| work()) } else { work() }
+}

@@ -58,6 +58,7 @@ pub(crate) fn accumulate(
 }
 
 /// Of `values · factor`.
+#[inline(always)]
 pub(crate) fn squared_norm(values: &[f32], factor: f32) -> f64 {
     let square = |value: &f32| f64::from(value * factor).powi(2);
     // Separate sums can share a vector.
@@ -81,7 +82,14 @@ pub(crate) fn adamw(
     let norm = |range: &std::ops::Range<usize>| {
         squared_norm(&gradient[range.clone()], step.unscale) as f32
     };
-    let mut norms: Vec<_> = layout.ranges.iter().map(norm).collect();
+    let mut norms = vec![0.0; layout.ranges.len()];
+    for_each(layout, norms.iter_mut().zip(&layout.ranges), |(own, range)| {
+        *own = vectorized(
+            #[inline(always)]
+            || norm(range),
+        );
+        Ok(())
+    })?;
     let total: f32 = norms.iter().sum();
     norms.push(total);
     let squared_norms = norms.into_iter().map(f64::from).collect();

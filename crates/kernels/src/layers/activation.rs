@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use rayon::prelude::*;
 
 use super::operand::{Dense, Outcome, result};
-use crate::cpu::parallel::{TASK, vectorized, zeros};
+use crate::cpu::parallel::{TASK, on_pool, vectorized, zeros};
 use crate::cpu::rows::{exp, sigmoid};
 
 /// As Burn's `gelu`, to an absolute 1e-7 times the input.
@@ -43,17 +43,20 @@ fn pointwise<const D: usize>(
     function: impl Fn(f32) -> (f32, f32) + Sync,
 ) -> Outcome<Tensor<D>> {
     let x = Dense::of(input)?;
-    let [mut y, mut slopes] = [(); 2].map(|()| zeros(x.len()));
-    let tasks = y.par_chunks_mut(TASK).zip(slopes.par_chunks_mut(TASK)).zip(x.par_chunks(TASK));
-    tasks.for_each(|((y, slopes), x)| {
-        vectorized(
-            #[inline(always)]
-            || {
-                for ((y, slope), x) in y.iter_mut().zip(slopes).zip(x) {
-                    (*y, *slope) = function(*x);
-                }
-            },
-        );
+    let [y, mut slopes] = on_pool(x.len(), || {
+        let [mut y, mut slopes] = [(); 2].map(|()| zeros(x.len()));
+        let tasks = y.par_chunks_mut(TASK).zip(slopes.par_chunks_mut(TASK)).zip(x.par_chunks(TASK));
+        tasks.for_each(|((y, slopes), x)| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for ((y, slope), x) in y.iter_mut().zip(slopes).zip(x) {
+                        (*y, *slope) = function(*x);
+                    }
+                },
+            );
+        });
+        [y, slopes]
     });
     result((y, input.dims()), [Some(input.clone().into())], move |dy, _| {
         slopes.par_chunks_mut(TASK).zip(dy.par_chunks(TASK)).for_each(|(slopes, dy)| {

@@ -8,7 +8,7 @@ use super::operand::{Dense, Outcome, result};
 use super::patches::{Patches, Window};
 use super::sums::sum;
 use crate::cpu::gemm::{DEPTH, Matrix, Packed, WIDTH};
-use crate::cpu::parallel::{TASK, vectorized, zeros};
+use crate::cpu::parallel::{TASK, on_pool, vectorized, zeros};
 
 /// As Burn's `conv2d` with one group.
 pub fn conv2d(
@@ -20,13 +20,13 @@ pub fn conv2d(
     let shape = Shape::new(input.dims(), weight.dims(), window)?;
     let [_, outputs, ..] = shape.output;
     let (w, b, x) = (Dense::of(weight)?, Dense::of_optional(bias, outputs)?, Dense::of(input)?);
-    let mut y = zeros(shape.output.iter().product());
-    Product::of(Matrix::new(&w, w.len() / outputs), outputs, &shape.patches(&x)).store(
-        &mut y,
-        shape.output,
-        [[0; 2], [1; 2]],
-        b.as_deref(),
-    );
+    let len = shape.output.iter().product();
+    let y = on_pool(len, || {
+        let product = Product::of(Matrix::new(&w, w.len() / outputs), outputs, &shape.patches(&x));
+        let mut y = zeros(len);
+        product.store(&mut y, shape.output, [[0; 2], [1; 2]], b.as_deref());
+        y
+    });
     let leaves =
         [Some(input.clone().into()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
     result((y, shape.output), leaves, move |dy, [for_x, for_w, for_b]| {
@@ -57,13 +57,8 @@ impl Shape {
         [outputs, inputs, kernel @ ..]: [usize; 4],
         window: Window,
     ) -> Option<Self> {
-        let mut output = [input[0], outputs, 0, 0];
-        for axis in 0..2 {
-            let (before, after) = window.padding[axis];
-            let reach = kernel[axis].checked_sub(1)? * window.dilation[axis] + 1;
-            let room = (before + input[axis + 2] + after).checked_sub(reach)?;
-            output[axis + 2] = room.checked_div(window.stride[axis])? + 1;
-        }
+        let [rows, columns] = window.outputs([input[2], input[3]], kernel)?;
+        let output = [input[0], outputs, rows, columns];
         // Patches count places in 32 bits.
         let fits = [input, output].iter().all(|dims| dims.iter().product::<usize>() < 1 << 30);
         (fits && inputs == input[1]).then_some(Self { input, output, kernel, window })
@@ -240,36 +235,39 @@ impl Product {
         let len = pixels
             .div_ceil(pixels.div_ceil(MOST_PIXELS).next_multiple_of(2))
             .next_multiple_of(WIDTH);
-        let blocks =
-            (0..pixels).into_par_iter().step_by(len).map_init(Packed::default, |right, first| {
-                let range = first..pixels.min(first + len);
-                let reads = patches.reads(range.clone());
-                let mut block = vec![0.0; channels * range.len()];
-                let most = depth.div_ceil(depth.div_ceil(DEPTH));
-                for first_row in (0..depth).step_by(most) {
-                    vectorized(
-                        #[inline(always)]
-                        || {
-                            for (panel, reads) in right
-                                .panels(most.min(depth - first_row), range.len())
-                                .zip(reads.chunks(taps))
-                            {
-                                let (mut channel, mut tap) = (first_row / taps, first_row % taps);
-                                for line in panel {
-                                    patches.read(&reads[tap], channel, &mut line.0);
-                                    (channel, tap) = if tap + 1 < taps {
-                                        (channel, tap + 1)
-                                    } else {
-                                        (channel + 1, 0)
-                                    };
-                                }
+        let multiply = |right: &mut Packed, first: usize| {
+            let range = first..pixels.min(first + len);
+            let reads = patches.reads(range.clone());
+            let mut block = vec![0.0; channels * range.len()];
+            let most = depth.div_ceil(depth.div_ceil(DEPTH));
+            for first_row in (0..depth).step_by(most) {
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for (panel, reads) in right
+                            .panels(most.min(depth - first_row), range.len())
+                            .zip(reads.chunks(taps))
+                        {
+                            let (mut channel, mut tap) = (first_row / taps, first_row % taps);
+                            for line in panel {
+                                patches.read(&reads[tap], channel, &mut line.0);
+                                (channel, tap) = if tap + 1 < taps {
+                                    (channel, tap + 1)
+                                } else {
+                                    (channel + 1, 0)
+                                };
                             }
-                        },
-                    );
-                    right.add_product(filters.from(0, first_row), &mut block);
-                }
-                block
-            });
+                        }
+                    },
+                );
+                right.add_product(filters.from(0, first_row), &mut block);
+            }
+            block
+        };
+        let blocks = (0..pixels)
+            .into_par_iter()
+            .step_by(len)
+            .map(|first| Packed::with_spare(|right| multiply(right, first)));
         Self { blocks: blocks.collect(), len, grid: patches.grid }
     }
 

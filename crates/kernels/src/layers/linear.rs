@@ -3,7 +3,7 @@ use rayon::prelude::*;
 
 use super::operand::{Dense, Matrices, Outcome, result};
 use crate::cpu::gemm::{DEPTH, Matrix, Packed};
-use crate::cpu::parallel::{add_to, zeros};
+use crate::cpu::parallel::{add_to, on_pool, zeros};
 use crate::cpu::rows::channel_sums;
 
 /// The rows of a product that make one task: whole tiles on every processor.
@@ -22,7 +22,9 @@ pub fn linear<const D: usize>(
     }
     let (w, b, x) = (Matrices::of(weight)?, Dense::of_optional(bias, outputs)?, Dense::of(input)?);
     let rows = x.len() / inputs;
-    let y = product(Matrix::new(&x, inputs), w.at(&[]), [rows, inputs, outputs], b.as_deref());
+    let y = on_pool(rows * outputs, || {
+        product(Matrix::new(&x, inputs), w.at(&[]), [rows, inputs, outputs], b.as_deref())
+    });
     let leaves =
         [Some(input.clone().into()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
     result((y, dims), leaves, move |dy, [for_x, for_w, for_b]| {

@@ -8,6 +8,7 @@ use crate::autodiff::with_backward;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::cpu::gemm::Matrix;
+use crate::cpu::parallel::on_pool;
 use crate::route::Route;
 
 /// `None` where a layer doesn't apply.
@@ -103,7 +104,8 @@ pub(super) fn result<const D: usize, const N: usize>(
         let Some(gradient) = of_outputs.pop().flatten().and_then(flex) else {
             return Ok(Vec::new());
         };
-        let gradients = differentiate(&Dense::new(gradient), is_wanted);
+        let gradient = Dense::new(gradient);
+        let gradients = on_pool(gradient.len(), || differentiate(&gradient, is_wanted));
         Ok(tensors(gradients, shapes, &device))
     };
     let outputs = with_backward(leaves.into_iter().flatten().collect(), vec![output], backward);

@@ -50,3 +50,5 @@ pub type GroupNorm = Tuned<burn::nn::GroupNorm>;
 pub type Dropout = Tuned<burn::nn::Dropout>;
 /// Faster on the CPU.
 pub type TransformerEncoder = Tuned<burn::nn::transformer::TransformerEncoder>;
+/// Faster on the CPU.
+pub type MaxPool2d = Tuned<burn::nn::pool::MaxPool2d>;

@@ -3,10 +3,11 @@
 use burn::module::Param;
 use burn::nn::activation::Activation;
 use burn::nn::attention::MultiHeadAttention;
+use burn::nn::pool::MaxPool2d;
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderLayer};
-use burn::nn::{Dropout, GroupNorm, LayerNorm, Linear};
+use burn::nn::{Dropout, GroupNorm, LayerNorm, Linear, PaddingConfig2d};
 use burn::tensor::{Bool, DType, Tensor, TensorData};
-use nilas_kernels::layers::{self, Attention};
+use nilas_kernels::layers::{self, Attention, Window};
 
 use super::functions::{gelu, linear, or_stock};
 use super::tuned::Tuned;
@@ -38,6 +39,28 @@ impl Tuned<GroupNorm> {
             layers::group_norm(&input, [&gamma.val(), &beta.val()], self.num_groups, self.epsilon)
         });
         or_stock(tuned, || GroupNorm::forward(self, input))
+    }
+}
+
+impl Tuned<MaxPool2d> {
+    /// As the stock layer's.
+    pub fn forward(&self, input: Tensor<4>) -> Tensor<4> {
+        let padding = match self.padding {
+            _ if self.ceil_mode => None,
+            PaddingConfig2d::Valid => Some([(0, 0); 2]),
+            PaddingConfig2d::Same => None,
+            PaddingConfig2d::Explicit(top, left, bottom, right) => {
+                Some([(top, bottom), (left, right)])
+            }
+        };
+        let tuned = padding.and_then(|padding| {
+            layers::max_pool2d(
+                &input,
+                self.kernel_size,
+                Window { stride: self.stride, dilation: self.dilation, padding },
+            )
+        });
+        or_stock(tuned, || MaxPool2d::forward(self, input))
     }
 }
 

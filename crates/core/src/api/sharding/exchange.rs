@@ -37,7 +37,7 @@ pub(super) struct Exchange {
     ranks: Ranks,
     table: Arc<Table>,
     device: Device,
-    pub in_bf16: bool,
+    in_bf16: bool,
     /// This rank's, as the task last had them.
     pub shards: Vec<AnyTensor>,
     /// Gathered, and not yet used.
@@ -59,12 +59,18 @@ pub(super) struct Exchange {
 type Gathering = (BTreeSet<Request>, PendingShards);
 
 impl Exchange {
-    pub fn new(ranks: &Ranks, table: Arc<Table>, device: &Device, shards: Vec<AnyTensor>) -> Self {
+    pub fn new(
+        ranks: &Ranks,
+        table: Arc<Table>,
+        device: &Device,
+        in_bf16: bool,
+        shards: Vec<AnyTensor>,
+    ) -> Self {
         Self {
             ranks: ranks.clone(),
             table,
             device: device.clone().without_autodiff(),
-            in_bf16: false,
+            in_bf16,
             shards,
             arrived: BTreeMap::new(),
             prefetch: None,

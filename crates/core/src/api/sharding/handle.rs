@@ -33,10 +33,12 @@ pub(crate) struct Sharding {
 pub(crate) type WholeGradients = BTreeMap<usize, AnyTensor>;
 
 impl Sharding {
-    /// Puts shards of rank 0's weights into `task`. Each run of `group` ranks has one of each.
+    /// Puts shards of rank 0's weights into `task`. Each run of `group` ranks has one of each. Gradients
+    /// may travel `in_bf16`.
     pub fn divide(
         task: &mut impl Module,
         (ranks, group): (&Ranks, usize),
+        in_bf16: bool,
         device: &Device,
         earlier: Option<Loan>,
         observe: &mut dyn FnMut(&str, &AnyTensor) -> Result<()>,
@@ -54,7 +56,7 @@ impl Sharding {
         map_in_place(task, &mut cutter);
         cutter.outcome?;
         let table = Arc::new(cutter.table);
-        let exchange = Exchange::new(ranks, Arc::clone(&table), device, cutter.shards);
+        let exchange = Exchange::new(ranks, Arc::clone(&table), device, in_bf16, cutter.shards);
         Ok(Self { table, exchange: Arc::new(Mutex::new(exchange)), leaves: Arc::default() })
     }
 
@@ -142,10 +144,9 @@ impl Sharding {
         Ok(Some((sharding, block)))
     }
 
-    /// Sets what the coming backward pass's gradients are multiplied by, and the type they travel in.
-    pub fn begin_backward(&self, weight: f64, in_bf16: bool) {
-        let mut exchange = lock(&self.exchange);
-        (exchange.weight, exchange.in_bf16) = (weight, in_bf16);
+    /// Sets what the coming backward pass's gradients are multiplied by.
+    pub fn begin_backward(&self, weight: f64) {
+        lock(&self.exchange).weight = weight;
     }
 
     /// Those of the parameters that the latest step has used outside `recompute`.

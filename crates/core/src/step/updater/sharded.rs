@@ -31,7 +31,7 @@ impl Updater {
         scope: Scope,
     ) -> Result<()> {
         let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
-        sharding.begin_backward(weight as f64, self.in_bf16);
+        sharding.begin_backward(weight as f64);
         let mut gradients = nilas_kernels::backward(&loss)?;
         let of_sharded = sharding.take_gradients(&mut gradients);
         let mut sums = self.take_parts();
