@@ -122,6 +122,13 @@ def zoo(model: str) -> Callable[[Bench], Iterator[Row]]:
     return rows
 
 
+def billion(bench: Bench) -> Iterator[Row]:
+    bf16, fp8 = (bench.ours("zoo", "llama-1b", f'precision = "{name}-mixed"') for name in ("bf16", "fp8"))
+    peer = bench.peer("zoo.py", "llama-1b", "compiled")
+    yield "a billion parameters in bf16, against compiled", "ms", bf16["step_ms"], peer["step_ms"]
+    yield "the same in FP8, against our bf16", "ms", fp8["step_ms"], bf16["step_ms"]
+
+
 def cpu_zoo(bench: Bench) -> Iterator[Row]:
     for model in ("gpt", "encoder", "resnet", "unet"):
         stock, tuned = (bench.ours("zoo", name, on_cpu=True) for name in (model, f"{model}-tuned"))
@@ -147,6 +154,7 @@ ON_GPU = {
     "small": step("small", "graphed", "16-mixed", 200, "--compile", "replay"),
     "overlap": overlap,
     **{model: zoo(model) for model in ("gpt", "encoder", "unet", "resnet", "llama", "convnext")},
+    "llama-1b": billion,
     "gpt-lengths": lengths,
     "lstm": lstm,
 }

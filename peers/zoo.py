@@ -221,6 +221,7 @@ GPU: Workloads = {
     "unet": lambda: (Unet(192), pictures(32, 4, 64)),
     "gpt-lengths": lambda: (Gpt(50304, 1024, 768, 12), tokens_of_many_lengths(8, 50304)),
     "llama": lambda: (Llama(32000, 2048, 1024, 2816, 12), tokens(4, 2048, 32000)),
+    "llama-1b": lambda: (Llama(32000, 2048, 2048, 5632, 20), tokens(4, 2048, 32000)),
     "convnext": lambda: (ConvNext(96, [3, 3, 9, 3]), pictures(128, 3, 224)),
 }
 CPU: Workloads = {

@@ -21,9 +21,9 @@ pub struct Flags {
     /// Writes nilas-bench.tar.xz here, which runs the benchmarks on a GPU machine with no Rust.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// Any of full, bf16, small, overlap, gpt, encoder, unet, resnet, llama, convnext, gpt-lengths,
-    /// lstm, cpu, cpu-zoo, loader, overhead, resume, all-reduce and sea-ice; by default, all that this machine
-    /// can run.
+    /// Any of full, bf16, small, overlap, gpt, encoder, unet, resnet, llama, llama-1b, convnext,
+    /// gpt-lengths, lstm, cpu, cpu-zoo, loader, overhead, resume, all-reduce and sea-ice; by default, all
+    /// that this machine can run.
     benchmarks: Vec<String>,
 }
 

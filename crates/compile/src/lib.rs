@@ -11,7 +11,7 @@ mod passes;
 pub mod plan;
 mod source;
 
-pub use graph::{Convolution, Direction, Graph};
+pub use graph::{Convolution, Direction, Fp8, Graph};
 pub use import::{Origin, Trace, operation_name};
 pub use line::points_between;
 pub use source::{INTRINSICS, PRELUDE};
@@ -29,6 +29,8 @@ pub struct Options {
     /// The shared memory that a block may have, if the GPU has Ampere's matrix instructions.
     /// Without them attention isn't fused.
     pub attention_shared_bytes: Option<usize>,
+    /// If any `bf16` products are to run in FP8, the least that each of their three lengths must be.
+    pub least_fp8_len: Option<usize>,
 }
 
 /// Why a graph has no plan.
@@ -46,6 +48,7 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     let graph = passes::reuse_rectified(&graph);
     let graph = passes::simplify_sums(&graph);
     let graph = passes::unroll_short_sums(&graph);
+    let graph = passes::quantize_factors(graph, options);
     let graph = passes::fuse_epilogues(&graph);
     let graph = passes::keep_addends_wide(&graph);
     let graph = passes::choose_depthwise(&graph);

@@ -29,6 +29,9 @@ pub enum PrecisionMode {
     Bf16True,
     /// `64-true` or `64`.
     F64,
+    /// `fp8-mixed` or `transformer-engine`: `bf16-mixed`, with a compiled step's large matrix products
+    /// in FP8.
+    Fp8Mixed,
 }
 
 impl PrecisionMode {
@@ -37,7 +40,7 @@ impl PrecisionMode {
         match self {
             Self::F32 => FloatDType::F32,
             Self::F16Mixed => FloatDType::F16,
-            Self::Bf16Mixed | Self::Bf16True => FloatDType::BF16,
+            Self::Bf16Mixed | Self::Bf16True | Self::Fp8Mixed => FloatDType::BF16,
             Self::F64 => FloatDType::F64,
         }
     }
@@ -64,6 +67,7 @@ impl PrecisionMode {
             Self::Bf16Mixed => "bf16-mixed",
             Self::Bf16True => "bf16-true",
             Self::F64 => "64-true",
+            Self::Fp8Mixed => "fp8-mixed",
         }
     }
 }
@@ -84,8 +88,9 @@ impl FromStr for PrecisionMode {
             "bf16-mixed" | "bf16" => Ok(Self::Bf16Mixed),
             "bf16-true" => Ok(Self::Bf16True),
             "64-true" | "64" => Ok(Self::F64),
+            "fp8-mixed" | "transformer-engine" => Ok(Self::Fp8Mixed),
             _ => Err(Error::invalid(format!(
-                "there is no precision {name:?}; choose 32-true, 16-mixed, bf16-mixed, bf16-true or 64-true"
+                "there is no precision {name:?}; choose 32-true, 16-mixed, bf16-mixed, bf16-true, fp8-mixed or 64-true"
             ))),
         }
     }

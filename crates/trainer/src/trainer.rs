@@ -3,7 +3,7 @@ use std::cell::RefCell;
 use burn::tensor::Device;
 use nilas_core::{
     BatchSource, Compile, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result,
-    Runner, Sources, Stage, Task,
+    Runner, Sources, Stage, Task, Tuning,
 };
 use nilas_precision::internal::{check_sync_batchnorm, warn_of_own_parameters};
 use nilas_precision::{PrecisionMode, prepare, release};
@@ -224,7 +224,15 @@ fn in_precision<T: Task, R>(
         release(task, precision);
         prepare(task, precision)
     }));
+    // Only for this call, since another trainer of the process may have another precision.
+    let use_fp8 = |is_on: bool| {
+        let mut tuning = Tuning::current();
+        tuning.fp8 = is_on;
+        tuning.install();
+    };
+    use_fp8(precision == PrecisionMode::Fp8Mixed);
     let outcome = work(runner, task);
+    use_fp8(false);
     release(task, precision);
     outcome
 }

@@ -2,9 +2,9 @@
 
 use nilas_core::internal::warn;
 use nilas_core::{
-    CsvLogger, Effect, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary, NonFiniteGuard,
-    Precision, Profiler, ProgressBar, Ranks, Result, Resume, Runner, Task, TensorBoardLogger,
-    ValCheckInterval, ensure, gpu,
+    Compile, CsvLogger, Effect, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary,
+    NonFiniteGuard, Precision, Profiler, ProgressBar, Ranks, Result, Resume, Runner, Task,
+    TensorBoardLogger, ValCheckInterval, ensure, gpu,
 };
 use nilas_distributed::{Group, Job};
 use nilas_precision::{MixedPrecision, PrecisionMode};
@@ -137,9 +137,17 @@ impl Settings {
 
     fn launch(&self) -> Result<Group> {
         let gpus = self.hardware.chosen_gpus()?;
+        let is_fp8 = self.precision == PrecisionMode::Fp8Mixed;
+        ensure!(
+            !is_fp8 || (gpus.is_some() && self.options.compile != Compile::Off),
+            "fp8-mixed needs a GPU, and compile = \"auto\" or \"replay\"; use the precision bf16-mixed"
+        );
         for &index in gpus.iter().flatten() {
             let description = gpu::describe(index)?;
             description.require(self.precision.compute_dtype())?;
+            if is_fp8 {
+                description.require_fp8()?;
+            }
             ensure!(
                 !self.options.bf16_gradients
                     || description.require(burn::tensor::FloatDType::BF16).is_ok(),

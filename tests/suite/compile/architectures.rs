@@ -74,6 +74,7 @@ fn generated_kernels_compile_for_every_gpu() -> Result<()> {
             attention_shared_bytes: is_ampere.then_some(kibibytes << 10),
             dynamic_sizes: place % 3 == 2,
             deterministic: place % 3 == 1,
+            least_fp8_len: None,
         };
         let mut sources = BTreeSet::new();
         let dtype = if place % 2 == 0 { DType::F16 } else { DType::BF16 };
@@ -82,6 +83,9 @@ fn generated_kernels_compile_for_every_gpu() -> Result<()> {
             let case = with_floats(draw(seed).0, DType::BF16, dtype);
             sources
                 .extend(Compiled::new(case, options)?.plan.sources.iter().map(ToString::to_string));
+        }
+        if capability >= (8, 9) {
+            sources.extend(super::fp8::layer([32; 3])?.1.sources.iter().map(ToString::to_string));
         }
         units.extend(sources.iter().map(|source| Unit::generated(source, capability)));
     }

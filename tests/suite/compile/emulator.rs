@@ -13,6 +13,7 @@ use nilas_core::Seed;
 use nilas_tests::Result;
 
 use super::case::{Case, Values, data_of, numbers};
+use super::fp8::fp8_value;
 use super::host_kernels::HostKernels;
 
 pub struct Compiled {
@@ -93,9 +94,17 @@ pub fn emulate_graph(
     inputs: Vec<TensorData>,
     scalars: &[ScalarIr],
 ) -> Result<Vec<TensorData>> {
-    let plan = nilas_compile::compile(graph, Options::default())?;
-    let kernels = HostKernels::of([&plan])?;
-    let mut memory = Memory::new(&plan);
+    emulate_plan(graph, &nilas_compile::compile(graph, Options::default())?, inputs, scalars)
+}
+
+pub fn emulate_plan(
+    graph: &Graph,
+    plan: &Plan,
+    inputs: Vec<TensorData>,
+    scalars: &[ScalarIr],
+) -> Result<Vec<TensorData>> {
+    let kernels = HostKernels::of([plan])?;
+    let mut memory = Memory::new(plan);
     inputs.into_iter().enumerate().for_each(|(number, data)| memory.write_input(number, data));
     plan.steps.iter().try_for_each(|step| memory.run(&kernels, step, scalars))?;
     Ok(plan
@@ -191,8 +200,13 @@ impl<'a> Memory<'a> {
         )
     }
 
-    fn multiply(&mut self, Matmul { product, factors, bias, result }: &Matmul) {
-        let values = factors.map(|factor| self.numbers(factor));
+    fn multiply(&mut self, Matmul { product, factors, scales, bias, result }: &Matmul) {
+        let values = [0, 1].map(|side| {
+            let values = self.numbers(factors[side]);
+            let Some((formats, scales)) = product.fp8.zip(*scales) else { return values };
+            let scale = self.numbers(scales[side])[0];
+            values.into_iter().map(|byte| scale * fp8_value(formats[side], byte as u8)).collect()
+        });
         let at = |side: usize, matrix: usize, row: usize, column: usize| {
             let layout = product.factors[side];
             let [outer, inner] = if layout.is_transposed { [column, row] } else { [row, column] };

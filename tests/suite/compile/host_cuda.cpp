@@ -95,6 +95,22 @@ static unsigned pair(Half, float low, float high) {
     return both[0].bits | both[1].bits << 16;
 }
 
+template <int FRACTION_BITS, int LARGEST_VALUE>
+struct Byte { static constexpr float LARGEST = LARGEST_VALUE; };
+using e4m3 = Byte<3, 448>;
+using e5m2 = Byte<2, 57344>;
+
+template <int BITS, int LARGEST>
+static unsigned short pair(Byte<BITS, LARGEST>, float low, float high) {
+    auto byte = [](float x) {
+        const int least = 2 - (1 << 6 - BITS);
+        const float size = min(fabsf(x), (float)LARGEST);
+        const int exponent = std::max(ilogbf(size), least);
+        return x != x ? 0x7f : std::signbit(x) << 7 | (exponent - least << BITS) + (int)rintf(ldexpf(size, BITS - exponent));
+    };
+    return byte(low) | byte(high) << 8;
+}
+
 // The layouts are those of the PTX manual's `mma.m16n8k16` and `ldmatrix`.
 template <class Half>
 static void multiply(Half, float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

@@ -3,6 +3,7 @@
 mod architectures;
 mod case;
 mod emulator;
+mod fp8;
 mod host_kernels;
 mod layers;
 mod lowering;
@@ -17,6 +18,7 @@ mod zoo;
 
 pub fn register(suite: &mut nilas_tests::Suite) {
     architectures::register(suite);
+    fp8::register(suite);
     layers::register(suite);
     lowering::register(suite);
     properties::register(suite);

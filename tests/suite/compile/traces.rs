@@ -23,8 +23,12 @@ pub fn register(suite: &mut Suite) {
     suite.program(record);
 }
 
-const OPTIONS: Options =
-    Options { deterministic: false, dynamic_sizes: false, attention_shared_bytes: Some(99 << 10) };
+const OPTIONS: Options = Options {
+    deterministic: false,
+    dynamic_sizes: false,
+    attention_shared_bytes: Some(99 << 10),
+    least_fp8_len: None,
+};
 
 fn file<M: Model>() -> String {
     format!("{}.msgpack", M::NAME)

@@ -13,7 +13,7 @@ mod views;
 
 pub use builder::Builder;
 use burn_std::DType;
-pub use op::{Attention, Convolution, Direction, Op, Reduction, Stride};
+pub use op::{Attention, Convolution, Direction, Fp8, Op, Reduction, Stride};
 pub(crate) use pointwise::Class;
 pub use pointwise::{Binary, Number, Unary};
 

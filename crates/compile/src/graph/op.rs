@@ -39,6 +39,9 @@ pub enum Op {
 
     /// Of two inputs of this type, with the same leading axes. A third is a bias for each column.
     Matmul(DType),
+    /// A matrix in FP8, given its largest magnitude. Only matrix products read it, and they take it for
+    /// one of their own type.
+    Quantize(Fp8),
     /// Of dense, channels-last tensors of five axes. The inputs are the two others of the input, the
     /// filter and the output, in that order. A forward one with aligned channels may also have an
     /// `f32` bias of one axis, and then a residual, which are added to it.
@@ -78,10 +81,20 @@ impl Op {
             Self::Overlay(_) | Self::Gather(_) => true,
             Self::Reshape | Self::Permute(_) | Self::Expand | Self::Window(_) => true,
             Self::Input(_) | Self::Reduce(..) | Self::Store | Self::Result(_) => false,
+            Self::Quantize(_) => false,
             Self::Matmul(_) | Self::Convolve(..) | Self::AddRows | Self::Fallback(..) => false,
             Self::Depthwise(..) | Self::Attention(_) | Self::AttentionGradient(_) => false,
         }
     }
+}
+
+/// A float of one byte, by the bits of its exponent and its mantissa.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fp8 {
+    /// Up to 448, with an error of 6%.
+    E4M3,
+    /// Up to 57,344, with an error of 12%.
+    E5M2,
 }
 
 /// Position `i` of a window shows position `(offset + step · i) / repeats` of its input.

@@ -15,7 +15,7 @@ pub(super) fn find(graph: &Graph, storage: &[Option<Storage>]) -> Vec<bool> {
     for (id, node) in graph.nodes.iter().enumerate() {
         for base in node.inputs.iter().map(|&input| graph.base(input)) {
             is_convolutional[base] |= is_convolution(id);
-            is_factor[base] |= node.op.is_matmul();
+            is_factor[base] |= matches!(node.op, Op::Matmul(_) | Op::Quantize(_));
         }
     }
 

@@ -30,6 +30,7 @@ pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
         Op::Matmul(dtype) => {
             [Need::Matrices, Need::Matrices, Need::Dense].map(|need| (need, *dtype)).into()
         }
+        Op::Quantize(_) => vec![(Need::Dense, node.dtype), (Need::Dense, DType::F32)],
         Op::Convolve(..) => {
             let dtype =
                 |input: Id| if graph[input].shape.len() == 1 { DType::F32 } else { node.dtype };

@@ -3,13 +3,12 @@
 use crate::HashMap;
 use burn_std::DType;
 
+use super::products::{Quantized, as_product};
 use super::schedule::{Item, Kernel, schedule};
 use super::{
-    Argument, Buffer, BufferId, Convolve, Fallback, Launch, Matmul, Matrices, Place, Plan, Product,
-    Step, arena, in_place,
+    Argument, Buffer, BufferId, Convolve, Fallback, Launch, Place, Plan, Step, arena, in_place,
 };
-use crate::graph::{Direction, Graph, Id, Op};
-use crate::passes::strided;
+use crate::graph::{Graph, Id, Op};
 use crate::source::{self, Call, Launches, Operand};
 use crate::{Error, Options};
 
@@ -32,6 +31,7 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
         in_place: in_place::find(graph, &items, &is_stored),
         is_stored,
         summaries: HashMap::default(),
+        quantized: HashMap::default(),
     };
     for item in &items {
         match item {
@@ -59,61 +59,10 @@ fn stored(graph: &Graph, items: &[Item]) -> Vec<bool> {
     is_stored
 }
 
-/// A convolution that takes each pixel alone is a matrix product, which is quicker to plan and to queue.
-fn as_product(step: &Convolve, dtype: DType) -> Option<Matmul> {
-    let Convolve {
-        direction,
-        convolution,
-        operands: [x, filter, y],
-        shapes,
-        bias: None,
-        residual: None,
-    } = *step
-    else {
-        return None;
-    };
-    let [outputs, taps @ .., inputs] = shapes[1];
-    if [taps, convolution.stride] != [[1; 3]; 2]
-        || convolution.padding != [(0, 0); 3]
-        || convolution.groups > 1
-    {
-        return None;
-    }
-    let pixels = shapes[0][..4].iter().product();
-    // Each factor with the length of its rows in memory, and whether it is transposed.
-    let (factors, result, [rows, depth, columns]) = match direction {
-        Direction::Forward => {
-            ([(x, inputs, false), (filter, inputs, true)], y, [pixels, inputs, outputs])
-        }
-        Direction::InputGradient => {
-            ([(y, outputs, false), (filter, inputs, false)], x, [pixels, outputs, inputs])
-        }
-        Direction::FilterGradient => {
-            ([(y, outputs, true), (x, inputs, false)], filter, [outputs, pixels, inputs])
-        }
-    };
-    let product = Product {
-        batch: 1,
-        rows,
-        columns,
-        depth,
-        factors: factors.map(|(_, pitch, is_transposed)| Matrices {
-            offset: 0,
-            stride: 0,
-            pitch,
-            is_transposed,
-        }),
-        dtype,
-        result_dtype: dtype,
-        has_bias: false,
-    };
-    Some(Matmul { product, factors: factors.map(|factor| factor.0), bias: None, result })
-}
-
-struct Lowering<'a> {
-    graph: &'a Graph,
+pub(super) struct Lowering<'a> {
+    pub graph: &'a Graph,
     options: Options,
-    users: Vec<Vec<Id>>,
+    pub users: Vec<Vec<Id>>,
     plan: Plan,
     buffers: HashMap<Id, BufferId>,
     sources: HashMap<String, usize>,
@@ -122,16 +71,17 @@ struct Lowering<'a> {
     in_place: HashMap<Id, Id>,
     /// For each mask that an attention has had.
     summaries: HashMap<Id, BufferId>,
+    pub quantized: HashMap<Id, Quantized>,
 }
 
 impl Lowering<'_> {
-    fn temporary(&mut self, len: usize, dtype: DType) -> BufferId {
+    pub fn temporary(&mut self, len: usize, dtype: DType) -> BufferId {
         self.plan.buffers.push(Buffer { place: Place::Arena(0), dtype, len, last_use: 0 });
         self.plan.buffers.len() - 1
     }
 
     /// The buffer under a node's views.
-    fn buffer(&mut self, id: Id) -> BufferId {
+    pub fn buffer(&mut self, id: Id) -> BufferId {
         let graph = self.graph;
         let base = graph.base(id);
         if let Some(&known) = self.buffers.get(&base) {
@@ -184,7 +134,7 @@ impl Lowering<'_> {
         self.launch(call, &[]);
     }
 
-    fn launch(&mut self, call: Call, temporaries: &[BufferId]) {
+    pub fn launch(&mut self, call: Call, temporaries: &[BufferId]) {
         let argument = |operand| match operand {
             Operand::Node(id, offset) => Argument::Memory(self.buffer(id), offset),
             Operand::Temporary(place) => Argument::Memory(temporaries[place], 0),
@@ -243,41 +193,11 @@ impl Lowering<'_> {
                 return self
                     .launch(source::depthwise(graph, id, (direction, settings, dtype)), &[]);
             }
+            &Op::Quantize(format) => return self.quantize(id, format),
             Op::AddRows => return self.add_rows(id),
             _ => return self.attention(id),
         };
         self.plan.steps.push(step);
-    }
-
-    fn matmul(&mut self, id: Id, dtype: DType) -> Matmul {
-        let graph = self.graph;
-        let node = &graph[id];
-        let factors = [node.inputs[0], node.inputs[1]];
-        let matrices = |factor: Id| {
-            let view = strided(graph, factor).expect("the factors have been laid out");
-            let shape = &graph[factor].shape;
-            let is_transposed = shape[2] > 1 && view.strides[2] != 1;
-            let [outer, inner] = if is_transposed { [2, 1] } else { [1, 2] };
-            let pitch = view.strides[outer].max(shape[inner]);
-            Matrices { offset: view.offset, stride: view.strides[0], pitch, is_transposed }
-        };
-        let bias = node.inputs.get(2).map(|&bias| self.buffer(bias));
-        let product = Product {
-            batch: node.shape[0],
-            rows: node.shape[1],
-            columns: node.shape[2],
-            depth: graph[factors[0]].shape[2],
-            factors: factors.map(matrices),
-            dtype,
-            result_dtype: node.dtype,
-            has_bias: bias.is_some(),
-        };
-        Matmul {
-            product,
-            factors: factors.map(|factor| self.buffer(factor)),
-            bias,
-            result: self.buffer(id),
-        }
     }
 
     /// Adds in place, to a copy if anything else needs the rows as they were.

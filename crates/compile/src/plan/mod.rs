@@ -3,6 +3,7 @@
 mod arena;
 mod in_place;
 mod lower;
+mod products;
 mod schedule;
 
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use burn_std::DType;
 pub(crate) use lower::build;
 pub(crate) use schedule::{Kernel, Kind};
 
-use crate::{Convolution, Direction};
+use crate::{Convolution, Direction, Fp8};
 
 /// A buffer's place in [`Plan::buffers`].
 pub type BufferId = usize;
@@ -134,8 +135,10 @@ pub struct Product {
     pub depth: usize,
     /// The left one and the right one.
     pub factors: [Matrices; 2],
-    /// Of the factors and the bias.
+    /// Of the bias, and of the factors unless they are in FP8.
     pub dtype: DType,
+    /// The factors' formats, if they are. Each sum then runs along memory in both.
+    pub fp8: Option<[Fp8; 2]>,
     /// Of the result, which is dense.
     pub result_dtype: DType,
     /// Whether a value is added to each column.
@@ -149,6 +152,8 @@ pub struct Matmul {
     pub product: Product,
     /// The left one and the right one.
     pub factors: [BufferId; 2],
+    /// For factors in FP8, the `f32` that each is multiplied by.
+    pub scales: Option<[BufferId; 2]>,
     /// A value for each column.
     pub bias: Option<BufferId>,
     /// Where it goes.
@@ -200,7 +205,8 @@ impl Step {
                 let [a, b] =
                     product.factors.map(|factor| if factor.is_transposed { "ᵀ" } else { "" });
                 let Product { batch, rows, depth, columns, .. } = *product;
-                format!("matmul {} A{a}B{b}", by(&[batch, rows, depth, columns]))
+                let kind = if product.fp8.is_some() { "FP8 matmul" } else { "matmul" };
+                format!("{kind} {} A{a}B{b}", by(&[batch, rows, depth, columns]))
             }
             Self::Convolve(step) => {
                 let kind = match step.direction {
@@ -224,7 +230,8 @@ impl Step {
                 })
                 .collect(),
             Self::Matmul(step) => {
-                step.factors.into_iter().chain(step.bias).chain([step.result]).collect()
+                let extras = step.scales.into_iter().flatten().chain(step.bias);
+                step.factors.into_iter().chain(extras).chain([step.result]).collect()
             }
             Self::Convolve(step) => {
                 step.operands.into_iter().chain(step.bias).chain(step.residual).collect()

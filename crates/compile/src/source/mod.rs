@@ -6,6 +6,7 @@ mod emitter;
 mod expression;
 mod geometry;
 mod kernel;
+mod quantize;
 mod rows;
 
 pub(crate) use attention::{Launches, attention, attention_fits};
@@ -13,6 +14,7 @@ use burn_std::DType;
 pub(crate) use depthwise::{Depthwise, depthwise};
 pub(crate) use geometry::has_thread_for_each_pack;
 pub(crate) use kernel::generate;
+pub(crate) use quantize::quantize;
 pub(crate) use rows::{add_rows, copy_rows};
 
 use crate::graph::{Class, Id};

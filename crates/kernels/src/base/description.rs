@@ -39,6 +39,19 @@ impl Description {
         );
         Ok(())
     }
+
+    /// Checks that the GPU can multiply matrices in FP8.
+    #[doc(hidden)]
+    pub fn require_fp8(&self) -> Result<()> {
+        let (major, minor) = self.capability;
+        ensure!(
+            self.capability >= (8, 9),
+            "{} (compute capability {major}.{minor}) has no FP8 arithmetic, which needs 8.9; use the \
+             precision bf16-mixed",
+            self.name
+        );
+        Ok(())
+    }
 }
 
 /// Device memory in bytes, over Burn's pools and ours.

@@ -19,6 +19,9 @@ pub struct Tuning {
     /// Whether a pass or a compiled step of many small operations that keeps recurring runs as a CUDA
     /// graph, as it does by default. Such graphs keep their memory, up to about 2 GiB in all.
     pub graphs: bool,
+    /// Whether a compiled step's large `bf16` matrix products run in FP8. A trainer sets it by its
+    /// precision.
+    pub fp8: bool,
 }
 
 impl Default for Tuning {
@@ -28,7 +31,8 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    const DEFAULT: Self = Self { tf32: true, deterministic: false, benchmark: true, graphs: true };
+    const DEFAULT: Self =
+        Self { tf32: true, deterministic: false, benchmark: true, graphs: true, fp8: false };
 
     /// The choices in force.
     pub fn current() -> Self {

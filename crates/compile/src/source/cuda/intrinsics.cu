@@ -93,6 +93,17 @@ INLINE void await_copies() {
 #endif
 }
 
+// These need compute capability 8.9.
+#define BYTE_TYPE(type, largest)                                                                     \
+    struct type { static constexpr float LARGEST = largest; };                                       \
+    INLINE unsigned short pair(type, float low, float high) {                                        \
+        unsigned short both;                                                                         \
+        asm("cvt.rn.satfinite." #type "x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));      \
+        return both;                                                                                 \
+    }
+BYTE_TYPE(e4m3, 448.0f)
+BYTE_TYPE(e5m2, 57344.0f)
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -13,6 +13,7 @@ use super::report::notes;
 use crate::base::error::Result;
 use crate::cuda::buffer::Buffer;
 use crate::cuda::conv_problem::Addends;
+use crate::cuda::ffi::cublas_lt::Operands;
 use crate::cuda::ffi::launch::{Argument, Function};
 use crate::cuda::ffi::memory::{DeviceSlice, Pointer};
 use crate::cuda::scope::StreamScope;
@@ -62,14 +63,14 @@ impl Calls<'_> {
         match step {
             Step::Launch(launch) => self.launch(launch),
             Step::Matmul(step) => {
-                let memory = [step.factors[0], step.factors[1], step.result]
-                    .map(|buffer| self.memory(buffer));
-                libraries.matmuls(gpu)?.run(
-                    gpu,
-                    (step.product, *tuning),
-                    memory,
-                    step.bias.map(|bias| self.memory(bias)),
-                )
+                let memory = |buffer| self.memory(buffer);
+                let operands = Operands {
+                    factors: step.factors.map(memory),
+                    scales: step.scales.map(|scales| scales.map(memory)),
+                    bias: step.bias.map(memory),
+                    result: memory(step.result),
+                };
+                libraries.matmuls(gpu)?.run(gpu, (step.product, *tuning), operands)
             }
             Step::Convolve(step) => {
                 let problem = problem(plan, step, *tuning);

@@ -9,7 +9,7 @@ use nilas_compile::plan::Product;
 use crate::base::error::{Error, Result};
 use crate::base::tuning::Tuning;
 use crate::cuda::cache;
-use crate::cuda::ffi::cublas_lt::{Algorithm, CublasLt, Described};
+use crate::cuda::ffi::cublas_lt::{Algorithm, CublasLt, Described, Operands};
 use crate::cuda::ffi::memory::DeviceSlice;
 use crate::cuda::gpu::Gpu;
 
@@ -66,17 +66,15 @@ impl Matmuls {
         Ok((&self.library, choice))
     }
 
-    /// `memory` is the left factor, the right one and the result.
     pub fn run(
         &mut self,
         gpu: &Gpu,
         (product, tuning): (Product, Tuning),
-        memory: [&DeviceSlice; 3],
-        bias: Option<&DeviceSlice>,
+        operands: Operands,
     ) -> Result<()> {
         let (library, choice) = self.prepare(product, tuning)?;
         let run = |algorithm: &Algorithm| {
-            library.multiply(&gpu.stream, (&choice.described, algorithm), memory, bias)
+            library.multiply(&gpu.stream, (&choice.described, algorithm), operands)
         };
         if let [only] = &choice.algorithms[..] {
             return run(only);

@@ -24,6 +24,8 @@ use crate::cuda::locks::PerGpu;
 use crate::sources::Unit;
 
 const MOST_PROGRAMS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// A smaller product takes longer to quantize than FP8 saves.
+const LEAST_FP8_LEN: usize = 512;
 
 pub(super) struct Program {
     pub gpu: &'static Gpu,
@@ -65,8 +67,15 @@ impl Settings {
         tuning.graphs &= !dynamic_sizes;
         let attention_shared_bytes =
             Some(driver::shared_bytes(&gpu.context)?).filter(|_| gpu.description.capability.0 >= 8);
-        let options =
-            Options { deterministic: tuning.deterministic, dynamic_sizes, attention_shared_bytes };
+        if tuning.fp8 {
+            gpu.description.require_fp8()?;
+        }
+        let options = Options {
+            deterministic: tuning.deterministic,
+            dynamic_sizes,
+            attention_shared_bytes,
+            least_fp8_len: tuning.fp8.then_some(LEAST_FP8_LEN),
+        };
         Ok(Self { gpu, options, tuning })
     }
 }
@@ -108,6 +117,8 @@ impl Program {
         let program = std::panic::catch_unwind(std::panic::AssertUnwindSafe(build));
         let program: Arc<Self> =
             program.unwrap_or_else(|_| Err(Error::Device("the compiler panicked".into())))?;
+        let is_fp8 = |step: &Step| matches!(step, Step::Matmul(step) if step.scales.is_some());
+        notes(gpu.index).has_run_fp8 |= program.plan.steps.iter().any(is_fp8);
         notes(gpu.index).report.plans += 1;
         known.programs.put(key, program.clone());
         Ok(program)

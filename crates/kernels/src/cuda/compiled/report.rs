@@ -12,6 +12,7 @@ use crate::cuda::locks::PerGpu;
 pub(super) struct Notes {
     pub report: Report,
     pub times_kernels: bool,
+    pub has_run_fp8: bool,
     /// For the step's own thread to give.
     pub warning: Option<String>,
 }

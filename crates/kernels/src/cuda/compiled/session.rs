@@ -1,5 +1,7 @@
 //! Opens and closes a compiled step, on the thread that runs its code.
 
+use std::sync::Once;
+
 use burn::tensor::Device;
 use burn_cubecl::CubeBackend;
 use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
@@ -12,7 +14,12 @@ use super::report::notes;
 use super::state::{OpenStep, open_step};
 use super::unfinished::Unfinished;
 use crate::base::error::{Error, Result};
+use crate::base::notice::warn;
+use crate::base::tuning::Tuning;
 use crate::cuda::bridge::{STAGES, STEP, cube_device, index_of};
+
+const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a product of two bf16 \
+    matrices whose three lengths are all multiples of 16, and at least 512";
 
 pub(crate) struct Session {
     gpu: usize,
@@ -90,7 +97,11 @@ impl Session {
         let mut step = open_step(self.gpu).take().expect("only its session closes a step");
         notes(self.gpu).report.steps += 1;
         let warning = notes(self.gpu).warning.take();
-        warning.into_iter().for_each(crate::base::notice::warn);
+        warning.into_iter().for_each(warn);
+        if Tuning::current().fp8 && !notes(self.gpu).has_run_fp8 {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| warn(NO_FP8));
+        }
         step.failure.take().map_or(drained, Err).map(|()| step)
     }
 }

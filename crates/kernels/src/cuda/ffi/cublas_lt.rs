@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use burn::tensor::DType;
 use cudarc::cublas::sys::{cublasComputeType_t as Compute, cublasOperation_t, cudaDataType};
 use cudarc::driver::{CudaStream, sys::CUstream};
+use nilas_compile::Fp8;
 use nilas_compile::plan::{Matrices, Product};
 
 use super::Address;
@@ -45,6 +46,9 @@ const TRANSPOSES: [u32; 2] = [3, 4];
 const EPILOGUE: u32 = 7;
 const WITH_BIAS: u32 = 4;
 const BIAS_POINTER: u32 = 8;
+const SCALE_POINTERS: [u32; 2] = [17, 18];
+const FAST_ACCUMULATION: u32 = 25;
+const BIAS_TYPE: u32 = 26;
 const BATCH_COUNT: u32 = 5;
 const BATCH_STRIDE: u32 = 6;
 const WORKSPACE_BYTES: u32 = 1;
@@ -126,6 +130,15 @@ pub struct Described {
     layouts: [Descriptor; 3],
 }
 
+/// The memory of a plan's [`Matmul`](nilas_compile::plan::Matmul).
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    pub factors: [&'a DeviceSlice; 2],
+    pub scales: Option<[&'a DeviceSlice; 2]>,
+    pub bias: Option<&'a DeviceSlice>,
+    pub result: &'a DeviceSlice,
+}
+
 impl CublasLt {
     pub fn new(workspace: DeviceSlice) -> Result<Self> {
         let api = Api::get()?;
@@ -171,38 +184,51 @@ impl CublasLt {
             // The heuristic reads only the alignment of this.
             operation.set(BIAS_POINTER, self.workspace.address + 16)?;
         }
-        let layout =
-            |matrices: Matrices, [rows, columns]: [usize; 2], dtype: DType| -> Result<Descriptor> {
-                let [inner, outer] =
-                    if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
-                // SAFETY: the call writes one handle.
-                let create = |handle| unsafe {
-                    (api.cublasLtMatrixLayoutCreate)(
-                        handle,
-                        data_type(dtype),
-                        inner as u64,
-                        outer as u64,
-                        matrices.pitch as i64,
-                    )
-                };
-                let layout = Descriptor::new(
-                    create,
-                    api.cublasLtMatrixLayoutSetAttribute,
-                    api.cublasLtMatrixLayoutDestroy,
-                )?;
-                if product.batch > 1 {
-                    layout.set(BATCH_COUNT, product.batch as i32)?;
-                    layout.set(BATCH_STRIDE, matrices.stride as i64)?;
-                }
-                Ok(layout)
+        if let Some(formats) = product.fp8 {
+            for attribute in SCALE_POINTERS {
+                operation.set(attribute, self.workspace.address)?;
+            }
+            if product.has_bias {
+                operation.set(BIAS_TYPE, data_type(product.dtype) as i32)?;
+            }
+            // As in Transformer Engine, only the forward pass may sum with fewer digits.
+            operation.set(FAST_ACCUMULATION, i8::from(formats == [Fp8::E4M3; 2]))?;
+        }
+        let layout = |matrices: Matrices,
+                      [rows, columns]: [usize; 2],
+                      kind: cudaDataType|
+         -> Result<Descriptor> {
+            let [inner, outer] =
+                if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
+            // SAFETY: the call writes one handle.
+            let create = |handle| unsafe {
+                (api.cublasLtMatrixLayoutCreate)(
+                    handle,
+                    kind,
+                    inner as u64,
+                    outer as u64,
+                    matrices.pitch as i64,
+                )
             };
+            let layout = Descriptor::new(
+                create,
+                api.cublasLtMatrixLayoutSetAttribute,
+                api.cublasLtMatrixLayoutDestroy,
+            )?;
+            if product.batch > 1 {
+                layout.set(BATCH_COUNT, product.batch as i32)?;
+                layout.set(BATCH_STRIDE, matrices.stride as i64)?;
+            }
+            Ok(layout)
+        };
         let Product { rows, columns, depth, dtype, .. } = product;
         let result =
             Matrices { offset: 0, stride: rows * columns, pitch: columns, is_transposed: false };
+        let kinds = product.fp8.map_or([data_type(dtype); 2], |formats| formats.map(byte_type));
         let layouts = [
-            layout(right, [depth, columns], dtype)?,
-            layout(left, [rows, depth], dtype)?,
-            layout(result, [rows, columns], product.result_dtype)?,
+            layout(right, [depth, columns], kinds[1])?,
+            layout(left, [rows, depth], kinds[0])?,
+            layout(result, [rows, columns], data_type(product.result_dtype))?,
         ];
         Ok(Described { product, operation, layouts })
     }
@@ -249,10 +275,12 @@ impl CublasLt {
         &self,
         stream: &CudaStream,
         (described, algorithm): (&Described, &Algorithm),
-        [left, right, result]: [&DeviceSlice; 3],
-        bias: Option<&DeviceSlice>,
+        Operands { factors: [left, right], scales, bias, result }: Operands,
     ) -> Result<()> {
         let product = described.product;
+        for (attribute, scale) in SCALE_POINTERS.into_iter().zip(scales.iter().flatten().rev()) {
+            described.operation.set(attribute, scale.address)?;
+        }
         if let Some(bias) = bias {
             described.operation.set(BIAS_POINTER, bias.address)?;
         }
@@ -293,6 +321,13 @@ fn data_type(dtype: DType) -> cudaDataType {
         DType::F16 => cudaDataType::CUDA_R_16F,
         DType::BF16 => cudaDataType::CUDA_R_16BF,
         _ => cudaDataType::CUDA_R_32F,
+    }
+}
+
+fn byte_type(format: Fp8) -> cudaDataType {
+    match format {
+        Fp8::E4M3 => cudaDataType::CUDA_R_8F_E4M3,
+        Fp8::E5M2 => cudaDataType::CUDA_R_8F_E5M2,
     }
 }
 
