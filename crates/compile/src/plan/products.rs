@@ -4,7 +4,7 @@ use burn_std::DType;
 
 use super::lower::Lowering;
 use super::{BufferId, Convolve, Matmul, Matrices, Product};
-use crate::graph::{Direction, Fp8, Graph, Id, Op};
+use crate::graph::{Direction, Fp8, Graph, Id};
 use crate::passes::strided;
 use crate::source;
 

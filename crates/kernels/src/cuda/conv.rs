@@ -17,7 +17,7 @@ use crate::base::geometry::volume;
 use crate::sources::{Source, THREADS, Tiling};
 
 enum Algorithm {
-    Cudnn(Plan),
+    Cudnn(Box<Plan>),
     Hopper(Tiling),
 }
 
@@ -78,7 +78,8 @@ impl Convolutions {
                 Some(&[place]) => tilings.get(place).copied().map(Algorithm::Hopper),
                 Some(&[round, place, pads]) => {
                     let padding = Padding::of(problem).filter(|_| pads == 1);
-                    self.planner.recall(problem, padding, [round, place]).map(Algorithm::Cudnn)
+                    let plan = self.planner.recall(problem, padding, [round, place]);
+                    plan.map(|plan| Algorithm::Cudnn(plan.into()))
                 }
                 _ => None,
             };
@@ -91,7 +92,8 @@ impl Convolutions {
             Algorithm::Hopper(chosen) => {
                 tilings.iter().take_while(|tiling| *tiling != chosen).count().to_string()
             }
-            Algorithm::Cudnn(Plan { origin: [round, place], padding, .. }) => {
+            Algorithm::Cudnn(plan) => {
+                let Plan { origin: [round, place], padding, .. } = **plan;
                 format!("{round} {place} {}", u8::from(padding.is_some()))
             }
         };
@@ -133,7 +135,7 @@ impl Convolutions {
         }
         Ok(best
             .filter(|best| best.0 < milliseconds)
-            .map_or(Algorithm::Cudnn(plan), |best| Algorithm::Hopper(best.1)))
+            .map_or(Algorithm::Cudnn(plan.into()), |best| Algorithm::Hopper(best.1)))
     }
 }
 
