@@ -3,6 +3,8 @@
 //! It knows no device: `nilas-kernels` records the traces and runs the plans. It is no part of
 //! Nilas's API, and may change in any release.
 
+#![doc(hidden)]
+
 pub mod graph;
 mod import;
 mod index;

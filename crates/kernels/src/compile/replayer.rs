@@ -61,6 +61,7 @@ struct Variant<N> {
 }
 
 /// What a trace has taught.
+#[doc(hidden)]
 pub enum Learning {
     /// The step is replayed, or may yet be.
     Hopeful,

@@ -6,6 +6,7 @@ use crate::cuda::Session;
 
 /// While it lives, this thread's operations on one GPU are compiled. It is no part of the API.
 #[derive(Default)]
+#[doc(hidden)]
 pub struct Scope(pub(super) Option<Session>);
 
 impl Scope {

@@ -11,6 +11,7 @@ const STAGES: usize = 6;
 /// [`stages`](Self::stages) has given. It is no part of the API.
 #[derive(Default)]
 #[must_use]
+#[doc(hidden)]
 pub struct Unfinished(pub(super) Option<cuda::Unfinished>);
 
 impl Unfinished {

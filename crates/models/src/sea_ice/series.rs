@@ -130,6 +130,7 @@ impl Series {
     }
 
     /// The steps between the first date and the last that it lacks.
+    #[doc(hidden)]
     pub fn missing_steps(&self) -> i64 {
         let ends = self.dates.first().zip(self.dates.last());
         ends.map_or(0, |(first, last)| {
@@ -138,6 +139,7 @@ impl Series {
     }
 
     /// How this data is read otherwise than with [`old_reading`](crate::DataOptions::old_reading).
+    #[doc(hidden)]
     pub fn corrections(&self) -> Vec<&'static str> {
         let mut all: BTreeSet<_> = self
             .sources
