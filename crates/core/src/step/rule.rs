@@ -21,6 +21,16 @@ pub(super) struct Order<'a> {
     pub clip: Option<(ClipAlgorithm, f64)>,
 }
 
+impl Order<'_> {
+    /// Has a shard clipped as the whole gradient, of this squared norm, would be.
+    pub fn clip_by_whole(&mut self, squared_norm: f64) {
+        if let Some((ClipAlgorithm::Norm, most)) = self.clip {
+            self.divisor /= (most / (squared_norm.sqrt() + 1e-6)).min(1.0);
+            self.clip = None;
+        }
+    }
+}
+
 /// A set of parameters, with their optimizers' state.
 pub(super) struct Rule {
     pub paths: Vec<String>,

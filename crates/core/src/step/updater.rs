@@ -283,7 +283,7 @@ impl Updater {
             .transpose()?;
         let total = whole_norms.as_ref().map(|norms| norms[used.len()]);
         if let Some(total) = total {
-            (order.divisor, order.clip) = sharded::clipping(order.divisor, order.clip, total);
+            order.clip_by_whole(total);
         }
         let mut norms = whole_norms.map(Readback::ready);
         if total.is_none_or(f64::is_finite) {

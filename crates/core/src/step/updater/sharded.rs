@@ -7,11 +7,11 @@ use nilas_kernels::compile::Scope;
 use nilas_kernels::device::squared_norms;
 
 use super::Updater;
+use crate::Result;
 use crate::api::collective::Transfer;
 use crate::api::ranks::layout_for;
 use crate::api::sharding::Sharding;
 use crate::step::gradient::{Gradient, Parts};
-use crate::{ClipAlgorithm, Result};
 
 impl Updater {
     /// Each parameter's part is kept apart, since the ranks have yet to sum only some.
@@ -103,19 +103,5 @@ impl Updater {
         let total: f64 = norms.iter().sum();
         norms.push(if total > f32::MAX.into() { f64::INFINITY } else { total });
         Ok(norms)
-    }
-}
-
-/// The divisor and the limit that clip a shard as the whole gradient, of this squared norm, would be.
-pub(super) fn clipping(
-    divisor: f64,
-    clip: Option<(ClipAlgorithm, f64)>,
-    total: f64,
-) -> (f64, Option<(ClipAlgorithm, f64)>) {
-    match clip {
-        Some((ClipAlgorithm::Norm, most)) => {
-            (divisor / (most / (total.sqrt() + 1e-6)).min(1.0), None)
-        }
-        _ => (divisor, clip),
     }
 }
