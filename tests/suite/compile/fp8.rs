@@ -109,7 +109,11 @@ pub fn layer(lens: [usize; 3]) -> Result<(Graph, Plan)> {
     let [x, weight, bias, gradient] = std::array::from_fn(|place| {
         builder.add(Op::Input(place), &[], &shapes(lens)[place], DType::BF16)
     });
-    let [x_t, weight_t] = [x, weight].map(|matrix| builder.transpose(matrix));
+    let x_t = builder.transpose(x);
+    // For a batch of sequences, Burn gives the weight a leading axis before it transposes it.
+    let batched = builder.reshape(weight, &[1, lens[1], lens[2]]);
+    let batched_t = builder.swap(batched, 1, 2);
+    let weight_t = builder.reshape(batched_t, &[lens[2], lens[1]]);
     let [product, for_x, for_weight] =
         [[x, weight], [gradient, weight_t], [x_t, gradient]].map(|[left, right]| {
             let shape = [builder.shape(left)[0], builder.shape(right)[1]];

@@ -45,11 +45,27 @@ fn factors(graph: &Graph, id: Id, least_len: usize) -> Option<[Factor; 2]> {
         return None;
     };
     let fits = |len: &usize| *len >= least_len && len.is_multiple_of(UNIT);
-    let factor = |id: Id| match graph[id].op {
-        Op::Permute(_) => Factor { matrix: graph[id].inputs[0], is_transposed: true },
-        _ => Factor { matrix: id, is_transposed: false },
+    let is_large = [rows, columns, graph[left].shape[1]].iter().all(fits);
+    is_large.then(|| [left, right].map(|id| under_views(graph, id)))
+}
+
+fn long_axes(shape: &[usize]) -> Vec<usize> {
+    shape.iter().copied().filter(|&len| len > 1).collect()
+}
+
+/// Looks through transposes and axes of length 1, so that both passes of a layer share one FP8 copy.
+fn under_views(graph: &Graph, matrix: Id) -> Factor {
+    let node = &graph[matrix];
+    let turns = match &node.op {
+        Op::Reshape if long_axes(&node.shape) == long_axes(&graph[node.inputs[0]].shape) => false,
+        Op::Permute(order) => {
+            let axes = order.iter().zip(&node.shape).filter(|(_, len)| **len > 1);
+            !axes.map(|(axis, _)| axis).is_sorted()
+        }
+        _ => return Factor { matrix, is_transposed: false },
     };
-    [rows, columns, graph[left].shape[1]].iter().all(fits).then(|| [left, right].map(factor))
+    let inner = under_views(graph, node.inputs[0]);
+    Factor { is_transposed: inner.is_transposed != turns, ..inner }
 }
 
 /// The matrices that need E5M2's range more than E4M3's digits. A trace doesn't say where its backward
@@ -71,7 +87,8 @@ fn gradients<'a>(products: impl Iterator<Item = &'a [Factor; 2]>) -> HashSet<Id>
 fn quantize(builder: &mut Builder, x: Id, format: Fp8) -> Id {
     /// What one warp reads at once.
     const WARP_WIDTH: usize = 256;
-    let shape = builder.shape(x);
+    let shape = long_axes(&builder.shape(x));
+    let x = builder.reshape(x, &shape);
     // Row by row first, so that the kernel which writes the matrix can do it, even if that is a norm's.
     let width = match has_thread_for_each_pack(shape[1]) {
         true => shape[1],

@@ -98,7 +98,17 @@ fn each_missing_library_is_one_error() -> Result<()> {
             std::fs::write(format!("{library}/lib{library}.so{version}"), "")?;
         }
         let path = format!("{library}:{}", std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
-        run(train().env("LD_LIBRARY_PATH", path))?.failed(1, &[words]);
+        let mut command = train();
+        command.env("LD_LIBRARY_PATH", path);
+        // Or a Python environment would supply the library.
+        match library {
+            "cuda" | "nvrtc" => command.env_remove("VIRTUAL_ENV").env_remove("CONDA_PREFIX"),
+            _ => command.env(
+                format!("NILAS_{}_LIBRARY", library.to_uppercase()),
+                format!("lib{library}.so"),
+            ),
+        };
+        run(&mut command)?.failed(1, &[words]);
     }
     run(train().env("CUDA_PATH", "."))?.failed(1, &["CUDA headers", "CUDA_PATH"]);
     run(train().env("CUDA_VISIBLE_DEVICES", ""))?.failed(1, &["no GPU is visible"]);

@@ -12,14 +12,16 @@ use cudarc::cudnn::sys::{
 };
 use cudarc::driver::{CudaStream, sys::CUstream};
 
-use super::library::{api, message};
+use super::library::{api, load, message};
 use super::memory::Pointer;
 use crate::base::error::{Error, Result};
+use crate::base::installation::Environments;
 
 api! {
     "cuDNN 9", Cudnn, "NILAS_CUDNN_LIBRARY", ["libcudnn.so.9", "libcudnn.so"];
     fn cudnnCreate(*mut *mut c_void) -> c_int;
     fn cudnnGetVersion() -> usize;
+    fn cudnnGetCudartVersion() -> usize;
     fn cudnnSetStream(*mut c_void, CUstream) -> c_int;
     fn cudnnGetErrorString(c_int) -> *const c_char;
     fn cudnnGetLastErrorString(*mut c_char, usize) -> ();
@@ -32,6 +34,23 @@ api! {
 }
 
 impl Api {
+    /// Some engines ask for cuBLASLt by its name alone, and abort the process if that finds none. One in
+    /// a Python environment is found so only once it is loaded.
+    fn load_cublas_lt(&self) -> Result<()> {
+        // SAFETY: the call takes nothing.
+        let major = unsafe { (self.cudnnGetCudartVersion)() } / 1000;
+        super::cublas_lt::version()?;
+        let name = format!("libcublasLt.so.{major}");
+        match Environments::active().library(&name) {
+            Some(path) if load(name.as_ref()).is_err() => {
+                load(path.as_os_str()).map(drop).map_err(|cause| {
+                    Error::Unavailable(format!("cuDNN's cuBLASLt can't be loaded ({cause})"))
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());
@@ -55,6 +74,7 @@ unsafe impl Send for Cudnn {}
 impl Cudnn {
     pub fn new(stream: &CudaStream) -> Result<Self> {
         let api = Api::get()?;
+        api.load_cublas_lt()?;
         let mut handle = null_mut();
         // SAFETY: the call writes one handle.
         api.check(unsafe { (api.cudnnCreate)(&mut handle) })?;
