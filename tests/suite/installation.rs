@@ -88,6 +88,11 @@ fn a_compiler_must_fit_the_driver_and_the_gpu() -> Result<()> {
     let [v100, l40, b200] = [("V100", (7, 0)), ("L40", (8, 9)), ("B200", (10, 0))]
         .map(|(name, capability)| Description::new(name, capability));
     nvrtc((12, 4), &[70, 89]).check((13, 0), &l40)?;
+    let caveat = |version, built_for| nvrtc(version, &[89]).caveat(built_for);
+    assert!(
+        caveat((12, 4), (13, 0)).is_some_and(|text| text.ends_with("CUDARC_CUDA_VERSION=12040"))
+    );
+    assert_eq!([caveat((12, 4), (12, 4)), caveat((12, 8), (13, 0))], [None, None]);
     for (compiler, driver, gpu, remedy) in [
         (nvrtc((12, 8), &[70, 89]), (12, 2), &l40, "nvidia-cuda-nvrtc-cu12==12.2.*"),
         (nvrtc((13, 0), &[75, 89, 100]), (13, 0), &v100, "install nvidia-cuda-nvrtc-cu12"),

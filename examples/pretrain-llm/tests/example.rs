@@ -29,7 +29,12 @@ fn two_ranks_learn_a_text_and_their_parts_join() -> Result<()> {
             .find_map(|line| line.strip_prefix(name)?.strip_prefix(" = ")?.parse::<f64>().ok());
         value.unwrap_or_else(|| panic!("no {name} in {printed}"))
     };
-    assert!(metric("loss") < 0.5, "{printed}");
+    // The printed loss is the mean of all steps.
+    let table = std::fs::read_to_string("lightning_logs/version_0/metrics.csv")?;
+    let column = table.split(',').position(|name| name == "loss").expect("a column of losses");
+    let mut losses =
+        table.lines().filter_map(|row| row.split(',').nth(column)?.parse::<f64>().ok());
+    assert!(losses.next_back().is_some_and(|last| last < 0.5), "{table}");
     // 2 blocks of 6 × 48 × (96 + 48 + 192 + 24) operations, and the head's 6 × 48 × 272.
     let flops_per_token = metric("mfu") * 2.0 * 989e12 / metric("tokens_per_sec");
     assert!((flops_per_token / 285_696.0 - 1.0).abs() < 1e-3, "{flops_per_token}");

@@ -2,7 +2,7 @@
 
 use burn::module::{Module, Param};
 use burn::nn::EmbeddingConfig;
-use burn::nn::conv::Conv2dConfig;
+use burn::nn::conv::Conv3dConfig;
 use burn::tensor::{Device, FloatDType, Tensor};
 use nilas_core::{Context, Cosine, Error, Optimization, Task};
 use nilas_data::{DataLoader, from_fn};
@@ -125,8 +125,8 @@ fn a_manual_schedule_ends_at_its_floor_or_says_why_not() -> Result<()> {
 
 fn convolve_wrong_channels() -> Result<()> {
     let device = Device::flex();
-    let layer = nn::Conv2d::from(Conv2dConfig::new([3, 4], [3, 3]).init(&device));
-    layer.forward(Tensor::ones([1, 5, 8, 8], &device));
+    let layer = nn::Conv3d::from(Conv3dConfig::new([3, 4], [1, 3, 3]).init(&device));
+    layer.forward(Tensor::ones([1, 5, 1, 8, 8], &device));
     Ok(())
 }
 

@@ -145,6 +145,21 @@ pub struct Compiler {
 }
 
 impl Compiler {
+    /// What won't work with it in a program that was built for this version of CUDA.
+    pub fn caveat(&self, built_for: Version) -> Option<String> {
+        // Burn decides as it is built whether the headers have `htanh`.
+        const HALF_TANH: Version = (12, 8);
+        let (major, minor) = self.version;
+        (self.version < HALF_TANH && built_for >= HALF_TANH).then(|| {
+            format!(
+                "with CUDA {major}.{minor} ({}), this build can't compile Burn's own tanh or GELU gradient in half \
+                 precision, which only uncompiled steps use; install CUDA 12.8 or later, or build with \
+                 CUDARC_CUDA_VERSION={major}{minor:02}0",
+                self.path.display()
+            )
+        })
+    }
+
     /// Checks that what it makes runs on this GPU, under a driver for this version of CUDA.
     pub fn check(&self, driver: Version, gpu: &Description) -> Result<()> {
         let (major, minor) = gpu.capability;

@@ -1,6 +1,8 @@
 //! Checks for all that CubeCL would panic without.
 
-use cudarc::driver::sys::CUresult;
+use std::sync::Once;
+
+use cudarc::driver::sys::{CUDA_VERSION, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use super::ffi::{cublas_lt, cudnn, driver, library, nccl};
@@ -9,6 +11,7 @@ use super::toolkit::{self, BUILT_FOR};
 use crate::base::description::Description;
 use crate::base::error::{Error, Result, ensure};
 use crate::base::installation::Finding;
+use crate::base::notice::warn;
 
 fn missing<T>(message: String) -> Result<T> {
     Err(Error::Unavailable(message))
@@ -52,6 +55,10 @@ pub fn describe(index: usize) -> Result<Description> {
     toolkit.headers.clone()?;
     let description = driver::describe(index)?;
     compiler.check(driver, &description)?;
+    if let Some(caveat) = compiler.caveat((BUILT_FOR, CUDA_VERSION % 1000 / 10)) {
+        static ONCE: Once = Once::new();
+        ONCE.call_once(|| warn(caveat));
+    }
     if !driver::has_memory_pools(index)? || Imitation::NoMemoryPools.is_on() {
         return missing(format!(
             "{} has no memory pools (cuMemAllocAsync), as some virtual GPUs don't; have unified memory \
