@@ -16,8 +16,10 @@ pub struct Maps(pub Clips);
 
 impl Callback<IceVaeTask> for Maps {
     fn on_train_epoch_end(&mut self, context: &mut Context, task: &mut IceVaeTask) -> Result<()> {
-        if context.rank() == 0 {
-            let image = autocast(context.compute_dtype(), || draw(&task.model.valid(), &self.0))?;
+        let draws = context.rank() == 0;
+        let model = context.with_whole_weights(task, |task| draws.then(|| task.model.valid()))?;
+        if let Some(model) = model {
+            let image = autocast(context.compute_dtype(), || draw(&model, &self.0))?;
             files::write(&context.log_dir().join("reconstruction.png"), image.png())?;
             context.log_image("reconstruction", image);
         }

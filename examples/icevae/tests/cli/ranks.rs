@@ -29,6 +29,7 @@ fn three_ranks_mpi_shards_and_accumulation_agree() -> Result<()> {
         ("ranks", train("ranks", "--devices 3")),
         ("mpi", mpiexec(Need::OpenMpi, 3, &train("mpi", "--devices 3 --engine mpi"))),
         ("shards", train("shards", &format!("--devices 3 {SHARDED}"))),
+        ("parameters", train("parameters", "--devices 3 --set shard_parameters=true")),
         ("mpi-shards", mpiexec(Need::OpenMpi, 3, &train("mpi-shards", &sharded))),
     ] {
         let error = error_of(out, command)?;

@@ -155,8 +155,9 @@ impl Context {
         task: &mut T,
         work: impl FnOnce(&T) -> R,
     ) -> Result<R> {
-        self.ranks()?;
+        self.check_all_ranks_are_here()?;
         let Some(sharding) = &self.stepper.sharding else { return Ok(work(task)) };
+        self.outbox.communicates.set(true);
         let value = sharding.step(task, false, |task| catch_panic(|| work(task)));
         sharding.serve(task)?;
         value?
