@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(attention_matches_its_twin);
     suite.on_each_device(rearrangements_and_dropout_match_their_twin);
     suite.test_with(&[Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
+    suite.test_with(&[Need::Gpu], convolutions_of_one_sample_match_the_cpu_in_pieces);
     suite.test_with(&[Need::Gpu], a_tensor_above_2_to_the_31_is_refused);
     suite.program(convolutions_on_a_gpu);
     suite.test_with(&[Need::Gpu, Need::Sanitizer], uneven_padding_needs_no_engine_of_its_own);
@@ -145,13 +146,28 @@ fn untimed_convolutions_match_the_cpu_for_every_tiling() -> Result<()> {
     let mut tuning = nilas_kernels::Tuning::default();
     tuning.benchmark = false;
     tuning.install();
-    for (dims @ [.., inputs], outputs, (depth, padding), dtype) in [
+    convolutions_match_the_cpu(&[
         ([2, 3, 37, 19, 96], 96, (3, (2, 0)), FloatDType::F16),
         ([1, 4, 32, 24, 40], 192, (3, (1, 1)), FloatDType::BF16),
         ([1, 1, 17, 33, 128], 384, (3, (2, 0)), FloatDType::F16),
         ([3, 2, 9, 5, 64], 24, (1, (0, 0)), FloatDType::F16),
         ([1, 5, 70, 41, 6], 3, (2, (0, 0)), FloatDType::BF16),
-    ] {
+    ])
+}
+
+/// Our own kernels take no `f32`, so the pieces are tried, and wrong ones would be an error.
+fn convolutions_of_one_sample_match_the_cpu_in_pieces() -> Result<()> {
+    convolutions_match_the_cpu(&[
+        ([1, 5, 12, 10, 16], 24, (3, (2, 0)), FloatDType::F32),
+        ([1, 3, 8, 6, 8], 8, (3, (1, 1)), FloatDType::F32),
+    ])
+}
+
+/// The input, the output's channels, the kernel's frames with their padding, and the type.
+type Convolution = ([usize; 5], usize, (usize, (usize, usize)), FloatDType);
+
+fn convolutions_match_the_cpu(cases: &[Convolution]) -> Result<()> {
+    for &(dims @ [.., inputs], outputs, (depth, padding), dtype) in cases {
         let geometry = ConvGeometry::new([1; 3], [padding, (1, 1), (1, 1)]);
         let frames = dims[1] + padding.0 + padding.1 + 1 - depth;
         let residual = [dims[0], frames, dims[2], dims[3], outputs];

@@ -149,7 +149,12 @@ impl Session {
         match self.0 {}
     }
 
-    pub fn replay(&self, _: &[Handle]) -> Result<(Vec<Option<AnyTensor>>, Unfinished)> {
+    #[allow(clippy::type_complexity)]
+    pub fn replay(
+        &self,
+        _: &[Handle],
+        _: Option<&crate::base::layout::Layout>,
+    ) -> Result<((Vec<Option<AnyTensor>>, Option<Tensor<1>>), Unfinished)> {
         match self.0 {}
     }
 

@@ -134,6 +134,10 @@ impl Precision for MixedPrecision {
         self.scaler.is_some()
     }
 
+    fn next_scales(&self) -> Option<[f32; 2]> {
+        self.scaler.as_ref().map(LossScaler::next_scales)
+    }
+
     fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {
         match &mut self.scaler {
             Some(scaler) => scaler.record(fault),

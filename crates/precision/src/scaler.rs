@@ -78,23 +78,31 @@ impl LossScaler {
     /// Adjusts the scale after an update. One with a `fault` must have been skipped.
     pub fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {
         self.check()?;
-        let State { scale, clean_updates } = self.state;
-        self.state = match fault {
-            Some(fault) if scale <= self.min_scale => {
-                return Err(Error::failed(format!(
-                    "{fault}, even at the lowest loss scale ({scale}); lower the learning rate, check \
-                     the data, or try bf16-mixed"
-                )));
-            }
-            Some(_) => {
-                State { scale: (scale * self.backoff_factor).max(self.min_scale), clean_updates: 0 }
-            }
-            None if clean_updates.saturating_add(1) < self.growth_interval => {
-                State { scale, clean_updates: clean_updates + 1 }
-            }
-            None => State { scale: (scale * self.growth_factor).min(MAX_SCALE), clean_updates: 0 },
-        };
+        let scale = self.state.scale;
+        if let Some(fault) = fault.filter(|_| scale <= self.min_scale) {
+            return Err(Error::failed(format!(
+                "{fault}, even at the lowest loss scale ({scale}); lower the learning rate, check \
+                 the data, or try bf16-mixed"
+            )));
+        }
+        self.state = self.state_after(fault.is_some());
         Ok(())
+    }
+
+    fn state_after(&self, is_skipped: bool) -> State {
+        let State { scale, clean_updates } = self.state;
+        if is_skipped {
+            State { scale: (scale * self.backoff_factor).max(self.min_scale), clean_updates: 0 }
+        } else if clean_updates.saturating_add(1) < self.growth_interval {
+            State { scale, clean_updates: clean_updates + 1 }
+        } else {
+            State { scale: (scale * self.growth_factor).min(MAX_SCALE), clean_updates: 0 }
+        }
+    }
+
+    /// If the coming update is applied, and if it is skipped.
+    pub(crate) fn next_scales(&self) -> [f32; 2] {
+        [false, true].map(|is_skipped| self.state_after(is_skipped).scale)
     }
 
     pub(crate) fn settings(&self) -> Value {

@@ -54,6 +54,7 @@ static bool __syncthreads_or(bool own) {
     return result;
 }
 template <class T> static T __shfl_xor_sync(unsigned, T own, int gap) { return exchange(own)[threadIdx.x % 32 ^ gap]; }
+static void __syncwarp() { exchange(0); }
 static unsigned __ballot_sync(unsigned, bool own) {
     const bool* all = exchange(own);
     unsigned votes = 0;
@@ -67,6 +68,7 @@ static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 #define __expf expf
 static float __fdividef(float a, float b) { return a / b; }
 static float inverse(float x) { return 1 / x; }
+static void prefetch(const void*) {}
 static int opaque(int x) { return x; }
 static float power_of_two(float x) { return exp2f(x); }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use burn::tensor::DType;
 use burn_ir::{FloatOperationIr, GraphIr, IrVisitorMut, OperationIr, TensorIr};
 use nilas_compile::Options;
-use nilas_compile::plan::Step;
+use nilas_compile::plan::{Argument, Step};
 use nilas_core::Seed;
 use nilas_tests::{Result, Suite};
 
@@ -18,6 +18,7 @@ use super::models::{Model, WORDS, for_each_model};
 
 pub fn register(suite: &mut Suite) {
     suite.test(each_models_plan_gives_burns_gradients);
+    suite.test(attention_gives_the_same_in_sections);
     suite.test(attention_with_another_gradient_is_not_fused);
     #[cfg(feature = "cuda")]
     suite.program(record);
@@ -167,6 +168,30 @@ fn each_models_plan_gives_burns_gradients() -> Result<()> {
         Ok(())
     }
     for_each_model!(check())
+}
+
+/// Only heads too long for a test would be cut into sections by themselves.
+fn attention_gives_the_same_in_sections() -> Result<()> {
+    let mut compiled = Compiled::new(load::<super::models::Gpt>()?, OPTIONS)?;
+    let kernels = HostKernels::of([&compiled.plan])?;
+    let expected = compiled.emulate(&kernels)?;
+    let mut changed = 0;
+    for step in &mut compiled.plan.steps {
+        if let Step::Launch(launch) = step
+            && launch.label.starts_with("attention")
+            && let [.., Argument::Int(section @ 4), Argument::Float(_), _, _, _, _] =
+                &mut launch.arguments[..]
+        {
+            *section = 3;
+            changed += 1;
+        }
+    }
+    assert_eq!(changed, 3 * attentions(&compiled));
+    let found = compiled.emulate(&kernels)?;
+    for id in &compiled.trace.outputs {
+        assert_eq!(numbers(&found[id]), numbers(&expected[id]));
+    }
+    Ok(())
 }
 
 /// As when a program detaches, scales or clips something between attention's products.

@@ -20,6 +20,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], so_does_a_resnet);
     suite.test_with(&[Need::Gpu], deterministic_steps_repeat_to_the_bit_and_so_do_their_replays);
     suite.test_with(&[Need::Gpu], replays_follow_the_loss_scale);
+    suite.test_with(&[Need::Gpu], the_device_chooses_the_loss_scale_that_the_host_would);
     suite.test_with(&[Need::Gpu], a_step_that_reads_the_host_or_the_counters_is_not_replayed);
     suite.test_with(&[Need::Gpu], a_replayed_step_that_changes_is_an_error);
     suite.test_with(&[Need::Gpu], two_ranks_give_what_one_gives_with_twice_the_accumulation);
@@ -226,6 +227,32 @@ fn replays_follow_the_loss_scale() -> Outcome {
     let (found, replays) = at(Compile::Replay)?;
     assert!(replays > 20, "{replays} replays");
     assert_close("a replayed run", &found, &at(Compile::Auto)?.0, 1e-2);
+    Ok(())
+}
+
+fn the_device_chooses_the_loss_scale_that_the_host_would() -> Outcome {
+    /// It makes the host wait for each update.
+    struct Listener;
+    impl<T> Callback<T> for Listener {
+        fn on_update_applied(&mut self, _: &mut Context, _: &mut T) -> Result<()> {
+            Ok(())
+        }
+    }
+    let fit = |builder: TrainerBuilder<Reader>| -> Outcome<_> {
+        let scaler = LossScaler::new().init_scale(4096.0).growth_interval(2);
+        let builder = builder.precision(PrecisionMode::F16Mixed).loss_scaler(scaler);
+        let mut trainer = builder.deterministic(true).max_epochs(1).build()?;
+        let mut task = Reader::new(0, trainer.device());
+        let report = trainer.fit(&mut task, &mut texts(40 * 32), ())?;
+        Ok((all_weights(&task), report.progress.skipped_updates))
+    };
+    let (expected, skipped) = fit(trainer(Compile::Auto).callback(Listener))?;
+    assert!((3..20).contains(&skipped), "{skipped} were skipped");
+    for mode in [Compile::Auto, Compile::Replay] {
+        let (weights, own_skipped) = fit(trainer(mode))?;
+        assert_eq!(own_skipped, skipped, "{mode:?}");
+        assert_close(&format!("{mode:?}"), &weights, &expected, 0.0);
+    }
     Ok(())
 }
 

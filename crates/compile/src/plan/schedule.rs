@@ -143,6 +143,15 @@ impl Kernel {
         self.reads.iter().map(|read| read.node).filter(move |node| !is_member(node))
     }
 
+    /// Whether all that it reads lies together down a column, and far apart along a row of this `width`.
+    pub fn transposes(&self, width: usize) -> bool {
+        self.reads.iter().all(|read| {
+            let [down, along] =
+                [width as i64, 1].map(|next| read.address.at(0, next) - read.address.at(0, 0));
+            down == 1 && along >= 8
+        })
+    }
+
     /// Whether each thread reads only the elements of `source` that are at its own places.
     pub fn reads_own_element_of(&self, source: Id) -> bool {
         let element = Index::variable(0, self.len);

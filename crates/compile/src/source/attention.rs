@@ -14,6 +14,8 @@ const SUMMARY_WORDS: usize = 257;
 const SOURCE: &str =
     concat!(include_str!("cuda/attention_tiles.cu"), include_str!("cuda/attention.cu"));
 const WIDEST: usize = 128;
+/// Heads go in sections, whose keys have about this many elements. With their values they stay in the cache.
+const SECTION_LEN: usize = 3 << 21;
 /// The places of the temporaries: the summary of the mask, each query's terms of the backward pass,
 /// and any results that nothing reads.
 const SUMMARY: usize = 0;
@@ -187,12 +189,14 @@ impl Problem<'_> {
         };
         operands.extend([0, 1, 2, 3].map(stride).map(Operand::int));
         operands.extend(memory);
-        operands.extend([heads, queries, keys].map(Operand::int));
+        let [own, others] = if pass == Pass::Keys { [keys, queries] } else { [queries, keys] };
+        let sections = (batch * heads * others * self.width).div_ceil(SECTION_LEN).max(1);
+        let section = (batch * heads).div_ceil(sections);
+        operands.extend([heads, queries, keys, section].map(Operand::int));
         let fill = fill.map_or(0.0, |fill| if has_finite_fill { fill.max(-1e30) } else { fill });
         let keep = settings.keep.map_or(1.0, |keep| keep.get());
         let numbers = [settings.scale.get(), fill, keep, settings.gain.get(), settings.empty.get()];
         operands.extend(numbers.map(|number| Operand::Value(Argument::Float(number as f32))));
-        let own = if pass == Pass::Keys { keys } else { queries };
         let name = [
             "attention",
             "attention's gradient for queries",

@@ -78,6 +78,8 @@ pub(super) struct Emitter {
     pub before_rows: String,
     pub for_row: String,
     pub for_pack: String,
+    /// What the thread will read in its next row, where that is known before the current one.
+    pub next_reads: Vec<String>,
 }
 
 impl Emitter {
@@ -103,6 +105,7 @@ impl Emitter {
             before_rows: String::new(),
             for_row: String::new(),
             for_pack: String::new(),
+            next_reads: Vec::new(),
         }
     }
 
@@ -246,6 +249,24 @@ impl Emitter {
         let value = self.name("int", Value::of(text, [&operand]));
         self.named.insert(key, value.clone());
         value
+    }
+
+    /// Notes a read at `start`, if each row has its own at an even distance.
+    pub fn note_read(&mut self, pointer: &str, start: &Index) {
+        let is_whole = |atom: &Atom| matches!(atom, Atom::Digit(digit) if digit.base == digit.variable.extent && digit.variable.number < LANE);
+        let is_row =
+            |atom: &Atom| matches!(atom, Atom::Digit(digit) if digit.variable.number == ROW);
+        let pitch = start.terms.iter().find(|(atom, _)| is_row(atom)).map(|term| term.1);
+        if let Some(pitch) = pitch
+            && start.terms.iter().all(|(atom, _)| is_whole(atom))
+            && !(self.has_dynamic_sizes || self.geometry.loops)
+        {
+            let next = self.index(&start.clone().shifted(pitch * self.geometry.down as i64));
+            let address = format!("{pointer} + {next}");
+            if !self.next_reads.contains(&address) {
+                self.next_reads.push(address);
+            }
+        }
     }
 
     /// The pack that holds `address` for every lane, if there is one within `len` elements. The lanes

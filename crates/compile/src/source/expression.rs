@@ -209,6 +209,9 @@ impl Evaluator<'_> {
         let guard = guard.clone().filter(|_| !is_safe).unwrap_or(Value::fixed("true".into()));
         match emitter.pack_around(address, len).filter(|_| !guard.varies.lane) {
             Some(Pack { start, count, place }) => {
+                if is_safe {
+                    emitter.note_read(&pointer, &start);
+                }
                 let start = emitter.index(&start);
                 let call = Value::of(format!("{pointer} + {start}, {guard}"), [&start, &guard]);
                 let varies = Varies { column: true, ..call.varies };
@@ -218,6 +221,9 @@ impl Evaluator<'_> {
                 Value { text: format!("{pack}[{place}]"), varies: Varies { lane: true, ..varies } }
             }
             None => {
+                if is_safe {
+                    emitter.note_read(&pointer, address);
+                }
                 let at = emitter.index(address);
                 emitter.name(
                     kind,

@@ -46,6 +46,8 @@ impl Geometry {
             _ if has_dynamic_sizes && rows < 8 => THREADS,
             _ if has_dynamic_sizes => packs.next_power_of_two().min(32),
             _ if rows < 8 => packs.min(THREADS),
+            // A warp then reads runs of eight rows.
+            4.. if kernel.chunk.is_none() && rows >= THREADS && kernel.transposes(width) => 4,
             ..=64 => packs,
             _ => (16..=64).rfind(|&across| packs.is_multiple_of(across)).unwrap_or(32),
         };

@@ -247,6 +247,15 @@ impl Writer<'_> {
             40..80 => 2,
             _ => 1,
         };
+        // Rows that go one by one would otherwise each wait for the memory.
+        let prefetches = match unroll == 1 && has_whole_blocks && geometry.block_rows > down {
+            true => {
+                let reads =
+                    emitter.next_reads.iter().map(|address| format!("prefetch({address});"));
+                format!("if (local + DOWN < block_rows) {{ {} }}\n", reads.collect::<String>())
+            }
+            false => String::new(),
+        };
         let Emitter { before_rows, for_row, .. } = &*emitter;
         let parameters = emitter.parameters.join(", ");
         let after_rows = &self.after_rows;
@@ -260,7 +269,7 @@ const int across = threadIdx.x % ACROSS, block = blockIdx.x / {tiles}, tile = bl
 {before_rows}UNROLL({unroll}) for (int turn = 0; turn * DOWN < block_rows; turn++) {{
 const int local = turn * DOWN + threadIdx.x / ACROSS;
 {row}
-{for_row}}}
+{prefetches}{for_row}}}
 {after_rows}}}
 "
         )

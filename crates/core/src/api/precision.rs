@@ -30,6 +30,13 @@ pub trait Precision: Stateful {
         true
     }
 
+    /// The scales that [`record`](Self::record) will leave if the coming update is applied, and if it
+    /// is skipped. A GPU then chooses between them by itself, and needn't wait for the host.
+    #[doc(hidden)]
+    fn next_scales(&self) -> Option<[f32; 2]> {
+        None
+    }
+
     /// Hears how an update went: with a `fault` it was skipped. An error ends the run. All ranks
     /// hear the same.
     fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {

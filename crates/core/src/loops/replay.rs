@@ -1,16 +1,16 @@
 //! The forward and backward pass of a micro-batch under `compile = "replay"`.
 
-use burn::tensor::{DType, Tensor, TensorData};
-use nilas_kernels::compile::{Input, Learning, Unfinished};
+use burn::tensor::Tensor;
+use nilas_kernels::compile::{Input, Learning, Replayed, Unfinished};
 
 use super::fault::Fault;
 use super::run::{Notes, Run};
 use crate::api::batch_tensors::BatchTensors;
-use crate::api::weights::{Replacements, Switches};
+use crate::api::weights::{FloatParams, Replacements, Switches};
 use crate::base::notice::warn;
 use crate::hooks::task::Hook;
 use crate::report::metrics::Scope;
-use crate::{AnyTensor, Context, Error, Result, Task, Weights};
+use crate::{AnyTensor, Context, Error, Result, Task};
 
 /// A micro-batch's loss, and the gradient of each of the optimizer's parameters.
 type Outcome = (Tensor<1>, Vec<Option<AnyTensor>>);
@@ -29,18 +29,18 @@ pub(super) fn forward_and_backward<T: Task>(
         run.replay = super::run::Replay { switches, ..Default::default() };
     }
     let context = &mut run.context;
-    let scale = context.stepper.changing_scale(&mut context.position.progress)?;
-    let scale = scale.map(|scale| {
-        Tensor::<1>::from_data(TensorData::from([scale]), (context.device(), DType::F32))
-    });
-    let weights = Weights::of(run.task);
-    let mut inputs: Vec<Input> = weights.iter().map(|(_, tensor)| tensor.into()).collect();
+    let device = context.device().clone();
+    let scale = context.stepper.changing_scale(&device, &mut context.position.progress)?;
+    let (ids, mut inputs) = {
+        let FloatParams { ids, tensors } = weights(run);
+        (ids, Vec::from_iter(tensors.iter().map(Input::from)))
+    };
     inputs.extend(batch.tensors.into_iter().chain(scale.as_ref().map(Input::from)));
 
-    let loss = if let Some((mut results, step, notes)) =
-        run.replay.replayer.replay(&inputs).map_err(Error::from)?
-    {
-        let mut logged = results.split_off(weights.iter().len());
+    let layout = run.context.stepper.layout_to_join();
+    let replayed = run.replay.replayer.replay(&inputs, layout).map_err(Error::from)?;
+    let loss = if let Some(Replayed { mut results, joined, step, notes }) = replayed {
+        let mut logged = results.split_off(ids.len());
         let gradients = logged.split_off(notes.logged.len() + 1);
         let loss = logged
             .pop()
@@ -51,10 +51,10 @@ pub(super) fn forward_and_backward<T: Task>(
         let context = &mut run.context;
         context.metrics.scope = Scope::TrainBatch;
         notes.batch_weight.into_iter().for_each(|weight| context.set_batch_weight(weight));
-        add_gradients(context, (loss.clone(), gradients), step, sends)?;
+        add_gradients(context, loss.clone(), (gradients, joined, step), sends)?;
 
         let changed: Vec<_> =
-            weights.ids().zip(results).filter_map(|(id, new)| Some((id, new?))).collect();
+            ids.into_iter().zip(results).filter_map(|(id, new)| Some((id, new?))).collect();
         if !changed.is_empty() {
             Replacements::floats(changed).apply(run.task);
         }
@@ -64,7 +64,8 @@ pub(super) fn forward_and_backward<T: Task>(
         loss
     } else {
         let (loss, gradients) = trace(run, data, (&inputs, batch.has_host_data), scale)?;
-        add_gradients(&mut run.context, (loss.clone(), gradients), Unfinished::default(), sends)?;
+        let gradients = (gradients, None, Unfinished::default());
+        add_gradients(&mut run.context, loss.clone(), gradients, sends)?;
         loss
     };
     // A replay has made the backward pass by the time of this hook, so a trace has too.
@@ -73,16 +74,21 @@ pub(super) fn forward_and_backward<T: Task>(
     Ok(())
 }
 
+fn weights<T: Task>(run: &Run<T>) -> FloatParams {
+    run.context.stepper.bring_buffers_up_to_date(run.task);
+    FloatParams::of(run.task, run.replay.switches.floats())
+}
+
 fn add_gradients(
     context: &mut Context,
-    (loss, gradients): Outcome,
-    step: Unfinished,
+    loss: Tensor<1>,
+    gradients: (Vec<Option<AnyTensor>>, Option<Tensor<1>>, Unfinished),
     sends: bool,
 ) -> std::result::Result<(), Fault> {
     let loss = (loss, context.metrics.weight);
     context
         .stepper
-        .add_gradients((gradients, step), loss, sends, &mut context.position.progress)
+        .add_gradients(gradients, loss, sends, &mut context.position.progress)
         .map_err(Fault::Fatal)
 }
 
@@ -110,11 +116,9 @@ fn trace<T: Task>(
         .stepper
         .gradients(run.task, scale.into_iter().fold(loss, |loss, scale| loss * scale))?;
 
-    let weights = Weights::of(run.task);
-    let changed = weights
-        .iter()
+    let changed = (weights(run).tensors.into_iter())
         .zip(inputs)
-        .map(|((_, now), before)| (!before.is(&now.into())).then(|| now.clone()));
+        .map(|(now, before)| (!before.is(&(&now).into())).then_some(now));
     let own = logged_tensors
         .into_iter()
         .chain([Some(plain_loss.clone())])

@@ -17,6 +17,8 @@ pub(super) enum Gradient {
     /// A lone micro-batch's, with its weight yet to be applied. An update that needs no sum then
     /// sees the very bits that a hand-written loop would.
     Lone(Parts, f64),
+    /// The same, in one tensor. Its values between the parts may be any.
+    Joined(Tensor<1>, f64),
     Flat(Tensor<1>),
 }
 
@@ -33,6 +35,9 @@ impl Gradient {
         Ok(match self {
             Self::Zero => layout.zeros(device),
             Self::Lone(parts, weight) => layout.accumulate(None, parts, weight, device)?,
+            Self::Joined(flat, weight) => {
+                Self::Lone(split(flat, layout)?, weight).into_sum(layout, device)?
+            }
             Self::Flat(sum) => sum,
         })
     }
@@ -41,6 +46,7 @@ impl Gradient {
     pub fn for_update(self, layout: &Layout, device: &Device) -> Result<(device::Gradient, f64)> {
         match self {
             Self::Lone(parts, weight) => Ok((device::Gradient::Parts(parts), weight)),
+            Self::Joined(flat, weight) => Ok((flat.into(), weight)),
             sum => Ok((sum.into_sum(layout, device)?.into(), 1.0)),
         }
     }
@@ -49,10 +55,12 @@ impl Gradient {
     pub fn into_parts(self, layout: &Layout, device: &Device) -> Result<(Parts, f64)> {
         match self {
             Self::Lone(parts, weight) => Ok((parts, weight)),
-            sum => {
-                let parts = layout.split(sum.into_sum(layout, device)?)?;
-                Ok((parts.into_iter().map(Some).collect(), 1.0))
-            }
+            Self::Joined(flat, weight) => Ok((split(flat, layout)?, weight)),
+            sum => Ok((split(sum.into_sum(layout, device)?, layout)?, 1.0)),
         }
     }
+}
+
+fn split(flat: Tensor<1>, layout: &Layout) -> Result<Parts> {
+    Ok(layout.split(flat)?.into_iter().map(Some).collect())
 }

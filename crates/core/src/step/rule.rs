@@ -1,7 +1,10 @@
 //! The two ways to apply a gradient, and the state that each keeps.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use burn::optim::{DynOptimizer, DynState, StateSink, StateSource, join_path};
-use burn::tensor::{DType, Device, FloatDType};
+use burn::tensor::{DType, Device, FloatDType, Tensor};
 use nilas_kernels::AnyTensor;
 use nilas_kernels::device::{AdamWStep, Layout, Moments, Readback, adamw, squared_norms};
 
@@ -19,6 +22,8 @@ pub(super) struct Order<'a> {
     /// The loss scale times the batches' weights.
     pub divisor: f64,
     pub clip: Option<(ClipAlgorithm, f64)>,
+    /// See [`Precision::next_scales`](crate::Precision::next_scales).
+    pub next_scales: Option<[f32; 2]>,
 }
 
 impl Order<'_> {
@@ -37,6 +42,9 @@ pub(super) struct Rule {
     pub layout: Layout,
     pub device: Device,
     pub shards: Shards,
+    /// The loss scale after the latest update, if the device has chosen it.
+    pub next_scale: Option<Tensor<1>>,
+    known_memory: Option<Arc<dyn Any + Send + Sync>>,
     /// Of this rank's shard.
     state: State,
     /// Whether the weights are `f64` and the state has come back in `f32`, as Burn restores it.
@@ -113,7 +121,16 @@ impl Rule {
             )
         };
         let paths = weights.iter().map(|(path, _)| path.to_owned()).collect();
-        let mut rule = Self { paths, layout, device, shards, state, is_state_narrowed: false };
+        let mut rule = Self {
+            paths,
+            layout,
+            device,
+            shards,
+            next_scale: None,
+            known_memory: None,
+            state,
+            is_state_narrowed: false,
+        };
         if rule.layout.dtype() == DType::F64 {
             let (_, tensors) = rule.export(optimizers)?;
             rule.is_state_narrowed = tensors.iter().any(|(_, tensor)| tensor.dtype() == DType::F32);
@@ -161,12 +178,17 @@ impl Rule {
                 );
                 step.unscale = (weight / order.divisor) as f32;
                 step.shard = own;
+                step.next_scales = order.next_scales;
                 [step.max_norm, step.max_value] =
                     [max_norm, max_value].map(|limit| limit.unwrap_or(f64::INFINITY) as f32);
                 let old =
                     moments.take().ok_or_else(|| Error::failed("an earlier update failed"))?;
                 let update = adamw(&self.layout, weights, gradient, old, &step)?;
                 *moments = Some(update.moments);
+                self.next_scale = update.next_scale;
+                // A shard is copied into the whole weights, and then needn't be kept.
+                self.known_memory =
+                    update.known_memory.filter(|_| step.shard.len() == self.paths.len());
                 return Ok((update.weights, update.squared_norms));
             }
         };

@@ -1,9 +1,9 @@
 //! Finds an optimizer's parameters in the task, twice in each step.
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
-use burn::tensor::Tensor;
+use burn::module::{Module, ParamId};
 use nilas_kernels::AnyTensor;
 
+use crate::api::weights::FloatParams;
 use crate::optim::optimization::Member;
 use crate::{Error, Result, Weights, ensure};
 
@@ -25,9 +25,7 @@ impl Selection {
         member: &Member,
         paths: &[String],
     ) -> Result<(Vec<ParamId>, Vec<AnyTensor>)> {
-        let mut params = FloatParams::with_capacity(self.seen.len());
-        task.visit(&mut params);
-        let FloatParams { mut ids, mut tensors } = params;
+        let FloatParams { mut ids, mut tensors } = FloatParams::of(task, self.seen.len());
         let now = || ids.iter().copied().zip(tensors.iter().map(AnyTensor::is_require_grad));
         if !now().eq(self.seen.iter().copied()) {
             let mut wanted = ids_of(task, member, paths)?.into_iter().peekable();
@@ -42,25 +40,6 @@ impl Selection {
     fn keep_own<T>(&self, all: &mut Vec<T>) {
         let mut is_own = self.is_own.iter();
         all.retain(|_| is_own.next() == Some(&true));
-    }
-}
-
-/// Every float parameter in the order of a visit, tied ones again.
-struct FloatParams {
-    ids: Vec<ParamId>,
-    tensors: Vec<AnyTensor>,
-}
-
-impl FloatParams {
-    fn with_capacity(count: usize) -> Self {
-        Self { ids: Vec::with_capacity(count), tensors: Vec::with_capacity(count) }
-    }
-}
-
-impl ModuleVisitor for FloatParams {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.ids.push(param.id);
-        self.tensors.push(param.val().into());
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use burn::module::Module;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_kernels::AnyTensor;
 use nilas_kernels::compile::{Scope, Unfinished};
-use nilas_kernels::device::Readback;
+use nilas_kernels::device::{Layout, Readback};
 
 use super::batch_statistics::Rounds;
 use super::updater::{Contribution, Updater, Verdict};
@@ -189,7 +189,7 @@ impl Stepper {
         // A compiled step reaches the device only at the scope's end, so nothing waits before that
         // unless it must. Otherwise the forward pass is queued, and the device has work meanwhile.
         let sends_meanwhile = sends && !scope.is_unbroken();
-        if !scope.is_active() || sends_meanwhile || self.precision.adapts() {
+        if !scope.is_active() || sends_meanwhile {
             self.settle(progress)?;
         }
         if weight == 0 {
@@ -197,11 +197,17 @@ impl Stepper {
             return self.settle(progress);
         }
         self.ranks.note(progress.global_step, "the backward pass");
-        let scale = self.precision.loss_scale();
         let plain = loss.clone().without_autodiff();
-        let loss = if scale == 1.0 { loss } else { loss * scale };
-        // Another optimizer's update can change the scale before this one steps.
-        let factor = if self.is_manual { f64::from(scale).recip() } else { 1.0 };
+        let loss = if scope.is_active() {
+            let scale = self.changing_scale(&plain.device(), progress)?;
+            scale.into_iter().fold(loss, |loss, scale| loss * scale.cast(plain.dtype()))
+        } else {
+            let scale = self.precision.loss_scale();
+            if scale == 1.0 { loss } else { loss * scale }
+        };
+        // Another optimizer's update can change the scale before this one steps. It has been waited for.
+        let factor =
+            if self.is_manual { f64::from(self.precision.loss_scale()).recip() } else { 1.0 };
         if let Some(sharding) = &self.sharding {
             self.updaters[optimizer].backward_sharded(sharding, task, (loss, weight), scope)?;
         } else if sends_meanwhile {
@@ -227,13 +233,24 @@ impl Stepper {
         self.note_loss(plain, progress)
     }
 
-    /// The scale for the coming backward pass, unless it is always 1.
-    pub fn changing_scale(&mut self, progress: &mut Progress) -> Result<Option<f32>> {
+    /// The scale for the coming backward pass, unless it is always 1. It waits for the update in flight
+    /// only if the device can't choose the scale.
+    pub fn changing_scale(
+        &mut self,
+        device: &Device,
+        progress: &mut Progress,
+    ) -> Result<Option<Tensor<1>>> {
         if !self.precision.adapts() && self.precision.loss_scale() == 1.0 {
             return Ok(None);
         }
+        if let State::InFlight { optimizer, .. } = self.state
+            && let Some(chosen) = self.updaters[optimizer].next_scale()
+        {
+            return Ok(Some(chosen));
+        }
         self.settle(progress)?;
-        Ok(Some(self.precision.loss_scale()))
+        let scale = TensorData::from([self.precision.loss_scale()]);
+        Ok(Some(Tensor::from_data(scale, (&device.clone().without_autodiff(), DType::F32))))
     }
 
     /// Those of the automatic optimizer's parameters, for [`add_gradients`](Self::add_gradients).
@@ -245,10 +262,21 @@ impl Stepper {
         self.updaters[0].gradients(task, scaled_loss)
     }
 
+    /// How a replay may join the gradients, if they go straight to the update.
+    pub fn layout_to_join(&self) -> Option<&Layout> {
+        self.updaters[0].layout_to_join().filter(|_| self.ranks.world_size() == 1)
+    }
+
+    /// Has the task's running statistics show their latest update.
+    pub fn bring_buffers_up_to_date(&self, task: &impl Module) {
+        self.buffers.bring_up_to_date(task);
+    }
+
     /// As [`backward`](Self::backward), for gradients that a compiled `step` gives with its `loss`.
+    /// They are `joined`, or else each by itself.
     pub fn add_gradients(
         &mut self,
-        (gradients, step): (Vec<Option<AnyTensor>>, Unfinished),
+        (gradients, joined, step): (Vec<Option<AnyTensor>>, Option<Tensor<1>>, Unfinished),
         (loss, weight): (Tensor<1>, usize),
         sends: bool,
         progress: &mut Progress,
@@ -257,7 +285,10 @@ impl Stepper {
             step.finish()?;
             return self.settle(progress);
         }
-        if sends {
+        if let Some(joined) = joined {
+            step.finish()?;
+            self.updaters[0].add_joined(joined, weight);
+        } else if sends {
             self.send_in_stages(0, (gradients, step), (weight, 1.0), progress)?;
         } else {
             step.finish()?;
@@ -398,8 +429,8 @@ impl Stepper {
         progress: &mut Progress,
     ) -> Result<()> {
         self.ranks.note(progress.global_step, "the update");
-        let scale = self.gradient_scale();
-        self.updaters[optimizer].update(task, scale, all)?;
+        let scales = (self.gradient_scale(), self.precision.next_scales().filter(|_| !waits));
+        self.updaters[optimizer].update(task, scales, all)?;
         let losses = match std::mem::replace(&mut self.state, State::Idle) {
             State::Accumulating(losses) => losses,
             State::Idle | State::InFlight { .. } => Vec::new(),

@@ -10,7 +10,7 @@ use burn::module::Module;
 use burn::optim::StateSource;
 use burn::tensor::{Device, Tensor};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::device::{Readback, drop_all, runs_ahead};
+use nilas_kernels::device::{Layout, Readback, drop_all, runs_ahead};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::state::PendingGradient;
@@ -187,6 +187,18 @@ impl Updater {
         self.add(parts, weight as f64 * factor)
     }
 
+    /// The layout that [`add_joined`](Self::add_joined) takes, unless it has a gradient already.
+    pub(super) fn layout_to_join(&self) -> Option<&Layout> {
+        matches!(self.gradient, Gradient::Zero).then_some(&self.rule.layout)
+    }
+
+    /// As [`add_batch`](Self::add_batch), for a first gradient that has all its parts in one tensor.
+    pub(super) fn add_joined(&mut self, gradient: Tensor<1>, weight: usize) {
+        self.weight = self.weight.saturating_add(weight);
+        self.used.fill(true);
+        self.gradient = Gradient::Joined(gradient, weight as f64);
+    }
+
     fn add(&mut self, parts: Vec<Option<AnyTensor>>, factor: f64) -> Result<()> {
         for (used, part) in self.used.iter_mut().zip(&parts) {
             *used |= part.is_some();
@@ -266,7 +278,7 @@ impl Updater {
     pub(super) fn update(
         &mut self,
         task: &mut impl Module,
-        scale: f64,
+        (scale, next_scales): (f64, Option<[f32; 2]>),
         all: &Contribution,
     ) -> Result<()> {
         let mut used = vec![true; self.used.len()];
@@ -275,7 +287,8 @@ impl Updater {
         }
         let of_parameter = |(used, group): (&bool, &usize)| used.then(|| &self.current[*group]);
         let optimizers = used.iter().zip(&self.group_of).map(of_parameter).collect();
-        let mut order = Order { optimizers, divisor: scale * all.weight as f64, clip: self.clip };
+        let divisor = scale * all.weight as f64;
+        let mut order = Order { optimizers, divisor, clip: self.clip, next_scales };
         let whole_norms = self
             .sharding
             .as_ref()
@@ -305,8 +318,14 @@ impl Updater {
         Ok(())
     }
 
+    /// The loss scale that follows the update in flight, if the device chooses it.
+    pub(super) fn next_scale(&self) -> Option<Tensor<1>> {
+        self.rule.next_scale.clone()
+    }
+
     /// Waits for the update in flight.
     pub(super) fn verdict(&mut self) -> Result<Verdict> {
+        self.rule.next_scale = None;
         let (norms, used) =
             self.in_flight.take().ok_or_else(|| Error::failed("no update is in flight"))?;
         let norms = norms.wait()?;

@@ -81,6 +81,9 @@ pub struct AdamWStep {
     /// The parameters to update, which are those that the moments are laid out for. The whole
     /// gradient is checked and clipped all the same.
     pub shard: Range<usize>,
+    /// The loss scales that follow if the update is applied, and if it is skipped.
+    #[doc(hidden)]
+    pub next_scales: Option<[f32; 2]>,
 }
 
 impl AdamWStep {
@@ -92,6 +95,7 @@ impl AdamWStep {
             unscale: 1.0,
             max_norm: f32::INFINITY,
             max_value: f32::INFINITY,
+            next_scales: None,
         }
     }
 

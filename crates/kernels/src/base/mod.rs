@@ -9,5 +9,7 @@ pub mod geometry;
 pub mod installation;
 pub mod layout;
 pub mod notice;
+#[cfg(any(feature = "cuda", all(test, feature = "internal-lowering")))]
+pub mod pieces;
 pub mod report;
 pub mod tuning;

@@ -24,7 +24,7 @@ mod stages;
 use burn::tensor::Device;
 pub use replayer::{Input, Replayer};
 #[doc(hidden)]
-pub use {replayer::Learning, scope::Scope, stages::Unfinished};
+pub use {replayer::Learning, replayer::Replayed, scope::Scope, stages::Unfinished};
 
 use crate::base::error::Result;
 pub use crate::base::report::Report;

@@ -6,6 +6,7 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 use super::{Scope, Unfinished};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result};
+use crate::base::layout::Layout;
 use crate::base::notice::warn;
 use crate::cuda::{Handle, Recording, Session};
 
@@ -13,6 +14,8 @@ use crate::cuda::{Handle, Recording, Session};
 const AGREEING: u32 = 3;
 const DIFFERING: u32 = 4;
 const REPLAYS_BETWEEN_CHECKS: u32 = 100;
+/// Left to the next trace, [`sweep_autodiff`] would hold it up for the length of many steps.
+const REPLAYS_BETWEEN_SWEEPS: u32 = 4;
 /// Inputs of further shapes are traced each time.
 const MOST_VARIANTS: usize = 16;
 
@@ -60,6 +63,17 @@ struct Variant<N> {
     has_replayed: bool,
 }
 
+/// What a replay gives.
+#[doc(hidden)]
+pub struct Replayed<'a, N> {
+    /// Without those that are `joined`.
+    pub results: Vec<Option<AnyTensor>>,
+    /// The last results in a flat tensor, with any values between them.
+    pub joined: Option<Tensor<1>>,
+    pub step: Unfinished,
+    pub notes: &'a N,
+}
+
 /// What a trace has taught.
 #[doc(hidden)]
 pub enum Learning {
@@ -85,8 +99,8 @@ impl Replayer {
         inputs: &[Input],
         step: impl FnOnce() -> Vec<AnyTensor>,
     ) -> Result<Vec<AnyTensor>> {
-        let results = match self.replay(inputs)? {
-            Some((results, unfinished, ())) => unfinished.finish().map(|()| results)?,
+        let results = match self.replay(inputs, None)? {
+            Some(Replayed { results, step, .. }) => step.finish().map(|()| results)?,
             None => {
                 let scope = self.begin(device)?;
                 let results: Vec<_> =
@@ -113,12 +127,12 @@ impl<N: PartialEq> Replayer<N> {
         self.variants.iter_mut().for_each(|variant| variant.replays = REPLAYS_BETWEEN_CHECKS);
     }
 
-    /// The step's results, or `None` if it is to be traced.
-    #[allow(clippy::type_complexity)]
+    /// `None` if the step is to be traced. With a `layout` of its last results, it joins them if it can.
     pub fn replay(
         &mut self,
         inputs: &[Input],
-    ) -> Result<Option<(Vec<Option<AnyTensor>>, Unfinished, &N)>> {
+        layout: Option<&Layout>,
+    ) -> Result<Option<Replayed<'_, N>>> {
         let kinds = kinds(inputs);
         let is_due = |variant: &&mut Variant<N>| {
             variant.agreeing >= AGREEING
@@ -129,8 +143,11 @@ impl<N: PartialEq> Replayer<N> {
         let Some((recording, notes)) = &variant.latest else { return Ok(None) };
         variant.replays += 1;
         variant.has_replayed = true;
-        let (results, unfinished) = recording.replay(&handles(inputs))?;
-        Ok(Some((results, Unfinished(Some(unfinished)), notes)))
+        if variant.replays.is_multiple_of(REPLAYS_BETWEEN_SWEEPS) {
+            sweep_autodiff();
+        }
+        let ((results, joined), step) = recording.replay(&handles(inputs), layout)?;
+        Ok(Some(Replayed { results, joined, step: Unfinished(Some(step)), notes }))
     }
 
     /// Starts a trace.
@@ -203,6 +220,11 @@ impl<N: PartialEq> Variant<N> {
         self.replays = 0;
         Ok(())
     }
+}
+
+/// Each new value of a weight gets a node in Burn's autodiff, and only a backward pass frees old ones.
+fn sweep_autodiff() {
+    Tensor::<1>::zeros([1], &Device::flex().autodiff()).require_grad().backward();
 }
 
 fn kinds(inputs: &[Input]) -> Vec<Option<(Shape, DType)>> {

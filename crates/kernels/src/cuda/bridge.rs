@@ -18,6 +18,7 @@ use burn_ir::TensorId;
 
 use super::buffer::Buffer;
 use super::ffi::memory::DeviceSlice;
+use super::known::Known;
 use super::locks::lock;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result};
@@ -84,7 +85,10 @@ pub(super) fn primitives(tensors: Vec<AnyTensor>) -> Result<Vec<FusionTensor<Fus
 /// Has Burn queue all that the tensors wait for, and leases them. However many they are, that
 /// takes two round trips to Burn's threads.
 pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
-    pin(resolve(primitives(tensors)?)?)
+    let gpu = tensors.first().and_then(|tensor| index_of(&tensor.device())).unwrap_or(0);
+    let (known, others) = Known::sort(gpu, primitives(tensors)?);
+    let mut others = pin(resolve(others)?)?.into_iter();
+    Ok(known.into_iter().filter_map(|lease| lease.or_else(|| others.next())).collect())
 }
 
 /// The dense tensors under Burn's, of any kind.
@@ -161,17 +165,14 @@ impl Lease {
         Tensor::from_primitive::<Cube>(publish(vec![self.tensor.clone()]).remove(0))
     }
 
-    /// Tensors that share the memory, each from its offset in bytes on.
-    pub fn parts(&self, parts: impl Iterator<Item = (usize, Shape, DType)>) -> Vec<AnyTensor> {
-        let part = |(offset, shape, dtype): (usize, Shape, DType)| {
-            let CubeTensor { client, handle, device, .. } = self.tensor.clone();
-            let end = offset + shape.num_elements() * dtype.size();
-            let after = handle.size_in_used() - end as u64;
-            let handle = handle.offset_start(offset as u64).offset_end(after);
-            CubeTensor::new_contiguous(client, device, shape, handle, dtype)
-        };
-        let parts = publish(parts.map(part).collect());
-        parts.into_iter().map(|part| AnyTensor(Tensor::from_primitive::<Cube>(part))).collect()
+    /// A tensor that shares the memory, from its `offset` in bytes on.
+    pub fn part(&self, offset: usize, shape: Shape, dtype: DType) -> Self {
+        let CubeTensor { client, handle, device, .. } = self.tensor.clone();
+        let bytes = shape.num_elements() * dtype.size();
+        let after = handle.size_in_used() - (offset + bytes) as u64;
+        let handle = handle.offset_start(offset as u64).offset_end(after);
+        let tensor = CubeTensor::new_contiguous(client, device, shape, handle, dtype);
+        Self { memory: self.memory.part(offset, bytes), tensor, exclusive: false }
     }
 }
 

@@ -1,10 +1,11 @@
-//! Chooses how to compute each convolution: by one of cuDNN's engines, or by our own kernels.
+//! Chooses how to compute each convolution: by one of cuDNN's engines, in pieces, or by our own kernels.
 
 use std::collections::HashMap;
 
 use super::autotuner::Autotuner;
 use super::buffer::{Buffer, bytes, pointer_or_null};
 use super::cache;
+use super::conv_pieces::Pieces;
 use super::conv_problem::{Addends, Direction, Operands, Problem};
 use super::cudnn_plans::{Plan, Planner};
 use super::ffi::cudnn::Cudnn;
@@ -12,14 +13,19 @@ use super::ffi::driver;
 use super::gpu::Gpu;
 use super::padding::Padding;
 use super::scope::StreamScope;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::geometry::volume;
 use crate::sources::{Source, THREADS, Tiling};
 
 enum Algorithm {
     Cudnn(Box<Plan>),
+    /// Each of them has its own algorithm.
+    Pieces(Box<Pieces>),
     Hopper(Tiling),
 }
+
+/// What the cache has for [`Algorithm::Pieces`].
+const PIECES: &str = "pieces";
 
 pub(super) struct Convolutions {
     planner: Planner,
@@ -48,22 +54,49 @@ impl Convolutions {
         addends: Addends,
     ) -> Result<()> {
         self.prepare(scope, problem)?;
-        match &self.algorithms[&problem] {
-            Algorithm::Cudnn(plan) => {
-                self.planner.execute(scope, plan, buffers)?;
-                if problem.has_addends {
-                    add(scope, buffers[2], addends, problem.shape.outputs())
-                } else {
-                    Ok(())
-                }
-            }
-            Algorithm::Hopper(tiling) => {
-                scope.convolve_on_hopper(problem, *tiling, buffers, addends)
-            }
-        }
+        self.run_prepared(scope, problem, buffers, addends)
     }
 
-    fn recall_or_choose(&self, scope: &mut StreamScope, problem: Problem) -> Result<Algorithm> {
+    fn run_prepared(
+        &self,
+        scope: &mut StreamScope,
+        problem: Problem,
+        buffers: Operands,
+        addends: Addends,
+    ) -> Result<()> {
+        match &self.algorithms[&problem] {
+            Algorithm::Cudnn(plan) => self.planner.execute(scope, plan, buffers)?,
+            Algorithm::Pieces(pieces) => self.run_pieces(scope, pieces, buffers)?,
+            Algorithm::Hopper(tiling) => {
+                return scope.convolve_on_hopper(problem, *tiling, buffers, addends);
+            }
+        }
+        if problem.has_addends {
+            add(scope, buffers[2], addends, problem.shape.outputs())?;
+        }
+        Ok(())
+    }
+
+    fn run_pieces(
+        &self,
+        scope: &mut StreamScope,
+        pieces: &Pieces,
+        buffers: Operands,
+    ) -> Result<()> {
+        pieces.run(scope, buffers, |scope, piece, buffers| {
+            self.run_prepared(scope, piece, buffers, Addends::default())
+        })
+    }
+
+    /// `None` if it has no pieces, or one of them has no algorithm.
+    fn prepare_pieces(&mut self, scope: &mut StreamScope, problem: Problem) -> Option<Pieces> {
+        let pieces = Pieces::of(problem)?;
+        let prepared = pieces.problems().try_for_each(|piece| self.prepare(scope, piece));
+        prepared.inspect_err(|error| tracing::debug!(%error, "a piece can't be run")).ok()?;
+        Some(pieces)
+    }
+
+    fn recall_or_choose(&mut self, scope: &mut StreamScope, problem: Problem) -> Result<Algorithm> {
         let gpu = scope.gpu;
         let tilings = scope.tilings(problem);
         let versions = (env!("CARGO_PKG_VERSION"), Cudnn::version()?, driver::version()?);
@@ -81,6 +114,9 @@ impl Convolutions {
                     let plan = self.planner.recall(problem, padding, [round, place]);
                     plan.map(|plan| Algorithm::Cudnn(plan.into()))
                 }
+                None if entry == PIECES => {
+                    self.prepare_pieces(scope, problem).map(Box::new).map(Algorithm::Pieces)
+                }
                 _ => None,
             };
             if let Some(algorithm) = recalled {
@@ -92,6 +128,7 @@ impl Convolutions {
             Algorithm::Hopper(chosen) => {
                 tilings.iter().take_while(|tiling| *tiling != chosen).count().to_string()
             }
+            Algorithm::Pieces(_) => PIECES.into(),
             Algorithm::Cudnn(plan) => {
                 let Plan { origin: [round, place], padding, .. } = **plan;
                 format!("{round} {place} {}", u8::from(padding.is_some()))
@@ -102,10 +139,13 @@ impl Convolutions {
     }
 
     /// Without timing, our kernels are taken wherever they apply.
-    fn choose(&self, scope: &mut StreamScope, problem: Problem) -> Result<Algorithm> {
+    fn choose(&mut self, scope: &mut StreamScope, problem: Problem) -> Result<Algorithm> {
         /// Of the pass that adds the bias after cuDNN, which reads and writes the output.
         const BYTES_A_MILLISECOND: f32 = 2.5e9;
         const LAUNCH_MILLISECONDS: f32 = 0.003;
+        // Our kernels skip the padding by themselves.
+        let tries_pieces = problem.tuning.times() && scope.tilings(problem).is_empty();
+        let pieces = tries_pieces.then(|| self.prepare_pieces(scope, problem)).flatten();
         let autotuner = Autotuner::new(scope, problem)?;
         let mut best = None::<(f32, Tiling)>;
         for tiling in scope.tilings(problem) {
@@ -117,7 +157,7 @@ impl Convolutions {
                     let message = format!(
                         "Nilas's own kernel gave a wrong result with {tiling:?} for {problem:?}"
                     );
-                    return Err(crate::base::error::Error::Device(message));
+                    return Err(Error::Device(message));
                 }
                 Some(_) if !problem.tuning.times() => return Ok(Algorithm::Hopper(tiling)),
                 Some(milliseconds) => {
@@ -128,6 +168,17 @@ impl Convolutions {
             }
         }
         let (mut milliseconds, plan) = self.planner.fastest(scope, problem, &autotuner)?;
+        if let Some(pieces) = pieces {
+            let run = |scope: &mut StreamScope, buffers: Operands| {
+                self.run_pieces(scope, &pieces, buffers)
+            };
+            let wrong = || Error::Device(format!("the pieces of {problem:?} gave a wrong result"));
+            let in_pieces = autotuner.time(scope, run)?.ok_or_else(wrong)?;
+            tracing::debug!(?problem, in_pieces, "timed the pieces");
+            if in_pieces < milliseconds {
+                return Ok(Algorithm::Pieces(pieces.into()));
+            }
+        }
         if problem.direction == Direction::Forward && problem.has_addends {
             milliseconds += LAUNCH_MILLISECONDS
                 + 2.0 * bytes(volume(&problem.shape.output), problem.dtype) as f32

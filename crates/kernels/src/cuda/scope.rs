@@ -6,7 +6,7 @@ use super::arena::Arena;
 use super::bridge::{self, Lease};
 use super::buffer::{Buffer, bytes};
 use super::ffi::driver;
-use super::ffi::launch::Argument;
+use super::ffi::launch::{Argument, Function};
 use super::ffi::memory::DeviceSlice;
 use super::gpu::{Gpu, State};
 use super::kernel::Launch;
@@ -121,7 +121,9 @@ impl StreamScope {
         if blocks == 0 {
             return Ok(());
         }
-        function.launch(&self.gpu.stream, [blocks, threads, shared_bytes], arguments)
+        let queue =
+            if source.waits_by_itself() { Function::launch_early } else { Function::launch };
+        queue(function, &self.gpu.stream, [blocks, threads, shared_bytes], arguments)
     }
 
     /// Keeps the stream busy while the host queues what is to be timed.

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use burn::backend::Cube;
 use burn::tensor::{DType, Device, FloatDType, Tensor};
 
-use super::bridge::Lease;
+use super::bridge::{self, Lease};
 use super::buffer::{Buffer, pointer_or_null};
 use super::ffi::launch::Argument;
 use super::ffi::memory::Pointer;
+use super::known::Known;
 use super::scope::StreamScope;
 use super::staging::PendingRead;
 use crate::base::adamw::{AdamWRates, AdamWStep, Gradient, Moments, Updated};
@@ -84,15 +86,23 @@ fn take_present<'a>(
     is_present.iter().map(|&is_there| Some(is_there.then(|| leases.next())??.buffer())).collect()
 }
 
-fn parts_of(layout: &Layout, flat: &Lease) -> Vec<AnyTensor> {
+fn parts_of(layout: &Layout, flat: &Lease) -> impl Iterator<Item = Lease> {
     let parts = layout.ranges.iter().zip(&layout.shapes);
-    flat.parts(
-        parts.map(|(range, shape)| (range.start * size_of::<f32>(), shape.clone(), DType::F32)),
-    )
+    parts.map(|(range, shape)| flat.part(range.start * size_of::<f32>(), shape.clone(), DType::F32))
 }
 
 pub(crate) fn split(layout: &Layout, flat: Tensor<1>) -> Result<Vec<AnyTensor>> {
-    Ok(parts_of(layout, &super::bridge::lease(vec![flat.into()])?[0]))
+    let flat = bridge::lease(vec![flat.into()])?;
+    let parts = bridge::publish(parts_of(layout, &flat[0]).map(|part| part.tensor).collect());
+    Ok(parts.into_iter().map(|part| AnyTensor(Tensor::from_primitive::<Cube>(part))).collect())
+}
+
+/// The parts of `flat`, whose memory stays known for as long as the second result is kept.
+fn publish_weights(gpu: usize, layout: &Layout, flat: &Lease) -> (Vec<AnyTensor>, Arc<Known>) {
+    let leases: Vec<_> = parts_of(layout, flat).map(Arc::new).collect();
+    let parts = bridge::publish(leases.iter().map(|part| part.tensor.clone()).collect());
+    let known = Known::install(gpu, parts.iter().map(|part| part.id).zip(leases).collect());
+    (parts.into_iter().map(|part| AnyTensor(Tensor::from_primitive::<Cube>(part))).collect(), known)
 }
 
 pub(crate) fn accumulate(
@@ -164,13 +174,20 @@ pub(crate) fn squared_norms(tensors: Vec<AnyTensor>, device: &Device) -> Result<
     scope.read(&[norms])
 }
 
+/// What an update gives beside the weights and the moments.
+pub(crate) struct Outcome {
+    pub squared_norms: PendingRead,
+    pub next_scale: Option<Tensor<1>>,
+    pub known: Option<Arc<Known>>,
+}
+
 pub(crate) fn adamw(
     layout: &Layout,
     weights: Vec<AnyTensor>,
     gradient: Gradient,
     moments: Moments,
     step: &AdamWStep,
-) -> Result<Updated<PendingRead>> {
+) -> Result<Updated<Outcome>> {
     let mut scope = StreamScope::begin(&moments.first.device())?;
     let in_shard = weights.len();
     let (is_present, gradients) = match gradient {
@@ -187,8 +204,9 @@ pub(crate) fn adamw(
     let gradients = &leases[in_shard + 2..];
     // The old weights may have other owners. But a gradient that has none is dead once it is read, so the
     // new weights can take its place, and no memory lies idle between updates.
-    let overwrites = is_present.is_some()
-        && [in_shard, gradients.len()] == [layout.ranges.len(); 2]
+    let is_flat = is_present.is_none();
+    let overwrites = in_shard == layout.ranges.len()
+        && (is_flat || gradients.len() == in_shard)
         && gradients
             .iter()
             .all(|gradient| gradient.exclusive && gradient.tensor.dtype == DType::F32);
@@ -205,10 +223,16 @@ pub(crate) fn adamw(
         (!overwrites).then(|| scope.output([of_shard.len].into(), DType::F32)).transpose()?;
     let target = updated.as_ref().map(|updated| updated.memory.pointer()).unwrap_or_default();
 
+    let next_scale = step.next_scales.map(|_| scope.output([1].into(), DType::F32)).transpose()?;
+
     let count = step.rates.len();
     let norms = scope.allocate(count + 1, FloatDType::F32)?;
     sum_squares(&mut scope, layout, &parts, step.unscale, &norms)?;
-    scope.launch(Source::Update, "sum_total", 1, &[&norms.pointer(), &(count as u32)])?;
+    let [if_finite, otherwise] = step.next_scales.unwrap_or_default();
+    let choice = next_scale.as_ref().map(|scale| scale.memory.pointer()).unwrap_or_default();
+    let arguments: [&dyn Argument; 5] =
+        [&norms.pointer(), &(count as u32), &choice, &if_finite, &otherwise];
+    scope.launch(Source::Update, "sum_total", 1, &arguments)?;
 
     let total = norms.part(count, 1);
     let rates = step.rates[step.shard.clone()].iter().copied();
@@ -227,9 +251,14 @@ pub(crate) fn adamw(
         scope.launch(Source::Update, "adamw", table.blocks(), &arguments)?;
     }
     let squared_norms = scope.read(&[norms])?;
-    let weights = match &updated {
-        Some(updated) => parts_of(&of_shard, updated),
-        None => super::bridge::publish_as(gradients, &layout.shapes),
+    let (weights, known) = match updated.as_ref().or(gradients.first().filter(|_| is_flat)) {
+        Some(flat) => {
+            let (weights, known) = publish_weights(scope.gpu.index, &of_shard, flat);
+            (weights, Some(known))
+        }
+        None => (bridge::publish_as(gradients, &layout.shapes), None),
     };
-    Ok((weights, Moments { first: first.whole().0, second: second.whole().0 }, squared_norms))
+    let moments = Moments { first: first.whole().0, second: second.whole().0 };
+    let next_scale = next_scale.map(|scale| scale.whole().0);
+    Ok((weights, moments, Outcome { squared_norms, next_scale, known }))
 }

@@ -1,5 +1,8 @@
 //! The fused AdamW update, and the norms of gradients.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use burn::tensor::{DType, Tensor};
 
 use super::transfer::Readback;
@@ -19,6 +22,12 @@ pub struct AdamWUpdate {
     /// The squared norm of each parameter's unscaled gradient, then their sum. If that last value
     /// isn't finite, weights and moments are unchanged.
     pub squared_norms: Readback,
+    /// On a GPU, the one of the step's `next_scales` that the device has chosen.
+    #[doc(hidden)]
+    pub next_scale: Option<Tensor<1>>,
+    /// While it is kept, a GPU finds the new weights' memory sooner, and doesn't free it.
+    #[doc(hidden)]
+    pub known_memory: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// Unscales, checks and clips a gradient and applies PyTorch's AdamW to all `weights`.
@@ -55,18 +64,29 @@ pub fn adamw(
         ensure!(dtype == DType::F32, "AdamW needs f32 weights, not {dtype:?}");
     }
     let weights = weights[shard.clone()].iter().cloned().map(AnyTensor::without_autodiff).collect();
-    let arrived = |(weights, moments, norms)| (weights, moments, Readback::ready(norms));
-    let (weights, moments, squared_norms) = match Route::of(&device) {
+    let arrived = |(weights, moments, norms)| AdamWUpdate {
+        weights,
+        moments,
+        squared_norms: Readback::ready(norms),
+        next_scale: None,
+        known_memory: None,
+    };
+    Ok(match Route::of(&device) {
         Route::Cpu => arrived(crate::cpu::adamw(layout, weights, flat(gradient)?, moments, step)?),
         #[cfg(feature = "cuda")]
         Route::Cuda => {
-            let (weights, moments, norms) =
+            let (weights, moments, outcome) =
                 crate::cuda::adamw(layout, weights, gradient, moments, step)?;
-            (weights, moments, Readback::pending(norms))
+            AdamWUpdate {
+                weights,
+                moments,
+                squared_norms: Readback::pending(outcome.squared_norms),
+                next_scale: outcome.next_scale,
+                known_memory: outcome.known.map(|known| known as _),
+            }
         }
         Route::Plain => arrived(plain(layout, weights, flat(gradient)?, moments, step)?),
-    };
-    Ok(AdamWUpdate { weights, moments, squared_norms })
+    })
 }
 
 /// The sum of each tensor's squared values. It waits for the device.

@@ -20,13 +20,7 @@ pub fn conv2d(
     let shape = Shape::new(input.dims(), weight.dims(), window)?;
     let [_, outputs, ..] = shape.output;
     let (w, b, x) = (Dense::of(weight)?, Dense::of_optional(bias, outputs)?, Dense::of(input)?);
-    let len = shape.output.iter().product();
-    let y = on_pool(len, || {
-        let product = Product::of(Matrix::new(&w, w.len() / outputs), outputs, &shape.patches(&x));
-        let mut y = zeros(len);
-        product.store(&mut y, shape.output, [[0; 2], [1; 2]], b.as_deref());
-        y
-    });
+    let y = on_pool(shape.output.iter().product(), || shape.forward(&x, &w, b.as_deref()));
     let leaves =
         [Some(input.clone().into()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
     result((y, shape.output), leaves, move |dy, [for_x, for_w, for_b]| {
@@ -83,6 +77,15 @@ impl Shape {
             step: self.window.stride,
             taps: self.taps().collect(),
         }
+    }
+
+    fn forward(self, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+        let outputs = self.output[1];
+        let filters = Matrix::new(weight, weight.len() / outputs);
+        let product = Product::of(filters, outputs, &self.patches(x));
+        let mut y = zeros(self.output.iter().product());
+        product.store(&mut y, self.output, [[0; 2], [1; 2]], bias);
+        y
     }
 
     /// The inputs whose places leave one remainder by the stride meet the same taps, and are one product.

@@ -4,6 +4,16 @@
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
 #define INLINE __device__ __forceinline__
 
+// The first statement of a kernel that is launched early; see the compiler's `intrinsics.cu`.
+#if __CUDA_ARCH__ >= 900
+INLINE bool await_earlier_kernels() {
+    long long clock;
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;" : "=l"(clock)::"memory");
+    return clock != -1;
+}
+#define BEGIN if (!await_earlier_kernels()) return
+#endif
+
 typedef unsigned int u32;
 typedef unsigned long long u64;
 

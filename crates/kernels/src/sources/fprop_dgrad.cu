@@ -13,6 +13,7 @@ constexpr u32 TAP_BYTES = COLUMNS * ROW, FILTER_STAGE = 3 * TAP_BYTES, FILTER_ST
 // From cuDNN's [output][tap][input] to [tile of channels][frame tap][chunk][9 taps][column][32], swizzled.
 // Columns are ordered so that the eight sums that a thread holds of 32 are neighbouring channels.
 extern "C" __global__ void arrange_filter(u32 count, const ELEMENT* filter, Pack* arranged, Geometry g, u32 mirrored) {
+    BEGIN;
     u32 index = blockIdx.x * blockDim.x + threadIdx.x, chunks = parts(g.source_channels, CHUNK), taps = 9 * g.depth;
     if (index >= count) return;
     u32 column = index / 4 % COLUMNS, rest = index / 4 / COLUMNS, tap = rest % 9 + rest / 9 / chunks % g.depth * 9;
@@ -52,6 +53,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void fprop_dgrad(const __grid_co
     Ring<FILTER_STAGES> weight_ring{pixel_ring.barriers + 16 * TILE_STAGES};
     if (threadIdx.x == 0) pixel_ring.create(8), weight_ring.create(8);
     __syncthreads();
+    BEGIN;
 
     const u32 group = warp_group();
     if (group == 2) {

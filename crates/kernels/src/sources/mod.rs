@@ -83,6 +83,11 @@ impl Source {
         }
     }
 
+    /// Whether its kernels wait for those before them, and so may be launched early.
+    pub fn waits_by_itself(self) -> bool {
+        matches!(self, Self::FpropDgrad { .. } | Self::Wgrad { .. })
+    }
+
     /// For a GPU of this compute capability.
     pub fn unit(self, capability: (u32, u32)) -> Unit {
         let (body, width, tiling) = match self {
@@ -91,7 +96,7 @@ impl Source {
             Self::Spot { .. } => (include_str!("spot.cu"), 1, None),
             Self::FpropDgrad { tiling, .. } => (include_str!("fprop_dgrad.cu"), 8, Some(tiling)),
             Self::Wgrad { tiling, .. } => (include_str!("wgrad.cu"), 8, Some(tiling)),
-            Self::Update => (include_str!("update.cu"), 1, None),
+            Self::Update => (include_str!("update.cu"), 4, None),
         };
         let element = match self.dtype() {
             FloatDType::F16 => "f16",

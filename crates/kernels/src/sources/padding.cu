@@ -17,3 +17,9 @@ KERNEL copy_window(u32 count, const Pack* from, Pack* to, Window window, u32 cha
     if (inside) pack = from[place + rest * pitch];
     to[index] = pack;
 }
+
+// All lengths are in packs.
+KERNEL copy_rows(u32 count, u32 width, const Pack* from, u32 from_pitch, Pack* to, u32 to_pitch) {
+    u32 index = thread_index(), row = index / width, column = index % width;
+    if (index < count) to[row * to_pitch + column] = from[row * from_pitch + column];
+}

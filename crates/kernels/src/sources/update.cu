@@ -28,20 +28,41 @@ struct Table {
     Part part = table.parts[index];                                                    \
     u32 start = (block - part.first_block) * BLOCK_LEN, end = min(start + BLOCK_LEN, part.len);
 
-#define EACH_ELEMENT(i) _Pragma("unroll 4") for (u32 i = start + threadIdx.x; i < end; i += THREADS)
+// A thread takes WIDTH neighbours at a time. `Floats` that are short of that, or not aligned, move one by one.
+#define EACH_PACK(i) _Pragma("unroll") for (u32 turn = 0, i = start + threadIdx.x * WIDTH; turn < BLOCK_LEN / WIDTH / THREADS; turn++, i += THREADS * WIDTH)
 
-KERNEL accumulate(Table table, float* __restrict__ sum, float weight) {
+INLINE bool is_whole(const float* values, u32 at, u32 end) { return at + WIDTH <= end && (u64)values % sizeof(Floats) == 0; }
+
+// Zeros stand for what is beyond the `end`, and for `values` that are null.
+INLINE Floats load(const float* values, u32 at, u32 end) {
+    if (values && is_whole(values, at, end)) return *(const Floats*)(values + at);
+    Floats some = {};
+    EACH(e, WIDTH) if (values && at + e < end) some.at[e] = values[at + e];
+    return some;
+}
+
+INLINE void save(float* values, u32 at, u32 end, Floats some) {
+    if (is_whole(values, at, end)) *(Floats*)(values + at) = some;
+    else EACH(e, WIDTH) if (at + e < end) values[at + e] = some.at[e];
+}
+
+KERNEL accumulate(Table table, float* sums, float weight) {
     LOCATE(table)
     if (!part.slopes) return;
-    EACH_ELEMENT(i) sum[part.offset + i] += weight * __ldg(part.slopes + i);
+    sums += part.offset;
+    EACH_PACK(i) {
+        Floats sum = load(sums, i, end), slopes = load(part.slopes, i, end);
+        EACH(e, WIDTH) sum.at[e] += weight * slopes.at[e];
+        save(sums, i, end, sum);
+    }
 }
 
 KERNEL square_blocks(Table table, float* of_blocks, float unscale) {
     LOCATE(table)
     float sum = 0.0f;
-    if (part.slopes) EACH_ELEMENT(i) {
-        float value = __ldg(part.slopes + i) * unscale;
-        sum += value * value;
+    EACH_PACK(i) {
+        Floats slopes = load(part.slopes, i, end);
+        EACH(e, WIDTH) sum += (slopes.at[e] * unscale) * (slopes.at[e] * unscale);
     }
     sum = block_reduce(sum, Sum());
     if (threadIdx.x == 0) of_blocks[block] = sum;
@@ -60,30 +81,33 @@ KERNEL sum_parts(Table table, const float* of_blocks, float* of_parts) {
     sum_into(of_parts + blockIdx.x, of_blocks + part.first_block, (part.len + BLOCK_LEN - 1) / BLOCK_LEN);
 }
 
-// One block. The total goes after the parts' sums.
-KERNEL sum_total(float* of_parts, u32 count) { sum_into(of_parts + count, of_parts, count); }
+// One block. The total goes after the parts' sums. `choice` may be null.
+KERNEL sum_total(float* of_parts, u32 count, float* choice, float if_finite, float otherwise) {
+    sum_into(of_parts + count, of_parts, count);
+    if (choice && threadIdx.x == 0) *choice = isfinite(of_parts[count]) ? if_finite : otherwise;
+}
 
 // Without `flat`, each part's new weights overwrite its gradient.
-KERNEL adamw(Table table, float* flat, float* __restrict__ first,
-             float* __restrict__ second, const float* squared_norm, float unscale, float max_norm, float max_value) {
+KERNEL adamw(Table table, float* flat, float* first, float* second, const float* squared_norm, float unscale, float max_norm, float max_value) {
     LOCATE(table)
     float total = *squared_norm;
-    float* weights = flat ? flat + part.offset : (float*)part.slopes;
+    float* updated = flat ? flat + part.offset : (float*)part.slopes;
     if (!part.active || !isfinite(total)) {
-        EACH_ELEMENT(i) weights[i] = __ldg(part.weights + i);
+        EACH_PACK(i) save(updated, i, end, load(part.weights, i, end));
         return;
     }
     float factor = unscale * fminf(max_norm / (sqrtf(total) + 1e-6f), 1.0f);
     Rates rates = part.rates;
-    EACH_ELEMENT(i) {
-        u64 at = part.offset + i;
-        float slope = fminf(fmaxf((part.slopes ? __ldg(part.slopes + i) : 0.0f) * factor, -max_value), max_value);
-        float mean = first[at], square = second[at], weight = __ldg(part.weights + i);
-        mean += (slope - mean) * rates.first_gain;
-        square += (slope * slope - square) * rates.second_gain;
-        weights[i] = weight * rates.keep - rates.step_size * mean / (sqrtf(square) * rates.second_correction + rates.eps);
-        first[at] = mean;
-        second[at] = square;
+    first += part.offset, second += part.offset;
+    EACH_PACK(i) {
+        Floats slopes = load(part.slopes, i, end), weights = load(part.weights, i, end), means = load(first, i, end), squares = load(second, i, end);
+        EACH(e, WIDTH) {
+            float slope = fminf(fmaxf(slopes.at[e] * factor, -max_value), max_value), &mean = means.at[e], &square = squares.at[e];
+            mean += (slope - mean) * rates.first_gain;
+            square += (slope * slope - square) * rates.second_gain;
+            weights.at[e] = weights.at[e] * rates.keep - rates.step_size * mean / (sqrtf(square) * rates.second_correction + rates.eps);
+        }
+        save(updated, i, end, weights), save(first, i, end, means), save(second, i, end, squares);
     }
 }
 

@@ -26,6 +26,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void wgrad(const __grid_constant
     Ring<STAGES> ring{(u32)__cvta_generic_to_shared(barriers)};
     if (threadIdx.x == 0) ring.create(8);
     __syncthreads();
+    BEGIN;
 
     u32 number = 0;
     while (blockIdx.x >= jobs.at[number].first_block + jobs.at[number].blocks) number++;
@@ -81,6 +82,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void wgrad(const __grid_constant
 
 // Adds each job's blocks in order, into cuDNN's [output][tap][input]. A thread takes four inputs.
 extern "C" __global__ void gather_filter(u32 count, const float4* partials, Geometry g, const __grid_constant__ Jobs jobs, ELEMENT* filter) {
+    BEGIN;
     u32 index = blockIdx.x * blockDim.x + threadIdx.x, at = index % (PARTIAL / 4), plane = at / 8 % 2;
     if (index >= count) return;
     const Job& job = jobs.at[index / (PARTIAL / 4)];

@@ -27,10 +27,17 @@ struct Stage { Tile tiles[2]; Terms terms[TILE]; };
 #define AT [eight][2 * half + side]
 #define BIT (1u << (4 * eight + 2 * half + side))
 
-INLINE void save_rows(ELEMENT* to, int stride, const Sums& sums, const float (&factors)[2], int first_row, int count, int lane) {
-    EACH(half, 2) EACH(eight, WIDTH / 8) if (ROW < count) {
+// A warp's rows pass through its part of a `spare` tile, so that each thread writes 16 bytes at once.
+INLINE void save_rows(ELEMENT* to, int stride, const Sums& sums, const float (&factors)[2], int first_row, int count, Tile& spare) {
+    const int lane = threadIdx.x % 32;
+    EACH(half, 2) EACH(eight, WIDTH / 8) {
         const float factor = factors[half], *two = &sums[eight / 8][eight % 8][2 * half];
-        *(unsigned*)(to + ROW * stride + 8 * eight + 2 * (lane % 4)) = pair(ELEMENT(), two[0] * factor, two[1] * factor);
+        *(unsigned*)(spare.piece(ROW % TILE, 8 * eight) + 2 * (lane % 4)) = pair(ELEMENT(), two[0] * factor, two[1] * factor);
+    }
+    __syncwarp();
+    EACH(i, STEPS) {
+        const int piece = 32 * i + lane, row = first_row / 16 * 16 + piece / (WIDTH / 8), column = piece % (WIDTH / 8) * 8;
+        if (piece < 2 * WIDTH && row < count) *(Pack<ELEMENT, 8>*)(to + row * stride + column) = *(Pack<ELEMENT, 8>*)spare.piece(row % TILE, column);
     }
 }
 
@@ -46,16 +53,17 @@ INLINE float along_row(float x, Combine combine) {
 
 KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_SCORE(float, bias), const unsigned* key,
                                      BY_SCORE(unsigned, summary), const ELEMENT* output, float* statistics, Terms* terms,
-                                     ELEMENT* first_result, ELEMENT* second_result, int heads, int queries, int keys,
+                                     ELEMENT* first_result, ELEMENT* second_result, int heads, int queries, int keys, int section,
                                      float scale, float fill, float keep, float gain, float empty) {
     BEGIN;
     DYNAMIC_SHARED(memory);
     Stage* stages = (Stage*)memory;
     const int own_count = PASS == KEYS ? keys : queries, other_count = PASS == KEYS ? queries : keys;
     const int tiles = (other_count + TILE - 1) / TILE, parts = (own_count + TILE - 1) / TILE, matrices = gridDim.x / parts;
-    // Under a causal mask, the blocks with the most work go first.
-    const int part = PASS == KEYS ? blockIdx.x / matrices : parts - 1 - blockIdx.x / matrices;
-    const int matrix = blockIdx.x % matrices, batch = matrix / heads, head = matrix % heads;
+    // Under a causal mask, a section's blocks with the most work go first.
+    const int first_matrix = blockIdx.x / parts / section * section, in_section = min(section, matrices - first_matrix);
+    const int turn_in_section = (blockIdx.x - first_matrix * parts) / in_section, part = PASS == KEYS ? turn_in_section : parts - 1 - turn_in_section;
+    const int matrix = first_matrix + (blockIdx.x - first_matrix * parts) % in_section, batch = matrix / heads, head = matrix % heads;
     const int lane = threadIdx.x % 32, first_row = part * TILE + threadIdx.x / 32 * 16 + lane / 4;
     SEEK(q), SEEK(k), SEEK(v), SEEK(gradient), SEEK(bias), SEEK(summary);
     statistics += 2 * matrix * queries;
@@ -92,7 +100,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
     };
     auto weight = [&](float x, const Terms& query) { return power_of_two(fmaf(HAS_HUGE_SCORES ? x - query.most : x, exponent, query.offset)); };
 
-        Tile* own = (Tile*)(stages + 2);
+    Tile* own = (Tile*)(stages + 2);
     start_tile(own[0], PASS == KEYS ? k : q, PASS == KEYS ? k_row : q_row, part * TILE, own_count);
     if (PASS != FORWARD) start_tile(own[1], PASS == KEYS ? v : gradient, PASS == KEYS ? v_row : gradient_row, part * TILE, own_count);
     int tile = next_needed(0);
@@ -186,6 +194,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
 
     // If every tile was masked, the first copies are still under way.
     await_copies();
+    __syncthreads();
     float factors[2] = {scale, scale};
     if (PASS == FORWARD) EACH(half, 2) {
         const float sum = along_row(totals[half], Sum());
@@ -195,6 +204,6 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
             statistics[2 * ROW + 1] = sum == 0.0f ? infinity() : log2f(sum);
         }
     }
-    save_rows(first_result + result_start, result_stride, sums, factors, first_row, own_count, lane);
-    if (PASS == KEYS) save_rows(second_result + result_start, result_stride, second_sums, {gain, gain}, first_row, own_count, lane);
+    save_rows(first_result + result_start, result_stride, sums, factors, first_row, own_count, own[0]);
+    if (PASS == KEYS) save_rows(second_result + result_start, result_stride, second_sums, {gain, gain}, first_row, own_count, own[1]);
 }

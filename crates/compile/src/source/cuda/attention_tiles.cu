@@ -18,10 +18,13 @@ typedef Scores Sums[PANELS];
 
 // Rows from `count` on, and columns from WIDTH on, are zeros.
 INLINE void start_tile(Tile& to, const ELEMENT* from, int stride, int first_row, int count) {
-    EACH(i, STEPS) {
-        const int piece = i * THREADS + threadIdx.x % THREADS, row = piece / (2 * STEPS), column = piece % (2 * STEPS) * 8;
-        const int source = min(first_row + row, count - 1) * stride + min(column, WIDTH - 8);
-        start_copy(to.piece(row, column), from + source, first_row + row < count && column < WIDTH);
+    EACH(i, TILE / 16) {
+        const int row = 16 * i + threadIdx.x / 8;
+        const ELEMENT* start = from + min(first_row + row, count - 1) * stride;
+        EACH(panel, PANELS) {
+            const int column = 64 * panel + threadIdx.x % 8 * 8;
+            if (column < 16 * STEPS) start_copy(to.piece(row, column), start + min(column, WIDTH - 8), first_row + row < count && column < WIDTH);
+        }
     }
 }
 

@@ -29,6 +29,8 @@ INLINE float inverse(float x) {
     return x;
 }
 
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // The compiler moves nothing that depends on the result out of a loop.
 INLINE int opaque(int x) {
     asm volatile("" : "+r"(x));

@@ -24,12 +24,10 @@ impl Buffers {
             return Self::default();
         }
         let has_running_state = addresses.each != Addresses::of(module).each;
-        let all = if has_running_state { Weights::of(module) } else { Weights::listed(module) };
-        Self {
-            values: Some(all.without_floats(|_, tensor| tensor.is_require_grad())),
-            addresses,
-            has_running_state,
-        }
+        let mut buffers = Self { values: None, addresses, has_running_state };
+        buffers.bring_up_to_date(module);
+        buffers.values = Some(Weights::untrainable(module));
+        buffers
     }
 
     /// Whether `module` may have other buffers by now. With running statistics it always may.

@@ -68,6 +68,13 @@ impl Weights {
         collector.weights
     }
 
+    /// As [`listed`](Self::listed), without the trainable ones.
+    pub(crate) fn untrainable(module: &impl Module) -> Self {
+        let mut collector = Collector { skips_trainable: true, ..Collector::default() };
+        module.visit(&mut collector);
+        collector.weights
+    }
+
     /// Those that a backward pass gives a gradient.
     pub fn trainable(self) -> Self {
         self.filter_floats(|_, tensor| tensor.is_require_grad())
@@ -189,6 +196,7 @@ struct Collector {
     path: PathTracker,
     seen: HashSet<ParamId, FixedState>,
     weights: Weights,
+    skips_trainable: bool,
 }
 
 /// The entry of `$param`, unless it is tied to an earlier one.
@@ -216,7 +224,9 @@ impl ModuleVisitor for Collector {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.weights.floats.extend(entry!(self, param));
+        if !(self.skips_trainable && param.is_require_grad()) {
+            self.weights.floats.extend(entry!(self, param));
+        }
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {

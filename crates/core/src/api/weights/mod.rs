@@ -2,6 +2,7 @@
 
 mod buffers;
 mod discrete;
+mod float_params;
 mod listing;
 mod loading;
 mod paths;
@@ -9,6 +10,7 @@ mod replacing;
 mod switches;
 
 pub(crate) use buffers::Buffers;
+pub(crate) use float_params::FloatParams;
 pub use listing::Weights;
 pub(crate) use listing::for_training;
 pub(crate) use loading::Form;

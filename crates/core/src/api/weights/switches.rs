@@ -18,6 +18,11 @@ impl Switches {
         switches
     }
 
+    /// How many float tensors a visit finds.
+    pub fn floats(&self) -> usize {
+        self.trainable.len()
+    }
+
     /// Whether each layer that has a training mode is in it.
     pub fn flags(&self) -> &[bool] {
         &self.flags

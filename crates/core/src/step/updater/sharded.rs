@@ -18,7 +18,9 @@ impl Updater {
     fn take_parts(&mut self) -> Parts {
         match std::mem::take(&mut self.gradient) {
             Gradient::Lone(parts, _) => parts,
-            Gradient::Zero | Gradient::Flat(_) => vec![None; self.used.len()],
+            Gradient::Zero | Gradient::Joined(..) | Gradient::Flat(_) => {
+                vec![None; self.used.len()]
+            }
         }
     }
 

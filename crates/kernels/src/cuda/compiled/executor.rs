@@ -10,6 +10,7 @@ use burn_ir::ScalarIr;
 use nilas_compile::plan::{BufferId, Fallback, Place, Step};
 
 use super::calls::Calls;
+use super::joined::Joined;
 use super::program::Program;
 use super::report::notes;
 use crate::base::error::{Error, Result};
@@ -39,27 +40,13 @@ pub(super) fn draw_key(gpu: usize) -> CubeTensor {
 pub(super) fn start(
     program: &Arc<Program>,
     device: &Device,
-    mut inputs: Vec<Option<CubeTensor>>,
+    inputs: Vec<Option<CubeTensor>>,
     scalars: &[ScalarIr],
     fall_back: FallBack,
 ) -> Result<(Vec<CubeTensor>, Execution)> {
     let plan = &program.plan;
-    program.gpu.context.bind_to_thread()?;
-    let tensors = plan.buffers.iter().map(|buffer| match buffer.place {
-        Place::Input(number) => inputs[number].take(),
-        _ => None,
-    });
-    let mut run = Execution {
-        program: program.clone(),
-        device: device.clone(),
-        scalars: scalars.to_vec(),
-        tensors: tensors.collect(),
-        memory: vec![None; plan.buffers.len()],
-        arena: None,
-        new_leases: None,
-        done: 0,
-    };
-    drop(inputs);
+    let inputs = inputs.into_iter().map(|input| input.map_or(Operand::Nothing, Operand::Tensor));
+    let mut run = Execution::new(program, device, inputs.collect(), scalars)?;
     for (place, step) in plan.steps.iter().enumerate() {
         let Step::Fallback(step) = step else { continue };
         let buffers = run.locate_until(place)?;
@@ -77,6 +64,17 @@ pub(super) fn start(
     Ok((plan.outputs.iter().map(|&output| run.tensor(output)).collect(), run))
 }
 
+/// One of a program's inputs.
+#[derive(Default)]
+#[allow(clippy::large_enum_variant)] // Most are tensors, and each is moved once.
+pub(super) enum Operand {
+    Tensor(CubeTensor),
+    /// It is aligned, as each part of a flat tensor is.
+    Leased(Arc<Lease>),
+    #[default]
+    Nothing,
+}
+
 /// One run of a program.
 pub(super) struct Execution {
     program: Arc<Program>,
@@ -91,9 +89,56 @@ pub(super) struct Execution {
     new_leases: Option<Vec<Arc<Lease>>>,
     /// The steps that have been queued.
     done: usize,
+    /// Buffers that are copied after the last step, each with its target.
+    copies: Vec<(BufferId, DeviceSlice)>,
 }
 
 impl Execution {
+    pub fn new(
+        program: &Arc<Program>,
+        device: &Device,
+        mut inputs: Vec<Operand>,
+        scalars: &[ScalarIr],
+    ) -> Result<Self> {
+        let buffers = &program.plan.buffers;
+        program.gpu.context.bind_to_thread()?;
+        let (mut tensors, mut memory) = (vec![None; buffers.len()], vec![None; buffers.len()]);
+        for (id, buffer) in buffers.iter().enumerate() {
+            let Place::Input(number) = buffer.place else { continue };
+            let is_output = buffer.last_use == usize::MAX;
+            match std::mem::take(&mut inputs[number]) {
+                Operand::Tensor(tensor) => tensors[id] = Some(tensor),
+                Operand::Leased(lease) if is_output => tensors[id] = Some(lease.tensor.clone()),
+                Operand::Leased(lease) => memory[id] = Some(lease.memory.clone()),
+                Operand::Nothing => {}
+            }
+        }
+        Ok(Self {
+            program: program.clone(),
+            device: device.clone(),
+            scalars: scalars.to_vec(),
+            tensors,
+            memory,
+            arena: None,
+            new_leases: None,
+            done: 0,
+            copies: Vec::new(),
+        })
+    }
+
+    /// Makes the tensor that the `joined` outputs are written in. They have none of their own.
+    pub fn join(&mut self, joined: &Joined) -> Result<CubeTensor> {
+        let whole = bridge::allocate(&self.device, [joined.len].into(), DType::F32)?;
+        let buffers = &self.program.plan.buffers;
+        let part =
+            |id: BufferId, start| whole.memory.part(start * size_of::<f32>(), buffers[id].bytes());
+        for (&id, &start) in &joined.starts {
+            self.memory[id] = Some(part(id, start));
+        }
+        self.copies = joined.copies.iter().map(|&(id, start)| (id, part(id, start))).collect();
+        Ok(whole.tensor.clone())
+    }
+
     /// Queues the steps up to `end`, or up to the last. Only the first call waits for other streams,
     /// so later steps run beside any transfer that has begun meanwhile.
     pub fn queue_until(&mut self, end: usize) -> Result<()> {
@@ -112,19 +157,20 @@ impl Execution {
         };
         let may_capture =
             (first, end) == (0, steps.len()) && !notes(program.gpu.index).times_kernels;
-        if may_capture
-            && let Some(captured) = lock(&program.capture).get(&mut scope, &program.plan, queue)
-        {
-            return captured.run(&mut scope, &program.plan, &self.memory);
+        let mut capture = lock(&program.capture);
+        match may_capture.then(|| capture.get(&mut scope, &program.plan, queue)).flatten() {
+            Some(captured) => captured.run(&mut scope, &program.plan, &self.memory)?,
+            None => queue(&mut scope, &self.memory)?,
         }
-        queue(&mut scope, &self.memory)
+        let copies = self.copies.iter().filter(|_| end == steps.len());
+        scope.copy_all(copies.filter_map(|(id, target)| Some((self.memory[*id].as_ref()?, target))))
     }
 
     pub fn finish(mut self) -> Result<()> {
         self.queue_until(usize::MAX)
     }
 
-    fn tensor(&self, buffer: BufferId) -> CubeTensor {
+    pub fn tensor(&self, buffer: BufferId) -> CubeTensor {
         self.tensors[buffer].clone().expect("a plan writes a buffer before it reads it")
     }
 
@@ -140,12 +186,11 @@ impl Execution {
     }
 
     /// Finds or allocates the buffers of the steps up to `end`, and returns them.
-    fn locate_until(&mut self, end: usize) -> Result<Vec<BufferId>> {
+    pub fn locate_until(&mut self, end: usize) -> Result<Vec<BufferId>> {
         let Program { gpu, plan, .. } = &*self.program;
-        let mut buffers: Vec<_> =
-            plan.steps[self.done..end].iter().flat_map(Step::buffers).collect();
-        buffers.sort_unstable();
-        buffers.dedup();
+        let mut is_used = vec![false; plan.buffers.len()];
+        plan.steps[self.done..end].iter().flat_map(Step::buffers).for_each(|id| is_used[id] = true);
+        let buffers: Vec<_> = (0..is_used.len()).filter(|&id| is_used[id]).collect();
         let mut of_burn = Vec::new();
         let mut tensors = Vec::new();
         for &id in &buffers {
@@ -156,6 +201,10 @@ impl Execution {
                     none => none.insert(DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?),
                 };
                 self.memory[id] = Some(arena.part(offset, buffer.bytes()));
+                continue;
+            }
+            let is_part_of_another = self.memory[id].is_some() && self.tensors[id].is_none();
+            if is_part_of_another {
                 continue;
             }
             of_burn.push(id);

@@ -6,6 +6,7 @@ mod captured;
 mod executor;
 mod fuser;
 mod handle;
+mod joined;
 mod libraries;
 mod matmul;
 mod outline;

@@ -10,8 +10,9 @@ use burn_cubecl::tensor::CubeTensor;
 
 use burn_ir::{ScalarIr, TensorId};
 
-use super::executor::{draw_key, no_fallback, start};
+use super::executor::{Execution, Operand, draw_key};
 use super::handle::Handle;
+use super::joined::Joined;
 use super::outline::is_same;
 use super::program::Program;
 use super::report::notes;
@@ -19,7 +20,12 @@ use super::state::{Fetched, OpenStep, Run};
 use super::unfinished::Unfinished;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
+use crate::base::layout::Layout;
 use crate::cuda::bridge::{self, reshaped};
+use crate::cuda::known::Known;
+
+/// The results that are tensors of their own, and the one that has any others.
+type Replayed = (Vec<Option<AnyTensor>>, Option<Tensor<1>>);
 
 pub(crate) struct Recording {
     program: Arc<Program>,
@@ -130,49 +136,73 @@ impl Recording {
         )
     }
 
-    pub fn replay(&self, inputs: &[Handle]) -> Result<(Vec<Option<AnyTensor>>, Unfinished)> {
+    /// Where the last results go in a flat tensor, if they all can.
+    fn joined(&self, layout: &Layout) -> Option<Joined> {
+        let plan = &self.program.plan;
+        let buffer = |result: &Option<(Target, Shape)>| match result {
+            Some((Target::Output(place), _)) => Some(plan.outputs[*place]),
+            _ => None,
+        };
+        let (others, last) =
+            self.results.split_at(self.results.len().checked_sub(layout.ranges.len())?);
+        let buffers = last.iter().map(buffer).collect::<Option<Vec<_>>>()?;
+        Joined::new(plan, &buffers, layout).filter(|joined| {
+            !others.iter().filter_map(buffer).any(|id| joined.starts.contains_key(&id))
+        })
+    }
+
+    /// With a `layout` of the last results, it may give one flat tensor in their place.
+    pub fn replay(
+        &self,
+        inputs: &[Handle],
+        layout: Option<&Layout>,
+    ) -> Result<(Replayed, Unfinished)> {
         let gpu = self.program.gpu.index;
-        let given = bridge::resolve(inputs.iter().map(|input| input.0.clone()).collect())?;
-        let fetch = |source: &Source| match source {
-            Source::Given(place) => Some(given[*place].clone()),
-            Source::Unlisted(_, tensor) => Some(CubeTensor::clone(tensor)),
-            Source::Key => Some(draw_key(gpu)),
-            Source::Nothing => None,
+        let (known, others) =
+            Known::sort(gpu, inputs.iter().map(|input| input.0.clone()).collect());
+        let mut others = bridge::resolve(others)?.into_iter();
+        let found: Vec<_> =
+            known.iter().map(|lease| lease.is_none().then(|| others.next())?).collect();
+        let given = |place: usize| {
+            let tensor = found[place].as_ref().or(known[place].as_ref().map(|lease| &lease.tensor));
+            tensor.expect("an input is known or has been found").clone()
+        };
+        let fetch = |source: &Source| match *source {
+            Source::Given(place) => {
+                known[place].clone().map_or_else(|| Operand::Tensor(given(place)), Operand::Leased)
+            }
+            Source::Unlisted(_, ref tensor) => Operand::Tensor(CubeTensor::clone(tensor)),
+            Source::Key => Operand::Tensor(draw_key(gpu)),
+            Source::Nothing => Operand::Nothing,
         };
 
-        let (outputs, execution) = start(
-            &self.program,
-            &self.device,
-            self.sources.iter().map(fetch).collect(),
-            &self.scalars,
-            &mut no_fallback,
-        )?;
+        let plan = &self.program.plan;
+        let inputs = self.sources.iter().map(fetch).collect();
+        let mut execution = Execution::new(&self.program, &self.device, inputs, &self.scalars)?;
+        let joined = layout.and_then(|layout| Some((self.joined(layout)?, layout.ranges.len())));
+        let flat = joined.as_ref().map(|(joined, _)| execution.join(joined)).transpose()?;
+        execution.locate_until(plan.steps.len())?;
         notes(gpu).report.steps += 1;
         notes(gpu).report.replays += 1;
 
-        let results = self.publish(&given, &outputs);
-        let ready_after = self.results.iter().flatten().zip(results.iter().flatten()).filter_map(
-            |((target, _), result)| {
-                let Target::Output(place) = *target else { return None };
-                Some((Handle::of(&result.0)?.0.id, self.program.plan.ready_after[place]))
-            },
-        );
-        let unfinished = Unfinished::new(execution, ready_after);
-        Ok((results, unfinished))
-    }
-
-    fn publish(&self, given: &[CubeTensor], outputs: &[CubeTensor]) -> Vec<Option<AnyTensor>> {
+        let separate = &self.results[..self.results.len() - joined.map_or(0, |(_, count)| count)];
         let tensor = |(target, shape): &(Target, Shape)| match *target {
-            Target::Output(place) => reshaped(outputs[place].clone(), shape),
-            Target::Given(place) => given[place].clone(),
+            Target::Output(place) => reshaped(execution.tensor(plan.outputs[place]), shape),
+            Target::Given(place) => given(place),
         };
-        let mut published =
-            bridge::publish(self.results.iter().flatten().map(tensor).collect()).into_iter();
-        let next = |result: &Option<_>| result.as_ref().and_then(|_| published.next());
-        self.results
-            .iter()
-            .map(next)
-            .map(|tensor| Some(AnyTensor(Tensor::from_primitive::<Cube>(tensor?))))
-            .collect()
+        let published =
+            bridge::publish(separate.iter().flatten().map(tensor).chain(flat).collect());
+        let ready_after =
+            separate.iter().flatten().zip(&published).filter_map(|((target, _), result)| {
+                let Target::Output(place) = *target else { return None };
+                Some((result.id, plan.ready_after[place]))
+            });
+        let unfinished = Unfinished::new(execution, ready_after);
+
+        let mut published = published.into_iter().map(Tensor::from_primitive::<Cube>);
+        let next =
+            |result: &Option<_>| result.as_ref().and_then(|_| published.next().map(AnyTensor));
+        let results = separate.iter().map(next).collect();
+        Ok(((results, published.next()), unfinished))
     }
 }
