@@ -5,18 +5,21 @@
 
 use std::cell::Cell;
 
+use bytemuck::{Pod, Zeroable};
 use pulp::{Arch, Simd, WithSimd};
+
+use super::transpose::transpose;
 
 /// The columns in a panel.
 pub(crate) const WIDTH: usize = 16;
-/// A band of the left factor of this depth stays in the first-level cache.
+/// A panel of this depth stays in the first-level cache.
 pub(crate) const DEPTH: usize = 256;
-/// This many panels of that depth stay in the second-level cache.
-const PANELS: usize = 16;
+/// This many rows of the left factor go by each panel, from the second-level cache.
+const ROWS: usize = 96;
 
 /// One row of a panel. It is aligned, since a vector that straddles two cache lines costs two loads.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
 pub(crate) struct Line(pub [f32; WIDTH]);
 
 /// A matrix in memory.
@@ -89,10 +92,8 @@ impl Packed {
                 panel.fill(Line::default());
             }
             if matrix.is_transposed {
-                for column in 0..width {
-                    let values = &values[column * matrix.pitch..][..depth];
-                    panel.iter_mut().zip(values).for_each(|(line, value)| line.0[column] = *value);
-                }
+                let lines = bytemuck::cast_slice_mut(panel);
+                transpose((values, matrix.pitch), (lines, WIDTH), [width, depth]);
             } else if width == WIDTH {
                 for (k, line) in panel.iter_mut().enumerate() {
                     line.0.copy_from_slice(&values[k * matrix.pitch..][..WIDTH]);
@@ -136,60 +137,51 @@ impl Product<'_> {
     #[inline(always)]
     fn run<S: Simd, const HEIGHT: usize, const VECTORS: usize>(self, simd: S) {
         let Packed { lines, depth, columns } = self.right;
-        let panels = columns.div_ceil(WIDTH);
-        let mut copy = [[0.0; HEIGHT]; DEPTH];
+        let mut copies = Vec::<[f32; HEIGHT]>::new();
         for first_k in (0..*depth).step_by(DEPTH) {
             let len = DEPTH.min(depth - first_k);
-            for first_panel in (0..panels).step_by(PANELS) {
-                for (band, target) in self.target.chunks_mut(HEIGHT * columns).enumerate() {
-                    let height = target.len() / columns;
-                    let Matrix { values, pitch, is_transposed } =
-                        self.left.from(band * HEIGHT, first_k);
-                    let mut rows = [&values[..0]; HEIGHT];
-                    if is_transposed && height == HEIGHT {
-                        for (k, column) in copy[..len].iter_mut().enumerate() {
-                            column.copy_from_slice(&values[k * pitch..][..HEIGHT]);
-                        }
-                    } else if is_transposed {
-                        for (k, column) in copy[..len].iter_mut().enumerate() {
-                            column[..height].copy_from_slice(&values[k * pitch..][..height]);
-                        }
-                    } else {
-                        // A band that is cut short repeats its last row.
-                        for (index, row) in rows.iter_mut().enumerate() {
-                            *row = &values[index.min(height - 1) * pitch..][..len];
-                        }
-                    }
-                    for panel in first_panel..panels.min(first_panel + PANELS) {
-                        let lines = &lines[panel * depth + first_k..][..len];
+            for (block, target) in self.target.chunks_mut(ROWS * columns).enumerate() {
+                let height = target.len() / columns;
+                let left = self.left.from(block * ROWS, first_k);
+                if left.is_transposed {
+                    copy_bands(left, [height, len], &mut copies);
+                }
+                for panel in 0..columns.div_ceil(WIDTH) {
+                    let lines = &lines[panel * depth + first_k..][..len];
+                    for first_row in (0..height).step_by(HEIGHT) {
+                        let rows = HEIGHT.min(height - first_row);
                         let mut tile =
                             Tile::<S, HEIGHT, VECTORS>([[simd.splat_f32s(0.0); VECTORS]; HEIGHT]);
-                        if is_transposed {
-                            for (column, line) in copy.iter().zip(lines) {
-                                tile.add(
-                                    simd,
-                                    line,
-                                    #[inline(always)]
-                                    |row| column[row],
-                                );
-                            }
+                        if left.is_transposed {
+                            tile.add_columns(simd, &copies[first_row / HEIGHT * len..], lines);
                         } else {
-                            for row in &mut rows {
-                                *row = &row[..lines.len()];
-                            }
-                            for (k, line) in lines.iter().enumerate() {
-                                tile.add(
-                                    simd,
-                                    line,
-                                    #[inline(always)]
-                                    |row| rows[row][k],
-                                );
-                            }
+                            tile.add_rows(simd, left.from(first_row, 0), rows, lines);
                         }
-                        tile.add_to(target, *columns, panel * WIDTH);
+                        let target = &mut target[first_row * columns + panel * WIDTH..];
+                        let width = WIDTH.min(columns - panel * WIDTH);
+                        tile.add_to(simd, (target, *columns), [rows, width]);
                     }
                 }
             }
+        }
+    }
+}
+
+/// Copies a transposed matrix as `[band][column][row in the band]`.
+#[inline(always)]
+fn copy_bands<const HEIGHT: usize>(
+    Matrix { values, pitch, .. }: Matrix,
+    [rows, columns]: [usize; 2],
+    bands: &mut Vec<[f32; HEIGHT]>,
+) {
+    bands.resize(rows.div_ceil(HEIGHT) * columns, [0.0; HEIGHT]);
+    for column in 0..columns {
+        let (whole, rest) = values[column * pitch..][..rows].as_chunks();
+        for (band, values) in whole.iter().enumerate() {
+            bands[band * columns + column] = *values;
+        }
+        if !rest.is_empty() {
+            bands[whole.len() * columns + column][..rest.len()].copy_from_slice(rest);
         }
     }
 }
@@ -209,13 +201,66 @@ impl<S: Simd, const HEIGHT: usize, const VECTORS: usize> Tile<S, HEIGHT, VECTORS
     }
 
     #[inline(always)]
-    fn add_to(self, target: &mut [f32], columns: usize, first: usize) {
-        for (row, sums) in target.chunks_mut(columns).zip(self.0) {
-            let sums: &[f32] = bytemuck::cast_slice(&sums);
-            match row[first..].first_chunk_mut::<WIDTH>() {
-                Some(whole) => (0..WIDTH).for_each(|lane| whole[lane] += sums[lane]),
-                None => super::parallel::add_to(&mut row[first..], sums),
+    fn add_columns(&mut self, simd: S, columns: &[[f32; HEIGHT]], lines: &[Line]) {
+        for (column, line) in columns.iter().zip(lines) {
+            self.add(
+                simd,
+                line,
+                #[inline(always)]
+                |row| column[row],
+            );
+        }
+    }
+
+    /// With a `count` that is short of the tile's height, the last row is repeated.
+    #[inline(always)]
+    fn add_rows(&mut self, simd: S, left: Matrix, count: usize, lines: &[Line]) {
+        /// Several lines share one round of counting.
+        const UNROLL: usize = 4;
+        let (whole, rest) = lines.as_chunks::<UNROLL>();
+        let row = |index: usize| &left.values[index.min(count - 1) * left.pitch..][..lines.len()];
+        let mut rows: [&[[f32; UNROLL]]; HEIGHT] = [&[]; HEIGHT];
+        for (index, own) in rows.iter_mut().enumerate() {
+            *own = &row(index).as_chunks().0[..whole.len()];
+        }
+        for k in 0..whole.len() {
+            for step in 0..UNROLL {
+                self.add(
+                    simd,
+                    &whole[k][step],
+                    #[inline(always)]
+                    |index| rows[index][k][step],
+                );
             }
+        }
+        for (k, line) in (UNROLL * whole.len()..).zip(rest) {
+            self.add(
+                simd,
+                line,
+                #[inline(always)]
+                |index| row(index)[k],
+            );
+        }
+    }
+
+    /// The target comes with the distance between its rows.
+    #[inline(always)]
+    fn add_to(self, simd: S, (target, pitch): (&mut [f32], usize), [rows, columns]: [usize; 2]) {
+        if [rows, columns] == [HEIGHT, WIDTH] {
+            for (row, sums) in self.0.into_iter().enumerate() {
+                let values = S::as_mut_simd_f32s(&mut target[row * pitch..][..WIDTH]).0;
+                for (value, sum) in values.iter_mut().zip(sums) {
+                    *value = simd.add_f32s(*value, sum);
+                }
+            }
+            return;
+        }
+        let all = self.0;
+        for (row, sums) in all.iter().take(rows).enumerate() {
+            super::parallel::add_to(
+                &mut target[row * pitch..][..columns],
+                bytemuck::cast_slice(sums),
+            );
         }
     }
 }

@@ -12,6 +12,7 @@ mod matmul;
 pub(crate) mod parallel;
 pub(crate) mod rows;
 mod tile;
+pub(crate) mod transpose;
 mod update;
 
 pub(crate) use engine::{Buffer, Cpu};

@@ -7,8 +7,9 @@ use super::linear::ROWS;
 use super::operand::{Dense, Outcome, result};
 use super::patches::{Patches, Window};
 use super::sums::sum;
-use crate::cpu::gemm::{DEPTH, Matrix, Packed, WIDTH};
+use crate::cpu::gemm::{DEPTH, Line, Matrix, Packed, WIDTH};
 use crate::cpu::parallel::{TASK, on_pool, vectorized, zeros};
+use crate::cpu::transpose::transpose;
 
 /// As Burn's `conv2d` with one group.
 pub fn conv2d(
@@ -144,7 +145,7 @@ impl Shape {
 
     fn weight_gradient(self, x: &[f32], dy: &[f32]) -> Vec<f32> {
         let patches = self.patches(x);
-        let (pixels, depth, taps) = (patches.pixels(), patches.depth(), patches.taps.len());
+        let (pixels, depth) = (patches.pixels(), patches.depth());
         let [_, outputs, rows, columns] = self.output;
         let area = rows * columns;
         let prepare = |first: usize| {
@@ -152,16 +153,13 @@ impl Shape {
             let mut right = Packed::default();
             for (number, panel) in right.panels(range.len(), outputs).enumerate() {
                 for (sample, within, done) in runs(range.clone(), area) {
-                    for (lane, output) in (number * WIDTH..outputs).take(WIDTH).enumerate() {
-                        let values = &dy[(sample * outputs + output) * area..][within.clone()];
-                        panel[done..]
-                            .iter_mut()
-                            .zip(values)
-                            .for_each(|(line, value)| line.0[lane] = *value);
-                    }
+                    let values = &dy[(sample * outputs + number * WIDTH) * area + within.start..];
+                    let lines = bytemuck::cast_slice_mut(&mut panel[done..]);
+                    let lens = [WIDTH.min(outputs - number * WIDTH), within.len()];
+                    transpose((values, area), (lines, WIDTH), lens);
                 }
             }
-            (patches.reads(range), right)
+            (range.len().div_ceil(WIDTH), patches.reads(range), right)
         };
         let blocks: Vec<_> = (0..pixels).into_par_iter().step_by(DEPTH).map(prepare).collect();
 
@@ -170,33 +168,24 @@ impl Shape {
         transposed.par_chunks_mut(height * outputs).enumerate().for_each(|(task, sums)| {
             // One line more keeps the rows from sharing the cache's sets.
             const LINES: usize = DEPTH / WIDTH + 1;
-            let mut left = vec![[0.0; WIDTH]; sums.len() / outputs * LINES];
-            for (reads, right) in &blocks {
+            let rows = task * height..task * height + sums.len() / outputs;
+            let mut left = vec![Line::default(); rows.len() * LINES];
+            for (lines, reads, right) in &blocks {
                 vectorized(
                     #[inline(always)]
                     || {
-                        for (row, lines) in (task * height..).zip(left.chunks_mut(LINES)) {
-                            let (channel, tap) = (row / taps, row % taps);
-                            for (line, reads) in lines.iter_mut().zip(reads.chunks(taps)) {
-                                patches.read(&reads[tap], channel, line);
-                            }
+                        for line in 0..*lines {
+                            patches.read((reads, line), rows.clone(), (&mut left[line..], LINES));
                         }
                     },
                 );
-                right.add_product(Matrix::new(left.as_flattened(), LINES * WIDTH), sums);
+                right.add_product(Matrix::new(bytemuck::cast_slice(&left), LINES * WIDTH), sums);
             }
         });
         let mut dw = zeros(transposed.len());
         dw.par_chunks_mut(WIDTH * depth).enumerate().for_each(|(task, filters)| {
-            for (first, block) in (0..depth).step_by(WIDTH).zip(transposed.chunks(WIDTH * outputs))
-            {
-                for (output, filter) in (task * WIDTH..).zip(filters.chunks_mut(depth)) {
-                    filter[first..]
-                        .iter_mut()
-                        .zip(block.chunks(outputs))
-                        .for_each(|(value, row)| *value = row[output]);
-                }
-            }
+            let lens = [depth, filters.len() / depth];
+            transpose((&transposed[task * WIDTH..], outputs), (filters, depth), lens);
         });
         dw
     }
@@ -234,7 +223,7 @@ struct Product {
 impl Product {
     fn of(filters: Matrix, channels: usize, patches: &Patches) -> Self {
         const MOST_PIXELS: usize = 128;
-        let (pixels, depth, taps) = (patches.pixels(), patches.depth(), patches.taps.len());
+        let (pixels, depth) = (patches.pixels(), patches.depth());
         let len = pixels
             .div_ceil(pixels.div_ceil(MOST_PIXELS).next_multiple_of(2))
             .next_multiple_of(WIDTH);
@@ -247,19 +236,9 @@ impl Product {
                 vectorized(
                     #[inline(always)]
                     || {
-                        for (panel, reads) in right
-                            .panels(most.min(depth - first_row), range.len())
-                            .zip(reads.chunks(taps))
-                        {
-                            let (mut channel, mut tap) = (first_row / taps, first_row % taps);
-                            for line in panel {
-                                patches.read(&reads[tap], channel, &mut line.0);
-                                (channel, tap) = if tap + 1 < taps {
-                                    (channel, tap + 1)
-                                } else {
-                                    (channel + 1, 0)
-                                };
-                            }
+                        let rows = first_row..depth.min(first_row + most);
+                        for (line, panel) in right.panels(rows.len(), range.len()).enumerate() {
+                            patches.read((&reads, line), rows.clone(), (panel, 1));
                         }
                     },
                 );

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::cpu::gemm::WIDTH;
+use crate::cpu::gemm::{Line, WIDTH};
 use crate::cpu::parallel::vectorized;
 
 /// How a convolution moves along rows and along columns.
@@ -46,17 +46,20 @@ pub(super) struct Patches<'a> {
     pub taps: Vec<[isize; 2]>,
 }
 
-/// Where [`WIDTH`] neighbouring pixels read the first channel under one tap.
+/// Where some lines of [`WIDTH`] neighbouring pixels read the first channel.
 pub(super) struct Reads {
-    /// [`OUTSIDE`] for padding.
-    places: [u32; WIDTH],
-    /// All bits set, or none for padding.
-    mask: [u32; WIDTH],
-    /// The first pixel's place, if those that aren't padding lie evenly from there.
-    start: Option<i32>,
+    runs: Vec<Run>,
+    /// For each line and tap, its first run. The last is their number.
+    firsts: Vec<u32>,
 }
 
-const OUTSIDE: u32 = u32::MAX;
+/// Those of a line's pixels whose places lie evenly. A pixel that reads padding is in none.
+struct Run {
+    /// Where the line's first pixel would read.
+    start: i32,
+    /// All bits set, or none for a pixel of another run.
+    mask: [u32; WIDTH],
+}
 
 impl Patches<'_> {
     pub fn pixels(&self) -> usize {
@@ -67,8 +70,7 @@ impl Patches<'_> {
         self.dims[1] * self.taps.len()
     }
 
-    /// For each line of these pixels, one for each tap.
-    pub fn reads(&self, pixels: Range<usize>) -> Vec<Reads> {
+    pub fn reads(&self, pixels: Range<usize>) -> Reads {
         vectorized(
             #[inline(always)]
             || self.find_reads(pixels),
@@ -76,13 +78,15 @@ impl Patches<'_> {
     }
 
     #[inline(always)]
-    fn find_reads(&self, pixels: Range<usize>) -> Vec<Reads> {
+    fn find_reads(&self, pixels: Range<usize>) -> Reads {
         let [_, channels, rows, columns] = self.dims.map(|len| len as i32);
-        let mut all = Vec::with_capacity(pixels.len().div_ceil(WIDTH) * self.taps.len());
+        let count = pixels.len().div_ceil(WIDTH) * self.taps.len();
+        let (mut runs, mut firsts) = (Vec::with_capacity(count), Vec::with_capacity(count + 1));
         let line = pixels.start / self.grid[1];
         let [mut sample, mut row, mut column] =
             [line / self.grid[0], line % self.grid[0], pixels.start % self.grid[1]];
         let offsets: [_; WIDTH] = std::array::from_fn(|lane| (lane * self.step[1]) as i32);
+        let mut evens = Vec::new();
         for first in pixels.clone().step_by(WIDTH) {
             let [mut bases, mut ys, mut xs] = [[0; WIDTH], [i32::MIN / 2; WIDTH], [0; WIDTH]];
             for lane in 0..WIDTH.min(pixels.end - first) {
@@ -99,54 +103,91 @@ impl Patches<'_> {
                         if row + 1 < self.grid[0] { (sample, row + 1) } else { (sample + 1, 0) };
                 }
             }
+            // Under any tap, neighbours lie evenly if their windows' starts do.
+            evens.clear();
+            for lane in 0..WIDTH.min(pixels.end - first) {
+                let start = bases[lane].wrapping_sub(offsets[lane]);
+                if evens.last().is_none_or(|run: &Run| run.start != start) {
+                    evens.push(Run { start, mask: [0; WIDTH] });
+                }
+                evens.last_mut().into_iter().for_each(|run| run.mask[lane] = !0);
+            }
             for tap in &self.taps {
                 let [down, across] = tap.map(|reach| reach as i32);
-                let (mut places, mut mask) = ([0; WIDTH], [0; WIDTH]);
-                let (mut least, mut most) = (i32::MAX, i32::MIN);
+                let mut inside = [0; WIDTH];
                 for lane in 0..WIDTH {
                     // A negative place is a large one without its sign.
                     let is_inside = (((ys[lane] + down) as u32) < rows as u32)
                         & (((xs[lane] + across) as u32) < columns as u32);
-                    let place =
-                        bases[lane].wrapping_add(down.wrapping_mul(columns)).wrapping_add(across);
-                    places[lane] = if is_inside { place as u32 } else { OUTSIDE };
-                    mask[lane] = if is_inside { !0 } else { 0 };
-                    least = least.min(if is_inside { place - offsets[lane] } else { i32::MAX });
-                    most = most.max(if is_inside { place - offsets[lane] } else { i32::MIN });
+                    inside[lane] = if is_inside { !0 } else { 0 };
                 }
-                all.push(Reads {
-                    places,
-                    mask,
-                    start: (least >= most).then_some(most.max(0).min(least)),
-                });
+                firsts.push(runs.len() as u32);
+                for &Run { start, mut mask } in &evens {
+                    mask.iter_mut().zip(inside).for_each(|(own, inside)| *own &= inside);
+                    let start = start.wrapping_add(down.wrapping_mul(columns)).wrapping_add(across);
+                    runs.push(Run { start, mask });
+                }
             }
         }
-        all
+        firsts.push(runs.len() as u32);
+        Reads { runs, firsts }
     }
 
+    /// Writes these `rows` of the matrix for one `line` of the pixels, `pitch` apart.
     #[inline(always)]
-    pub fn read(&self, reads: &Reads, channel: usize, line: &mut [f32; WIDTH]) {
-        let plane = channel * self.dims[2] * self.dims[3];
-        let rest = reads
-            .start
-            .and_then(|start| self.pictures.get(plane.checked_add_signed(start as isize)?..));
-        let rest = rest.unwrap_or_default();
-        if let (1, Some(run)) = (self.step[1], rest.first_chunk::<WIDTH>()) {
-            for lane in 0..WIDTH {
-                line[lane] = f32::from_bits(run[lane].to_bits() & reads.mask[lane]);
+    pub fn read(
+        &self,
+        (reads, line): (&Reads, usize),
+        rows: Range<usize>,
+        (target, pitch): (&mut [Line], usize),
+    ) {
+        let (taps, area) = (self.taps.len(), self.dims[2] * self.dims[3]);
+        let (mut channel, mut tap) = (rows.start / taps, rows.start % taps);
+        for first in 0..taps.min(rows.len()) {
+            let own = &reads.firsts[line * taps + tap..];
+            let runs = &reads.runs[own[0] as usize..own[1] as usize];
+            let (mut row, mut plane) = (first, channel * area);
+            while row < rows.len() {
+                let line = &mut target[row * pitch];
+                let is_done = match self.step[1] {
+                    1 => self.copy_runs::<1>(runs, plane, line),
+                    2 => self.copy_runs::<2>(runs, plane, line),
+                    _ => None,
+                };
+                is_done.unwrap_or_else(|| self.gather(runs, plane, line));
+                (row, plane) = (row + taps, plane + area);
             }
-        } else if let (2, Some(run)) = (self.step[1], rest.first_chunk::<{ 2 * WIDTH }>()) {
+            (channel, tap) = if tap + 1 < taps { (channel, tap + 1) } else { (channel + 1, 0) };
+        }
+    }
+
+    /// `None` if a run's other pixels would read outside the pictures.
+    #[inline(always)]
+    fn copy_runs<const STEP: usize>(
+        &self,
+        runs: &[Run],
+        plane: usize,
+        line: &mut Line,
+    ) -> Option<()> {
+        let mut bits = [0; WIDTH];
+        for Run { start, mask } in runs {
+            let start = plane.wrapping_add_signed(*start as isize);
+            let values = self.pictures.get(start..)?.get(..STEP * WIDTH)?;
             for lane in 0..WIDTH {
-                line[lane] = f32::from_bits(run[2 * lane].to_bits() & reads.mask[lane]);
+                bits[lane] |= values[STEP * lane].to_bits() & mask[lane];
             }
-        } else {
-            // The place of padding is beyond any picture, and a branch on that would be mispredicted.
-            let values = &self.pictures[plane..];
-            let last = values.len() - 1;
-            for lane in 0..WIDTH {
-                line[lane] = f32::from_bits(
-                    values[last.min(reads.places[lane] as usize)].to_bits() & reads.mask[lane],
-                );
+        }
+        *line = bytemuck::cast(bits);
+        Some(())
+    }
+
+    #[inline(never)]
+    fn gather(&self, runs: &[Run], plane: usize, line: &mut Line) {
+        *line = Line::default();
+        for Run { start, mask } in runs {
+            let start = plane.wrapping_add_signed(*start as isize);
+            for lane in (0..WIDTH).filter(|&lane| mask[lane] != 0) {
+                line.0[lane] = self.pictures[start.wrapping_add(lane * self.step[1])];
             }
         }
     }
