@@ -19,9 +19,11 @@ use crate::support::{assert_close, device, properties, values};
 pub fn register(suite: &mut Suite) {
     suite.test(linear_layers_match_burns);
     suite.test(convolutions_match_burns);
+    suite.test(wide_convolutions_of_three_rows_match_burns);
     suite.test(pooling_matches_burns);
     suite.test(norms_match_burns);
     suite.test(activations_match_burns);
+    suite.test(a_gradient_that_two_layers_share_reaches_both_whole);
     suite.test(attention_matches_burns);
     suite.test(encoders_match_burns);
     suite.test(cross_entropy_matches_burns);
@@ -110,30 +112,44 @@ fn linear_layers_match_burns() -> Result<()> {
     )
 }
 
+/// The size beyond the kernel's reach, the kernel, the stride, the dilation, and the padding at both ends.
+type Axis = (usize, usize, usize, usize, usize, usize);
+
+fn any_axis() -> impl Strategy<Value = Axis> {
+    (0..20usize, 1..=4usize, 1..=3usize, 1..=2usize, 0..3usize, 0..3usize)
+}
+
+fn compare_convolution(
+    (axes @ [down, across], batch, inputs, outputs, has_bias): (
+        [Axis; 2],
+        usize,
+        usize,
+        usize,
+        bool,
+    ),
+) -> Result<(), TestCaseError> {
+    let layer = Conv2dConfig::new([inputs, outputs], axes.map(|axis| axis.1))
+        .with_stride(axes.map(|axis| axis.2))
+        .with_dilation(axes.map(|axis| axis.3))
+        .with_padding(PaddingConfig2d::Explicit(down.4, across.4, down.5, across.5))
+        .with_bias(has_bias)
+        .init(&Device::flex().autodiff());
+    let [rows, columns] = axes.map(|axis| axis.0 + (axis.1 - 1) * axis.3 + 1);
+    compare(layer, [batch, inputs, rows, columns], |own, x| own.forward(x), |own, x| own.forward(x))
+        .map_err(|error| TestCaseError::fail(error.to_string()))
+}
+
 fn convolutions_match_burns() -> Result<()> {
-    let device = device(Place::Cpu)?;
-    // Size beyond the kernel's reach, kernel, stride, dilation, and the padding at both ends.
-    let axis = || (0..20usize, 1..=4usize, 1..=3usize, 1..=2usize, 0..3usize, 0..3usize);
-    let cases = ([axis(), axis()], 1..=3usize, 1..=40usize, 1..=35usize, any::<bool>());
-    Ok(properties(60).run(
-        &cases,
-        |(axes @ [down, across], batch, inputs, outputs, has_bias)| {
-            let layer = Conv2dConfig::new([inputs, outputs], axes.map(|axis| axis.1))
-                .with_stride(axes.map(|axis| axis.2))
-                .with_dilation(axes.map(|axis| axis.3))
-                .with_padding(PaddingConfig2d::Explicit(down.4, across.4, down.5, across.5))
-                .with_bias(has_bias)
-                .init(&device);
-            let [rows, columns] = axes.map(|axis| axis.0 + (axis.1 - 1) * axis.3 + 1);
-            compare(
-                layer,
-                [batch, inputs, rows, columns],
-                |own, x| own.forward(x),
-                |own, x| own.forward(x),
-            )
-            .map_err(|error| TestCaseError::fail(error.to_string()))
-        },
-    )?)
+    let cases = ([any_axis(), any_axis()], 1..=3usize, 1..=40usize, 1..=35usize, any::<bool>());
+    Ok(properties(60).run(&cases, compare_convolution)?)
+}
+
+/// Most of these take Winograd's way, and some have enough pixels for the filter's gradient to be summed in shares.
+fn wide_convolutions_of_three_rows_match_burns() -> Result<()> {
+    let down = (6..30usize, Just(3), Just(1), Just(1), 0..4usize, 0..4usize);
+    let axes = (down, any_axis()).prop_map(<[Axis; 2]>::from);
+    let cases = (axes, 4..=12usize, 24..=60usize, 24..=50usize, any::<bool>());
+    Ok(properties(24).run(&cases, compare_convolution)?)
 }
 
 /// On whole numbers, so that there are ties.
@@ -199,8 +215,25 @@ fn activations_match_burns() -> Result<()> {
             |_, x| nn::silu(x * gain),
             |_, x| activation::silu(x * gain),
         )?;
+        compare(
+            Relu::new(),
+            [3, 9001],
+            |_, x| nn::relu(x * gain),
+            |_, x| activation::relu(x * gain),
+        )?;
     }
     Ok(())
+}
+
+/// A sum hands one tensor to both of its terms, which these layers would otherwise write over.
+fn a_gradient_that_two_layers_share_reaches_both_whole() -> Result<()> {
+    let layer = GroupNormConfig::new(2, 4).init(&device(Place::Cpu)?);
+    compare(
+        layer,
+        [3, 4, 70, 70],
+        |own, x| nn::relu(x.clone()) + own.forward(x.clone()) + nn::relu(-x),
+        |own, x| activation::relu(x.clone()) + own.forward(x.clone()) + activation::relu(-x),
+    )
 }
 
 fn mask<const D: usize>(dims: [usize; D]) -> Tensor<D, Bool> {
@@ -319,7 +352,8 @@ fn a_value_that_isnt_finite_reaches_the_result() -> Result<()> {
     let device = device(Place::Cpu)?;
     for bad in [f32::NAN, f32::INFINITY] {
         let x = Tensor::<4>::ones([1, 2, 4, 20], &device).slice_fill([0..1, 0..1, 0..1, 0..1], bad);
-        let results: [AnyTensor; 6] = [
+        let results: [AnyTensor; 7] = [
+            nn::relu(x.clone()).into(),
             nn::gelu(x.clone()).into(),
             nn::silu(x.clone()).into(),
             nn::LayerNorm::from(LayerNormConfig::new(20).init(&device)).forward(x.clone()).into(),

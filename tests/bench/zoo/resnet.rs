@@ -3,12 +3,11 @@
 use burn::nn::pool::MaxPool2dConfig;
 use burn::nn::{BatchNormConfig, PaddingConfig2d};
 use burn::prelude::*;
-use burn::tensor::activation::relu;
 use nilas_trainer::precision::nn::BatchNorm;
 use nilas_trainer::prelude::*;
 
 use super::layers::{conv, linear};
-use super::nn::{Conv2d, Linear, MaxPool2d, layer};
+use super::nn::{Conv2d, Linear, MaxPool2d, layer, relu};
 use super::task::{Pictures, task};
 
 #[derive(Module, Debug)]

@@ -6,7 +6,7 @@ pub use burn::nn::transformer::TransformerEncoder;
 use burn::nn::transformer::TransformerEncoderInput;
 pub use burn::nn::{GroupNorm, LayerNorm, Linear};
 use burn::prelude::*;
-pub use burn::tensor::activation::{gelu, silu};
+pub use burn::tensor::activation::{gelu, relu, silu};
 pub use burn::tensor::module::attention;
 
 pub fn layer<L>(stock: L) -> L {

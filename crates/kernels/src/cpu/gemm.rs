@@ -125,17 +125,18 @@ impl WithSimd for Product<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         match S::F32_LANES {
-            16 => self.run::<S, 12, 1>(simd),
-            8 => self.run::<S, 6, 2>(simd),
-            4 => self.run::<S, 6, 4>(simd),
-            _ => self.run::<_, 2, WIDTH>(pulp::Scalar::new()),
+            16 => self.run::<S, 12, 8, 1>(simd),
+            8 => self.run::<S, 6, 4, 2>(simd),
+            4 => self.run::<S, 6, 4, 4>(simd),
+            _ => self.run::<_, 2, 1, WIDTH>(pulp::Scalar::new()),
         }
     }
 }
 
 impl Product<'_> {
+    /// The last rows take one or two `SHORT` tiles, where that wastes less.
     #[inline(always)]
-    fn run<S: Simd, const HEIGHT: usize, const VECTORS: usize>(self, simd: S) {
+    fn run<S: Simd, const HEIGHT: usize, const SHORT: usize, const VECTORS: usize>(self, simd: S) {
         let Packed { lines, depth, columns } = self.right;
         let mut copies = Vec::<[f32; HEIGHT]>::new();
         for first_k in (0..*depth).step_by(DEPTH) {
@@ -148,18 +149,27 @@ impl Product<'_> {
                 }
                 for panel in 0..columns.div_ceil(WIDTH) {
                     let lines = &lines[panel * depth + first_k..][..len];
-                    for first_row in (0..height).step_by(HEIGHT) {
-                        let rows = HEIGHT.min(height - first_row);
-                        let mut tile =
-                            Tile::<S, HEIGHT, VECTORS>([[simd.splat_f32s(0.0); VECTORS]; HEIGHT]);
+                    let width = WIDTH.min(columns - panel * WIDTH);
+                    let mut first_row = 0;
+                    while first_row < height {
+                        let rest = height - first_row;
+                        let is_short = rest <= SHORT || (HEIGHT < rest && rest <= 2 * SHORT);
+                        let target = (&mut target[first_row * columns + panel * WIDTH..], *columns);
+                        if is_short && !left.is_transposed {
+                            let mut tile = Tile::<S, SHORT, VECTORS>::zeros(simd);
+                            tile.add_rows(simd, left.from(first_row, 0), SHORT.min(rest), lines);
+                            tile.add_to(simd, target, [SHORT.min(rest), width]);
+                            first_row += SHORT;
+                            continue;
+                        }
+                        let mut tile = Tile::<S, HEIGHT, VECTORS>::zeros(simd);
                         if left.is_transposed {
                             tile.add_columns(simd, &copies[first_row / HEIGHT * len..], lines);
                         } else {
-                            tile.add_rows(simd, left.from(first_row, 0), rows, lines);
+                            tile.add_rows(simd, left.from(first_row, 0), HEIGHT.min(rest), lines);
                         }
-                        let target = &mut target[first_row * columns + panel * WIDTH..];
-                        let width = WIDTH.min(columns - panel * WIDTH);
-                        tile.add_to(simd, (target, *columns), [rows, width]);
+                        tile.add_to(simd, target, [HEIGHT.min(rest), width]);
+                        first_row += HEIGHT;
                     }
                 }
             }
@@ -189,6 +199,11 @@ fn copy_bands<const HEIGHT: usize>(
 struct Tile<S: Simd, const HEIGHT: usize, const VECTORS: usize>([[S::f32s; VECTORS]; HEIGHT]);
 
 impl<S: Simd, const HEIGHT: usize, const VECTORS: usize> Tile<S, HEIGHT, VECTORS> {
+    #[inline(always)]
+    fn zeros(simd: S) -> Self {
+        Self([[simd.splat_f32s(0.0); VECTORS]; HEIGHT])
+    }
+
     #[inline(always)]
     fn add(&mut self, simd: S, line: &Line, left: impl Fn(usize) -> f32) {
         let right = S::as_simd_f32s(&line.0).0;

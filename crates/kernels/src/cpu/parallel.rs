@@ -20,6 +20,17 @@ pub(crate) fn zeros(len: usize) -> Vec<f32> {
     zeros
 }
 
+/// On all threads, and into memory that isn't cleared first.
+pub(crate) fn mapped(values: &[f32], function: impl Fn(f32) -> f32 + Sync) -> Vec<f32> {
+    let (blocks, rest) = values.as_chunks::<64>();
+    let mut results = Vec::with_capacity(blocks.len() + 1);
+    let blocks = blocks.par_iter().with_min_len(TASK / 16);
+    blocks.map(|block| block.map(&function)).collect_into_vec(&mut results);
+    let mut results = results.into_flattened();
+    results.extend(rest.iter().copied().map(function));
+    results
+}
+
 pub(crate) fn add_to(sums: &mut [f32], addends: &[f32]) {
     sums.iter_mut().zip(addends).for_each(|(sum, addend)| *sum += addend);
 }

@@ -3,7 +3,7 @@
 use burn::tensor::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::parallel::{TASK, vectorized};
+use super::parallel::{TASK, vectorized, zeros};
 use crate::base::adamw::{AdamWStep, Moments, Updated};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
@@ -46,7 +46,7 @@ pub(crate) fn accumulate(
     weight: f32,
     device: &Device,
 ) -> Result<Tensor<1>> {
-    let mut sum = sum.map_or_else(|| Ok(vec![0.0; layout.len]), values)?;
+    let mut sum = sum.map_or_else(|| Ok(zeros(layout.len)), values)?;
     let tasks = parts.into_iter().zip(split(&mut sum, layout));
     for_each(layout, tasks, |(part, sums)| {
         let add = |values: &[f32]| {
@@ -107,7 +107,8 @@ pub(crate) fn adamw(
     let parameters = weights.iter_mut().zip(&layout.ranges).zip(rates).zip(moments);
     for_each(&layout, parameters, |(((tensor, range), rates), (first, second))| {
         let Some(rates) = rates else { return Ok(()) };
-        let mut weight = tensor.clone().into_vec()?;
+        // Burn would copy a shared tensor three times on the way to a `Vec`.
+        let mut weight = tensor.clone().read(<[f32]>::to_vec)?;
         let moments = first.iter_mut().zip(second);
         let elements = weight.iter_mut().zip(&gradient[range.clone()]).zip(moments);
         vectorized(

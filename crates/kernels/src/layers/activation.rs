@@ -1,10 +1,11 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::hint::select_unpredictable;
 
 use burn::tensor::Tensor;
 use rayon::prelude::*;
 
 use super::operand::{Dense, Outcome, result};
-use crate::cpu::parallel::{TASK, on_pool, vectorized, zeros};
+use crate::cpu::parallel::{TASK, mapped, on_pool, vectorized, zeros};
 use crate::cpu::rows::{exp, sigmoid};
 
 /// As Burn's `gelu`, to an absolute 1e-7 times the input.
@@ -35,6 +36,19 @@ pub fn silu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
             (x * gate, gate * (1.0 + x * (1.0 - gate)))
         },
     )
+}
+
+/// As Burn's `relu`, which keeps a NaN and its gradient.
+pub fn relu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
+    let passed = |value: f32, x: f32| select_unpredictable(x <= 0.0, 0.0, value);
+    let x = Dense::of(input)?;
+    let y = on_pool(x.len(), || mapped(&x, |x| passed(x, x)));
+    result((y, input.dims()), [Some(input.clone().into())], move |dy, _| {
+        let dx = dy.changed(TASK, |number, dy| {
+            dy.iter_mut().zip(&x[number * TASK..]).for_each(|(dy, x)| *dy = passed(*dy, *x));
+        });
+        vec![Some(dx)]
+    })
 }
 
 /// `function` gives a value and its slope.

@@ -63,6 +63,6 @@ pub fn dropout<const D: usize>(input: &Tensor<D>, probability: f64) -> Outcome<T
     let x = Dense::of(input)?;
     let mask = Mask::draw(probability, &input.device())?;
     result((mask.applied(&x), input.dims()), [Some(input.clone().into())], move |dy, _| {
-        vec![Some(mask.applied(dy))]
+        vec![Some(mask.applied(&dy))]
     })
 }

@@ -28,6 +28,7 @@ pub fn linear<const D: usize>(
     let leaves =
         [Some(input.clone().into()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
     result((y, dims), leaves, move |dy, [for_x, for_w, for_b]| {
+        let dy = &*dy;
         let [x_rows, dy_rows] = [Matrix::new(&x, inputs), Matrix::new(dy, outputs)];
         let (dx, (dw, db)) = rayon::join(
             || {

@@ -14,10 +14,10 @@ mod linear;
 mod max_pool;
 mod norm;
 mod operand;
-mod patches;
 mod sums;
+mod window;
 
-pub use activation::{gelu, silu};
+pub use activation::{gelu, relu, silu};
 pub use attention::{Attention, attention};
 pub use conv::conv2d;
 pub use cross_entropy::cross_entropy;
@@ -26,4 +26,4 @@ pub use linear::linear;
 pub use max_pool::max_pool2d;
 pub use norm::{batch_norm, group_norm, layer_norm};
 pub use operand::{Outcome, serves};
-pub use patches::Window;
+pub use window::Window;

@@ -230,10 +230,10 @@ fn of_planes<const D: usize>(
     let leaves = [input.clone().into(), gamma.clone().into(), beta.clone().into()].map(Some);
     let output = result((y, input.dims()), leaves, move |dy, _| {
         let gains = &*gains;
-        let tasks = || x.par_chunks(task).zip(dy.par_chunks(task)).enumerate();
+        let tasks = x.par_chunks(task).zip(dy.par_chunks(task)).enumerate();
         // For each plane, those of the gradient and of its products with the normalized values.
         let mut sums = vec![[0.0; 2]; x.len() / area];
-        sums.par_chunks_mut(least).zip(tasks()).for_each(|(sums, (number, (x, dy)))| {
+        sums.par_chunks_mut(least).zip(tasks).for_each(|(sums, (number, (x, dy)))| {
             vectorized(
                 #[inline(always)]
                 || {
@@ -266,19 +266,18 @@ fn of_planes<const D: usize>(
             d_beta[channel] += own[0];
             d_gamma[channel] += own[1];
         }
-        let mut dx = zeros(x.len());
-        dx.par_chunks_mut(task).zip(tasks()).for_each(|(dx, (number, (x, dy)))| {
+        let dx = dy.changed(task, |number, dy| {
             vectorized(
                 #[inline(always)]
                 || {
-                    let planes = dx.chunks_mut(area).zip(x.chunks(area).zip(dy.chunks(area)));
-                    for ((dx, (x, dy)), (set, channel)) in
+                    let planes = dy.chunks_mut(area).zip(x[number * task..].chunks(area));
+                    for ((dy, x), (set, channel)) in
                         planes.zip(sets.planes_from(number * least, channels))
                     {
                         let (own, gain, means) = (moments[set], gains[channel], means[set]);
-                        dx.iter_mut().zip(x).zip(dy).for_each(|((dx, x), dy)| {
-                            *dx = own.differentiate(dy * gain, *x, means)
-                        });
+                        for (dy, x) in dy.iter_mut().zip(x) {
+                            *dy = own.differentiate(*dy * gain, *x, means);
+                        }
                     }
                 },
             );

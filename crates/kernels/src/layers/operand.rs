@@ -3,12 +3,13 @@
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{BackendTensor, DispatchTensorKind, Flex};
 use burn::tensor::{DType, Device, Shape, Tensor};
+use rayon::prelude::*;
 
 use crate::autodiff::with_backward;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::cpu::gemm::Matrix;
-use crate::cpu::parallel::on_pool;
+use crate::cpu::parallel::{on_pool, zeros};
 use crate::route::Route;
 
 /// `None` where a layer doesn't apply.
@@ -55,6 +56,23 @@ impl Dense {
     fn new(tensor: FloatTensor<Flex>) -> Self {
         Self(if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() })
     }
+
+    /// The values, after `change` has had each numbered chunk of `len`. They stay in their memory,
+    /// which is likely in the cache, unless another tensor shares it.
+    pub fn changed(self, len: usize, change: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
+        let (mut values, shared) = if self.0.is_unique() {
+            (self.0.into_data().try_into_vec().expect("it is f32"), None)
+        } else {
+            (zeros(self.len()), Some(&*self))
+        };
+        values.par_chunks_mut(len).enumerate().for_each(|(number, chunk)| {
+            if let Some(shared) = shared {
+                chunk.copy_from_slice(&shared[number * len..][..chunk.len()]);
+            }
+            change(number, chunk);
+        });
+        values
+    }
 }
 
 impl std::ops::Deref for Dense {
@@ -93,7 +111,7 @@ impl Matrices {
 pub(super) fn result<const D: usize, const N: usize>(
     (values, dims): (Vec<f32>, [usize; D]),
     leaves: [Option<AnyTensor>; N],
-    differentiate: impl FnOnce(&[f32], [bool; N]) -> Gradients + Send + 'static,
+    differentiate: impl FnOnce(Dense, [bool; N]) -> Gradients + Send + 'static,
 ) -> Outcome<Tensor<D>> {
     super::allocator::keep_freed_memory();
     let is_wanted = leaves.each_ref().map(|leaf| leaf.as_ref().is_some_and(AnyTensor::is_tracked));
@@ -105,7 +123,7 @@ pub(super) fn result<const D: usize, const N: usize>(
             return Ok(Vec::new());
         };
         let gradient = Dense::new(gradient);
-        let gradients = on_pool(gradient.len(), || differentiate(&gradient, is_wanted));
+        let gradients = on_pool(gradient.len(), || differentiate(gradient, is_wanted));
         Ok(tensors(gradients, shapes, &device))
     };
     let outputs = with_backward(leaves.into_iter().flatten().collect(), vec![output], backward);

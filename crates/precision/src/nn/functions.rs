@@ -24,6 +24,11 @@ pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
     or_stock(layers::gelu(&input), || activation::gelu(input))
 }
 
+/// As Burn's `relu`, and faster on the CPU.
+pub fn relu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    or_stock(layers::relu(&input), || activation::relu(input))
+}
+
 /// As Burn's `silu`, and faster on the CPU.
 pub fn silu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
     or_stock(layers::silu(&input), || activation::silu(input))

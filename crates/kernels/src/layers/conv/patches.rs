@@ -7,34 +7,6 @@ use std::ops::Range;
 use crate::cpu::gemm::{Line, WIDTH};
 use crate::cpu::parallel::vectorized;
 
-/// How a convolution moves along rows and along columns.
-#[derive(Clone, Copy)]
-pub struct Window {
-    /// The step between outputs.
-    pub stride: [usize; 2],
-    /// The step between taps.
-    pub dilation: [usize; 2],
-    /// The zeros before and after the input.
-    pub padding: [(usize, usize); 2],
-}
-
-impl Window {
-    /// The rows and columns of the output, if there are any.
-    pub(super) fn outputs(self, input: [usize; 2], kernel: [usize; 2]) -> Option<[usize; 2]> {
-        let along = |axis: usize| {
-            let (before, after) = self.padding[axis];
-            let reach = kernel[axis].checked_sub(1)? * self.dilation[axis] + 1;
-            Some(
-                (before + input[axis] + after)
-                    .checked_sub(reach)?
-                    .checked_div(self.stride[axis])?
-                    + 1,
-            )
-        };
-        Some([along(0)?, along(1)?])
-    }
-}
-
 /// The pixel `(row, column)` reads the pictures at `step` times that, plus each tap.
 pub(super) struct Patches<'a> {
     pub pictures: &'a [f32],
@@ -48,6 +20,7 @@ pub(super) struct Patches<'a> {
 
 /// Where some lines of [`WIDTH`] neighbouring pixels read the first channel.
 pub(super) struct Reads {
+    pub lines: usize,
     runs: Vec<Run>,
     /// For each line and tap, its first run. The last is their number.
     firsts: Vec<u32>,
@@ -130,7 +103,7 @@ impl Patches<'_> {
             }
         }
         firsts.push(runs.len() as u32);
-        Reads { runs, firsts }
+        Reads { lines: pixels.len().div_ceil(WIDTH), runs, firsts }
     }
 
     /// Writes these `rows` of the matrix for one `line` of the pixels, `pitch` apart.
@@ -146,49 +119,58 @@ impl Patches<'_> {
         for first in 0..taps.min(rows.len()) {
             let own = &reads.firsts[line * taps + tap..];
             let runs = &reads.runs[own[0] as usize..own[1] as usize];
-            let (mut row, mut plane) = (first, channel * area);
-            while row < rows.len() {
-                let line = &mut target[row * pitch];
-                let is_done = match self.step[1] {
-                    1 => self.copy_runs::<1>(runs, plane, line),
-                    2 => self.copy_runs::<2>(runs, plane, line),
-                    _ => None,
-                };
-                is_done.unwrap_or_else(|| self.gather(runs, plane, line));
-                (row, plane) = (row + taps, plane + area);
+            let count = (rows.len() - first).div_ceil(taps);
+            let lines = &mut target[first * pitch..][..(count - 1) * taps * pitch + 1];
+            let (planes, gap) = ((channel * area, area), taps * pitch);
+            for (number, run) in runs.iter().enumerate() {
+                match (self.step[1], number == 0) {
+                    (1, true) => self.copy::<1, true>(run, planes, (lines, gap)),
+                    (1, false) => self.copy::<1, false>(run, planes, (lines, gap)),
+                    (2, true) => self.copy::<2, true>(run, planes, (lines, gap)),
+                    (2, false) => self.copy::<2, false>(run, planes, (lines, gap)),
+                    (_, true) => self.copy::<0, true>(run, planes, (lines, gap)),
+                    (_, false) => self.copy::<0, false>(run, planes, (lines, gap)),
+                }
             }
             (channel, tap) = if tap + 1 < taps { (channel, tap + 1) } else { (channel + 1, 0) };
         }
     }
 
-    /// `None` if a run's other pixels would read outside the pictures.
+    /// Copies a run from one plane after another into `lines` that are `gap` apart. A `STEP` of 0 stands
+    /// for any other. The loop is short so that the processor waits for many planes at once.
     #[inline(always)]
-    fn copy_runs<const STEP: usize>(
+    fn copy<const STEP: usize, const IS_FIRST: bool>(
         &self,
-        runs: &[Run],
-        plane: usize,
-        line: &mut Line,
-    ) -> Option<()> {
-        let mut bits = [0; WIDTH];
-        for Run { start, mask } in runs {
-            let start = plane.wrapping_add_signed(*start as isize);
-            let values = self.pictures.get(start..)?.get(..STEP * WIDTH)?;
-            for lane in 0..WIDTH {
-                bits[lane] |= values[STEP * lane].to_bits() & mask[lane];
+        run: &Run,
+        (first_plane, area): (usize, usize),
+        (lines, gap): (&mut [Line], usize),
+    ) {
+        let (pictures, mask) = (self.pictures, run.mask);
+        let (mut start, mut place) = (first_plane.wrapping_add_signed(run.start as isize), 0);
+        while let Some(line) = lines.get_mut(place) {
+            let mut bits: [u32; WIDTH] = if IS_FIRST { [0; WIDTH] } else { bytemuck::cast(*line) };
+            match pictures.get(start..start.wrapping_add(STEP * WIDTH)) {
+                Some(values) if STEP > 0 => {
+                    for lane in 0..WIDTH {
+                        bits[lane] |= values[STEP * lane].to_bits() & mask[lane];
+                    }
+                    *line = bytemuck::cast(bits);
+                }
+                _ => {
+                    *line = bytemuck::cast(bits);
+                    self.gather(run, start, line);
+                }
             }
+            (start, place) = (start.wrapping_add(area), place + gap);
         }
-        *line = bytemuck::cast(bits);
-        Some(())
     }
 
+    /// Reads only the run's own pixels, for where the others would be outside the pictures.
+    #[cold]
     #[inline(never)]
-    fn gather(&self, runs: &[Run], plane: usize, line: &mut Line) {
-        *line = Line::default();
-        for Run { start, mask } in runs {
-            let start = plane.wrapping_add_signed(*start as isize);
-            for lane in (0..WIDTH).filter(|&lane| mask[lane] != 0) {
-                line.0[lane] = self.pictures[start.wrapping_add(lane * self.step[1])];
-            }
+    fn gather(&self, run: &Run, start: usize, line: &mut Line) {
+        for lane in (0..WIDTH).filter(|&lane| run.mask[lane] != 0) {
+            line.0[lane] = self.pictures[start.wrapping_add(lane * self.step[1])];
         }
     }
 }
