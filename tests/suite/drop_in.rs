@@ -202,25 +202,13 @@ fn norms_match_burns() -> Result<()> {
 }
 
 fn activations_match_burns() -> Result<()> {
-    for gain in [0.01, 1.0, 100.0] {
-        compare(
-            Relu::new(),
-            [3, 9001],
-            |_, x| nn::gelu(x * gain),
-            |_, x| activation::gelu(x * gain),
-        )?;
-        compare(
-            Relu::new(),
-            [3, 9001],
-            |_, x| nn::silu(x * gain),
-            |_, x| activation::silu(x * gain),
-        )?;
-        compare(
-            Relu::new(),
-            [3, 9001],
-            |_, x| nn::relu(x * gain),
-            |_, x| activation::relu(x * gain),
-        )?;
+    type Activation = fn(Tensor<2>) -> Tensor<2>;
+    let pairs: [(Activation, Activation); 3] =
+        [(nn::gelu, activation::gelu), (nn::silu, activation::silu), (nn::relu, activation::relu)];
+    for (tuned, stock) in pairs {
+        for gain in [0.01, 1.0, 100.0] {
+            compare(Relu::new(), [3, 9001], |_, x| tuned(x * gain), |_, x| stock(x * gain))?;
+        }
     }
     Ok(())
 }

@@ -153,6 +153,7 @@ impl IceVaeTask {
 
     /// Has the device draw the latent's noise, which lets a step be replayed unless it has dropout or
     /// squared-error steps. A CPU and a GPU then draw different noise from one seed.
+    #[doc(hidden)]
     pub fn with_device_noise(self, has_device_noise: bool) -> Self {
         Self { has_device_noise, ..self }
     }

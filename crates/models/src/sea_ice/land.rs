@@ -132,6 +132,7 @@ impl Series {
 
     /// Each cell's region, from a file of one grid of whole numbers. A block has that of its middle,
     /// and a flagged cell has 0.
+    #[doc(hidden)]
     pub fn regions(&self, path: &Path) -> Result<Array2<u16>> {
         if Format::of(path).is_none() {
             path.metadata().map_err(|cause| Error::reading(path, cause))?;
@@ -154,6 +155,7 @@ impl Series {
 
     /// The cells of the `index`-th date that are flagged because the satellite doesn't see the pole.
     /// NSIDC's extent counts them as ice.
+    #[doc(hidden)]
     pub fn pole_hole(&self, index: usize) -> Result<Array2<bool>> {
         let Some((channel, source)) =
             self.concentration().and_then(|channel| Some((channel, self.sources.get(channel)?)))

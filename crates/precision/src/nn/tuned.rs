@@ -17,7 +17,8 @@ use crate::cast;
 /// which several layers in one [`Pass`] avoid. A failure of the device panics, as in the stock layer;
 /// the trainer turns that into an error.
 ///
-/// The others are the stock layers, except in `f32` on the CPU.
+/// The others are the stock layers, except in `f32` on the CPU. There a `Conv2d` with three rows of
+/// kernel may use Winograd's method, whose rounding depends on up to three more rows of the input.
 #[derive(Clone, Debug)]
 pub struct Tuned<M>(M);
 

@@ -15,6 +15,7 @@ impl Series {
     /// The fields are scaled as the model sees them. They are stored in the variables' units, with
     /// concentration as a fraction from 0 to 1. Cells that the series flags on that date are left
     /// out, and on any other date land is.
+    #[doc(hidden)]
     pub fn write_netcdf(
         &self,
         path: &Path,
