@@ -18,7 +18,6 @@ use burn_ir::TensorId;
 
 use super::buffer::Buffer;
 use super::ffi::memory::DeviceSlice;
-use super::known::Known;
 use super::locks::lock;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result};
@@ -80,15 +79,6 @@ pub(super) fn primitives(tensors: Vec<AnyTensor>) -> Result<Vec<FusionTensor<Fus
         tensor.0.try_into_primitive::<Cube>().map_err(|error| Error::Invalid(format!("{error:?}")))
     };
     tensors.into_iter().map(primitive).collect()
-}
-
-/// Has Burn queue all that the tensors wait for, and leases them. However many they are, that
-/// takes two round trips to Burn's threads.
-pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
-    let gpu = tensors.first().and_then(|tensor| index_of(&tensor.device())).unwrap_or(0);
-    let (known, others) = Known::sort(gpu, primitives(tensors)?);
-    let mut others = pin(resolve(others)?)?.into_iter();
-    Ok(known.into_iter().filter_map(|lease| lease.or_else(|| others.next())).collect())
 }
 
 /// The dense tensors under Burn's, of any kind.

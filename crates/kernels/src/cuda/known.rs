@@ -7,8 +7,10 @@ use std::sync::{Arc, Weak};
 use burn_fusion::FusionTensor;
 use burn_ir::TensorId;
 
-use super::bridge::{Fusion, Lease};
+use super::bridge::{Fusion, Lease, index_of, pin, primitives, resolve};
 use super::locks::PerGpu;
+use crate::base::any_tensor::AnyTensor;
+use crate::base::error::Result;
 
 /// It keeps the memory alive, and is consulted for as long as its owner keeps it. An entry can't go stale,
 /// since Burn gives each result a new id, and writes to no memory that is shared.
@@ -38,4 +40,13 @@ impl Known {
         };
         (tensors.into_iter().map(look_up).collect(), others)
     }
+}
+
+/// Has Burn queue all that the tensors wait for, and leases them. However many they are, that
+/// takes two round trips to Burn's threads.
+pub(super) fn lease(tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
+    let gpu = tensors.first().and_then(|tensor| index_of(&tensor.device())).unwrap_or(0);
+    let (known, others) = Known::sort(gpu, primitives(tensors)?);
+    let mut others = pin(resolve(others)?)?.into_iter();
+    Ok(known.into_iter().filter_map(|lease| lease.or_else(|| others.next())).collect())
 }

@@ -10,6 +10,7 @@ use super::ffi::launch::{Argument, Function};
 use super::ffi::memory::DeviceSlice;
 use super::gpu::{Gpu, State};
 use super::kernel::Launch;
+use super::known;
 use super::locks::lock;
 use super::upload_job::UploadJob;
 use crate::base::any_tensor::AnyTensor;
@@ -49,7 +50,7 @@ impl StreamScope {
 
     /// Burn's tensors, to read.
     pub(super) fn borrow(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<Arc<Lease>>> {
-        let leases = bridge::lease(tensors)?;
+        let leases = known::lease(tensors)?;
         self.hold(&leases)?;
         Ok(leases)
     }

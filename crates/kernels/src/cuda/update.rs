@@ -9,7 +9,7 @@ use super::bridge::{self, Lease};
 use super::buffer::{Buffer, pointer_or_null};
 use super::ffi::launch::Argument;
 use super::ffi::memory::Pointer;
-use super::known::Known;
+use super::known::{self, Known};
 use super::scope::StreamScope;
 use super::staging::PendingRead;
 use crate::base::adamw::{AdamWRates, AdamWStep, Gradient, Moments, Updated};
@@ -92,7 +92,7 @@ fn parts_of(layout: &Layout, flat: &Lease) -> impl Iterator<Item = Lease> {
 }
 
 pub(crate) fn split(layout: &Layout, flat: Tensor<1>) -> Result<Vec<AnyTensor>> {
-    let flat = bridge::lease(vec![flat.into()])?;
+    let flat = known::lease(vec![flat.into()])?;
     let parts = bridge::publish(parts_of(layout, &flat[0]).map(|part| part.tensor).collect());
     Ok(parts.into_iter().map(|part| AnyTensor(Tensor::from_primitive::<Cube>(part))).collect())
 }

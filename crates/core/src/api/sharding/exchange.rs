@@ -14,7 +14,8 @@ use super::table::Table;
 use crate::api::collective::{PendingShards, ShardTransfer};
 use crate::{Ranks, Result};
 
-const WISHES: &str = "the use of sharded weights, in which all ranks must take part";
+/// Other ranks see only the first 56 bytes of this.
+const WISHES: &str = "sharded weights, in which all ranks must take part";
 
 /// An entry of the table, and the type that it is wanted in.
 type Request = (usize, Precision);
