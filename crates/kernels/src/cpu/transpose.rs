@@ -70,3 +70,24 @@ fn transposed(simd: pulp::x86::V3, block: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
 fn blocks(_: (&[f32], usize), _: (&mut [f32], usize), _: [usize; 2]) -> [usize; 2] {
     [0; 2]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::transpose;
+
+    #[test]
+    fn each_value_moves_to_its_place_and_the_gaps_between_rows_stay() {
+        for (rows, columns) in (0..20).flat_map(|rows| (0..20).map(move |columns| (rows, columns)))
+        {
+            let (from_pitch, to_pitch) = (columns + 3, rows + 2);
+            let from: Vec<_> = (0..rows * from_pitch).map(|place| place as f32).collect();
+            let mut to = vec![-1.0; columns * to_pitch];
+            transpose((&from, from_pitch), (&mut to, to_pitch), [rows, columns]);
+            for (place, &value) in to.iter().enumerate() {
+                let (column, row) = (place / to_pitch, place % to_pitch);
+                let expected = if row < rows { from[row * from_pitch + column] } else { -1.0 };
+                assert_eq!(value, expected, "at {row}, {column} of {rows} × {columns}");
+            }
+        }
+    }
+}
