@@ -261,10 +261,9 @@ impl Verification<'_> {
                 .light_line_style(TRANSPARENT)
                 .bold_line_style(RGBColor(223, 227, 232))
                 .label_style(("sans-serif", 15));
-            mesh.y_label_formatter(&|value| short(*value))
-                .x_desc(self.axis())
-                .y_desc(title)
-                .draw()?;
+            // plotters finds its ticks by adding steps, and so misses zero by a rounding error.
+            let label = |&value: &f64| short(if value.abs() < 1e-9 * margin { 0.0 } else { value });
+            mesh.y_label_formatter(&label).x_desc(self.axis()).y_desc(title).draw()?;
             for (points, colour) in lines {
                 let points = points.iter().copied().filter(|(_, value)| value.is_finite());
                 chart.draw_series(

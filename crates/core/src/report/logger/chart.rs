@@ -30,13 +30,16 @@ pub(super) fn svg(curve: &Curve) -> Result<String> {
     let low = values().fold(f64::MAX, f64::min);
     let high = values().fold(f64::MIN, f64::max);
     if low > 1e-100 && high < 1e100 && high > 30.0 * low {
-        draw(&points, (low * 0.8..high * 1.25).log_scale())
+        draw(&points, (low * 0.8..high * 1.25).log_scale(), 0.0)
     } else {
-        draw(&points, padded(values()))
+        let range = padded(values());
+        // plotters finds its ticks by adding steps, and so misses zero by a rounding error.
+        let zero_below = 1e-9 * (range.end - range.start);
+        draw(&points, range, zero_below)
     }
 }
 
-fn draw<Y>(points: &[(f64, f64)], values: Y) -> Result<String>
+fn draw<Y>(points: &[(f64, f64)], values: Y, zero_below: f64) -> Result<String>
 where
     Y: AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>,
 {
@@ -65,7 +68,7 @@ where
             .x_labels(6)
             .y_labels(6)
             .x_label_formatter(&whole)
-            .y_label_formatter(&|value| short(*value))
+            .y_label_formatter(&|&value| short(if value.abs() < zero_below { 0.0 } else { value }))
             .draw()
             .map_err(Error::failed)?;
         let line = LineSeries::new(points.iter().copied(), LINE.filled().stroke_width(2));
@@ -75,4 +78,27 @@ where
     }
     // Inside HTML the namespace is implied, and the page then names no address at all.
     Ok(svg.replacen(r#" xmlns="http://www.w3.org/2000/svg""#, "", 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(values: [f64; 2]) -> Vec<f64> {
+        let mut curve = Curve::default();
+        (1..).zip(values).for_each(|(step, value)| curve.add(step, value));
+        svg(&curve).unwrap().lines().filter_map(|line| line.parse().ok()).collect()
+    }
+
+    #[test]
+    fn the_tick_at_zero_reads_zero_and_small_values_keep_their_ticks() {
+        for thousandths in 1..100 {
+            let labels = labels([-0.001 * f64::from(thousandths), 0.017]);
+            assert!(labels.contains(&0.0), "{labels:?}");
+        }
+        for values in [[-2e-12, 3e-12], [1e-14, 1.0]] {
+            let labels = labels(values);
+            assert!(labels.iter().any(|&label| label > 0.0 && label < 1e-10), "{labels:?}");
+        }
+    }
 }
