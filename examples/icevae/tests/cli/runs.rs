@@ -92,6 +92,7 @@ fn a_collapsed_posterior_is_warned_of() -> Result<()> {
             && outcome.stderr.contains("kl_weight"),
         "{outcome}"
     );
+    assert!(!outcome.stderr.contains('\x1b'), "a log has a terminal's codes: {outcome}");
     Ok(())
 }
 
