@@ -19,7 +19,7 @@ pub(crate) fn pieces(whole: ConvShape, direction: Direction) -> Vec<Piece> {
     let [inputs, taps, outputs] = [whole.input[1], whole.kernel[0], whole.output[1]];
     let (before, after) = whole.geometry.padding[0];
     // With fewer frames, a part of the result would be in no piece.
-    let is_long = inputs > after && outputs > before && before.max(after) < taps;
+    let is_long = inputs > after && outputs > before.max(after) && before.max(after) < taps;
     if whole.input[0] > 1 || whole.geometry.stride[0] > 1 || before + after == 0 || !is_long {
         return Vec::new();
     }
