@@ -138,6 +138,8 @@ def cpu_zoo(bench: Bench) -> Iterator[Row]:
 
 
 def lengths(bench: Bench) -> Iterator[Row]:
+    # The peer is faster without cuDNN's attention, which makes a plan for each new length.
+    bench.environment["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     ours, peer = bench.ours("zoo", "gpt-lengths"), bench.peer("zoo.py", "gpt-lengths", "eager")
     yield "gpt with a new length in each batch, against eager", "ms", ours["step_ms"], peer["step_ms"]
     yield "reserved memory", "GiB", ours["reserved_gib"], peer["reserved_gib"]
