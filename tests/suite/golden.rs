@@ -191,9 +191,9 @@ fn the_loss_curve_matches_pytorch(place: Place) -> Result<()> {
     let curve = curve.borrow();
     let expected = case.values("loss_curve");
     assert_close("the curve's start", &curve[..5], &expected[..5], 1e-5);
-    // Training magnifies rounding, so a new order of sums can fail this: PyTorch's own `f32` curve
-    // is off by 0.7e-4 to 3.5e-4, as the weights' last bits vary.
-    let tolerance = if place == Place::Cpu && is_x86_with_fma() { 1e-4 } else { 5e-4 };
+    // Training magnifies rounding, so a new order of sums can fail the first limit. As the weights'
+    // last bits vary, PyTorch's own `f32` curve is off by up to 5.4e-4 (`peers/measure_curve.py`).
+    let tolerance = if place == Place::Cpu && is_x86_with_fma() { 1e-4 } else { 8e-4 };
     assert_close("the curve", &curve, &expected, tolerance);
     Ok(())
 }
