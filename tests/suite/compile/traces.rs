@@ -18,6 +18,7 @@ use super::models::{Model, WORDS, for_each_model};
 
 pub fn register(suite: &mut Suite) {
     suite.test(each_models_plan_gives_burns_gradients);
+    suite.test(gradients_are_written_during_the_backward_pass);
     suite.test(attention_gives_the_same_in_sections);
     suite.test(attention_with_another_gradient_is_not_fused);
     #[cfg(feature = "cuda")]
@@ -165,6 +166,23 @@ fn each_models_plan_gives_burns_gradients() -> Result<()> {
             println!("{}: {:.2e}", M::NAME, errors.iter().copied().fold(0.0, f64::max));
             assert!(errors.iter().all(|&error| error <= limit), "{}: {errors:.5?}", M::NAME);
         }
+        Ok(())
+    }
+    for_each_model!(check())
+}
+
+/// Only then can they travel between ranks meanwhile.
+fn gradients_are_written_during_the_backward_pass() -> Result<()> {
+    fn check<M: Model>() -> Result<()> {
+        let plan = Compiled::new(load::<M>()?, OPTIONS)?.plan;
+        let is_call = |step: &Step| matches!(step, Step::Matmul(_) | Step::Convolve(_));
+        let last_call = plan.steps.iter().rposition(is_call).expect("a model has a product");
+        let [mut early, mut late] = [0, 0];
+        for (&output, &ready_after) in plan.outputs.iter().zip(&plan.ready_after) {
+            let values = if ready_after <= last_call { &mut early } else { &mut late };
+            *values += plan.buffers[output].len;
+        }
+        assert!(early > late, "{}: {early} values before the last call, {late} after", M::NAME);
         Ok(())
     }
     for_each_model!(check())

@@ -3,6 +3,7 @@
 mod arena;
 mod in_place;
 mod lower;
+mod order;
 mod products;
 mod schedule;
 

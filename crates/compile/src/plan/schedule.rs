@@ -2,6 +2,7 @@
 
 use crate::HashSet;
 
+use super::order::with_early_outputs;
 use crate::graph::{Graph, Id, Op};
 use crate::index::{Access, Index, accesses, unflatten};
 use crate::source::has_thread_for_each_pack;
@@ -54,7 +55,8 @@ pub(super) fn schedule(graph: &Graph) -> Vec<Item> {
     let mut items = Vec::new();
     // For each node, how many items must have run for it to be there.
     let mut ready = vec![0; graph.nodes.len()];
-    for (id, node) in graph.nodes.iter().enumerate() {
+    for id in with_early_outputs(graph) {
+        let node = &graph[id];
         match node.op {
             Op::Store | Op::Reduce(..) => ready[id] = place(graph, id, &ready, &mut items) + 1,
             Op::Result(_) => ready[id] = ready[node.inputs[0]],
