@@ -3,10 +3,10 @@
 import statistics
 
 import torch
-from icevae_torch import IceVAE, losses
+from icevae_torch import IceVAE
+from make_fixtures import loss_curve
 from measure_rounding import GOLDEN, TINY
 from safetensors.torch import load_file
-from torch.optim.lr_scheduler import OneCycleLR
 
 DRAWS = 100
 
@@ -19,16 +19,7 @@ def curve_error() -> float:
         parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
     case = load_file(GOLDEN / "icevae_tiny_case.safetensors")
     exact = case["loss_curve"]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    schedule, curve = OneCycleLR(optimizer, 1e-3, total_steps=len(exact)), []
-    for _ in exact:
-        optimizer.zero_grad()
-        loss = losses(case["clip"], *model(case["clip"], case["noise"]))["loss"]
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        curve.append(loss.item())
-    return float((torch.tensor(curve) - exact).norm() / exact.norm())
+    return float((loss_curve(model, case["clip"], case["noise"]) - exact).norm() / exact.norm())
 
 
 if __name__ == "__main__":
