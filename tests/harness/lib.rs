@@ -118,6 +118,22 @@ impl Suite {
         }
     }
 
+    /// The tests that `register` adds, and a copy of each GPU test among them that runs [`sanitized`].
+    /// A copy's name starts with `gpu::sanitized::`.
+    pub fn also_sanitized(&mut self, register: impl FnOnce(&mut Self)) {
+        let first = self.bodies.len();
+        register(self);
+        let copy = |body: &Body| {
+            let name = format!("gpu::sanitized::{}", body.name.strip_prefix("gpu::")?);
+            let needs = [body.needs.as_deref()?, &[Need::Sanitizer]].concat();
+            let original = body.name.clone();
+            let run = Box::new(move || sanitized(&command(&original)));
+            Some(Body { name, needs: Some(needs), run })
+        };
+        let copies: Vec<_> = self.bodies[first..].iter().filter_map(copy).collect();
+        self.bodies.extend(copies);
+    }
+
     /// No test itself, but something that tests start with [`program`].
     pub fn program(&mut self, body: impl Fn() -> Result<()> + 'static) {
         self.bodies.push(Body { name: name_of(&body), needs: None, run: Box::new(body) });
@@ -229,6 +245,9 @@ pub fn sanitized(command: &Command) -> Result<()> {
     let mut sanitizer = Command::new(Need::Sanitizer.path());
     // The libraries probe the driver with calls that are meant to fail.
     sanitizer.args(["--error-exitcode=1", "--report-api-errors=no"]);
+    // An empty cache has every candidate kernel tried, and keeps these distorted timings out of the
+    // user's own cache.
+    sanitizer.env("NILAS_CACHE", "cache");
     assert!(
         run(&mut under(sanitizer, command))?.succeeded().stdout.contains("ERROR SUMMARY: 0 errors")
     );

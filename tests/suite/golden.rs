@@ -19,9 +19,11 @@ use crate::toy::watch;
 const KL_WEIGHT: f64 = 1e-5;
 
 pub fn register(suite: &mut Suite) {
-    suite.on_each_device(outputs_and_gradients_match_pytorch);
-    suite.on_each_device(the_loss_curve_matches_pytorch);
-    suite.test_with(&[Need::Gpu], without_tf32_a_gpu_is_as_exact_as_the_cpu);
+    suite.also_sanitized(|suite| {
+        suite.on_each_device(outputs_and_gradients_match_pytorch);
+        suite.on_each_device(the_loss_curve_matches_pytorch);
+        suite.test_with(&[Need::Gpu], without_tf32_a_gpu_is_as_exact_as_the_cpu);
+    });
     suite.test(the_plain_twins_match_pytorch);
     suite.test(one_cycle_matches_pytorch);
     suite.test(the_loss_scaler_matches_pytorch);

@@ -10,18 +10,20 @@ use proptest::prelude::*;
 use crate::support::{FLOATS, assert_close, device, properties, rounding, values};
 
 pub fn register(suite: &mut Suite) {
-    suite.on_each_device(convolutions_match_their_twin);
-    suite.on_each_device(wide_convolutions_with_a_residual_match_their_twin);
-    suite.on_each_device(upsampled_convolutions_match_their_twin);
-    suite.on_each_device(norms_match_their_twin);
-    suite.on_each_device(attention_matches_its_twin);
-    suite.on_each_device(rearrangements_and_dropout_match_their_twin);
-    suite.test_with(&[Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
-    suite.test_with(&[Need::Gpu], convolutions_of_one_sample_match_the_cpu_in_pieces);
+    suite.also_sanitized(|suite| {
+        suite.on_each_device(convolutions_match_their_twin);
+        suite.on_each_device(wide_convolutions_with_a_residual_match_their_twin);
+        suite.on_each_device(upsampled_convolutions_match_their_twin);
+        suite.on_each_device(norms_match_their_twin);
+        suite.on_each_device(attention_matches_its_twin);
+        suite.on_each_device(rearrangements_and_dropout_match_their_twin);
+        suite.on_each_device(adamw_matches_its_twin);
+        suite.test_with(&[Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
+        suite.test_with(&[Need::Gpu], convolutions_of_one_sample_match_the_cpu_in_pieces);
+    });
     suite.test_with(&[Need::Gpu], a_tensor_above_2_to_the_31_is_refused);
     suite.program(convolutions_on_a_gpu);
     suite.test_with(&[Need::Gpu, Need::Sanitizer], uneven_padding_needs_no_engine_of_its_own);
-    suite.on_each_device(adamw_matches_its_twin);
     suite.test(mistakes_in_a_pass_are_errors);
     suite.test(a_v100_refuses_bf16);
 }

@@ -11,8 +11,10 @@ use crate::support::{all_weights, assert_close, device, values};
 
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(chunks_give_the_whole_series_result);
-    suite.on_each_device(recomputation_changes_no_bit);
-    suite.test_with(&[Need::Gpu], replayed_passes_change_no_bit);
+    suite.also_sanitized(|suite| {
+        suite.on_each_device(recomputation_changes_no_bit);
+        suite.test_with(&[Need::Gpu], replayed_passes_change_no_bit);
+    });
     suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
     suite.test(attention_and_dropout_are_where_the_settings_put_them);
     suite.test(a_saved_model_loads_and_equal_weights_give_equal_bytes);
