@@ -11,6 +11,7 @@ mod models;
 mod properties;
 mod random_convolutions;
 mod random_graphs;
+mod recomputation;
 mod rounding;
 mod traces;
 mod training;
@@ -22,6 +23,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     layers::register(suite);
     lowering::register(suite);
     properties::register(suite);
+    recomputation::register(suite);
     rounding::register(suite);
     traces::register(suite);
     training::register(suite);

@@ -3,7 +3,7 @@
 use crate::HashSet;
 
 use super::order::with_early_outputs;
-use crate::graph::{Graph, Id, Op};
+use crate::graph::{Graph, Id, Op, Unary};
 use crate::index::{Access, Index, accesses, unflatten};
 use crate::source::has_thread_for_each_pack;
 
@@ -55,13 +55,20 @@ pub(super) fn schedule(graph: &Graph) -> Vec<Item> {
     let mut items = Vec::new();
     // For each node, how many items must have run for it to be there.
     let mut ready = vec![0; graph.nodes.len()];
+    // For each inline node, the first item that may compute it. A value is computed again to save
+    // memory, which it doesn't if it joins the kernel that computed it first.
+    let mut not_before = vec![0; graph.nodes.len()];
     for id in with_early_outputs(graph) {
         let node = &graph[id];
+        let of_inputs = node.inputs.iter().map(|&input| not_before[input]).max().unwrap_or(0);
         match node.op {
-            Op::Store | Op::Reduce(..) => ready[id] = place(graph, id, &ready, &mut items) + 1,
+            Op::Store | Op::Reduce(..) => {
+                ready[id] = place(graph, id, &ready, of_inputs, &mut items) + 1;
+            }
             Op::Result(_) => ready[id] = ready[node.inputs[0]],
             Op::Input(_) => {}
-            _ if node.op.is_inline() => {}
+            Op::Unary(Unary::Again) => not_before[id] = items.len(),
+            _ if node.op.is_inline() => not_before[id] = of_inputs,
             _ => {
                 items.push(Item::Call(id));
                 ready[id] = items.len();
@@ -72,13 +79,22 @@ pub(super) fn schedule(graph: &Graph) -> Vec<Item> {
 }
 
 /// Adds the node to the kernel with which it shares the most memory, or to a new one.
-fn place(graph: &Graph, id: Id, ready: &[usize], items: &mut Vec<Item>) -> usize {
+fn place(
+    graph: &Graph,
+    id: Id,
+    ready: &[usize],
+    not_before: usize,
+    items: &mut Vec<Item>,
+) -> usize {
     let newcomer = Newcomer::new(graph, id);
     let earliest =
         newcomer.reads.iter().map(|read| ready[read.node]).max().unwrap_or(0).saturating_sub(1);
     // A small one goes early, so that no large one has to wait for it.
     let is_small = newcomer.len <= SMALL;
-    let first = if is_small { earliest } else { earliest.max(items.len().saturating_sub(REACH)) };
+    let first = match is_small {
+        true => earliest,
+        false => earliest.max(not_before).max(items.len().saturating_sub(REACH)),
+    };
     let mut candidates = (first..items.len()).filter_map(|place| {
         let Item::Kernel(kernel) = &items[place] else { return None };
         let member = kernel.admit(&newcomer)?;
