@@ -2,12 +2,14 @@
 
 use std::sync::{Arc, Mutex};
 
-use burn::tensor::{DType, Device, FloatDType, Tensor, TensorData};
+use burn::tensor::{DType, Device, FloatDType, Tensor};
 use burn_ir::{CustomOpIr, OperationIr, TensorId, TensorIr, TensorStatus};
 use nilas_compile::{Graph, Options, Trace, compile};
 use nilas_kernels::lowering::{Subgraph, Target};
 use nilas_kernels::{AnyTensor, ConvGeometry, Pass, backward};
 use nilas_tests::{Result, Suite};
+
+use super::case::data_of;
 
 pub fn register(suite: &mut Suite) {
     suite.test(a_recomputed_norm_takes_memory_only_while_it_is_read);
@@ -31,8 +33,8 @@ fn record(
     let kinds = inputs.iter().map(|input| (input.shape().to_vec(), input.dtype())).collect();
     RUNS.lock().unwrap().push((subgraph.graph.clone(), kinds));
     let zeros = |(shape, dtype): (&[usize], DType)| {
-        let data = TensorData::new(vec![0f32; shape.iter().product()], shape.to_vec());
-        AnyTensor::from_data(data.convert_dtype(dtype), &Device::flex())
+        let data = data_of(vec![0.0; shape.iter().product()], shape, dtype);
+        AnyTensor::from_data(data, &Device::flex())
     };
     subgraph.graph.output_kinds().map(zeros).collect()
 }
