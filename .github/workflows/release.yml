@@ -3,13 +3,14 @@ name: Release
 on:
   push:
     tags: ["v*"]
+  # A manual run builds and tries the files, and publishes nothing.
   workflow_dispatch:
 
 permissions:
   contents: read
 
 jobs:
-  icevae:
+  build:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     # Its C library is as old as a cluster's.
@@ -25,13 +26,31 @@ jobs:
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@1.95
       - run: python3.12 -m venv /tmp/venv && /tmp/venv/bin/pip install "maturin>=1.9,<2"
-      - run: /tmp/venv/bin/maturin build --locked --release --features cuda --manifest-path examples/icevae/Cargo.toml --out dist
-      - name: Train with the wheel
+      - run: /tmp/venv/bin/maturin build --locked --release --features cuda --manifest-path examples/icevae/Cargo.toml --out built
+      - run: PYTHON=python3.12 .ci/release-files built/*.whl ${{ matrix.extra }} dist
+      - name: Train with the wheel and with the plain program
         run: |
           /tmp/venv/bin/pip install "$(echo dist/*.whl)[${{ matrix.extra }}]"
-          /tmp/venv/bin/icevae train --task tiny --max_steps 2 --out /tmp/run
-      - run: cp target/release/icevae dist/
+          /tmp/venv/bin/icevae train --task tiny --max_steps 2 --out /tmp/from-wheel
+          tar -xf dist/*.tar.gz -C /tmp
+          /tmp/icevae train --task tiny --max_steps 2 --out /tmp/from-archive
       - uses: actions/upload-artifact@v4
         with:
           name: icevae-${{ matrix.extra }}
           path: dist
+
+  publish:
+    if: github.ref_type == 'tag'
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --notes-file CHANGELOG.md
+        env:
+          GH_TOKEN: ${{ github.token }}

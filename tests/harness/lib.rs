@@ -8,7 +8,8 @@ mod process;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
-use std::sync::RwLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, RwLock};
 
 pub use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
@@ -148,6 +149,7 @@ impl Suite {
             eprintln!("error: {error:#}");
             return ExitCode::FAILURE;
         }
+        stop_passing_on_nohup();
         let (alone, together): (Vec<_>, Vec<_>) = self
             .bodies
             .into_iter()
@@ -156,6 +158,15 @@ impl Suite {
         // Those come last, so that the others don't wait for their turn behind one.
         let trials = together.into_iter().chain(alone).map(|(name, needs)| trial(name, needs));
         libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+    }
+}
+
+/// A child inherits an ignored signal, so under `nohup` no test could send SIGHUP. A handler that
+/// does nothing protects this process just as well, and isn't inherited.
+fn stop_passing_on_nohup() {
+    if nilas_core::internal::ignores_hangups() {
+        signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false)))
+            .expect("SIGHUP can be handled");
     }
 }
 

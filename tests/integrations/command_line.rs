@@ -107,7 +107,7 @@ fn a_mistake_is_one_error_that_names_it() -> Result<()> {
         ("--set decay.step.evry=1", &["decay.step.evry"]),
         ("--set lr=fast --set title=x", &["the setting lr", "fast"]),
         ("--set lr=nan", &["the setting lr"]),
-        ("--set lr", &["key=value"]),
+        ("--set lr", &["KEY=VALUE"]),
         ("--set trainer.precision=8", &["precision", "8"]),
         ("--config bad.toml", &["bad.toml", "max_epoch"]),
         ("--config absent.toml", &["absent.toml"]),

@@ -2,6 +2,7 @@
 //! machines get.
 
 mod command_line;
+mod configuration;
 mod datasets;
 mod mlflow;
 mod pretrained;
@@ -13,6 +14,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
     let all = [
         command_line::register,
+        configuration::register,
         datasets::register,
         mlflow::register,
         pretrained::register,

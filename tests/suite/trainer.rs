@@ -252,7 +252,7 @@ fn mistakes_fail_early_and_list_the_choices() -> Result<()> {
     assert_eq!(fails_after(builder().val_check_interval(21), |task| task, &["has 20 batches"]), 0);
 
     for (text, words) in [
-        ("max_epoch = 3", &["\"max_epoch\"", "max_epochs", "fast_dev_run"][..]),
+        ("max_epoch = 3", &["no setting max_epoch;", "max_epochs", "fast_dev_run"][..]),
         ("max_epochs = 'many'", &["max_epochs", "whole number"]),
         ("precision = '16-true'", &["bf16-true", "64-true"]),
         ("max_time = '1:2'", &["max_time", "DD:HH:MM:SS"]),

@@ -7,6 +7,7 @@ mod chaos;
 mod compat;
 mod gpu_test;
 mod package;
+mod readme;
 
 use std::process::ExitCode;
 
@@ -26,6 +27,8 @@ enum Chore {
     Compat,
     /// Packages the committed crates, installs icevae from the packages and from git, and trains with each.
     Package,
+    /// Follows the README's steps in a new crate, and checks that its dependencies resolve.
+    Readme,
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
         Chore::Chaos(flags) => chaos::run(&flags),
         Chore::Compat => compat::run(),
         Chore::Package => package::run(),
+        Chore::Readme => readme::run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");

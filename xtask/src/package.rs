@@ -86,7 +86,15 @@ impl Workspace {
             .args(["build", "--locked", "--out"])
             .arg(&wheels);
         execute(self.unoptimized(&mut maturin))?;
-        execute(pip_install(folder).args(["--no-index", "icevae", "--find-links"]).arg(wheels))
+
+        // The release workflow makes its files in the same way.
+        let wheel = std::fs::read_dir(wheels)?.next().context("maturin built no wheel")??.path();
+        let release = folder.join("release");
+        let script = root().join(".ci/release-files");
+        execute(Command::new(script).arg(wheel).arg("cu13").arg(&release))?;
+        let unpack_and_run = "tar -xf *-cu13-*.tar.gz && ./icevae --help >/dev/null";
+        execute(Command::new("sh").current_dir(&release).args(["-c", unpack_and_run]))?;
+        execute(pip_install(folder).args(["--no-index", "icevae", "--find-links"]).arg(release))
     }
 }
 

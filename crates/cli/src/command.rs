@@ -2,18 +2,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
+use nilas_trainer::config::to_table;
 use nilas_trainer::core::internal::{hyperparameters_of, warn};
-use nilas_trainer::core::{Checkpoint, Error, Predict, Result, Resume, Stage, Task, files};
+use nilas_trainer::core::{Checkpoint, Error, Predict, Result, Resume, Stage, Task};
 use nilas_trainer::{DataModule, Trainer, TrainerBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::layers::{Layers, to_table, to_toml};
-use crate::parts::{parse_toml, print, run_program};
-use crate::trainer_table::TrainerTable;
-
-const TRAINER: &str = "trainer";
+use crate::parts::{print, run_program};
+use crate::settings;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Command {
@@ -54,7 +52,7 @@ struct Arguments {
 ///
 /// `S` is the program's own settings. They start from its `Default`, and become the run's
 /// hyperparameters. To keep one out of those, such as a number of workers or a secret, mark it
-/// `#[serde(default, skip_serializing)]`.
+/// `#[serde(skip_serializing)]`, and the struct `#[serde(default)]`.
 pub fn main<S>(program: impl FnOnce(Cli<S>) -> Result<()>) -> ExitCode
 where
     S: Default + Serialize + DeserializeOwned,
@@ -77,9 +75,7 @@ where
         if !arguments.print_config {
             return program(cli);
         }
-        let mut all = cli.hyperparameters;
-        all.insert(TRAINER.into(), cli.trainer.0.into());
-        to_toml(all).map(|text| print(text.trim_end()))
+        settings::to_file(&cli.settings, cli.trainer).map(|text| print(text.trim_end()))
     })
 }
 
@@ -91,35 +87,14 @@ pub struct Cli<S> {
     /// The program's settings.
     pub settings: S,
     hyperparameters: Map<String, Value>,
-    trainer: TrainerTable,
+    trainer: Map<String, Value>,
     ckpt_path: Option<PathBuf>,
 }
 
 impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
     fn read(stage: Stage, arguments: &Arguments) -> Result<Self> {
-        let (mut layers, mut trainer) = (Layers::<S>::new()?, TrainerTable::default());
-        if let Some(path) = &arguments.ckpt_path {
-            layers.inherit(&hyperparameters_of(path)?);
-        }
-        for path in &arguments.config {
-            let text = files::read_text(path)?;
-            apply_file(&text, &mut layers, &mut trainer)
-                .map_err(|cause| Error::reading(path, cause))?;
-        }
-        for setting in &arguments.set {
-            let parts = setting.split_once('=').map(|(key, text)| (key.trim(), text.trim()));
-            let (key, text) = parts
-                .ok_or_else(|| Error::invalid(format!("--set needs key=value, not {setting}")))?;
-            let path: Vec<_> = key.split('.').map(str::to_owned).collect();
-            match &path[..] {
-                [first, key] if first == TRAINER => trainer.set_text(key, text)?,
-                _ if path.len() > 32 => {
-                    return Err(Error::invalid("a setting's key may have 32 parts"));
-                }
-                _ => layers.set_text(&path, text),
-            }
-        }
-        let settings = layers.finish()?;
+        let stored = arguments.ckpt_path.as_deref().map(hyperparameters_of).transpose()?;
+        let (settings, trainer) = settings::read::<S>(stored, &arguments.config, &arguments.set)?;
         Ok(Self {
             stage,
             hyperparameters: to_table(&settings)?,
@@ -128,22 +103,6 @@ impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
             ckpt_path: arguments.ckpt_path.clone(),
         })
     }
-}
-
-fn apply_file<S>(text: &str, layers: &mut Layers<S>, trainer: &mut TrainerTable) -> Result<()>
-where
-    S: Default + Serialize + DeserializeOwned,
-{
-    let mut table = parse_toml(text)?;
-    match table.remove(TRAINER) {
-        Some(Value::Object(own)) => {
-            own.into_iter().try_for_each(|(key, value)| trainer.set(&key, value))?
-        }
-        Some(_) => return Err(Error::invalid("trainer must be a table")),
-        None => {}
-    }
-    layers.set(&[], table.into());
-    Ok(())
 }
 
 impl<S> Cli<S> {
@@ -155,7 +114,11 @@ impl<S> Cli<S> {
     /// Builds the trainer: the program's `defaults`, with the user's settings over them. See
     /// [`TrainerBuilder::build`] for what to do before it, and what after.
     pub fn trainer<T: Task>(&self, defaults: TrainerBuilder<T>) -> Result<Trainer<T>> {
-        let builder = self.trainer.apply(defaults)?.program_settings(self.hyperparameters.clone());
+        let builder = defaults.layers(|layers| {
+            layers.add_table(self.trainer.clone());
+            Ok(())
+        })?;
+        let builder = builder.program_settings(self.hyperparameters.clone());
         match self.ckpt_path.clone().filter(|_| self.stage == Stage::Fit) {
             Some(path) => builder.resume(Resume::From(path)).build(),
             None => builder.build(),

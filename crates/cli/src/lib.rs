@@ -22,11 +22,10 @@
 //! ```
 
 mod command;
-mod layers;
 mod loaders;
 #[doc(hidden)]
 pub mod parts;
-mod trainer_table;
+mod settings;
 
 pub use command::{Cli, main};
 pub use loaders::Loaders;

@@ -5,12 +5,11 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use nilas_trainer::core::{Error, Result};
-use serde_json::Value;
+use nilas_trainer::core::{Result, files};
 
 /// Parses the program's arguments, runs it, and reports its error.
 pub fn run_program<A: clap::Parser>(program: impl FnOnce(A) -> Result<()>) -> ExitCode {
-    let arguments = A::parse_from(with_underscores(std::env::args_os()));
+    let arguments = A::parse_from(with_underscores(std::env::args_os()).map(with_home_expanded));
     nilas_trainer::print_diagnostics();
     let Err(error) = program(arguments) else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {error}");
@@ -33,31 +32,16 @@ fn with_underscores(arguments: impl Iterator<Item = OsString>) -> impl Iterator<
     })
 }
 
-/// A TOML value, a list without its brackets, or else the text itself.
-pub fn typed(text: &str) -> Value {
-    let parse = |text: &str| text.parse::<toml::Value>().ok().map(from_toml);
-    parse(text).or_else(|| parse(&format!("[{text}]"))).unwrap_or_else(|| text.into())
-}
-
-/// A TOML file's text.
-pub fn parse_toml(text: &str) -> Result<serde_json::Map<String, Value>> {
-    // A word processor curls quotes, and pasted text brings spaces that don't break.
-    let straightened =
-        || text.replace(['“', '”'], "\"").replace(['‘', '’'], "'").replace('\u{a0}', " ");
-    let table: toml::Table =
-        text.parse().or_else(|error| straightened().parse().map_err(|_| Error::invalid(error)))?;
-    Ok(table.into_iter().map(|(key, value)| (key, from_toml(value))).collect())
-}
-
-fn from_toml(value: toml::Value) -> Value {
-    match value {
-        toml::Value::Datetime(date) => date.to_string().into(),
-        toml::Value::Array(items) => items.into_iter().map(from_toml).collect(),
-        toml::Value::Table(table) => {
-            table.into_iter().map(|(key, value)| (key, from_toml(value))).collect()
-        }
-        // JSON would turn it into a null, which reads as "not set".
-        toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
-        other => serde_json::to_value(other).unwrap_or_default(),
+/// Expands the `~` of `--out=~/runs` and of a quoted `"~/runs"`, both of which a shell leaves alone.
+fn with_home_expanded(argument: OsString) -> OsString {
+    let Some(text) = argument.to_str() else { return argument };
+    let value_start =
+        if text.starts_with("--") { text.find('=').map_or(0, |at| at + 1) } else { 0 };
+    let (flag, value) = text.split_at(value_start);
+    if !value.starts_with("~/") {
+        return argument;
     }
+    let mut expanded = OsString::from(flag);
+    expanded.push(files::expand_home(value));
+    expanded
 }

@@ -10,6 +10,7 @@ use crate::{IceVae, Posterior};
 
 /// A healthy run has left the constant behind by then, and a long one shouldn't go on unwarned.
 const COLLAPSE_CHECK_EPOCH: u64 = 2;
+const SQUARED_ERROR_STEPS: u64 = 200;
 
 /// The settings of the loss and the optimizer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,8 +21,9 @@ pub struct Training {
     pub learning_rate: f64,
     /// AdamW's decay; 0.01 by default.
     pub weight_decay: f64,
-    /// The weight of the KL term; 1e-5 by default. That term is a sum, so larger latents and
-    /// batches need a lower weight.
+    /// The weight of the KL term. That term is a sum over the batch, so a good weight is about
+    /// 0.001 divided by the number of values in a batch. The default of 1e-9 suits nine days of the
+    /// 25 km grid. The first report's 1e-5 collapses the posterior there.
     pub kl_weight: f64,
     /// Whether the error leaves flagged cells out, such as land. The clips must then have
     /// [masks](crate::Clips::with_masks).
@@ -30,7 +32,7 @@ pub struct Training {
 
 impl Default for Training {
     fn default() -> Self {
-        Self { learning_rate: 1e-4, weight_decay: 0.01, kl_weight: 1e-5, ocean_mask: false }
+        Self { learning_rate: 1e-4, weight_decay: 0.01, kl_weight: 1e-9, ocean_mask: false }
     }
 }
 
@@ -133,7 +135,7 @@ impl IceVaeTask {
             model,
             training,
             extra_hyperparameters: Value::Null,
-            squared_error_steps: 0,
+            squared_error_steps: SQUARED_ERROR_STEPS,
             has_device_noise: false,
         })
     }
@@ -144,9 +146,10 @@ impl IceVaeTask {
     }
 
     /// Has the first `steps` minimize the root of the mean squared error, and not the absolute error.
+    /// The default is 200.
     ///
     /// Most cells have no ice, so predicting none is a local minimum of the absolute error: a first
-    /// faint likeness of the ice costs more on the open water than it gains. A small model stays there.
+    /// faint likeness of the ice costs more on the open water than it gains. A model can stay there.
     pub fn with_squared_error_steps(self, steps: u64) -> Self {
         Self { squared_error_steps: steps, ..self }
     }

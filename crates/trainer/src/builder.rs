@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use nilas_core::internal::Mirror;
 use nilas_core::{
-    Callback, ClipAlgorithm, Compile, Error, FitOptions, Limit, LogDir, Logger, Result, Resume,
-    Seed, Task, Tuning, ValCheckInterval,
+    Callback, ClipAlgorithm, Compile, FitOptions, Limit, LogDir, Logger, Result, Resume, Seed,
+    Tuning, ValCheckInterval, files,
 };
 use nilas_distributed::Engine;
 use nilas_precision::{LossScaler, PrecisionMode};
 
 use crate::Accelerator;
-use crate::config::Setting;
+use crate::config::value::Setting;
 use crate::hardware::Hardware;
 
 /// The settings of a [`Trainer`](crate::Trainer), under Lightning's names.
@@ -61,16 +61,13 @@ macro_rules! settings {
             }
         )*
 
-        pub(crate) fn set(self, key: &str, value: &toml::Value) -> Result<Self> {
+        /// The names of the settings that files and the environment can give.
+        pub(crate) const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+        pub(crate) fn set(self, key: &str, value: &serde_json::Value) -> serde_json::Result<Self> {
             match key {
-                $(stringify!($name) => {
-                    let invalid = |cause: toml::de::Error| Error::invalid(format!("{key}: {}", cause.message()));
-                    Ok(self.$name(<$type>::read(value.clone()).map_err(invalid)?))
-                })*
-                _ => Err(Error::invalid(format!(
-                    "there is no trainer setting {key:?}; there are {}",
-                    [$(stringify!($name)),*].join(", ")
-                ))),
+                $(stringify!($name) => Ok(self.$name(<$type>::read(value.clone())?)),)*
+                _ => Err(serde::de::Error::unknown_field(key, Self::NAMES)),
             }
         }
     };
@@ -80,7 +77,7 @@ macro_rules! settings {
     (@stored $value:ident, $stored:expr) => { $stored };
 }
 
-impl<T: Task> TrainerBuilder<T> {
+impl<T> TrainerBuilder<T> {
     pub(crate) fn new() -> Self {
         Self {
             settings: Settings::default(),
@@ -121,7 +118,7 @@ impl<T: Task> TrainerBuilder<T> {
         timeout(timeout: Duration) => timeout = Some(timeout);
         /// The float types of steps and weights; `f32` by default.
         precision(mode: PrecisionMode) => precision;
-                /// How steps run on a GPU: compiled by default.
+        /// How steps run on a GPU: compiled by default.
         compile(mode: Compile) => options.compile;
         /// Whether Nilas's own `f32` products on a GPU may use TF32, as they do by default.
         tf32(on: bool) => tuning.tf32;
@@ -167,11 +164,14 @@ impl<T: Task> TrainerBuilder<T> {
         /// Updates between rows of training metrics; 50 by default.
         log_every_n_steps(steps: u64) => options.log_every_n_steps;
         /// Where the default loggers and checkpoints go; the working directory by default.
-        default_root_dir(folder: PathBuf as _) => options.default_root_dir;
+        default_root_dir(folder: PathBuf as _) => options.default_root_dir = files::expand_home(folder);
         /// Where checkpoints go, in place of the log folder's `checkpoints`.
-        checkpoint_dir(folder: Option<PathBuf> as _) => options.checkpoint_dir;
+        checkpoint_dir(folder: Option<PathBuf> as _) => options.checkpoint_dir = folder.map(files::expand_home);
         /// Where a fit starts: by default, where the same run left off.
-        resume(resume: Resume) => options.resume = Some(resume);
+        resume(resume: Resume) => options.resume = Some(match resume {
+            Resume::From(path) => Resume::From(files::expand_home(path)),
+            other => other,
+        });
         /// The longest between checkpoints to resume from; ten minutes by default.
         resume_interval(time: Duration) => options.resume_interval;
         /// How often the launcher starts the ranks again after a failure, from the last checkpoint.

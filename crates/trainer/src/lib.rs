@@ -40,7 +40,8 @@
 //! ```
 
 mod builder;
-mod config;
+#[doc(hidden)]
+pub mod config;
 mod data_module;
 mod diagnostics;
 mod hardware;

@@ -180,6 +180,8 @@ pub fn bench(flags: &Flags) -> Result<()> {
         config.init(Seed(0), trainer.device())?.recompute(flags.recompute),
         Training::default(),
     )?
+    // The peers minimize the absolute error from the first step.
+    .with_squared_error_steps(0)
     .with_device_noise(flags.compile == Compile::Replay);
     let start = Instant::now();
     trainer.fit(&mut task, &mut loader, ())?;

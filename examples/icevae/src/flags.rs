@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use nilas_cli::parts::typed;
-use nilas_trainer::core::{Error, Result};
+use nilas_trainer::config::to_table;
+use nilas_trainer::core::Result;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::json;
 
-use crate::settings::{Layers, Settings};
+use crate::settings::{self, Settings};
 
 #[derive(Args, Serialize)]
 #[command(rename_all = "snake_case", args_override_self = true)]
@@ -95,24 +95,9 @@ pub struct TrainFlags {
 
 impl TrainFlags {
     pub fn settings(&self) -> Result<Settings> {
-        let mut layers = Layers::of_task(&self.task)?;
-        let mut overrides = Vec::new();
-        for pair in &self.set {
-            let (key, text) = pair
-                .split_once('=')
-                .ok_or_else(|| Error::invalid(format!("--set takes KEY=VALUE, not {pair:?}")))?;
-            overrides.push((key.trim().to_owned(), typed(text.trim())));
-        }
-        if let Value::Object(flags) = serde_json::to_value(self)? {
-            // A switch that wasn't given mustn't undo the task file's.
-            let is_switch = |key: &str| ["concatenate", "old_reading", "other_data"].contains(&key);
-            overrides.extend(flags.into_iter().filter(|(key, value)| {
-                !value.is_null()
-                    && *value != Value::Array(Vec::new())
-                    && !(is_switch(key) && *value == false)
-            }));
-        }
-        layers.apply(overrides)?;
-        layers.finish()
+        let mut given = to_table(self)?;
+        // A flag that wasn't given mustn't undo the task file's setting.
+        given.retain(|_, value| ![json!(null), json!([]), json!(false)].contains(value));
+        settings::read(&self.task, &self.set, given)
     }
 }

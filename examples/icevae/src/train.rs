@@ -12,7 +12,9 @@ use crate::{maps, print};
 pub fn train(settings: &Settings) -> Result<()> {
     // All input is checked before the ranks start, so that a mistake gives one error.
     let data = Data::open(settings)?;
-    let config = settings.model(data.train.series().channels())?;
+    let series = data.train.series();
+    let config = settings.model(series.channels())?;
+    let training = settings.training_for(series.channels(), series.size());
     let run = &settings.run;
 
     let log_dir =
@@ -60,7 +62,7 @@ pub fn train(settings: &Settings) -> Result<()> {
         data.describe();
     }
     let model = config.init(seed, trainer.device())?.recompute(run.recompute);
-    let mut task = IceVaeTask::new(model, settings.training.clone())?
+    let mut task = IceVaeTask::new(model, training)?
         .with_squared_error_steps(run.squared_error_steps)
         .with_hyperparameters(settings.hyperparameters());
     let loader = |clips: &nilas_models::Clips| {

@@ -41,8 +41,9 @@ impl Job {
         limit: &str,
         restarts: u32,
     ) -> Result<Self> {
-        let mut command = Command::new("sh");
-        command.arg("-c").arg(format!(
+        // Under `nohup`, the job would otherwise inherit an ignored SIGHUP.
+        let mut command = Command::new("env");
+        command.args(["--default-signal=HUP", "sh", "-c"]).arg(format!(
             "trap '' XFSZ; ulimit -f {limit}; exec \"$0\" {RUN} --max_restarts {restarts} --set shard_parameters={is_sharded}"
         ));
         command

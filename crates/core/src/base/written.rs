@@ -13,8 +13,9 @@ use super::json::as_plain_text;
 pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     input: D,
 ) -> Result<T, D::Error> {
-    let text = as_plain_text(&Value::deserialize(input)?);
-    if text.is_empty() {
+    let value = Value::deserialize(input)?;
+    let text = as_plain_text(&value);
+    if value.is_null() || text.is_empty() {
         return Err(D::Error::custom("it is empty"));
     }
     text.parse().map_err(D::Error::custom)

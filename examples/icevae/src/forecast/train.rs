@@ -78,7 +78,7 @@ pub struct Flags {
     /// auto, cpu or cuda.
     #[arg(long, default_value = "auto")]
     accelerator: Accelerator,
-    /// Any setting of the trainer, as TOML, such as `devices=4` or `precision="bf16-mixed"`.
+    /// Any setting of the trainer, such as devices=4 or precision=bf16-mixed.
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     #[command(flatten)]
@@ -171,11 +171,8 @@ pub fn train(flags: &Flags) -> Result<()> {
             flags.out.as_ref().map_or(LogDir::new("runs").name("forecaster"), LogDir::exactly),
         );
     let usual = usual_precision(builder.uses_gpus()?);
-    let mut trainer = flags
-        .set
-        .iter()
-        .try_fold(builder.precision(usual), |builder, line| builder.toml(line))?
-        .build()?;
+    let mut trainer =
+        builder.precision(usual).layers(|layers| layers.add_assignments(&flags.set))?.build()?;
 
     // From here on, the program runs once for each rank.
     let device = trainer.device().clone();

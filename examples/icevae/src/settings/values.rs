@@ -1,13 +1,10 @@
 //! Settings that can be written as text or as a number.
 
-use std::fmt::Display;
 use std::str::FromStr;
 
 use nilas_trainer::core::Limit;
-use nilas_trainer::core::internal::parsed;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
 
 /// Rows and columns.
 #[derive(Clone, Copy)]
@@ -25,11 +22,7 @@ impl FromStr for Size {
     }
 }
 
-pub fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
-    input: D,
-) -> Result<Option<T>, D::Error> {
-    parsed(input).map(Some)
-}
+nilas_trainer::core::deserialize_by_parsing!(Size);
 
 /// Unlike the trainer's own check, this one names the file or flag.
 pub fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Limit, D::Error> {
@@ -39,11 +32,4 @@ pub fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Limit, D::Error> {
         ))),
         limit => Ok(limit),
     }
-}
-
-pub fn paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<std::path::PathBuf>, D::Error> {
-    Vec::<Value>::deserialize(input)?
-        .into_iter()
-        .map(|path| parsed(path).map_err(D::Error::custom))
-        .collect()
 }

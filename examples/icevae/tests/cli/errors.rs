@@ -21,7 +21,7 @@ fn bad_usage_is_one_error_and_writes_nothing() -> Result<()> {
         ("--task nope", &["nope", "25km_525", "nsidc", "demo", "tiny"]),
         ("--task absent.toml", &["absent.toml"]),
         ("--task broken.toml", &["broken.toml", "line 1"]),
-        ("--task unknown.toml", &["dimm", "`dim`", "`batch_size`"]),
+        ("--task unknown.toml", &["unknown.toml", "no setting dimm", " dim,", " batch_size,"]),
         ("--set dim", &["KEY=VALUE"]),
         ("--set dim=many", &["dim", "many"]),
         ("--set dim=0", &["dim must be"]),

@@ -8,6 +8,7 @@ mod netcdf;
 mod ranks;
 mod results;
 mod runs;
+mod tasks;
 
 use std::process::Command;
 
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
     ranks::register(&mut suite);
     results::register(&mut suite);
     runs::register(&mut suite);
+    tasks::register(&mut suite);
     suite.main()
 }
 

@@ -165,7 +165,7 @@ fn task_files_from_any_editor_train_alike() -> Result<()> {
     train_by(TASK.as_bytes(), "clean")?;
     let curled =
         TASK.replace(" \"", " “").replace("[\"", "[“").replace('"', "”").replace(" =", "\u{a0}=");
-    let retyped = "Val-Start-Time = \"1 Jan 2016\"\rEND_TIME = '2015/12/31'\rdata = '..\\data'\rvariable = 'SIC, air'\rmax_steps = 3\r\
+    let retyped = "Val-Start-Time = \"1 Jan 2016\"\rEND_TIME = '2015/12/31'\rdata = '..\\data'\rvariables = 'SIC, air'\rmax_steps = 3\r\
                    coarsen = 1\raccelerator = 'cpu'\rBase = 'tiny'";
     let wide: Vec<u8> = format!("\u{feff}{}", TASK.replace('\n', "\r\n"))
         .encode_utf16()

@@ -20,7 +20,8 @@ impl<P: Into<PathBuf>> From<P> for LogDir {
 impl LogDir {
     /// `<save_dir>/lightning_logs/version_N`, where N is one above the highest there.
     pub fn new(save_dir: impl Into<PathBuf>) -> Self {
-        Self { save_dir: save_dir.into(), name: "lightning_logs".into(), version: None }
+        let save_dir = files::expand_home(save_dir.into());
+        Self { save_dir, name: "lightning_logs".into(), version: None }
     }
 
     /// This very folder.
