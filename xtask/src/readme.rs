@@ -51,11 +51,7 @@ fn follow(first: &str, gpu: &str) -> Result<()> {
     std::fs::write(folder.join("Cargo.toml"), format!("{PACKAGE}{first}{gpu}"))?;
     let on_gpu = dependencies(&folder, &["--features=cuda"])?;
     ensure!(on_gpu.contains("cubecl-cuda"), "the GPU's lines don't add CUDA:\n{on_gpu}");
-    let llvm: Vec<_> = on_gpu.lines().filter(|line| line.contains("llvm")).collect();
-    ensure!(
-        llvm.iter().all(|line| line.starts_with("cubecl-llvm v0.11.999")),
-        "the patch isn't used, so the build would download LLVM: {llvm:?}"
-    );
+    ensure!(!on_gpu.contains("llvm-sys"), "the patch isn't used, so the build would download LLVM");
     Ok(())
 }
 

@@ -269,6 +269,12 @@ impl Layers {
                 }
             }
         }
+        // Most enums ignore the fields of another variant, which would return with that variant.
+        for path in keys_around(&table, group) {
+            if !is_setting(self.schema, &table, &held, &path) {
+                table = without(&table, &path);
+            }
+        }
         Ok(table)
     }
 
@@ -342,22 +348,31 @@ fn without_stale_key(
     cause: String,
 ) -> std::result::Result<Value, Refusal> {
     let names = |problem: &str, key: &str| cause.starts_with(&format!("{problem} field `{key}`"));
+    for path in keys_around(table, group) {
+        let key = &path[path.len() - 1];
+        match group.iter().position(|given| given.path.starts_with(&path)) {
+            Some(index) if names("unknown", key) => return Err(Refusal::Unknown(index)),
+            None if names("unknown", key) || names("duplicate", key) => {
+                return Ok(without(table, &path));
+            }
+            _ => {}
+        }
+    }
+    Err(Refusal::Invalid(cause))
+}
+
+/// Lists the paths of all keys in the tables that hold the group's values, innermost first.
+fn keys_around(table: &Value, group: &[Entry]) -> Vec<Vec<String>> {
+    let mut paths = Vec::new();
     for entry in group {
         for parent in (0..entry.path.len()).rev().map(|depth| &entry.path[..depth]) {
             let fields = get(table, parent).and_then(Value::as_object);
             for key in fields.into_iter().flat_map(Table::keys) {
-                let path = [parent, std::slice::from_ref(key)].concat();
-                match group.iter().position(|given| given.path.starts_with(&path)) {
-                    Some(index) if names("unknown", key) => return Err(Refusal::Unknown(index)),
-                    None if names("unknown", key) || names("duplicate", key) => {
-                        return Ok(without(table, parent, key));
-                    }
-                    _ => {}
-                }
+                paths.push([parent, std::slice::from_ref(key)].concat());
             }
         }
     }
-    Err(Refusal::Invalid(cause))
+    paths
 }
 
 /// Expands `~` in a path or a list of paths, and makes relative ones start at `folder`.

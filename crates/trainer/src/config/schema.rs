@@ -39,11 +39,16 @@ pub(super) fn with(table: &Value, path: &[String], value: Value) -> Value {
     fields.into()
 }
 
-/// Returns `table` without the entry `key` of the table at `parent`.
-pub(super) fn without(table: &Value, parent: &[String], key: &str) -> Value {
-    let mut fields = get(table, parent).and_then(Value::as_object).cloned().unwrap_or_default();
-    fields.remove(key);
-    with(table, parent, fields.into())
+/// Returns `table` without the value at `path`.
+pub(super) fn without(table: &Value, path: &[String]) -> Value {
+    let mut table = table.clone();
+    if let Some((key, parent)) = path.split_last()
+        && let Some(Value::Object(fields)) =
+            parent.iter().try_fold(&mut table, |table, key| table.get_mut(key))
+    {
+        fields.remove(key);
+    }
+    table
 }
 
 /// Puts a value that no setting accepts at `path`, and returns the error, which tells what type the
