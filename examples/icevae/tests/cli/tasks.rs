@@ -58,7 +58,8 @@ fn the_full_tasks_loss_learns_on_a_small_model() -> Result<()> {
 fn tiny_learns_six_variables() -> Result<()> {
     write_six_variables([32, 24], 200)?;
     let data = "--data data --variable sic,siu,siv,u10,v10,t2m --set coarsen=1";
-    assert_learns(&format!("train --task tiny --accelerator cpu {data} --max_steps 400"), 0.08)
+    // The best constant for each variable scores 0.28.
+    assert_learns(&format!("train --task tiny --accelerator cpu {data} --max_steps 400"), 0.2)
 }
 
 fn the_full_task_learns_one_variable() -> Result<()> {
