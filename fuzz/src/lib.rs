@@ -19,8 +19,6 @@ mod sea_ice {
 
     use {date::Date, options::DataOptions, step::Step};
 }
-#[path = "../../crates/models/src/sea_ice/formats/blosc.rs"]
-mod blosc;
 #[path = "../../crates/core/src/files"]
 mod files {
     mod text;
@@ -120,12 +118,6 @@ pub fn read_zarr(bytes: &[u8]) {
         std::fs::write(root.join(name), bytes).unwrap();
     }
     read_path(&root);
-}
-
-/// It is asked for the length that the frame's header gives.
-pub fn read_blosc(bytes: &[u8]) {
-    let Some(&[low, high]) = bytes.get(4..6) else { return };
-    let _ = blosc::decompress("blosc", bytes, u16::from_le_bytes([low, high]).into());
 }
 
 fn read_path(path: &Path) {

@@ -21,7 +21,7 @@ mod sea_ice;
 mod task;
 
 pub use icevae::{Carry, IceVae, IceVaeConfig, Output, Posterior};
-pub use sea_ice::{Clips, DataCard, DataOptions, Date, Day, Series, Step, Variable};
+pub use sea_ice::{Clips, DataCard, DataOptions, Date, Day, FillMeans, Series, Step, Variable};
 // Only the `icevae` program needs these.
 #[doc(hidden)]
 pub use sea_ice::{Ensemble, Latents, PutField};

@@ -6,18 +6,42 @@ use std::path::{Path, PathBuf};
 
 use nilas_models::{Clips, DataCard, DataOptions, Date, IceVae, Series, Variable};
 use nilas_trainer::core::{Limit, Result, ensure};
+use nilas_trainer::prelude::Dataset;
 
+use crate::first_release::resumable_records;
 use crate::settings::{RunSettings, Settings, Size};
 
 pub struct Data {
     pub train: Clips,
     pub validation: Option<Clips>,
     synthetic: bool,
+    /// Whether it is read as the first release read it, for a run of that release.
+    is_of_first_release: bool,
 }
 
 impl Data {
-    pub fn open(Settings { run, options, training, .. }: &Settings) -> Result<Self> {
-        let series = open(&run.data, options)?;
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let data = Self::of_series(open(&settings.run.data, &settings.options)?, settings)?;
+        Ok(data.as_an_old_run_saw_it(settings).unwrap_or(data))
+    }
+
+    /// The data as the first release read it, if the command continues a run that was trained on that.
+    fn as_an_old_run_saw_it(&self, settings: &Settings) -> Option<Self> {
+        let run = &settings.run;
+        let records = resumable_records(&settings.name, run.out.as_deref(), &run.resume);
+        let has_a_run = |data: &Self| {
+            let identity = data.train.identity();
+            records.iter().any(|record| record.contains(&identity))
+        };
+        if self.synthetic || records.is_empty() || has_a_run(self) {
+            return None;
+        }
+        let series = Series::open_for_first_release(&run.data, &settings.options).ok()?;
+        let data = Self::of_series(series, settings).ok().filter(has_a_run)?;
+        Some(Self { is_of_first_release: true, ..data })
+    }
+
+    fn of_series(series: Series, Settings { run, training, .. }: &Settings) -> Result<Self> {
         let series = match run.size {
             Some(size) => series.resize(size.0)?,
             None => series.coarsen(run.coarsen)?,
@@ -42,6 +66,7 @@ impl Data {
             train: masked(train.clips(days, 1)?),
             validation: validation.transpose()?.map(masked),
             synthetic: run.data.is_empty(),
+            is_of_first_release: false,
         })
     }
 
@@ -62,11 +87,9 @@ impl Data {
             let kind = if full_cover.is_some() { ", ice concentration," } else { "" };
             tracing::info!("{name}{kind} is scaled from {low} to {high}");
         }
-        let corrections = series.corrections();
-        if !corrections.is_empty() {
-            tracing::info!(
-                "{}. A run of the first release on this data goes on only with --old_reading",
-                corrections.join("; ")
+        if self.is_of_first_release {
+            tracing::warn!(
+                "a run of the first release was trained on this data, so the data is read as it was then; for a new run, give another --out or --resume never"
             );
         }
         let parts = [("training", Some(&self.train)), ("validation", self.validation.as_ref())];
@@ -143,13 +166,11 @@ impl DateRange {
     /// At least one day.
     pub fn select(&self, series: &Series) -> Result<Series> {
         let chosen = series.between((bound(self.start_time), bound(self.end_time)));
-        let all = series.dates();
-        ensure!(
-            !chosen.dates().is_empty(),
-            "no day lies between start_time and end_time; the data runs from {} to {}",
-            all[0],
-            all[all.len() - 1]
-        );
+        if let (None, Some([first, last])) = (chosen.span(), series.span()) {
+            return Err(nilas_trainer::core::Error::invalid(format!(
+                "no day with data lies between start_time and end_time; the data runs from {first} to {last}"
+            )));
+        }
         Ok(chosen)
     }
 }

@@ -25,13 +25,14 @@ pub struct Flags {
     /// Prints one line of JSON.
     #[arg(long)]
     json: bool,
-    /// Reads every day, which also finds any damaged file. By default a large dataset is sampled.
+    /// Takes the figures from every day, which also reports any damaged file. By default, those of a
+    /// large dataset come from a sample.
     #[arg(long)]
     all: bool,
     /// Where the maps go; without --json, inspect.png by default.
     #[arg(long, value_name = "FILE.png")]
     picture: Option<PathBuf>,
-    /// Each cell's area, such as psn25area_v3.dat, for the ice extent.
+    /// Each cell's area, such as psn25area_v3.dat, for the ice extent; by default, from the projection.
     #[arg(long, value_name = "FILE")]
     cell_areas: Option<PathBuf>,
     #[command(flatten)]
@@ -77,15 +78,7 @@ struct Statistics {
 }
 
 pub fn inspect(flags: &Flags) -> Result<()> {
-    // A lone variable that can't be concentration is still worth a look.
-    let mut as_any = flags.options.clone();
-    as_any.concentration.get_or_insert("none".into());
-    let series = Series::open_with(&flags.data, &flags.options).or_else(|error| {
-        Series::open_with(&flags.data, &as_any)
-            .ok()
-            .filter(|series| !series.has_unscaled_integers())
-            .ok_or(error)
-    })?;
+    let series = Series::open_with(&flags.data, &flags.options)?;
     let summary = summarize(&series, flags)?;
     match flags.json {
         true => print(serde_json::to_string(&summary)?),
@@ -109,12 +102,7 @@ fn summarize(series: &Series, flags: &Flags) -> Result<Summary> {
     let most = (BUDGET[0] / (shape[0] * shape[1])).min(BUDGET[1]) / channels;
     let days_read =
         if flags.all || is_one_file { dates.len() } else { dates.len().min(most.max(3)) };
-    let areas = flags
-        .cell_areas
-        .as_deref()
-        .map(|path| series.cell_areas(Some(path)))
-        .transpose()?
-        .flatten();
+    let areas = series.cell_areas(flags.cell_areas.as_deref())?;
     let mut variables = Vec::new();
     let mut extents = [None; 2];
     for (channel, variable) in series.variables().iter().enumerate() {
@@ -188,7 +176,7 @@ fn describe(summary @ Summary { shape: [rows, columns], days, days_read, gaps, .
     print(match gaps.len() {
         0 => format!("No {unit} is missing."),
         count => format!(
-            "{} missing: {}. Gaps: {count}. No clip spans a gap; --interpolate fills short ones.",
+            "{} missing: {}. Gaps: {count}. A {unit} is missing if it is absent or blank, or an outage took much of it. No clip spans a gap; --interpolate fills short ones.",
             if summary.step == Step::Month { "Months" } else { "Days" },
             summary.missing_days
         ),
@@ -206,7 +194,7 @@ fn describe(summary @ Summary { shape: [rows, columns], days, days_read, gaps, .
         print(format!("  and {} more, which --json lists", gaps.len() - GAPS_SHOWN));
     }
     if days_read < days {
-        print(format!("The figures are of {days_read} days; --all reads every one."));
+        print(format!("The figures are of {days_read} days; --all uses every one."));
     }
     for Statistics { name, full_cover, valid_count, valid_mean, min, max } in &summary.variables {
         let share = 100.0 * *valid_count as f64 / (days_read * rows * columns) as f64;

@@ -5,6 +5,7 @@ mod coding;
 mod data;
 mod evaluate;
 mod figure;
+mod first_release;
 mod flags;
 mod forecast;
 mod html;

@@ -22,6 +22,10 @@ impl Dataset for Windows {
         self.0.identity()
     }
 
+    fn checksum(&self) -> Result<Option<u64>> {
+        self.0.checksum()
+    }
+
     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample> {
         Ok((self.0.get(index, rng)?, season(self.0.series().dates()[self.0.starts()[index]])))
     }

@@ -2,6 +2,8 @@
 
 mod garbled;
 mod layouts;
+mod missing;
+mod stores;
 mod untidy;
 
 use nilas_core::Seed;
@@ -12,6 +14,8 @@ use nilas_tests::{Need, Result, Suite, assert_fails};
 pub fn register(suite: &mut Suite) {
     garbled::register(suite);
     layouts::register(suite);
+    missing::register(suite);
+    stores::register(suite);
     untidy::register(suite);
     suite.test(clips_follow_dates_and_never_span_a_gap);
     suite.test(blocks_are_averaged_over_their_valid_cells);
@@ -21,6 +25,22 @@ pub fn register(suite: &mut Suite) {
 
 fn options(settings: serde_json::Value) -> DataOptions {
     serde_json::from_value(settings).unwrap()
+}
+
+/// One of the small sample files.
+fn input(name: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("data/sea_ice").join(name)
+}
+
+/// The number of the first channel's valid cells on all days, and their mean to five places.
+fn valid_count_and_mean(series: &Series) -> Result<(usize, String)> {
+    let mut valid = Vec::new();
+    for day in 0..series.dates().len() {
+        valid.extend(
+            series.stored(day, 0)?.into_iter().filter(|cell| !cell.is_nan()).map(f64::from),
+        );
+    }
+    Ok((valid.len(), format!("{:.5}", valid.iter().sum::<f64>() / valid.len() as f64)))
 }
 
 /// A channel's first cell on each day.
@@ -75,8 +95,8 @@ fn blocks_are_averaged_over_their_valid_cells() -> Result<()> {
     let series = Series::open("ice")?;
     let day = series.resize([1, 2])?.day(0)?;
     assert_eq!(day.values.as_slice(), Some(&[2.0 / 3.0, 0.0][..]));
-    let options = serde_json::from_value(serde_json::json!({ "old_reading": true }))?;
-    let old = Series::open_with(&["ice".into()], &options)?.resize([1, 2])?.day(0)?;
+    let old = Series::open_for_first_release(&["ice".into()], &DataOptions::default())?;
+    let old = old.resize([1, 2])?.day(0)?;
     assert_eq!(old.values.as_slice(), Some(&[0.5, 0.25][..]));
     assert_eq!(day.valid.as_slice(), Some(&[true, false][..]));
     assert_fails(series.resize([2, 3]), &["2 × 3", "whole fraction", "2 rows × 4 columns"]);

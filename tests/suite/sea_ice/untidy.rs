@@ -238,7 +238,7 @@ fn a_card_shows_other_data_as_the_model_saw_its_own() -> Result<()> {
         include_bytes!("../../formats/1/data.json"),
     )?;
     // Its model saw coasts as they were averaged then.
-    let old = Series::open_with(&both("percent"), &options(json!({ "old_reading": true })))?;
+    let old = Series::open_for_first_release(&both("percent"), &Default::default())?;
     let old = old.coarsen(2)?.scaled_by(&old.between(..="20150102".parse::<Date>()?))?;
     for (model, series) in [("model", &series), ("first", &old)] {
         let card = DataCard::load(model.as_ref())?.unwrap();
@@ -250,8 +250,8 @@ fn a_card_shows_other_data_as_the_model_saw_its_own() -> Result<()> {
             &["trained on sic_20150101, air_20150101"],
         );
     }
-    std::fs::write("model/data.json", r#"{"format_version": 3}"#)?;
-    assert_fails(DataCard::load("model".as_ref()), &["data.json", "version 3"]);
+    std::fs::write("model/data.json", r#"{"format_version": 4}"#)?;
+    assert_fails(DataCard::load("model".as_ref()), &["data.json", "version 4"]);
     Ok(())
 }
 

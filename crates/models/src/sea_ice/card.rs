@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::formats::check_grid;
 use super::geometry::Geometry;
-use super::{Clips, DataOptions, Date, Series, Step, Variable};
+use super::reading::Reading;
+use super::{Clips, DataOptions, Date, FillMeans, Series, Step, Variable};
 
 const FILE: &str = "data.json";
-const FORMAT_VERSION: u64 = 2;
+const FORMAT_VERSION: u64 = 3;
 /// The rows and the columns of a card's sketch of the land.
 const SKETCH_SIDE: usize = 16;
 
@@ -33,13 +34,43 @@ pub struct DataCard {
     /// A line for each row of a coarse grid, with `#` for land. It tells data without coordinates apart.
     #[serde(default)]
     land: Vec<String>,
-    /// True of every card of version 1.
-    #[serde(default = "is_of_version_1")]
+    /// Whether the model saw its data as the first release read it.
+    #[serde(default)]
     old_reading: bool,
+    /// The land mask on the stored grid, as the lengths of its alternating runs of ocean and land.
+    #[serde(default)]
+    land_mask: Option<String>,
+    #[serde(default)]
+    fill_means: Option<FillMeans>,
+    #[serde(default)]
+    min_coverage: Option<f32>,
 }
 
-fn is_of_version_1() -> bool {
-    true
+/// Brings the card of an earlier release up to date, so that it names the reading that it implied.
+fn migrate(stored: &mut serde_json::Value, version: u64) {
+    if version < 2 {
+        stored["old_reading"] = true.into();
+    }
+    if version < 3 {
+        stored["fill_means"] = "missing".into();
+    }
+    stored["format_version"] = FORMAT_VERSION.into();
+}
+
+fn run_lengths(land: &[bool]) -> String {
+    let no_ocean = land.first().filter(|is_land| **is_land).map(|_| 0);
+    let lengths = no_ocean.into_iter().chain(land.chunk_by(|a, b| a == b).map(<[bool]>::len));
+    Vec::from_iter(lengths.map(|len| len.to_string())).join(" ")
+}
+
+/// `None` unless the text is run lengths that add up to `cells`.
+fn from_run_lengths(text: &str, cells: usize) -> Option<Vec<bool>> {
+    let mut land = Vec::new();
+    for (run, len) in text.split(' ').enumerate() {
+        let end = land.len().checked_add(len.parse().ok()?).filter(|end| *end <= cells)?;
+        land.resize(end, run % 2 == 1);
+    }
+    Some(land).filter(|land| land.len() == cells)
 }
 
 /// Empty if the series has no land.
@@ -61,7 +92,8 @@ fn sketch(series: &Series) -> Result<Vec<String>> {
 impl DataCard {
     /// The card of a model that is trained on these clips.
     pub fn new(training: &Clips, options: &DataOptions) -> Self {
-        let series @ Series { variables, dates, grid, block, .. } = training.series();
+        let series @ Series { variables, grid, block, .. } = training.series();
+        let dates = series.dates();
         Self {
             format_version: FORMAT_VERSION,
             variables: variables.to_vec(),
@@ -76,7 +108,10 @@ impl DataCard {
                 warn(format!("the model's card has no sketch of the land, so other data's land won't be checked: {error}"));
                 Vec::new()
             }),
-            old_reading: series.averages_flags,
+            old_reading: series.is_first_release,
+            land_mask: series.land.as_deref().map(run_lengths),
+            fill_means: options.fill_means,
+            min_coverage: options.min_coverage,
         }
     }
 
@@ -99,14 +134,21 @@ impl DataCard {
     pub fn load(model: &Path) -> Result<Option<Self>> {
         let path = model.join(FILE);
         let read = |text: String| {
-            let stored: serde_json::Value = serde_json::from_str(&text)?;
-            let version = &stored["format_version"];
+            let mut stored: serde_json::Value = serde_json::from_str(&text)?;
+            let written = &stored["format_version"];
+            let version = written.as_u64().unwrap_or(0);
             ensure!(
-                version.as_u64().is_some_and(|version| (1..=FORMAT_VERSION).contains(&version)),
-                "its format is version {version}, and this Nilas reads 1 to {FORMAT_VERSION}"
+                (1..=FORMAT_VERSION).contains(&version),
+                "its format is version {written}, and this Nilas reads 1 to {FORMAT_VERSION}"
             );
+            migrate(&mut stored, version);
             let card: Self = serde_json::from_value(stored)?;
             check_grid(card.block)?;
+            check_grid(card.grid)?;
+            ensure!(
+                card.land_mask.is_none() || card.stored_land_mask().is_some(),
+                "its land mask doesn't fit its grid"
+            );
             let is_sound = |variable: &Variable| {
                 variable.range.is_none_or(|[low, high]| (high - low).is_normal())
                     && variable.full_cover.is_none_or(f32::is_normal)
@@ -124,21 +166,38 @@ impl DataCard {
             .transpose()
     }
 
-    /// Opens data, or with no path generates it, with the ranges and blocks of the training data.
-    /// Data of another grid, place, step or kind is an error, unless the options allow `other_data`.
-    pub fn open(&self, paths: &[PathBuf], options: &DataOptions) -> Result<Series> {
-        let as_trained = || {
-            Series::open_with(
-                paths,
-                &DataOptions { variables: self.chosen.clone(), ..options.clone() },
-            )
+    fn stored_land_mask(&self) -> Option<Vec<bool>> {
+        from_run_lengths(self.land_mask.as_ref()?, self.grid[0] * self.grid[1])
+    }
+
+    /// The model's grid and land say nothing of `other_data`, which may lie anywhere.
+    fn reading(&self, is_other_data: bool) -> Reading {
+        let mut reading = Reading {
+            fill_means: self.fill_means,
+            min_coverage: self.min_coverage,
+            is_first_release: self.old_reading,
+            ..Reading::default()
         };
+        if !is_other_data {
+            reading.geometries = vec![self.geometry.clone(), self.geometry.coarsened(self.block)];
+            reading.land_mask = self.stored_land_mask().map(|land| (self.grid, land));
+        }
+        reading
+    }
+
+    /// Opens data, or with no path generates it, with the ranges, the blocks, the projection and the
+    /// land mask of the training data. Data of another grid, place, step or kind is an error, unless
+    /// the options allow `other_data`.
+    pub fn open(&self, paths: &[PathBuf], options: &DataOptions) -> Result<Series> {
+        let reading = self.reading(options.other_data);
+        let open = |options: &DataOptions| Series::open_as(paths, options, &reading);
         let mut series = match paths.is_empty() {
-            true => Series::synthetic(),
+            true => Series { is_first_release: self.old_reading, ..Series::synthetic() },
             false if options.variables.is_empty() && !self.chosen.is_empty() => {
-                as_trained().or_else(|_| Series::open_with(paths, options))?
+                open(&DataOptions { variables: self.chosen.clone(), ..options.clone() })
+                    .or_else(|_| open(options))?
             }
-            false => Series::open_with(paths, options)?,
+            false => open(options)?,
         };
         let [trained, given] = [&self.variables[..], series.variables()]
             .map(|all| all.iter().map(|variable| variable.name.as_str()).collect::<Vec<_>>());
@@ -163,14 +222,11 @@ impl DataCard {
                 "the model was trained on generated data, and this differs: {difference}"
             ));
         }
-        // The model knows its coasts as they were averaged then.
-        if self.old_reading {
-            series.averages_flags = true;
-            if series.turn.contains(&true) {
-                warn(
-                    "the data is turned upright, and the model saw its files as they are stored; if those were stored like these, give --old_reading",
-                );
-            }
+        // Version 1 didn't record which way its rows ran.
+        if !self.geometry.is_known() && series.geometry.turn_upright().contains(&true) {
+            warn(
+                "the model is of the first release, so the data is left as it is stored and isn't turned upright; it must be stored as the training data was",
+            );
         }
         let rescale = |(given, trained): (&Variable, &Variable)| {
             // One may be in percent, and the other a fraction.
@@ -192,10 +248,12 @@ impl DataCard {
 
     fn difference(&self, series: &Series) -> Result<Option<String>> {
         let stated = self.stated_difference(series);
+        let has_coordinates = series
+            .sources
+            .iter()
+            .any(|source| source.regrid.is_none() && source.index.header.geometry.is_known());
         // Where both have coordinates, those tell more than the land, and no day need be read.
-        if stated.is_some()
-            || self.land.is_empty()
-            || (self.geometry.is_known() && series.geometry.is_known())
+        if stated.is_some() || self.land.is_empty() || (self.geometry.is_known() && has_coordinates)
         {
             return Ok(stated);
         }
@@ -214,7 +272,8 @@ impl DataCard {
                 "it has {rows} × {columns} cells, and not {own_rows} × {own_columns}"
             ));
         }
-        if (series.step == Step::Month) != (self.step == Step::Month) {
+        // The first release took months for days.
+        if (series.step == Step::Month) != (self.step == Step::Month) && !self.old_reading {
             return Some(format!(
                 "its step is a {}, and not a {}",
                 series.step.unit(),

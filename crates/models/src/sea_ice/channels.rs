@@ -10,6 +10,7 @@ use super::formats::Request;
 use super::geometry::{Geometry, Turn};
 use super::index::{Index, check_same_grid};
 use super::projection::Projection;
+use super::reading::Reading;
 use super::regrid::{Regrid, vector_part};
 use super::source::{Regridding, Source};
 use super::{DataOptions, Step, Variable};
@@ -31,10 +32,11 @@ pub(super) struct Channels {
 type Wanted = (Vec<PathBuf>, Option<String>);
 
 impl Channels {
-    pub fn open(paths: &[PathBuf], options: &DataOptions) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], options: &DataOptions, reading: &Reading) -> Result<Self> {
         let wanted = wanted(paths, options)?;
         let open = |parts: &[PathBuf], variable: Option<String>| {
-            Index::open(parts, Request { variable, options: options.clone() })
+            let is_first_release = reading.is_first_release;
+            Index::open(parts, Request { variable, options: options.clone(), is_first_release })
         };
         let indices =
             wanted.iter().map(|(parts, variable)| open(parts, variable.clone()).map(Arc::new));
@@ -59,7 +61,7 @@ impl Channels {
         let (grid, turn) = (main.header.grid, main.header.turn);
         let geometry = match &options.grid {
             Some(name) => named_grid(name, main)?,
-            None => main.header.geometry.clone(),
+            None => remembered_grid(reading, main).unwrap_or(&main.header.geometry).clone(),
         };
 
         let mut channels = Self {
@@ -119,6 +121,17 @@ impl Channels {
         }
         Ok(channels)
     }
+}
+
+/// The model's own grid, for files that have its size and don't name a projection.
+fn remembered_grid<'a>(reading: &'a Reading, main: &Index) -> Option<&'a Geometry> {
+    let own = &main.header.geometry;
+    reading.geometries.iter().find(|known| {
+        own.projection.is_none()
+            && known.projection.is_some()
+            && [known.rows.len(), known.columns.len()] == main.header.grid
+            && known.difference(own).is_none()
+    })
 }
 
 fn named_grid(name: &str, main: &Index) -> Result<Geometry> {

@@ -25,7 +25,7 @@ impl Series {
             .unbroken_runs()
             .flat_map(|run| (run.start..run.end.saturating_sub(days - 1)).step_by(stride));
         let starts: Vec<_> = starts.collect();
-        let (Some(first), Some(last)) = (self.dates.first(), self.dates.last()) else {
+        let (Some(first), Some(last)) = (self.dates().first(), self.dates().last()) else {
             return Err(Error::invalid("there are no days to make clips of"));
         };
         ensure!(
@@ -81,8 +81,8 @@ impl Series {
     pub fn window(&self, first: usize, days: usize, has_masks: bool) -> Result<Array4<f32>> {
         const MAX_VALUES: usize = 1 << 31;
         let [rows, columns] = self.size;
-        let count = self.dates.len();
-        let dates = self.dates.get(first..first.saturating_add(days));
+        let count = self.dates().len();
+        let dates = self.dates().get(first..first.saturating_add(days));
         let dates = dates.ok_or_else(|| {
             Error::invalid(format!(
                 "there are no {days} days from day {first} in a series of {count}"
@@ -139,7 +139,7 @@ impl Dataset for Clips {
         (&self.starts, self.has_masks).hash(&mut hash);
         let mut values = vec![0.0; series.size[0] * series.size[1]];
         // Generated days depend on nothing but their dates and the size.
-        for date in series.dates.iter().filter(|_| !series.sources.is_empty()) {
+        for date in series.dates().iter().filter(|_| !series.sources.is_empty()) {
             hash.update(date.to_string().as_bytes());
             for channel in 0..series.channels() {
                 series.read_values(*date, channel, &mut values)?;

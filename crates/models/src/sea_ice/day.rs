@@ -6,7 +6,11 @@ use ndarray::{Array2, Array3};
 use nilas_core::{Error, Result, ensure};
 
 use super::cache::Plane;
+use super::formats::POLE_HOLE;
 use super::{Date, Series, synthetic};
+
+/// The Sea Ice Index's full cover and its flag for the pole hole. Its files keep them when converted.
+const SEA_ICE_INDEX: [f32; 2] = [1000.0, 2510.0];
 
 /// One day's fields, `[channels, rows, columns]`.
 #[derive(Clone, Debug)]
@@ -47,8 +51,8 @@ impl Series {
     }
 
     pub(super) fn date(&self, index: usize) -> Result<Date> {
-        let count = self.dates.len();
-        self.dates.get(index).copied().ok_or_else(|| {
+        let count = self.dates().len();
+        self.dates().get(index).copied().ok_or_else(|| {
             Error::invalid(format!("there is no day {index} in a series of {count}"))
         })
     }
@@ -58,40 +62,67 @@ impl Series {
         if self.sources.is_empty() { self.size } else { self.grid }
     }
 
+    /// Reads a day that a file holds, with NaN for a flag and for a value beyond the variable's bounds.
+    pub(super) fn read_flagged(&self, date: Date, channel: usize, cells: &mut [f32]) -> Result<()> {
+        self.sources[channel].read(date, cells)?;
+        let full_cover = self.variables[channel].full_cover;
+        // Rounding may put a real value just outside its bounds.
+        let [low, high] =
+            full_cover.map_or([f32::MIN, f32::MAX], |full| [-0.001 * full, 1.001 * full]);
+        for cell in cells.iter_mut().filter(|cell| **cell < low || **cell > high) {
+            let is_hole = full_cover.is_some_and(|full| [full, *cell] == SEA_ICE_INDEX);
+            *cell = if is_hole { POLE_HOLE } else { f32::NAN };
+        }
+        Ok(())
+    }
+
+    /// A few days from all over a channel's record, as [`read_flagged`](Self::read_flagged) gives
+    /// them. Blank days are passed over, and so are damaged ones, which are reported when they are used.
+    pub(super) fn sampled_days(&self, channel: usize) -> impl Iterator<Item = Vec<f32>> {
+        let read = move |date| {
+            let mut cells = vec![0.0; self.grid[0] * self.grid[1]];
+            self.read_flagged(date, channel, &mut cells).ok().map(|()| cells)
+        };
+        let days = self.sources[channel].sampled_dates().into_iter().filter_map(read);
+        days.filter(|cells| cells.iter().any(|cell| !cell.is_nan()))
+    }
+
+    /// Reads a day that a file holds, with NaN for exactly the cells that are land or missing.
+    pub(super) fn read_file_day(
+        &self,
+        date: Date,
+        channel: usize,
+        cells: &mut [f32],
+    ) -> Result<()> {
+        self.read_flagged(date, channel, cells)?;
+        if self.concentration() == Some(channel) {
+            self.water.restore(cells);
+        }
+        if let Some(land) = &self.land {
+            for (cell, _) in cells.iter_mut().zip(land.iter()).filter(|(_, is_land)| **is_land) {
+                *cell = f32::NAN;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads any of the series's days, which may be generated or interpolated.
     pub(super) fn read_stored(&self, date: Date, channel: usize, cells: &mut [f32]) -> Result<()> {
-        let Some(source) = self.sources.get(channel) else {
+        if self.sources.is_empty() {
             cells
                 .iter_mut()
                 .zip(synthetic::generate(date, self.size))
                 .for_each(|(cell, made)| *cell = made);
             return Ok(());
-        };
-        // Rounding may put a real value just outside its bounds.
-        let [low, high] = self.variables[channel]
-            .full_cover
-            .map_or([f32::MIN, f32::MAX], |full| [-0.001 * full, 1.001 * full]);
-        let read = |date, cells: &mut [f32]| {
-            source.read(date, cells).map(|()| {
-                cells.iter_mut().for_each(|cell| {
-                    *cell = if *cell >= low && *cell <= high { *cell } else { f32::NAN }
-                })
-            })
-        };
-        let [before, after] = source.index.around(date).unwrap_or([date; 2]);
-        read(before, cells)?;
+        }
+        let [before, after] = self.observed_around(date, channel).unwrap_or([date; 2]);
+        self.read_file_day(before, channel, cells)?;
         if before != after {
             let mut later = vec![0.0; cells.len()];
             let share =
                 self.step.between(before, date) as f32 / self.step.between(before, after) as f32;
-            read(after, &mut later)?;
+            self.read_file_day(after, channel, &mut later)?;
             cells.iter_mut().zip(later).for_each(|(cell, later)| *cell += share * (later - *cell));
-        }
-        if let Some(land) = &self.land {
-            cells
-                .iter_mut()
-                .zip(land.iter())
-                .filter(|(_, is_land)| **is_land)
-                .for_each(|(cell, _)| *cell = f32::NAN);
         }
         Ok(())
     }
@@ -143,7 +174,7 @@ impl Series {
             }
         }
         let mean = |(sum, good, all): (f32, usize, usize)| match 2 * good >= all {
-            is_valid if self.averages_flags => (sum / all as f32, is_valid),
+            is_valid if self.is_first_release => (sum / all as f32, is_valid),
             true => (sum / good as f32, true),
             false => (0.0, false),
         };

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::projection::{Polar, Projection};
 
+/// The radius of the sphere that has the Earth's area, in km.
+const EARTH_RADIUS: f64 = 6371.007;
+
 /// Whether a grid's rows, and its columns, are to be reversed.
 pub type Turn = [bool; 2];
 
@@ -104,6 +107,27 @@ impl Geometry {
         Some(self.rows.iter().copied().flat_map(row).collect())
     }
 
+    /// Each cell's area on the Earth in km², row by row, if the projection is known.
+    pub fn cell_areas(&self) -> Option<Vec<f32>> {
+        let projection = self.projection?;
+        let (heights, widths) = (spacings(&self.rows)?, spacings(&self.columns)?);
+        let mut areas = Vec::with_capacity(heights.len() * widths.len());
+        for (&y, height) in self.rows.iter().zip(heights) {
+            for (&x, width) in self.columns.iter().zip(&widths) {
+                let area = match projection {
+                    Projection::Polar(polar) => height * width / polar.area_scale(x, y) / 1e6,
+                    Projection::LatitudeLongitude => {
+                        let [north, south] = [y + height / 2.0, y - height / 2.0]
+                            .map(|latitude| latitude.clamp(-90.0, 90.0).to_radians().sin());
+                        EARTH_RADIUS.powi(2) * width.to_radians() * (north - south)
+                    }
+                };
+                areas.push(area as f32);
+            }
+        }
+        Some(areas)
+    }
+
     /// How it differs from another of its size, in what both of them say.
     pub fn difference(&self, other: &Self) -> Option<String> {
         if let Some((own, other)) = self.projection.zip(other.projection)
@@ -129,6 +153,18 @@ impl Geometry {
             }
         })
     }
+}
+
+/// The extent of each cell along an axis, from the centres of its neighbours.
+fn spacings(centres: &[f64]) -> Option<Vec<f64>> {
+    if centres.len() < 2 {
+        return None;
+    }
+    let spacing = |place: usize| {
+        let (before, after) = (place.saturating_sub(1), (place + 1).min(centres.len() - 1));
+        (centres[after] - centres[before]).abs() / (after - before) as f64
+    };
+    Some((0..centres.len()).map(spacing).collect())
 }
 
 /// Reverses the rows or the columns of a grid that is `width` wide.

@@ -33,8 +33,6 @@ pub(super) struct Index {
     files: Vec<PathBuf>,
     request: Request,
     pub step: Step,
-    /// What `old_reading` would read otherwise, in the files that have been opened.
-    pub corrections: BTreeSet<&'static str>,
     /// The first file's.
     pub header: Header,
     /// The variables that each frame holds.
@@ -76,7 +74,7 @@ impl Index {
         // A lone array that is named for a month may hold that month's days.
         let may_be_month = !is_lone || Format::of(path) == Some(Format::Binary);
         let is_monthly = patterns.date.is_some_and(DatePattern::is_monthly)
-            || (may_be_month && !options.old_reading && find::date_by_months(&mut found));
+            || (may_be_month && find::date_by_months(&mut found));
         if is_lone {
             return Self::of_files(found, is_monthly, request.clone());
         }
@@ -131,6 +129,9 @@ impl Index {
             _ => 1,
         };
         let header = first.header.clone();
+        if let Some(notice) = header.notice {
+            warn(format!("{} {notice}", found[0].path.display()));
+        }
         let is_plain_f32 = first.is_plain_f32();
         let files = found.iter().map(|file| file.path.clone()).collect();
         let mut index = Self {
@@ -138,7 +139,6 @@ impl Index {
             files,
             request,
             step,
-            corrections: BTreeSet::new(),
             header,
             layers,
             is_plain_f32,
@@ -169,7 +169,6 @@ impl Index {
                 None => {
                     let header = index.checked(number)?.header;
                     let dates = index.dates_of(file, &header, found.len() == 1)?;
-                    index.corrections.extend(header.corrections);
                     match file.date {
                         Some(date) if dates == [date] => trusted_len = Some(len),
                         Some(date)
@@ -239,7 +238,7 @@ impl Index {
         let is_monthly = self.days.len() > 2
             && are_apart
             && closest.is_some_and(|days| (28..=31).contains(&days));
-        if is_monthly && !self.request.options.old_reading {
+        if is_monthly {
             self.step = Step::Month;
         }
         self.days.iter_mut().for_each(|day| day.date = self.step.floor(day.date));
@@ -263,7 +262,7 @@ impl Index {
         check_same_grid((&self.files[0], &self.header), (&self.files[file], &reader.header))?;
         let (own, first) = (&reader.header, &self.header);
         ensure!(
-            self.request.options.old_reading || own.step == first.step,
+            own.step == first.step,
             "{} and {} differ in their calendar, or one is daily and the other monthly",
             self.files[0].display(),
             self.files[file].display()
@@ -290,20 +289,34 @@ impl Index {
         self.days.iter().map(|day| day.date)
     }
 
-    /// The nearest days at or before `date`, and at or after it.
-    pub fn around(&self, date: Date) -> Option<[Date; 2]> {
-        let next = self.days.partition_point(|day| day.date < date);
-        let after = self.days.get(next)?.date;
-        Some([if after == date { date } else { self.days[next.checked_sub(1)?].date }, after])
+    /// Where a date is among its [`dates`](Self::dates).
+    pub fn place_of(&self, date: Date) -> Option<usize> {
+        self.days.binary_search_by_key(&date, |day| day.date).ok()
+    }
+
+    fn entry(&self, date: Date) -> Result<Entry> {
+        let place = self.place_of(date);
+        Ok(self.days[place.ok_or_else(|| Error::invalid(format!("no file holds {date}")))?])
+    }
+
+    /// Reads the day's first frame of another variable, which must be laid out as its own is.
+    pub fn read_other_variable(&self, name: &str, date: Date, cells: &mut [f32]) -> Result<()> {
+        let Entry { file, frame, .. } = self.entry(date)?;
+        let path = self.files[file as usize].as_path();
+        let reader =
+            Reader::open(path, &Request { variable: Some(name.into()), ..self.request.clone() })?;
+        ensure!(
+            reader.header.name != self.header.name && reader.header.planes() > frame as usize,
+            "{} has no {name} of {date}",
+            path.display()
+        );
+        check_same_grid((self.first_file(), &self.header), (path, &reader.header))?;
+        reader.read(frame as usize, cells)
     }
 
     /// Reads a day that it has.
     pub fn read(&self, date: Date, layer: usize, cells: &mut [f32]) -> Result<()> {
-        let place = self
-            .days
-            .binary_search_by_key(&date, |day| day.date)
-            .map_err(|_| Error::invalid(format!("no file holds {date}")))?;
-        let Entry { file, frame, frames, .. } = self.days[place];
+        let Entry { file, frame, frames, .. } = self.entry(date)?;
         let latest = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = latest().clone().filter(|(kept, _)| *kept == file);
         let reader = kept

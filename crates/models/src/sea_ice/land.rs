@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use ndarray::Array2;
-use nilas_core::internal::warn;
 use nilas_core::{Error, Result, ensure};
 
-use super::Series;
-use super::formats::{Format, POLE_HOLE, Reader, Request};
-use super::geometry::turn_cells;
+use super::formats::{Format, POLE_HOLE, Reader, Request, ZERO_FILL};
+use super::geometry::{Geometry, turn_cells};
 use super::projection::Projection;
-use super::series::spread;
+use super::reading::Reading;
+use super::source::spread;
+use super::{DataOptions, Date, Series};
 
 /// A cell that is flagged on this many days, spread over the series, is taken for land.
 const DAYS_FOR_LAND: usize = 12;
@@ -40,7 +40,7 @@ impl Series {
             "the grids differ: the data has {rows} × {columns}, and {} has {planes} of {found_rows} × {found_columns}",
             path.display()
         );
-        // With `old_reading`, the data isn't upright.
+        // The data of a model of the first release isn't upright.
         let to_data = self.geometry.turn_upright();
         if let Some(difference) = self.geometry.difference(&header.geometry.clone().turned(to_data))
         {
@@ -59,28 +59,54 @@ impl Series {
         Ok((cells, header.units.clone()))
     }
 
-    pub(super) fn with_land_mask(self, path: &Path) -> Result<Self> {
-        let land: Vec<_> = self.read_grid(path)?.0.iter().map(|cell| *cell != 0.0).collect();
-        let cells = self.stored(0, self.concentration().unwrap_or(0))?;
-        let share_on_land = |counts: fn(f32) -> bool| {
-            let chosen: Vec<_> =
-                cells.iter().zip(&land).filter(|(cell, _)| counts(**cell)).collect();
-            chosen.iter().filter(|(_, is_land)| **is_land).count() as f64 / chosen.len() as f64
+    /// The user's land mask, or else the one that the model was trained with.
+    pub(super) fn find_land_mask(
+        &self,
+        options: &DataOptions,
+        reading: &Reading,
+    ) -> Result<Option<Vec<bool>>> {
+        let is_inverted = options.invert_land_mask;
+        let Some(path) = &options.land_mask else {
+            ensure!(!is_inverted, "invert_land_mask needs a land_mask");
+            let remembered = reading.land_mask.as_ref().filter(|(grid, _)| *grid == self.grid);
+            return Ok(remembered.map(|(_, land)| land.clone()));
         };
+        // A flagged cell is land in either kind of mask, unless the flag is a fill value of 0.
+        let is_land = |cell: &f32| match cell.to_bits() == ZERO_FILL.to_bits() {
+            true => is_inverted,
+            false => cell.is_nan() || (*cell == 0.0) == is_inverted,
+        };
+        let land: Vec<_> = self.read_grid(path)?.0.iter().map(is_land).collect();
         ensure!(
-            !(share_on_land(f32::is_nan) < 0.5 && share_on_land(|cell| !cell.is_nan()) > 0.9),
-            "{} has land where the data is valid, and ocean where it is flagged; a land mask must be 0 on the ocean",
-            path.display()
+            !self.contradicts(&land),
+            "{} has land where the data has ocean; {}",
+            path.display(),
+            match is_inverted {
+                true => "with --invert_land_mask, it must be 0 on land",
+                false =>
+                    "a land mask must be 0 on the ocean, and one that is 0 on land needs --invert_land_mask",
+            }
         );
-        let of_ice = share_on_land(|cell| cell > 0.0);
-        if self.concentration().is_some() && of_ice > 0.9 {
-            warn(format!(
-                "{} puts {:.0}% of the ice on land; a land mask must be 0 on the ocean",
-                path.display(),
-                100.0 * of_ice
-            ));
+        Ok(Some(land))
+    }
+
+    /// Whether a mask would hide the data's valid cells and keep its flagged ones, or hide its ice.
+    fn contradicts(&self, land: &[bool]) -> bool {
+        let channel = self.concentration().unwrap_or(0);
+        let full_cover = self.variables[channel].full_cover.unwrap_or(0.0);
+        // For each kind of cell, how many lie on the ocean and on land.
+        let [mut flagged, mut valid, mut ice] = [[0_u64; 2]; 3];
+        for cells in self.sampled_days(channel) {
+            for (cell, is_land) in cells.into_iter().zip(land) {
+                let side = usize::from(*is_land);
+                flagged[side] += u64::from(cell.is_nan());
+                valid[side] += u64::from(!cell.is_nan());
+                // Land that isn't flagged may be stored as full cover.
+                ice[side] += u64::from(cell > 0.0 && cell < full_cover);
+            }
         }
-        Ok(Self { land: Some(land.into()), ..self })
+        let on_land = |[ocean, land]: [u64; 2]| land as f64 / (ocean + land) as f64;
+        (on_land(flagged) < 0.5 && on_land(valid) > 0.9) || on_land(ice) > 0.9
     }
 
     /// Sums a value of each stored cell over the blocks.
@@ -94,16 +120,18 @@ impl Series {
         sums
     }
 
-    /// Each cell's area in km²: from NSIDC's file of areas or a grid of them, or else the nominal area
-    /// of NSIDC's 25 km grids. `None` if neither tells.
+    /// Each cell's area in km²: from NSIDC's file of areas or a grid of them, or else from the
+    /// projection. A grid that has none, and has the size of one of NSIDC's, is taken to be that one.
+    /// `None` if nothing tells.
     pub fn cell_areas(&self, file: Option<&Path>) -> Result<Option<Array2<f32>>> {
-        let (stored, units) = match file {
-            Some(path) => self.read_grid(path)?,
-            None if [[448, 304], [332, 316]].contains(&self.grid) => {
-                (vec![625.0; self.grid[0] * self.grid[1]], String::new())
-            }
-            None => return Ok(None),
+        let Some(path) = file else {
+            let areas = match self.geometry.projection {
+                Some(_) => self.geometry.cell_areas(),
+                None => Geometry::nsidc(self.grid).and_then(|geometry| geometry.cell_areas()),
+            };
+            return Ok(areas.map(|areas| self.sum_blocks(areas.into_iter())));
         };
+        let (stored, units) = self.read_grid(path)?;
         let in_a_km2 =
             match units.to_lowercase().replace([' ', '^', '*'], "").replace('²', "2").as_str() {
                 "m2" | "meter2" | "meters2" => 1e6,
@@ -157,14 +185,16 @@ impl Series {
     /// NSIDC's extent counts them as ice.
     #[doc(hidden)]
     pub fn pole_hole(&self, index: usize) -> Result<Array2<bool>> {
-        let Some((channel, source)) =
-            self.concentration().and_then(|channel| Some((channel, self.sources.get(channel)?)))
-        else {
+        self.pole_hole_on(self.date(index)?)
+    }
+
+    fn pole_hole_on(&self, date: Date) -> Result<Array2<bool>> {
+        let Some(channel) = self.concentration().filter(|_| !self.sources.is_empty()) else {
             return Ok(Array2::default(self.size));
         };
-        let date = self.date(index)?;
         let mut cells = vec![0.0; self.grid[0] * self.grid[1]];
-        source.read(source.index.around(date).map_or(date, |[before, _]| before), &mut cells)?;
+        let [before, _] = self.observed_around(date, channel).unwrap_or([date; 2]);
+        self.read_flagged(before, channel, &mut cells)?;
         let votes = self.sum_blocks(
             cells.iter().map(|cell| if cell.to_bits() == POLE_HOLE.to_bits() { 1.0 } else { -1.0 }),
         );
@@ -178,8 +208,14 @@ impl Series {
     pub fn land(&self) -> Result<Array2<bool>> {
         let channel = self.concentration().unwrap_or(0);
         let mut land = Array2::from_elem(self.size, true);
-        for index in spread(&Vec::from_iter(0..self.dates.len()), DAYS_FOR_LAND) {
-            let (plane, hole) = (self.plane(self.dates[index], channel)?, self.pole_hole(index)?);
+        // Only these few days are judged, so that a long record needn't be read.
+        let sampled = spread(&self.days.listed, DAYS_FOR_LAND);
+        let mut dates: Vec<_> = sampled.filter(|date| self.has_day(*date)).collect();
+        if dates.len() < DAYS_FOR_LAND / 2 {
+            dates = spread(self.dates(), DAYS_FOR_LAND).collect();
+        }
+        for date in dates {
+            let (plane, hole) = (self.plane(date, channel)?, self.pole_hole_on(date)?);
             for (is_land, (is_valid, is_hole)) in land.iter_mut().zip(plane.valid.iter().zip(hole))
             {
                 *is_land &= !is_valid && !is_hole;

@@ -25,6 +25,31 @@ impl Wildcard {
     }
 }
 
+/// Whether a name is that of a quantity other than ice concentration.
+pub fn suggests_other_quantity(name: &str) -> bool {
+    const WORDS: [&str; 16] = [
+        "sst",
+        "tos",
+        "tas",
+        "t2m",
+        "temp",
+        "temperature",
+        "sit",
+        "sithick",
+        "thickness",
+        "snow",
+        "siu",
+        "siv",
+        "u10",
+        "v10",
+        "wind",
+        "msl",
+    ];
+    let name = name.to_lowercase();
+    let mut words = name.split(|letter: char| !letter.is_alphanumeric());
+    !suggests_concentration(&name) && words.any(|word| WORDS.contains(&word))
+}
+
 pub fn suggests_concentration(name: &str) -> bool {
     let name = name.to_lowercase();
     let mut words = name.split(|letter: char| !letter.is_alphabetic());

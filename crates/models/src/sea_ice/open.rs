@@ -7,6 +7,8 @@ use nilas_core::{Error, Result, ensure};
 use super::channels::Channels;
 use super::find::in_any_case;
 use super::formats::Quantity;
+use super::missing::{Coverage, DEFAULT_MIN_COVERAGE};
+use super::reading::Reading;
 use super::series::Variable;
 use super::source::Source;
 use super::{DataOptions, Date, Series, Step, concentration};
@@ -21,8 +23,28 @@ impl Series {
     /// As [`open`](Self::open), with a channel for each path or each of the `options`' variables.
     /// The days are those that all channels have.
     pub fn open_with(paths: &[PathBuf], options: &DataOptions) -> Result<Self> {
+        Self::open_as(paths, options, &Reading::default())
+    }
+
+    /// Opens data as the first release saw it, so that a run which that release stored can resume.
+    #[doc(hidden)]
+    pub fn open_for_first_release(paths: &[PathBuf], options: &DataOptions) -> Result<Self> {
+        Self::open_as(paths, options, &Reading { is_first_release: true, ..Reading::default() })
+    }
+
+    pub(super) fn open_as(
+        paths: &[PathBuf],
+        options: &DataOptions,
+        reading: &Reading,
+    ) -> Result<Self> {
+        let min_coverage =
+            options.min_coverage.or(reading.min_coverage).unwrap_or(DEFAULT_MIN_COVERAGE);
+        ensure!(
+            (0.0..=1.0).contains(&min_coverage),
+            "min_coverage must be from 0 to 1, not {min_coverage}"
+        );
         let Channels { sources, mut variables, grid, geometry, turn, step } =
-            Channels::open(paths, options)?;
+            Channels::open(paths, options, reading)?;
         let ranges = read_ranges(paths, options, variables.len())?;
         let is_explained =
             options.full_cover.is_some() || options.concentration.is_some() || ranges.is_some();
@@ -41,24 +63,39 @@ impl Series {
             );
             let found = || concentration::full_cover(&sources[ice], &variables[ice].name);
             let full_cover = options.full_cover.map_or_else(found, Ok);
-            // With ranges, a lone variable needn't be concentration.
-            variables[ice].full_cover =
-                full_cover.map(Some).or_else(|error| ranges.as_ref().map(|_| None).ok_or(error))?;
+            // A lone variable needn't be concentration if it has ranges, or another quantity's name.
+            let may_be_other = ranges.is_some()
+                || (options.concentration.is_none()
+                    && concentration::is_named_otherwise(&sources[ice], &variables[ice].name));
+            variables[ice].full_cover = match full_cover {
+                Err(_) if may_be_other => None,
+                found => Some(found?),
+            };
             variables[ice].range = variables[ice].full_cover.map(|full| [0.0, full]);
         }
         variables
             .iter_mut()
             .zip(ranges.into_iter().flatten())
             .for_each(|(variable, range)| variable.range = Some(range));
-        let dates = common_dates(&sources, &variables, step, options.interpolate.unwrap_or(0))?;
-        let series = Self {
+        let longest_gap = options.interpolate.unwrap_or(0);
+        let dates = common_dates(&sources, &variables, step, longest_gap)?;
+        let mut series = Self {
             step,
             geometry: geometry.into(),
             turn,
-            averages_flags: options.old_reading,
+            is_first_release: reading.is_first_release,
+            coverage: Coverage::new(&sources, min_coverage, longest_gap).into(),
             ..Self::new(sources, variables, dates, grid)
         };
-        options.land_mask.iter().try_fold(series, |series, mask| series.with_land_mask(mask))
+        // Which days are missing depends on which cells are, so these two come first.
+        series.land = series.find_land_mask(options, reading)?.map(Into::into);
+        series.water = series.find_water(options.fill_means, reading.fill_means)?;
+        ensure!(
+            series.days.listed.iter().any(|date| series.has_day(*date)),
+            "{} has no day with data: on each, a variable is blank or has too few valid cells (see --min_coverage)",
+            paths[0].display()
+        );
+        Ok(series)
     }
 }
 
@@ -109,6 +146,7 @@ fn read_ranges(
     Ok(Some(lows.into_iter().zip(highs).map(Into::into).collect()))
 }
 
+/// The days that every channel has a file for, or a gap around that is short enough to fill.
 fn common_dates(
     sources: &[Source],
     variables: &[Variable],

@@ -14,7 +14,7 @@ pub struct DataOptions {
     /// With several paths, one for each. A `*` stands for any text.
     #[cfg_attr(
         feature = "clap",
-        arg(long = "variable", alias = "variables", value_delimiter = ',', value_name = "NAME")
+        arg(long = "variable", value_delimiter = ',', value_name = "NAME")
     )]
     pub variables: Vec<String>,
     /// Takes only files whose paths contain this. A `*` stands for any text.
@@ -26,7 +26,7 @@ pub struct DataOptions {
     /// The first day of a file of many days that has no dates.
     #[cfg_attr(feature = "clap", arg(long, value_name = "DATE"))]
     pub first_date: Option<Date>,
-    /// Fills gaps of up to this many days, linearly. 1 suits the record before mid-1987.
+    /// Fills gaps of up to this many absent or blank days, linearly. 1 suits the record before mid-1987.
     #[cfg_attr(feature = "clap", arg(long, value_name = "DAYS"))]
     pub interpolate: Option<u32>,
     /// The variable that is ice concentration, or "none", where names and attributes don't tell.
@@ -44,11 +44,21 @@ pub struct DataOptions {
     /// A grid that is 0 on the ocean, for data whose land isn't flagged.
     #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
     pub land_mask: Option<PathBuf>,
+    /// Takes the land mask to be 0 on land instead, as an ocean mask is.
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub invert_land_mask: bool,
+    /// What the concentration's flagged cells are, other than land. By default, its values tell.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "WHAT"))]
+    pub fill_means: Option<FillMeans>,
+    /// A day is missing if it has less than this share of the usual valid cells; 0.8 by default.
+    /// With 0, only a day without any valid cell is.
+    #[cfg_attr(feature = "clap", arg(long, value_name = "SHARE"))]
+    pub min_coverage: Option<f32>,
     /// What to make of an axis that is neither the grid's nor dated: NAME=0 picks an entry, NAME=mean,
     /// sum or first combines them, and NAME=days or months takes it for time.
     #[cfg_attr(
         feature = "clap",
-        arg(long = "axis", alias = "axes", value_delimiter = ',', value_name = "NAME=USE")
+        arg(long = "axis", value_delimiter = ',', value_name = "NAME=USE")
     )]
     pub axes: Vec<String>,
     /// nsidc, for files without coordinates that are on one of NSIDC's polar stereographic grids.
@@ -57,10 +67,19 @@ pub struct DataOptions {
     /// Takes several paths as the parts of one record, and not as a channel each.
     #[cfg_attr(feature = "clap", arg(long))]
     pub concatenate: bool,
-    /// Reads data as the first release did, mistakes included, to go on with a run of that time.
-    #[cfg_attr(feature = "clap", arg(long))]
-    pub old_reading: bool,
     /// Lets a model have data of another grid, place, step or kind than it was trained on.
     #[cfg_attr(feature = "clap", arg(long))]
     pub other_data: bool,
+}
+
+/// What a flagged cell of ice concentration stands for, where it isn't land.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FillMeans {
+    /// It wasn't observed.
+    Missing,
+    /// It is open water, as in NOAA's OISST.
+    Water,
 }

@@ -99,6 +99,21 @@ impl Polar {
         [self.sign() * latitude.to_degrees(), (longitude + 180.0).rem_euclid(360.0) - 180.0]
     }
 
+    /// How many times larger an area at this place is on the map than on the Earth.
+    pub fn area_scale(&self, x: f64, y: f64) -> f64 {
+        if self.true_latitude.is_none() {
+            return 1.0;
+        }
+        let Ellipsoid { radius, flattening } = self.ellipsoid;
+        // The scale is the same in all directions, so it is that of the circle of latitude.
+        // The pole has no such circle, and one beside it serves.
+        let on_map = x.hypot(y).max(1e3);
+        let (sine, cosine) = self.latitude_and_longitude(on_map, 0.0)[0].to_radians().sin_cos();
+        let on_earth =
+            radius * cosine / (1.0 - flattening * (2.0 - flattening) * sine * sine).sqrt();
+        (on_map / on_earth).powi(2)
+    }
+
     /// The directions of east and of north at a longitude, each as its parts along x and y.
     pub fn east_and_north(&self, longitude: f64) -> [[f64; 2]; 2] {
         let (sine, cosine) = (longitude - self.longitude).to_radians().sin_cos();

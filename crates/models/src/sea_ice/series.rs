@@ -1,21 +1,22 @@
 //! A dataset: its channels, its days, and the grid and scale at which it is seen.
 
-use std::collections::BTreeSet;
-use std::ops::{Range, RangeBounds, RangeInclusive};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use nilas_core::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
-use super::formats::{Quantity, check_grid};
+use super::formats::check_grid;
 use super::geometry::{Geometry, Turn};
 use super::index::NOMINAL_START;
-use super::source::Source;
+use super::missing::{Coverage, Days};
+use super::source::{Source, spread};
+use super::water::Water;
 use super::{Date, Step, synthetic};
 
 /// How many days are read to find a variable's range.
-const SAMPLED_DAYS: usize = 366;
+const DAYS_FOR_RANGE: usize = 366;
 
 /// Daily or monthly fields on one grid, in the order of their dates. A day is read when it is asked for.
 ///
@@ -33,20 +34,23 @@ pub struct Series {
     /// One for each channel, and none for generated data.
     pub(super) sources: Arc<[Source]>,
     pub(super) variables: Arc<[Variable]>,
-    pub(super) dates: Arc<[Date]>,
+    pub(super) days: Arc<Days>,
+    pub(super) coverage: Arc<Coverage>,
     /// As it is stored.
     pub(super) grid: [usize; 2],
     pub(super) size: [usize; 2],
     /// The stored rows and columns that are averaged into one cell.
     pub(super) block: [usize; 2],
+    /// The land mask, on the stored grid.
     pub(super) land: Option<Arc<[bool]>>,
+    pub(super) water: Water,
     pub(super) step: Step,
     /// Of the stored grid.
     pub(super) geometry: Arc<Geometry>,
     /// How the files were turned.
     pub(super) turn: Turn,
-    /// With `old_reading`, a block's mean takes flagged cells for 0.
-    pub(super) averages_flags: bool,
+    /// See [`Reading`](super::reading::Reading).
+    pub(super) is_first_release: bool,
     pub(super) cache: Arc<Cache>,
 }
 
@@ -73,12 +77,6 @@ impl Variable {
     }
 }
 
-/// At most `count` of `all`, evenly spaced.
-pub(super) fn spread<T: Copy>(all: &[T], count: usize) -> impl Iterator<Item = T> {
-    let count = count.min(all.len());
-    (0..count).map(move |index| all[(2 * index + 1) * all.len() / (2 * count)])
-}
-
 impl Series {
     pub(super) fn new(
         sources: Vec<Source>,
@@ -90,15 +88,17 @@ impl Series {
         Self {
             sources: sources.into(),
             variables: variables.into(),
-            dates: dates.into(),
+            days: Arc::new(Days::new(dates)),
+            coverage: Arc::default(),
             grid,
             size: grid,
             block: [1, 1],
             land: None,
+            water: Water::Valid,
             step: Step::Day,
             geometry: Arc::default(),
             turn: Turn::default(),
-            averages_flags: false,
+            is_first_release: false,
             cache,
         }
     }
@@ -119,71 +119,14 @@ impl Series {
         Self::new(Vec::new(), vec![ice], synthetic::dates().collect(), synthetic::GRID)
     }
 
-    /// The days that there are data for.
-    pub fn dates(&self) -> &[Date] {
-        &self.dates
-    }
-
     /// What lies between neighbouring dates. Where other methods speak of days, they mean these.
     pub fn step(&self) -> Step {
         self.step
     }
 
-    /// The steps between the first date and the last that it lacks.
-    #[doc(hidden)]
-    pub fn missing_steps(&self) -> i64 {
-        let ends = self.dates.first().zip(self.dates.last());
-        ends.map_or(0, |(first, last)| {
-            self.step.between(*first, *last) + 1 - self.dates.len() as i64
-        })
-    }
-
-    /// How this data is read otherwise than with [`old_reading`](crate::DataOptions::old_reading).
-    #[doc(hidden)]
-    pub fn corrections(&self) -> Vec<&'static str> {
-        let mut all: BTreeSet<_> = self
-            .sources
-            .iter()
-            .flat_map(|source| source.index.corrections.iter().copied())
-            .collect();
-        if self.block != [1, 1] && !self.sources.is_empty() && !self.averages_flags {
-            all.insert("a block's mean leaves land out");
-        }
-        if self.step == Step::NoLeapDay {
-            all.insert("a calendar without 29 February has no gap there");
-        }
-        all.into_iter().collect()
-    }
-
-    /// Whether a file holds whole numbers, and doesn't say what they mean.
-    #[doc(hidden)]
-    pub fn has_unscaled_integers(&self) -> bool {
-        self.sources.iter().any(|source| source.index.header.quantity == Quantity::Unscaled)
-    }
-
     /// False for a file that gives no dates, whose days are counted from 0001-01-01.
     pub fn has_real_dates(&self) -> bool {
         self.sources.iter().all(|source| source.index.dates().next() != Some(NOMINAL_START))
-    }
-
-    /// The days between the first and the last that are missing, each stretch with the channels that lack it.
-    pub fn gaps(&self) -> Vec<(RangeInclusive<Date>, Vec<&str>)> {
-        let gap = |pair: &[Date]| {
-            let days = self.step.after(pair[0], 1)?..=self.step.after(pair[1], -1)?;
-            let lacks = |source: &Source| {
-                source.index.around(*days.start()).is_none_or(|[before, _]| before != *days.start())
-            };
-            let lacking =
-                self.sources.iter().zip(&*self.variables).filter(|(source, _)| lacks(source));
-            (!days.is_empty()).then(|| {
-                (days.clone(), lacking.map(|(_, variable)| variable.name.as_str()).collect())
-            })
-        };
-        self.dates
-            .windows(2)
-            .filter(|pair| self.step.between(pair[0], pair[1]) > 1)
-            .filter_map(gap)
-            .collect()
     }
 
     /// The number of variables.
@@ -243,10 +186,8 @@ impl Series {
 
     /// The days that `keep` accepts.
     pub fn only(&self, keep: impl Fn(Date) -> bool) -> Self {
-        Self {
-            dates: self.dates.iter().copied().filter(|date| keep(*date)).collect(),
-            ..self.clone()
-        }
+        let listed = self.days.listed.iter().copied().filter(|date| keep(*date)).collect();
+        Self { days: Arc::new(Days::new(listed)), ..self.clone() }
     }
 
     /// Gives each variable that has no range that of its values in `training`, on up to 366 days
@@ -259,7 +200,7 @@ impl Series {
             variables.iter_mut().enumerate().filter(|(_, variable)| variable.range.is_none())
         {
             let [mut low, mut high] = [f32::MAX, f32::MIN];
-            for date in spread(&training.dates, SAMPLED_DAYS) {
+            for date in spread(training.dates(), DAYS_FOR_RANGE) {
                 training.read_stored(date, channel, &mut cells)?;
                 // Both pass over NaN.
                 (low, high) = cells
@@ -279,7 +220,7 @@ impl Series {
 
     /// The stretches of days that have no gap, as ranges of indices.
     pub fn unbroken_runs(&self) -> impl Iterator<Item = Range<usize>> {
-        let runs = self.dates.chunk_by(|earlier, later| self.step.between(*earlier, *later) == 1);
+        let runs = self.dates().chunk_by(|earlier, later| self.step.between(*earlier, *later) == 1);
         runs.scan(0, |end, run| {
             *end += run.len();
             Some(*end - run.len()..*end)
@@ -291,7 +232,7 @@ impl std::fmt::Debug for Series {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Series")
             .field("variables", &self.variables)
-            .field("days", &self.dates.len())
+            .field("listed_days", &self.days.listed.len())
             .field("size", &self.size)
             .finish_non_exhaustive()
     }

@@ -2,12 +2,21 @@
 
 use std::sync::Arc;
 
-use nilas_core::Result;
+use nilas_core::{Result, ensure};
 
 use super::Date;
 use super::geometry::{Turn, turn_cells};
 use super::index::Index;
 use super::regrid::Regrid;
+
+/// How many days are read to learn what is usual in a channel.
+pub(super) const SAMPLED_DAYS: usize = 15;
+
+/// At most `count` of `all`, evenly spaced.
+pub(super) fn spread<T: Copy>(all: &[T], count: usize) -> impl Iterator<Item = T> {
+    let count = count.min(all.len());
+    (0..count).map(move |index| all[(2 * index + 1) * all.len() / (2 * count)])
+}
 
 pub(super) struct Source {
     pub index: Arc<Index>,
@@ -24,6 +33,19 @@ pub(super) struct Regridding {
 }
 
 impl Source {
+    /// A few of its dates, from all over the record.
+    pub fn sampled_dates(&self) -> Vec<Date> {
+        spread(&Vec::from_iter(self.index.dates()), SAMPLED_DAYS).collect()
+    }
+
+    /// Reads another variable of the file that holds this date.
+    pub fn read_other_variable(&self, name: &str, date: Date, cells: &mut [f32]) -> Result<()> {
+        ensure!(self.regrid.is_none(), "a regridded file's other variables aren't read");
+        self.index.read_other_variable(name, date, cells)?;
+        turn_cells(cells, self.index.header.grid[1], self.turn);
+        Ok(())
+    }
+
     /// Reads a date that it has.
     pub fn read(&self, date: Date, cells: &mut [f32]) -> Result<()> {
         let [rows, columns] = self.index.header.grid;

@@ -59,12 +59,17 @@ impl Input {
         let series = flags
             .dates
             .select(&open_for_model(&flags.model, &flags.input, &flags.options, flags.size)?.0)?;
-        if let Some((days, _)) = series.gaps().first() {
-            return Err(Error::invalid(format!(
-                "the data lacks {} to {}; fill the gap with --interpolate, or choose --start_time and --end_time",
-                days.start(),
-                days.end()
-            )));
+        let dates = series.dates();
+        for (days, _) in series.gaps() {
+            let (first, last) = days.into_inner();
+            if dates[0] < first && last < dates[dates.len() - 1] {
+                return Err(Error::invalid(format!(
+                    "the data lacks {first} to {last}; fill the gap with --interpolate, or choose --start_time and --end_time"
+                )));
+            }
+            tracing::warn!(
+                "the data is blank from {first} to {last}, so the output leaves that out"
+            );
         }
         let dims = [1, series.channels(), series.dates().len(), series.size()[0], series.size()[1]];
         Ok((Self::Data(series), dims))

@@ -36,7 +36,7 @@ pub struct Flags {
     /// The folder for the results; by default, evaluation/ beside the model's.
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Each cell's area: psn25area_v3.dat, or a grid in km².
+    /// Each cell's area: psn25area_v3.dat, or a grid in km². By default, it comes from the projection.
     #[arg(long, value_name = "FILE")]
     cell_areas: Option<PathBuf>,
     /// The size to average the data down to; by default, as in training.
@@ -94,17 +94,23 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
 
     let days =
         flags.days.map(usize::from).or(card.as_ref().map(|card| card.days())).unwrap_or(USUAL_DAYS);
-    let (climatology, origin) = Climatology::new(&all, &series, channel)?;
+    let climatology = Climatology::new(&all, &series, channel)?;
     let mut notes = vec![
         format!(
             "Each day is reconstructed once, in a clip of up to {days} days, from the mean of its latent. Errors are over valid cells, which leaves land out."
         ),
-        origin,
+        climatology.describe(),
     ];
     let seen = series.dates().iter().filter(|date| !is_unseen(**date)).count();
-    notes.extend(
-        (seen > 0).then(|| format!("{seen} of these days lie in the model's training period.")),
-    );
+    let unit = series.step().unit();
+    if seen > 0 {
+        caution(
+            &mut notes,
+            format!(
+                "{seen} of these {unit}s lie in the model's training period, which flatters it."
+            ),
+        );
+    }
     notes.extend(flags.data.is_empty().then(|| "The data is synthetic.".into()));
     notes.extend((!series.has_real_dates()).then(|| "The data has no dates, so its days are counted from 0001-01-01 and the months mean nothing; give --first_date.".into()));
     notes.extend(series.concentration().map(|_| {
@@ -134,18 +140,45 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
         &climatology,
         &areas.unwrap_or_else(|| Array2::ones(all.size())),
     )?;
+    let compared = evaluation.days_with_climatology();
+    let uncompared = evaluation.daily.len() - compared.len();
+    if uncompared > 0 {
+        caution(
+            &mut evaluation.notes,
+            format!(
+                "{uncompared} of these {unit}s have no climatology, since the data has no other year of them. Its scores leave them out."
+            ),
+        );
+    }
     report::write(&evaluation, &out)?;
 
-    let [model, usual] = Scores::total(&evaluation.daily)
-        .map(|scores| [scores.errors.mae(), scores.errors.rmse()].map(short));
+    let errors = |days: &[[Scores; 2]]| {
+        Scores::total(days).map(|scores| [scores.errors.mae(), scores.errors.rmse()].map(short))
+    };
     let dates = evaluation.series.dates();
     print(format!("{} days, from {} to {}", dates.len(), dates[0], dates[dates.len() - 1]));
-    print(format!(
-        "MAE {} and RMSE {}, against climatology's {} and {}",
-        model[0], model[1], usual[0], usual[1]
-    ));
+    if uncompared > 0 {
+        let [[mae, rmse], _] = errors(&evaluation.daily);
+        print(format!("MAE {mae} and RMSE {rmse}"));
+    }
+    if !compared.is_empty() {
+        let [[mae, rmse], [usual_mae, usual_rmse]] = errors(&compared);
+        let which = match uncompared {
+            0 => String::new(),
+            _ => format!("On the {} with a climatology: ", compared.len()),
+        };
+        print(format!(
+            "{which}MAE {mae} and RMSE {rmse}, against climatology's {usual_mae} and {usual_rmse}"
+        ));
+    }
     print(format!("The report is {}.", out.join("report.html").display()));
     Ok(())
+}
+
+/// Adds a note that changes how the scores should be read, and shows it on the terminal too.
+pub fn caution(notes: &mut Vec<String>, note: String) {
+    tracing::warn!("{note}");
+    notes.push(note);
 }
 
 /// How areas are measured, as the end of a sentence.
@@ -155,13 +188,17 @@ pub fn describe_areas(file: Option<&Path>, has_areas: bool) -> String {
             format!("with the cell areas of {}", path.file_name().unwrap_or_default().display())
         }
         (None, true) => {
-            "with a nominal 625 km² for each stored cell; --cell_areas gives the true ones".into()
+            "with the cell areas of the data's projection, or of NSIDC's grid of its size".into()
         }
         (None, false) => "and count cells; --cell_areas gives them in km²".into(),
     }
 }
 
 impl Evaluation {
+    fn days_with_climatology(&self) -> Vec<[Scores; 2]> {
+        self.daily.iter().copied().filter(|[_, usual]| usual.is_known()).collect()
+    }
+
     fn judge(
         &mut self,
         model: &IceVae,
@@ -191,10 +228,9 @@ impl Evaluation {
                     self.of_variables[channel] += Errors::of(&truth, &recon);
                     if channel == self.channel {
                         let hole = extent(&series.pole_hole(index)?.mapv(f32::from), areas);
-                        self.daily.push(
-                            [&recon, climatology.of(date)]
-                                .map(|guess| Scores::of(&truth, guess, areas, hole)),
-                        );
+                        let score = |guess: &Array2<f32>| Scores::of(&truth, guess, areas, hole);
+                        let usual = climatology.of(date)?.as_ref().map_or(Scores::UNKNOWN, score);
+                        self.daily.push([score(&recon), usual]);
                         self.note(date, truth, recon);
                     }
                 }

@@ -12,7 +12,7 @@ use super::{Evaluation, Scores};
 use crate::figure::{self, Row, Scale, short};
 use crate::html::{self, cells, picture};
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 const MONTHS: [&str; 12] = [
     "January",
     "February",
@@ -51,10 +51,9 @@ pub(super) fn write(evaluation: &Evaluation, out: &Path) -> Result<()> {
     let mut csv =
         format!("date,{}\n", Vec::from_iter(measures.iter().map(|(key, _)| *key)).join(","));
     for (date, day) in dates.iter().zip(&evaluation.daily) {
-        csv += &format!(
-            "{date},{}\n",
-            Vec::from_iter(measures.iter().map(|(_, measure)| measure(day).to_string())).join(",")
-        );
+        let cell = |value: f64| if value.is_nan() { String::new() } else { value.to_string() };
+        let cells = Vec::from_iter(measures.iter().map(|(_, measure)| cell(measure(day))));
+        csv += &format!("{date},{}\n", cells.join(","));
     }
     files::write(&out.join("daily.csv"), csv.as_bytes())?;
 
@@ -67,6 +66,7 @@ pub(super) fn write(evaluation: &Evaluation, out: &Path) -> Result<()> {
         )
     };
     let variables = evaluation.series.variables().iter().zip(&evaluation.of_variables);
+    let compared = evaluation.days_with_climatology();
     let summary = json!({
         "format_version": FORMAT_VERSION,
         "first_date": dates[0],
@@ -74,6 +74,7 @@ pub(super) fn write(evaluation: &Evaluation, out: &Path) -> Result<()> {
         "variable": evaluation.series.variables()[evaluation.channel].name,
         "area_units": if evaluation.has_areas { "km2" } else { "cells" },
         "overall": keyed(dates.len(), &Scores::total(&evaluation.daily)),
+        "days_with_climatology": keyed(compared.len(), &Scores::total(&compared)),
         "months": Value::from_iter(evaluation.months().map(|(month, days, scores)| (month, keyed(days, &scores)))),
         "variables": Value::from_iter(variables.map(|(variable, errors)| json!({ "name": variable.name, "mae": errors.mae(), "rmse": errors.rmse() }))),
         "notes": evaluation.notes,
@@ -139,6 +140,7 @@ impl Evaluation {
         );
         let row = |(title, days, scores): (&str, usize, [Scores; 2])| {
             let figure = |(place, (_, measure)): (usize, &(_, Measure))| match self.units(place) {
+                _ if measure(&scores).is_nan() => "–".into(),
                 ("fraction", _) => format!("{:.4}", measure(&scores)),
                 (_, 1.0) => short(measure(&scores)),
                 (_, unit) => format!("{:.3}", measure(&scores) / unit),

@@ -63,6 +63,18 @@ pub struct Scores {
 }
 
 impl Scores {
+    /// The scores of a day that has no climatology. Every measure of it is NaN.
+    pub const UNKNOWN: Self = Self {
+        errors: Errors { cells: 0.0, absolute: 0.0, squared: 0.0 },
+        true_extent: f64::NAN,
+        extent: f64::NAN,
+        iiee: f64::NAN,
+    };
+
+    pub fn is_known(&self) -> bool {
+        !self.extent.is_nan()
+    }
+
     pub fn of(
         truth: &Array2<f32>,
         guess: &Array2<f32>,
@@ -83,16 +95,20 @@ impl Scores {
         }
     }
 
+    /// The model's scores are over all the days, and climatology's over those that it has.
     pub fn total(days: &[[Self; 2]]) -> [Self; 2] {
-        let mut totals = [Self::default(); 2];
-        let count = days.len() as f64;
-        for (total, day) in days.iter().flat_map(|day| (0..2).zip(day)) {
-            let total = &mut totals[total];
-            total.errors += day.errors;
-            total.true_extent += day.true_extent / count;
-            total.extent += day.extent / count;
-            total.iiee += day.iiee / count;
-        }
-        totals
+        [0, 1].map(|source| {
+            let scored: Vec<_> =
+                days.iter().map(|day| day[source]).filter(Self::is_known).collect();
+            let mut total = if scored.is_empty() { Self::UNKNOWN } else { Self::default() };
+            let count = scored.len() as f64;
+            for day in scored {
+                total.errors += day.errors;
+                total.true_extent += day.true_extent / count;
+                total.extent += day.extent / count;
+                total.iiee += day.iiee / count;
+            }
+            total
+        })
     }
 }

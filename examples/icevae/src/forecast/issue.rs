@@ -20,7 +20,7 @@ pub struct Flags {
     /// Any data that train takes. The forecast uses nothing after its start.
     #[arg(long, value_name = "PATH")]
     data: Vec<PathBuf>,
-    /// The last known day or month; by default, the data's last.
+    /// The last known day or month; by default, the data's last that isn't blank.
     #[arg(long, value_name = "DATE")]
     start_date: Option<Date>,
     /// A .nc file gets the members with their mean, their spread and the probability of ice. A .npy file
@@ -38,20 +38,26 @@ pub struct Flags {
 
 pub fn forecast(flags: &Flags) -> Result<()> {
     check_ending(&flags.output)?;
-    let forecaster =
+    let mut forecaster =
         Forecaster::open(&flags.forecaster, &flags.data, &flags.options, flags.accelerator)?;
-    let record = &forecaster.windows.record;
-    let (dates, step) = (record.series.dates(), record.series.step());
-    let last = dates[dates.len() - 1];
+    let series = forecaster.windows.record.series.clone();
+    let [first, last] = series.span().ok_or_else(|| Error::invalid("the data has no days"))?;
     // Any day of a month stands for it.
-    let date = flags.start_date.and_then(|date| step.after(date, 0)).unwrap_or(last);
+    let date = flags.start_date.and_then(|date| series.step().after(date, 0)).unwrap_or(last);
+    if flags.start_date.is_none() && series.only(|date| date > last).missing_steps() > 0 {
+        tracing::warn!("the data is blank after {last}, so the forecast starts from that date");
+    }
+    forecaster.windows = forecaster.windows.only_for(date);
+    let record = &forecaster.windows.record;
     let start = record.index(date).ok_or_else(|| {
-        Error::invalid(format!("the data lacks {date}; it runs from {} to {last}", dates[0]))
+        Error::invalid(format!(
+            "the data lacks {date}, or is blank then; it runs from {first} to {last}"
+        ))
     })?;
     let ensemble = forecaster.ensemble(start, &flags.ensemble)?;
     let members = ensemble.members().permuted_axes([3, 0, 1, 2]);
     if is_netcdf(&flags.output) {
-        ensemble.write_netcdf(&flags.output, &record.series.between(..=date), record.channel)?;
+        ensemble.write_netcdf(&flags.output, &series.between(..=date), record.channel)?;
     } else {
         npy::write(&flags.output, members.shape(), |file| {
             file.put(0, &Vec::from_iter(members.iter().copied()))

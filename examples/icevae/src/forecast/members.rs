@@ -61,6 +61,11 @@ impl Forecaster {
         let record = &self.windows.record;
         let (date, variable) = (record.series.dates()[start], record.variable());
         let window = self.windows.at(start)?;
+        ensure!(
+            window.last.iter().any(|cell| !cell.is_nan()),
+            "{} has no valid cell up to {date} on the model's grid",
+            variable.name
+        );
         let count = usize::from(flags.members);
         ensure!(
             window.baseline.len() * count <= MAX_VALUES,

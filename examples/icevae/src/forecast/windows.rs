@@ -3,6 +3,7 @@
 use std::f32::consts::TAU;
 
 use ndarray::{Array2, Array3, Axis, Zip, s};
+use nilas_models::Date;
 use nilas_trainer::core::{Error, Result, ensure};
 
 use super::design::Design;
@@ -54,13 +55,30 @@ impl Windows {
         Self { record, design, climatology }
     }
 
+    /// The same windows, with only the dates that a forecast from `start` is made of. No other
+    /// date's file then has to be read.
+    pub fn only_for(&self, start: Date) -> Self {
+        let Record { series, channel } = &self.record;
+        let first = match self.climatology {
+            Some(_) => None,
+            None => series.step().after(start, 1 - self.design.input_length as i64),
+        };
+        let series = series.only(|date| Some(date) >= first && date <= start);
+        Self::new(Record { series, channel: *channel }, self.design.clone())
+    }
+
     /// Says what the record lacks for a forecast from this start.
     pub fn check(&self, start: usize) -> Result<()> {
         let Design { input_length, pred_length, .. } = self.design;
         let (dates, unit) = (self.record.series.dates(), self.record.series.step().unit());
         ensure!(
             self.record.is_unbroken(start, input_length),
-            "a forecast from {} takes the {input_length} {unit}s up to it, and the data lacks some; --interpolate fills short gaps",
+            "a forecast from {} takes the {input_length} {unit}s up to it, and some are absent or blank; --interpolate fills short gaps",
+            dates[start]
+        );
+        ensure!(
+            !self.record.series.is_interpolated(dates[start]),
+            "a forecast can't start from {}, which is interpolated from a later {unit}",
             dates[start]
         );
         let Some(climatology) = &self.climatology else { return Ok(()) };

@@ -5,6 +5,7 @@ use nilas_models::Step;
 use nilas_trainer::core::Result;
 
 use super::Case;
+use crate::evaluate::caution;
 use crate::forecast::{Climatology, DAYS_OF_CLIMATOLOGY, Record};
 
 const CLIMATOLOGY_YEARS: usize = 10;
@@ -13,22 +14,42 @@ pub struct Baselines<'a> {
     record: &'a Record,
     /// With the share of an anomaly that is left at each lead.
     climatology: Option<(Climatology, Vec<f32>)>,
-    pub note: String,
+    pub notes: Vec<String>,
 }
 
 impl<'a> Baselines<'a> {
-    pub fn new(record: &'a Record, cases: &[Case], leads: usize) -> Result<Self> {
+    /// All methods are scored on the same forecasts. So this removes the few `cases` that have no
+    /// climatology, or, if those are most of them, does without the methods that need it.
+    pub fn new(record: &'a Record, cases: &mut Vec<Case>, leads: usize) -> Result<Self> {
         let climatology = Climatology::new(record.clone(), CLIMATOLOGY_YEARS);
         let dates = record.series.dates();
-        let mut needed = cases
-            .iter()
-            .flat_map(|case| case.truths.iter().map(|(_, index)| *index).chain([case.start]));
-        if let Some(lacking) = needed.find(|index| !climatology.has(dates[*index])) {
-            let note = format!(
-                "Climatology and damped anomaly persistence are left out, since the data has no year before {}.",
-                dates[lacking]
+        let date_without_climatology = |case: &Case| {
+            let needed =
+                [case.start].into_iter().chain(case.truths.iter().map(|(_, index)| *index));
+            needed.map(|index| dates[index]).find(|date| !climatology.has(*date))
+        };
+        let lacking: Vec<_> = cases.iter().filter_map(date_without_climatology).collect();
+        let mut notes = Vec::new();
+        if 2 * lacking.len() > cases.len() {
+            caution(
+                &mut notes,
+                format!(
+                    "Climatology and damped anomaly persistence are left out, since the data has no year before {} of the {} start dates.",
+                    lacking.len(),
+                    cases.len()
+                ),
             );
-            return Ok(Self { record, climatology: None, note });
+            return Ok(Self { record, climatology: None, notes });
+        }
+        if let Some(last) = lacking.last() {
+            caution(
+                &mut notes,
+                format!(
+                    "{} start dates are left out for every method, since the data has no year before them for a climatology; the last is near {last}.",
+                    lacking.len()
+                ),
+            );
+            cases.retain(|case| date_without_climatology(case).is_none());
         }
         let anomaly = |index| {
             Ok::<_, nilas_trainer::core::Error>(
@@ -36,7 +57,7 @@ impl<'a> Baselines<'a> {
             )
         };
         let mut sums = vec![[0.0; 2]; leads];
-        for case in cases {
+        for case in cases.iter() {
             let known = anomaly(case.start)?;
             for &(lead, index) in &case.truths {
                 for (known, later) in known
@@ -57,11 +78,11 @@ impl<'a> Baselines<'a> {
             Step::Month => "the same month".to_owned(),
             _ => format!("{DAYS_OF_CLIMATOLOGY} days around the same date"),
         };
-        let note = format!(
+        notes.push(format!(
             "Climatology is the mean of {span} in up to {CLIMATOLOGY_YEARS} earlier years. Damped anomaly persistence adds to it a share of the last anomaly: {}, by lead. The shares are fitted to the scored dates, which favours it.",
             Vec::from_iter(shares.iter().map(|share| format!("{share:.2}"))).join(", ")
-        );
-        Ok(Self { record, climatology: Some((climatology, shares)), note })
+        ));
+        Ok(Self { record, climatology: Some((climatology, shares)), notes })
     }
 
     pub fn count(&self) -> usize {

@@ -18,7 +18,7 @@ use regions::Regions;
 use scores::{Scores, Sums};
 
 use crate::data::DateRange;
-use crate::evaluate::describe_areas;
+use crate::evaluate::{caution, describe_areas};
 use crate::figure::short;
 use crate::forecast::{EnsembleFlags, Forecaster, Record};
 use crate::print;
@@ -46,7 +46,7 @@ pub struct Flags {
     /// Starts a forecast from every N-th date.
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     every: u16,
-    /// Each cell's area: psn25area_v3.dat, or a grid in km².
+    /// Each cell's area: psn25area_v3.dat, or a grid in km². By default, it comes from the projection.
     #[arg(long, value_name = "FILE")]
     cell_areas: Option<PathBuf>,
     /// A grid with each cell's region as a whole number, and 0 for none.
@@ -109,6 +109,8 @@ fn cases(flags: &Flags, forecaster: &Forecaster) -> Result<(Vec<Case>, usize)> {
         !scored.dates().is_empty(),
         "the forecaster was trained on all of this data; to score it anyway, give --start_time"
     );
+    // An interpolated field is no observation to score against.
+    let scored = scored.only(|date| !record.series.is_interpolated(date));
     let case = |(start, date): (usize, &Date)| {
         let truth = |lead: usize| {
             let date = record.after(*date, lead + 1).ok()?;
@@ -139,13 +141,13 @@ pub fn verify(flags: &Flags) -> Result<()> {
     let record = &forecaster.windows.record;
     let (series, leads) = (&record.series, forecaster.card.design.pred_length);
     let (dates, unit) = (series.dates(), series.step().unit());
-    let (cases, lacking) = cases(flags, &forecaster)?;
+    let (mut cases, lacking) = cases(flags, &forecaster)?;
     let regions = Regions::new(series, flags.regions.as_deref())?;
     let areas = series.cell_areas(flags.cell_areas.as_deref())?;
     let beside = || flags.forecaster.parent().unwrap_or(&flags.forecaster).join("verification");
     let out = flags.out.clone().unwrap_or_else(beside);
     files::check_writable(&out)?;
-    let baselines = Baselines::new(record, &cases, leads)?;
+    let baselines = Baselines::new(record, &mut cases, leads)?;
 
     let mut scored: Vec<_> =
         cases.iter().flat_map(|case| &case.truths).map(|(_, index)| dates[*index]).collect();
@@ -154,22 +156,31 @@ pub fn verify(flags: &Flags) -> Result<()> {
     let mut notes = vec![
         "All methods are scored on the cells that are valid on both the last known date and the forecast one. A single field's CRPS is its absolute error.".to_owned(),
         "The spread is scaled so that it equals the RMSE where the truth is like one more member.".to_owned(),
-        baselines.note.clone(),
-        regions.note.clone(),
     ];
+    notes.extend(baselines.notes.iter().cloned());
+    notes.push(regions.note.clone());
     let [first, last] = forecaster.data_card.trained_on();
     for (model, count) in [
         ("forecaster", scored.iter().filter(|date| forecaster.card.was_trained_on(**date)).count()),
         ("autoencoder", scored.iter().filter(|date| (first..=last).contains(date)).count()),
     ] {
-        notes
-            .extend((count > 0).then(|| {
-                format!("{count} of these {unit}s lie in the {model}'s training period.")
-            }));
+        if count > 0 {
+            caution(
+                &mut notes,
+                format!(
+                    "{count} of these {unit}s lie in the {model}'s training period, which flatters the forecast."
+                ),
+            );
+        }
     }
-    notes.extend((lacking > 0).then(|| {
-        format!("{lacking} start dates are left out, since the data lacks {unit}s before them.")
-    }));
+    if lacking > 0 {
+        caution(
+            &mut notes,
+            format!(
+                "{lacking} start dates are left out, since they are interpolated or the data lacks {unit}s before them."
+            ),
+        );
+    }
     notes.extend(flags.data.is_empty().then(|| "The data is synthetic.".into()));
     notes.extend(record.variable().full_cover.map(|_| {
         let measured = describe_areas(flags.cell_areas.as_deref(), areas.is_some());

@@ -73,7 +73,6 @@ fn each_kind_gives_its_values_or_names_the_setting() -> Result<()> {
         format!("{:?}", both.stored(3, 0)?.as_slice()),
         format!("{:?}", both.stored(3, 1)?.as_slice())
     );
-    assert_eq!(inspected("cice_daily --old_reading")?["first_date"], "2015-01-02");
     assert_eq!(inspected("members_20150101.nc --axis number=9")?["days"], 1);
     assert_refused("inspect members_20150101.nc --axis number=10", &["number", "10 entries"])?;
     for (name, start, words) in [
@@ -145,6 +144,7 @@ for name, version, encoding in [
     ('lz4', 2, dict(compressors=numcodecs.Blosc('lz4', shuffle=1, blocksize=4096))),
     ('bits', 2, dict(compressors=numcodecs.Blosc('zstd', shuffle=2), **packed)),
     ('zlib', 2, dict(compressors=numcodecs.Zlib(), dtype='f4')),
+    ('blosclz', 2, dict(compressors=numcodecs.Blosc('blosclz'), filters=[numcodecs.Shuffle(8)])),
     ('plain', 3, dict(compressors=None, _FillValue=-9.0)),
     ('gzip', 3, dict(compressors=zarr.codecs.GzipCodec(), **packed)),
     ('sharded', 3, dict(shards=(5, 64, 96))),
@@ -154,15 +154,16 @@ np.save('same_20150101.npy', values)";
     python(script, &[])?;
     let all_cells = |path: &str| -> Result<String> {
         let series = Series::open(path)?;
-        (0..7).map(|day| Ok(format!("{:?}", series.stored(day, 0)?.as_slice()))).collect()
+        // The last two days are blank, and their chunks are absent.
+        assert_eq!((series.dates().len(), series.missing_steps()), (5, 2), "{path}");
+        (0..5).map(|day| Ok(format!("{:?}", series.stored(day, 0)?.as_slice()))).collect()
     };
-    for name in ["lz4", "bits", "zlib", "plain", "gzip"] {
+    for name in ["lz4", "bits", "zlib", "blosclz", "plain", "gzip", "sharded"] {
         assert!(
             all_cells(&format!("{name}.zarr"))? == all_cells("same_20150101.npy")?,
             "{name} differs"
         );
     }
-    assert_refused("inspect sharded.zarr", &["sharding", "to_netcdf"])?;
     let chunk = std::fs::read("lz4.zarr/siconc/0.0.0")?;
     std::fs::write("lz4.zarr/siconc/0.0.0", &chunk[..chunk.len() / 2])?;
     assert_refused("inspect lz4.zarr", &["lz4.zarr", "chunk 0.0.0", "damaged"])

@@ -4,6 +4,7 @@ mod cases;
 mod errors;
 mod forecasts;
 mod identity;
+mod missing;
 mod netcdf;
 mod ranks;
 mod results;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     errors::register(&mut suite);
     forecasts::register(&mut suite);
     identity::register(&mut suite);
+    missing::register(&mut suite);
     ranks::register(&mut suite);
     results::register(&mut suite);
     runs::register(&mut suite);

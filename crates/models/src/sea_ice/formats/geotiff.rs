@@ -9,7 +9,7 @@ use tiff::tags::{ByteOrder, Tag, Type};
 
 use super::geotiff_tags::{Meaning, geometry, meaning};
 use super::netcdf_variable::quantity_of;
-use super::{Header, Quantity, Request, check_grid, fraction};
+use super::{Header, Quantity, Request, ZERO_FILL, check_grid, fraction};
 use crate::sea_ice::geometry::Geometry;
 
 const GREY: u16 = 1;
@@ -46,13 +46,11 @@ impl GeoTiff {
         let is_index = !has_scale && (name.contains("_concentration_v") || has_its_looks);
         let mut header = Header::plain(grid, Quantity::Concentration(Some(1.0)));
         header.geometry = geometry(&mut tiff, grid);
-        if bits == [16] && (is_index || request.options.old_reading) {
+        let is_assumed_index =
+            request.is_first_release && !has_scale && request.options.full_cover.is_none();
+        if bits == [16] && (is_index || is_assumed_index) {
             return Ok((header, Self::SeaIceIndex));
         }
-        header.corrections.extend(
-            (bits == [16])
-                .then_some("16-bit GeoTIFFs are read by their tags, and not as thousandths"),
-        );
         header.quantity = match quantity_of("", &meaning.units, false) {
             Quantity::Unknown if is_wide_integer && !has_scale && meaning.units.is_empty() => {
                 Quantity::Unscaled
@@ -70,11 +68,13 @@ impl GeoTiff {
             }
             // A float's no-data value is written with fewer digits than it has.
             Self::Tagged(Meaning { scale, offset, no_data, .. }) => read(path, cells, |stored| {
+                let value = (stored * scale.unwrap_or(1.0) + offset.unwrap_or(0.0)) as f32;
                 match no_data
                     .is_some_and(|no_data| (stored - no_data).abs() <= 1e-7 * no_data.abs())
                 {
+                    true if value == 0.0 => ZERO_FILL,
                     true => f32::NAN,
-                    false => (stored * scale.unwrap_or(1.0) + offset.unwrap_or(0.0)) as f32,
+                    false => value,
                 }
             }),
         }

@@ -1,7 +1,6 @@
 //! One file, of any format, as a stack of grids. A flagged cell is read as NaN.
 
 mod binary;
-mod blosc;
 mod geotiff;
 mod geotiff_tags;
 mod netcdf;
@@ -12,6 +11,7 @@ mod netcdf_variable;
 mod piomas;
 mod store;
 mod zarr;
+mod zarr_codec;
 
 use std::fs::File;
 use std::io::Read;
@@ -31,6 +31,8 @@ const MAX_PLANES: usize = 1 << 20;
 
 /// The NaN that stands for the pole hole, which a satellite doesn't see and which counts as ice.
 pub const POLE_HOLE: f32 = f32::from_bits(0x7fc0_00fb);
+/// The NaN that stands for a fill value of 0. In ice concentration, that may be open water.
+pub const ZERO_FILL: f32 = f32::from_bits(0x7fc0_0001);
 
 pub fn check_grid(grid @ [rows, columns]: [usize; 2]) -> Result<()> {
     ensure!(
@@ -115,8 +117,8 @@ pub struct Header {
     /// As it is read, after the `turn`.
     pub geometry: Geometry,
     pub turn: Turn,
-    /// What is read otherwise with `old_reading`.
-    pub corrections: Vec<&'static str>,
+    /// What the user should know of how it is read, as a sentence that follows the file's name.
+    pub notice: Option<&'static str>,
 }
 
 /// What the user has said of how to read a file.
@@ -125,6 +127,8 @@ pub struct Request {
     /// Picks one of a NetCDF file's, by its name or its standard name.
     pub variable: Option<String>,
     pub options: DataOptions,
+    /// Whether the cells are for a model of the first release, which read some files differently.
+    pub is_first_release: bool,
 }
 
 impl Header {
@@ -140,7 +144,7 @@ impl Header {
             standard_name: String::new(),
             geometry: Geometry::default(),
             turn: Turn::default(),
-            corrections: Vec::new(),
+            notice: None,
         }
     }
 
@@ -189,9 +193,8 @@ impl Reader {
                     Format::Foreign(advice) => return Err(Error::invalid(advice)),
                 };
             let turn = header.geometry.turn_upright();
-            if turn.contains(&true) && !request.options.old_reading {
+            if turn.contains(&true) && !request.is_first_release {
                 (header.geometry, header.turn) = (header.geometry.turned(turn), turn);
-                header.corrections.push("grids are turned upright by their coordinates");
             }
             check_grid(header.grid)?;
             ensure!(

@@ -56,16 +56,11 @@ impl NetCdf {
         };
         let lone_clock =
             || ["valid_time", "time"].into_iter().find_map(lone_clock).filter(|_| frames == 1);
-        match axes
-            .clock
-            .or_else(lone_clock)
-            .map(|clock| times(&store, clock, request.options.old_reading))
-        {
+        let pattern = request.options.date_pattern.as_deref();
+        match axes.clock.or_else(lone_clock).map(|clock| times(&store, clock, pattern)) {
             Some(Ok(times)) => {
                 (header.dates, header.step) = (Some(times.dates), times.step);
-                header
-                    .corrections
-                    .extend(times.are_moved.then_some("a mean is dated by its time bounds"));
+                header.notice = times.notice;
             }
             // One day's file can do with the date in its name, and the user may have said what it counts.
             Some(Err(error)) if frames > 1 && axes.step.is_none() => return Err(error),

@@ -1,10 +1,10 @@
 //! Which of a variable's axes are its grid and its time, and what becomes of any others.
 
-use netcdf_reader::{NcDimension, NcVariable};
+use netcdf_reader::{NcDimension, NcType, NcVariable};
 use nilas_core::{Error, Result, ensure};
 
 use super::Request;
-use super::netcdf_time::is_time;
+use super::netcdf_time::{is_text, is_time};
 use super::netcdf_variable::text;
 use super::store::{Store, own_name};
 use crate::sea_ice::Step;
@@ -44,7 +44,13 @@ pub struct Axes<'a> {
 }
 
 pub fn is_along(variable: &NcVariable, axis: &NcDimension) -> bool {
-    matches!(variable.dimensions(), [only] if only.name == axis.name && only.size == axis.size)
+    let own = match variable.dimensions() {
+        [only] => only,
+        // An array of characters has a second axis for the letters of each string.
+        [first, _] if variable.dtype == NcType::Char => first,
+        _ => return false,
+    };
+    own.name == axis.name && own.size == axis.size
 }
 
 /// What the `axes` setting, or a convention that leaves no doubt, makes of an axis.
@@ -119,7 +125,6 @@ fn unexplained(name: &str, axis: &NcDimension, has_time: bool) -> Error {
 impl<'a> Axes<'a> {
     pub fn of(store: &'a Store, variable: &NcVariable, request: &Request) -> Result<Self> {
         let (all, name) = (variable.dimensions(), own_name(variable));
-        let is_old = request.options.old_reading;
         let (mut time, mut clock, mut step) = (None, None, None);
         let (mut selection, mut combined, mut rest) =
             (vec![Some(0); all.len()], Vec::new(), Vec::new());
@@ -128,7 +133,8 @@ impl<'a> Axes<'a> {
                 .variables
                 .iter()
                 .filter(|other| is_along(other, axis) && is_time(store, other));
-            let own_clock = clocks.max_by_key(|clock| own_name(clock) == axis.name);
+            let own_clock =
+                clocks.max_by_key(|clock| (own_name(clock) == axis.name, !is_text(clock)));
             match use_of(axis, variable, request)? {
                 Some(Use::Entry(entry)) => selection[index] = Some(entry),
                 Some(Use::Combine(how)) => combined.push((index, how)),
@@ -137,9 +143,8 @@ impl<'a> Axes<'a> {
                 }
                 // A swath has a time for each of its rows, and is named for its rows.
                 _ if time.is_none()
-                    && own_clock.is_some_and(|clock| {
-                        all.len() > 2 || (own_name(clock) == axis.name && !is_old)
-                    }) =>
+                    && own_clock
+                        .is_some_and(|clock| all.len() > 2 || own_name(clock) == axis.name) =>
                 {
                     (time, clock) = (Some(index), own_clock);
                 }
@@ -151,9 +156,8 @@ impl<'a> Axes<'a> {
         {
             rest.remove(flat);
         }
-        let is_mesh = |axis: &&usize| {
-            !is_old && MESH_NAMES.contains(&all[**axis].name.to_lowercase().as_str())
-        };
+        let is_mesh =
+            |axis: &&usize| MESH_NAMES.contains(&all[**axis].name.to_lowercase().as_str());
         if let Some(&axis) = rest.iter().find(is_mesh).or(rest.first().filter(|_| rest.len() == 1))
         {
             return Err(Error::invalid(format!(
@@ -162,10 +166,7 @@ impl<'a> Axes<'a> {
                 all[axis].name
             )));
         }
-        if rest.len() == 3
-            && time.is_none()
-            && (is_old || counts_days(store, &all[rest[0]], request))
-        {
+        if rest.len() == 3 && time.is_none() && counts_days(store, &all[rest[0]], request) {
             time = Some(rest.remove(0));
         }
         let (first, second) = match rest[..] {

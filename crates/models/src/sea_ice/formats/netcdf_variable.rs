@@ -4,7 +4,7 @@ use netcdf_reader::{NcAttrValue, NcType, NcVariable};
 use nilas_core::{Error, Result};
 
 use super::store::own_name;
-use super::{POLE_HOLE, Quantity};
+use super::{POLE_HOLE, Quantity, ZERO_FILL};
 use crate::sea_ice::names::{Wildcard, suggests_concentration};
 
 const CONCENTRATION: &str = "sea_ice_area_fraction";
@@ -122,6 +122,7 @@ impl Packing {
                 .get(end)
                 .or(numbers(name).first())
                 .copied()
+                .filter(|bound: &f64| !bound.is_nan())
                 .map_or(open, as_stored)
         };
         let is_float = |name: &&str| {
@@ -165,6 +166,7 @@ impl Packing {
         match is_valid {
             true => value as f32,
             false if Some(stored) == self.pole_hole => POLE_HOLE,
+            false if value == 0.0 => ZERO_FILL,
             false => f32::NAN,
         }
     }

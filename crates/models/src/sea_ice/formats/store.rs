@@ -82,6 +82,14 @@ impl Store {
         }
     }
 
+    /// Reads a variable of strings, or of characters whose last axis holds each string's letters.
+    pub fn read_strings(&self, variable: &NcVariable) -> Result<Vec<String>> {
+        match &self.body {
+            Body::NetCdf(file) => file.read_variable_as_strings(&variable.name).map_err(damaged),
+            Body::Zarr(zarr) => zarr.read_strings(&variable.name),
+        }
+    }
+
     /// The stored numbers, with the last axis running fastest.
     pub fn read(&self, variable: &NcVariable, selection: &Selection) -> Result<Vec<f64>> {
         let file = match &self.body {

@@ -43,7 +43,7 @@ impl Series {
                     ocean.len(),
                     values.len()
                 );
-                let is_known = self.dates.binary_search(&dates[index]).is_ok();
+                let is_known = self.days.listed.binary_search(&dates[index]).is_ok() && self.has_day(dates[index]);
                 let plane = is_known.then(|| self.plane(dates[index], channel)).transpose()?;
                 let valid = plane.as_ref().map_or(&ocean, |plane| &plane.valid);
                 let variable = &self.variables[channel];
