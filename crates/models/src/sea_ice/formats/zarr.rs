@@ -184,6 +184,10 @@ fn unsupported(cause: impl std::fmt::Display) -> Error {
 impl Array {
     fn open(folder: &Path, mut metadata: Value) -> Result<Self> {
         limit_decompression(&mut metadata);
+        // xarray gives strings of a fixed length no fill value, and `zarrs` needs one.
+        if metadata["dtype"].as_str().is_some_and(|dtype| dtype.contains('U')) {
+            metadata["fill_value"] = "".into();
+        }
         let metadata = serde_json::from_value(metadata).map_err(unsupported)?;
         let store: Arc<dyn ReadableStorageTraits> =
             Arc::new(FilesystemStore::new(folder).map_err(Error::invalid)?);
