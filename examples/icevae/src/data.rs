@@ -28,7 +28,7 @@ impl Data {
     /// The data as the first release read it, if the command continues a run that was trained on that.
     fn as_an_old_run_saw_it(&self, settings: &Settings) -> Option<Self> {
         let run = &settings.run;
-        let records = resumable_records(&settings.name, run.out.as_deref(), &run.resume);
+        let records = resumable_records(run.out.as_deref(), &run.resume);
         let has_a_run = |data: &Self| {
             let identity = data.train.identity();
             records.iter().any(|record| record.contains(&identity))

@@ -7,20 +7,15 @@ use std::path::{Path, PathBuf};
 
 use nilas_trainer::prelude::Resume;
 
-/// The text of each `run.json` that this command might resume from. `out` is the folder that the
-/// user named, if any.
-pub fn resumable_records(task: &str, out: Option<&Path>, resume: &Resume) -> Vec<String> {
+/// The text of the `run.json` of the run that the user named, by its folder `out` or by a checkpoint.
+/// The `version_N` folders aren't searched, since a new run there must get today's reading.
+pub fn resumable_records(out: Option<&Path>, resume: &Resume) -> Vec<String> {
     let folders: Vec<PathBuf> = match (resume, out) {
         // A checkpoint lies in `checkpoints/` or in `checkpoints/resume/`.
         (Resume::From(checkpoint), _) => {
             checkpoint.ancestors().skip(2).take(2).map(Path::to_owned).collect()
         }
         (Resume::Auto, Some(out)) => vec![out.to_owned()],
-        (Resume::Auto, None) => {
-            let versions = Path::new("runs").join(task).read_dir().into_iter().flatten().flatten();
-            // A run saves its model when it ends.
-            versions.map(|entry| entry.path()).filter(|run| !run.join("model").exists()).collect()
-        }
         _ => Vec::new(),
     };
     folders.iter().filter_map(|run| std::fs::read_to_string(run.join("run.json")).ok()).collect()
