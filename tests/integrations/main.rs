@@ -3,6 +3,8 @@
 
 mod command_line;
 mod datasets;
+mod evaluation;
+mod hub;
 mod mlflow;
 mod pretrained;
 mod s3;
@@ -14,6 +16,8 @@ fn main() -> std::process::ExitCode {
     let all = [
         command_line::register,
         datasets::register,
+        evaluation::register,
+        hub::register,
         mlflow::register,
         pretrained::register,
         s3::register,

@@ -4,7 +4,7 @@ use burn::nn::{BatchNorm, BatchNormConfig, LayerNorm, LayerNormConfig, Linear, L
 use burn::prelude::*;
 use nilas_pretrained::{Names, Pretrained, export};
 use nilas_tests::{Need, Result, Suite, assert_fails, python};
-use nilas_trainer::core::Weights;
+use nilas_trainer::core::{Weights, load_lazily};
 
 use crate::training::{Descent, batches, builder};
 
@@ -80,6 +80,10 @@ save_file(state, 'plain.safetensors')
 save_file({k: v.bfloat16() if v.is_floating_point() else v for k, v in state.items()}, 'half.safetensors')
 torch.save({**state, 'mix.weight': state['mix.weight'].T.contiguous().T}, 'strided.pt')
 torch.save({'epoch': 3, 'state_dict': {'net.' + k: v for k, v in state.items()}}, 'lightning.ckpt')
+torch.save({'epoch': 3, 'arch': 'net', 'state_dict': {'module.' + k: v for k, v in state.items()}, 'best_acc1': torch.tensor(71.5)}, 'model_best.pth.tar')
+torch.save(state, 'legacy', _use_new_zipfile_serialization=False)
+torch.save(state, 'pickle.safetensors')
+save_file(state, 'safe.bin')
 os.mkdir('sharded')
 shard_of = {key: f'model-{index % 2}.safetensors' for index, key in enumerate(state)}
 for shard in set(shard_of.values()):
@@ -93,6 +97,10 @@ print(net(x).flatten().tolist())";
         ("strided.pt", ""),
         ("sharded", ""),
         ("lightning.ckpt", "state_dict.net."),
+        ("model_best.pth.tar", "state_dict.module."),
+        ("legacy", ""),
+        ("pickle.safetensors", ""),
+        ("safe.bin", ""),
     ] {
         let mut net = Net::new(2);
         Pretrained::open(source)?.load(&mut net, &names().prefix(prefix))?;
@@ -114,6 +122,19 @@ fn pytorch_opens_an_export_with_lora_merged() -> Result<()> {
     let script =
         "net.load_state_dict(load_file('out.safetensors'))\nprint(net(x).flatten().tolist())";
     net.assert_gives(&python(&format!("{NET}{script}"), &[])?)
+}
+
+fn an_export_repeats_to_the_byte_and_loads_lazily() -> Result<()> {
+    let net = Net::new(2);
+    export(&net, &Names::new(), "first.safetensors")?;
+    for _ in 0..8 {
+        export(&net, &Names::new(), "again.safetensors")?;
+        assert!(std::fs::read("again.safetensors")? == std::fs::read("first.safetensors")?);
+    }
+    let mut other = Net::new(2);
+    load_lazily(&mut other, "first.safetensors")?;
+    assert_eq!(Weights::of(&other).checksum()?, Weights::of(&net).checksum()?);
+    Ok(())
 }
 
 fn all_mismatches_are_reported_at_once() -> Result<()> {
@@ -175,6 +196,7 @@ fn a_nilas_checkpoint_loads_in_part() -> Result<()> {
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Python], each_kind_of_file_gives_pytorchs_outputs);
     suite.test_with(&[Need::Python], pytorch_opens_an_export_with_lora_merged);
+    suite.test(an_export_repeats_to_the_byte_and_loads_lazily);
     suite.test(all_mismatches_are_reported_at_once);
     suite.test(a_damaged_file_is_an_error_that_names_it);
     suite.test(a_nilas_checkpoint_loads_in_part);

@@ -53,7 +53,7 @@ fn the_average_skips_skipped_updates_and_is_what_validation_sees(place: Place) -
     assert_close("the final weights", &all_weights(&task), &average(7), 1e-6);
     let checkpoint = Checkpoint::read(path)?;
     let mut loaded = Toy::new(trainer.device());
-    checkpoint.load_weights(&mut loaded)?;
+    checkpoint.load_unaveraged_weights(&mut loaded)?;
     assert_eq!(all_weights(&loaded), steps[6]);
     checkpoint.load_averaged_weights(&mut loaded)?;
     assert_eq!(all_weights(&loaded), all_weights(&task));

@@ -3,7 +3,9 @@ use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 use nilas_trainer::core::internal::{hyperparameters_of, warn};
-use nilas_trainer::core::{Checkpoint, Error, Predict, Result, Resume, Stage, Task, files};
+use nilas_trainer::core::{
+    Checkpoint, Error, FitReport, Metrics, Predict, Result, Resume, Stage, Task, files,
+};
 use nilas_trainer::{DataModule, Trainer, TrainerBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -171,37 +173,64 @@ impl<S> Cli<S> {
         data: &mut impl DataModule<Batch = T::Batch>,
     ) -> Result<()> {
         let metrics = match self.stage {
-            Stage::Fit => trainer.fit_with(task, data)?.metrics,
-            Stage::Validate => trainer.validate_with(self.load(trainer.rank(), task)?, data)?,
-            Stage::Test => trainer.test_with(self.load(trainer.rank(), task)?, data)?,
+            Stage::Fit => return self.fit(trainer, task, data).map(drop),
+            Stage::Validate => self.with_checkpoint(trainer).validate_with(task, data)?,
+            Stage::Test => self.with_checkpoint(trainer).test_with(task, data)?,
             _ => return Err(Error::invalid("this program doesn't predict")),
         };
         if trainer.rank() == 0 {
-            metrics.iter().for_each(|(name, value)| print(format!("{name} = {value}")));
+            print_metrics(&metrics);
         }
         Ok(())
     }
 
-    /// This rank's predictions, with the weights of `--ckpt_path`.
+    /// As [`run`](Self::run) for the command `fit`, and returns the report. The task is left with its
+    /// last weights; [`Trainer::load_checkpoint`] gives it those of the report's `best_model_path`.
+    pub fn fit<T: Task>(
+        &self,
+        trainer: &mut Trainer<T>,
+        task: &mut T,
+        data: &mut impl DataModule<Batch = T::Batch>,
+    ) -> Result<FitReport> {
+        if self.stage != Stage::Fit {
+            return Err(Error::invalid("this program has only the command fit"));
+        }
+        let report = trainer.fit_with(task, data)?;
+        if trainer.rank() == 0 {
+            print_metrics(&report.metrics);
+            if let Some((path, score)) =
+                report.best_model_path.as_ref().zip(report.best_model_score)
+            {
+                print(format!("best_model_score = {score}\nbest_model_path = {}", path.display()));
+            }
+        }
+        Ok(report)
+    }
+
+    /// Returns the predictions of the model in `--ckpt_path`.
     pub fn predict<T: Predict>(
         &self,
         trainer: &mut Trainer<T>,
         task: &mut T,
         data: &mut impl DataModule<Batch = T::Batch>,
     ) -> Result<Vec<T::Prediction>> {
-        trainer.predict_with(self.load(trainer.rank(), task)?, data)
+        self.with_checkpoint(trainer).predict_with(task, data)
     }
 
-    fn load<'a, T: Task>(&self, rank: usize, task: &'a mut T) -> Result<&'a mut T> {
+    fn with_checkpoint<'a, T: Task>(&self, trainer: &'a mut Trainer<T>) -> &'a mut Trainer<T> {
         match &self.ckpt_path {
-            Some(path) => Checkpoint::read(path)?
-                .load_weights(task)
-                .map_err(|cause| Error::reading(path, cause))?,
-            None if rank == 0 => {
+            // A fit has resumed from that checkpoint, and has trained on since.
+            _ if self.stage == Stage::Fit => {}
+            Some(path) => return trainer.with_checkpoint(path),
+            None if trainer.rank() == 0 => {
                 warn("there is no --ckpt_path, so the model has the weights that it starts with")
             }
             None => {}
         }
-        Ok(task)
+        trainer
     }
+}
+
+fn print_metrics(metrics: &Metrics) {
+    metrics.iter().for_each(|(name, value)| print(format!("{name} = {value}")));
 }

@@ -75,7 +75,7 @@ pub use api::recompute::{recompute, recompute_many};
 pub use api::sharding::load_lazily;
 pub use api::stateful::Stateful;
 pub use api::tensors::Tensors;
-pub use api::weights::Weights;
+pub use api::weights::{LoraConfig, Weights};
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::random::{Rng, Seed, seed_everything};
 pub use callbacks::{
@@ -114,13 +114,16 @@ pub mod internal {
     pub use crate::api::batches::needs_format_1_order;
     pub use crate::api::bookmark::Bookmark;
     pub use crate::api::collective::{PendingShards, ShardTransfer};
-    pub use crate::api::weights::load_held;
+    pub use crate::api::weights::{
+        Convention, FieldTracker, FileLayout, check_tied_adapters, load_held, transposed,
+    };
     pub use crate::base::json::{as_plain_text, flatten};
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;
     pub use crate::base::panic::{guarded, raise};
     pub use crate::base::written::parsed;
-    pub use crate::persist::checkpoint::{hyperparameters_of, is_checkpoint};
+    pub use crate::persist::checkpoint::{ScoredWeights, hyperparameters_of, is_checkpoint};
+    pub use crate::persist::frozen::Fingerprint;
     pub use crate::persist::key::running_executable;
     pub use crate::persist::mirror::Mirror;
     pub use crate::persist::signals::ignores_hangups;

@@ -276,7 +276,9 @@ impl ModuleMapper for Converter {
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        if self.in_batch_norm > 0 && self.dtype != FloatDType::F64 {
+        // Converting tied parameters again would make them two nodes of the autodiff graph.
+        let is_converted = param.dtype() == self.dtype.into();
+        if is_converted || (self.in_batch_norm > 0 && self.dtype != FloatDType::F64) {
             return param;
         }
         param.map(|tensor| {

@@ -14,6 +14,7 @@
 
 mod export;
 mod files;
+mod hub;
 mod load;
 mod names;
 mod origin;

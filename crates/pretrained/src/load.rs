@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use burn::module::Module;
 use burn::tensor::TensorData;
 use burn_store::bridge;
-use nilas_core::internal::{guarded, load_held};
+use nilas_core::internal::{Convention, guarded, load_held};
 use nilas_core::{Error, Result, ensure};
 
 use crate::Names;
 use crate::files::{self, Contents};
 use crate::origin::Origin;
-use crate::slots::{Convention, Slot, slots};
+use crate::slots::{Slot, slots};
 
 /// Someone's weights: safetensors, PyTorch's files, shards of either, or a Nilas checkpoint.
+///
+/// A checkpoint gives the weights that its validation saw, which are the averages if it kept any.
 pub struct Pretrained {
     source: PathBuf,
     origin: Origin,
@@ -59,9 +61,7 @@ impl Pretrained {
         let (origin, file) = match source.metadata() {
             Ok(facts) if facts.is_dir() => (Origin::Folder(source.to_owned()), None),
             Ok(_) => (Origin::Folder(source.with_file_name("")), Some(source)),
-            Err(cause) => {
-                (Origin::on_hub(source).ok_or_else(|| Error::reading(source, cause))?, None)
-            }
+            Err(cause) => (Origin::on_hub(source, cause)?, None),
         };
         let contents = match file {
             Some(file) => files::read(file, &origin)?,
@@ -72,7 +72,7 @@ impl Pretrained {
 
     /// Another of the model's files, such as `tokenizer.json`.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
-        self.origin.require(name)
+        Ok(self.origin.require(&[name])?.link)
     }
 
     /// Each tensor's name and shape.
@@ -95,16 +95,21 @@ impl Pretrained {
     fn give(&self, model: &mut impl Module, names: &Names, is_strict: bool) -> Result<Mismatch> {
         let give = || {
             let rules = names.compile()?;
-            let slots = slots(model, &rules, self.contents.convention)?;
+            let slots = slots(model, &rules, &self.contents.layout)?;
             let is_stored = |slot: &&Slot| self.contents.tensors.contains_key(&slot.name);
             let wanted = || slots.iter().filter(|slot| rules.loads(&slot.name));
             let found: Vec<_> = wanted().filter(is_stored).collect();
 
+            let (kept, changed): (Vec<_>, Vec<_>) = wanted()
+                .filter(|slot| self.contents.left_out.contains_key(&slot.name))
+                .partition(|slot| self.contents.left_out[&slot.name].matches(slot.data.clone()));
+
             // A file may have a tied parameter under just one of its names.
-            let found_ids: BTreeSet<_> = found.iter().map(|slot| slot.id).collect();
+            let found_ids: BTreeSet<_> = found.iter().chain(&kept).map(|slot| slot.id).collect();
             // PyTorch's files are of models without adapters.
-            let is_optional =
-                |slot: &Slot| slot.is_added && self.contents.convention == Convention::PyTorch;
+            let is_optional = |slot: &Slot| {
+                slot.is_added && self.contents.layout.convention == Convention::PyTorch
+            };
             let missing =
                 wanted().filter(|slot| !found_ids.contains(&slot.id) && !is_optional(slot));
             let known = slots.iter().flat_map(|slot| slot.counter.iter().chain([&slot.name]));
@@ -124,7 +129,18 @@ impl Pretrained {
             if !mismatch.is_empty() && (is_strict || found.is_empty()) {
                 problems.push(mismatch.to_string());
             }
+            if is_strict && !changed.is_empty() {
+                problems.push(format!(
+                    "the checkpoint leaves out frozen weights such as {}, so give the model the ones \
+                     that the run began with first",
+                    changed[0].name
+                ));
+            }
             ensure!(problems.is_empty(), "{}", problems.join("; "));
+            let transposed = found.iter().filter(|slot| slot.is_transposed);
+            self.contents
+                .layout
+                .check_is_certain(transposed.map(|slot| slot.data.shape().as_slice()))?;
             load_held(model, self.all_weights(&slots, &found)?)?;
             Ok(mismatch)
         };
@@ -155,7 +171,7 @@ impl Pretrained {
                 slot.shape_in_file(),
                 data.dtype(),
             );
-            let data = slot.turn(data);
+            let data = slot.transpose_if_needed(data);
             if let Some((other, tied)) = loaded.get(&slot.id) {
                 ensure!(
                     tied.as_bytes() == data.as_bytes(),

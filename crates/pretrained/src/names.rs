@@ -4,7 +4,7 @@ use regex::Regex;
 /// How a model's tensors are named in a file. One serves both to load and to export.
 ///
 /// It starts from PyTorch's conventions: a normalization's `gamma` and `beta` are `weight` and
-/// `bias`, and a `Linear`'s weight is transposed. Nilas's own checkpoints need neither. Patterns are
+/// `bias`, and a `Linear`'s weight is transposed. Nilas's checkpoints and joined files need neither. Patterns are
 /// regular expressions, and match anywhere in a name.
 ///
 /// ```
@@ -47,7 +47,7 @@ impl Names {
     }
 
     /// For the file's names that match, a `Linear`'s weight is `[inputs, outputs]` there too, as in
-    /// GPT-2's `Conv1D`.
+    /// GPT-2's `Conv1D`. A file that Nilas wrote records this itself.
     pub fn untransposed(mut self, pattern: &str) -> Self {
         self.untransposed.push(pattern.into());
         self

@@ -4,26 +4,19 @@ use std::collections::HashMap;
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, Int, Tensor, TensorData};
+use nilas_core::internal::{Convention, FieldTracker, FileLayout, transposed};
 use nilas_core::{Result, ensure};
 
 use crate::names::Rules;
-
-const NORMALIZATIONS: [&str; 5] =
-    ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RmsNorm"];
-
-/// Whose names and layouts a file has.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Convention {
-    PyTorch,
-    Nilas,
-}
 
 /// One place of a tensor in a model. Tied parameters have several.
 pub(crate) struct Slot {
     pub id: ParamId,
     pub path: String,
-    /// In the file.
+    /// Its name in the file.
     pub name: String,
+    /// Whether it is a `Linear`'s weight.
+    pub is_linear: bool,
     /// Whether the file has it transposed.
     pub is_transposed: bool,
     /// Whether it is part of a reparameterization, such as a LoRA adapter.
@@ -34,19 +27,9 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    /// From the model's layout to the file's, or back.
-    pub fn turn(&self, data: TensorData) -> TensorData {
-        let (true, &[rows, columns]) = (self.is_transposed, data.shape().as_slice()) else {
-            return data;
-        };
-        let (size, bytes) = (data.dtype().size(), data.as_bytes());
-        let mut turned = Vec::with_capacity(bytes.len());
-        for column in 0..columns {
-            for row in 0..rows {
-                turned.extend_from_slice(&bytes[(row * columns + column) * size..][..size]);
-            }
-        }
-        TensorData::from_bytes_vec(turned, [columns, rows], data.dtype())
+    /// Converts from the model's layout to the file's, or back.
+    pub fn transpose_if_needed(&self, data: TensorData) -> TensorData {
+        if self.is_transposed { transposed(data) } else { data }
     }
 
     pub fn shape_in_file(&self) -> Vec<usize> {
@@ -58,14 +41,10 @@ impl Slot {
     }
 }
 
-pub(crate) fn slots(
-    model: &impl Module,
-    rules: &Rules,
-    convention: Convention,
-) -> Result<Vec<Slot>> {
+pub(crate) fn slots(model: &impl Module, rules: &Rules, layout: &FileLayout) -> Result<Vec<Slot>> {
     // This brings running statistics up to date.
     nilas_core::Weights::of(model);
-    let mut lister = Lister { rules, convention, fields: Vec::new(), slots: Vec::new() };
+    let mut lister = Lister { rules, layout, fields: FieldTracker::default(), slots: Vec::new() };
     model.visit(&mut lister);
     let mut paths = HashMap::new();
     for slot in &lister.slots {
@@ -77,45 +56,29 @@ pub(crate) fn slots(
 
 struct Lister<'a> {
     rules: &'a Rules,
-    convention: Convention,
-    /// Each with the kind of module that it is a field of.
-    fields: Vec<(String, String)>,
+    layout: &'a FileLayout,
+    fields: FieldTracker,
     slots: Vec<Slot>,
 }
 
 impl Lister<'_> {
     fn add(&mut self, id: ParamId, data: TensorData) {
-        let named = self.fields.iter().filter(|(_, container)| !container.starts_with("Enum:"));
-        let mut parts: Vec<&str> = named.map(|(name, _)| name.as_str()).collect();
-        let path = parts.join(".");
-        let (field, layer) = match self.fields.last() {
-            Some((field, container)) if self.convention == Convention::PyTorch => {
-                (field.as_str(), container.strip_prefix("Struct:").unwrap_or_default())
-            }
-            _ => ("", ""),
+        let convention = self.layout.convention;
+        let name = self.rules.name_in_file(&self.fields.name(convention));
+        let is_linear = self.fields.is_linear_weight() && data.shape().len() == 2;
+        // A file that records its layout knows it better than the program does.
+        let is_transposed = match &self.layout.untransposed {
+            Some(names) => !names.contains(&name),
+            None => self.rules.transposes(&name),
         };
-        let mut named = |field: Option<&'static str>| {
-            if let (Some(last), Some(field)) = (parts.last_mut(), field) {
-                *last = field;
-            }
-            self.rules.name_in_file(&parts.join("."))
-        };
-        let name = named(match (layer, field) {
-            (_, "gamma") if NORMALIZATIONS.contains(&layer) => Some("weight"),
-            (_, "beta") if NORMALIZATIONS.contains(&layer) => Some("bias"),
-            ("PRelu", "alpha") => Some("weight"),
-            _ => None,
-        });
-        let has_counter = (layer, field) == ("BatchNorm", "running_mean");
-        let counter = has_counter.then(|| named(Some("num_batches_tracked")));
-        let is_linear = (layer, field) == ("Linear", "weight") && data.shape().len() == 2;
         self.slots.push(Slot {
             id,
-            path,
-            is_transposed: is_linear && self.rules.transposes(&name),
+            path: self.fields.name(Convention::Nilas),
             name,
-            is_added: self.fields.iter().any(|(_, container)| container == "Reparameterization"),
-            counter,
+            is_linear,
+            is_transposed: is_linear && convention == Convention::PyTorch && is_transposed,
+            is_added: self.fields.is_in_adapter(),
+            counter: self.fields.counter(convention).map(|name| self.rules.name_in_file(&name)),
             data,
         });
     }
@@ -123,11 +86,11 @@ impl Lister<'_> {
 
 impl ModuleVisitor for Lister<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
-        self.fields.push((name.to_owned(), container.to_owned()));
+        self.fields.enter(name, container);
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
-        self.fields.pop();
+        self.fields.exit();
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {

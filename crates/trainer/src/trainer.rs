@@ -1,12 +1,16 @@
 use std::cell::RefCell;
+use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
+use nilas_core::internal::check_tied_adapters;
 use nilas_core::{
     BatchSource, Compile, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result,
     Runner, Sources, Stage, Task, Tuning,
 };
 use nilas_precision::internal::{check_sync_batchnorm, warn_of_own_parameters};
 use nilas_precision::{PrecisionMode, prepare, release};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::data_module::Reloading;
 use crate::{DataModule, Loader, TrainerBuilder};
@@ -44,7 +48,13 @@ impl<T: Task> Trainer<T> {
                     Some(&runner.device).filter(|_| runner.options.compile != Compile::Off);
                 warn_of_own_parameters(task, precision, compiled_on);
             }
+            check_tied_adapters(task).map_err(|error| runner.ranks.abort(error))?;
             in_precision(runner, task, precision, |runner, task| {
+                // A start hook may attach adapters too.
+                runner.prepare_again = Some(Box::new(move |task| {
+                    check_tied_adapters(task)?;
+                    prepare_again(task, precision)
+                }));
                 runner.fit(task, &mut train, validation)
             })
         })
@@ -133,6 +143,29 @@ impl<T: Task> Trainer<T> {
         })
     }
 
+    /// Has the next `validate`, `test` or `predict` evaluate this checkpoint, as Lightning's `ckpt_path`
+    /// does: `trainer.with_checkpoint(best).test(&mut task, &mut loader)`. It is
+    /// [loaded](Self::load_checkpoint) after `setup`, so that nothing which that hook loads replaces it.
+    pub fn with_checkpoint(&mut self, path: impl Into<PathBuf>) -> &mut Self {
+        self.runner.with_checkpoint(path);
+        self
+    }
+
+    /// Gives `task` what earned a checkpoint its score; see [`Runner::load_checkpoint`]. Every rank calls it.
+    pub fn load_checkpoint(&mut self, task: &mut T, path: impl AsRef<Path>) -> Result<()> {
+        self.runner.load_checkpoint(task, path)
+    }
+
+    /// Runs `work`, such as an export, once on rank 0 with the whole model, whether or not that is
+    /// sharded; see [`Runner::with_whole_model`]. Every rank calls it.
+    pub fn with_whole_model<R: Serialize + DeserializeOwned>(
+        &self,
+        task: &T,
+        work: impl FnOnce(&T) -> Result<R>,
+    ) -> Result<R> {
+        self.runner.with_whole_model(task, work)
+    }
+
     /// Finds a learning rate; see [`Runner::lr_find`].
     pub fn lr_find(&mut self, task: &mut T, train: Source<T>, sweep: LrSweep) -> Result<LrCurve> {
         let mut train = self.shard(train);
@@ -189,7 +222,9 @@ impl<T: Task> Trainer<T> {
         work: impl FnOnce(&mut Runner<T>, &mut T) -> Result<R>,
     ) -> Result<R> {
         let precision = self.precision;
-        self.runner.with_placed(task, |runner, task| in_precision(runner, task, precision, work))
+        self.runner.with_placed_for_evaluation(task, |runner, task| {
+            in_precision(runner, task, precision, work)
+        })
     }
 
     fn with_module<M: DataModule, R>(
@@ -211,6 +246,11 @@ impl<T: Task> Trainer<T> {
     }
 }
 
+fn prepare_again<T: Task>(task: &mut T, precision: PrecisionMode) -> Result<()> {
+    release(task, precision);
+    prepare(task, precision)
+}
+
 /// For a task that has been placed.
 fn in_precision<T: Task, R>(
     runner: &mut Runner<T>,
@@ -220,10 +260,7 @@ fn in_precision<T: Task, R>(
 ) -> Result<R> {
     let syncs = if runner.options.sync_batchnorm { check_sync_batchnorm(task) } else { Ok(()) };
     syncs.and_then(|()| prepare(task, precision)).map_err(|error| runner.ranks.abort(error))?;
-    runner.prepare_again = Some(Box::new(move |task| {
-        release(task, precision);
-        prepare(task, precision)
-    }));
+    runner.prepare_again = Some(Box::new(move |task| prepare_again(task, precision)));
     // Only for this call, since another trainer of the process may have another precision.
     let use_fp8 = |is_on: bool| {
         let mut tuning = Tuning::current();

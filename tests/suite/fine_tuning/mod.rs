@@ -5,8 +5,10 @@ mod cross_entropy;
 mod frozen;
 mod gradients;
 mod lora;
+mod lora_config;
 mod metrics;
 mod recompute;
+mod sharded;
 mod shards;
 
 use nilas_tests::Suite;
@@ -17,7 +19,9 @@ pub fn register(suite: &mut Suite) {
     frozen::register(suite);
     gradients::register(suite);
     lora::register(suite);
+    lora_config::register(suite);
     metrics::register(suite);
     recompute::register(suite);
+    sharded::register(suite);
     shards::register(suite);
 }

@@ -61,19 +61,20 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
     forward: impl Fn(&M, I) -> O + Send + 'static,
 ) -> Result<O> {
     let given = inputs.list();
-    let Some(first) = given.iter().find(|input| input.is_autodiff()) else {
-        return match Sharding::of_block(block)? {
-            Some((sharding, mut block)) => {
-                Ok(sharding.with_loan(&mut block, |block| forward(block, inputs))?.0)
+    // A sharded block is whole only during each of its two passes.
+    let (sharding, of_shards) = Sharding::of_block(block)?.unzip();
+    let block = of_shards.as_ref().unwrap_or(block);
+    let mut leaves = Weights::listed(block).tensors();
+    // The block's weights need their gradients even if no input does.
+    let Some(first) = given.iter().chain(&leaves).find(|tensor| tensor.is_autodiff()) else {
+        return match &sharding {
+            Some(sharding) => {
+                Ok(sharding.with_loan(&mut block.clone(), |block| forward(block, inputs))?.0)
             }
             None => Ok(forward(block, inputs)),
         };
     };
     let device = first.device();
-    // A sharded block is whole only during each of its two passes.
-    let (sharding, of_shards) = Sharding::of_block(block)?.unzip();
-    let block = of_shards.as_ref().unwrap_or(block);
-    let mut leaves = Weights::listed(block).tensors();
     leaves.extend(given.iter().cloned());
     // The copy has running statistics of its own.
     let copy = block.valid();

@@ -11,7 +11,7 @@ use crate::{Callback, Context, Effect, Error, Result, Stage, Stateful, Weights, 
 /// Keeps an average of the weights and buffers over the updates that were applied.
 ///
 /// Validation sees the average, and the task holds it when the fit ends. Checkpoints keep it beside
-/// the weights: see [`Checkpoint::load_averaged_weights`](crate::Checkpoint::load_averaged_weights).
+/// the weights, and whatever loads one as a model gets the average.
 ///
 /// ```
 /// let callback = nilas_core::WeightAveraging::ema(0.999).start_step(100);

@@ -1,8 +1,9 @@
 //! Safetensors files.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use burn::tensor::{BoolStore, DType, TensorData};
@@ -30,8 +31,7 @@ const TYPES: [(DType, Dtype); 13] = [
 /// The limit that safetensors sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// Writes tensors as a safetensors file. With at most one entry of metadata, equal
-/// tensors give equal bytes.
+/// Writes tensors as a safetensors file. Equal tensors and metadata give equal bytes.
 pub fn write_tensors(
     path: &Path,
     tensors: &[(String, TensorData)],
@@ -45,6 +45,7 @@ pub fn write_tensors(
         let view = TensorView::new(*dtype, data.shape().to_vec(), data.as_bytes());
         views.push((name, view.map_err(|cause| Error::writing(path, cause))?));
     }
+    let sorted = serde_json::to_vec(&BTreeMap::from_iter(metadata.iter().copied()))?;
     let metadata = metadata.iter().map(|(key, value)| (key.to_string(), value.to_string()));
     publish(path, |draft| {
         // The library's own file would be private to its owner.
@@ -55,6 +56,9 @@ pub fn write_tensors(
                 other => std::io::Error::other(other),
             },
         )?;
+        // The library writes the metadata first, in the random order of a hash map.
+        let start = size_of::<u64>() + r#"{"__metadata__":"#.len();
+        File::options().write(true).open(draft)?.write_all_at(&sorted, start as u64)?;
         std::fs::set_permissions(draft, permissions)
     })
 }
@@ -80,10 +84,15 @@ pub struct TensorFile {
 
 /// A safetensors file's metadata, without reading its tensors.
 pub(crate) fn read_metadata(path: &Path) -> Result<HashMap<String, String>> {
+    Ok(read_optional_metadata(path)?.unwrap_or_default())
+}
+
+/// As [`read_metadata`], but it tells a file with no table of metadata from one whose table is empty.
+pub(crate) fn read_optional_metadata(path: &Path) -> Result<Option<HashMap<String, String>>> {
     #[derive(serde::Deserialize)]
     struct Header {
         #[serde(rename = "__metadata__", default)]
-        metadata: HashMap<String, String>,
+        metadata: Option<HashMap<String, String>>,
     }
     Ok(read_header::<Header>(path)?.0.metadata)
 }

@@ -1,8 +1,15 @@
-use burn::tensor::Device;
+mod loading;
+
+use std::path::PathBuf;
+
+use burn::tensor::{Device, FloatDType};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::options::FitOptions;
-use crate::api::sharding::{Loan, Sharding};
-use crate::api::weights::for_training;
+use crate::api::sharding::{Loan, Sharding, copy_to_rank_zero};
+use crate::api::weights::{for_training, note_drawn};
+use crate::base::panic::guarded;
 use crate::persist::starting_weights::StartingWeights;
 use crate::report::logger::Loggers;
 use crate::{
@@ -37,7 +44,9 @@ pub struct Runner<T> {
     pub(super) sharding: Option<Sharding>,
     /// What the last sharded stage left in its task.
     left_in_task: Option<Loan>,
-    /// Of the sharded parameters, while each was whole.
+    /// The checkpoint that the next stage is to evaluate.
+    requested_checkpoint: Option<PathBuf>,
+    /// The starting weights of the sharded parameters, noted while each was whole.
     pub(super) sharded_starting_weights: StartingWeights,
 }
 
@@ -56,6 +65,7 @@ impl<T: Task> Runner<T> {
             fits: 0,
             sharding: None,
             left_in_task: None,
+            requested_checkpoint: None,
             sharded_starting_weights: StartingWeights::default(),
         }
     }
@@ -81,13 +91,51 @@ impl<T: Task> Runner<T> {
         task: &mut T,
         work: impl FnOnce(&mut Self, &mut T) -> Result<R>,
     ) -> Result<R> {
+        self.placed(task, self.options.resume.is_some(), work)
+    }
+
+    /// As [`with_placed`](Self::with_placed), without noting the weights that a fit would start from.
+    #[doc(hidden)]
+    pub fn with_placed_for_evaluation<R>(
+        &mut self,
+        task: &mut T,
+        work: impl FnOnce(&mut Self, &mut T) -> Result<R>,
+    ) -> Result<R> {
+        self.placed(task, false, work)
+    }
+
+    /// Runs `work` on rank 0 with a whole copy of the task, on the CPU and in evaluation mode, and gives
+    /// every rank its result. Every rank calls it. Sharded weights are gathered one at a time, so only
+    /// rank 0's host needs room for the model.
+    pub fn with_whole_model<R: Serialize + DeserializeOwned>(
+        &self,
+        task: &T,
+        work: impl FnOnce(&T) -> Result<R>,
+    ) -> Result<R> {
+        let outcome = guarded(|| {
+            let whole = copy_to_rank_zero(task, self.left_in_task.as_ref(), &self.ranks)?;
+            self.ranks.on_rank_zero(|| guarded(|| work(&whole.expect("rank 0 keeps the copy"))))
+        });
+        outcome.map_err(|error| self.ranks.abort(error))
+    }
+
+    fn placed<R>(
+        &mut self,
+        task: &mut T,
+        notes_weights: bool,
+        work: impl FnOnce(&mut Self, &mut T) -> Result<R>,
+    ) -> Result<R> {
+        note_drawn(task);
         let divides =
             self.options.shard_parameters && self.ranks.world_size() > 1 && self.sharding.is_none();
         if divides {
-            self.sharding = Some(self.divide(task).map_err(|error| self.ranks.abort(error))?);
+            self.sharding =
+                Some(self.divide(task, notes_weights).map_err(|error| self.ranks.abort(error))?);
         }
         self.place(task);
         let outcome = work(self, task);
+        // A stage that failed early leaves no request to the next one.
+        self.requested_checkpoint = None;
         let Some(sharding) = self.sharding.take_if(|_| divides) else { return outcome };
         let left = sharding.leave(task).map(|loan| self.left_in_task = Some(loan));
         outcome.and_then(|value| left.map(|()| value).map_err(|error| self.ranks.abort(error)))
@@ -102,7 +150,7 @@ impl<T: Task> Runner<T> {
         Ok(())
     }
 
-    fn divide(&mut self, task: &mut T) -> Result<Sharding> {
+    fn divide(&mut self, task: &mut T, notes_weights: bool) -> Result<Sharding> {
         let ranks = self.ranks.world_size();
         let group = self.options.shard_group_size.unwrap_or(ranks);
         ensure!(
@@ -112,11 +160,15 @@ impl<T: Task> Runner<T> {
         self.ranks.check_agree(vec![format!("parameters that {group} ranks share")])?;
         let in_bf16 = self.options.bf16_gradients;
         self.device.seed(self.options.seed.derive("weights", 0).0);
-        let is_wanted = self.options.resume.is_some() && self.ranks.rank() == 0;
+        let is_first = self.ranks.rank() == 0;
+        // An unsharded run notes its weights once the precision has converted them.
+        let is_rounded = self.precision.name() == "bf16-true";
         let summaries = &mut self.sharded_starting_weights;
         *summaries = StartingWeights::default();
-        let mut observe = |path: &str, whole: &AnyTensor| {
-            if is_wanted { summaries.add(path, whole) } else { Ok(()) }
+        let mut observe = |path: &str, whole: &AnyTensor| match (is_first, is_rounded) {
+            (true, true) => summaries.add(path, &whole.clone().cast(FloatDType::BF16)),
+            (true, false) => summaries.add(path, whole),
+            (false, _) => Ok(()),
         };
         Sharding::divide(
             task,
@@ -124,7 +176,7 @@ impl<T: Task> Runner<T> {
             in_bf16,
             &self.device,
             self.left_in_task.take(),
-            &mut observe,
+            if notes_weights { Some(&mut observe) } else { None },
         )
     }
 }

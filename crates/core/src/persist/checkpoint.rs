@@ -1,5 +1,7 @@
 //! The checkpoint file, which `docs/checkpoints.md` describes.
 
+mod scored;
+
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
@@ -7,18 +9,18 @@ use burn::module::Module;
 use burn::tensor::TensorData;
 use nilas_kernels::AnyTensor;
 use nilas_kernels::device::HostCopy;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::scored::ScoredWeights;
 use super::checksum::{checksum, checksums};
 use super::frozen::{self, Fingerprints};
 use super::parts::{self, Parts};
-use crate::api::sharding::Table;
+use crate::api::sharding::{Cut, Table};
 use crate::api::weights::Form;
 use crate::base::json::check_depth;
 use crate::files::tensors::{read_metadata, read_tensors, write_tensors};
-use crate::{Error, Progress, Result, Weights, ensure};
+use crate::{Error, Progress, Result, Weights};
 
 /// Of checkpoints and of `run.json`.
 pub(crate) const FORMAT_VERSION: u64 = 2;
@@ -29,6 +31,8 @@ const CHECKSUM_KEY: &str = "nilas_checksum";
 /// A safetensors header holds 100 MB, and escapes the manifest's quotes.
 const MAX_MANIFEST_BYTES: usize = 48 << 20;
 pub(crate) const WEIGHTS: &str = "weights.";
+/// The name of the task's own state.
+pub(crate) const TASK: &str = "task.0";
 /// Before the names of what a run had when it was stopped within an epoch, before it ended that epoch.
 pub(crate) const BEFORE_STOP: &str = "before_stop.";
 
@@ -48,6 +52,9 @@ pub(crate) struct Manifest {
     #[serde(default)]
     pub progress_before_stop: Option<Progress>,
     pub hyperparameters: Value,
+    /// The program's settings that the task's hyperparameters of the same names replace there.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub replaced_settings: BTreeMap<String, Value>,
     pub states: BTreeMap<String, Value>,
     /// The state whose tensors are the weights that validation saw, if those are others.
     #[serde(default)]
@@ -120,9 +127,14 @@ pub fn is_checkpoint(path: &Path) -> bool {
     read_metadata(path).is_ok_and(|metadata| metadata.contains_key(MANIFEST_KEY))
 }
 
-/// Those of the checkpoint at `path`, without reading its tensors.
+/// The hyperparameters of the checkpoint at `path`, with the program's settings as the user gave
+/// them. It reads no tensors.
 pub fn hyperparameters_of(path: &Path) -> Result<Value> {
-    Ok(Manifest::read(path)?.hyperparameters)
+    let Manifest { mut hyperparameters, replaced_settings, .. } = Manifest::read(path)?;
+    if let Some(fields) = hyperparameters.as_object_mut() {
+        fields.extend(replaced_settings);
+    }
+    Ok(hyperparameters)
 }
 
 /// A run as it stood at a step boundary.
@@ -130,6 +142,22 @@ pub fn hyperparameters_of(path: &Path) -> Result<Value> {
 pub struct Checkpoint {
     pub(crate) manifest: Manifest,
     tensors: Vec<(String, TensorData)>,
+    /// How its tensors are sharded, once this rank has taken its share of them.
+    table: Option<Table>,
+}
+
+/// This rank's part of a checkpoint's tensor, if it belongs to a parameter that `table` shards.
+fn own_cut(table: Option<&Table>, name: &str, shape: &[usize]) -> Option<Cut> {
+    let table = table?;
+    let whole = table.shape_named_in(name).filter(|whole| whole.as_slice() == shape)?;
+    Some(table.cut(whole))
+}
+
+fn own_shard(table: Option<&Table>, name: &str, data: &TensorData) -> Option<TensorData> {
+    let cut = own_cut(table, name, data.shape())?;
+    let mut shard = TensorData::full_dtype(cut.shape, 0.0, data.dtype());
+    parts::copy_overlap((data, 0..data.num_elements()), (&mut shard, cut.values));
+    Some(shard)
 }
 
 /// States and tensors by name, on their way into a checkpoint. It holds tensors, and copies none.
@@ -156,6 +184,15 @@ impl Entries {
             self.discrete.push((format!("{WEIGHTS}{path}"), tensor.to_data()?));
         }
         Ok(())
+    }
+
+    /// Adds those of `parts` that a score depends on: the task's state, and the `averaged` weights.
+    pub fn add_scored_parts(&mut self, parts: &Self, averaged: Option<&str>) {
+        self.states.extend(parts.states.get(TASK).map(|state| (TASK.to_owned(), state.clone())));
+        let owners = averaged.into_iter().chain([TASK]);
+        let prefixes: Vec<_> = owners.map(|name| format!("{name}.")).collect();
+        let is_scored = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        self.tensors.extend(parts.tensors.iter().filter(|(name, _)| is_scored(name)).cloned());
     }
 
     /// Adds all of `other`, with `prefix` before its names.
@@ -211,7 +248,7 @@ impl Snapshot {
             checksums.get(&name) == Some(&first.checksum) && checksums.remove(&name).is_some()
         });
         tensors.retain(|(name, _)| checksums.contains_key(name));
-        Ok(Checkpoint { manifest: Manifest { checksums, ..self.manifest }, tensors })
+        Ok(Checkpoint { manifest: Manifest { checksums, ..self.manifest }, tensors, table: None })
     }
 }
 
@@ -237,34 +274,6 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Writes the weights of the checkpoint at `path`, sharded or not, as one safetensors file, under
-    /// their paths. If the run kept an average that stands in for the weights, that is written.
-    pub fn join(path: impl AsRef<Path>, destination: impl AsRef<Path>) -> Result<()> {
-        let (path, destination) = (path.as_ref(), destination.as_ref());
-        let mut checkpoint = Self::without_parts(path)?;
-        ensure!(
-            !is_checkpoint(destination),
-            "{} is a checkpoint, and would be lost",
-            destination.display()
-        );
-        ensure!(
-            checkpoint.manifest.left_out.is_empty(),
-            "{} leaves out frozen weights, so only the program that has them can export it",
-            path.display()
-        );
-        let average = checkpoint.manifest.averaged.as_ref().map(|name| format!("{name}."));
-        let mut weights = BTreeMap::new();
-        for prefix in [WEIGHTS].into_iter().chain(average.as_deref()) {
-            checkpoint.take_share(path, None, prefix)?;
-            for (name, data) in
-                checkpoint.tensors.extract_if(.., |(name, _)| name.starts_with(prefix))
-            {
-                weights.insert(name[prefix.len()..].to_owned(), data);
-            }
-        }
-        write_tensors(destination, &weights.into_iter().collect::<Vec<_>>(), &[])
-    }
-
     /// As [`read`](Self::read), but the parts are only checked.
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let checkpoint = Self::without_parts(path)?;
@@ -282,23 +291,22 @@ impl Checkpoint {
         table: Option<&Table>,
         prefix: &str,
     ) -> Result<()> {
-        let cut = |name: &str, shape: &[usize]| {
-            let table = table?;
-            table
-                .shape_named_in(name)
-                .filter(|whole| whole.as_slice() == shape)
-                .map(|whole| table.cut(whole))
-        };
         for (name, data) in &mut self.tensors {
-            let Some(cut) = cut(name, data.shape()) else { continue };
-            let mut shard = TensorData::full_dtype(cut.shape, 0.0, data.dtype());
-            parts::copy_overlap((data, 0..data.num_elements()), (&mut shard, cut.values));
-            *data = shard;
+            if let Some(shard) = own_shard(table, name, data) {
+                *data = shard;
+            }
         }
+        self.table = table.cloned();
+        self.read_parts(path, |name| name.starts_with(prefix))
+    }
+
+    /// Adds the `wanted` tensors of the parts, or this rank's shards of them.
+    fn read_parts(&mut self, path: &Path, wanted: impl Fn(&str) -> bool) -> Result<()> {
         let Some(parts) = &self.manifest.parts else { return Ok(()) };
         let mut reader = parts::Reader::new(path, parts)?;
-        for (name, shape) in parts.shapes.iter().filter(|(name, _)| name.starts_with(prefix)) {
-            self.tensors.push((name.clone(), reader.read(name, cut(name, shape))?));
+        for (name, shape) in parts.shapes.iter().filter(|(name, _)| wanted(name)) {
+            let cut = own_cut(self.table.as_ref(), name, shape);
+            self.tensors.push((name.clone(), reader.read(name, cut)?));
         }
         Ok(())
     }
@@ -312,7 +320,7 @@ impl Checkpoint {
         if let Some(name) = found.keys().chain(manifest.checksums.keys()).find(differs) {
             return Err(Error::reading(path, format!("the tensor {name} is damaged")));
         }
-        Ok(Self { manifest, tensors })
+        Ok(Self { manifest, tensors, table: None })
     }
 
     /// How far the run had come.
@@ -325,50 +333,14 @@ impl Checkpoint {
         &self.manifest.hyperparameters
     }
 
-    /// Makes a task from the saved hyperparameters and gives it the saved weights: Lightning's
-    /// `load_from_checkpoint`.
-    pub fn load<H: DeserializeOwned, T: Module>(
-        &self,
-        make: impl FnOnce(H) -> Result<T>,
-    ) -> Result<T> {
-        let hyperparameters = H::deserialize(self.hyperparameters()).map_err(|cause| {
-            Error::invalid(format!("the checkpoint's hyperparameters don't fit: {cause}"))
-        })?;
-        let mut task = make(hyperparameters)?;
-        self.load_weights(&mut task)?;
-        Ok(task)
-    }
-
-    /// Gives `task` the saved weights. If frozen ones were left out, it must have those already.
-    pub fn load_weights(&self, task: &mut impl Module) -> Result<()> {
-        self.give(task, self.under(WEIGHTS))
-    }
-
-    /// Gives `task` the averages that [`WeightAveraging`](crate::WeightAveraging) had formed.
-    pub fn load_averaged_weights(&self, task: &mut impl Module) -> Result<()> {
-        let averages = self.manifest.averaged.as_ref().map(|name| self.under(&format!("{name}.")));
-        let averages = averages.unwrap_or_default();
-        ensure!(!averages.is_empty(), "the checkpoint holds no averaged weights");
-        // Integers aren't averaged.
-        let mut weights = self.under(WEIGHTS);
-        weights.extend(averages);
-        self.give(task, weights)
-    }
-
-    /// Gives `task` some of this checkpoint's `weights`.
+    /// Gives `task` some of this checkpoint's `weights`. If they are sharded, every rank calls it.
     pub(crate) fn give(
         &self,
         task: &mut impl Module,
         mut weights: HashMap<String, TensorData>,
     ) -> Result<()> {
-        frozen::fill_in(&mut weights, &self.manifest.left_out, task)?;
+        frozen::fill_in(&mut weights, &self.manifest.left_out, task, self.table.as_ref())?;
         Weights::load_in(Form::Held, task, weights)
-    }
-
-    /// The saved weights by path, as a model holds them.
-    #[doc(hidden)]
-    pub fn stored_weights(&self) -> HashMap<String, TensorData> {
-        self.under(WEIGHTS)
     }
 
     pub(crate) fn under(&self, prefix: &str) -> HashMap<String, TensorData> {

@@ -25,13 +25,15 @@ const PRODUCTS: [&str; 7] = [
     "ConvTranspose3d",
 ];
 
+/// Sees a sharded parameter while it is whole, with its path.
+pub(crate) type Observer<'a> = dyn FnMut(&str, &AnyTensor) -> Result<()> + 'a;
+
 pub(super) struct Cutter<'a> {
     pub ranks: &'a Ranks,
     pub device: Device,
-    /// Of the stage before, if the module still has what that left it.
+    /// The shards that the stage before left in the module.
     pub earlier: Option<&'a Loan>,
-    /// Sees each parameter that is cut, while it is whole.
-    pub observe: &'a mut dyn FnMut(&str, &AnyTensor) -> Result<()>,
+    pub observe: Option<&'a mut Observer<'a>>,
     pub table: Table,
     pub shards: Vec<AnyTensor>,
     pub outcome: Result<()>,
@@ -67,11 +69,18 @@ impl Cutter<'_> {
             shape.as_slice()
         )])?;
         let shard = match kept {
-            Some(shard) => shard,
+            Some(shard) => {
+                if let Some(observe) = &mut self.observe {
+                    observe(path, &self.table.gather(shard.base().into(), &shape)?)?;
+                }
+                shard
+            }
             None => {
                 let whole =
                     AnyTensor::from(param.base()).without_autodiff().to_device(&self.device);
-                (self.observe)(path, &whole)?;
+                if let Some(observe) = &mut self.observe {
+                    observe(path, &whole)?;
+                }
                 // Adding the other ranks' zeros hands out rank 0's values, each shard in memory of its own.
                 let whole = whole.widen();
                 let kind = (&self.device, whole.dtype());

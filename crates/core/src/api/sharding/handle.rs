@@ -9,7 +9,7 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Gradients, Tensor};
 use nilas_kernels::AnyTensor;
 
-use super::cutting::Cutter;
+use super::cutting::{Cutter, Observer};
 use super::exchange::Exchange;
 use super::loan::{Leaves, Lender, Loan, map_in_place};
 use super::table::Table;
@@ -34,21 +34,21 @@ pub(crate) type WholeGradients = BTreeMap<usize, AnyTensor>;
 
 impl Sharding {
     /// Puts shards of rank 0's weights into `task`. Each run of `group` ranks has one of each. Gradients
-    /// may travel `in_bf16`.
+    /// may travel `in_bf16`. Either all ranks `observe` the whole weights, or none does.
     pub fn divide(
         task: &mut impl Module,
         (ranks, group): (&Ranks, usize),
         in_bf16: bool,
         device: &Device,
         earlier: Option<Loan>,
-        observe: &mut dyn FnMut(&str, &AnyTensor) -> Result<()>,
+        observe: Option<&mut Observer<'_>>,
     ) -> Result<Self> {
         let mut cutter = Cutter {
             ranks,
             device: device.clone().without_autodiff(),
             earlier: earlier.as_ref(),
-            observe,
-            table: Table::new(ranks.rank(), group),
+            observe: observe.map(|observe| observe as _),
+            table: Table::new(ranks, group),
             shards: Vec::new(),
             outcome: Ok(()),
             visit: Default::default(),
@@ -69,10 +69,9 @@ impl Sharding {
 
     fn lend(&self, module: &mut impl Module, is_for_good: bool) -> Loan {
         let mut lender = Lender {
-            table: &self.table,
             exchange: &self.exchange,
             is_for_good,
-            loan: Loan::default(),
+            loan: Loan::new(Arc::clone(&self.table)),
         };
         map_in_place(module, &mut lender);
         lender.loan
@@ -132,7 +131,7 @@ impl Sharding {
         let loan = Rc::new(self.lend(module, false));
         let _restore = Restore(LENT.replace(Some((self.clone(), Rc::clone(&loan)))));
         let value = work(module);
-        loan.take_back(module, &self.table)?;
+        loan.take_back(module)?;
         Ok((value, loan.leaves.clone()))
     }
 
@@ -140,7 +139,7 @@ impl Sharding {
     pub fn of_block<M: Module>(block: &M) -> Result<Option<(Self, M)>> {
         let Some((sharding, loan)) = LENT.with_borrow(Clone::clone) else { return Ok(None) };
         let mut block = block.clone();
-        loan.take_back(&mut block, &sharding.table)?;
+        loan.take_back(&mut block)?;
         Ok(Some((sharding, block)))
     }
 

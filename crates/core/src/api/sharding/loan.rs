@@ -16,8 +16,8 @@ use crate::base::panic::raise;
 use crate::{Error, Result};
 
 /// What a module was given for its shards.
-#[derive(Default)]
 pub(crate) struct Loan {
+    pub(super) table: Arc<Table>,
     /// For each parameter, its shard and what stands in for it: a `[Param<Tensor<D>>; 2]`.
     pairs: HashMap<ParamId, Box<dyn Any + Send + Sync>>,
     pub(super) leaves: Leaves,
@@ -52,7 +52,6 @@ pub(super) fn map_in_place<M: ModuleMapper>(module: &mut impl Module, mapper: &m
 }
 
 pub(super) struct Lender<'a> {
-    pub table: &'a Table,
     pub exchange: &'a Arc<Mutex<Exchange>>,
     /// Whether the parameters outlast the stage. They are then gathered as they are stored, and are
     /// ordinary ones from there on.
@@ -62,11 +61,12 @@ pub(super) struct Lender<'a> {
 
 impl ModuleMapper for Lender<'_> {
     fn map_float<const D: usize>(&mut self, shard: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(index) = self.table.index_of(shard.id) else { return shard };
+        let Some(index) = self.loan.table.index_of(shard.id) else { return shard };
         if let Some([_, tied]) = self.loan.pair::<D>(shard.id) {
             return tied.clone();
         }
-        let entry = &self.table.entries[index];
+        let table = Arc::clone(&self.loan.table);
+        let entry = &table.entries[index];
         let (id, values, mapper) = shard.clone().consume();
         let (exchange, leaves, is_for_good) =
             (Arc::clone(self.exchange), self.loan.leaves.clone(), self.is_for_good);
@@ -81,7 +81,9 @@ impl ModuleMapper for Lender<'_> {
             let dtype = if is_for_good { values.dtype().into() } else { compute_dtype() };
             let whole =
                 lock(&exchange).whole(index, dtype).and_then(|whole| Ok(whole.into_tensor::<D>()?));
-            let whole = whole.unwrap_or_else(|error| raise(error));
+            let whole = whole.unwrap_or_else(|error| {
+                raise(if is_for_good { used_by_one_rank(&path, error) } else { error })
+            });
             let whole = in_part_of(&values, whole).set_require_grad(is_trainable);
             if is_trainable && !is_for_good {
                 lock(&leaves.0).push((index, whole.clone().into()));
@@ -113,7 +115,28 @@ fn changed(path: &str) -> Error {
     ))
 }
 
+fn used_by_one_rank(path: &str, error: Error) -> Error {
+    error.followed_by(format!(
+        ". {path} is sharded, so all ranks must use it together; to export or use the model on rank 0 \
+         alone, call the trainer's with_whole_model"
+    ))
+}
+
+/// Whether two lazy parameters are clones of one another. Burn shows that only by sharing a change of
+/// trainability between them.
+fn are_clones<const D: usize>(param: &Param<Tensor<D>>, other: &Param<Tensor<D>>) -> bool {
+    let (own, others) = (is_trainable(param), is_trainable(other));
+    drop(other.clone().set_require_grad(!own));
+    let has_followed = is_trainable(param) != own;
+    drop(other.clone().set_require_grad(others));
+    has_followed
+}
+
 impl Loan {
+    pub(super) fn new(table: Arc<Table>) -> Self {
+        Self { table, pairs: HashMap::new(), leaves: Leaves::default(), unfinished: Arc::default() }
+    }
+
     fn pair<const D: usize>(&self, id: ParamId) -> Option<&[Param<Tensor<D>>; 2]> {
         self.pairs.get(&id)?.downcast_ref()
     }
@@ -138,12 +161,14 @@ impl Loan {
         param: &Param<Tensor<D>>,
     ) -> Option<Param<Tensor<D>>> {
         let [shard, lent] = self.pair::<D>(param.id)?;
-        let is_unused = !param.is_initialized() && !lent.is_initialized();
+        // Another lazy parameter may have taken its place, as after `load_lazily`.
+        let is_unused =
+            !param.is_initialized() && !lent.is_initialized() && are_clones(param, lent);
         is_unused.then(|| shard.clone().set_require_grad(is_trainable(param)))
     }
 
     /// Gives `module` the shards back. A parameter that is no longer the lent one is an error.
-    pub(super) fn take_back(&self, module: &mut impl Module, table: &Table) -> Result<()> {
+    pub(super) fn take_back(&self, module: &mut impl Module) -> Result<()> {
         struct Returner<'a>(&'a Loan, &'a Table, Result<()>);
         impl ModuleMapper for Returner<'_> {
             fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
@@ -159,7 +184,7 @@ impl Loan {
                 shard.clone()
             }
         }
-        let mut returner = Returner(self, table, Ok(()));
+        let mut returner = Returner(self, &self.table, Ok(()));
         map_in_place(module, &mut returner);
         returner.2
     }

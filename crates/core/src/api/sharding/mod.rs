@@ -6,11 +6,13 @@
 
 mod cutting;
 mod exchange;
+mod gathering;
 mod handle;
 mod lazy_loading;
 mod loan;
 mod table;
 
+pub(crate) use gathering::copy_to_rank_zero;
 pub(crate) use handle::Sharding;
 pub use lazy_loading::load_lazily;
 pub(crate) use loan::{Leaves, Loan};

@@ -5,11 +5,17 @@ use std::ops::Range;
 
 use burn::module::ParamId;
 use burn::tensor::Shape;
+use nilas_kernels::AnyTensor;
+
+use crate::api::collective::ShardTransfer;
+use crate::{Ranks, Result};
 
 /// Smaller parameters, and those of one axis, are whole on every rank.
 const LEAST_VALUES: usize = 1024;
 
+#[derive(Clone)]
 pub(crate) struct Table {
+    ranks: Ranks,
     /// The number of ranks that hold one copy between them.
     pub group: usize,
     /// This rank's place among them.
@@ -20,6 +26,13 @@ pub(crate) struct Table {
     by_path: HashMap<String, Option<usize>>,
 }
 
+impl std::fmt::Debug for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "shard {} of {}", self.place, self.group)
+    }
+}
+
+#[derive(Clone)]
 pub(super) struct Entry {
     pub path: String,
     pub shape: Shape,
@@ -58,10 +71,11 @@ fn block_of(path: &str) -> &str {
 }
 
 impl Table {
-    pub(super) fn new(rank: usize, group: usize) -> Self {
+    pub(super) fn new(ranks: &Ranks, group: usize) -> Self {
         Self {
+            ranks: ranks.clone(),
             group,
-            place: rank % group,
+            place: ranks.rank() % group,
             entries: Vec::new(),
             by_id: HashMap::new(),
             by_path: HashMap::new(),
@@ -97,13 +111,21 @@ impl Table {
         *self.by_path.get(path)?
     }
 
-    /// Of a sharded parameter.
+    /// The whole shape of the parameter at `path`, if it is sharded.
     pub fn whole_shape(&self, path: &str) -> Option<&Shape> {
         Some(&self.entries[self.index_at(path)?].shape)
     }
 
     pub fn cut(&self, whole: &[usize]) -> Cut {
         Cut::new(whole, self.place, self.group)
+    }
+
+    /// Joins the ranks' shards of one tensor, outside any step. Every rank calls it.
+    pub fn gather(&self, shard: AnyTensor, whole: &Shape) -> Result<AnyTensor> {
+        let transfers = vec![ShardTransfer::Gather(shard.without_autodiff().flatten())];
+        let values =
+            self.ranks.0.start_sharded("a whole weight", self.group, transfers)?()?.remove(0);
+        Ok(AnyTensor::from(values.narrow(0, 0, whole.num_elements())).reshape(whole.clone()))
     }
 
     /// The whole shape of the sharded parameter that a checkpoint's tensor is named after, as its

@@ -8,6 +8,7 @@ use nilas_kernels::AnyTensor;
 
 use super::discrete::Discrete;
 use super::listing::Weights;
+use super::origin::note_loaded;
 use super::paths::PathTracker;
 use super::replacing::Replacements;
 use crate::base::notice::{short_list, warn};
@@ -61,6 +62,7 @@ impl Weights {
             let paths = short_list(&loader.absent, ", ");
             warn(format!("the stored weights lack {paths}, which the model keeps as it is"));
         }
+        note_loaded(loader.floats.iter().map(|(id, _)| *id));
         Replacements::floats(loader.floats).and_discrete(loader.discrete).apply(module);
         Ok(())
     }
