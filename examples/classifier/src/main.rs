@@ -126,7 +126,7 @@ fn main() -> Result<()> {
         .build()?;
     let mut task = Classifier::new(trainer.device());
     if let Some(best) = trainer.fit_with(&mut task, &mut Shapes)?.best_model_path {
-        Checkpoint::read(best)?.load_weights(&mut task)?;
+        trainer.load_checkpoint(&mut task, best)?;
     }
     trainer.test_with(&mut task, &mut Shapes).map(drop)
 }

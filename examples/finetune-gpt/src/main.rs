@@ -3,11 +3,10 @@
 
 mod model;
 
-use burn::module::{Lora, ParamGroup};
 use burn::prelude::*;
 use nilas_cli::{Cli, Loaders};
 use nilas_pretrained::{Names, Pretrained, export};
-use nilas_trainer::core::{ensure, metrics::perplexity};
+use nilas_trainer::core::{LoraConfig, ensure, metrics::perplexity};
 use nilas_trainer::data::{ShardLoader, TextLines};
 use nilas_trainer::prelude::*;
 
@@ -65,16 +64,16 @@ fn main() -> std::process::ExitCode {
 
         let defaults = Trainer::builder().precision(PrecisionMode::Bf16Mixed).max_epochs(1);
         let mut trainer = cli.trainer(defaults.save_frozen_weights(false))?;
-        let lora = Lora::new(8, 16.0).set_param_group(ParamGroup::from_predicate("c_attn"));
         let mut task = LanguageModel { transformer: model::Gpt::new(trainer.device()), lr };
         // The file also has each layer's causal mask.
         let names = Names::new().untransposed(r"\.c_").skip(r"\.attn\.bias$");
         weights.load(&mut task, &names)?;
-        let mut task = task.apply_lora(lora);
+        LoraConfig::new(8, 16.0).target_modules(["c_attn"]).apply(&mut task)?;
 
         cli.run(&mut trainer, &mut task, &mut Loaders::new().train(stream.shuffle(10_000)))?;
-        if cli.stage == Stage::Fit && trainer.rank() == 0 {
-            export(&task, &names, "distilgpt2.safetensors")?;
+        if cli.stage == Stage::Fit {
+            trainer
+                .with_whole_model(&task, |task| export(task, &names, "distilgpt2.safetensors"))?;
         }
         Ok(())
     })

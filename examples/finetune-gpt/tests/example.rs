@@ -49,7 +49,7 @@ fn the_first_outputs_match_transformers() -> Result<()> {
 
 fn two_ranks_that_are_killed_resume_to_the_same_export() -> Result<()> {
     std::fs::write("corpus.txt", format!("{LINE}\n").repeat(200))?;
-    let settings = "data = ['../corpus.txt']\nlength = 16\nbatch_size = 1\nlr = 0.003\n[trainer]\naccelerator = 'cpu'\ndevices = 2\nmax_steps = 6\nresume_interval = 0.001";
+    let settings = "data = ['../corpus.txt']\nlength = 16\nbatch_size = 1\nlr = 0.01\n[trainer]\naccelerator = 'cpu'\ndevices = 2\nmax_steps = 6\nresume_interval = 0.001";
     std::fs::write("run.toml", settings)?;
     let fit = |folder: &str| {
         let mut command = binary(env!("CARGO_BIN_EXE_finetune-gpt"));

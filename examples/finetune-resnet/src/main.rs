@@ -79,10 +79,12 @@ fn main() -> std::process::ExitCode {
 
         let loader = |folder| DataLoader::new(folder).batch_size(batch_size).num_workers(4);
         let mut data = Loaders::new().train(loader(train).shuffle(true)).validation(loader(val));
-        cli.run(&mut trainer, &mut task, &mut data)?;
-        if cli.stage == Stage::Fit && trainer.rank() == 0 {
-            export(&task, &names, "resnet18.safetensors")?;
+        if cli.stage != Stage::Fit {
+            return cli.run(&mut trainer, &mut task, &mut data);
         }
-        Ok(())
+        if let Some(best) = cli.fit(&mut trainer, &mut task, &mut data)?.best_model_path {
+            trainer.load_checkpoint(&mut task, best)?;
+        }
+        trainer.with_whole_model(&task, |task| export(task, &names, "resnet18.safetensors"))
     })
 }

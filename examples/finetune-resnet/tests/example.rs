@@ -39,7 +39,7 @@ for split, count in [('train', 24), ('val', 8)]:
             pixels = 128 + np.sin(stripes / rng.uniform(1, 3))[..., None] * rng.uniform(40, 100, 3) + rng.normal(0, 5, (80, 80, 3))
             Image.fromarray(pixels.clip(0, 255).astype('uint8')).save(f'data/{split}/{name}/{index}.png')";
     const JUDGE: &str = "
-import timm, torch
+import pathlib, sys, timm, torch
 from safetensors.torch import load_file
 from torchmetrics.functional.classification import multiclass_f1_score
 from torchvision import datasets, transforms as T
@@ -48,8 +48,11 @@ first = {name: value.clone() for name, value in net.state_dict().items()}
 def has_trained(state):
     return any(not torch.equal(state[name], first[name]) for name in ['conv1.weight', 'bn1.running_mean'])
 assert not has_trained(load_file('frozen.safetensors'))
+best = pathlib.Path(sys.argv[1])
+last = load_file(max(best.parent.glob('resume/*.ckpt')))
+assert has_trained({name.removeprefix('weights.backbone.'): value for name, value in last.items()})
 net.load_state_dict(load_file('resnet18.safetensors'))
-assert has_trained(net.state_dict())
+assert torch.equal(net.fc.bias, load_file(best)['weights.fc.bias'])
 normalize = T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 val = datasets.ImageFolder('data/val', T.Compose([T.Resize(73), T.CenterCrop(64), T.ToTensor(), normalize]))
 pictures, classes = torch.utils.data.default_collate(list(val))
@@ -64,9 +67,13 @@ print(multiclass_f1_score(net(pictures), classes, 3).item())";
     fit("1")?;
     std::fs::rename("resnet18.safetensors", "frozen.safetensors")?;
     let printed = fit("4")?;
-    let ours: f64 =
-        printed.lines().find_map(|line| line.strip_prefix("val_f1 = ")).expect("an F1").parse()?;
-    let theirs: f64 = python(JUDGE, &[])?.trim().parse()?;
+    let ours: f64 = printed
+        .lines()
+        .find_map(|line| line.strip_prefix("best_model_score = "))
+        .expect("an F1")
+        .parse()?;
+    let best = printed.lines().find_map(|line| line.strip_prefix("best_model_path = "));
+    let theirs: f64 = python(JUDGE, &[best.expect("a checkpoint")])?.trim().parse()?;
     assert!(ours > 0.9 && (ours - theirs).abs() < 1e-6, "F1 is {ours} here and {theirs} in timm");
     Ok(())
 }
