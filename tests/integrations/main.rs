@@ -4,6 +4,8 @@
 mod command_line;
 mod configuration;
 mod datasets;
+mod evaluation;
+mod hub;
 mod mlflow;
 mod pretrained;
 mod s3;
@@ -16,6 +18,8 @@ fn main() -> std::process::ExitCode {
         command_line::register,
         configuration::register,
         datasets::register,
+        evaluation::register,
+        hub::register,
         mlflow::register,
         pretrained::register,
         s3::register,

@@ -95,6 +95,7 @@ fn write<T: Task>(
         run_id: run.context.files.id.clone(),
         progress: point.progress,
         hyperparameters: run.hyperparameters(),
+        replaced_settings: run.replaced_settings(),
         averaged: point.averaged.clone(),
         ..Manifest::default()
     };
@@ -140,13 +141,10 @@ fn add_point(entries: &mut Entries, prefix: &str, point: RestorePoint) -> Result
     Ok(())
 }
 
-/// With the average, if validation sees one.
+/// With the average if validation sees one, and the task's state, since the score depends on those too.
 fn weights_only(point: &RestorePoint) -> Entries {
     let mut entries = point.weights.clone();
-    if let Some(prefix) = point.averaged.as_ref().map(|name| format!("{name}.")) {
-        let average = point.parts.tensors.iter().filter(|(name, _)| name.starts_with(&prefix));
-        entries.tensors.extend(average.cloned());
-    }
+    entries.add_scored_parts(&point.parts, point.averaged.as_deref());
     entries
 }
 

@@ -30,6 +30,7 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
     open_loggers(run)?;
     run.course.is_set_up = true;
     let has_body = run.hook(Hook::Setup)?;
+    run.load_requested_checkpoint()?;
     let is_writer = run.context.rank() == 0 && run.context.stage() == Stage::Fit;
     if is_writer && !run.runner.options.save_frozen_weights {
         // A shard's fingerprint would hold for only one number of ranks.
