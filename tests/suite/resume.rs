@@ -23,6 +23,8 @@ pub fn register(suite: &mut Suite) {
 }
 
 const EVERY_STEP: &str = "resume_interval = 0";
+/// The first batch, of 3 samples, is hashed, and then tried at two positions before and after `setup`.
+const READ_AT_EACH_START: usize = 5 * 3;
 
 /// The weights, the logs and the names of the best checkpoints.
 pub fn results(folder: &str, outcome: Outcome) -> Result<Vec<String>> {
@@ -94,8 +96,7 @@ fn so_do_two_ranks_with_burns_optimizer() -> Result<()> {
 fn no_skipped_sample_is_read() -> Result<()> {
     let reads = |outcome: Outcome| outcome.stderr.matches('<').count();
     let read = || run(command("run", "max_epochs = 1").env("FAULTS", "2:0:15")).map(reads);
-    // Each start also reads the first batch, of 3, to tell the run from others.
-    assert_eq!((read()?, read()?), (3 + 18, 3 + 12));
+    assert_eq!((read()?, read()?), (READ_AT_EACH_START + 18, READ_AT_EACH_START + 12));
     Ok(())
 }
 
@@ -129,7 +130,7 @@ fn a_finished_run_does_nothing_and_says_so() -> Result<()> {
     let again = run(&mut command("run", "max_epochs = 1"))?;
     assert!(
         again.stderr.contains("already finished, at step 5")
-            && again.stderr.matches('<').count() == 3,
+            && again.stderr.matches('<').count() == READ_AT_EACH_START,
         "{again}"
     );
     assert_eq!(results("run", again)?, first);
@@ -141,12 +142,14 @@ fn a_finished_run_does_nothing_and_says_so() -> Result<()> {
 }
 
 fn the_newest_version_with_the_same_settings_goes_on() -> Result<()> {
+    // A fault leaves its mark in there.
+    std::fs::create_dir("logs")?;
     let versions_after = |command: &mut Command| -> Result<usize> {
         run(command)?;
         Ok(file_names("logs/lightning_logs")?.len())
     };
     assert_eq!(versions_after(command("logs/*", "").env("FAULTS", "").env("WIDTH", "3"))?, 1);
-    assert_eq!(versions_after(&mut command("logs/*", ""))?, 2);
+    assert_eq!(versions_after(command("logs/*", "").env("FAULTS", "4:0:15"))?, 2);
     assert_eq!(versions_after(&mut command("logs/*", "max_epochs = 1"))?, 3);
     let again = run(command("logs/*", "").env("WORKERS", "2"))?;
     assert!(again.stderr.contains("version_1/checkpoints/resume"), "{again}");

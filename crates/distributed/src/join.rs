@@ -45,7 +45,7 @@ pub(crate) fn alone(job: &Job) -> Result<Group> {
         comm_thread: None,
         nccl: None,
     };
-    Ok(Group { ranks: Ranks::new(links), device: job.device(0)?, restarts: 0 })
+    Ok(Group { ranks: Ranks::new(links), device: job.device(0)? })
 }
 
 pub(crate) fn join(job: &Job, seat: &Seat) -> Result<Group> {
@@ -84,7 +84,7 @@ pub(crate) fn join(job: &Job, seat: &Seat) -> Result<Group> {
     if !matches!(seat.launcher, Launcher::Own(_)) {
         share_cores(&ranks)?;
     }
-    Ok(Group { ranks, device, restarts: seat.restarts })
+    Ok(Group { ranks, device })
 }
 
 fn connect(

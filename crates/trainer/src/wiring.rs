@@ -24,8 +24,10 @@ impl<T: Task> TrainerBuilder<T> {
         settings.options.check()?;
         let precision = settings.build_precision()?;
         let group = settings.launch()?;
+        settings.options.job_id = group.job_id();
+        settings.options.is_restart = group.restarts() > 0;
         // What an earlier start of this job saved is its own.
-        if group.restarts() > 0 && settings.options.resume == Some(Resume::Never) {
+        if settings.options.is_restart && settings.options.resume == Some(Resume::Never) {
             settings.options.resume = Some(Resume::Auto);
         }
         settings.tuning.install();

@@ -5,15 +5,16 @@ use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
-use burn::module::{Module, Param, ParamId};
+use burn::module::{Lora, Module, Param, ParamGroup, ParamId};
 use burn::nn::{BatchNormConfig, Dropout, DropoutConfig, Linear, LinearConfig};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, SgdConfig};
-use burn::tensor::{Distribution, Int, Tensor};
+use burn::tensor::{Device, Distribution, Int, Tensor};
 use nilas_core::*;
-use nilas_data::{DataLoader, Dataset, StreamLoader, from_fn};
+use nilas_data::{DataLoader, Dataset, ShardLoader, StreamLoader, TextLines, from_fn};
 use nilas_precision::{loss, nn::BatchNorm};
 use nilas_tests::{Outcome, Place, Suite, program, run};
+use nilas_trainer::Trainer;
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::support::{all_weights, quiet, variable};
@@ -29,6 +30,7 @@ pub fn register(suite: &mut Suite) {
 /// `spec` has words of the form `name=value`, of which the last for each name counts. Those that
 /// start with a dot are the trainer's settings. `fault=hook:step:action` has the last rank do that once,
 /// where the action is a signal's number, `panic`, or a number of milliseconds to sleep after `sleep`.
+/// `scale`, `late_scale` and `setup_scale` change the loss, and aren't among the hyperparameters.
 pub fn command(folder: &str, spec: &str) -> Command {
     let mut command = program(experiment);
     command.env("FOLDER", folder).env("SPEC", spec);
@@ -37,6 +39,18 @@ pub fn command(folder: &str, spec: &str) -> Command {
 
 pub fn attempt(folder: &str, spec: &str) -> nilas_tests::Result<Outcome> {
     run(&mut command(folder, spec))
+}
+
+/// Asserts that the experiment resumes at `step` and succeeds, and returns its result.
+pub fn assert_resumes(folder: &str, spec: &str, step: u64) -> nilas_tests::Result<String> {
+    let outcome = attempt(folder, spec)?.succeeded();
+    assert!(outcome.stderr.contains(&format!("Resuming at step {step} ")), "{spec}: {outcome}");
+    Ok(outcome.stdout)
+}
+
+/// The weights in a result.
+pub fn weights(result: &str) -> nilas_tests::Result<Vec<f32>> {
+    Ok(serde_json::from_str(result.split_inclusive(']').next().unwrap_or_default())?)
 }
 
 /// The result of `spec`, unbroken and with nothing saved.
@@ -67,9 +81,44 @@ struct Net {
     last: Linear,
     /// Counts batches, and scales the loss.
     counter: Option<Param<Tensor<1, Int>>>,
+    scale: f32,
 }
 
 impl Net {
+    fn new(device: &Device) -> Result<Self> {
+        if !is_on("unseeded") {
+            device.seed(setting("init", 1));
+        } else if is_on("entropy") {
+            device.seed(rand::random());
+        }
+        let width = setting("width", 6);
+        let mut net = Self {
+            first: LinearConfig::new(INPUTS, width).init(device),
+            norm: is_on("norm").then(|| BatchNormConfig::new(width).init(device).into()),
+            dropout: DropoutConfig::new(0.2).init(),
+            last: LinearConfig::new(width, 1).init(device),
+            counter: is_on("counter")
+                .then(|| Param::initialized(ParamId::new(), Tensor::zeros([1], device))),
+            scale: setting("scale", 1.0),
+        };
+        // Burn draws a layer's values at their first use.
+        all_weights(&net);
+        if let Some(path) = words("pretrained").pop() {
+            let stored = files::read_tensors(path.as_ref())?.tensors;
+            Weights::load(&mut net.first, stored)?;
+        }
+        if is_on("lora") {
+            let lora = Lora::new(4, setting("alpha", 4.0));
+            net = net.apply_lora(lora.set_param_group(ParamGroup::from_predicate("first")));
+            net.last = net.last.unfreeze();
+            all_weights(&net);
+        }
+        if is_on("frozen") {
+            net.first = net.first.freeze();
+        }
+        Ok(net)
+    }
+
     fn loss(&self, (inputs, targets, _): Batch) -> Tensor<1> {
         let mut hidden = self.first.forward(inputs);
         if let Some(norm) = &self.norm {
@@ -83,7 +132,13 @@ impl Task for Net {
     type Batch = Batch;
 
     fn training_step(&mut self, batch: Batch, context: &mut Context) -> Result<Tensor<1>> {
-        let mut loss = self.loss(batch) * setting("gain", 1.0);
+        let mut loss = self.loss(batch) * setting("gain", 1.0) * self.scale;
+        if context.progress().global_step >= 5 {
+            loss = loss * setting("late_scale", 1.0);
+        }
+        if is_on("jitter") {
+            loss = loss * (1.0 + rand::random::<f32>());
+        }
         if let Some(counter) = &self.counter {
             loss = loss * (1.0 + 0.01 * counter.val().into_scalar::<f32>());
         }
@@ -103,7 +158,11 @@ impl Task for Net {
     }
 
     fn hyperparameters(&self) -> serde_json::Value {
-        serde_json::json!({ "gain": setting("gain", 1.0) })
+        let mut settings = serde_json::json!({ "gain": setting("gain", 1.0) });
+        if let Some(url) = words("url").pop() {
+            settings["sources"] = serde_json::json!([{ "name": "first", "address": url }]);
+        }
+        settings
     }
 
     fn configure_optimizers(&self) -> Result<Optimization> {
@@ -141,6 +200,10 @@ impl Task for Net {
             2 if is_on("thaw") => self.first = self.first.clone().unfreeze(),
             _ => {}
         }
+        if is_on("annealed") {
+            self.scale = 1.0 + context.progress().global_step as f32;
+            context.log("scale", self.scale).reduce_fx(Reduction::Sum);
+        }
         if is_on("noisy") {
             self.last.bias = self.last.bias.take().map(|bias| {
                 bias.map(|bias| {
@@ -148,6 +211,32 @@ impl Task for Net {
                     (bias + noise).detach().require_grad()
                 })
             });
+        }
+        Ok(())
+    }
+}
+
+/// Changes the loss in `setup`.
+struct Rescale(f32);
+
+impl Callback<Net> for Rescale {
+    fn setup(&mut self, _: &mut Context, net: &mut Net) -> Result<()> {
+        net.scale *= self.0;
+        Ok(())
+    }
+}
+
+/// Asks the run to stop at this step.
+struct StopAt(u64);
+
+impl Callback<Net> for StopAt {
+    fn effect(&self) -> Effect {
+        Effect::Stopping(serde_json::json!({ "step": self.0 }))
+    }
+
+    fn on_step_end(&mut self, context: &mut Context, _: &mut Net) -> Result<()> {
+        if context.progress().global_step == self.0 {
+            context.request_stop("the test asked for it");
         }
         Ok(())
     }
@@ -182,17 +271,21 @@ fn sample(index: usize, rng: &mut Rng) -> Result<<Points as Dataset>::Sample> {
     Ok((inputs + setting("augment", 0.0f32) * rng.normal(), target + setting("offset", 0.0), index))
 }
 
-fn train() -> Result<()> {
+fn trainer(has_faults: bool) -> Result<Trainer<Net>> {
     let folder = variable("FOLDER", String::new());
     let place = if is_on("gpu") { Place::Gpu } else { Place::Cpu };
-    let ranks = setting("ranks", 1);
-    let mut builder = quiet(place, ranks).max_epochs(3).enable_checkpointing(true);
+    let mut builder = quiet(place, setting("ranks", 1)).max_epochs(3).enable_checkpointing(true);
     if !is_on("unseeded") {
         builder = builder.seed(Seed(1));
     }
     if !folder.is_empty() {
         let versions = folder.strip_suffix("/*").map(LogDir::new);
-        builder = builder.logger(CsvLogger::new(versions.unwrap_or(LogDir::exactly(&folder))));
+        let location = versions.unwrap_or(LogDir::exactly(&folder));
+        builder = builder.logger(CsvLogger::new(location.clone()));
+        if is_on("all_loggers") {
+            builder = builder.logger(TensorBoardLogger::new(location.clone()));
+            builder = builder.logger(HtmlReport::new(location));
+        }
     }
     for word in variable("SPEC", String::new()).split(' ').filter_map(|word| word.strip_prefix('.'))
     {
@@ -201,43 +294,83 @@ fn train() -> Result<()> {
     if let Some(decay) = words("average").pop() {
         builder = builder.callback(WeightAveraging::ema(decay.parse().unwrap()));
     }
-    let mut trainer = builder.callback(script(inflict_faults)).build()?;
+    if let Some(scale) = words("setup_scale").pop() {
+        builder = builder.callback(Rescale(scale.parse().unwrap()));
+    }
+    if let Some(step) = words("stop_at").pop() {
+        builder = builder.callback(StopAt(step.parse().unwrap()));
+    }
+    if is_on("impatient") {
+        builder = builder.callback(EarlyStopping::new("val_loss").min_delta(100.0).patience(1));
+    }
+    if has_faults {
+        builder = builder.callback(script(inflict_faults));
+    }
+    builder.build()
+}
 
-    let device = &trainer.device().clone();
-    if !is_on("unseeded") {
-        device.seed(setting("init", 1));
-    }
-    let mut net = Net {
-        first: LinearConfig::new(INPUTS, 6).init(device),
-        norm: is_on("norm").then(|| BatchNormConfig::new(6).init(device).into()),
-        dropout: DropoutConfig::new(0.2).init(),
-        last: LinearConfig::new(6, 1).init(device),
-        counter: is_on("counter")
-            .then(|| Param::initialized(ParamId::new(), Tensor::zeros([1], device))),
-    };
-    // Burn draws a layer's values at their first use.
-    all_weights(&net);
-    if is_on("frozen") {
-        net.first = net.first.freeze();
-    }
+fn training_data() -> Result<Box<dyn BatchSource<Batch = Batch>>> {
     let batch = setting("batch", 3);
-    let samples = setting("samples", 18 * ranks);
-    let mut data: Box<dyn BatchSource<Batch = Batch>> = if is_on("stream") {
+    let samples = setting("samples", 18 * setting("ranks", 1));
+    if let Some(path) = words("corpus").pop() {
+        let read = |line: String, rng: &mut Rng| sample(line.parse().map_err(Error::invalid)?, rng);
+        let loader = ShardLoader::new(TextLines::open([path])?, read);
+        return Ok(Box::new(loader.batch_size(batch).shuffle(setting("buffer", 4))));
+    }
+    if is_on("stream") {
         let open = move |mut rng| Ok((0..samples).map(move |index| sample(index, &mut rng)));
-        Box::new(StreamLoader::new(open).batch_size(batch).shuffle_buffer(setting("buffer", 4)))
-    } else {
-        let loader = DataLoader::new(from_fn(samples, sample)).batch_size(batch);
-        Box::new(loader.shuffle(setting("shuffle", true)))
-    };
+        let loader = StreamLoader::new(open).batch_size(batch);
+        return Ok(Box::new(loader.shuffle_buffer(setting("buffer", 4))));
+    }
+    let loader = DataLoader::new(from_fn(samples, sample)).batch_size(batch);
+    Ok(Box::new(loader.shuffle(setting("shuffle", true))))
+}
+
+fn fit(trainer: &mut Trainer<Net>) -> Result<()> {
+    let mut net = Net::new(trainer.device())?;
+    let mut data = training_data()?;
     if is_on("lr_find") {
         trainer.lr_find(&mut net, data.as_mut(), LrSweep::default().num_training(5))?;
     }
     let mut validation = crate::toy::loader(setting("validation", 4), 2);
+    if is_on("validate_first") {
+        trainer.validate(&mut net, &mut validation)?;
+    }
     let report = trainer.fit(&mut net, data.as_mut(), &mut validation)?;
+    // All ranks take part in gathering sharded weights.
+    let weights = all_weights(&net);
     if trainer.rank() == 0 {
         let count = net.counter.as_ref().map(|counter| counter.val().into_scalar::<i64>());
         let val_loss = report.metrics.get("val_loss");
-        print!("{:?} {count:?} {val_loss:?} {}", all_weights(&net), report.progress.global_step);
+        print!("{weights:?} {count:?} {val_loss:?} {}", report.progress.global_step);
+    }
+    Ok(())
+}
+
+/// Makes `folds` fits, each with a trainer of its own. Faults strike the one numbered `faulty_fold`.
+/// With `second_fit`, the last trainer then fits again, and that fit is the one that `missing_later`
+/// takes a sample from. The last rank ends with the status `exit`.
+fn train() -> Result<()> {
+    let folds = setting("folds", 1);
+    for fold in 1..=folds {
+        let mut trainer = trainer(fold == setting("faulty_fold", 1))?;
+        fit(&mut trainer)?;
+        if fold < folds {
+            continue;
+        }
+        if is_on("second_fit") {
+            let missing = setting("missing_later", usize::MAX);
+            let samples = from_fn(18, move |index, rng| {
+                ensure!(index != missing, "sample {index} is missing");
+                sample(index, rng)
+            });
+            let mut net = Net::new(trainer.device())?;
+            trainer.fit(&mut net, &mut DataLoader::new(samples).batch_size(3), ())?;
+        }
+        trainer.ranks().barrier()?;
+        if trainer.rank() + 1 == trainer.world_size() && setting("exit", 0) != 0 {
+            std::process::exit(setting("exit", 0));
+        }
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use nilas_tests::{Result, Running, Suite, run, wait_until};
 use rustix::process::Signal;
 
-use super::experiment::{attempt, command, unbroken};
+use super::experiment::{assert_resumes, attempt, command, unbroken};
 use crate::logs::file_names;
 
 pub fn register(suite: &mut Suite) {
@@ -17,17 +17,11 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_furthest_of_two_starts_goes_on);
     suite.test(an_empty_or_lost_record_gives_way_to_the_checkpoints);
     suite.test(trials_are_no_fits);
-    suite.test(a_finished_version_answers_only_to_its_own_program);
+    suite.test(a_rebuilt_program_resumes_and_says_that_it_has_changed);
     suite.test(an_unseeded_program_resumes);
 }
 
 const STOP_AT_8: &str = "fault=on_train_batch_start:7:15";
-
-fn assert_resumes(folder: &str, spec: &str, step: u64) -> Result<String> {
-    let outcome = attempt(folder, spec)?.succeeded();
-    assert!(outcome.stderr.contains(&format!("Resuming at step {step} ")), "{outcome}");
-    Ok(outcome.stdout)
-}
 
 fn a_named_folder_shows_the_difference() -> Result<()> {
     attempt("run", &format!("stream=true {STOP_AT_8}"))?.failed(143, &["step 8"]);
@@ -85,7 +79,7 @@ fn the_furthest_of_two_starts_goes_on() -> Result<()> {
     let is_held = || {
         std::fs::exists("logs.on_train_batch_start:13:19").unwrap()
             && file_names("logs/lightning_logs/version_0/checkpoints/resume")
-                .is_ok_and(|names| names.len() > 1)
+                .is_ok_and(|names| names.iter().any(|name| name.ends_with(".ckpt")))
     };
     assert!(wait_until(std::time::Duration::from_secs(60), is_held));
     attempt("logs/*", "fault=on_step_end:2:15")?.failed(143, &["step 2"]);
@@ -120,8 +114,8 @@ fn trials_are_no_fits() -> Result<()> {
     Ok(())
 }
 
-fn a_finished_version_answers_only_to_its_own_program() -> Result<()> {
-    // As after an edit of code that the trainer can't see.
+fn a_rebuilt_program_resumes_and_says_that_it_has_changed() -> Result<()> {
+    // As after an edit that leaves the loss as it is.
     let own = command("logs/*", "");
     let mut bytes = std::fs::read(own.get_program())?;
     bytes.push(0);
@@ -134,16 +128,14 @@ fn a_finished_version_answers_only_to_its_own_program() -> Result<()> {
     let outcome = run(&mut edited)?.succeeded();
     assert!(outcome.stderr.contains("Resuming at step 8 "), "{outcome}");
     assert!(outcome.stderr.contains("the program or its arguments have changed"), "{outcome}");
-    assert!(run(&mut edited)?.stderr.contains("already finished"));
-    for mut other in [command("logs/*", ""), edited] {
-        let outcome = run(other.arg("--another"))?.succeeded();
-        assert!(outcome.stderr.contains("Starting afresh"), "{outcome}");
-    }
-    assert_eq!(file_names("logs/lightning_logs")?.len(), 3);
     Ok(())
 }
 
 fn an_unseeded_program_resumes() -> Result<()> {
-    attempt("logs/*", &format!("unseeded=true {STOP_AT_8}"))?.failed(143, &["step 8"]);
-    assert_resumes("logs/*", "unseeded=true", 8).map(drop)
+    for (folder, spec) in [("a/*", "unseeded=true"), ("b/*", "unseeded=true entropy=true width=40")]
+    {
+        attempt(folder, &format!("{spec} {STOP_AT_8}"))?.failed(143, &["step 8"]);
+        assert_resumes(folder, spec, 8)?;
+    }
+    Ok(())
 }

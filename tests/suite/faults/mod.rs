@@ -6,7 +6,10 @@ mod limits;
 mod lost_work;
 mod numbers;
 mod properties;
+mod reruns;
+mod secrets;
 mod state;
+mod stored;
 mod walker;
 mod warnings;
 
@@ -17,6 +20,9 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     lost_work::register(suite);
     numbers::register(suite);
     properties::register(suite);
+    reruns::register(suite);
+    secrets::register(suite);
     state::register(suite);
+    stored::register(suite);
     warnings::register(suite);
 }

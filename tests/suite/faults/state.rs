@@ -5,7 +5,7 @@ use nilas_core::*;
 use nilas_tests::{Place, Result, Suite, assert_fails};
 use serde_json::{Value, json};
 
-use super::experiment::{attempt, unbroken};
+use super::experiment::{attempt, unbroken, weights};
 use super::walker::{Walker, crash_at, numbers, saving, scalar};
 use crate::logs::file_names;
 use crate::support::quiet;
@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_run_stopped_within_an_epoch_goes_on_within_it);
     suite.test(an_average_of_batch_statistics_is_the_same_whatever_comes_between);
     suite.test(an_epoch_hook_draws_alike_and_what_it_would_lose_is_told);
+    suite.test(what_an_epoch_hook_sets_holds_for_the_rest_of_a_resumed_epoch);
     suite.test(state_that_cannot_come_back_is_refused_before_step_0);
     suite.test(a_run_resumes_in_another_precision);
     suite.test(a_stopped_run_goes_on_once_the_reason_is_gone);
@@ -140,6 +141,15 @@ fn an_epoch_hook_draws_alike_and_what_it_would_lose_is_told() -> Result<()> {
     Ok(())
 }
 
+fn what_an_epoch_hook_sets_holds_for_the_rest_of_a_resumed_epoch() -> Result<()> {
+    let spec = "annealed=true .accumulate_grad_batches=2";
+    attempt("whole", spec)?.succeeded();
+    attempt("run", &format!("{spec} fault=on_step_end:4:15"))?.failed(143, &["step 4"]);
+    assert_eq!(attempt("run", spec)?.succeeded().stdout, unbroken(spec)?);
+    assert_eq!(std::fs::read("run/metrics.csv")?, std::fs::read("whole/metrics.csv")?);
+    Ok(())
+}
+
 struct Best(f64);
 
 impl Stateful for Best {
@@ -186,9 +196,6 @@ fn state_that_cannot_come_back_is_refused_before_step_0() -> Result<()> {
 }
 
 fn a_run_resumes_in_another_precision() -> Result<()> {
-    let weights = |text: &str| -> Result<Vec<f32>> {
-        Ok(serde_json::from_str(&text[..=text.find(']').unwrap()])?)
-    };
     for (number, optimizer) in ["optimizer=adamw", "optimizer=adam"].into_iter().enumerate() {
         let spec = format!("{optimizer} norm=true average=0.5");
         let expected = weights(&unbroken(&spec)?)?;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// A failure, told in one message that names its cause.
+use super::redact::redact;
+
+/// A failure, told in one message that names its cause. The credentials of any URL in it are redacted.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
@@ -53,7 +55,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     #[track_caller]
     fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), source: None, line: None }.at(Location::caller())
+        let message = redact(&message.to_string()).into_owned();
+        Self { kind, message, source: None, line: None }.at(Location::caller())
     }
 
     /// An error of the kind [`ErrorKind::InvalidInput`].
@@ -120,7 +123,7 @@ impl Error {
     }
 
     pub(crate) fn followed_by(self, text: impl Display) -> Self {
-        Self { message: format!("{}{text}", self.message), ..self }
+        Self { message: format!("{}{}", self.message, redact(&text.to_string())), ..self }
     }
 
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
@@ -128,9 +131,7 @@ impl Error {
     }
 
     pub(crate) fn interrupted(signal: u8, step: u64) -> Self {
-        let message = format!(
-            "a signal ended the run, which is saved at step {step}; the same command goes on from there"
-        );
+        let message = format!("a signal ended the run, which is saved at step {step}");
         Self::new(ErrorKind::Interrupted(signal), message)
     }
 
@@ -155,7 +156,7 @@ impl Error {
 
     /// Puts where it happened before the message.
     pub fn context(self, place: impl Display) -> Self {
-        Self { message: format!("{place}: {}", self.message), ..self }
+        Self { message: format!("{}: {}", redact(&place.to_string()), self.message), ..self }
     }
 
     /// Whose fault it is.

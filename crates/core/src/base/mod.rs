@@ -7,4 +7,5 @@ pub(crate) mod mutex;
 pub(crate) mod notice;
 pub(crate) mod panic;
 pub(crate) mod random;
+pub(crate) mod redact;
 pub(crate) mod written;

@@ -2,7 +2,18 @@
 
 use std::fmt::Display;
 
-pub use nilas_kernels::notice::{notify, warn};
+use super::redact::redact;
+
+/// Writes a line to standard error, without the credentials of any URL in it.
+pub fn notify(line: impl Display) {
+    nilas_kernels::notice::notify(redact(&line.to_string()));
+}
+
+/// Gives a warning to the program's `tracing` subscriber, or else to standard error, without the
+/// credentials of any URL in it.
+pub fn warn(message: impl Display) {
+    nilas_kernels::notice::warn(redact(&message.to_string()));
+}
 
 /// Joins the first few items, and counts the rest.
 pub(crate) fn short_list(items: &[impl Display], separator: &str) -> String {

@@ -5,10 +5,12 @@ use super::{save, state};
 use crate::base::notice::warn;
 use crate::hooks::task::Hook;
 use crate::persist::checkpoint::Contents;
+use crate::persist::job_status;
 use crate::persist::loop_state::{Phase, Stop};
 use crate::persist::signals::{self, Arrivals, SignalListener};
+use crate::persist::store::Store;
 use crate::persist::writer::FileRequests;
-use crate::{Error, Result, Task};
+use crate::{Error, Result, Resume, Task};
 
 fn take_signals<T: Task>(run: &Run<T>) -> Arrivals {
     run.saving
@@ -64,11 +66,20 @@ pub(super) fn agree<T: Task>(run: &mut Run<T>) -> Result<()> {
 /// Follows the checkpoint that the signals asked for.
 fn answer_signals<T: Task>(run: &mut Run<T>, signals: Arrivals) -> Result<()> {
     if signals.ending > 0 {
+        job_status::note_interruption();
         save::wait_and_close_logs(run)?;
         if let Some(failure) = run.failure.take() {
             warn(failure);
         }
-        return Err(Error::interrupted(signals.ending as u8, run.context.progress().global_step));
+        let advice = match newest_checkpoint(run)? {
+            None => String::new(),
+            Some(path) if run.runner.options.resume == Some(Resume::Never) => {
+                format!("; to continue, set resume to {path}")
+            }
+            Some(_) => "; the same command resumes from there".to_owned(),
+        };
+        let step = run.context.progress().global_step;
+        return Err(Error::interrupted(signals.ending as u8, step).followed_by(advice));
     }
     if signals.save {
         save::wait(run)?;
@@ -82,7 +93,7 @@ fn answer_signals<T: Task>(run: &mut Run<T>, signals: Arrivals) -> Result<()> {
 /// Notes the run as it is, to be saved if what follows is broken off.
 pub(super) fn set_restore_point<T: Task>(run: &mut Run<T>) -> Result<()> {
     if run.can_resume() {
-        run.saving.restore_point = Some(state::restore_point(run, run.saves_tensors())?);
+        run.saving.restore_point = Some(state::restore_point(run)?);
     }
     Ok(())
 }
@@ -184,13 +195,19 @@ fn save_after_failure<T: Task>(run: &mut Run<T>, salvage: Salvage) -> Result<Str
         }
     }
     save::wait_and_close_logs(run)?;
-    Ok(match (note, run.saving.latest.0) {
-        (Some(note), _) => note,
-        (None, 0) => String::new(),
-        (None, step) => format!(
-            ". The run is saved at step {step}, and goes on from there when it is started again"
-        ),
+    // The same command may fail in the same way, and a fix may make it another run.
+    Ok(match (note, run.saving.latest.0, newest_checkpoint(run)?) {
+        (Some(note), ..) => note,
+        (None, 0, _) | (None, _, None) => String::new(),
+        (None, step, Some(path)) => format!(". The run is saved at step {step}, in {path}"),
     })
+}
+
+/// The path of the checkpoint that the run would resume from. All ranks call it.
+fn newest_checkpoint<T: Task>(run: &Run<T>) -> Result<Option<String>> {
+    let own = run.saving.writer.store.as_ref().and_then(Store::newest_path);
+    let path = own.or(run.context.run.resumed_from.clone()).map(|path| path.display().to_string());
+    Ok(run.context.run.ranks.gather("the newest checkpoint", path)?.swap_remove(0))
 }
 
 /// Calls `on_exception`, and writes what it asks for without the other ranks.

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::probe::FitData;
 use super::run::{Run, Source};
 use super::runner::Runner;
 use super::{boundary, checks, evaluate, identify, resume, save, start, state, train};
@@ -43,6 +44,7 @@ impl<T: Task> Runner<T> {
     /// last update.
     ///
     /// ```text
+    /// if it keeps checkpoints to resume from: try training_step on a copy of the task
     /// broadcast rank 0's weights; open the loggers
     /// setup; configure_optimizers; on_fit_start
     /// on_sanity_check_start; VALIDATION of a few batches; on_sanity_check_end
@@ -67,10 +69,11 @@ impl<T: Task> Runner<T> {
     /// AGREE: the ranks pool their requests to stop and to save, and all act on them
     /// ```
     ///
-    /// A fit that resumes restores all state after `on_fit_start`, and skips the sanity check. After
-    /// `on_train_start` it restores the weights, the task's and the callbacks' state once more, so
-    /// that no start hook overwrites them, and goes on from the AGREE at which it was saved. If it
-    /// had finished, only `on_fit_end` and `teardown` follow `on_fit_start`.
+    /// A fit that resumes restores all state after `on_fit_start`, and skips the sanity check. It calls
+    /// `on_train_start`, and within an epoch also the `on_train_epoch_start` of those who keep no state.
+    /// It then restores the weights, the task's and the callbacks' state once more, so that no start
+    /// hook overwrites them, and continues from the AGREE at which it was saved. If it had finished,
+    /// only `on_fit_end` and `teardown` follow `on_fit_start`.
     ///
     /// `on_update_applied` follows `on_step_end` if the update wasn't skipped. The step waits for the
     /// device to say so, except on a GPU when nobody has that hook and no buffer would have to be taken
@@ -172,12 +175,12 @@ fn fit<T: Task>(
     }
     start::plan(run, train, validation)?;
     start::check_hyperparameters(run)?;
-    identify::identify(run, train, validation)?;
-    let opened = resume::open(run, train)?;
-    if start::start(run)? {
-        identify::identify_after_setup(run)?;
-    }
-    let resumed = resume::confirm(run, opened)?;
+    let data = &mut FitData::<T> { train: &mut *train, validation: &mut *validation };
+    identify::identify(run, data)?;
+    let opened = resume::open(run, data)?;
+    let setup_has_body = start::start(run)?;
+    identify::identify_after_setup(run, data, setup_has_body)?;
+    let resumed = resume::confirm(run, data, opened)?;
     let resumption = resumed.as_ref().map(|(resumption, _)| resumption);
     if let Some(resumption) = resumption.filter(|resumption| resumption.terms.keeps_sizes) {
         run.course.inherited = Some(resumption.state.sizes);
@@ -193,12 +196,11 @@ fn fit<T: Task>(
     resume::begin(run, resumed.as_ref())?;
 
     if !resumption.is_some_and(|resumption| resumption.terms.is_finished) {
-        if resumption.is_none() {
+        if let Some(resumption) = resumption {
+            resumption.call_start_hooks(run)?;
+        } else {
             evaluate::sanity_check(run, validation)?;
-        }
-        let has_body = run.hook(Hook::TrainStart)?;
-        if let Some(resumption) = resumption.filter(|_| has_body) {
-            resumption.restore_task_and_callbacks(run)?;
+            run.hook(Hook::TrainStart)?;
         }
         drop(resumed);
         train::epochs(run, train, validation)?;

@@ -8,6 +8,7 @@ use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::options::Limit;
+use super::probe::{self, FitData};
 use super::run::{Run, Source};
 use crate::api::weights::Switches;
 use crate::base::json::flatten;
@@ -17,7 +18,7 @@ use crate::optim::optimization::{Kind, Member};
 use crate::optim::probe::{probe_optimizer, probe_schedule};
 use crate::persist::decision::StartingRun;
 use crate::persist::format_1::{Identity, Keys};
-use crate::persist::key::{Program, RunKey, TaskKey};
+use crate::persist::key::{KEY_REVISION, PRECISION, Program, RunKey, TRAINING_DATA, TaskKey};
 use crate::persist::starting_weights::StartingWeights;
 use crate::{Effect, Error, Interval, Result, Seed, Task, Weights};
 
@@ -27,19 +28,16 @@ fn is_thorough<T: Task>(run: &Run<T>) -> bool {
 }
 
 /// Sets the run's keys, once the ranks have agreed on them.
-pub(super) fn identify<T: Task>(
-    run: &mut Run<T>,
-    train: Source<T>,
-    validation: &[Source<T>],
-) -> Result<()> {
+pub(super) fn identify<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<()> {
+    let FitData { train, validation } = data;
     let options = &run.runner.options;
-    let mut key = RunKey { task: task_key(run)?, ..RunKey::default() };
-    key.data.insert("the training data", train.identity());
+    let mut key = RunKey { revision: KEY_REVISION, task: task_key(run)?, ..RunKey::default() };
+    key.data.insert(TRAINING_DATA, train.identity());
     key.data.insert_fields("the training data's ", &train.settings());
     options.describe(&mut key, run.context.world_size());
 
     let precision = run.context.stepper.precision();
-    key.adjustable.insert("the precision", precision.name());
+    key.adjustable.insert(PRECISION, precision.name());
     key.adjustable.insert_fields("the precision's ", &precision.settings());
     for (source, number) in validation.iter().zip(1..) {
         key.adjustable.insert(format!("validation data {number}"), source.identity());
@@ -65,19 +63,45 @@ pub(super) fn identify<T: Task>(
         let device =
             if nilas_kernels::device::runs_ahead(&run.runner.device) { "a GPU" } else { "the CPU" };
         key.drawn_on = format!("{device} in {}", precision.name());
-        key.first_batch = first_batch(run, train)?;
+        // This comes first, since fits are counted by their settings alone.
         key.repetition = count_repetition(&key)?;
+        key.first_batch = first_batch(run, *train)?;
+        run.context.enter("the hashing of the data", false);
+        key.contents = guarded(|| train.contents())?;
+        for source in validation.iter_mut() {
+            key.validation_contents.push(guarded(|| source.contents())?);
+        }
     }
-    run.saving.keys = Keys { current: key, format_1: format_1_identity(run, train, validation)? };
+    let format_1 = format_1_identity(run, *train, validation)?;
+    run.saving.keys = Keys { current: key, format_1 };
+    run.saving.keys.current.task.probe = probe::probe(run, data)?;
+    reseed(run);
     Ok(())
 }
 
-/// Adds what `setup` has changed of the task.
-pub(super) fn identify_after_setup<T: Task>(run: &mut Run<T>) -> Result<()> {
-    let task = task_key(run)?;
+/// Adds what `setup` has changed of the task, if that hook `has_body` on any rank.
+pub(super) fn identify_after_setup<T: Task>(
+    run: &mut Run<T>,
+    data: &mut FitData<T>,
+    has_body: bool,
+) -> Result<()> {
+    if !run.context.run.ranks.gather("whether setup has a body", has_body)?.contains(&true) {
+        return Ok(());
+    }
+    run.saving.keys.current.task_after_setup = Some(task_key(run)?);
+    let probe = probe::probe(run, data)?;
     let key = &mut run.saving.keys.current;
-    key.task_after_setup = Some(task).filter(|task| *task != key.task);
+    key.latest_task_mut().probe = probe;
+    key.task_after_setup.take_if(|task| *task == key.task);
+    reseed(run);
     Ok(())
+}
+
+/// Burn's generator can't be put back after a probe. So it is seeded here, with or without a probe, and
+/// the start hooks draw the same either way. `setup` gets the seed that it has in the other stages.
+pub(super) fn reseed<T: Task>(run: &Run<T>) {
+    let purpose = if run.course.is_set_up { "after setup" } else { "weights" };
+    run.runner.device.seed(run.runner.options.seed.derive(purpose, 0).0);
 }
 
 pub(super) fn first_batch<T: Task>(run: &mut Run<T>, train: Source<T>) -> Result<Option<u64>> {
@@ -111,7 +135,7 @@ fn count_repetition(key: &RunKey) -> Result<u32> {
     /// Tells apart fits that differ only in what the trainer can't see, such as those of k folds.
     static BEGUN: Mutex<BTreeMap<u64, u32>> = Mutex::new(BTreeMap::new());
     let task = TaskKey { weights: StartingWeights::default(), ..key.task.clone() };
-    let stable = RunKey { task, first_batch: None, monitoring: Default::default(), ..key.clone() };
+    let stable = RunKey { task, monitoring: Default::default(), ..key.clone() };
     let mut begun = BEGUN.lock().unwrap_or_else(PoisonError::into_inner);
     let count = begun.entry(xxh3_64(&serde_json::to_vec(&stable)?)).or_default();
     *count += 1;
@@ -167,6 +191,7 @@ fn task_key<T: Task>(run: &Run<T>) -> Result<TaskKey> {
     if is_thorough(run) {
         key.weights = StartingWeights::of(&weights.without_floats(|path, _| run.is_sharded(path)))?;
         key.weights.extend(&run.runner.sharded_starting_weights);
+        key.weights.mark_loaded(&Weights::listed(run.task));
     }
     Ok(key)
 }

@@ -9,6 +9,7 @@ mod fit;
 mod identify;
 mod options;
 mod plan;
+mod probe;
 mod replay;
 mod restore;
 mod resume;

@@ -140,6 +140,12 @@ pub struct FitOptions {
     /// The program's settings, which join the task's hyperparameters.
     #[doc(hidden)]
     pub settings: Option<serde_json::Map<String, Value>>,
+    /// An id that the job keeps when a launcher or a scheduler starts it again.
+    #[doc(hidden)]
+    pub job_id: Option<String>,
+    /// Whether that has happened. The job's run is then never started afresh.
+    #[doc(hidden)]
+    pub is_restart: bool,
     /// How steps run on a GPU.
     pub compile: Compile,
     /// How much of each training epoch is used.
@@ -195,6 +201,8 @@ impl Default for FitOptions {
             save_frozen_weights: true,
             mirror: None,
             settings: None,
+            job_id: None,
+            is_restart: false,
             compile: Compile::default(),
             limit_train_batches: Limit::All,
             limit_val_batches: Limit::All,
@@ -252,8 +260,9 @@ impl FitOptions {
             save_frozen_weights: _,
             mirror: _,
             settings: _,
+            job_id: _,
+            is_restart: _,
             compile,
-
             limit_train_batches,
             limit_val_batches,
             limit_test_batches,

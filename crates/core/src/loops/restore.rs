@@ -7,12 +7,15 @@ use burn::tensor::TensorData;
 use nilas_kernels::AnyTensor;
 use serde::{Deserialize, Serialize};
 
+use super::calls::Callee;
 use super::run::Run;
 use super::state::{Part, schedule_parts, user_parts};
 use crate::base::notice::warn;
 use crate::base::panic::guarded;
+use crate::hooks::task::Hook;
 use crate::persist::checkpoint::{BEFORE_STOP, WEIGHTS};
 use crate::persist::loop_state::{LoopState, Phase};
+use crate::report::metrics::MetricBuffer;
 use crate::step::PendingGradient;
 use crate::{Checkpoint, Error, ErrorKind, Result, Task};
 
@@ -84,7 +87,7 @@ impl Resumption {
     }
 
     /// Takes back what a hook can change.
-    pub fn restore_task_and_callbacks<T: Task>(&self, run: &mut Run<T>) -> Result<()> {
+    fn restore_task_and_callbacks<T: Task>(&self, run: &mut Run<T>) -> Result<()> {
         guarded(|| {
             self.checkpoint.give(run.task, self.tensors(self.prefix, WEIGHTS))?;
             if self.terms.keeps_switches {
@@ -101,7 +104,11 @@ impl Resumption {
         let Run { context, course, .. } = run;
         let before_stop =
             checkpoint.manifest.progress_before_stop.filter(|_| !self.prefix.is_empty());
-        let progress = before_stop.unwrap_or(checkpoint.manifest.progress);
+        let mut progress = before_stop.unwrap_or(checkpoint.manifest.progress);
+        // A named checkpoint may be from further into the epoch than corrected data reaches.
+        if let Some(count) = run.plan.train.count() {
+            progress.epoch_batches = progress.epoch_batches.min(count);
+        }
         context.metrics.restore(&state.metrics, progress.global_step, &context.run.ranks)?;
         context.position.progress = progress;
         context.position.elapsed = state.elapsed;
@@ -115,19 +122,31 @@ impl Resumption {
         course.validated = state.validated;
         run.listeners.stateless_epoch_hooks = state.stateless_epoch_hooks.clone();
         run.saving.latest = (progress.global_step, state.elapsed);
+        Ok(())
+    }
 
+    /// Calls `on_train_start`, and takes back whatever it has overwritten.
+    ///
+    /// Within an epoch, those who keep no state also hear `on_train_epoch_start` again, as they first
+    /// heard it. Otherwise the rest of the epoch would lack what that hook sets, such as a loss's weight.
+    pub fn call_start_hooks<T: Task>(&self, run: &mut Run<T>) -> Result<()> {
+        let has_body = run.hook(Hook::TrainStart)?;
+        let state = &self.state;
         let is_mid_epoch =
             matches!(state.phase, Phase::InEpoch | Phase::ValidationDue | Phase::Validated);
-        if is_mid_epoch && !state.stateless_epoch_hooks.is_empty() && context.rank() == 0 {
-            warn(format!(
-                "the run goes on within epoch {}, so on_train_epoch_start isn't called for it again. What \
-                 that hook of {} set, other than weights and freezing, is lost: keep it through `stateful`, \
-                 or set it in on_train_batch_start",
-                progress.epoch,
-                state.stateless_epoch_hooks.join(" and ")
-            ));
+        let repeats = is_mid_epoch && !state.stateless_epoch_hooks.is_empty();
+        if repeats {
+            if run.context.rank() == 0 {
+                warn(format!(
+                    "the run resumes within epoch {}, so on_train_epoch_start of {} is called for it \
+                     again. If that hook builds on what it set in earlier epochs, keep that through `stateful`",
+                    run.context.progress().epoch,
+                    state.stateless_epoch_hooks.join(" and ")
+                ));
+            }
+            repeat_epoch_start(run)?;
         }
-        Ok(())
+        if has_body || repeats { self.restore_task_and_callbacks(run) } else { Ok(()) }
     }
 
     fn restore_optimizers<T: Task>(&self, run: &mut Run<T>) -> Result<()> {
@@ -192,6 +211,37 @@ impl Resumption {
             .restore_readings(state.loss_scale.filter(|_| is_same_precision), state.gradient_norm);
         Ok(())
     }
+}
+
+/// What the hook logs or asks for is dropped, since the run has had that already.
+fn repeat_epoch_start<T: Task>(run: &mut Run<T>) -> Result<()> {
+    let context = &mut run.context;
+    let now = context.position.progress;
+    let steps = now.epoch_batches.div_ceil(run.plan.sizes.per_update) as u64;
+    context.position.progress.global_step = now.global_step.saturating_sub(steps);
+    context.position.progress.epoch_batches = 0;
+    let mut scratch = MetricBuffer::new(context.world_size());
+    scratch.reduced = context.metrics.reduced.clone();
+    let metrics = std::mem::replace(&mut context.metrics, scratch);
+    let requests = std::mem::take(&mut context.outbox.requests);
+    let media = std::mem::take(&mut context.outbox.media);
+
+    run.begin_batches(run.plan.train, 0);
+    run.enter(Hook::TrainEpochStart);
+    let outcome = run.callees().try_for_each(|callee| {
+        let has_state = match callee {
+            Callee::Task => run.task.stateful().is_some(),
+            Callee::Callback(index) => run.runner.callbacks[index].stateful().is_some(),
+        };
+        if has_state { Ok(()) } else { run.call(Hook::TrainEpochStart, callee).map(drop) }
+    });
+
+    let context = &mut run.context;
+    context.position.progress = now;
+    context.metrics = metrics;
+    context.outbox.requests = requests;
+    context.outbox.media = media;
+    outcome
 }
 
 fn refusal(terms: &Terms, error: Error) -> Error {

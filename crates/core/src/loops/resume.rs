@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use nilas_kernels::device::HostCopy;
 
+use super::probe::{self, FitData};
 use super::restore::{Resumption, Terms};
 use super::run::{Run, Source};
 use super::{identify, start};
 use crate::base::notice::{notify, short_list};
 use crate::persist::decision::{Decision, Place, StartingRun, decide, stop_holds};
 use crate::persist::format_1::{Keys, StoredKey};
+use crate::persist::job_status;
 use crate::persist::loop_state::LoopState;
 use crate::persist::record::LogPosition;
 use crate::persist::search::{Found, IN_A_NAMED_FOLDER, Search, Start, pair};
@@ -27,49 +29,63 @@ pub(super) struct Candidate {
 #[derive(Default)]
 pub(super) struct Opened {
     candidate: Option<Candidate>,
-    /// Whether the run may still move to another version.
-    may_move: bool,
+    /// The `version_N` folders, if this fit chooses among them. A runner's later fits stay in the folder
+    /// of its first.
+    versions: Option<LogDir>,
+    /// The version that an earlier stage, such as `validate`, has made.
+    unused_version: Option<PathBuf>,
+    /// Why the run starts afresh, if it does so beside an unfinished one.
+    notice: Option<String>,
 }
 
 fn search<'a, T: Task>(
     run: &'a Run<T>,
+    opened: &'a Opened,
     keys: &'a Keys,
     starting: &'a StartingRun,
 ) -> Option<Search<'a>> {
     let options = &run.runner.options;
+    let location = opened.versions.clone().or_else(|| run.runner.loggers.location());
     Some(Search {
-        location: run
-            .runner
-            .loggers
-            .location()
-            .unwrap_or_else(|| LogDir::exactly(&options.default_root_dir)),
+        location: location.unwrap_or_else(|| LogDir::exactly(&options.default_root_dir)),
         checkpoint_dir: options.checkpoint_dir.as_deref(),
         resume: options.resume.as_ref()?,
         fit: run.runner.fits,
         keys,
         starting,
         warns: true,
+        job: options.job_id.as_deref(),
+        is_restart: options.is_restart,
+        unused_version: opened.unused_version.as_deref(),
     })
 }
 
 /// Before `setup`: takes the run's folders, if it keeps checkpoints to resume from.
-pub(super) fn open<T: Task>(run: &mut Run<T>, train: Source<T>) -> Result<Opened> {
+pub(super) fn open<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<Opened> {
+    let mut opened = Opened::default();
     if run.runner.options.resume.is_none() {
-        return Ok(Opened::default());
+        return Ok(opened);
     }
     run.saving.signals = Some(SignalListener::new()?);
     run.runner.fits += 1;
-    if run.context.rank() > 0 {
-        return Ok(Opened::default());
-    }
-    forget_first_batch_if_random(run, train)?;
-    let may_move = !run.runner.loggers.have_folders();
     let mirror = run.runner.options.mirror.clone();
-    if let Some(mirror) = &mirror {
-        run.context.enter("the download of the run", false);
-        mirror.open()?;
+    if run.context.rank() == 0 {
+        let loggers = &run.runner.loggers;
+        let is_versioned = |location: &LogDir| location.named_folder().is_none();
+        opened.versions =
+            loggers.given_location().filter(|given| is_versioned(given) && run.runner.fits == 1);
+        opened.unused_version = loggers.location().and_then(|location| location.named_folder());
+        if let Some(mirror) = &mirror {
+            run.context.enter("the download of the run", false);
+            mirror.open()?;
+        }
+        forget_first_batch_if_random(run, &opened, data.train)?;
     }
-    let candidate = take_folders(run)?;
+    forget_probe_if_random(run, &opened, data)?;
+    if run.context.rank() > 0 {
+        return Ok(opened);
+    }
+    take_folders(run, &mut opened)?;
     if let (Some(mirror), Some(store)) = (&mirror, &run.saving.writer.store) {
         let folder = std::path::absolute(mirror.folder())?;
         crate::ensure!(
@@ -82,25 +98,33 @@ pub(super) fn open<T: Task>(run: &mut Run<T>, train: Source<T>) -> Result<Opened
     }
     run.saving.writer.mirror = mirror;
     // Nothing has been written yet, so a checkpoint that can't be used is best refused now.
-    if let Some(candidate) = &candidate {
+    if let Some(candidate) = &opened.candidate {
         judge(run, candidate)?;
     }
-    Ok(Opened { candidate, may_move })
+    Ok(opened)
+}
+
+/// Whether a saved run is ruled out only by what the `lenient` keys leave out.
+fn would_resume_only_with<T: Task>(run: &Run<T>, opened: &Opened, lenient: &Keys) -> bool {
+    let starting = identify::starting_run(run);
+    let would_resume = |keys: &Keys| {
+        search(run, opened, keys, &starting)
+            .is_some_and(|search| Search { warns: false, ..search }.would_resume())
+    };
+    would_resume(lenient) && !would_resume(&run.saving.keys)
 }
 
 /// Data that draws from no seed has another first batch each time, which mustn't keep its run from
-/// going on. A second look tells, and is taken only where it matters, since it opens a stream again.
-fn forget_first_batch_if_random<T: Task>(run: &mut Run<T>, train: Source<T>) -> Result<()> {
-    let starting = identify::starting_run(run);
-    let would_resume = |keys: &Keys| {
-        search(run, keys, &starting)
-            .is_some_and(|search| Search { warns: false, ..search }.would_resume())
-    };
+/// resuming. A second look tells, and is taken only where it matters, since it opens a stream again.
+fn forget_first_batch_if_random<T: Task>(
+    run: &mut Run<T>,
+    opened: &Opened,
+    train: Source<T>,
+) -> Result<()> {
     let mut keys = run.saving.keys.clone();
     let first = keys.current.first_batch.take();
     if first.is_some()
-        && would_resume(&keys)
-        && !would_resume(&run.saving.keys)
+        && would_resume_only_with(run, opened, &keys)
         && identify::first_batch(run, train)? != first
     {
         run.saving.keys = keys;
@@ -108,11 +132,38 @@ fn forget_first_batch_if_random<T: Task>(run: &mut Run<T>, train: Source<T>) -> 
     Ok(())
 }
 
-fn take_folders<T: Task>(run: &mut Run<T>) -> Result<Option<Candidate>> {
+/// The same for a step that draws from no seed. All ranks call it.
+fn forget_probe_if_random<T: Task>(
+    run: &mut Run<T>,
+    opened: &Opened,
+    data: &mut FitData<T>,
+) -> Result<()> {
+    /// A step that flips a coin may well give the same loss twice.
+    const LOOKS: usize = 8;
+    let ranks = run.context.run.ranks.clone();
+    let mut keys = run.saving.keys.clone();
+    let first = keys.current.latest_task_mut().probe.take();
+    let matters =
+        ranks.rank() == 0 && first.is_some() && would_resume_only_with(run, opened, &keys);
+    if !ranks.gather("whether to try training_step again", matters)?[0] {
+        return Ok(());
+    }
+    for _ in 0..LOOKS {
+        let again = probe::probe(run, data)?;
+        if again.zip(first.as_ref()).is_some_and(|(again, first)| again.differs_from(first)) {
+            run.saving.keys = keys.clone();
+        }
+    }
+    identify::reseed(run);
+    Ok(())
+}
+
+fn take_folders<T: Task>(run: &mut Run<T>, opened: &mut Opened) -> Result<()> {
     let starting = identify::starting_run(run);
-    let Some(search) = search(run, &run.saving.keys, &starting) else { return Ok(None) };
-    let Found { store, start } = search.open()?;
-    let candidate = match start {
+    let Some(search) = search(run, opened, &run.saving.keys, &starting) else { return Ok(()) };
+    let Found { store, start, notice } = search.open()?;
+    opened.notice = notice;
+    opened.candidate = match start {
         Start::Afresh => None,
         Start::Own(place) => {
             Some(store.newest().map(|(path, checkpoint)| Candidate { path, checkpoint, place })?)
@@ -121,9 +172,14 @@ fn take_folders<T: Task>(run: &mut Run<T>) -> Result<Option<Candidate>> {
             Some(Candidate { checkpoint: Checkpoint::open(&path)?, path, place: Place::Checkpoint })
         }
     };
+    if opened.versions.is_some()
+        && run.runner.loggers.location() != Some(LogDir::exactly(&store.log_dir))
+    {
+        run.runner.loggers.forget_folders();
+    }
     run.runner.loggers.use_folder(&store.log_dir);
     run.saving.writer.store = Some(store);
-    Ok(candidate)
+    Ok(())
 }
 
 /// How the run goes on from `candidate`, and what has changed since. An error if it can't.
@@ -131,8 +187,10 @@ fn judge<T: Task>(run: &Run<T>, candidate: &Candidate) -> Result<(Terms, Vec<Str
     let Candidate { path, checkpoint, place } = candidate;
     let refusal = |error: Error| error.context(format!("can't resume from {}", path.display()));
     let key = LoopState::read(&checkpoint.manifest, "").map_err(refusal)?.key;
-    let (saved, starting) =
+    let (mut saved, starting) =
         pair(&key, Some(&checkpoint.manifest), &run.saving.keys, &identify::starting_run(run));
+    // The search has already passed over the versions whose jobs ended normally.
+    saved.was_interrupted = true;
     let (is_finished, changes) = match decide(&saved, &starting, *place) {
         Decision::Resume(changes) => (false, changes),
         Decision::Finished(changes) => (true, changes),
@@ -159,20 +217,25 @@ fn judge<T: Task>(run: &Run<T>, candidate: &Candidate) -> Result<(Terms, Vec<Str
 /// comes the line that rank 0 is to tell the user.
 pub(super) fn confirm<T: Task>(
     run: &mut Run<T>,
-    opened: Opened,
+    data: &mut FitData<T>,
+    mut opened: Opened,
 ) -> Result<Option<(Resumption, String)>> {
-    let Opened { mut candidate, may_move } = opened;
+    if run.runner.options.resume.is_some() {
+        forget_probe_if_random(run, &opened, data)?;
+    }
     // What `setup` has done to the task may show that it is another version's run.
-    let must_move = may_move
-        && candidate
-            .as_ref()
-            .is_some_and(|found| found.place == Place::Version && judge(run, found).is_err());
+    let is_other = |found: &Candidate| found.place == Place::Version && judge(run, found).is_err();
+    let must_move = opened.versions.is_some() && opened.candidate.as_ref().is_some_and(is_other);
     if must_move {
         run.runner.loggers.close()?;
-        run.runner.loggers.forget_folders();
         run.saving.writer.store = None;
-        candidate = take_folders(run)?;
+        take_folders(run, &mut opened)?;
     }
+    let Opened { candidate, versions, notice, .. } = opened;
+    if let Some(notice) = notice {
+        notify(notice.replace(['\n', '\r'], " "));
+    }
+    note_job(run, versions.is_some())?;
     let (terms, changes) =
         candidate.as_ref().map(|candidate| judge(run, candidate)).transpose()?.unzip();
     let ids = run
@@ -189,6 +252,9 @@ pub(super) fn confirm<T: Task>(
         start::open_loggers(run)?;
     }
     let Some(terms) = terms else { return Ok(None) };
+    if terms.is_finished {
+        probe::note_skipped_fit(run.task);
+    }
     let (mut checkpoint, line) = match candidate {
         Some(candidate) => {
             let line =
@@ -208,6 +274,19 @@ pub(super) fn confirm<T: Task>(
     let own = checkpoint.take_share(&terms.path, table, "");
     own.map_err(|error| error.context(format!("can't resume from {}", terms.path.display())))?;
     Ok(Some((Resumption::new(terms, checkpoint)?, line)))
+}
+
+/// Has it recorded how this job ends, if rank 0 finds that the run `is_versioned`. All ranks call it.
+fn note_job<T: Task>(run: &Run<T>, is_versioned: bool) -> Result<()> {
+    let store = run.saving.writer.store.as_ref().filter(|_| is_versioned);
+    if let Some(store) = store {
+        job_status::mark(&store.folder)?;
+    }
+    let folder = store.map(|store| store.folder.clone().into_os_string());
+    match run.context.run.ranks.gather("the folder of checkpoints", folder)?.swap_remove(0) {
+        Some(folder) if run.context.rank() > 0 => job_status::follow(folder.as_ref()),
+        _ => Ok(()),
+    }
 }
 
 fn announcement<T: Task>(
@@ -265,6 +344,7 @@ pub(super) fn begin<T: Task>(
     if !were_complete && !is_finished {
         record.resumed = manifest.map(|manifest| (manifest.checksum.clone(), position.clone()));
     }
+    record.job.clone_from(&run.runner.options.job_id);
     record.outset = (!is_own).then_some(position);
     if !is_finished {
         record.key = StoredKey::Current(Box::new(run.saving.keys.current.clone()));

@@ -18,6 +18,7 @@ use crate::api::sharding::Sharding;
 use crate::api::weights::Switches;
 use crate::base::notice::warn;
 use crate::base::random::seed_device;
+use crate::base::redact::recordable;
 use crate::persist::checkpoint::{Contents, Entries, Snapshot};
 use crate::persist::decision::Position;
 use crate::persist::format_1::Keys;
@@ -260,16 +261,17 @@ impl<'a, T: Task> Run<'a, T> {
             && !self.replay.replayer.has_given_up()
     }
 
-    /// The program's settings, with the task's own hyperparameters over them.
+    /// The program's settings, with the task's own hyperparameters over them. Logs, checkpoints and
+    /// the run's key all take them from here, so credentials are redacted here.
     pub fn hyperparameters(&self) -> serde_json::Value {
         let own = self.task.hyperparameters();
-        let Some(mut all) = self.runner.options.settings.clone() else { return own };
+        let Some(mut all) = self.runner.options.settings.clone() else { return recordable(own) };
         match own {
             serde_json::Value::Object(fields) => all.extend(fields),
             serde_json::Value::Null => {}
             other => drop(all.insert("task".into(), other)),
         }
-        all.into()
+        recordable(all.into())
     }
 
     fn wants_order(&self) -> bool {

@@ -32,7 +32,7 @@ pub(super) fn save<T: Task>(run: &mut Run<T>, files: FileRequests, is_due: bool)
     let is_writer = run.saves_tensors();
     let mut point = match run.saving.restore_point.clone() {
         Some(point) => point,
-        None => state::restore_point(run, is_writer)?,
+        None => state::restore_point(run)?,
     };
     let mut before_stop = run.saving.before_stop.clone();
     for point in [&mut point].into_iter().chain(&mut before_stop) {
@@ -61,7 +61,7 @@ pub(super) fn save_alone<T: Task>(run: &mut Run<T>, files: FileRequests) -> Resu
     if !files.save.is_empty() && run.sharding().is_some() {
         warn("a rank that has failed can't save sharded weights by itself");
     } else if !files.save.is_empty() {
-        let point = state::restore_point(run, true)?;
+        let point = state::whole_restore_point(run)?;
         let updaters = run.context.stepper.updaters();
         // With only a shard of the optimizer's state, the weights are all that it can save.
         let mut optimizers =
@@ -120,6 +120,10 @@ fn write<T: Task>(
             }
         };
         checkpoints.push((Contents::Everything, manifest, entries));
+    }
+    // The manifest's text mustn't depend on whether some crate has turned on `preserve_order`.
+    for (_, _, entries) in &mut checkpoints {
+        entries.states.values_mut().for_each(serde_json::Value::sort_all_objects);
     }
     run.saving.writer.run_id.clone_from(&run.context.files.id);
     if let Some(sharding) = run.sharding().cloned() {

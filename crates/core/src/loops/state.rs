@@ -106,9 +106,18 @@ pub(super) fn capture_parts<T: Task>(run: &mut Run<T>) -> Result<(Entries, Optio
     Ok((entries, averaged))
 }
 
-/// The run as it is now. All ranks call it, since it waits for the update in flight, and only those
-/// that will write it `want` the weights and the parts.
-pub(super) fn restore_point<T: Task>(run: &mut Run<T>, wants_all: bool) -> Result<RestorePoint> {
+/// The run as it is now. All ranks call it, since it waits for the update in flight. Those that have
+/// tensors to write get the weights and the parts too.
+pub(super) fn restore_point<T: Task>(run: &mut Run<T>) -> Result<RestorePoint> {
+    capture(run, run.saves_tensors())
+}
+
+/// As [`restore_point`], for a rank that writes a checkpoint without the others.
+pub(super) fn whole_restore_point<T: Task>(run: &mut Run<T>) -> Result<RestorePoint> {
+    capture(run, true)
+}
+
+fn capture<T: Task>(run: &mut Run<T>, wants_all: bool) -> Result<RestorePoint> {
     let context = &mut run.context;
     context.stepper.parts(&mut context.position.progress)?;
     let mut weights = Entries::default();

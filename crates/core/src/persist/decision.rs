@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::key::RunKey;
+use super::key::{PRECISION, RunKey};
 use super::loop_state::Stop;
 use super::starting_weights::Likeness;
 
@@ -65,8 +65,15 @@ pub(crate) struct SavedRun {
     /// Whether it came to its end.
     pub has_ended: bool,
     pub stop: Option<Stop>,
-    /// Whether its program had gone on to a later fit, and didn't finish that.
-    pub has_unfinished_sequel: bool,
+    /// Whether its job was interrupted, be it during this fit or after it.
+    pub was_interrupted: bool,
+}
+
+impl SavedRun {
+    /// Whether it came to its end, and its job has no more need of it.
+    pub fn is_closed(&self) -> bool {
+        self.has_ended && !self.was_interrupted
+    }
 }
 
 /// The run that is starting.
@@ -93,6 +100,9 @@ pub(crate) enum Decision {
 }
 
 pub(crate) const PROGRAM_CHANGED: &str = "the program or its arguments have changed";
+pub(crate) const ENDED_NORMALLY: &str = "it has finished, and its job wasn't interrupted";
+pub(crate) const LOSS_CHANGED: &str = "training_step gives another loss for the same batch and \
+    weights, so its code or something that it reads has changed";
 
 /// Whether the saved request to stop still holds: not if whoever made it is gone or has changed.
 pub(crate) fn stop_holds(saved: &SavedRun, starting: &StartingRun) -> bool {
@@ -114,54 +124,61 @@ pub(crate) fn decide(saved: &SavedRun, starting: &StartingRun, place: Place) -> 
         [was, now].map(|key| if starting.is_set_up { key.latest_task() } else { &key.task });
     let is_done =
         saved.has_ended && starting.limits.are_reached(saved.position, stop_holds(saved, starting));
-    let is_same_program = was.program.is_some() && was.program == now.program;
+    // A named checkpoint may be trained on in another way. With nothing left to train, it would be
+    // passed off as the result of that way.
+    let allows_changes = place == Place::Checkpoint && !is_done;
 
     // The differences that rule the saved run out, and those that are only told.
-    let mut bars = now.data.changes_since(&was.data);
+    let mut bars = now.sampling_changes_since(was);
     let mut notes = Vec::new();
     bars.extend(task_now.shapes.changes_since(&task_was.shapes));
-    if bars.is_empty() && was.first_batch.zip(now.first_batch).is_some_and(|(was, now)| was != now)
-    {
-        bars.push("the training data has other values or another order".into());
-    }
     let mut sort = |changes: Vec<String>, rules_out: bool| {
         if rules_out { &mut bars } else { &mut notes }.extend(changes);
     };
 
-    let mut method = task_now.method_changes_since(task_was);
+    let mut method = Vec::from_iter(now.data_change_since(was));
+    method.extend(task_now.method_changes_since(task_was));
     method.extend(now.method.changes_since(&was.method));
     method.extend(now.per_rank_changes_since(was));
-    sort(method, place != Place::Checkpoint || is_done);
+    // Any of those may be why the loss differs, and says more.
+    if method.is_empty() && task_now.has_other_loss_than(task_was) {
+        method.push(LOSS_CHANGED.into());
+    }
+    sort(method, !allows_changes);
 
-    // A named checkpoint replaces the starting weights, whatever they are.
-    match task_now.weights.compare(&task_was.weights) {
+    let [precision_was, precision_now] = [was, now].map(|key| key.adjustable.0.get(PRECISION));
+    match task_now.weights.compare(&task_was.weights, precision_was != precision_now) {
+        // A named checkpoint replaces the starting weights, whatever they are.
         _ if place == Place::Checkpoint => {}
         Likeness::Same => {}
         Likeness::AnotherDraw(_) if was.drawn_on != now.drawn_on => {}
-        Likeness::AnotherDraw(path) => {
-            let arguments = |key: &RunKey| key.program.map(|program| program.arguments);
-            let may_be_chance = !now.is_seeded && arguments(was) == arguments(now) && !is_done;
-            let excuse = if may_be_chance {
-                ", which is put down to the program setting no seed"
-            } else {
-                ""
-            };
-            sort(vec![format!("{path} starts from other values{excuse}")], !may_be_chance);
+        Likeness::AnotherDraw(path)
+            if !now.is_seeded
+                && was.arguments() == now.arguments()
+                && !(is_done && place == Place::Folder) =>
+        {
+            let note =
+                format!("{path} starts from another random draw, since the program sets no seed");
+            sort(vec![note], false);
         }
-        Likeness::Different(path) => sort(vec![format!("{path} starts from other values")], true),
+        Likeness::AnotherDraw(path) | Likeness::Different(path) => {
+            sort(vec![format!("{path} starts from other values")], true)
+        }
     }
 
     let is_past = starting.limits.are_exceeded(saved.position) && place != Place::Checkpoint;
     sort(now.length.changes_since(&was.length), place == Place::Version || is_past);
     let is_final = is_done && place != Place::Checkpoint;
-    sort(now.adjustable.changes_since(&was.adjustable), place == Place::Version || is_final);
+    sort(now.adjustable_changes_since(was), place == Place::Version || is_final);
     sort(now.monitoring.changes_since(&was.monitoring), is_final);
     if place == Place::Version && was.repetition != now.repetition {
         sort(vec!["it is another of the program's fits".into()], true);
     }
-    if !is_same_program {
-        let is_its_result = saved.has_ended && !saved.has_unfinished_sequel;
-        sort(vec![PROGRAM_CHANGED.into()], place == Place::Version && is_its_result);
+    if place == Place::Version && saved.is_closed() {
+        sort(vec![ENDED_NORMALLY.into()], true);
+    }
+    if was.program.is_none() || was.program != now.program {
+        sort(vec![PROGRAM_CHANGED.into()], false);
     }
 
     match place {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::key::{Facts, RunKey, TaskKey};
+use super::upgrade::upgrade_key;
 
 type Texts = BTreeMap<String, String>;
 
@@ -24,7 +25,7 @@ impl Identity {
     /// The same facts in today's groups. Those that format 1 lacked are left unknown.
     pub fn to_key(&self) -> RunKey {
         let facts = |texts: &Texts| {
-            Facts(texts.iter().map(|(name, text)| (name.clone(), text.as_str().into())).collect())
+            Facts::from_iter(texts.iter().map(|(name, text)| (name.clone(), text.as_str().into())))
         };
         let settings = |names: &[&str]| {
             let mut chosen = facts(&self.settings);
@@ -68,7 +69,7 @@ impl StoredKey {
     /// This key and the starting run's, in a form in which they can be compared.
     pub fn beside(&self, starting: &Keys) -> [RunKey; 2] {
         match self {
-            Self::Current(saved) => [RunKey::clone(saved), starting.current.clone()],
+            Self::Current(saved) => [upgrade_key(RunKey::clone(saved)), starting.current.clone()],
             Self::Format1(saved) => [saved.to_key(), starting.format_1.to_key()],
         }
     }

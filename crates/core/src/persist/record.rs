@@ -24,6 +24,9 @@ pub(crate) struct Record {
     /// Whether it was told to start afresh, so that no older version is to go on in its place.
     #[serde(default)]
     pub is_afresh: bool,
+    /// The job that last trained it, if a launcher or a scheduler can restart that job.
+    #[serde(default)]
+    pub job: Option<String>,
     /// The checkpoint that it was told to start from.
     pub origin: Option<PathBuf>,
     #[serde(default)]
@@ -54,6 +57,7 @@ impl Record {
             earlier_ids: Vec::new(),
             key,
             is_afresh: false,
+            job: None,
             origin: None,
             origin_checksum: None,
             outset: Some(LogPosition::default()),

@@ -1,17 +1,20 @@
 //! Finds the folders of the run that is starting, and the checkpoint that it goes on from.
 
+mod versions;
+
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
 use super::checkpoint::Manifest;
-use super::decision::{Decision, PROGRAM_CHANGED, Place, Position, SavedRun, StartingRun, decide};
+use super::decision::{Decision, Place, Position, SavedRun, StartingRun, decide};
 use super::format_1::{Keys, StoredKey};
+use super::job_status::{JobStatus, status_of};
 use super::loop_state::{LoopState, Phase};
 use super::record::Record;
 use super::store::{Store, checkpoints_in, hold, lock, newest_manifest};
-use crate::base::notice::{notify, short_list, warn};
+use crate::base::notice::{short_list, warn};
 use crate::{Error, LogDir, Result, ensure};
 
 /// Where a fit starts.
@@ -56,12 +59,20 @@ pub(crate) struct Search<'a> {
     pub starting: &'a StartingRun,
     /// Whether it says so when it finds a damaged record.
     pub warns: bool,
+    /// The job's id, which stays the same when it is restarted.
+    pub job: Option<&'a str>,
+    /// Whether a launcher or a scheduler has started the job again.
+    pub is_restart: bool,
+    /// A version that an earlier stage of this runner has made, which a new run takes.
+    pub unused_version: Option<&'a Path>,
 }
 
 /// What a search has found.
 pub(crate) struct Found {
     pub store: Store,
     pub start: Start,
+    /// Why the run starts afresh, if it does so beside an unfinished one.
+    pub notice: Option<String>,
 }
 
 pub(crate) enum Start {
@@ -197,18 +208,43 @@ impl Search<'_> {
         Ok(found)
     }
 
-    fn judge(&self, occupant: &Occupant, log_dir: &Path, place: Place) -> Decision {
-        let (mut saved, starting) =
-            pair(&occupant.record.key, occupant.newest.as_ref(), self.keys, self.starting);
+    /// The occupant and the starting run, ready to be compared.
+    fn compare(&self, occupant: &Occupant, log_dir: &Path) -> (SavedRun, StartingRun) {
+        let of = |occupant: &Occupant| {
+            pair(&occupant.record.key, occupant.newest.as_ref(), self.keys, self.starting)
+        };
+        let (mut saved, starting) = of(occupant);
         let has_record = |fit: &u32| Self::record_path(log_dir, *fit).exists();
-        if let Some(last) = (self.fit + 1..).take_while(has_record).last()
-            && let Ok(Some(sequel)) = self.occupant(log_dir, last)
-        {
-            let (sequel, _) =
-                pair(&sequel.record.key, sequel.newest.as_ref(), self.keys, self.starting);
-            saved.has_unfinished_sequel = !sequel.has_ended;
-        }
+        let last_fit = (self.fit + 1..).take_while(has_record).last();
+        let sequel = last_fit.and_then(|fit| self.occupant(log_dir, fit).ok().flatten());
+        saved.was_interrupted = match occupant.folder.as_deref().map(status_of) {
+            Some(JobStatus::Running) => false,
+            Some(JobStatus::Interrupted) => true,
+            // A later fit in this folder can be resumed only by way of this one.
+            Some(JobStatus::EndedNormally) | None => {
+                sequel.is_some_and(|sequel| !of(&sequel).0.has_ended)
+            }
+        };
+        (saved, starting)
+    }
+
+    fn judge(&self, occupant: &Occupant, log_dir: &Path, place: Place) -> Decision {
+        let (saved, starting) = self.compare(occupant, log_dir);
         decide(&saved, &starting, place)
+    }
+
+    /// A sentence that says how to resume the occupant in spite of its differences, if that works.
+    fn advice_to_name_checkpoint(&self, occupant: &Occupant) -> String {
+        let (saved, starting) =
+            pair(&occupant.record.key, occupant.newest.as_ref(), self.keys, self.starting);
+        let checkpoints = occupant.folder.as_deref().map(checkpoints_in).unwrap_or_default();
+        let newest = checkpoints.into_iter().find(|(_, path)| Manifest::read(path).is_ok());
+        match (decide(&saved, &starting, Place::Checkpoint), newest) {
+            (Decision::Resume(_), Some((_, path))) => {
+                format!(". To continue from it all the same, set resume to {}", path.display())
+            }
+            _ => String::new(),
+        }
     }
 
     /// Whether the occupant began at the checkpoint that is named now, or at any if none is.
@@ -222,56 +258,12 @@ impl Search<'_> {
         record.origin.as_deref() == Some(origin) && !is_another_file
     }
 
-    /// The versions that are this run, the one to prefer first: one of this very program before
-    /// others, and then the furthest.
-    fn matching_versions(&self) -> (Vec<(PathBuf, Occupant)>, Option<PathBuf>) {
-        let mut matches = Vec::new();
-        let mut of_another_program = None;
-        for version in self.location.versions() {
-            let Ok(Some(occupant)) = self.occupant(&version, self.fit) else { continue };
-            // One whose checkpoints were deleted is given up.
-            let is_emptied = occupant.record.outset.is_none()
-                && self
-                    .folders(&version, self.fit)
-                    .iter()
-                    .all(|folder| checkpoints_in(folder).is_empty());
-            if is_emptied
-                || occupant.record.origin.as_deref() != self.origin()
-                || !self.has_same_origin(&occupant.record)
-            {
-                continue;
-            }
-            let is_afresh = occupant.record.is_afresh;
-            match self.judge(&occupant, &version, Place::Version) {
-                Decision::Resume(notes) | Decision::Finished(notes) => {
-                    let steps = occupant.newest.as_ref().map(|newest| newest.progress.global_step);
-                    let is_same_program = !notes.iter().any(|note| note == PROGRAM_CHANGED);
-                    matches.push(((is_same_program, steps), version, occupant));
-                }
-                Decision::Fresh(differences) if differences == [PROGRAM_CHANGED] => {
-                    of_another_program.get_or_insert(version);
-                }
-                Decision::Fresh(_) | Decision::Refuse(_) => continue,
-            }
-            if is_afresh {
-                break;
-            }
-        }
-        matches.sort_by_key(|(merit, ..)| std::cmp::Reverse(*merit));
-        (
-            matches.into_iter().map(|(_, version, occupant)| (version, occupant)).collect(),
-            of_another_program,
-        )
-    }
-
-    /// Whether a run on disk would go on, with work left to do. It changes nothing.
+    /// Whether a run on disk would be resumed or reused. It changes nothing.
     pub fn would_resume(&self) -> bool {
         let resumes = |log_dir: &Path, place| {
             let occupant =
                 self.occupant(log_dir, self.fit).ok().flatten().filter(Occupant::has_saved);
-            occupant.is_some_and(|occupant| {
-                matches!(self.judge(&occupant, log_dir, place), Decision::Resume(_))
-            })
+            occupant.is_some_and(|occupant| goes_on(&self.judge(&occupant, log_dir, place)))
         };
         let origin =
             self.origin().and_then(|path| Manifest::read(path).ok()).and_then(|manifest| {
@@ -290,26 +282,10 @@ impl Search<'_> {
 
     /// Takes the run's folders.
     pub fn open(&self) -> Result<Found> {
-        if self.location.named_folder().is_some() {
-            return self.open_named_folder();
+        match self.location.named_folder() {
+            Some(_) => self.open_named_folder(),
+            None => self.open_version(),
         }
-        if *self.resume != Resume::Never {
-            let (matches, of_another_program) = self.matching_versions();
-            for (version, occupant) in matches {
-                if let Some(held) = lock(&version)? {
-                    return self.go_on(version, held, occupant, Place::Version);
-                }
-            }
-            if let Some(version) = of_another_program {
-                notify(format!(
-                    "Starting afresh: {} holds a finished run with these settings, but {PROGRAM_CHANGED} since.",
-                    version.display()
-                ));
-            }
-        }
-        let log_dir = self.location.claim()?;
-        let held = hold(&log_dir)?;
-        self.begin_anew(log_dir, held, None)
     }
 
     fn open_named_folder(&self) -> Result<Found> {
@@ -328,7 +304,7 @@ impl Search<'_> {
                     Place::Folder,
                 );
             }
-            return self.begin_anew(log_dir, held, None);
+            return self.begin_beside(log_dir, held, Vec::new());
         };
         // A run that never saved leaves nothing to protect, so its folder may be used with other settings.
         let is_worth_keeping = occupant.has_saved() || !occupant.record.earlier_ids.is_empty();
@@ -342,19 +318,29 @@ impl Search<'_> {
         if goes_on(&decision) && self.has_same_origin(&occupant.record) {
             return self.go_on(log_dir, held, occupant, Place::Folder);
         }
-        // A named checkpoint takes the folder back to it, if the model and the data are the same.
         let decision = match self.origin() {
-            Some(_) => {
-                let (saved, starting) = pair(&occupant.record.key, None, self.keys, self.starting);
-                decide(&saved, &starting, Place::Checkpoint)
-            }
+            Some(origin) => self.judge_takeover(&occupant, origin),
             None => decision,
         };
         match decision {
             Decision::Refuse(differences) if is_worth_keeping => {
-                Err(Error::invalid(short_list(&differences, "; ")).context(holds("another run")))
+                let advice = self.advice_to_name_checkpoint(&occupant);
+                let error = Error::invalid(short_list(&differences, "; ")).followed_by(advice);
+                Err(error.context(holds("another run")))
             }
             _ => self.begin_anew(log_dir, held, Some(occupant)),
+        }
+    }
+
+    /// A named checkpoint takes a folder back to it, if the model is the same. With other data, it
+    /// must be a checkpoint of that folder's run, or it would replace an unrelated one.
+    fn judge_takeover(&self, occupant: &Occupant, origin: &Path) -> Decision {
+        let (saved, starting) = pair(&occupant.record.key, None, self.keys, self.starting);
+        let is_own =
+            Manifest::read(origin).is_ok_and(|named| occupant.record.has_had(&named.run_id));
+        match starting.key.data_change_since(&saved.key) {
+            Some(change) if !is_own => Decision::Refuse(vec![change]),
+            _ => decide(&saved, &starting, Place::Checkpoint),
         }
     }
 
@@ -415,13 +401,17 @@ impl Search<'_> {
             Some(origin) => Start::Origin(origin.clone()),
             None => Start::Afresh,
         };
-        Ok(Found { store: self.store(log_dir, held, occupant.record, occupant.folder)?, start })
+        Ok(Found {
+            store: self.store(log_dir, held, occupant.record, occupant.folder)?,
+            start,
+            notice: None,
+        })
     }
 
-    /// Checkpoints of this run in a shared folder, whose log folder is gone, as on a new machine.
-    fn orphan(&self, log_dir: &Path) -> Option<Occupant> {
+    /// The runs in a shared `checkpoint_dir` whose log folders are gone, as on a new machine.
+    fn orphans(&self, log_dir: &Path) -> Vec<Occupant> {
         if self.checkpoint_dir.is_none() || *self.resume != Resume::Auto {
-            return None;
+            return Vec::new();
         }
         let is_orphan = |occupant: &Occupant| {
             let state =
@@ -429,33 +419,23 @@ impl Search<'_> {
             let record = state.and_then(|state| Record::read(&state.record_path?).ok()??.ok());
             record.is_none_or(|record| !record.has_had(&occupant.record.id))
         };
-        let mut all =
-            self.folders(log_dir, self.fit).into_iter().filter_map(|folder| self.recover(&folder));
-        all.find(|occupant| {
-            is_orphan(occupant) && goes_on(&self.judge(occupant, log_dir, Place::Version))
-        })
+        let folders = self.folders(log_dir, self.fit);
+        folders.iter().filter_map(|folder| self.recover(folder)).filter(is_orphan).collect()
     }
 
     /// Starts a run in a folder, in place of any `earlier` one.
     fn begin_anew(&self, log_dir: PathBuf, held: File, earlier: Option<Occupant>) -> Result<Found> {
         let mut record = self.new_record();
-        match earlier {
-            Some(earlier) => {
-                record.earlier_ids = earlier.record.earlier_ids.clone();
-                if earlier.has_saved() {
-                    record.earlier_ids.push(earlier.record.id);
-                } else {
-                    record.id = earlier.record.id;
-                    record.outset = earlier.record.outset;
-                }
-            }
-            None => {
-                if let Some(orphan) = self.orphan(&log_dir) {
-                    return self.go_on(log_dir, held, orphan, Place::Version);
-                }
+        if let Some(earlier) = earlier {
+            record.earlier_ids = earlier.record.earlier_ids.clone();
+            if earlier.has_saved() {
+                record.earlier_ids.push(earlier.record.id);
+            } else {
+                record.id = earlier.record.id;
+                record.outset = earlier.record.outset;
             }
         }
         let start = self.origin().map_or(Start::Afresh, |path| Start::Origin(path.to_owned()));
-        Ok(Found { store: self.store(log_dir, held, record, None)?, start })
+        Ok(Found { store: self.store(log_dir, held, record, None)?, start, notice: None })
     }
 }

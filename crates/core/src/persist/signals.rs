@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::flag;
 
+use super::job_status::note_interruption;
 use crate::base::notice::{notify, warn};
 use crate::{Error, Result};
 
@@ -130,7 +131,10 @@ pub(crate) fn requeue() {
     let job = of_array.map(|(job, task)| format!("{job}_{task}")).or(variable("SLURM_JOB_ID"));
     let Some(job) = job.filter(|_| !ASKED.swap(true, SeqCst)) else { return };
     match Command::new("scontrol").args(["requeue", &job]).status() {
-        Ok(status) if status.success() => notify(format!("Requeued the SLURM job {job}.")),
+        Ok(status) if status.success() => {
+            note_interruption();
+            notify(format!("Requeued the SLURM job {job}."));
+        }
         Ok(status) => warn(format!("scontrol requeue {job} failed ({status})")),
         Err(cause) => warn(format!("can't run scontrol to requeue the job {job}: {cause}")),
     }

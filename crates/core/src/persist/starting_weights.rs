@@ -1,10 +1,11 @@
 //! Knows the weights that a run started from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use crate::api::weights::was_loaded;
 use crate::{AnyTensor, Result, Weights};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +17,9 @@ struct Summary {
     count: usize,
     mean: f64,
     deviation: f64,
+    /// Whether the values came from a file, so that other values can't be another random draw.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_loaded: bool,
 }
 
 /// How two sets of starting weights compare, at the paths that both have.
@@ -43,7 +47,7 @@ impl Summary {
         let [mean, square] = sums.map(|sum| sum / values.len().max(1) as f64);
         let is_constant = values.windows(2).all(|pair| pair[0] == pair[1]);
         let deviation = if is_constant { 0.0 } else { (square - mean * mean).max(0.0).sqrt() };
-        Self { hash: hash.digest(), count: values.len(), mean, deviation }
+        Self { hash: hash.digest(), count: values.len(), mean, deviation, is_loaded: false }
     }
 
     /// Whether the means and deviations are within six standard errors. `None` if too few values tell.
@@ -84,13 +88,35 @@ impl StartingWeights {
         self.0.extend(others.0.clone());
     }
 
-    pub fn compare(&self, other: &Self) -> Likeness {
+    /// Notes which of the task's `weights` were loaded from a file.
+    pub fn mark_loaded(&mut self, weights: &Weights) {
+        for ((path, _), id) in weights.iter().zip(weights.ids()) {
+            if let Some(summary) = self.0.get_mut(path) {
+                summary.is_loaded = was_loaded(id);
+            }
+        }
+    }
+
+    /// A hash of all the weights but those at these paths.
+    pub fn hash_without(&self, paths: &BTreeSet<&str>) -> u64 {
+        let mut hash = Xxh3::new();
+        for (_, summary) in self.0.iter().filter(|(path, _)| !paths.contains(path.as_str())) {
+            hash.update(&summary.hash.to_le_bytes());
+        }
+        hash.digest()
+    }
+
+    /// Loaded weights must be equal to the bit, unless another precision `may_have_rounded` them.
+    pub fn compare(&self, other: &Self, may_have_rounded: bool) -> Likeness {
         let mut first = None;
         let mut is_like = false;
         for (path, own) in &self.0 {
             let Some(theirs) = other.0.get(path).filter(|theirs| theirs.hash != own.hash) else {
                 continue;
             };
+            if (own.is_loaded || theirs.is_loaded) && !may_have_rounded {
+                return Likeness::Different(path.clone());
+            }
             first.get_or_insert(path);
             match own.is_like(theirs) {
                 Some(false) => return Likeness::Different(path.clone()),

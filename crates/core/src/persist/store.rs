@@ -89,6 +89,11 @@ impl Store {
         )))
     }
 
+    /// The path of the newest checkpoint, whole or not.
+    pub fn newest_path(&self) -> Option<PathBuf> {
+        checkpoints_in(&self.folder).into_iter().next().map(|(_, path)| path)
+    }
+
     /// Once the run is known to go on: records it, and clears away what a killed one had half written.
     pub fn begin(&self) -> Result<()> {
         atomic::remove_drafts(&self.folder);

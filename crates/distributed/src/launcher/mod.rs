@@ -1,5 +1,6 @@
 //! Reads from the environment who started this process, and as which rank.
 
+pub(crate) mod restarts;
 mod slurm;
 
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use std::str::FromStr;
 use nilas_core::{Error, Result, ensure};
 
 use crate::Job;
-use crate::supervisor::protocol::{FOLDER, LOCAL_RANK, RESTARTS};
+use crate::supervisor::protocol::{FOLDER, LOCAL_RANK};
 
 /// Lightning's, where no variable gives one.
 const DEFAULT_PORT: u16 = 12910;
@@ -35,7 +36,6 @@ pub(crate) struct Seat {
     /// This machine's number, where the launcher gives one.
     pub node: Option<usize>,
     pub one_machine: bool,
-    pub restarts: u64,
     /// Rank 0's machine, and the port for the rendezvous, as far as they are known.
     pub host: Option<String>,
     pub port: Option<u16>,
@@ -116,8 +116,7 @@ impl Seat {
         variables: &Variables,
     ) -> Result<Self> {
         let nodes = job.nodes;
-        let mut seat = Self::new(Launcher::Own(folder), local_rank, job.ranks, local_rank);
-        seat.restarts = variables.number(&[RESTARTS])?.unwrap_or(0);
+        let seat = Self::new(Launcher::Own(folder), local_rank, job.ranks, local_rank);
         if nodes == 1 {
             return Ok(seat);
         }
@@ -155,7 +154,6 @@ impl Seat {
             local_rank,
             node: None,
             one_machine: true,
-            restarts: 0,
             host: None,
             port: None,
             identity: String::new(),
@@ -215,7 +213,6 @@ fn torchrun(variables: &Variables) -> Result<Seat> {
     Ok(Seat {
         node: variables.number(&["GROUP_RANK"])?,
         one_machine: variables.number(&["LOCAL_WORLD_SIZE"])?.unwrap_or(seat.ranks) == seat.ranks,
-        restarts: variables.number(&["TORCHELASTIC_RESTART_COUNT"])?.unwrap_or(0),
         host: Some(variables.text("MASTER_ADDR").unwrap_or("127.0.0.1".into())),
         // torchrun itself listens on the port that it names. Its c10d rendezvous takes one of those that
         // Linux hands out, where any connection may hold the next.

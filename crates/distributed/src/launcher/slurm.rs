@@ -42,7 +42,6 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Seat>> {
         node: variables.number(&["SLURM_NODEID"])?,
         one_machine: nodes
             .map_or(hosts.as_ref().is_none_or(|hosts| !hosts.has_more), |nodes| nodes == 1),
-        restarts: variables.number(&["SLURM_RESTART_COUNT"])?.unwrap_or(0),
         host: variables.text("MASTER_ADDR").or(hosts.map(|hosts| hosts.first)),
         port: Some(variables.number(&["MASTER_PORT"])?.unwrap_or(usual)),
         identity: variables.joined(&[

@@ -67,9 +67,8 @@ async fn attempt(job: &Job, restarts: u64) -> Result<(i32, bool)> {
 
     let mut supervisor = Supervisor { ranks: Vec::new(), first: 0, events, signalled: None };
     for rank in 0..job.ranks {
-        let seat =
-            Seat { restarts, ..Seat::own(job, folder.path().into(), rank, &Variables::REAL)? };
-        let signals = spawn::start_rank(job, &seat, folder.path(), sender.clone())?;
+        let seat = Seat::own(job, folder.path().into(), rank, &Variables::REAL)?;
+        let signals = spawn::start_rank(job, &seat, restarts, folder.path(), sender.clone())?;
         supervisor.first = seat.rank - rank;
         supervisor.ranks.push(Rank { signals, answers: None, status: None });
     }

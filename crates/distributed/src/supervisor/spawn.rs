@@ -71,6 +71,7 @@ fn is_running_executable(path: &Path) -> bool {
 pub(super) fn start_rank(
     job: &Job,
     seat: &Seat,
+    restarts: u64,
     folder: &Path,
     events: UnboundedSender<Event>,
 ) -> Result<UnboundedSender<Signal>> {
@@ -78,7 +79,7 @@ pub(super) fn start_rank(
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut command = Command::from(this_program()?);
     command.kill_on_drop(true).env(FOLDER, folder);
-    command.env(LOCAL_RANK, rank.to_string()).env(RESTARTS, seat.restarts.to_string());
+    command.env(LOCAL_RANK, rank.to_string()).env(RESTARTS, restarts.to_string());
     let threads = ("RAYON_NUM_THREADS", (cores / job.ranks).max(1).to_string());
     let defaults = job.nccl_variables(seat).into_iter().chain([threads]);
     command.envs(defaults.filter(|(name, _)| std::env::var_os(name).is_none()));

@@ -19,6 +19,10 @@ impl Context {
         optimizer: &str,
         loss: &Tensor<1>,
     ) -> Result<()> {
+        if let Some(losses) = &mut self.outbox.probed_losses {
+            losses.push(loss.clone());
+            return Ok(());
+        }
         let caller = Location::caller();
         let mut attempt = || {
             let optimizer = self.manual_optimizer(optimizer)?;
@@ -39,6 +43,9 @@ impl Context {
     /// samples on all ranks, and clears it. A rank that doesn't ask for the step still joins it.
     #[track_caller]
     pub fn step(&mut self, task: &mut impl Module, optimizer: &str) -> Result<()> {
+        if self.outbox.probed_losses.is_some() {
+            return Ok(());
+        }
         let caller = Location::caller();
         let optimizer = self.manual_optimizer(optimizer).map_err(|error| error.at(caller))?;
         let outcome =

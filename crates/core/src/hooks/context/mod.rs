@@ -77,6 +77,9 @@ pub(crate) struct Outbox {
     pub communicates: std::cell::Cell<bool>,
     /// Whether something has been read or asked for that a replay of the step would miss.
     pub depends_on_position: std::cell::Cell<bool>,
+    /// In the trial of `training_step` before a fit: the losses that a manual step has given to
+    /// `backward`. It is `None` in a real step.
+    pub probed_losses: Option<Vec<Tensor<1>>>,
 }
 
 /// What a rank has asked for since the ranks last agreed.
