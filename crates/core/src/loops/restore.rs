@@ -104,11 +104,7 @@ impl Resumption {
         let Run { context, course, .. } = run;
         let before_stop =
             checkpoint.manifest.progress_before_stop.filter(|_| !self.prefix.is_empty());
-        let mut progress = before_stop.unwrap_or(checkpoint.manifest.progress);
-        // A named checkpoint may be from further into the epoch than corrected data reaches.
-        if let Some(count) = run.plan.train.count() {
-            progress.epoch_batches = progress.epoch_batches.min(count);
-        }
+        let progress = before_stop.unwrap_or(checkpoint.manifest.progress);
         context.metrics.restore(&state.metrics, progress.global_step, &context.run.ranks)?;
         context.position.progress = progress;
         context.position.elapsed = state.elapsed;
