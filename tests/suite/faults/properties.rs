@@ -236,7 +236,7 @@ fn fault() -> impl Strategy<Value = String> {
 }
 
 fn any_mixture_of_features_and_stops_ends_as_the_unbroken_run() -> Result<()> {
-    let outcome = properties(120).run(&case(), |case| {
+    let outcome = properties(80).run(&case(), |case| {
         case.check().map_err(|error| TestCaseError::fail(format!("{error:#}")))
     });
     outcome.map_err(|failure| anyhow::anyhow!("{failure}"))

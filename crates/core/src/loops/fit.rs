@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::options::ValCheckInterval;
 use super::probe::FitData;
 use super::run::{Run, Source};
 use super::runner::Runner;
@@ -173,7 +174,7 @@ fn fit<T: Task>(
     if run.runner.options.is_unbounded() && run.context.rank() == 0 {
         warn("neither max_epochs nor max_steps is set, so training ends after 1,000 epochs");
     }
-    start::plan(run, train, validation)?;
+    let is_provisional = plan_before_resuming(run, train, validation)?;
     start::check_hyperparameters(run)?;
     let data = &mut FitData::<T> { train: &mut *train, validation: &mut *validation };
     identify::identify(run, data)?;
@@ -182,8 +183,9 @@ fn fit<T: Task>(
     identify::identify_after_setup(run, data, setup_has_body)?;
     let resumed = resume::confirm(run, data, opened)?;
     let resumption = resumed.as_ref().map(|(resumption, _)| resumption);
-    if let Some(resumption) = resumption.filter(|resumption| resumption.terms.keeps_sizes) {
-        run.course.inherited = Some(resumption.state.sizes);
+    let keeping_sizes = resumption.filter(|resumption| resumption.terms.keeps_sizes);
+    run.course.inherited = keeping_sizes.map(|resumption| resumption.state.sizes);
+    if is_provisional || run.course.inherited.is_some() {
         start::plan(run, train, validation)?;
     }
     start::publish_plan(run);
@@ -214,6 +216,26 @@ fn fit<T: Task>(
     run.failure.take().map_or(Ok(()), Err)?;
     run.hook(Hook::FitEnd)?;
     report(run)
+}
+
+/// Plans the fit as a new run. A run that began on fewer ranks counts `val_check_interval` in the
+/// batches of those, so that setting has to wait until the run is known. Returns whether it waits.
+fn plan_before_resuming<T: Task>(
+    run: &mut Run<T>,
+    train: Source<T>,
+    validation: &[Source<T>],
+) -> Result<bool> {
+    let options = &mut run.runner.options;
+    let interval = options.val_check_interval;
+    let waits = options.resume.is_some()
+        && run.context.world_size() > 1
+        && matches!(interval, ValCheckInterval::Batches(_));
+    if waits {
+        options.val_check_interval = ValCheckInterval::Epoch;
+    }
+    let outcome = start::plan(run, train, validation);
+    run.runner.options.val_check_interval = interval;
+    outcome.map(|()| waits)
 }
 
 /// Fails before the first step if a state couldn't be restored, or two would replace the weights.
