@@ -91,7 +91,8 @@ impl Context {
         self.position.batch_count
     }
 
-    /// Whether the validation under way is the sanity check.
+    /// Whether the step under way only tries the task out: in the sanity check, or in the trial of
+    /// `training_step` that tells one run from another.
     pub fn sanity_checking(&self) -> bool {
         self.position.sanity_checking
     }
