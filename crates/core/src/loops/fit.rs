@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use super::options::ValCheckInterval;
+use super::probe::FitData;
 use super::run::{Run, Source};
 use super::runner::Runner;
 use super::{boundary, checks, evaluate, identify, resume, save, start, state, train};
@@ -43,6 +45,7 @@ impl<T: Task> Runner<T> {
     /// last update.
     ///
     /// ```text
+    /// if it keeps checkpoints to resume from: try training_step on a copy of the task
     /// broadcast rank 0's weights; open the loggers
     /// setup; configure_optimizers; on_fit_start
     /// on_sanity_check_start; VALIDATION of a few batches; on_sanity_check_end
@@ -67,10 +70,11 @@ impl<T: Task> Runner<T> {
     /// AGREE: the ranks pool their requests to stop and to save, and all act on them
     /// ```
     ///
-    /// A fit that resumes restores all state after `on_fit_start`, and skips the sanity check. After
-    /// `on_train_start` it restores the weights, the task's and the callbacks' state once more, so
-    /// that no start hook overwrites them, and goes on from the AGREE at which it was saved. If it
-    /// had finished, only `on_fit_end` and `teardown` follow `on_fit_start`.
+    /// A fit that resumes restores all state after `on_fit_start`, and skips the sanity check. It calls
+    /// `on_train_start`, and within an epoch also the `on_train_epoch_start` of those who keep no state.
+    /// It then restores the weights, the task's and the callbacks' state once more, so that no start
+    /// hook overwrites them, and continues from the AGREE at which it was saved. If it had finished,
+    /// only `on_fit_end` and `teardown` follow `on_fit_start`.
     ///
     /// `on_update_applied` follows `on_step_end` if the update wasn't skipped. The step waits for the
     /// device to say so, except on a GPU when nobody has that hook and no buffer would have to be taken
@@ -170,17 +174,18 @@ fn fit<T: Task>(
     if run.runner.options.is_unbounded() && run.context.rank() == 0 {
         warn("neither max_epochs nor max_steps is set, so training ends after 1,000 epochs");
     }
-    start::plan(run, train, validation)?;
+    let is_provisional = plan_before_resuming(run, train, validation)?;
     start::check_hyperparameters(run)?;
-    identify::identify(run, train, validation)?;
-    let opened = resume::open(run, train)?;
-    if start::start(run)? {
-        identify::identify_after_setup(run)?;
-    }
-    let resumed = resume::confirm(run, opened)?;
+    let data = &mut FitData::<T> { train: &mut *train, validation: &mut *validation };
+    identify::identify(run, data)?;
+    let opened = resume::open(run, data)?;
+    let setup_has_body = start::start(run)?;
+    identify::identify_after_setup(run, data, setup_has_body)?;
+    let resumed = resume::confirm(run, data, opened)?;
     let resumption = resumed.as_ref().map(|(resumption, _)| resumption);
-    if let Some(resumption) = resumption.filter(|resumption| resumption.terms.keeps_sizes) {
-        run.course.inherited = Some(resumption.state.sizes);
+    let keeping_sizes = resumption.filter(|resumption| resumption.terms.keeps_sizes);
+    run.course.inherited = keeping_sizes.map(|resumption| resumption.state.sizes);
+    if is_provisional || run.course.inherited.is_some() {
         start::plan(run, train, validation)?;
     }
     start::publish_plan(run);
@@ -193,12 +198,11 @@ fn fit<T: Task>(
     resume::begin(run, resumed.as_ref())?;
 
     if !resumption.is_some_and(|resumption| resumption.terms.is_finished) {
-        if resumption.is_none() {
+        if let Some(resumption) = resumption {
+            resumption.call_start_hooks(run)?;
+        } else {
             evaluate::sanity_check(run, validation)?;
-        }
-        let has_body = run.hook(Hook::TrainStart)?;
-        if let Some(resumption) = resumption.filter(|_| has_body) {
-            resumption.restore_task_and_callbacks(run)?;
+            run.hook(Hook::TrainStart)?;
         }
         drop(resumed);
         train::epochs(run, train, validation)?;
@@ -212,6 +216,26 @@ fn fit<T: Task>(
     run.failure.take().map_or(Ok(()), Err)?;
     run.hook(Hook::FitEnd)?;
     report(run)
+}
+
+/// Plans the fit as a new run. A run that began on fewer ranks counts `val_check_interval` in the
+/// batches of those, so that setting has to wait until the run is known. Returns whether it waits.
+fn plan_before_resuming<T: Task>(
+    run: &mut Run<T>,
+    train: Source<T>,
+    validation: &[Source<T>],
+) -> Result<bool> {
+    let options = &mut run.runner.options;
+    let interval = options.val_check_interval;
+    let waits = options.resume.is_some()
+        && run.context.world_size() > 1
+        && matches!(interval, ValCheckInterval::Batches(_));
+    if waits {
+        options.val_check_interval = ValCheckInterval::Epoch;
+    }
+    let outcome = start::plan(run, train, validation);
+    run.runner.options.val_check_interval = interval;
+    outcome.map(|()| waits)
 }
 
 /// Fails before the first step if a state couldn't be restored, or two would replace the weights.
