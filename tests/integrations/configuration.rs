@@ -202,6 +202,14 @@ fn settings_that_serializing_omits_come_back() -> Result<()> {
     assert_gives("-c printed.toml", &expected)
 }
 
+fn a_url_that_lost_its_password_must_be_given_again() -> Result<()> {
+    let given = "-s prompt=https://bob:hunter2@localhost/";
+    cli(&format!("fit {given}"))?.succeeded();
+    let stored = "--ckpt_path lightning_logs/version_0/checkpoints/epoch=0-step=4.ckpt";
+    cli(&format!("predict {stored}"))?.failed(1, &["the setting prompt", "give it again"]);
+    assert_gives(&format!("{stored} {given}"), &["bob:hunter2@"])
+}
+
 pub fn register(suite: &mut Suite) {
     suite.program(main);
     suite.test(a_later_layer_picks_another_variant_of_any_kind_of_enum);
@@ -210,4 +218,5 @@ pub fn register(suite: &mut Suite) {
     suite.test(python_spellings_and_aliases_are_accepted);
     suite.test(a_tilde_in_a_path_is_the_home_folder);
     suite.test(settings_that_serializing_omits_come_back);
+    suite.test(a_url_that_lost_its_password_must_be_given_again);
 }

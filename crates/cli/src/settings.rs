@@ -6,6 +6,7 @@ use nilas_trainer::config::{
     Layers, RelativePaths, Table, check_trainer_settings, read_toml, round_trip, to_table, to_toml,
     with_omitted_settings,
 };
+use nilas_trainer::core::internal::{flatten, was_redacted};
 use nilas_trainer::core::{Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -42,7 +43,15 @@ pub(crate) fn read<S: Default + Serialize + DeserializeOwned>(
     layers.add_assignments(assignments)?;
     let mut table = layers.finish()?;
     let trainer = table.remove(TRAINER).map(serde_json::from_value).transpose()?;
-    Ok((serde_json::from_value(table.into())?, trainer.unwrap_or_default()))
+    let settings = serde_json::from_value(table.into())?;
+    for (name, value) in flatten(&to_table(&settings)?.into()) {
+        ensure!(
+            !was_redacted(&value.to_string()),
+            "the setting {} is {value}, since checkpoints hold no credentials; give it again",
+            name.replace('/', ".")
+        );
+    }
+    Ok((settings, trainer.unwrap_or_default()))
 }
 
 /// Writes the settings as a file for `--config`.

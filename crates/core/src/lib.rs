@@ -121,6 +121,7 @@ pub mod internal {
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;
     pub use crate::base::panic::{guarded, raise};
+    pub use crate::base::redact::was_redacted;
     pub use crate::base::written::parsed;
     pub use crate::persist::checkpoint::{ScoredWeights, hyperparameters_of, is_checkpoint};
     pub use crate::persist::frozen::Fingerprint;

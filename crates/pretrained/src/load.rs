@@ -141,7 +141,7 @@ impl Pretrained {
             self.contents
                 .layout
                 .check_is_certain(transposed.map(|slot| slot.data.shape().as_slice()))?;
-            load_held(model, self.all_weights(&slots, &found)?)?;
+            load_held(model, self.all_weights(&slots, &found)?, found.iter().map(|slot| slot.id))?;
             Ok(mismatch)
         };
         guarded(give)

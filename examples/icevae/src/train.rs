@@ -74,12 +74,12 @@ pub fn train(settings: &Settings) -> Result<()> {
     let validation = data.validation.as_ref().map(loader);
     let report = trainer.fit(&mut task, &mut loader(&data.train).shuffle(true), validation)?;
 
-    // Sharded weights are gathered at their first use, in which all ranks take part.
-    nilas_trainer::core::Weights::of(&task);
-    if trainer.rank() == 0 {
+    trainer.with_whole_model(&task, |task| {
         let folder = report.log_dir.join("model");
         DataCard::new(&data.train, &settings.options).save(&folder)?;
-        task.model.save(folder)?;
+        task.model.save(folder)
+    })?;
+    if trainer.rank() == 0 {
         summarize(&report, trainer.world_size());
     }
     Ok(())

@@ -15,10 +15,10 @@ use crate::cargo::execute;
 const ICEVAE: &str = "train --task tiny --size 14x19 --accelerator cpu --devices 2 --precision 16-mixed \
     --num_workers 2 --accumulate_grad_batches 2 --limit_train_batches 15 --limit_val_batches 2 --max_epochs 8 \
     --log_every_n_steps 1 --set dropout=0.1 --set dim=4";
-/// Two sharded ranks on a shuffled, packed stream, for a little more than an epoch.
+/// Two sharded ranks with bf16 weights on a shuffled, packed stream, for a little more than an epoch.
 const PRETRAIN: &str = "fit --set data=corpus.txt --set batch_size=4 --set model.length=24 --set model.width=48 \
     --set model.depth=2 --set model.inner=64 --set trainer.accelerator=cpu --set trainer.devices=2 \
-    --set trainer.max_steps=150 --set trainer.log_every_n_steps=1";
+    --set trainer.precision=bf16-true --set trainer.max_steps=150 --set trainer.log_every_n_steps=1";
 const WEIGHTS: &str = "model/diffusion_pytorch_model.safetensors";
 
 /// A kind of stored run.

@@ -31,6 +31,11 @@ pub trait BatchSource {
         Value::Null
     }
 
+    /// A hash of the data's contents.
+    fn contents(&mut self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// A hash of the first micro-batch of `share`, which tells data apart that has the same size
     /// and settings. It must take nothing away from a later call of [`batches`](Self::batches).
     fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>>
@@ -72,6 +77,10 @@ macro_rules! forward_source {
 
             fn settings(&self) -> Value {
                 S::settings(self)
+            }
+
+            fn contents(&mut self) -> Result<Option<u64>> {
+                S::contents(self)
             }
 
             fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>>

@@ -42,6 +42,11 @@ pub(crate) fn redact(text: &str) -> Cow<'_, str> {
     Cow::Owned(text.into_owned())
 }
 
+/// Whether credentials have been taken out of a URL in `text`.
+pub fn was_redacted(text: &str) -> bool {
+    text.contains("://***@") || (text.contains("://") && text.contains("=***"))
+}
+
 /// Returns settings in the form that is stored, logged and compared: without credentials, and with
 /// sorted keys, whether or not some crate has turned on `serde_json`'s `preserve_order`.
 pub(crate) fn recordable(mut settings: Value) -> Value {

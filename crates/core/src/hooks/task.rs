@@ -45,6 +45,10 @@ macro_rules! hooks {
 
             /// Returns the loss: one value, the mean over the batch's samples. With manual
             /// optimization it is only shown to callbacks.
+            ///
+            /// A fit that can be resumed first tries it on a copy of the task, to tell its run from
+            /// others. [`Context::sanity_checking`] is true then, so a step can skip any effect that
+            /// it has outside the task.
             fn training_step(&mut self, batch: Self::Batch, context: &mut Context) -> Result<Tensor<1>>;
 
             /// Logs how well the model does on a batch. Autodiff and dropout are off.
@@ -189,8 +193,8 @@ hooks! {
     on_sanity_check_end: SanityCheckEnd, Closed;
     /// Before the first epoch.
     on_train_start: TrainStart, TrainEpoch;
-    /// Before each epoch. A run that resumes within an epoch doesn't call it again, so keep what it
-    /// sets through `stateful`.
+    /// Before each epoch. A run that resumes within an epoch calls it again for those who keep no
+    /// state, and then restores the weights. Keep what it builds up over the epochs through `stateful`.
     on_train_epoch_start: TrainEpochStart, TrainEpoch;
     /// Before each `training_step`.
     on_train_batch_start: TrainBatchStart, TrainBatch;

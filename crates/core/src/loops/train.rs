@@ -143,7 +143,7 @@ fn steps<T: Task>(run: &mut Run<T>, source: Source<T>, validation: &mut [Source<
 fn note_stop_within_epoch<T: Task>(run: &mut Run<T>) -> Result<()> {
     // A callback that saves may be on rank 0 alone.
     if run.context.run.ranks.gather("whether the run is saved", run.saves())?.contains(&true) {
-        let mut point = state::restore_point(run, run.context.rank() == 0)?;
+        let mut point = state::restore_point(run)?;
         point.state.log_marks = run.runner.loggers.marks();
         point.has_marks = true;
         run.saving.before_stop = Some(point);

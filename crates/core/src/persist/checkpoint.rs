@@ -105,6 +105,9 @@ impl Manifest {
         if manifest.format_version == 1 {
             manifest.upgrade();
         }
+        if let Some(parts) = &mut manifest.parts {
+            super::upgrade::forget_incomplete_tensors(parts, &manifest.states);
+        }
         Ok(manifest)
     }
 

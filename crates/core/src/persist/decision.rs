@@ -147,11 +147,14 @@ pub(crate) fn decide(saved: &SavedRun, starting: &StartingRun, place: Place) -> 
     sort(method, !allows_changes);
 
     let [precision_was, precision_now] = [was, now].map(|key| key.adjustable.0.get(PRECISION));
-    match task_now.weights.compare(&task_was.weights, precision_was != precision_now) {
+    // Keys of revision 0 hashed sharded weights before bf16-true had rounded them.
+    let was_unrounded = was.revision == 0 && was.drawn_on.ends_with("bf16-true");
+    let is_rounded_anew = precision_was != precision_now || was_unrounded;
+    match task_now.weights.compare(&task_was.weights, is_rounded_anew) {
         // A named checkpoint replaces the starting weights, whatever they are.
         _ if place == Place::Checkpoint => {}
         Likeness::Same => {}
-        Likeness::AnotherDraw(_) if was.drawn_on != now.drawn_on => {}
+        Likeness::AnotherDraw(_) if was.drawn_on != now.drawn_on || was_unrounded => {}
         Likeness::AnotherDraw(path)
             if !now.is_seeded
                 && was.arguments() == now.arguments()

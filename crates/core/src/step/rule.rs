@@ -107,14 +107,19 @@ impl Rule {
         } else {
             let restore = |((path, weight), optimizer): ((&str, &AnyTensor), &&Optimizer)| {
                 let axes = weight.shape().num_dims();
-                let state = source.has_under(path).then(|| {
-                    let state = optimizer
-                        .per_tensor(|rule| rule.state_unflatten(axes, path, source, &device));
-                    state.ok_or_else(|| {
-                        Error::invalid(format!("the state of {path} is another optimizer's"))
-                    })
-                });
-                state.transpose()
+                if !source.has_under(path) {
+                    return Ok(None);
+                }
+                let state =
+                    optimizer.per_tensor(|rule| rule.state_unflatten(axes, path, source, &device));
+                // An adapter's state is under the path of its base, which may have none of its own.
+                let prefix = format!("{path}.");
+                let has_adapter = || weights.iter().any(|(other, _)| other.starts_with(&prefix));
+                crate::ensure!(
+                    state.is_some() || has_adapter(),
+                    "the state of {path} is another optimizer's"
+                );
+                Ok(state)
             };
             State::PerTensor(
                 own().zip(&optimizers[shards.own()]).map(restore).collect::<Result<_>>()?,

@@ -38,6 +38,15 @@ impl Weights {
         module: &mut impl Module,
         stored: HashMap<String, TensorData>,
     ) -> Result<()> {
+        Self::give(form, module, stored).map(note_loaded)
+    }
+
+    /// Returns the ids of the float parameters that got values.
+    fn give(
+        form: Form,
+        module: &mut impl Module,
+        stored: HashMap<String, TensorData>,
+    ) -> Result<Vec<ParamId>> {
         // A pending update of running statistics would otherwise overwrite what is loaded.
         Self::of(module);
         let mut loader = Loader {
@@ -62,15 +71,22 @@ impl Weights {
             let paths = short_list(&loader.absent, ", ");
             warn(format!("the stored weights lack {paths}, which the model keeps as it is"));
         }
-        note_loaded(loader.floats.iter().map(|(id, _)| *id));
+        let ids = loader.floats.iter().map(|(id, _)| *id).collect();
         Replacements::floats(loader.floats).and_discrete(loader.discrete).apply(module);
-        Ok(())
+        Ok(ids)
     }
 }
 
-/// Gives `module` all its weights, each laid out as the module holds it.
-pub fn load_held(module: &mut impl Module, stored: HashMap<String, TensorData>) -> Result<()> {
-    Weights::load_in(Form::Held, module, stored)
+/// Gives `module` all its weights, each laid out as the module holds it. Those of `from_file` count
+/// as loaded. The others, such as a new head's, are the module's own and may be a random draw.
+pub fn load_held(
+    module: &mut impl Module,
+    weights: HashMap<String, TensorData>,
+    from_file: impl IntoIterator<Item = ParamId>,
+) -> Result<()> {
+    Weights::give(Form::Held, module, weights)?;
+    note_loaded(from_file);
+    Ok(())
 }
 
 struct Loader {

@@ -20,7 +20,7 @@ pub(crate) use listing::for_training;
 pub(crate) use loading::Form;
 pub use loading::load_held;
 pub use lora::{LoraConfig, check_tied_adapters};
-pub(crate) use origin::{note_drawn, note_loaded, was_drawn};
+pub(crate) use origin::{note_drawn, note_loaded, was_drawn, was_loaded};
 pub(crate) use paths::PathTracker;
 pub(crate) use replacing::{Replacements, in_place_of};
 pub(crate) use switches::Switches;

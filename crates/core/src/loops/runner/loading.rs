@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::Runner;
 use crate::base::panic::guarded;
+use crate::base::redact::recordable;
 use crate::loops::run::Run;
 use crate::loops::state::{Part, user_parts};
 use crate::persist::checkpoint::TASK;
@@ -79,9 +80,7 @@ impl<T: Task> Run<'_, T> {
         let settings = self.runner.options.settings.iter().flatten();
         let replaced =
             settings.filter(|(name, value)| own.get(name).is_some_and(|own| own != *value));
-        // A URL may hold a password, which the task may have left out on purpose.
-        let harmless = replaced.filter(|(_, value)| !value.to_string().contains("://"));
-        harmless.map(|(name, value)| (name.clone(), value.clone())).collect()
+        replaced.map(|(name, value)| (name.clone(), recordable(value.clone()))).collect()
     }
 
     /// After `setup`: loads the checkpoint that [`Runner::with_checkpoint`] has named, if it has.

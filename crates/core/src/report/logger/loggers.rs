@@ -172,15 +172,15 @@ impl Loggers {
         self.failure.take()
     }
 
-    /// Whether an earlier stage has chosen the folders.
-    pub fn have_folders(&self) -> bool {
-        !self.folders.is_empty()
+    /// The location that the first one that writes files was given, before any version was chosen.
+    pub fn given_location(&self) -> Option<LogDir> {
+        self.all.iter().find_map(|slot| slot.logger.location().cloned())
     }
 
     /// Where the first one that writes files does so.
     pub fn location(&self) -> Option<LogDir> {
         let chosen = self.folders.first().map(|(_, folder)| LogDir::exactly(folder));
-        chosen.or_else(|| self.all.iter().find_map(|slot| slot.logger.location().cloned()))
+        chosen.or_else(|| self.given_location())
     }
 
     /// Has that location stand for `folder`, unless it stands for one already.
