@@ -3,6 +3,7 @@
 mod conformance;
 mod failures;
 mod launchers;
+mod links;
 mod training;
 mod two_hosts;
 
@@ -17,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     conformance::register(suite);
     failures::register(suite);
     launchers::register(suite);
+    links::register(suite);
     training::register(suite);
     two_hosts::register(suite);
 }

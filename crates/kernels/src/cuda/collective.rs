@@ -33,7 +33,8 @@ pub struct NcclTransfers {
 #[derive(Clone)]
 pub struct NcclProgress {
     done: Arc<CudaEvent>,
-    health: nccl::Health,
+    /// Of every communicator. They share a stream, so a transfer that hangs holds up all later ones.
+    healths: Vec<nccl::Health>,
 }
 
 impl Nccl {
@@ -74,13 +75,16 @@ impl Nccl {
                 }
             }
         }
-        let done = Arc::new(self.stream.record_event(None)?);
-        let health = self.communicator.health();
-        Ok(NcclTransfers {
-            leases,
-            _inputs: Vec::new(),
-            progress: NcclProgress { done, health },
-            device: self.device.clone(),
+        let progress = self.progress()?;
+        Ok(NcclTransfers { leases, _inputs: Vec::new(), progress, device: self.device.clone() })
+    }
+
+    /// Follows all the transfers that have been queued so far.
+    fn progress(&self) -> Result<NcclProgress> {
+        let communicators = self.groups.values().flatten().chain([&self.communicator]);
+        Ok(NcclProgress {
+            done: Arc::new(self.stream.record_event(None)?),
+            healths: communicators.map(Communicator::health).collect(),
         })
     }
 
@@ -141,10 +145,7 @@ impl Nccl {
                 across.all_reduce(&self.stream, &output.memory, dtype)?;
             }
         }
-        let progress = NcclProgress {
-            done: Arc::new(self.stream.record_event(None)?),
-            health: within.health(),
-        };
+        let progress = self.progress()?;
         Ok(NcclTransfers { leases, _inputs: inputs, progress, device: self.device.clone() })
     }
 
@@ -161,8 +162,7 @@ impl Nccl {
             let from = stream.clone_htod(own)?;
             let mut to = stream.alloc_zeros::<u8>(own.len() * communicator.ranks)?;
             communicator.all_gather(stream, &from, &mut to)?;
-            let done = Arc::new(stream.record_event(None)?);
-            Ok((to, NcclProgress { done, health: communicator.health() }))
+            Ok((to, self.progress()?))
         };
         let (all, progress) = queue()?;
         while !progress.is_done()? {
@@ -199,6 +199,6 @@ impl NcclProgress {
         if super::ffi::driver::is_done(&self.done)? {
             return Ok(true);
         }
-        self.health.check().map(|()| false)
+        self.healths.iter().try_for_each(|health| health.check()).map(|()| false)
     }
 }
