@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Context;
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId};
 use nilas_compile::{Options, Trace, operation_name};
-use nilas_tests::{Need, Result, Suite, program, sanitized};
+use nilas_tests::{Need, Place, Result, Suite, program, sanitized};
 
 use super::case::{Case, Values, numbers};
 use super::emulator::Compiled;
@@ -22,7 +22,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// `NILAS_TEST_GRAPHS=a..b` chooses others.
-fn seeds(default: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
+pub fn seeds(default: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
     let Ok(text) = std::env::var("NILAS_TEST_GRAPHS") else { return Ok(default) };
     let (start, end) = text.split_once("..").context("NILAS_TEST_GRAPHS is a range")?;
     Ok(start.parse()?..end.parse()?)
@@ -93,8 +93,21 @@ fn so_they_do_with_sizes_and_scalars_as_arguments() -> Result<()> {
     })
 }
 
+/// Each case's results, on the emulator with these `options` or on a GPU with its own.
+pub fn run_compiled(place: Place, cases: &[Case], options: Options) -> Result<Vec<Values>> {
+    if place == Place::Gpu {
+        return run_on_a_gpu(cases);
+    }
+    let compiled = cases
+        .iter()
+        .map(|case| Compiled::new(case.clone(), options))
+        .collect::<Result<Vec<_>>>()?;
+    let kernels = HostKernels::of(compiled.iter().map(|compiled| &compiled.plan))?;
+    compiled.iter().map(|compiled| compiled.emulate(&kernels)).collect()
+}
+
 #[cfg(feature = "cuda")]
-fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
+fn run_on_a_gpu(cases: &[Case]) -> Result<Vec<Values>> {
     use burn::backend::{Cube, DispatchDevice};
     use nilas_kernels::{Tuning, compile, gpu};
 
@@ -106,23 +119,31 @@ fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
     let DispatchDevice::Cube(inner) = device.as_dispatch().clone() else {
         anyhow::bail!("a GPU is CubeCL's")
     };
-    for seed in seeds(0..120)? {
-        let (case, errors) = draw(seed);
-        let found =
-            case.interpret::<Cube>(inner.clone(), |queue| Ok(compile::step(&device, queue)?));
-        compare(seed, &case, &errors, &found.with_context(|| format!("graph {seed}"))?)?;
-    }
+    let run = |(place, case): (usize, &Case)| {
+        case.interpret::<Cube>(inner.clone(), |queue| Ok(compile::step(&device, queue)?))
+            .with_context(|| format!("graph {place} of {}", cases.len()))
+    };
+    let results = cases.iter().enumerate().map(run).collect::<Result<_>>()?;
     let report = compile::report(&device);
     assert!(
         report.plans > 0 && !report.fallbacks.keys().any(|name| name.contains("failed")),
         "{report}"
     );
-    Ok(())
+    Ok(results)
 }
 
 #[cfg(not(feature = "cuda"))]
+fn run_on_a_gpu(_: &[Case]) -> Result<Vec<Values>> {
+    anyhow::bail!("the tests were built without the `cuda` feature")
+}
+
 fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
-    Ok(nilas_kernels::gpu::open(0).map(drop)?)
+    let seeds = seeds(0..120)?;
+    let (cases, errors): (Vec<_>, Vec<_>) = seeds.clone().map(draw).unzip();
+    for (place, (seed, found)) in seeds.zip(run_on_a_gpu(&cases)?).enumerate() {
+        compare(seed, &cases[place], &errors[place], &found)?;
+    }
+    Ok(())
 }
 
 fn their_kernels_are_clean_under_the_sanitizer() -> Result<()> {

@@ -18,6 +18,7 @@ use super::models::{Model, WORDS, for_each_model};
 
 pub fn register(suite: &mut Suite) {
     suite.test(each_models_plan_gives_burns_gradients);
+    suite.test(no_models_plan_has_more_steps_than_it_had);
     suite.test(gradients_are_written_during_the_backward_pass);
     suite.test(attention_gives_the_same_in_sections);
     suite.test(attention_with_another_gradient_is_not_fused);
@@ -25,7 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.program(record);
 }
 
-const OPTIONS: Options = Options {
+pub const OPTIONS: Options = Options {
     deterministic: false,
     dynamic_sizes: false,
     attention_shared_bytes: Some(99 << 10),
@@ -169,6 +170,19 @@ fn each_models_plan_gives_burns_gradients() -> Result<()> {
         Ok(())
     }
     for_each_model!(check())
+}
+
+/// A pattern that stops matching costs only speed, which no other test would notice.
+fn no_models_plan_has_more_steps_than_it_had() -> Result<()> {
+    fn count<M: Model>(counts: &mut Vec<usize>) -> Result<()> {
+        counts.push(Compiled::new(load::<M>()?, OPTIONS)?.plan.steps.len());
+        Ok(())
+    }
+    let mut counts = Vec::new();
+    for_each_model!(count(&mut counts))?;
+    let limits = [41, 38, 51, 50, 43, 43];
+    assert!(counts.iter().zip(limits).all(|(&count, limit)| count <= limit), "{counts:?}");
+    Ok(())
 }
 
 /// Only then can they travel between ranks meanwhile.

@@ -3,7 +3,9 @@
 use crate::HashMap;
 use burn_std::{BoolStore, DType};
 
-use super::{Binary, Class, Graph, Id, Node, Number, Op, Reduction, Unary, is_half};
+use super::{
+    Binary, Class, Graph, Id, Node, Number, Op, Reduction, Unary, is_half, with_f32_range,
+};
 
 #[derive(Default)]
 pub struct Builder {
@@ -90,63 +92,6 @@ impl Builder {
         self.expand(result, &shape)
     }
 
-    fn simplified(&mut self, op: &Op, inputs: &[Id], dtype: DType) -> Option<Id> {
-        let constants: Vec<_> = inputs.iter().map(|&input| self[input].constant()).collect();
-        let is_float = dtype.is_float();
-        match (op, &constants[..]) {
-            (Op::Binary(function), &[Some(a), Some(b)]) if is_float => {
-                Some(self.constant(function.apply(a, b)?, &self.shape(inputs[0]), dtype))
-            }
-            (Op::Binary(Binary::Mul | Binary::Div), [_, Some(1.0)])
-            | (Op::Binary(Binary::Add | Binary::Sub), [_, Some(0.0)]) => Some(inputs[0]),
-            (Op::Binary(Binary::Mul), [Some(1.0), _])
-            | (Op::Binary(Binary::Add), [Some(0.0), _]) => Some(inputs[1]),
-            (Op::Binary(Binary::Mul), [_, Some(-1.0)]) => {
-                Some(self.unary(Unary::Neg, inputs[0], dtype))
-            }
-            (Op::Binary(Binary::Div), _) if is_float && self.may_invert(inputs[1], dtype) => {
-                let inverse = match constants[1] {
-                    Some(divisor) => self.constant_for(divisor.recip(), inputs[1]),
-                    None => self.unary(Unary::Recip, inputs[1], dtype),
-                };
-                Some(self.binary(Binary::Mul, inputs[0], inverse, dtype))
-            }
-            (Op::Unary(Unary::Exp), _) => {
-                let x = self.sigmoid_argument(inputs[0])?;
-                Some(self.unary(Unary::Sigmoid, x, dtype))
-            }
-            _ => None,
-        }
-    }
-
-    /// A product with the inverse is cheaper than a quotient, but can be just under a whole number
-    /// that the quotient would be. Half precision's rounding hides that, and a root has no such case.
-    fn may_invert(&self, divisor: Id, dtype: DType) -> bool {
-        let is_root = self[self.base(divisor)].op == Op::Unary(Unary::Call("sqrtf"));
-        match self[divisor].constant() {
-            Some(value) => is_half(dtype) && (value.recip() as f32).is_normal(),
-            None => {
-                self[divisor].op == Op::Expand
-                    && (is_root || is_half(dtype) || self.is_of_sum(divisor))
-            }
-        }
-    }
-
-    fn is_of_sum(&self, id: Id) -> bool {
-        let base = &self[self.base(id)];
-        let is_exponential = |&input: &Id| self[input].op == Op::Unary(Unary::Exp);
-        matches!(base.op, Op::Reduce(Reduction::Sum, _)) && base.inputs.iter().all(is_exponential)
-    }
-
-    /// The `x` of `-log(exp(-x) + 1)`, as Burn spells a sigmoid's logarithm.
-    fn sigmoid_argument(&self, id: Id) -> Option<Id> {
-        let under = |id: Id, op: Op| (self[id].op == op).then(|| self[id].inputs[0]);
-        let sum = under(under(id, Op::Unary(Unary::Neg))?, Op::Unary(Unary::Log))?;
-        let power = under(sum, Op::Binary(Binary::Add))?;
-        let x = under(under(power, Op::Unary(Unary::Exp))?, Op::Unary(Unary::Neg))?;
-        (self[self[sum].inputs[1]].constant() == Some(1.0)).then_some(x)
-    }
-
     pub fn unary(&mut self, function: Unary, x: Id, dtype: DType) -> Id {
         self.pointwise(Op::Unary(function), &[x], dtype)
     }
@@ -158,6 +103,17 @@ impl Builder {
     pub fn with_constant(&mut self, function: Binary, a: Id, b: f64, dtype: DType) -> Id {
         let b = self.constant_for(b, a);
         self.binary(function, a, b, dtype)
+    }
+
+    /// Combines the terms from left to right. There must be at least one.
+    pub(crate) fn fold(&mut self, function: Binary, terms: &[Id], dtype: DType) -> Id {
+        let mut result = terms[0];
+        for (place, &term) in terms.iter().enumerate().skip(1) {
+            let is_last = place + 1 == terms.len();
+            let dtype = if is_last { dtype } else { with_f32_range(dtype) };
+            result = self.binary(function, result, term, dtype);
+        }
+        result
     }
 
     pub fn choose(&mut self, condition: Id, yes: Id, no: Id, dtype: DType) -> Id {

@@ -8,14 +8,20 @@
 
 mod builder;
 mod op;
+mod patterns;
 mod pointwise;
+mod simplify;
 mod views;
 
 pub use builder::Builder;
 use burn_std::DType;
+pub(crate) use op::inline_ops;
 pub use op::{Attention, Convolution, Direction, Fp8, Op, Reduction, Stride};
 pub(crate) use pointwise::Class;
 pub use pointwise::{Binary, Number, Unary};
+
+/// Generated kernels count a tensor's elements in an `int`.
+pub(crate) const MOST_ELEMENTS: usize = i32::MAX as usize;
 
 /// A node's place in its graph. Its inputs have earlier ones.
 pub type Id = usize;
@@ -133,4 +139,10 @@ impl Graph {
 
 pub(crate) fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
+}
+
+/// The type for a value that only the compiler makes, such as a partial sum. It may overflow `f16`
+/// where no tensor of the user's does.
+pub(crate) fn with_f32_range(dtype: DType) -> DType {
+    if dtype == DType::F16 { DType::F32 } else { dtype }
 }

@@ -64,6 +64,28 @@ pub enum Op {
     Result(usize),
 }
 
+/// A pattern for the operations that [are inline](Op::is_inline). With it, a match on an operation
+/// needs no wildcard, and so doesn't compile until it handles a new kind of call.
+macro_rules! inline_ops {
+    () => {
+        Op::Constant(_)
+            | Op::Scalar(_)
+            | Op::Iota(_)
+            | Op::Uniform
+            | Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Where
+            | Op::Cast
+            | Op::Overlay(_)
+            | Op::Gather(_)
+            | Op::Reshape
+            | Op::Permute(_)
+            | Op::Expand
+            | Op::Window(_)
+    };
+}
+pub(crate) use inline_ops;
+
 impl Op {
     pub fn is_matmul(&self) -> bool {
         matches!(self, Self::Matmul(_))
@@ -76,10 +98,7 @@ impl Op {
     /// Whether a generated kernel computes it at any position where it is needed.
     pub fn is_inline(&self) -> bool {
         match self {
-            Self::Constant(_) | Self::Scalar(_) | Self::Iota(_) | Self::Uniform => true,
-            Self::Unary(_) | Self::Binary(_) | Self::Where | Self::Cast => true,
-            Self::Overlay(_) | Self::Gather(_) => true,
-            Self::Reshape | Self::Permute(_) | Self::Expand | Self::Window(_) => true,
+            inline_ops!() => true,
             Self::Input(_) | Self::Reduce(..) | Self::Store | Self::Result(_) => false,
             Self::Quantize(_) => false,
             Self::Matmul(_) | Self::Convolve(..) | Self::AddRows | Self::Fallback(..) => false,
@@ -118,21 +137,25 @@ pub enum Reduction {
     Sum,
     Max,
     Min,
+    /// `Σ(x − mean x)²` in one pass, by Welford's method. Only `passes::sums` makes it.
+    SquaredDeviations,
 }
 
 impl Reduction {
-    pub fn combine(self) -> Binary {
+    /// The function that combines its values two at a time, if there is one.
+    pub fn combine(self) -> Option<Binary> {
         match self {
-            Self::Sum => Binary::Add,
-            Self::Max => Binary::Max,
-            Self::Min => Binary::Min,
+            Self::Sum => Some(Binary::Add),
+            Self::Max => Some(Binary::Max),
+            Self::Min => Some(Binary::Min),
+            Self::SquaredDeviations => None,
         }
     }
 
-    /// The value that changes no result. An infinity stands for an integer type's limit.
+    /// The result for no values. An infinity stands for an integer type's limit.
     pub fn identity(self) -> f64 {
         match self {
-            Self::Sum => 0.0,
+            Self::Sum | Self::SquaredDeviations => 0.0,
             Self::Max => f64::NEG_INFINITY,
             Self::Min => f64::INFINITY,
         }

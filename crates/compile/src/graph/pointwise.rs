@@ -82,24 +82,8 @@ pub enum Binary {
     Call(&'static str),
 }
 
-impl Unary {
-    /// Of floats and booleans. `None` for a function that only kernels compute.
-    pub fn apply(self, x: f64) -> Option<f64> {
-        match self {
-            Self::Again => Some(x),
-            Self::Neg => Some(-x),
-            Self::Not => Some(f64::from(x == 0.0)),
-            Self::Recip => Some(x.recip()),
-            Self::Exp => Some(x.exp()),
-            Self::Log => Some(x.ln()),
-            Self::IsNan => Some(x.is_nan().into()),
-            Self::Abs | Self::Sign | Self::Sigmoid | Self::IsInf | Self::Call(_) => None,
-        }
-    }
-}
-
 impl Binary {
-    /// As [`Unary::apply`].
+    /// Computes it for two floats. `None` if the result is no float, or only kernels compute it.
     pub fn apply(self, a: f64, b: f64) -> Option<f64> {
         match self {
             Self::Add => Some(a + b),
@@ -108,11 +92,8 @@ impl Binary {
             Self::Div => Some(a / b),
             Self::Max => Some(if a > b || a.is_nan() { a } else { b }),
             Self::Min => Some(if a < b || a.is_nan() { a } else { b }),
-            Self::Equal => Some((a == b).into()),
-            Self::Less => Some((a < b).into()),
-            Self::LessOrEqual => Some((a <= b).into()),
-            Self::Or => Some((a != 0.0 || b != 0.0).into()),
-            Self::Rem | Self::And | Self::Xor | Self::Call(_) => None,
+            Self::Equal | Self::Less | Self::LessOrEqual | Self::And | Self::Or | Self::Xor => None,
+            Self::Rem | Self::Call(_) => None,
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Builds the nodes that only rearrange values, each in its simplest form.
 
+use burn_std::DType;
+
 use super::{Builder, Id, Op, Stride};
 
 impl Builder {
@@ -76,10 +78,9 @@ impl Builder {
         if self[base].shape == self[patch].shape {
             return patch;
         }
-        // Either may be the wider type, since widening leaves no node.
-        let dtype =
-            [self[base].dtype, self[patch].dtype].into_iter().max_by_key(|dtype| dtype.size());
-        let dtype = dtype.expect("there are two");
+        // Their types may differ, since widening a float leaves no node.
+        let [own, other] = [base, patch].map(|id| self[id].dtype);
+        let dtype = if own != other && own.is_float() { DType::F32 } else { own };
         self.add(Op::Overlay(starts.to_vec()), &[base, patch], &self.shape(base), dtype)
     }
 

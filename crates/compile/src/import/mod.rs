@@ -12,7 +12,7 @@ use crate::HashMap;
 use burn_ir::{CustomOpIr, GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
 
-use crate::graph::{Builder, Class, Graph, Id, Op};
+use crate::graph::{Builder, Class, Graph, Id, MOST_ELEMENTS, Op};
 
 /// A run of Burn's operations as a graph, and how the two are joined.
 #[derive(Clone, Debug)]
@@ -95,8 +95,9 @@ impl Importer {
         let is_known = |tensor: &TensorIr| {
             Class::of(tensor.dtype).is_some() && tensor.shape.num_elements() > 0
         };
-        let translated =
-            operation.nodes().into_iter().all(is_known).then(|| self.translate(operation));
+        let is_supported = operation.nodes().into_iter().all(is_known)
+            && !operation.inputs().any(|tensor| self.is_too_large_to_read(tensor));
+        let translated = is_supported.then(|| self.translate(operation));
         let results = match translated.flatten() {
             Some(results) => results,
             None if operation.inputs().next().is_none() => {
@@ -108,6 +109,13 @@ impl Importer {
             assert_eq!(self.builder[result].shape, *tensor.shape, "{}", operation_name(operation));
             self.values.insert(tensor.id, result);
         }
+    }
+
+    /// A value that the graph computes may be larger, as attention's scores are, if it is never stored.
+    fn is_too_large_to_read(&self, tensor: &TensorIr) -> bool {
+        let is_in_memory = |&id: &Id| matches!(self.builder[id].op, Op::Input(_) | Op::Result(_));
+        tensor.shape.num_elements() > MOST_ELEMENTS
+            && self.values.get(&tensor.id).is_none_or(is_in_memory)
     }
 
     fn inline(&mut self, operation: &CustomOpIr, graph: &Graph) {

@@ -285,8 +285,10 @@ impl Importer {
                 (builder.binary(Binary::Mul, radius, cosine, F32), deviation, mean)
             }
         };
-        let scaled = self.builder.with_constant(Binary::Mul, draw, scale, F32);
-        let shifted = self.builder.with_constant(Binary::Add, scaled, shift, F32);
-        self.builder.cast(shifted, out.dtype)
+        let mut draw = self.builder.with_constant(Binary::Mul, draw, scale, F32);
+        if shift != 0.0 {
+            draw = self.builder.with_constant(Binary::Add, draw, shift, F32);
+        }
+        self.builder.cast(draw, out.dtype)
     }
 }

@@ -4,7 +4,7 @@ use burn_ir::TensorIr;
 use burn_std::DType;
 
 use super::Importer;
-use crate::graph::{Binary, Builder, Id, Stride, Unary};
+use crate::graph::{Binary, Builder, Id, Stride, Unary, with_f32_range};
 
 /// Each tap is written out in the kernel.
 const MOST_TAPS: usize = 49;
@@ -93,16 +93,11 @@ fn places(builder: &mut Builder, shape: &[usize], dtype: DType) -> Id {
     builder.expand(one_channel, shape)
 }
 
-fn fold(builder: &mut Builder, function: Binary, terms: Vec<Id>, dtype: DType) -> Id {
-    let result = terms.into_iter().reduce(|a, b| builder.binary(function, a, b, dtype));
-    result.expect("a window has a tap")
-}
-
 impl Importer {
     pub(super) fn max_pool(&mut self, x: &TensorIr, pooling: &Pooling, out: &TensorIr) -> Id {
         let x = self.rounded(x);
         let views = pooling.views(&mut self.builder, x, f64::NEG_INFINITY, &out.shape);
-        fold(&mut self.builder, Binary::Max, views, out.dtype)
+        self.builder.fold(Binary::Max, &views, out.dtype)
     }
 
     pub(super) fn max_pool_with_indices(
@@ -126,8 +121,8 @@ impl Importer {
             let none = builder.constant_for(none, place);
             builder.choose(is_hit, place, none, dtype)
         };
-        let hits = views.into_iter().zip(places).map(hit).collect();
-        vec![most, fold(builder, Binary::Min, hits, dtype)]
+        let hits: Vec<_> = views.into_iter().zip(places).map(hit).collect();
+        vec![most, builder.fold(Binary::Min, &hits, dtype)]
     }
 
     pub(super) fn max_pool_gradient(
@@ -148,14 +143,14 @@ impl Importer {
             let zero = builder.constant_for(0.0, gradient);
             builder.choose(is_chosen, gradient, zero, out.dtype)
         };
-        let terms = positions(&pooling.overlaps()).into_iter().map(term).collect();
-        fold(builder, Binary::Add, terms, out.dtype)
+        let terms: Vec<_> = positions(&pooling.overlaps()).into_iter().map(term).collect();
+        builder.fold(Binary::Add, &terms, out.dtype)
     }
 
     pub(super) fn average_pool(&mut self, x: &TensorIr, pooling: &Pooling, out: &TensorIr) -> Id {
         self.on(x, |builder, x| {
             let views = pooling.views(builder, x, 0.0, &out.shape);
-            let sum = fold(builder, Binary::Add, views, out.dtype);
+            let sum = builder.fold(Binary::Add, &views, with_f32_range(out.dtype));
             builder.with_constant(Binary::Div, sum, pooling.taps(), out.dtype)
         })
     }
@@ -191,8 +186,8 @@ impl Importer {
             }
             term
         };
-        let terms = positions(&pooling.overlaps()).into_iter().map(term).collect();
-        let sum = fold(builder, Binary::Add, terms, out.dtype);
+        let terms: Vec<_> = positions(&pooling.overlaps()).into_iter().map(term).collect();
+        let sum = builder.fold(Binary::Add, &terms, with_f32_range(out.dtype));
         builder.with_constant(Binary::Div, sum, pooling.taps(), out.dtype)
     }
 }

@@ -93,7 +93,10 @@ impl Importer {
                 let builder = &mut self.builder;
                 let places = builder.iota(op.dim, shape, op.indices.dtype);
                 let is_hit = builder.binary(Binary::Equal, places, indices, Builder::BOOL);
-                let sum = builder.binary(Binary::Add, base, value, dtype);
+                let sum = match builder[base].constant() {
+                    Some(0.0) => value,
+                    _ => builder.binary(Binary::Add, base, value, dtype),
+                };
                 builder.choose(is_hit, sum, base, dtype)
             }
             Base::SelectAssign(op) if op.update == IndexingUpdateOp::Add && dtype.is_float() => {

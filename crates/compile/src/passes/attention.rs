@@ -1,14 +1,14 @@
 //! Finds attention among the primitives, and replaces it and its gradients by fused operations.
 //!
-//! The scaling, the masks and the bias are read off the graph. The softmax, the dropout and the
-//! backward pass can be spelled in many ways, so they are recognized by what they compute.
+//! Every node between the matrix products must be a known part of attention or of its gradient. The
+//! scaling, the masks, the bias and the dropout are matched here, and the rest in [`Softmax`].
 
 use std::collections::BTreeSet;
 
 use crate::HashMap;
 use burn_std::DType;
 
-use super::row_probe::{Candidate, probe};
+use super::softmax::Softmax;
 use crate::Options;
 use crate::graph::{Attention, Binary, Builder, Graph, Id, Number, Op, is_half};
 use crate::source::attention_fits;
@@ -18,7 +18,7 @@ struct Match {
     settings: Attention,
     products: Id,
     output: Id,
-    masks: Vec<Id>,
+    masks: BTreeSet<Id>,
     bias: Option<Id>,
     key: Option<Id>,
     /// The gradient of the output, if there is a backward pass.
@@ -92,6 +92,86 @@ impl Match {
     }
 }
 
+/// How the scores follow from the products of the queries and the keys.
+struct Scores {
+    id: Id,
+    scale: f64,
+    masks: BTreeSet<Id>,
+    fill: Option<f64>,
+    bias: Option<Id>,
+}
+
+/// Constant factors, masks that give 0, and a dropout. Each multiplies a value by something, so their
+/// order doesn't matter, and the gradient goes through the very same ones.
+struct Factors {
+    /// What they are applied to.
+    operand: Id,
+    constant: f64,
+    masks: BTreeSet<Id>,
+    /// The draws, and the bound below which they keep a value.
+    dropout: Option<(Id, f64)>,
+}
+
+impl Factors {
+    /// All that `id` ends with. Roundings to the attention's `dtype` may come between them.
+    fn under(graph: &Graph, id: Id, dtype: DType) -> Self {
+        let mut found = Self { operand: id, constant: 1.0, masks: BTreeSet::new(), dropout: None };
+        while let Some(operand) = found.take_one(graph, dtype) {
+            found.operand = operand;
+        }
+        found
+    }
+
+    fn take_one(&mut self, graph: &Graph, dtype: DType) -> Option<Id> {
+        let id = self.operand;
+        if graph[id].dtype == dtype && graph.unrounded(id) != id {
+            return Some(graph.unrounded(id));
+        }
+        if let Some([mask, x]) = graph.zeroed(id) {
+            self.masks.insert(mask);
+            return Some(x);
+        }
+        if let Some([x, divisor]) = graph.operands(id, Binary::Div) {
+            self.constant /= graph[divisor].constant()?;
+            return Some(x);
+        }
+        let [a, b] = graph.operands(id, Binary::Mul)?;
+        for [x, factor] in [[a, b], [b, a]] {
+            if let Some(constant) = graph[factor].constant() {
+                self.constant *= constant;
+                return Some(x);
+            }
+            if self.dropout.is_none()
+                && let Some(dropout) = bernoulli(graph, factor)
+            {
+                self.dropout = Some(dropout);
+                return Some(x);
+            }
+        }
+        None
+    }
+
+    fn are(&self, constant: f64, masks: &BTreeSet<Id>, dropout: Option<(Id, f64)>) -> bool {
+        // Autodiff rounds the inverse of a divisor to `f32`.
+        let is_same_constant =
+            (self.constant / constant - 1.0).abs() <= 2.0 * f64::from(f32::EPSILON);
+        is_same_constant && self.masks == *masks && self.dropout == dropout
+    }
+}
+
+/// The draws and the bound of `float(uniform < bound)`.
+fn bernoulli(graph: &Graph, id: Id) -> Option<(Id, f64)> {
+    let id = graph.unrounded(id);
+    let (Op::Cast, &[is_kept]) = (&graph[id].op, &graph[id].inputs[..]) else { return None };
+    let [draws, bound] = graph.operands(is_kept, Binary::Less)?;
+    (graph[draws].op == Op::Uniform).then_some((draws, graph[bound].constant()?))
+}
+
+/// Whether the kernels can apply this scale or gain early or late, and stay in `f32`'s range.
+fn is_moderate(factor: f64) -> bool {
+    (1e-6..=1e6).contains(&factor)
+}
+
 struct Finder<'a> {
     graph: &'a Graph,
     users: Vec<Vec<Id>>,
@@ -104,10 +184,12 @@ impl Finder<'_> {
     fn find(&self, products: Id) -> Option<(Match, Vec<(Id, Role)>)> {
         let graph = self.graph;
         let node = &graph[products];
-        if !node.op.is_matmul() || !is_half(node.dtype) || !(3..=4).contains(&node.shape.len()) {
+        let dtype = node.dtype;
+        let has_its_type = |id: Id| graph[id].op == Op::Matmul(dtype) && graph[id].dtype == dtype;
+        if !has_its_type(products) || !is_half(dtype) || !(3..=4).contains(&node.shape.len()) {
             return None;
         }
-        let mut candidate = self.read_scores(products)?;
+        let scores = self.read_scores(products)?;
         let (_, exits) = self.reach(&[products])?;
         // Every other product is of the backward pass, and so comes later.
         let output = *exits.first()?;
@@ -120,11 +202,25 @@ impl Finder<'_> {
         {
             return None;
         }
-        candidate.weights = weights;
+        let of_softmax = Factors::under(graph, weights, dtype);
+        let softmax = Softmax::find(graph, of_softmax.operand)?;
+        let Factors { constant: gain, dropout, .. } = of_softmax;
+        let is_below_floor =
+            scores.fill.is_some_and(|fill| fill.is_finite() && fill < softmax.floor);
+        if softmax.scores != scores.id
+            || is_below_floor
+            || !of_softmax.masks.is_empty()
+            || !is_moderate(gain)
+        {
+            return None;
+        }
 
         let of_weights = self.weights_gradient(values, &node.shape, output);
         let (inside, exits) =
             self.reach(&Vec::from_iter([products].into_iter().chain(of_weights)))?;
+        if !exits.iter().copied().chain(of_weights).all(has_its_type) {
+            return None;
+        }
         let mut gradient = of_weights.map(|id| graph[id].inputs[0]);
         let mut of_products = None;
         let mut roles = Vec::new();
@@ -151,10 +247,16 @@ impl Finder<'_> {
             }
             roles.push((exit, role));
         }
-        candidate.backward = match of_products {
-            Some(of_products) => Some([of_weights?, of_products]),
-            None => None,
-        };
+        if let Some(of_products) = of_products {
+            let outer = Factors::under(graph, of_products, dtype);
+            let inner = Factors::under(graph, softmax.gradient_of_weights(outer.operand)?, dtype);
+            if !outer.are(scores.scale, &scores.masks, None)
+                || !inner.are(gain, &BTreeSet::new(), dropout)
+                || inner.operand != of_weights?
+            {
+                return None;
+            }
+        }
         // Each replacement is built from nodes that come before it.
         let needs = |role| match role {
             Role::Output => Some(values),
@@ -166,25 +268,25 @@ impl Finder<'_> {
             return None;
         }
 
-        let measured = probe(graph, &candidate)?;
+        let Scores { scale, masks, fill, bias, .. } = scores;
         let settings = Attention {
-            dtype: node.dtype,
-            scale: Number::new(candidate.scale),
-            fill: candidate.fill.map(Number::new),
-            has_bias: candidate.bias.is_some(),
-            keep: measured.dropout.map(|(_, keep)| Number::new(keep)),
-            gain: Number::new(measured.gain),
-            empty: Number::new(measured.empty),
+            dtype,
+            scale: Number::new(scale),
+            fill: fill.map(Number::new),
+            has_bias: bias.is_some(),
+            keep: dropout.map(|(_, keep)| Number::new(keep)),
+            gain: Number::new(gain),
+            empty: Number::new(softmax.empty),
         };
-        let key = measured.dropout.map(|(uniform, _)| graph[uniform].inputs[0]);
-        let Candidate { masks, bias, .. } = candidate;
+        let key = dropout.map(|(uniform, _)| graph[uniform].inputs[0]);
         Some((Match { settings, products, output, masks, bias, key, gradient }, roles))
     }
 
     /// Follows the products through their scaling, masks and bias, up to the softmax.
-    fn read_scores(&self, products: Id) -> Option<Candidate> {
+    fn read_scores(&self, products: Id) -> Option<Scores> {
         let graph = self.graph;
-        let mut found = Candidate { products, scale: 1.0, ..Candidate::default() };
+        let mut found =
+            Scores { id: products, scale: 1.0, masks: BTreeSet::new(), fill: None, bias: None };
         let mut scores = products;
         while let [next] = self.users[scores][..] {
             let inputs = &graph[next].inputs;
@@ -202,14 +304,14 @@ impl Finder<'_> {
                     if *found.fill.get_or_insert(fill) != fill || !is_in_order || fill > 0.0 {
                         return None;
                     }
-                    found.masks.push(inputs[0]);
+                    found.masks.insert(inputs[0]);
                 }
                 _ => return None,
             }
             scores = next;
         }
         let keeps_shape = graph[scores].shape == graph[products].shape;
-        (keeps_shape && found.scale > 0.0 && found.scale.is_finite()).then_some(found)
+        (keeps_shape && is_moderate(found.scale)).then_some(Scores { id: scores, ..found })
     }
 
     /// All that depends on `starts` short of a matrix product, and those products. `None` if any of
@@ -255,6 +357,8 @@ impl Finder<'_> {
         let (base, mut axes) = permuted(a);
         let rank = axes.len();
         axes.swap(rank - 2, rank - 1);
-        (base, axes) == permuted(b)
+        let mut shape = self.graph[a].shape.clone();
+        shape.swap(rank - 2, rank - 1);
+        (base, axes) == permuted(b) && shape == self.graph[b].shape
     }
 }

@@ -28,7 +28,10 @@ pub(crate) fn fuse_epilogues(graph: &Graph) -> Graph {
                 let [_, columns] = product.shape[..] else { return None };
                 let is_row =
                     graph[bias].len() == columns && graph[bias].shape.last() == Some(&columns);
-                if !is_row || node.dtype != product.dtype || bias == node.inputs[0] {
+                // The library rounds the bias to the factors' type, and the sum to the product's.
+                let has_one_type =
+                    node.dtype == product.dtype && product.op == Op::Matmul(node.dtype);
+                if !is_row || !has_one_type || bias == node.inputs[0] {
                     return None;
                 }
                 let bias = builder.reshape(new_ids[bias], &[columns]);

@@ -6,9 +6,10 @@
 use burn_std::DType;
 
 use super::memory_order::Order;
+use super::reductions::reduce_in_stages;
 use super::running_sums;
 use super::storage::{self, Need, Storage};
-use crate::graph::{Builder, Graph, Id, Op, Reduction, is_half};
+use crate::graph::{Builder, Graph, Id, Op, is_half};
 use crate::index::{Index, flatten, through_view};
 
 /// A node's values as a strided view of the node under its views.
@@ -52,9 +53,13 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
         let inputs: Vec<Id> = node.inputs.iter().map(|&input| rounded[input]).collect();
         let needs = storage::needs(graph, node);
         let new = match &node.op {
-            Op::Reduce(reduction, axes) => {
-                reduce(&mut builder, *reduction, new_ids[node.inputs[0]], axes, &node.shape)
-            }
+            Op::Reduce(reduction, axes) => reduce_in_stages(
+                &mut builder,
+                *reduction,
+                new_ids[node.inputs[0]],
+                axes,
+                &node.shape,
+            ),
             Op::Matmul(_) if node.shape.len() != 3 => {
                 let batch = node.len() / node.shape.iter().rev().take(2).product::<usize>();
                 let of_three = |shape: &[usize]| [&[batch], &shape[shape.len() - 2..]].concat();
@@ -167,81 +172,4 @@ fn operand(builder: &mut Builder, x: Id, need: Need, dtype: DType) -> Id {
         return x;
     }
     store(builder, x, dtype)
-}
-
-/// Reduces the runs of neighbouring factors one by one, the longest first.
-fn reduce(
-    builder: &mut Builder,
-    reduction: Reduction,
-    x: Id,
-    axes: &[usize],
-    shape: &[usize],
-) -> Id {
-    let order = Order::of(builder, x);
-    let mut x = order.apply(builder, x);
-    let mut factors = order.in_memory();
-    loop {
-        let len = |range: std::ops::Range<usize>| {
-            factors[range].iter().map(|factor| factor.len).product::<usize>()
-        };
-        let is_reduced =
-            |place: &usize| axes.contains(&factors[*place].axis) || factors[*place].len == 1;
-        let run =
-            |start: usize| start..start + (start..factors.len()).take_while(is_reduced).count();
-        let longest = (0..factors.len()).map(run).max_by_key(|run| len(run.clone()));
-        let Some(run) = longest.filter(|run| len(run.clone()) > 1) else { break };
-        let lens = [len(0..run.start), len(run.clone()), len(run.end..factors.len())];
-        x = reduce_middle(builder, reduction, x, lens);
-        factors[run].iter_mut().for_each(|factor| factor.len = 1);
-    }
-    let x = builder.reshape(x, &factors.iter().map(|factor| factor.len).collect::<Vec<_>>());
-    order.undo(builder, x, shape)
-}
-
-/// A long reduction with few results goes in chunks first, so that every multiprocessor has work.
-fn reduce_middle(
-    builder: &mut Builder,
-    reduction: Reduction,
-    x: Id,
-    [outer, len, inner]: [usize; 3],
-) -> Id {
-    const BLOCKS: usize = 768;
-    const COLUMNS_IN_A_BLOCK: usize = 256;
-    /// With longer blocks, much of the GPU would idle during the last of them.
-    const MOST_IN_A_BLOCK: usize = 1 << 16;
-    const FEW_ELEMENTS: usize = 1 << 15;
-    const PARTIAL_RESULTS: usize = 1024;
-    let dtype = if builder[x].dtype.is_float() { DType::F32 } else { builder[x].dtype };
-    let is_partial = matches!(builder[builder.base(x)].op, Op::Reduce(..));
-    let wanted = match inner {
-        _ if len * inner <= FEW_ELEMENTS || (is_partial && len <= PARTIAL_RESULTS) => len,
-        1 if outer >= BLOCKS / 4 => len,
-        1 => (outer * len / BLOCKS).max(FEW_ELEMENTS / 8),
-        _ => {
-            let rows = outer * len * inner.div_ceil(COLUMNS_IN_A_BLOCK) / BLOCKS;
-            rows.min(MOST_IN_A_BLOCK / inner.min(COLUMNS_IN_A_BLOCK)).max(16).max(2048 / inner)
-        }
-    };
-    let mut chunk = len;
-    let mut x = builder.reshape(x, &[outer, len, inner]);
-    if 2 * wanted <= len {
-        let divisors = (wanted / 2..=2 * wanted).filter(|divisor| len % divisor == 0);
-        let fit = |divisor: &usize| (!divisor.is_multiple_of(8), divisor.abs_diff(wanted));
-        chunk = divisors.min_by_key(fit).unwrap_or(wanted.next_multiple_of(8));
-        x = builder.pad(
-            x,
-            &[(0, 0), (0, len.next_multiple_of(chunk) - len), (0, 0)],
-            reduction.identity(),
-        );
-    }
-    let chunks = len.div_ceil(chunk);
-    let [from, to] = [chunk, 1]
-        .map(|middle| [outer * chunks, middle, inner][..2 + usize::from(inner > 1)].to_vec());
-    let x = builder.reshape(x, &from);
-    let result = builder.add(Op::Reduce(reduction, vec![1]), &[x], &to, dtype);
-    if chunks == 1 {
-        result
-    } else {
-        reduce_middle(builder, reduction, result, [outer, chunks, inner])
-    }
 }

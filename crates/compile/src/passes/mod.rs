@@ -1,4 +1,8 @@
-//! Functions from graph to graph, in the order that they run.
+//! Functions from graph to graph. `compile` in `lib.rs` has their order.
+//!
+//! Every rewrite keeps to two rules. It must follow from the graph's structure, for all values of the
+//! inputs. And it must not turn a finite result into one that isn't, so no new intermediate value may
+//! overflow or underflow where the old ones don't.
 
 mod alignment;
 mod attention;
@@ -9,8 +13,9 @@ mod gelu;
 mod layout;
 mod memory_order;
 mod rectifiers;
-mod row_probe;
+mod reductions;
 mod running_sums;
+mod softmax;
 mod storage;
 mod sums;
 mod unrolling;

@@ -2,7 +2,7 @@
 
 use burn_std::DType;
 
-use crate::graph::{Binary, Builder, Direction, Graph, Id, Node, Op, Unary};
+use crate::graph::{Binary, Builder, Direction, Graph, Id, Node, Op, Unary, inline_ops};
 
 /// How a value is to be stored.
 #[derive(Clone)]
@@ -24,6 +24,7 @@ pub(super) enum Need {
 }
 
 /// For each of a node's inputs, unless it computes them inline.
+#[deny(clippy::wildcard_enum_match_arm)]
 pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
     let own = |place: usize| graph[node.inputs[place]].dtype;
     match &node.op {
@@ -59,7 +60,7 @@ pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
             [rows; 3].into_iter().chain(extras).chain(results).collect()
         }
         Op::Fallback(_, dtypes) => dtypes.iter().map(|&dtype| (Need::Dense, dtype)).collect(),
-        _ => Vec::new(),
+        Op::Input(_) | Op::Result(_) | Op::Reduce(..) | Op::Store | inline_ops!() => Vec::new(),
     }
 }
 

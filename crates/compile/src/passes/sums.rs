@@ -1,21 +1,21 @@
 //! Rewrites sums so that they wait for no other sum of the same data, and so share one pass over it.
+//!
+//! No factor is ever moved out of a sum. The factor is often what keeps the terms in range, as in
+//! `Σ(x / max)²`.
 
 use burn_std::DType;
 
-use crate::graph::{Binary, Builder, Graph, Id, Op, Reduction, Stride, Unary, is_half};
-
-const F32: DType = DType::F32;
-/// How far into its operand a sum looks, and how many sums it may become.
-const DEPTH: usize = 6;
-const MOST_TERMS: usize = 4;
+use crate::graph::{Binary, Builder, Graph, Id, Op, Reduction, Unary, is_half, with_f32_range};
 
 pub(crate) fn simplify_sums(graph: &Graph) -> Graph {
+    /// How many additions deep a sum's terms are looked for.
+    const DEPTH: usize = 4;
     let users = graph.users();
     graph.rewrite(|builder, id, new_ids| {
         let Op::Reduce(Reduction::Sum, axes) = &graph[id].op else { return None };
         let operand = graph[id].inputs[0];
         let x = new_ids[operand];
-        if graph[id].dtype != F32 {
+        if graph[id].dtype != DType::F32 {
             return None;
         }
         if users[operand].len() == 1
@@ -26,13 +26,8 @@ pub(crate) fn simplify_sums(graph: &Graph) -> Graph {
         if let Some(sum) = sum_of_squared_deviations(builder, x, axes) {
             return Some(sum);
         }
-        let terms = Splitter { builder, axes }.terms(x, DEPTH);
-        let sum = |Term { factor, value }| {
-            let sum = builder.reduce(Reduction::Sum, value, axes);
-            builder.binary(Binary::Mul, sum, factor, F32)
-        };
-        let sums: Vec<_> = terms.into_iter().map(sum).collect();
-        sums.into_iter().reduce(|a, b| builder.binary(Binary::Add, a, b, F32))
+        let terms = without_centered_terms(builder, x, axes, DEPTH)?;
+        Some(builder.reduce(Reduction::Sum, terms, axes))
     })
 }
 
@@ -50,50 +45,72 @@ fn sum_of_products(builder: &mut Builder, x: Id, shape: &[usize]) -> Option<Id> 
     let left = builder.transpose(product.inputs[0]);
     let left = builder.reshape(left, &[depth, matrix[0]]);
     let inputs = [builder.transpose(left), builder.reshape(product.inputs[1], &[depth, matrix[1]])];
-    let sum = builder.add(product.op.clone(), &inputs, matrix, product.dtype);
+    let sum = builder.add(product.op.clone(), &inputs, matrix, with_f32_range(product.dtype));
     Some(builder.reshape(sum, shape))
 }
 
-/// `Σ(x − mean)²` as `Σ(x − s)² − n · (mean − s)²`, where `s` is one of the values. That loses about
-/// as many digits as `s` is an outlier, so it is kept for half-precision data too long for a cache.
+/// `Σ(x − mean)²` as one reduction, which needn't wait for the mean. That pays for half-precision
+/// data that is too long for a cache.
 fn sum_of_squared_deviations(builder: &mut Builder, square: Id, axes: &[usize]) -> Option<Id> {
     const LEAST_COUNT: usize = 4096;
-    let operands = |id: Id, function| {
-        (builder[id].op == Op::Binary(function)).then(|| builder[id].inputs.clone())
-    };
     let (views, inner) = rearrangements(builder, square);
-    let factors = operands(inner, Binary::Mul).filter(|factors| factors[0] == factors[1])?;
-    let [x, mean] = operands(factors[0], Binary::Sub)?[..] else { return None };
-    let count: usize = axes.iter().map(|&axis| builder[square].shape[axis]).product();
-    let centre = builder.base(mean);
-    let [sum, divisor] = operands(centre, Binary::Div)?[..] else { return None };
-    if count < LEAST_COUNT
-        || !is_half(builder[x].dtype)
-        || builder[divisor].constant() != Some(count as f64)
-    {
+    let deviation = builder.squared(inner)?;
+    let x = centered(builder, deviation, &views, axes)?;
+    if count(builder, x, axes) < LEAST_COUNT || !is_half(builder[x].dtype) {
         return None;
     }
-    let x = rearranged(builder, &views, x);
-    if builder.reduce(Reduction::Sum, x, axes) != sum
-        || !is_spread_over(builder, &views, mean, centre)
-    {
-        return None;
+    let mut shape = builder.shape(x);
+    axes.iter().for_each(|&axis| shape[axis] = 1);
+    let op = Op::Reduce(Reduction::SquaredDeviations, axes.to_vec());
+    Some(builder.add(op, &[x], &shape, DType::F32))
+}
+
+/// `x` without its addends of the form `k · (y − mean y)`, whose sum along the `axes` is 0. `None` if
+/// it has no others. A norm's gradient has such addends, and their `k` comes from another sum.
+fn without_centered_terms(
+    builder: &mut Builder,
+    x: Id,
+    axes: &[usize],
+    depth: usize,
+) -> Option<Id> {
+    let node = builder[x].clone();
+    match (&node.op, &node.inputs[..]) {
+        (Op::Unary(Unary::Neg), &[a]) if depth > 0 => {
+            let a = without_centered_terms(builder, a, axes, depth - 1)?;
+            Some(builder.add(node.op, &[a], &node.shape, node.dtype))
+        }
+        (Op::Binary(Binary::Add), &[a, b]) if depth > 0 => {
+            match [a, b].map(|term| without_centered_terms(builder, term, axes, depth - 1)) {
+                [Some(a), Some(b)] => Some(builder.add(node.op, &[a, b], &node.shape, node.dtype)),
+                [a, b] => a.or(b),
+            }
+        }
+        (Op::Binary(Binary::Mul), &[a, b]) => {
+            let vanishes = [[a, b], [b, a]].into_iter().any(|[factor, deviation]| {
+                count(builder, builder.unexpanded(factor), axes) == 1
+                    && centered(builder, deviation, &[], axes).is_some()
+            });
+            if vanishes { None } else { Some(x) }
+        }
+        _ => Some(x),
     }
-    let shape = builder.shape(sum);
-    let middle = |(&len, &kept): (&usize, &usize)| {
-        Stride::new(if kept == 1 { len / 2 + len / 7 } else { 0 }, 1)
-    };
-    let strides: Vec<_> = builder[x].shape.iter().zip(&shape).map(middle).collect();
-    let shift = builder.window(x, &strides, &shape);
-    let mut squared_distance = |a| {
-        let difference = builder.binary(Binary::Sub, a, shift, F32);
-        builder.binary(Binary::Mul, difference, difference, F32)
-    };
-    let [squares, offset] = [x, centre].map(&mut squared_distance);
-    let squares = builder.reduce(Reduction::Sum, squares, axes);
-    let excess = builder.with_constant(Binary::Mul, offset, count as f64, F32);
-    let difference = builder.binary(Binary::Sub, squares, excess, F32);
-    Some(builder.with_constant(Binary::Max, difference, 0.0, F32))
+}
+
+/// How many values of `x` a reduction along the `axes` combines.
+fn count(graph: &Graph, x: Id, axes: &[usize]) -> usize {
+    axes.iter().map(|&axis| graph[x].shape[axis]).product()
+}
+
+/// The `x` of `x − mean x` under the `views`, if the mean is then along exactly the `axes`.
+fn centered(builder: &mut Builder, deviation: Id, views: &[Id], axes: &[usize]) -> Option<Id> {
+    let [x, spread_mean] = builder.operands(deviation, Binary::Sub)?;
+    let mean = builder.base(spread_mean);
+    let [sum, divisor] = builder.operands(mean, Binary::Div)?;
+    let x = rearranged(builder, views, x);
+    let is_mean = builder[divisor].constant() == Some(count(builder, x, axes) as f64)
+        && builder.reduce(Reduction::Sum, x, axes) == sum
+        && is_spread_over(builder, views, spread_mean, mean);
+    is_mean.then_some(x)
 }
 
 /// The reshapes and permutations at `id`, innermost first, and the node under them.
@@ -113,92 +130,10 @@ fn rearranged(builder: &mut Builder, views: &[Id], x: Id) -> Id {
     })
 }
 
-/// Whether `mean`, under the `views`, shows each value of `centre` along that value's own line.
-fn is_spread_over(builder: &mut Builder, views: &[Id], mean: Id, centre: Id) -> bool {
-    let found = rearranged(builder, views, mean);
-    let expected = builder.expand(centre, &builder.shape(found));
+/// Whether `spread`, under the `views`, shows each value of `mean` along that value's own line.
+fn is_spread_over(builder: &mut Builder, views: &[Id], spread: Id, mean: Id) -> bool {
+    let found = rearranged(builder, views, spread);
+    let expected = builder.expand(mean, &builder.shape(found));
     let strides = |id| super::strided(builder, id).map(|view| (view.offset, view.strides));
     strides(found).is_some_and(|found| Some(found) == strides(expected))
-}
-
-/// `factor · value`, where the factor doesn't vary along the summed axes.
-struct Term {
-    factor: Id,
-    value: Id,
-}
-
-struct Splitter<'a> {
-    builder: &'a mut Builder,
-    axes: &'a [usize],
-}
-
-impl Splitter<'_> {
-    /// `x` without its broadcast, if it doesn't vary along the summed axes.
-    fn invariant(&mut self, x: Id) -> Option<Id> {
-        if let Some(value) = self.builder[x].constant() {
-            return Some(self.builder.constant_for(value, x));
-        }
-        let small = self.builder.unexpanded(x);
-        self.axes.iter().all(|&axis| self.builder[small].shape[axis] == 1).then_some(small)
-    }
-
-    fn scaled(&mut self, mut terms: Vec<Term>, function: Binary, by: Id) -> Vec<Term> {
-        terms
-            .iter_mut()
-            .for_each(|term| term.factor = self.builder.binary(function, term.factor, by, F32));
-        terms
-    }
-
-    fn terms(&mut self, x: Id, depth: usize) -> Vec<Term> {
-        let split = depth.checked_sub(1).and_then(|depth| self.split(x, depth));
-        split.unwrap_or_else(|| vec![Term { factor: self.builder.constant_for(1.0, x), value: x }])
-    }
-
-    fn split(&mut self, x: Id, depth: usize) -> Option<Vec<Term>> {
-        let node = self.builder[x].clone();
-        let minus_one = self.builder.constant_for(-1.0, x);
-        match (node.op, &node.inputs[..]) {
-            (Op::Unary(Unary::Neg), &[a]) => {
-                let terms = self.terms(a, depth);
-                Some(self.scaled(terms, Binary::Mul, minus_one))
-            }
-            (Op::Binary(function @ (Binary::Mul | Binary::Div)), &[a, b]) => {
-                let commuted = (function == Binary::Mul).then_some([b, a]);
-                for [varying, other] in [[a, b]].into_iter().chain(commuted) {
-                    if let Some(factor) = self.invariant(other) {
-                        let terms = self.terms(varying, depth);
-                        return Some(self.scaled(terms, function, factor));
-                    }
-                }
-                commuted?;
-                let [a, b] = [a, b].map(|factor| match self.terms(factor, depth) {
-                    mut terms if terms.len() == 1 => terms.remove(0),
-                    _ => self.terms(factor, 0).remove(0),
-                });
-                let factor = self.builder.binary(Binary::Mul, a.factor, b.factor, F32);
-                let value = self.builder.binary(Binary::Mul, a.value, b.value, node.dtype);
-                Some(vec![Term { factor, value }])
-            }
-            (Op::Binary(function @ (Binary::Add | Binary::Sub)), &[a, b]) => {
-                let mut terms = self.terms(a, depth);
-                let mut more = self.terms(b, depth);
-                if function == Binary::Sub {
-                    more = self.scaled(more, Binary::Mul, minus_one);
-                }
-                for term in more {
-                    match terms.iter_mut().find(|known| known.value == term.value) {
-                        Some(known) => {
-                            known.factor =
-                                self.builder.binary(Binary::Add, known.factor, term.factor, F32)
-                        }
-                        None => terms.push(term),
-                    }
-                }
-                // Only a computed factor makes a sum wait. Splitting any other could only lose digits.
-                let waits = |term: &Term| self.builder[term.factor].constant().is_none();
-                (terms.len() <= MOST_TERMS && terms.iter().all(waits)).then_some(terms)
-            }
-            _ => None,
-        }
-    }
 }

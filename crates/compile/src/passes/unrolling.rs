@@ -1,7 +1,7 @@
 //! Writes out reductions and matrix products of very few terms, so that they fuse with their neighbours.
 //! A rotary embedding has both, and so has the gradient of grouped keys.
 
-use crate::graph::{Binary, Builder, Graph, Id, Op, Stride};
+use crate::graph::{Binary, Builder, Graph, Id, Op, Stride, with_f32_range};
 
 const MOST_TERMS: usize = 4;
 
@@ -13,18 +13,19 @@ pub(crate) fn unroll_short_sums(graph: &Graph) -> Graph {
                 let split = |terms: Vec<Id>, &axis: &usize| {
                     terms.into_iter().flat_map(|term| slices(builder, term, axis)).collect()
                 };
-                (reduction.combine(), axes.iter().fold(vec![new_ids[x]], split))
+                (reduction.combine()?, axes.iter().fold(vec![new_ids[x]], split))
             }
             (Op::Matmul(_), &[a, b]) if graph[a].shape.last() <= Some(&MOST_TERMS) => {
                 let last = node.shape.len() - 1;
                 let columns = slices(builder, new_ids[a], last);
                 let rows = slices(builder, new_ids[b], last - 1);
-                let product = |(column, row)| builder.binary(Binary::Mul, column, row, node.dtype);
+                let dtype = if rows.len() == 1 { node.dtype } else { with_f32_range(node.dtype) };
+                let product = |(column, row)| builder.binary(Binary::Mul, column, row, dtype);
                 (Binary::Add, columns.into_iter().zip(rows).map(product).collect())
             }
             _ => return None,
         };
-        terms.into_iter().reduce(|a, b| builder.binary(combine, a, b, node.dtype))
+        Some(builder.fold(combine, &terms, node.dtype))
     })
 }
 

@@ -8,16 +8,19 @@ use super::schedule::{Item, Kernel, schedule};
 use super::{
     Argument, Buffer, BufferId, Convolve, Fallback, Launch, Place, Plan, Step, arena, in_place,
 };
-use crate::graph::{Graph, Id, Op};
+use crate::graph::{Attention, Graph, Id, MOST_ELEMENTS, Node, Op, inline_ops};
 use crate::source::{self, Call, Launches, Operand};
 use crate::{Error, Options};
 
 pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
-    let is_ours = |op: &Op| !matches!(op, Op::Input(_) | Op::Result(_));
-    if let Some(node) =
-        graph.nodes.iter().find(|node| is_ours(&node.op) && node.len() > i32::MAX as usize)
-    {
-        return Err(Error::TooLarge(node.shape.clone()));
+    // Only Burn may touch a larger tensor. Whatever else reads or writes one would miscount.
+    let is_ours =
+        |node: &&Node| !matches!(node.op, Op::Input(_) | Op::Result(_) | Op::Fallback(..));
+    for node in graph.nodes.iter().filter(is_ours) {
+        let mut tensors = node.inputs.iter().map(|&input| &graph[input]).chain([node]);
+        if let Some(large) = tensors.find(|tensor| tensor.len() > MOST_ELEMENTS) {
+            return Err(Error::TooLarge(large.shape.clone()));
+        }
     }
     let items = schedule(graph);
     let is_stored = stored(graph, &items);
@@ -156,6 +159,7 @@ impl Lowering<'_> {
         }));
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn call(&mut self, id: Id) {
         let graph = self.graph;
         let node = &graph[id];
@@ -182,9 +186,9 @@ impl Lowering<'_> {
             Op::Fallback(number, _) => {
                 let inputs = node.inputs.iter().map(|&input| self.tensor(input)).collect();
                 let users = self.users[id].clone();
-                let result = |user: Id| match graph[user].op {
-                    Op::Result(index) => Some((index, self.buffer(user))),
-                    _ => None,
+                let result = |user: Id| {
+                    let Op::Result(index) = graph[user].op else { return None };
+                    Some((index, self.buffer(user)))
                 };
                 let results = users.into_iter().filter_map(result).collect();
                 Step::Fallback(Fallback { number: *number, inputs, results })
@@ -195,7 +199,12 @@ impl Lowering<'_> {
             }
             &Op::Quantize(format) => return self.quantize(id, format),
             Op::AddRows => return self.add_rows(id),
-            _ => return self.attention(id),
+            Op::Attention(settings) | Op::AttentionGradient(settings) => {
+                return self.attention(id, settings);
+            }
+            Op::Input(_) | Op::Result(_) | Op::Reduce(..) | Op::Store | inline_ops!() => {
+                unreachable!("{:?} was scheduled as a call", node.op)
+            }
         };
         self.plan.steps.push(step);
     }
@@ -223,9 +232,10 @@ impl Lowering<'_> {
         self.launch(source::add_rows(graph, id, self.options.deterministic), &[]);
     }
 
-    fn attention(&mut self, id: Id) {
+    fn attention(&mut self, id: Id, settings: &Attention) {
         let results = [0, 1, 2].map(|index| self.result(id, index));
-        let Launches { summary, calls, temporaries } = source::attention(self.graph, id, results);
+        let Launches { summary, calls, temporaries } =
+            source::attention(self.graph, id, settings, results);
         let mut temporaries = temporaries.map(|(len, dtype)| self.temporary(len, dtype));
         if let Some((mask, summarize)) = summary {
             match self.summaries.get(&mask) {

@@ -3,7 +3,7 @@
 use burn_std::DType;
 
 use super::{Call, Operand, stored_type, with_defines};
-use crate::graph::{Attention, Graph, Id, Op};
+use crate::graph::{Attention, Graph, Id};
 use crate::passes::strided;
 use crate::plan::Argument;
 
@@ -52,11 +52,13 @@ pub(crate) struct Launches {
 }
 
 /// Its `results` have these nodes.
-pub(crate) fn attention(graph: &Graph, id: Id, results: [Option<Id>; 3]) -> Launches {
+pub(crate) fn attention(
+    graph: &Graph,
+    id: Id,
+    settings: &Attention,
+    results: [Option<Id>; 3],
+) -> Launches {
     let node = &graph[id];
-    let (Op::Attention(settings) | Op::AttentionGradient(settings)) = &node.op else {
-        unreachable!("every other call has been lowered")
-    };
     let mut rest = node.inputs[3..].iter().copied();
     let extras = settings.extras().map(|is_there| is_there.then(|| rest.next()).flatten());
     let [batch, heads, queries, width] = graph[node.inputs[0]].shape[..] else {
@@ -162,7 +164,9 @@ impl Problem<'_> {
         let settings = self.settings;
         let [batch, heads, queries, keys] = self.sizes;
         let [mask, bias, key] = self.extras;
-        let fill = settings.fill.map(|fill| fill.get() / settings.scale.get());
+        // Without a bias, the kernels fill the scores before they scale them.
+        let unit = if settings.has_bias { 1.0 } else { settings.scale.get() };
+        let fill = settings.fill.map(|fill| fill.get() / unit);
         let has_finite_fill = fill.is_some_and(f64::is_finite);
         let defines = [
             ("ELEMENT", stored_type(settings.dtype).to_owned()),
@@ -193,7 +197,8 @@ impl Problem<'_> {
         let sections = (batch * heads * others * self.width).div_ceil(SECTION_LEN).max(1);
         let section = (batch * heads).div_ceil(sections);
         operands.extend([heads, queries, keys, section].map(Operand::int));
-        let fill = fill.map_or(0.0, |fill| if has_finite_fill { fill.max(-1e30) } else { fill });
+        let fill =
+            fill.map_or(0.0, |fill| if has_finite_fill { fill.max(f32::MIN.into()) } else { fill });
         let keep = settings.keep.map_or(1.0, |keep| keep.get());
         let numbers = [settings.scale.get(), fill, keep, settings.gain.get(), settings.empty.get()];
         operands.extend(numbers.map(|number| Operand::Value(Argument::Float(number as f32))));

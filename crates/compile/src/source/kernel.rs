@@ -128,6 +128,14 @@ impl Writer<'_> {
         }
         for (id, sum) in row_reductions {
             let (combine, _, kind) = self.reduction(id);
+            if self.is_of_deviations(id) {
+                let text = format!(
+                    "__shared__ float of_means_{sum}[2][ACROSS * DOWN / 32];\n\
+                     {sum} = recentered({sum}, {sum}_count, {sum}_mean, reduce_row<ACROSS>(\
+                     {sum}_mean * ({sum}_count / (packs * LANES)), Sum(), of_means_{sum}[turn % 2]));"
+                );
+                self.emitter().statement(BY_ROW, &text);
+            }
             let text = format!(
                 "__shared__ {kind} of_warps_{sum}[2][ACROSS * DOWN / 32];\n\
                  {sum} = reduce_row<ACROSS>({sum}, {combine}, of_warps_{sum}[turn % 2]);"
@@ -163,12 +171,25 @@ impl Writer<'_> {
         self.evaluator.members.insert(id, Some(value));
     }
 
+    /// A thread then keeps a count and a mean too, and recenters its result before that is summed.
+    fn is_of_deviations(&self, id: Id) -> bool {
+        matches!(self.evaluator.graph[id].op, Op::Reduce(Reduction::SquaredDeviations, _))
+    }
+
+    /// The thread's element of a reduction's operand.
+    fn element_of_operand(&mut self, id: Id) -> Value {
+        let graph = self.evaluator.graph;
+        let operand = graph[id].inputs[0];
+        let position = unflatten(&self.evaluator.element, &graph[operand].shape);
+        self.evaluator.value(operand, position, &None)
+    }
+
     /// Its functor, its identity and its type.
     fn reduction(&mut self, id: Id) -> (&'static str, String, &'static str) {
         let node = &self.evaluator.graph[id];
         let Op::Reduce(reduction, _) = node.op else { unreachable!("the member is a reduction") };
         let combine = match reduction {
-            Reduction::Sum => "Sum()",
+            Reduction::Sum | Reduction::SquaredDeviations => "Sum()",
             Reduction::Max => "Max()",
             Reduction::Min => "Min()",
         };
@@ -186,13 +207,16 @@ impl Writer<'_> {
         let term = match is_sum.then(|| self.evaluator.factors(operand, &position, &None)).flatten()
         {
             Some([a, b]) => format!("fmaf({a}, {b},"),
-            None => format!("{combine}({},", self.evaluator.value(operand, position, &None)),
+            None => format!("{combine}({},", self.element_of_operand(id)),
         };
         move |sum| format!("{sum} = {term} {sum});")
     }
 
     /// Returns the variable with the thread's part of the result.
     fn accumulate_row(&mut self, id: Id) -> String {
+        if self.is_of_deviations(id) {
+            return self.accumulate_row_deviations(id);
+        }
         let (_, identity, kind) = self.reduction(id);
         let update = self.update(id);
         let emitter = self.emitter();
@@ -202,11 +226,24 @@ impl Writer<'_> {
         sum
     }
 
-    fn reduce_columns(&mut self, id: Id) {
-        let (combine, identity, kind) = self.reduction(id);
+    fn accumulate_row_deviations(&mut self, id: Id) -> String {
+        let x = self.element_of_operand(id);
+        let emitter = self.emitter();
+        let sum = emitter.fresh_name();
+        emitter.statement(BY_ROW, &format!("float {sum} = 0, {sum}_count = 0, {sum}_mean = 0;"));
+        let update = format!("add_deviation({sum}_mean, {sum}, {x}, {sum}_count += 1);");
+        emitter.statement(BY_PACK, &format!("if (is_pack) EACH(e, LANES) {update}"));
+        sum
+    }
+
+    /// Returns the variable with the thread's part of each of its columns' results.
+    fn accumulate_columns(&mut self, id: Id) -> String {
+        if self.is_of_deviations(id) {
+            return self.accumulate_column_deviations(id);
+        }
+        let (_, identity, kind) = self.reduction(id);
         let update = self.update(id);
-        let Some(target) = self.target(id) else { return };
-        let emitter = &mut self.evaluator.emitter;
+        let emitter = self.emitter();
         let sum = emitter.fresh_name();
         emitter.statement(
             Varies::default(),
@@ -216,6 +253,33 @@ impl Writer<'_> {
             BY_PACK,
             &format!("if (is_row) EACH(e, LANES) {}", update(&format!("{sum}[e]"))),
         );
+        sum
+    }
+
+    fn accumulate_column_deviations(&mut self, id: Id) -> String {
+        let x = self.element_of_operand(id);
+        let emitter = self.emitter();
+        let sum = emitter.fresh_name();
+        emitter.statement(
+            Varies::default(),
+            &format!("float {sum}[LANES] = {{}}, {sum}_count = 0, {sum}_mean[LANES] = {{}};"),
+        );
+        let update = format!("add_deviation({sum}_mean[e], {sum}[e], {x}, {sum}_count);");
+        emitter.statement(
+            BY_PACK,
+            &format!("if (is_row) {{ {sum}_count += 1; EACH(e, LANES) {update} }}"),
+        );
+        let _ = writeln!(
+            self.after_rows,
+            "recenter_columns<ACROSS, DOWN>({sum}, {sum}_count, {sum}_mean, block_rows);"
+        );
+        sum
+    }
+
+    fn reduce_columns(&mut self, id: Id) {
+        let Some(target) = self.target(id) else { return };
+        let (combine, ..) = self.reduction(id);
+        let sum = self.accumulate_columns(id);
         let _ = writeln!(
             self.after_rows,
             "reduce_columns<ACROSS, DOWN>({sum}, {combine}, {target} + block * packs * LANES, tile * ACROSS * LANES, packs * LANES);"

@@ -9,16 +9,14 @@
 //   QUERIES   queries, gradient     keys, values          their gradient, and the terms for KEYS
 //   KEYS      keys, values          queries, gradient     their two gradients
 //
-// Scores stay unscaled until they are exponentiated.
+// Without a bias, scores stay unscaled until they are exponentiated.
 
 enum { CLEAR, MIXED, MASKED };
 constexpr float LOG2_E = 1.4426950408889634f;
-// A huge score must cancel exactly, which it doesn't in one fused product.
-constexpr bool HAS_HUGE_SCORES = HAS_FINITE_FILL || HAS_BIAS;
 
-// What the backward pass knows of a query: the product of its output with that output's gradient, what
-// to add to a scaled score to get its weight's logarithm, and what to take from a huge score first.
-struct alignas(16) Terms { float delta, offset, most, unused; };
+// What the backward pass knows of a query: the product of its output with that output's gradient, the
+// logarithm of its softmax's sum, and its greatest score.
+struct alignas(16) Terms { float delta, log_sum, most, unused; };
 struct Stage { Tile tiles[2]; Terms terms[TILE]; };
 
 #define EACH_SCORE EACH(eight, TILE / 8) EACH(side, 2)
@@ -70,7 +68,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
     terms += matrix * ((queries + TILE - 1) / TILE * TILE);
     const int result_start = (batch * own_count * heads + head) * WIDTH, result_stride = heads * WIDTH;
     const unsigned first_key = HAS_DROPOUT ? key[0] : 0, second_key = HAS_DROPOUT ? key[1] : 0;
-    const float exponent = scale * LOG2_E;
+    const float exponent = HAS_BIAS ? LOG2_E : scale * LOG2_E;
 
     auto summary_of = [&](int tile) {
         return summary + (PASS == KEYS ? tile * summary_query + part * summary_key : part * summary_query + tile * summary_key);
@@ -95,10 +93,8 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
         start_tile(stage.tiles[1], PASS == KEYS ? gradient : v, PASS == KEYS ? gradient_row : v_row, tile * TILE, other_count);
         if (PASS == KEYS && threadIdx.x < TILE) start_copy(&stage.terms[threadIdx.x], terms + tile * TILE + threadIdx.x, true);
     };
-    auto terms_of = [&](float most, float log_sum, float delta) {
-        return Terms{delta, HAS_HUGE_SCORES ? -log_sum : -fmaf(most, exponent, log_sum), most, 0.0f};
-    };
-    auto weight = [&](float x, const Terms& query) { return power_of_two(fmaf(HAS_HUGE_SCORES ? x - query.most : x, exponent, query.offset)); };
+    // The difference comes first. In one fused product a huge score wouldn't cancel, and would overflow.
+    auto weight = [&](float x, const Terms& query) { return power_of_two(fmaf(x - query.most, exponent, -query.log_sum)); };
 
     Tile* own = (Tile*)(stages + 2);
     start_tile(own[0], PASS == KEYS ? k : q, PASS == KEYS ? k_row : q_row, part * TILE, own_count);
@@ -116,8 +112,10 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
             load(slopes, gradient + row * gradient_row + column, column < WIDTH);
             EACH(e, 8) delta = fmaf(outputs[e], slopes[e], delta);
         }
-        // A query past the end gets no weight.
-        known[half] = terms_of(statistics[2 * row], ROW < queries ? statistics[2 * row + 1] : infinity(), along_row(delta, Sum()));
+        delta = along_row(delta, Sum());
+        // A query that is past the end or has no keys gets no weight, even if its output is NaN.
+        const float log_sum = ROW < queries ? statistics[2 * row + 1] : infinity();
+        known[half] = Terms{log_sum == infinity() ? 0.0f : delta, log_sum, statistics[2 * row], 0.0f};
         if (lane % 4 == 0) terms[ROW] = known[half];
     }
 
@@ -140,14 +138,15 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
         await(scores);
         if (PASS != FORWARD) await(slopes);
 
-        if (!is_clear) EACH(half, 2) EACH_SCORE if (filled & BIT) scores AT = fill;
+        if (!HAS_BIAS && !is_clear) EACH(half, 2) EACH_SCORE if (filled & BIT) scores AT = fill;
         if (HAS_BIAS) {
             // Otherwise each score's address is computed before the loop, and takes a register.
             const int row_now = opaque(first_row);
             EACH(half, 2) EACH_SCORE {
                 const int own_row = min(row_now + 8 * half, own_count - 1), other = min(current * TILE + COLUMN, other_count - 1);
                 const float addend = bias[PASS == KEYS ? other * bias_query + own_row * bias_key : own_row * bias_query + other * bias_key];
-                scores AT += addend == -infinity() ? addend : Max()(addend * (1.0f / scale), -1e30f);
+                // A fill of minus infinity also hides a bias that isn't finite.
+                scores AT = filled & BIT ? (HAS_FINITE_FILL ? fill + addend : fill) : fmaf(scores AT, scale, addend);
             }
         }
         if (PASS != KEYS && (current + 1) * TILE > keys) EACH(half, 2) EACH_SCORE if (COLUMN >= keys - current * TILE) scores AT = -infinity();
@@ -162,7 +161,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
                 float most = mosts[half];
                 EACH_SCORE most = fmaxf(most, scores AT);
                 most = along_row(most, [](float a, float b) { return fmaxf(a, b); });
-                const Terms row = terms_of(most == -infinity() ? 0.0f : most, 0.0f, 0.0f);
+                const Terms row = {0.0f, 0.0f, most == -infinity() ? 0.0f : most, 0.0f};
                 const float decay = power_of_two((mosts[half] - row.most) * exponent);
                 mosts[half] = most;
                 totals[half] *= decay;

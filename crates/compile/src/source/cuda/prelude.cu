@@ -29,7 +29,8 @@ INLINE void save(T* to, const Wide (&from)[COUNT]) {
 INLINE float infinity() { return __uint_as_float(0x7f800000u); }
 INLINE bool is_nan(float x) { return x != x; }
 INLINE bool is_infinite(float x) { return fabsf(x) == infinity(); }
-INLINE float sigmoid(float x) { return inverse(1.0f + power_of_two(-1.44269504f * x)); }
+// The quarters keep `inverse` from flushing the smallest results to 0, whose logarithm isn't finite.
+INLINE float sigmoid(float x) { return 0.25f * inverse(0.25f + power_of_two(fmaf(-1.44269504f, x, -2.0f))); }
 INLINE float absolute(float x) { return fabsf(x); }
 template <class T> INLINE T absolute(T x) { return x < 0 ? -x : x; }
 template <class T> INLINE T sign(T x) { return (x > 0) - (x < 0); }
@@ -115,4 +116,27 @@ INLINE void reduce_columns(const T (&sums)[LANES], Combine combine, T* row, int 
         UNROLL(8) for (int other = 1; other < DOWN; other++) sum = combine(sum, all[other * COLUMNS + column]);
         row[first + column] = sum;
     }
+}
+
+// Welford's update of a mean and of the squared deviations from it, for the `count`-th value.
+INLINE void add_deviation(float& mean, float& squares, float x, float count) {
+    const float gap = x - mean, share = inverse(count);
+    mean = fmaf(gap, share, mean);
+    squares = fmaf(gap * ((count - 1.0f) * share), gap, squares);
+}
+
+// The squared deviations of `count` values from `centre`, given those from their own `mean`.
+INLINE float recentered(float squares, float count, float mean, float centre) {
+    return fmaf((mean - centre) * count, mean - centre, squares);
+}
+
+// Recenters each thread's squared deviations on their columns' means, so that they can be summed.
+template <int ACROSS, int DOWN, int LANES>
+INLINE void recenter_columns(float (&squares)[LANES], float count, const float (&means)[LANES], int rows) {
+    float* centres = scratch<float, ACROSS * LANES * DOWN>();
+    float parts[LANES];
+    EACH(e, LANES) parts[e] = means[e] * (count / rows);
+    reduce_columns<ACROSS, DOWN>(parts, Sum(), centres, 0, ACROSS * LANES);
+    __syncthreads();
+    EACH(e, LANES) squares[e] = recentered(squares[e], count, means[e], centres[threadIdx.x % ACROSS * LANES + e]);
 }

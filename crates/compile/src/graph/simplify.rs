@@ -1,0 +1,95 @@
+//! The arithmetic that the builder simplifies. No rule here turns a finite value into one that isn't.
+
+use burn_std::DType;
+
+use super::{Binary, Builder, Graph, Id, Op, Reduction, Unary, is_half, with_f32_range};
+
+const SQRT: Unary = Unary::Call("sqrtf");
+
+impl Builder {
+    /// A simpler form of a pointwise operation, whose inputs have one shape.
+    pub(super) fn simplified(&mut self, op: &Op, inputs: &[Id], dtype: DType) -> Option<Id> {
+        let constants: Vec<_> = inputs.iter().map(|&input| self[input].constant()).collect();
+        let is_float = dtype.is_float();
+        // Adding +0 turns -0 into +0, which decides the sign of a later infinity.
+        let adds_nothing = |addend: f64| addend == 0.0 && (addend.is_sign_negative() || !is_float);
+        match (op, &constants[..]) {
+            (Op::Binary(function), &[Some(a), Some(b)]) if is_float => {
+                Some(self.constant(function.apply(a, b)?, &self.shape(inputs[0]), dtype))
+            }
+            (Op::Binary(Binary::Mul | Binary::Div), [_, Some(1.0)]) => Some(inputs[0]),
+            (Op::Binary(Binary::Mul), [Some(1.0), _]) => Some(inputs[1]),
+            (Op::Binary(Binary::Add), &[_, Some(b)]) if adds_nothing(b) => Some(inputs[0]),
+            (Op::Binary(Binary::Sub), &[_, Some(b)]) if adds_nothing(-b) => Some(inputs[0]),
+            (Op::Binary(Binary::Add), &[Some(a), _]) if adds_nothing(a) => Some(inputs[1]),
+            (Op::Binary(Binary::Mul), [_, Some(-1.0)]) => {
+                Some(self.unary(Unary::Neg, inputs[0], dtype))
+            }
+            (Op::Binary(Binary::Div), _) if is_float && may_invert(self, inputs[1], dtype) => {
+                let inverse = match constants[1] {
+                    Some(divisor) => self.constant_for(divisor.recip(), inputs[1]),
+                    None => self.unary(Unary::Recip, inputs[1], with_f32_range(dtype)),
+                };
+                Some(self.binary(Binary::Mul, inputs[0], inverse, dtype))
+            }
+            (Op::Unary(Unary::Exp), _) => {
+                let x = sigmoid_argument(self, inputs[0])?;
+                Some(self.unary(Unary::Sigmoid, x, dtype))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Whether a quotient may become a product with the inverse, which is cheaper.
+///
+/// The inverse must not overflow. The product can also be just under a whole number that the quotient
+/// would be, so `f32` is only inverted in norms and softmaxes. Half precision's rounding hides that.
+fn may_invert(graph: &Graph, divisor: Id, dtype: DType) -> bool {
+    if let Some(value) = graph[divisor].constant() {
+        return is_half(dtype) && (value.recip() as f32).is_normal();
+    }
+    // The gradient of a quotient divides by the divisor's square.
+    let base = graph.base(divisor);
+    let base = graph.squared(base).unwrap_or(base);
+    let normalizes = matches!(graph[base].op, Op::Unary(SQRT) | Op::Reduce(Reduction::Sum, _));
+    graph[divisor].op == Op::Expand
+        && (normalizes || is_half(dtype))
+        && least_magnitude(graph, divisor) >= f64::from(f32::MIN_POSITIVE)
+}
+
+/// A lower bound on the magnitude of a node's values other than 0, whatever the graph's inputs are.
+fn least_magnitude(graph: &Graph, id: Id) -> f64 {
+    const LEAST_SUBNORMAL: f64 = f32::from_bits(1) as f64;
+    /// A sum that nearly cancels a constant is a multiple of the last bit of a fused product.
+    const LEAST_SHARE_OF_ADDEND: f64 = 1.0 / (1u64 << 50) as f64;
+    let id = graph.unrounded(graph.base(id));
+    let bound = if let Some(x) = graph.operand(id, SQRT) {
+        least_magnitude(graph, x).sqrt()
+    } else if let Some(x) = graph.squared(id) {
+        least_magnitude(graph, x).powi(2)
+    } else if let Some([_, addend]) = graph.operands(id, Binary::Add) {
+        graph[addend].constant().map_or(0.0, |addend| addend.abs() * LEAST_SHARE_OF_ADDEND)
+    } else if let Some(floored) = graph.floored(id) {
+        floored.floor
+    } else if is_sum_of_softmax(graph, id) {
+        1.0
+    } else {
+        0.0
+    };
+    bound.max(LEAST_SUBNORMAL)
+}
+
+/// Whether it is `Σ exp(x − max x)`, one of whose terms is 1.
+fn is_sum_of_softmax(graph: &Graph, id: Id) -> bool {
+    let Op::Reduce(Reduction::Sum, axes) = &graph[id].op else { return false };
+    let Some([x, shift]) = graph.shifted_exponential(graph[id].inputs[0]) else { return false };
+    graph.reduced(shift, Reduction::Max, axes) == Some(x)
+}
+
+/// The `x` of `-log(exp(-x) + 1)`, as Burn spells a sigmoid's logarithm.
+fn sigmoid_argument(graph: &Graph, id: Id) -> Option<Id> {
+    let sum = graph.operand(graph.operand(id, Unary::Neg)?, Unary::Log)?;
+    let power = graph.beside_constant(sum, Binary::Add, 1.0)?;
+    graph.operand(graph.operand(power, Unary::Exp)?, Unary::Neg)
+}

@@ -1,0 +1,242 @@
+//! Each pattern that the compiler rewrites, in the operations that Burn and its autodiff spell it with.
+
+use burn::tensor::DType::{self, F32};
+use burn_ir::BaseOperationIr::Ones;
+use burn_ir::FloatOperationIr::{Erf, Exp, Log, Recip, Sqrt, Tanh};
+use burn_ir::NumericOperationIr::{LowerElem, LowerEqualElem, MaxDim, MeanDim, SumDim};
+
+use super::script::{Script, Value};
+
+#[derive(Clone, Copy)]
+pub struct Pattern {
+    pub name: &'static str,
+    pub write: fn(&Script),
+    /// Whether it is rewritten only in half precision.
+    pub needs_half: bool,
+    /// Text that the kernels have if it has been rewritten.
+    pub marker: Option<&'static str>,
+    /// How far the rewritten result is from Burn's on purpose.
+    pub slack: f64,
+}
+
+macro_rules! pattern {
+    ($function:ident $(, $field:ident: $value:expr)*) => {
+        Pattern { $($field: $value,)* ..Pattern::new(stringify!($function), $function) }
+    };
+}
+
+impl Pattern {
+    const fn new(name: &'static str, write: fn(&Script)) -> Self {
+        Self { name, write, needs_half: false, marker: None, slack: 0.0 }
+    }
+}
+
+pub const ATTENTION: Option<&str> = Some("#define HAS_MASK");
+pub const ONE_PASS_VARIANCE: Option<&str> = Some("add_deviation(");
+
+pub const PATTERNS: [Pattern; 15] = [
+    pattern!(burns_attention, needs_half: true, marker: ATTENTION),
+    pattern!(attention_with_dropout, needs_half: true, marker: ATTENTION),
+    pattern!(bare_attention, needs_half: true, marker: ATTENTION),
+    // A GPU rounds the weights for the tensor cores, and Burn's CPU keeps them in `f32`.
+    pattern!(attention_in_inference, needs_half: true, marker: ATTENTION, slack: 4e-3),
+    pattern!(long_variance, needs_half: true, marker: ONE_PASS_VARIANCE),
+    pattern!(sigmoid, marker: Some("sigmoid(")),
+    pattern!(gelu, marker: Some("one_plus_erf(")),
+    pattern!(slope_of_gelu, marker: Some("slope_of_gelu("), slack: 2e-3),
+    pattern!(layer_norm),
+    pattern!(residual_relu),
+    pattern!(scaled_sums),
+    pattern!(unshifted_softmax),
+    pattern!(sum_of_products, needs_half: true),
+    pattern!(linear_layers, needs_half: true),
+    pattern!(short_sums, needs_half: true),
+];
+
+const QUERIES: usize = 12;
+const KEYS: usize = 10;
+
+/// The queries, the keys and the values.
+pub fn heads(script: &Script) -> [Value<'_>; 3] {
+    let queries = script.main_input(&[1, 2, QUERIES, 8]);
+    [queries, script.input(&[1, 2, KEYS, 8]), script.input(&[1, 2, KEYS, 8])]
+}
+
+/// All of its first row is masked.
+pub fn scores_mask(script: &Script) -> Value<'_> {
+    script.mask(&[1, 1, QUERIES, KEYS], KEYS)
+}
+
+/// The gradients of the dividend and the divisor of `a / b`, where `b` is broadcast along the `axis`.
+fn quotient_gradients<'a>(
+    gradient: Value<'a>,
+    [a, b]: [Value<'a>; 2],
+    axis: usize,
+) -> [Value<'a>; 2] {
+    [gradient * b.apply(Recip), (gradient * (-a / (b * b))).reduce(SumDim, axis)]
+}
+
+/// The weights, and a function from their gradient to that of the scores.
+pub fn softmax<'a>(scores: Value<'a>) -> (Value<'a>, impl Fn(Value<'a>) -> Value<'a>) {
+    let powers = (scores - scores.reduce(MaxDim, 3)).apply(Exp);
+    let sum = powers.reduce(SumDim, 3);
+    let backward = move |gradient| {
+        let [direct, of_sum] = quotient_gradients(gradient, [powers, sum], 3);
+        (powers.like(Ones) * of_sum + direct) * powers
+    };
+    (powers / sum, backward)
+}
+
+/// Keeps the output and the values' gradient, and returns the weights' gradient.
+pub fn mix<'a>(script: &'a Script, weights: Value<'a>, values: Value<'a>) -> Value<'a> {
+    let gradient = script.input(&weights.matmul(values).keep().shape());
+    let of_weights = gradient.matmul(values.swap(2, 3));
+    weights.swap(2, 3).matmul(gradient).keep();
+    of_weights
+}
+
+/// Keeps the gradients of the queries and of the keys.
+pub fn differentiate_products<'a>(gradient: Value<'a>, queries: Value<'a>, keys: Value<'a>) {
+    gradient.matmul(keys).keep();
+    queries.swap(2, 3).matmul(gradient).keep();
+}
+
+/// With a mask, a bias, and floors for the maximum and the sum.
+fn burns_attention(script: &Script) {
+    let limits = script.dtype.finfo().expect("it is a float");
+    let [q, k, v] = heads(script);
+    let mask = scores_mask(script);
+    let scores = (q.matmul(k.swap(2, 3)) * 0.35).mask_fill(mask, f64::NEG_INFINITY);
+    let scores = scores + script.input(&[1, 2, 1, KEYS]);
+    let [max, places] = scores.max_with_indices(3);
+    let is_max_low = max.compare(LowerElem, limits.min);
+    let powers = (scores - max.mask_fill(is_max_low, limits.min)).apply(Exp);
+    let sum = powers.reduce(SumDim, 3);
+    let is_sum_low = sum.compare(LowerElem, limits.min_positive);
+    let sum = sum.mask_fill(is_sum_low, limits.min_positive);
+
+    let gradient = mix(script, powers / sum, v);
+    let [direct, of_sum] = quotient_gradients(gradient, [powers, sum], 3);
+    let of_shifted = (powers.like(Ones) * of_sum.mask_fill(is_sum_low, 0.0) + direct) * powers;
+    let of_max = (-of_shifted).reduce(SumDim, 3).mask_fill(is_max_low, 0.0);
+    let of_scores = scores.scatter_like(3, places, of_max) + of_shifted;
+    differentiate_products(of_scores.mask_fill(mask, 0.0) * 0.35, q, k);
+}
+
+/// As `MultiHeadAttention` has it, but with the softmax in `f32`.
+fn attention_with_dropout(script: &Script) {
+    let [q, k, v] = heads(script);
+    let mask = scores_mask(script);
+    let scores = (q.matmul(k.swap(2, 3)) / 3.0).mask_fill(mask, -1e4);
+    let (weights, backward) = softmax(scores.cast(F32));
+    let weights = weights.cast(script.dtype);
+    let is_kept = weights.bernoulli_like(0.5);
+
+    let gradient = mix(script, weights * is_kept * 2.0, v) * 2.0 * is_kept;
+    let gradient = backward(gradient.cast(F32)).cast(script.dtype);
+    differentiate_products(gradient.mask_fill(mask, 0.0) * f64::from(1.0f32 / 3.0), q, k);
+}
+
+fn bare_attention(script: &Script) {
+    let [q, k, v] = heads(script);
+    let (weights, backward) = softmax(q.matmul(k.swap(2, 3)));
+    differentiate_products(backward(mix(script, weights, v)), q, k);
+}
+
+fn attention_in_inference(script: &Script) {
+    let [q, k, v] = heads(script);
+    let shape = [1, 2, QUERIES, KEYS];
+    q.attend([k, v, script.mask(&shape, 0), script.input(&shape)]).keep();
+}
+
+pub fn variance(x: Value, axis: usize) -> Value {
+    let centered = x - x.reduce(MeanDim, axis);
+    (centered * centered).reduce(MeanDim, axis)
+}
+
+fn long_variance(script: &Script) {
+    variance(script.main_input(&[2, 4096]).cast(F32), 1).keep();
+}
+
+pub fn sigmoid_of(x: Value) -> Value {
+    (-((-x.cast(F32)).apply(Exp) + 1.0).apply(Log)).apply(Exp).cast(x.dtype())
+}
+
+fn sigmoid(script: &Script) {
+    sigmoid_of(script.main_input(&[5, 24])).keep();
+}
+
+fn gelu(script: &Script) {
+    let x = script.main_input(&[5, 24]);
+    (x * ((x / std::f64::consts::SQRT_2).apply(Erf) + 1.0) / 2.0).keep();
+}
+
+/// Burn's is that of an approximation, and the compiler's is exact.
+fn slope_of_gelu(script: &Script) {
+    let x = script.main_input(&[5, 24]);
+    let cube = x.powf(3.0);
+    let tanh = (cube * 0.0356774 + x * 0.797885).apply(Tanh);
+    let cubic = cube * 0.0535161 + x * 0.398942;
+    (tanh * 0.5 + (cubic * (-(tanh * tanh) + 1.0) + 0.5)).keep();
+}
+
+fn layer_norm(script: &Script) {
+    const WIDTH: usize = 24;
+    let x = script.main_input(&[5, WIDTH]);
+    let centered = x - x.reduce(MeanDim, 1);
+    let variance = (centered * centered).reduce(MeanDim, 1) + 1e-5;
+    let root = variance.apply(Sqrt);
+    (centered / root).keep();
+
+    let [direct, of_root] = quotient_gradients(script.input(&[5, WIDTH]), [centered, root], 1);
+    let shares = x.like(Ones) * (1.0 / WIDTH as f64);
+    let of_squares = shares * (of_root * (variance.powf(-0.5) / 2.0));
+    let through_square = of_squares * centered;
+    let of_centered = through_square + (through_square + direct);
+    (shares * (-of_centered).reduce(SumDim, 1) + of_centered).keep();
+}
+
+fn residual_relu(script: &Script) {
+    let sum = script.main_input(&[5, 24]) + script.main_input(&[5, 24]);
+    let is_off = sum.compare(LowerEqualElem, 0.0);
+    sum.mask_fill(is_off, 0.0).keep();
+    script.input(&[5, 24]).mask_fill(is_off, 0.0).keep();
+}
+
+/// Only its divisor keeps each term in range.
+pub fn sum_of_scaled_squares(x: Value) -> Value {
+    let scaled = x / x.abs().reduce(MaxDim, 1);
+    (scaled * scaled).reduce(SumDim, 1)
+}
+
+fn scaled_sums(script: &Script) {
+    let x = script.main_input(&[5, 24]);
+    sum_of_scaled_squares(x).keep();
+    (x / (x * x).reduce(SumDim, 1).apply(Sqrt)).keep();
+}
+
+/// Its sum is too small to have an inverse.
+fn unshifted_softmax(script: &Script) {
+    let shift = if script.dtype == DType::F16 { 15.0 } else { 93.0 };
+    let powers = (script.input(&[5, 8]) - shift).apply(Exp);
+    (powers / powers.reduce(SumDim, 1)).keep();
+}
+
+fn sum_of_products(script: &Script) {
+    let products = script.main_input(&[6, 8, 8]).matmul(script.input(&[6, 8, 8]));
+    (products.cast(F32).reduce(SumDim, 0) / 64.0).keep();
+}
+
+/// A bias, a term that is rounded only to be added, and a transposed product.
+fn linear_layers(script: &Script) {
+    let hidden = script.input(&[8, 16]).matmul(script.input(&[16, 8])) + script.main_input(&[1, 8]);
+    let wide = script.data(&[8, 8], F32, |_| script.draw() / 3.0);
+    (hidden + wide.cast(script.dtype)).matmul(script.input(&[8, 8]) / 64.0).swap(0, 1).keep();
+}
+
+fn short_sums(script: &Script) {
+    let x = script.main_input(&[1, 2, 8, 4]);
+    x.matmul(script.input(&[1, 1, 4, 8])).keep();
+    x.reduce(MeanDim, 3).keep();
+    x.average_pool().keep();
+}
