@@ -141,7 +141,11 @@ impl Session {
         match self.0 {}
     }
 
-    pub fn is(&self, _other: &Handle) -> bool {
+    pub fn id(&self) -> u64 {
+        match self.0 {}
+    }
+
+    pub fn reads_held_tensor(&self) -> bool {
         match self.0 {}
     }
 

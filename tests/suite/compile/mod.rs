@@ -14,6 +14,7 @@ mod properties;
 mod random_convolutions;
 mod random_graphs;
 mod recomputation;
+mod replay;
 mod rewrites;
 mod rounding;
 mod script;
@@ -29,6 +30,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     near_misses::register(suite);
     properties::register(suite);
     recomputation::register(suite);
+    replay::register(suite);
     rewrites::register(suite);
     rounding::register(suite);
     traces::register(suite);

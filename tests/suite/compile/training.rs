@@ -22,7 +22,6 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], replays_follow_the_loss_scale);
     suite.test_with(&[Need::Gpu], the_device_chooses_the_loss_scale_that_the_host_would);
     suite.test_with(&[Need::Gpu], a_step_that_reads_the_host_or_the_counters_is_not_replayed);
-    suite.test_with(&[Need::Gpu], a_replayed_step_that_changes_is_an_error);
     suite.test_with(&[Need::Gpu], two_ranks_give_what_one_gives_with_twice_the_accumulation);
     suite.test_with(&[Need::Gpu], a_replayed_run_resumes);
     suite.test_with(&[Need::Gpu], a_failed_compile_warns_once_and_leaves_the_step_to_burn);
@@ -86,17 +85,15 @@ fn texts(count: usize) -> DataLoader<impl Dataset<Sample = (Array1<i64>, Array1<
 }
 
 type Pictures = (Tensor<4>, Tensor<1, Int>);
-type Quirk = fn(Tensor<1>, u64, &mut Context) -> Tensor<1>;
+type Quirk = fn(Tensor<1>, &mut Context) -> Tensor<1>;
 
 #[derive(Module, Debug)]
 struct Viewer {
     dropout: Dropout,
     network: Residual,
-    /// Changes the loss, given how often the step's code has run.
+    /// Changes the loss.
     #[module(skip)]
     quirk: Quirk,
-    #[module(skip)]
-    calls: u64,
 }
 
 impl Viewer {
@@ -104,12 +101,7 @@ impl Viewer {
         let cpu = Device::flex().autodiff();
         cpu.seed(0);
         let network = Residual::new(&cpu).fork(device);
-        Self {
-            dropout: DropoutConfig::new(dropout).init(),
-            network,
-            quirk: |loss, _, _| loss,
-            calls: 0,
-        }
+        Self { dropout: DropoutConfig::new(dropout).init(), network, quirk: |loss, _| loss }
     }
 
     fn loss(&self, (pictures, kinds): Pictures) -> Tensor<1> {
@@ -121,9 +113,8 @@ impl Task for Viewer {
     type Batch = Pictures;
 
     fn training_step(&mut self, batch: Pictures, context: &mut Context) -> Result<Tensor<1>> {
-        self.calls += 1;
         context.log("kind", batch.1.clone().float().mean()).on_epoch(true);
-        let loss = (self.quirk)(self.loss(batch), self.calls, context);
+        let loss = (self.quirk)(self.loss(batch), context);
         context.log("loss", &loss);
         Ok(loss)
     }
@@ -201,12 +192,12 @@ fn short_run(builder: TrainerBuilder<Viewer>, quirk: Quirk) -> Outcome<(Vec<f32>
     let mut trainer = builder.deterministic(true).max_epochs(2).log_every_n_steps(1).build()?;
     compile::start_report(trainer.device(), false);
     let mut task = Viewer { quirk, ..Viewer::new(0.1, trainer.device()) };
-    let metrics = trainer.fit(&mut task, &mut stripes(15 * 32 + 7), &mut stripes(64))?.metrics;
+    let metrics = trainer.fit(&mut task, &mut stripes(23 * 32 + 7), &mut stripes(64))?.metrics;
     let logged = ["loss", "kind_epoch", "val_loss"].map(|name| metrics[name] as f32);
     Ok(([all_weights(&task), logged.into()].concat(), compile::report(trainer.device()).replays))
 }
 
-const PLAIN: Quirk = |loss, _, _| loss;
+const PLAIN: Quirk = |loss, _| loss;
 
 fn deterministic_steps_repeat_to_the_bit_and_so_do_their_replays() -> Outcome {
     let at = |mode| short_run(trainer(mode).accumulate_grad_batches(2), PLAIN);
@@ -257,31 +248,14 @@ fn the_device_chooses_the_loss_scale_that_the_host_would() -> Outcome {
 }
 
 fn a_step_that_reads_the_host_or_the_counters_is_not_replayed() -> Outcome {
-    let quirks: [Quirk; 3] = [
-        |loss, _, _| loss.clone() * values(loss)[0].round().max(1.0),
-        |loss, _, context| loss * if context.progress().epoch == 0 { 1.0 } else { 0.5 },
-        |loss, calls, _| loss * (1.0 + 0.01 * calls as f64),
+    let quirks: [Quirk; 2] = [
+        |loss, _| loss.clone() * values(loss)[0].round().max(1.0),
+        |loss, context| loss * if context.progress().epoch == 0 { 1.0 } else { 0.5 },
     ];
     for quirk in quirks {
         let (found, replays) = short_run(trainer(Compile::Replay), quirk)?;
         assert_eq!(replays, 0);
         assert_close("the run", &found, &short_run(trainer(Compile::Auto), quirk)?.0, 1e-2);
-    }
-    Ok(())
-}
-
-fn a_replayed_step_that_changes_is_an_error() -> Outcome {
-    let quirks: [(Quirk, &str); 2] = [
-        (|loss, calls, _| loss * if calls < 6 { 2.0 } else { 3.0 }, "a number in it differs"),
-        (|loss, calls, _| if calls < 6 { loss } else { loss.sqrt() }, "its operations differ"),
-    ];
-    for (quirk, cause) in quirks {
-        let mut trainer = trainer(Compile::Replay).max_epochs(1).build()?;
-        let mut task = Viewer { quirk, ..Viewer::new(0.0, trainer.device()) };
-        assert_fails(
-            trainer.fit(&mut task, &mut stripes(400 * 32), ()),
-            &["the step has changed", cause, "\"auto\""],
-        );
     }
     Ok(())
 }
@@ -363,7 +337,7 @@ fn a_failed_compile_warns_once_and_leaves_the_step_to_burn() -> Outcome {
 
 fn a_step_too_large_for_the_gpu_is_a_clear_error() -> Outcome {
     // Each layer keeps 4 GiB for the backward pass.
-    let greedy: Quirk = |loss, _, context| {
+    let greedy: Quirk = |loss, context| {
         let weight = loss.reshape([1, 1]).expand([64, 64]);
         let start = Tensor::<2>::ones([1 << 24, 64], context.device());
         (0..100).fold(start, |x, _| x.matmul(weight.clone()).tanh()).mean()

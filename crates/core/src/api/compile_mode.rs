@@ -12,7 +12,7 @@ pub enum Compile {
     #[default]
     Auto,
     /// `replay`: as `auto`, but after a few steps the code of `training_step` is skipped. It must
-    /// depend only on the batch, the weights and the seed.
+    /// depend only on the batch, the task and the device's random numbers; see `docs/compile.md`.
     Replay,
 }
 

@@ -114,6 +114,13 @@ macro_rules! hooks {
                 Effect::None
             }
 
+            /// Whether its hooks may change the task in anything but the values of its parameters.
+            /// Under `compile = "replay"`, the trainer then checks after them that the recorded step
+            /// still holds. It is true by default, except for Nilas's own callbacks.
+            fn changes_task(&self) -> bool {
+                !std::any::type_name::<Self>().starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
+            }
+
             /// What checkpoints keep of it, and under which name.
             fn stateful(&mut self) -> Option<(&'static str, &mut dyn Stateful)> {
                 None

@@ -2,6 +2,7 @@
 
 use burn::tensor::FloatDType;
 use nilas_kernels::autocast;
+use nilas_kernels::compile::Access;
 
 use super::run::Run;
 use crate::base::panic::{catch_panic, guarded};
@@ -75,7 +76,7 @@ impl<T: Task> Run<'_, T> {
 
     /// Returns whether the callee has given the hook a body.
     pub fn call(&mut self, hook: Hook, callee: Callee) -> Result<bool> {
-        let Run { runner, task, context, .. } = self;
+        let Run { runner, task, context, replay, .. } = self;
         let had_stop = context.outbox.requests.stop.is_some();
         context.outbox.ran_default_hook = None;
         let (outcome, own) = match callee {
@@ -94,6 +95,16 @@ impl<T: Task> Run<'_, T> {
         let outcome = outcome.and_then(|()| context.metrics.check());
         outcome.map_err(|error| error.showing_line().context(hook.name()))?;
         let has_body = context.outbox.ran_default_hook != Some(own);
+        let may_change_task = match callee {
+            Callee::Task => has_body,
+            Callee::Callback(index) => has_body && runner.callbacks[index].changes_task(),
+        };
+        if may_change_task {
+            let is_of_step = matches!(hook.scope(), Scope::TrainBatch | Scope::TrainStep)
+                || hook == Hook::UpdateApplied;
+            let access = if is_of_step { Access::EachStep } else { Access::Occasional };
+            replay.access = replay.access.max(Some(access));
+        }
         let is_start =
             matches!(hook, Hook::Setup | Hook::FitStart | Hook::TrainStart | Hook::TrainEpochStart);
         if has_body
@@ -113,6 +124,9 @@ impl<T: Task> Run<'_, T> {
     ) -> Result<R> {
         self.context.metrics.scope = scope;
         self.context.enter(name, false);
+        if scope != Scope::TrainBatch {
+            self.replay.access = Some(Access::Occasional);
+        }
         let dtype = self.context.compute_dtype();
         let sharding = self.sharding().cloned();
         let call = |task: &mut T| catch_panic(|| autocast(dtype, || step(task, &mut self.context)));

@@ -1,7 +1,7 @@
 //! The forward and backward pass of a micro-batch under `compile = "replay"`.
 
 use burn::tensor::Tensor;
-use nilas_kernels::compile::{Input, Learning, Replayed, Unfinished};
+use nilas_kernels::compile::{Input, Learning, Replayed, Unfinished, fingerprint};
 
 use super::fault::Fault;
 use super::run::{Notes, Run};
@@ -37,6 +37,9 @@ pub(super) fn forward_and_backward<T: Task>(
     };
     inputs.extend(batch.tensors.into_iter().chain(scale.as_ref().map(Input::from)));
 
+    if let Some(access) = run.replay.access.take() {
+        run.replay.replayer.note_access(access, fingerprint(run.task));
+    }
     let layout = run.context.stepper.layout_to_join();
     let replayed = run.replay.replayer.replay(&inputs, layout).map_err(Error::from)?;
     let loss = if let Some(Replayed { mut results, joined, step, notes }) = replayed {
@@ -61,8 +64,10 @@ pub(super) fn forward_and_backward<T: Task>(
         for (entry, tensor) in notes.logged.iter().zip(logged) {
             context.metrics.log_again(entry, tensor.map(AnyTensor::flatten));
         }
+        run.replay.traces_in_a_row = 0;
         loss
     } else {
+        count_trace(run);
         let (loss, gradients) = trace(run, data, (&inputs, batch.has_host_data), scale)?;
         let gradients = (gradients, None, Unfinished::default());
         add_gradients(&mut run.context, loss.clone(), gradients, sends)?;
@@ -72,6 +77,19 @@ pub(super) fn forward_and_backward<T: Task>(
     run.context.position.loss = Some(loss);
     run.hook(Hook::BeforeBackward)?;
     Ok(())
+}
+
+/// Tells the user when replay has been of no use for a long time.
+fn count_trace<T: Task>(run: &mut Run<T>) {
+    const MANY_TRACES: u32 = 500;
+    run.replay.traces_in_a_row = run.replay.traces_in_a_row.saturating_add(1);
+    if run.replay.traces_in_a_row == MANY_TRACES && run.course.warned.insert("traces".into()) {
+        warn(format!(
+            "training_step hasn't been replayed for {MANY_TRACES} batches: their shapes keep changing, \
+             or a hook may change the task in each step. A callback that doesn't can say so in \
+             Callback::changes_task"
+        ));
+    }
 }
 
 fn weights<T: Task>(run: &Run<T>) -> FloatParams {
@@ -99,6 +117,7 @@ fn trace<T: Task>(
     (inputs, has_host_data): (&[Input], bool),
     scale: Option<Tensor<1>>,
 ) -> Result<Outcome> {
+    let fields = fingerprint(run.task);
     let scope = run.replay.replayer.begin(run.context.device())?;
     let first_entry = run.context.metrics.open_entries();
     let samples = run.context.metrics.weight;
@@ -124,12 +143,15 @@ fn trace<T: Task>(
         .chain([Some(plain_loss.clone())])
         .map(|tensor| tensor.map(AnyTensor::from));
     let results: Vec<_> = changed.chain(own).chain(gradients.iter().cloned()).collect();
-    let notes = match (depends_on_position, has_host_data) {
-        (true, _) => {
-            Err("it reads the context's seed, counters or metrics, or makes a request of it".into())
-        }
-        (_, true) => Err("its batch holds more than tensors".into()),
-        _ => Ok(Notes { logged, batch_weight }),
+    let notes = if depends_on_position {
+        Err("it reads the context's seed, counters or metrics, or makes a request of it".into())
+    } else if has_host_data {
+        Err("its batch holds more than tensors".into())
+    } else if fingerprint(run.task) != fields {
+        // A counter or a generator would stand still, so no later trace could show its effect.
+        Err("it changes a field of the task, which a replay wouldn't do".into())
+    } else {
+        Ok(Notes { logged, batch_weight })
     };
     if let Learning::Obstacle(reason) = run.replay.replayer.learn(scope, inputs, &results, notes)? {
         warn(format!("training_step is compiled but not replayed: {reason}"));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::FloatDType;
 
-use nilas_kernels::compile::{Replayer, Scope};
+use nilas_kernels::compile::{Access, Replayer, Scope};
 
 use super::plan::{Extent, Plan};
 use super::runner::Runner;
@@ -109,6 +109,10 @@ pub(super) struct Replay {
     pub replayer: Replayer<Notes>,
     /// Those that the step was recorded with.
     pub switches: Switches,
+    /// Whether the user's other code has had the task since the last `training_step`.
+    pub access: Option<Access>,
+    /// How many steps in a row have been traced.
+    pub traces_in_a_row: u32,
 }
 
 /// What a step does on the host that its replays do again.

@@ -186,6 +186,9 @@ fn accumulate<T: Task>(
         let _pooling = pools_statistics(run).then(|| rounds.begin_batch(run.context.batch_idx()));
         let sends = overlaps && feed.numbers.peek().is_none_or(|&next| next >= end);
         if run.replays() {
+            if is_at_an_end(run, &feed.share, number) {
+                run.replay.replayer.check_soon();
+            }
             replay::forward_and_backward(run, data, tensors, sends)?;
         } else {
             forward_and_backward(run, data, sends)?;
@@ -198,6 +201,14 @@ fn accumulate<T: Task>(
         }
     }
     Ok(())
+}
+
+/// Whether the micro-batch of this `number` starts its epoch, or is known to end it or the run.
+fn is_at_an_end<T: Task>(run: &Run<T>, share: &Share, number: usize) -> bool {
+    // An epoch's very last batch may be short, and then says nothing of the whole ones' recording.
+    let ends_epoch = number.saturating_add(2 * share.stride) >= share.end;
+    let ends_run = run.plan.limits.max_steps == Some(run.context.progress().global_step + 1);
+    number < share.stride || ends_epoch || ends_run
 }
 
 /// If it `sends`, the sum over the ranks starts during the backward pass.

@@ -17,14 +17,17 @@
 //! # Ok::<(), nilas_kernels::Error>(())
 //! ```
 
+mod recordings;
 mod replayer;
 mod scope;
 mod stages;
 
 use burn::tensor::Device;
+#[doc(hidden)]
+pub use recordings::{Access, Given, Learning, Recorded, Recordings, fingerprint};
 pub use replayer::{Input, Replayer};
 #[doc(hidden)]
-pub use {replayer::Learning, replayer::Replayed, scope::Scope, stages::Unfinished};
+pub use {replayer::Replayed, scope::Scope, stages::Unfinished};
 
 use crate::base::error::Result;
 pub use crate::base::report::Report;

@@ -28,7 +28,8 @@ impl Handle {
         (self.0.shape.clone(), self.0.dtype)
     }
 
-    pub fn is(&self, other: &Self) -> bool {
-        self.0.id == other.0.id
+    /// Clones of a tensor have the same, and a new value has another.
+    pub fn id(&self) -> u64 {
+        self.0.id.value()
     }
 }

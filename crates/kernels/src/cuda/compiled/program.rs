@@ -29,7 +29,6 @@ const LEAST_FP8_LEN: usize = 512;
 
 pub(super) struct Program {
     pub gpu: &'static Gpu,
-    pub graph_hash: u128,
     /// Without its sources.
     pub plan: Plan,
     /// One for each of the plan's sources.
@@ -112,7 +111,7 @@ impl Program {
             super::libraries::prepare(gpu, device, &plan, tuning)?;
             plan.sources = Vec::new();
             let capture = Mutex::new(Capture::of(&plan, tuning.graphs));
-            Ok(Arc::new(Self { gpu, graph_hash, plan, functions, tuning, capture }))
+            Ok(Arc::new(Self { gpu, plan, functions, tuning, capture }))
         };
         let program = std::panic::catch_unwind(std::panic::AssertUnwindSafe(build));
         let program: Arc<Self> =

@@ -29,6 +29,8 @@ type Replayed = (Vec<Option<AnyTensor>>, Option<Tensor<1>>);
 
 pub(crate) struct Recording {
     program: Arc<Program>,
+    operations_hash: u128,
+    reads_held_tensor: bool,
     device: Device,
     sources: Vec<Source>,
     scalars: Vec<ScalarIr>,
@@ -97,9 +99,13 @@ impl Recording {
             Fetched::Key => Source::Key,
             Fetched::Nothing => Source::Nothing,
         };
-        let sources = run.inputs.into_iter().map(source).collect();
+        let sources: Vec<_> = run.inputs.into_iter().map(source).collect();
+        let is_held =
+            |source: &Source| matches!(source, Source::Unlisted(id, _) if !run.made.contains(id));
         Ok(Self {
             program: run.program,
+            operations_hash: run.operations_hash,
+            reads_held_tensor: sources.iter().any(is_held),
             device: step.device,
             sources,
             scalars: run.scalars,
@@ -115,7 +121,7 @@ impl Recording {
             return Some("a number in it differs from step to step");
         }
         if !has_same_scalars
-            || self.program.graph_hash != later.program.graph_hash
+            || self.operations_hash != later.operations_hash
             || self.results != later.results
         {
             return Some("its operations differ from step to step");
@@ -134,6 +140,11 @@ impl Recording {
         (!are_alike).then_some(
             "it reads a tensor that changes, and that is neither a weight nor the loader's batch",
         )
+    }
+
+    /// Whether it reads a tensor that it is neither given nor makes.
+    pub fn reads_held_tensor(&self) -> bool {
+        self.reads_held_tensor
     }
 
     /// Where the last results go in a flat tensor, if they all can.

@@ -1,8 +1,9 @@
 //! The operations between two points at which Burn empties its queue: a whole step, unless something
 //! breaks it. Burn keeps one for each sequence of operations, whatever their sizes and scalars.
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 
 use burn::tensor::Device;
 use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation, FusedOperation};
@@ -17,7 +18,7 @@ use nilas_compile::plan::Fallback;
 use super::executor::{draw_key, start};
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
-use super::program::{Program, Settings};
+use super::program::{Program, Settings, hash_of};
 use super::report::notes;
 use super::state::{Fetched, Run, open_step};
 use super::unfinished::Unfinished;
@@ -45,6 +46,8 @@ struct Variant {
     outline: Outline,
     /// `None` if compiling failed.
     program: Option<Arc<Program>>,
+    /// It is computed when a step is first recorded.
+    operations_hash: OnceLock<u128>,
 }
 
 pub(super) fn gpu_of(device: &CubeDevice) -> Option<usize> {
@@ -157,13 +160,35 @@ impl Segment {
         for (&id, output) in variant.outline.outputs.iter().zip(outputs) {
             register(context, id, output);
         }
+        let run = records.then(|| Run {
+            program: program.clone(),
+            operations_hash: *variant
+                .operations_hash
+                .get_or_init(|| self.operations_hash(context, scalars.len())),
+            inputs: fetched,
+            made: self.made_without_inputs(context),
+            scalars,
+            outputs: ids,
+        });
         if let Some(step) = &mut *open_step(gpu) {
             step.unfinished = unfinished;
             if let Some(runs) = &mut step.runs {
-                runs.push(Run { program: program.clone(), inputs: fetched, scalars, outputs: ids });
+                runs.extend(run);
             }
         }
         Ok(())
+    }
+
+    /// The hash of the graph in which no scalar is a constant. A program's own graph won't do, since
+    /// the same step has another one once some scalar has been seen to change.
+    fn operations_hash(&self, context: &Context<CubeFusionHandle>, scalars: usize) -> u128 {
+        hash_of(&Outline::new(&self.operations, &sizes_of(context), vec![None; scalars]).1)
+    }
+
+    fn made_without_inputs(&self, context: &Context<CubeFusionHandle>) -> HashSet<TensorId> {
+        let makers = self.operations.iter().filter(|operation| operation.inputs().next().is_none());
+        let made = makers.flat_map(OperationIr::outputs);
+        made.filter_map(|tensor| Some(context.tensors.get(&tensor.id)?.id)).collect()
     }
 
     fn ends_with(&self, name: &str) -> bool {
@@ -196,10 +221,7 @@ impl Segment {
         context: &Context<CubeFusionHandle>,
         scalars: &[ScalarIr],
     ) -> Result<Arc<Variant>> {
-        let lens = (0..context.shapes_relative2global.len())
-            .map(|id| context.shapes_relative2global[&id])
-            .collect();
-        let sizes = Sizes { lens, ranges: context.ranges.clone(), tuning: Tuning::current() };
+        let sizes = sizes_of(context);
         self.is_varying.resize(scalars.len(), false);
         if let Some(known) = self.variants.get(&sizes)
             && known.outline.changed(scalars).next().is_none()
@@ -244,10 +266,18 @@ impl Segment {
                 outline.fallback_names = vec!["a graph that failed to compile".into()];
             }
         }
-        let variant = Arc::new(Variant { outline, program: program.ok() });
+        let variant =
+            Arc::new(Variant { outline, program: program.ok(), operations_hash: OnceLock::new() });
         self.variants.put(sizes, variant.clone());
         Ok(variant)
     }
+}
+
+fn sizes_of(context: &Context<CubeFusionHandle>) -> Sizes {
+    let lens = (0..context.shapes_relative2global.len())
+        .map(|id| context.shapes_relative2global[&id])
+        .collect();
+    Sizes { lens, ranges: context.ranges.clone(), tuning: Tuning::current() }
 }
 
 fn tensor(context: &Context<CubeFusionHandle>, id: TensorId) -> Result<CubeTensor> {

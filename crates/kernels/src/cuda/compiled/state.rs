@@ -1,5 +1,6 @@
 //! What a step's thread and Burn's fusion thread share, for each GPU.
 
+use std::collections::HashSet;
 use std::sync::{Arc, MutexGuard};
 
 use burn::tensor::Device;
@@ -29,7 +30,11 @@ pub(super) struct OpenStep {
 /// One run of a program.
 pub(super) struct Run {
     pub program: Arc<Program>,
+    /// Tells other operations from these, whichever scalars the program has as constants.
+    pub operations_hash: u128,
     pub inputs: Vec<Fetched>,
+    /// The tensors that the step made without reading any, as it does from the host's data.
+    pub made: HashSet<TensorId>,
     pub scalars: Vec<ScalarIr>,
     pub outputs: Vec<TensorId>,
 }
