@@ -35,14 +35,8 @@ fn seconds_to_resume(path: &str, workers: usize) -> Result<f64> {
     let mut resumed = share(0);
     resumed.first = 10_000_000 / BATCH_SIZE;
     let mut loader = open()?;
-    let mut batches = loader.batches(&share(0))?;
-    // A checkpoint has each part's latest.
-    for batch in batches.by_ref().take(resumed.first).skip(resumed.first - 8) {
-        resumed.bookmarks.extend(batch?.bookmark);
-    }
-    let mut next_eight =
-        || batches.by_ref().take(8).map(|batch| Ok(batch?.data)).collect::<Result<Vec<_>>>();
-    let expected = next_eight()?;
+    let next_eight = loader.batches(&share(0))?.skip(resumed.first).take(8);
+    let expected = next_eight.map(|batch| Ok(batch?.data)).collect::<Result<Vec<_>>>()?;
 
     let start = Instant::now();
     let found = open()?

@@ -1,8 +1,11 @@
+use std::collections::BTreeSet;
+use std::process::Command;
+
 use burn::tensor::Device;
 use nilas_datasets::{ImageFolder, Parquet, Transform, WebDataset};
-use nilas_tests::{Need, Result, Suite, assert_fails, python};
-use nilas_trainer::core::{self, Seed};
-use nilas_trainer::data::{Dataset, ShardLoader, Shards};
+use nilas_tests::{Need, Result, Suite, assert_fails, program, python, run, under};
+use nilas_trainer::core::{self, BatchSource, Seed, Share};
+use nilas_trainer::data::{DataLoader, Dataset, ShardLoader, Shards};
 
 const PICTURE: &str = "
 import io, json, os, numpy as np
@@ -24,6 +27,10 @@ picture.convert('CMYK').save('data/dog/ink.jpg', quality=95)
 picture.save('data/dog/misnamed.jpg', 'PNG')
 picture.convert('P').save('data/dog/palette.png')
 picture.convert('RGBA').save('data/dog/with_alpha.png')
+picture.save('data/dog/x.bmp'); picture.save('data/dog/x.gif'); picture.save('data/dog/x.jfif', quality=95)
+picture.convert('L').save('data/dog/x.pgm'); picture.save('data/dog/x.ppm'); picture.save('data/dog/x.tif')
+picture.save('data/dog/x.tiff', compression='tiff_lzw'); picture.save('data/dog/x.webp', lossless=True)
+picture.save('data/dog/y.webp', quality=95); picture.save('data/dog/z.jpg', 'BMP')
 open('data/dog/._grey.jpg', 'w').write('macOS'); open('data/dog/Thumbs.db', 'w')
 transform = T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [0.5, 1, 2])])
 paths = sorted(os.path.join(root, name) for root, _, names in os.walk('data') for name in names if name[0] not in '.T')
@@ -32,7 +39,7 @@ print(json.dumps([(path, transform(ImageOps.exif_transpose(Image.open(path)).con
         serde_json::from_str(&python(&format!("{PICTURE}{script}"), &[])?)?;
     let transform = Transform::center_crop(40, 32).normalize([0.5, 0.4, 0.3], [0.5, 1.0, 2.0]);
     let folder = ImageFolder::open("data", transform)?;
-    assert_eq!((folder.classes(), folder.len()), (&["cat", "dog"].map(String::from)[..], 8));
+    assert_eq!((folder.classes(), folder.len()), (&["cat", "dog"].map(String::from)[..], 18));
     for (index, (path, expected)) in expected.iter().enumerate() {
         let (found, class) = folder.get(index, &mut Seed(0).rng())?;
         assert_eq!(
@@ -46,10 +53,10 @@ print(json.dumps([(path, transform(ImageOps.exif_transpose(Image.open(path)).con
 
     let renumbered =
         ImageFolder::with_classes("data", &["ant", "dog", "cat"].map(String::from), transform)?;
-    assert_eq!(renumbered.get(7, &mut Seed(0).rng())?.1, 2);
+    assert_eq!(renumbered.get(17, &mut Seed(0).rng())?.1, 2);
     assert_fails(ImageFolder::with_classes("data", &["cat".into()], transform), &["\"dog\""]);
     std::fs::create_dir("data/empty")?;
-    assert_fails(ImageFolder::open("data", transform), &["data/empty", "no JPEG or PNG"]);
+    assert_fails(ImageFolder::open("data", transform), &["data/empty", "no picture"]);
     Ok(())
 }
 
@@ -90,6 +97,7 @@ print([spans.abs().mean().item(), spans.sign().mean().item(), red.mean().item()]
 fn a_damaged_or_huge_picture_is_an_error_that_names_it() -> Result<()> {
     let script = "
 picture.save('a.jpg'); picture.save('b.jpg', progressive=True); picture.save('a.png'); picture.save('a.webp')
+picture.save('a.bmp'); picture.save('a.tif'); picture.save('a.gif'); picture.save('a.ppm'); picture.save('a.ico')
 Image.new('1', (12000, 12000)).save('huge.png')
 data = bytearray(open('a.jpg', 'rb').read())
 size = data.index(b'\\xff\\xc0') + 5
@@ -101,14 +109,14 @@ open('huge.jpg', 'wb').write(data)";
         std::fs::write("data/cat/bad.jpg", bytes)?;
         ImageFolder::open("data", Transform::resize(8, 8))?.get(0, &mut Seed(0).rng())
     };
-    for name in ["a.jpg", "b.jpg", "a.png"] {
+    for name in ["a.jpg", "b.jpg", "a.png", "a.webp", "a.bmp", "a.tif", "a.gif", "a.ppm"] {
         let whole = std::fs::read(name)?;
         for percent in [0, 1, 30, 60, 90] {
             println!("{percent}% of {name}");
             assert_fails(read(&whole[..whole.len() * percent / 100]), &["data/cat/bad.jpg"]);
         }
     }
-    assert_fails(read(&std::fs::read("a.webp")?), &["bad.jpg", "WebP"]);
+    assert_fails(read(&std::fs::read("a.ico")?), &["bad.jpg", "Ico", "WebP"]);
     assert_fails(read(&std::fs::read("huge.png")?), &["bad.jpg", "12000 × 12000"]);
     assert_fails(read(&std::fs::read("huge.jpg")?), &["bad.jpg", "61440 × 61440"]);
     assert_fails(ImageFolder::open("data", Transform::center_crop(4, 8)), &["shorter side"]);
@@ -161,6 +169,8 @@ subprocess.run(['tar', '--sort=name', '-cf', 'shards/gnu.tar', 'files'], check=T
     }
     std::fs::write("a.tar.gz", &whole)?;
     assert_fails(read("a.tar.gz"), &["a.tar.gz", "compressed"]);
+    std::fs::write("shards/more.tgz", &whole)?;
+    assert_fails(read("shards"), &["more.tgz", "compressed"]);
     let outcome =
         texts(WebDataset::open(["shards/0.tar"])?, |sample| Ok(sample.text("json")?.into()));
     assert_fails(outcome, &["shards/0.tar, byte", "has no json", "cls"]);
@@ -207,7 +217,126 @@ pq.write_table(pa.Table.from_pylist(rows).slice(0, 0), 'shards/empty.parquet')";
     Ok(())
 }
 
+fn a_picture_that_is_replaced_changes_a_folders_contents() -> Result<()> {
+    let contents = |root: &str, last: &[u8]| -> Result<Option<u64>> {
+        std::fs::create_dir_all(format!("{root}/cat"))?;
+        for index in 0..50 {
+            let pixel = if index == 49 { last } else { b"abc" };
+            std::fs::write(format!("{root}/cat/{index}.ppm"), [b"P6 1 1 255 ", pixel].concat())?;
+        }
+        Ok(DataLoader::new(ImageFolder::open(root, Transform::resize(1, 1))?).contents()?)
+    };
+    let original = contents("data", b"abc")?;
+    assert!(original.is_some() && contents("copy", b"abc")? == original);
+    assert_ne!(contents("data", b"abd")?, original);
+    Ok(())
+}
+
+fn twenty_thousand_classes_are_numbered_by_name() -> Result<()> {
+    let classes: Vec<_> = (0..20_000).map(|class| format!("{class:05}")).collect();
+    for class in classes.iter().step_by(100) {
+        std::fs::create_dir_all(format!("data/{class}"))?;
+        std::fs::write(format!("data/{class}/a.ppm"), b"P6 1 1 255 abc")?;
+    }
+    let folder = ImageFolder::with_classes("data", &classes, Transform::resize(1, 1))?;
+    for index in 0..200 {
+        assert_eq!(folder.get(index, &mut Seed(0).rng())?.1, 100 * index as i64);
+    }
+    Ok(())
+}
+
+/// Writes 16,000 numbered records, as one tar and as one row group of small pages.
+const ONE_LARGE_FILE: &str = "
+import io, tarfile, pyarrow as pa, pyarrow.parquet as pq
+numbers = range(16000)
+table = pa.table({'id': numbers, 'list': [[i] * (i % 4) for i in numbers], 'gap': [i if i % 3 else None for i in numbers]})
+for version in ['1.0', '2.0']:
+    pq.write_table(table, f'{version}.parquet', data_page_size=512, write_batch_size=64, use_dictionary=False, data_page_version=version)
+with tarfile.open('one.tar', 'w') as tar:
+    for i in numbers:
+        member = tarfile.TarInfo(f'{i}.cls'); member.size = 5
+        tar.addfile(member, io.BytesIO(b'%05d' % i))";
+
+fn parquet_numbers(path: &str) -> Result<ShardLoader<Parquet, i64>> {
+    Ok(ShardLoader::new(Parquet::open([path])?, |row, _| {
+        let id = row.integer("id")?;
+        assert_eq!(row.integers("list")?, vec![id; id as usize % 4]);
+        assert_eq!(row.is_null("gap")?, id % 3 == 0);
+        Ok(id)
+    }))
+}
+
+fn tar_numbers() -> Result<ShardLoader<WebDataset, i64>> {
+    Ok(ShardLoader::new(WebDataset::open(["one.tar"])?, |sample, _| sample.integer("cls")))
+}
+
+fn numbers<F: Shards>(loader: &mut ShardLoader<F, i64>, share: &Share) -> Result<Vec<Vec<i64>>> {
+    let batches = loader.batches(share)?;
+    batches.map(|batch| Ok(batch?.data.expect("data").into_data().iter().collect())).collect()
+}
+
+fn one_sorted_tar_or_row_group_gives_mixed_batches_on_any_ranks() -> Result<()> {
+    fn check<F: Shards>(loader: ShardLoader<F, i64>) -> Result<()> {
+        let mut loader = loader.batch_size(32).shuffle(2000);
+        let share = Share::new(Seed(0), 0, &Device::flex());
+        let whole = numbers(&mut loader, &share)?;
+        let classes =
+            |batch: &Vec<i64>| BTreeSet::from_iter(batch.iter().map(|id| id / 2000)).len();
+        let mean = whole.iter().map(classes).sum::<usize>() as f64 / whole.len() as f64;
+        assert!(mean > 7.4, "a batch has {mean} of 8 classes");
+        let mut all = whole.concat();
+        all.sort_unstable();
+        assert!(all.into_iter().eq(0..16_000));
+        let resumed = numbers(&mut loader, &share.of_rank(301, 3))?;
+        assert!(resumed.iter().eq(whole.iter().skip(301).step_by(3)));
+        Ok(())
+    }
+    python(ONE_LARGE_FILE, &[])?;
+    check(parquet_numbers("1.0.parquet")?)?;
+    check(parquet_numbers("2.0.parquet")?)?;
+    check(tar_numbers()?)
+}
+
+/// Reads an epoch with ten times the parts, and with the most, and compares the bytes that it takes.
+fn read_with_many_parts() -> Result<()> {
+    fn bytes_read() -> Result<f64> {
+        let report = std::fs::read_to_string("/proc/self/io")?;
+        Ok(report.split_whitespace().nth(1).expect("rchar").parse()?)
+    }
+    fn check<F: Shards>(open: impl Fn() -> Result<ShardLoader<F, i64>>) -> Result<()> {
+        let mut bytes = Vec::new();
+        for parts in [8, 80, 1024] {
+            let mut loader = open()?.batch_size(8).shuffle(4000).parts(parts);
+            assert_eq!(loader.batch_count(), Some(2000));
+            let before = bytes_read()?;
+            let batches = numbers(&mut loader, &Share::new(Seed(0), 0, &Device::flex()))?;
+            assert_eq!(BTreeSet::from_iter(batches.concat()).len(), 16_000);
+            bytes.push(bytes_read()? - before);
+        }
+        assert!(bytes[1] < 3.0 * bytes[0], "8, 80 and 1,024 parts read {bytes:?} bytes");
+        Ok(())
+    }
+    check(tar_numbers)?;
+    check(|| parquet_numbers("2.0.parquet"))
+}
+
+fn many_parts_of_one_file_need_few_descriptors_and_little_more_reading() -> Result<()> {
+    python(ONE_LARGE_FILE, &[])?;
+    let mut limited = Command::new("sh");
+    limited.args(["-c", "ulimit -n 64 && exec \"$0\""]);
+    run(&mut under(limited, &program(read_with_many_parts)))?.succeeded();
+    Ok(())
+}
+
 pub fn register(suite: &mut Suite) {
+    suite.test(a_picture_that_is_replaced_changes_a_folders_contents);
+    suite.test(twenty_thousand_classes_are_numbered_by_name);
+    suite.test_with(&[Need::Python], one_sorted_tar_or_row_group_gives_mixed_batches_on_any_ranks);
+    suite.program(read_with_many_parts);
+    suite.test_with(
+        &[Need::Python],
+        many_parts_of_one_file_need_few_descriptors_and_little_more_reading,
+    );
     suite.test_with(&[Need::Python], pictures_as_people_save_them_match_torchvision);
     suite.test_with(&[Need::Python], crops_are_seeded_and_spread_as_torchvisions);
     suite.test_with(&[Need::Python], a_damaged_or_huge_picture_is_an_error_that_names_it);

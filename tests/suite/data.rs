@@ -1,5 +1,12 @@
 //! The loader alone.
 
+mod contents;
+mod contract;
+mod corpus;
+mod resuming;
+mod streams;
+mod text;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +22,13 @@ use crate::support::{device, values};
 use crate::workers::Usage;
 
 pub fn register(suite: &mut Suite) {
+    contents::register(suite);
+    contract::register(suite);
+    resuming::register(suite);
+    streams::register(suite);
+    text::register(suite);
+    suite.test(the_prelude_leaves_a_vecs_own_methods_alone);
+    suite.test(a_stream_of_any_iterator_can_skip_its_errors);
     suite.on_each_device(batches_are_the_same_for_any_workers_and_new_each_epoch);
     suite.test(a_sample_that_never_returns_is_named_within_the_timeout);
     suite.test(sixteen_workers_share_ten_million_strings);
@@ -198,6 +212,35 @@ fn a_stream_is_shuffled_and_divided_among_ranks() -> Result<()> {
     assert_eq!(read(&mut stream.drop_last(true), &share())?, whole[..7]);
     let mut flawed = StreamLoader::new(|_| Ok((0..9).map(|index| Ok((12 / (4 - index)) as f32))));
     assert_fails(read(&mut flawed, &share()), &["sample 4 of the stream", "divide by zero"]);
+    Ok(())
+}
+
+fn a_stream_of_any_iterator_can_skip_its_errors() -> Result<()> {
+    let sample = |index| match index % 4 {
+        3 => Err(nilas_data::Error::invalid("a bad line")),
+        _ => Ok(index as f32),
+    };
+    let stream = |most| {
+        StreamLoader::new(move |_| Ok((0..9).map(sample))).batch_size(3).skip_failed_samples(most)
+    };
+    assert_eq!(read(&mut stream(2), &share())?, [&[0.0, 1.0, 2.0][..], &[4.0, 5.0, 6.0], &[8.0]]);
+    assert_eq!(stream(2).batches(&share())?.flatten().map(|batch| batch.skipped).sum::<usize>(), 2);
+    assert_fails(read(&mut stream(1), &share()), &["sample 7 of", "after 1 skipped", "a bad line"]);
+    assert_fails(read(&mut stream(0), &share()), &["sample 3 of the stream", "a bad line"]);
+    Ok(())
+}
+
+fn the_prelude_leaves_a_vecs_own_methods_alone() -> Result<()> {
+    use nilas_trainer::prelude::*;
+
+    let numbers = Vec::from([1.0_f32, 2.0]);
+    let shared = Arc::new(numbers.clone());
+    let borrowed = &numbers;
+    assert_eq!([numbers.get(1), borrowed.get(1), shared.get(1)], [Some(&2.0); 3]);
+    assert_eq!(numbers[..].get(1..), Some(&[2.0][..]));
+    assert_eq!(Vec::from([String::from("ice")]).get(1), None);
+    assert_eq!(DataLoader::new(shared).batch_count(), Some(2));
+    assert_eq!(DataLoader::new(numbers).dataset().get(2), None);
     Ok(())
 }
 

@@ -1,4 +1,6 @@
-use nilas_core::{Error, Result, Rng};
+use std::sync::Arc;
+
+use nilas_core::{Error, Result, Rng, Seed};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Collate, HostBatch};
@@ -28,16 +30,64 @@ pub trait Dataset: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// For a built-in dataset that is too large for a checksum: a hash of a part of it, which takes
+    /// the checksum's place in telling runs apart.
+    #[doc(hidden)]
+    fn fingerprint(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// One sample. Draw augmentations from `rng`: it is new for each sample and epoch, and the same
     /// whichever worker or rank asks.
     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample>;
 }
 
-impl<S: Collate + Clone + Sync> Dataset for Vec<S> {
+/// What a [`DataLoader`](crate::DataLoader) can load: any [`Dataset`], or a `Vec` of samples, which
+/// may be in an `Arc`. There is no need to implement it.
+///
+/// A `Vec` isn't a `Dataset` itself, because that trait's `get` would hide the slice's.
+pub trait AsDataset: Send + Sync + 'static {
+    /// The type of its samples.
+    type Sample: Collate;
+    /// The type that gives them.
+    type Dataset: Dataset<Sample = Self::Sample> + ?Sized;
+
+    /// Its samples.
+    fn as_dataset(&self) -> &Self::Dataset;
+}
+
+impl<D: Dataset> AsDataset for D {
+    type Sample = D::Sample;
+    type Dataset = D;
+
+    fn as_dataset(&self) -> &D {
+        self
+    }
+}
+
+impl<S: Collate + Clone + Sync> AsDataset for Vec<S> {
+    type Sample = S;
+    type Dataset = [S];
+
+    fn as_dataset(&self) -> &[S] {
+        self
+    }
+}
+
+impl<S: Collate + Clone + Sync> AsDataset for Arc<Vec<S>> {
+    type Sample = S;
+    type Dataset = [S];
+
+    fn as_dataset(&self) -> &[S] {
+        self
+    }
+}
+
+impl<S: Collate + Clone + Sync> Dataset for [S] {
     type Sample = S;
 
     fn len(&self) -> usize {
-        Vec::len(self)
+        <[S]>::len(self)
     }
 
     fn checksum(&self) -> Result<Option<u64>> {
@@ -49,8 +99,8 @@ impl<S: Collate + Clone + Sync> Dataset for Vec<S> {
     }
 
     fn get(&self, index: usize, _: &mut Rng) -> Result<S> {
-        let sample = self.as_slice().get(index).cloned();
-        sample.ok_or_else(|| Error::invalid(format!("there are only {} samples", Vec::len(self))))
+        let sample = <[S]>::get(self, index).cloned();
+        sample.ok_or_else(|| Error::invalid(format!("there are only {} samples", self.len())))
     }
 }
 
@@ -97,13 +147,43 @@ pub fn from_burn<I, E: std::error::Error + Send + Sync + 'static, S: Collate>(
     dataset: impl burn_dataset::Dataset<I, E> + 'static,
     convert: impl Fn(I, &mut Rng) -> Result<S> + Send + Sync + 'static,
 ) -> impl Dataset<Sample = S> {
-    from_fn(dataset.len(), move |index, rng| {
+    Stored(from_fn(dataset.len(), move |index, rng| {
         convert(dataset.get(index).map_err(Error::failed)?, rng)
-    })
+    }))
+}
+
+/// A dataset whose samples come from stored items, so that reading a few more does no harm.
+struct Stored<D>(D);
+
+impl<D: Dataset> Dataset for Stored<D> {
+    type Sample = D::Sample;
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A hash of evenly spaced samples, unless they draw random numbers from elsewhere than `rng`.
+    fn fingerprint(&self) -> Result<Option<u64>> {
+        const SAMPLES: usize = 256;
+        let hash_samples = || {
+            let mut hash = Xxh3::new();
+            for index in (0..self.len()).step_by(self.len().div_ceil(SAMPLES).max(1)) {
+                let sample = self.get(index, &mut Seed(0).rng())?;
+                D::Sample::collate(vec![sample])?.hash_values(&mut hash);
+            }
+            Result::Ok(hash.digest())
+        };
+        let hash = hash_samples()?;
+        Ok(if hash == hash_samples()? { Some(hash) } else { None })
+    }
+
+    fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Sample> {
+        self.0.get(index, rng)
+    }
 }
 
 /// Loaders can share a dataset.
-impl<D: Dataset> Dataset for std::sync::Arc<D> {
+impl<D: Dataset> Dataset for Arc<D> {
     type Sample = D::Sample;
 
     fn len(&self) -> usize {
@@ -116,6 +196,10 @@ impl<D: Dataset> Dataset for std::sync::Arc<D> {
 
     fn checksum(&self) -> Result<Option<u64>> {
         D::checksum(self)
+    }
+
+    fn fingerprint(&self) -> Result<Option<u64>> {
+        D::fingerprint(self)
     }
 
     fn get(&self, index: usize, rng: &mut Rng) -> Result<D::Sample> {

@@ -8,12 +8,12 @@ use nilas_core::{Batch, Error, Result, Seed};
 
 use crate::ahead::Feed;
 use crate::fetch::{Fetch, Fetched};
-use crate::{Collate, DataLoader, Dataset};
+use crate::{AsDataset, Collate, DataLoader};
 
-type Host<D> = <<D as Dataset>::Sample as Collate>::Host;
+type Host<D> = <<D as AsDataset>::Sample as Collate>::Host;
 type Ordered<D> = (Arc<Fetch>, Receiver<Fetched<Host<D>>>);
 
-pub(crate) struct Epoch<'a, D: Dataset> {
+pub(crate) struct Epoch<'a, D: AsDataset> {
     loader: &'a mut DataLoader<D>,
     seed: Seed,
     /// Each micro-batch's number and samples.
@@ -22,7 +22,7 @@ pub(crate) struct Epoch<'a, D: Dataset> {
     ordered: VecDeque<Ordered<D>>,
 }
 
-impl<'a, D: Dataset> Epoch<'a, D> {
+impl<'a, D: AsDataset> Epoch<'a, D> {
     pub fn new(
         loader: &'a mut DataLoader<D>,
         seed: Seed,
@@ -43,27 +43,16 @@ impl<'a, D: Dataset> Epoch<'a, D> {
             let fetch = Arc::new(Fetch::new(number, indices, self.seed));
             let order = Arc::clone(&fetch);
             let dataset = Arc::clone(&self.loader.dataset);
-            let tolerance = self.loader.max_skipped;
-            self.ordered.push_back((fetch, pool.submit(move || order.run(&*dataset, tolerance))));
+            let tolerance = self.loader.skipped.limit;
+            self.ordered.push_back((
+                fetch,
+                pool.submit(move || order.run(D::as_dataset(&dataset), tolerance)),
+            ));
         }
-    }
-
-    fn accept(
-        &mut self,
-        Fetched { host, samples, failures }: Fetched<Host<D>>,
-    ) -> Result<Batch<Host<D>>> {
-        let mut batch = Batch::empty();
-        batch.samples = samples;
-        batch.skipped = failures.len();
-        for (index, error) in failures {
-            self.loader.skip(index, error)?;
-        }
-        batch.data = host.transpose()?;
-        Ok(batch)
     }
 }
 
-impl<D: Dataset> Feed for Epoch<'_, D> {
+impl<D: AsDataset> Feed for Epoch<'_, D> {
     type Host = Host<D>;
 
     fn receive(&mut self, wait: bool) -> Option<Result<Batch<Host<D>>>> {
@@ -91,11 +80,11 @@ impl<D: Dataset> Feed for Epoch<'_, D> {
             self.loader.pool.take().into_iter().for_each(crate::pool::Pool::abandon);
         }
         self.order(0);
-        Some(fetched.and_then(|fetched| self.accept(fetched)))
+        Some(fetched.and_then(|fetched| self.loader.skipped.accept(fetched)))
     }
 }
 
-impl<D: Dataset> Drop for Epoch<'_, D> {
+impl<D: AsDataset> Drop for Epoch<'_, D> {
     fn drop(&mut self) {
         self.ordered.iter().for_each(|(fetch, _)| fetch.cancel());
     }

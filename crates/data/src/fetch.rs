@@ -1,9 +1,10 @@
 //! The making of one host batch, on whichever thread.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use nilas_core::internal::guarded;
-use nilas_core::{Error, Result, Seed};
+use nilas_core::internal::{guarded, warn};
+use nilas_core::{Batch, Error, Result, Seed};
 
 use crate::{Collate, Dataset};
 
@@ -26,6 +27,43 @@ pub(crate) struct Fetched<H> {
     pub failures: Vec<(usize, Error)>,
 }
 
+/// The samples that a loader has left out.
+#[derive(Default)]
+pub(crate) struct Skipped {
+    /// How many different ones it may leave out.
+    pub limit: usize,
+    pub indices: BTreeSet<usize>,
+}
+
+impl Skipped {
+    /// Makes a batch of what a worker has fetched, unless too many samples have failed.
+    pub fn accept<H>(&mut self, fetched: Fetched<H>) -> Result<Batch<H>> {
+        let mut batch = Batch::empty();
+        batch.samples = fetched.samples;
+        batch.skipped = fetched.failures.len();
+        for (index, error) in fetched.failures {
+            self.skip(index, error)?;
+        }
+        batch.data = fetched.host.transpose()?;
+        Ok(batch)
+    }
+
+    pub fn skip(&mut self, index: usize, error: Error) -> Result<()> {
+        match self.limit {
+            _ if self.indices.contains(&index) => Ok(()),
+            0 => Err(error),
+            limit if self.indices.len() >= limit => {
+                Err(error.context(format!("after {limit} skipped samples")))
+            }
+            _ => {
+                warn(format!("skipping {error}"));
+                self.indices.insert(index);
+                Ok(())
+            }
+        }
+    }
+}
+
 impl Fetch {
     pub fn new(number: usize, indices: Vec<usize>, seed: Seed) -> Self {
         Self {
@@ -46,7 +84,7 @@ impl Fetch {
     }
 
     /// Stops early once more than `tolerance` samples have failed.
-    pub fn run<D: Dataset>(
+    pub fn run<D: Dataset + ?Sized>(
         &self,
         dataset: &D,
         tolerance: usize,

@@ -46,7 +46,7 @@ mod stream;
 mod upload;
 
 pub use collate::{Collate, Padded, PaddedWith, pad_sequence};
-pub use dataset::{Dataset, from_burn, from_fn};
+pub use dataset::{AsDataset, Dataset, from_burn, from_fn};
 pub use loader::DataLoader;
 /// The version that samples are made of.
 pub use ndarray;

@@ -1,20 +1,20 @@
 use std::any::{Any, TypeId};
-use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
 use burn::tensor::Device;
-use nilas_core::internal::{guarded, needs_format_1_order, warn};
-use nilas_core::{BatchSource, Batches, Error, Result, Share, ensure};
+use nilas_core::internal::{guarded, needs_format_1_order};
+use nilas_core::{BatchSource, Batches, Result, Share, ensure};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::ahead::{Ahead, Feed};
 use crate::epoch::Epoch;
+use crate::fetch::Skipped;
 use crate::permutation::Permutation;
 use crate::pool::Pool;
-use crate::{Collate, Dataset, HostBatch, Sampler, Shuffle, Uploader};
+use crate::{AsDataset, Collate, Dataset, HostBatch, Sampler, Shuffle, Uploader};
 
 const MAX_WORKERS: usize = 1024;
 /// A larger dataset is shuffled without a table, which would take over 128 MiB on each rank.
@@ -37,7 +37,7 @@ impl Order {
     }
 }
 
-/// Batches a [`Dataset`]. Names and defaults are those of PyTorch's `DataLoader`.
+/// Batches a [`Dataset`] or a `Vec` of samples. Names and defaults are those of PyTorch's `DataLoader`.
 pub struct DataLoader<D> {
     pub(crate) dataset: Arc<D>,
     batch_size: usize,
@@ -50,12 +50,13 @@ pub struct DataLoader<D> {
     pub(crate) prefetch_factor: usize,
     pub(crate) pin_memory: bool,
     pub(crate) timeout: Duration,
-    pub(crate) max_skipped: usize,
-    skipped: BTreeSet<usize>,
+    pub(crate) skipped: Skipped,
+    /// The dataset's checksum, which may be slow, as `first_batch_hash` last found it.
+    checksum: Option<u64>,
     pub(crate) pool: Option<Pool>,
 }
 
-impl<D: Dataset> DataLoader<D> {
+impl<D: AsDataset> DataLoader<D> {
     /// One sample to a batch, in order, loaded when it is asked for.
     pub fn new(dataset: D) -> Self {
         Self {
@@ -69,8 +70,8 @@ impl<D: Dataset> DataLoader<D> {
             prefetch_factor: 2,
             pin_memory: false,
             timeout: Duration::from_secs(600),
-            max_skipped: 0,
-            skipped: BTreeSet::new(),
+            skipped: Skipped::default(),
+            checksum: None,
             pool: None,
         }
     }
@@ -119,8 +120,9 @@ impl<D: Dataset> DataLoader<D> {
 
     /// Leaves out up to this many different samples that fail or panic, with a warning for each.
     /// Each rank counts its own. By default the first is an error.
-    pub fn skip_failed_samples(self, max_skipped: usize) -> Self {
-        Self { max_skipped, ..self }
+    pub fn skip_failed_samples(mut self, max_skipped: usize) -> Self {
+        self.skipped.limit = max_skipped;
+        self
     }
 
     /// An epoch's batches on `device`, for a hand-written loop. They depend on `epoch` and on
@@ -136,7 +138,7 @@ impl<D: Dataset> DataLoader<D> {
 
     /// The indices of the samples that this rank has left out so far.
     pub fn skipped_samples(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.skipped.iter().copied()
+        self.skipped.indices.iter().copied()
     }
 
     /// The dataset.
@@ -144,8 +146,12 @@ impl<D: Dataset> DataLoader<D> {
         &self.dataset
     }
 
+    fn samples(&self) -> &D::Dataset {
+        D::as_dataset(&self.dataset)
+    }
+
     fn order(&self, share: &Share) -> Result<Order> {
-        let len = self.dataset.len();
+        let len = self.samples().len();
         let sampler: &dyn Sampler = match &self.sampler {
             _ if share.in_order => return Ok(Order::AsStored),
             Some(sampler) if !self.is_plain_shuffle => sampler.as_ref(),
@@ -189,54 +195,39 @@ impl<D: Dataset> DataLoader<D> {
     ) -> impl Iterator<Item = (usize, Vec<usize>)> + use<D> {
         let count = if share.in_order { self.batch_count_in_order() } else { self.batch_count() };
         let len =
-            if let Order::Table(indices) = &order { indices.len() } else { self.dataset.len() };
+            if let Order::Table(indices) = &order { indices.len() } else { self.samples().len() };
         let size = self.batch_size;
         share.numbers(count.unwrap_or(0)).map(move |number| {
             let places = number * size..(number * size).saturating_add(size).min(len);
             (number, places.map(|place| order.at(place)).collect())
         })
     }
-
-    pub(crate) fn skip(&mut self, index: usize, error: Error) -> Result<()> {
-        match self.max_skipped {
-            _ if self.skipped.contains(&index) => Ok(()),
-            0 => Err(error),
-            most if self.skipped.len() >= most => {
-                Err(error.context(format!("after {most} skipped samples")))
-            }
-            _ => {
-                warn(format!("skipping {error}"));
-                self.skipped.insert(index);
-                Ok(())
-            }
-        }
-    }
 }
 
-impl<D: Dataset> BatchSource for DataLoader<D> {
+impl<D: AsDataset> BatchSource for DataLoader<D> {
     type Batch = <<D::Sample as Collate>::Host as HostBatch>::Batch;
 
     fn batch_count(&self) -> Option<usize> {
-        let len = self.dataset.len();
+        let len = self.samples().len();
         let size = self.batch_size.max(1);
         let samples = self.sampler.as_ref().map_or(len, |sampler| sampler.epoch_len(len));
         Some(if self.drop_last { samples / size } else { samples.div_ceil(size) })
     }
 
     fn identity(&self) -> String {
-        let samples = self.dataset.len();
+        let samples = self.samples().len();
         let batches = self.batch_count().unwrap_or(0);
         format!(
             "{samples} samples in {batches} batches of {} {}",
             self.batch_size,
-            self.dataset.identity()
+            self.samples().identity()
         )
         .trim_end()
         .to_owned()
     }
 
     fn batch_count_in_order(&self) -> Option<usize> {
-        Some(self.dataset.len().div_ceil(self.batch_size.max(1)))
+        Some(self.samples().len().div_ceil(self.batch_size.max(1)))
     }
 
     fn settings(&self) -> Value {
@@ -248,13 +239,27 @@ impl<D: Dataset> BatchSource for DataLoader<D> {
         json!({ "order": order, "drop_last": self.drop_last })
     }
 
+    fn contents(&mut self) -> Result<Option<u64>> {
+        if self.checksum.is_some() {
+            return Ok(self.checksum);
+        }
+        let dataset = self.samples();
+        let hash = || match dataset.checksum()? {
+            Some(checksum) => Ok(Some(checksum)),
+            None => dataset.fingerprint(),
+        };
+        // A sample that can't be read is reported, or skipped, when its turn comes.
+        Ok(guarded(hash).unwrap_or(None))
+    }
+
     /// It also covers the order of all samples, and the dataset's checksum.
     fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>> {
         self.start_workers()?;
         // A sample that can't be read is reported, or skipped, when its turn comes.
-        let Ok(checksum) = guarded(|| self.dataset.checksum()) else { return Ok(None) };
+        let Ok(checksum) = guarded(|| self.samples().checksum()) else { return Ok(None) };
         let mut hash = Xxh3::new();
         checksum.hash(&mut hash);
+        self.checksum = checksum;
         let order = self.order(share)?;
         if let Order::Table(indices) = &order {
             indices.hash(&mut hash);

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::ahead::{Ahead, Feed};
+use crate::fetch::Skipped;
 use crate::pool::Pool;
 use crate::{Collate, HostBatch, Uploader};
 
@@ -51,6 +52,7 @@ struct Cut {
     batch_size: usize,
     drop_last: bool,
     shuffle_buffer: usize,
+    max_skipped: usize,
 }
 
 impl<S: Collate> StreamLoader<S> {
@@ -61,7 +63,7 @@ impl<S: Collate> StreamLoader<S> {
     {
         Self {
             open: Arc::new(move |rng| Ok(Box::new(open(rng)?.into_iter()))),
-            cut: Cut { batch_size: 1, drop_last: false, shuffle_buffer: 0 },
+            cut: Cut { batch_size: 1, drop_last: false, shuffle_buffer: 0, max_skipped: 0 },
             prefetch: 2,
             pin_memory: false,
             timeout: Duration::from_secs(600),
@@ -83,6 +85,12 @@ impl<S: Collate> StreamLoader<S> {
     /// Draws each sample at random from a buffer of this many.
     pub fn shuffle_buffer(self, shuffle_buffer: usize) -> Self {
         Self { cut: Cut { shuffle_buffer, ..self.cut }, ..self }
+    }
+
+    /// Passes over up to this many errors of the stream in each epoch, with a warning for each. By
+    /// default the first ends the run.
+    pub fn skip_failed_samples(self, max_skipped: usize) -> Self {
+        Self { cut: Cut { max_skipped, ..self.cut }, ..self }
     }
 
     /// How many batches may wait, up to 1,024; 2 by default.
@@ -118,7 +126,7 @@ impl<S: Collate> BatchSource for StreamLoader<S> {
     }
 
     fn settings(&self) -> Value {
-        let Cut { batch_size, drop_last, shuffle_buffer } = self.cut;
+        let Cut { batch_size, drop_last, shuffle_buffer, .. } = self.cut;
         json!({ "batch_size": batch_size, "drop_last": drop_last, "shuffle_buffer": shuffle_buffer })
     }
 
@@ -201,7 +209,7 @@ impl<S: Collate> Reader<S> {
         numbers: impl Iterator<Item = usize>,
     ) {
         if let Err(error) = guarded(|| self.send_batches(open()?, numbers)) {
-            let place = format!("sample {} of the stream", self.watch.samples_read.load(Relaxed));
+            let place = describe_sample(self.watch.samples_read.load(Relaxed));
             let _ = self.sender.send(Err(error.context(place)));
         }
     }
@@ -214,15 +222,25 @@ impl<S: Collate> Reader<S> {
         let mut samples = samples.fuse();
         let mut buffer = Vec::new();
         let mut numbers = numbers.peekable();
+        let mut skipped = Skipped { limit: self.cut.max_skipped, ..Skipped::default() };
         for number in 0.. {
             let mut batch = Vec::new();
+            let skipped_before = skipped.indices.len();
             while batch.len() < self.cut.batch_size && numbers.peek().is_some() {
                 while buffer.len() < self.cut.shuffle_buffer.max(1)
                     && !self.watch.cancelled.load(Relaxed)
-                    && let Some(sample) = samples.next().transpose()?
+                    && let Some(sample) = samples.next()
                 {
-                    self.watch.samples_read.fetch_add(1, Relaxed);
-                    buffer.push(sample);
+                    let index = self.watch.samples_read.load(Relaxed);
+                    match sample {
+                        Ok(sample) => buffer.push(sample),
+                        Err(error) if skipped.indices.len() < skipped.limit => {
+                            skipped.skip(index, error.context(describe_sample(index)))?
+                        }
+                        // `read` names the sample.
+                        Err(error) => skipped.skip(index, error)?,
+                    }
+                    self.watch.samples_read.store(index + 1, Relaxed);
                 }
                 if buffer.is_empty() {
                     break;
@@ -233,13 +251,20 @@ impl<S: Collate> Reader<S> {
             if count < if self.cut.drop_last { self.cut.batch_size } else { 1 } {
                 break;
             }
-            let is_ours = numbers.next_if_eq(&number).is_some();
-            if is_ours && self.sender.send(Ok(Batch::new(S::collate(batch)?, count))).is_err() {
-                break;
+            if numbers.next_if_eq(&number).is_some() {
+                let mut batch = Batch::new(S::collate(batch)?, count);
+                batch.skipped = skipped.indices.len() - skipped_before;
+                if self.sender.send(Ok(batch)).is_err() {
+                    break;
+                }
             }
         }
         Ok(())
     }
+}
+
+fn describe_sample(index: usize) -> String {
+    format!("sample {index} of the stream")
 }
 
 /// The rank's side of an epoch.

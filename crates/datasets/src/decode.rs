@@ -1,10 +1,9 @@
-//! From a JPEG's or a PNG's bytes to upright RGB pixels.
+//! From the bytes of a picture's file to upright RGB pixels.
 
 use std::io::Cursor;
 
-use image::codecs::png::PngDecoder;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 use nilas_core::{Error, Result, ensure};
 use zune_core::colorspace::ColorSpace;
 use zune_core::options::DecoderOptions;
@@ -12,12 +11,15 @@ use zune_jpeg::JpegDecoder;
 
 pub(crate) const MAX_PIXELS: u64 = 1 << 27;
 
+const FORMATS: &str = "JPEG, PNG, WebP, BMP, TIFF, GIF or PNM";
+
+/// The format is found from the bytes, whatever the file is called.
 pub(crate) fn decode(bytes: &[u8]) -> Result<RgbImage> {
     let (mut picture, orientation) = match image::guess_format(bytes) {
         Ok(ImageFormat::Jpeg) => jpeg(bytes)?,
-        Ok(ImageFormat::Png) => png(bytes)?,
-        Ok(other) => return Err(Error::invalid(format!("it is {other:?}, not JPEG or PNG"))),
-        Err(_) => return Err(Error::invalid("it is no JPEG or PNG")),
+        Ok(format) if format.reading_enabled() => other_format(bytes, format)?,
+        Ok(other) => return Err(Error::invalid(format!("it is {other:?}, not {FORMATS}"))),
+        Err(_) => return Err(Error::invalid(format!("it is no {FORMATS}"))),
     };
     picture.apply_orientation(orientation);
     Ok(picture.into_rgb8())
@@ -57,8 +59,9 @@ fn jpeg(bytes: &[u8]) -> Result<(DynamicImage, Orientation)> {
     Ok((picture.into(), orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
-fn png(bytes: &[u8]) -> Result<(DynamicImage, Orientation)> {
-    let mut decoder = PngDecoder::new(Cursor::new(bytes)).map_err(damaged)?;
+fn other_format(bytes: &[u8], format: ImageFormat) -> Result<(DynamicImage, Orientation)> {
+    let reader = ImageReader::with_format(Cursor::new(bytes), format);
+    let mut decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
     check_size(width, height)?;
     let orientation = decoder.orientation().map_err(damaged)?;

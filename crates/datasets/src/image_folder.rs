@@ -1,3 +1,6 @@
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use nilas_core::internal::warn;
@@ -9,11 +12,14 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::Transform;
 
-const EXTENSIONS: [&str; 3] = ["jpg", "jpeg", "png"];
+const EXTENSIONS: [&str; 14] = [
+    "jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm",
+    "pnm",
+];
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
-/// JPEGs and PNGs in a folder for each class, as torchvision's `ImageFolder` reads them. A sample
-/// is a picture and its class's number.
+/// Pictures in a folder for each class, as torchvision's `ImageFolder` reads them: JPEG, PNG, WebP,
+/// BMP, TIFF, GIF or PNM. A sample is a picture and its class's number.
 ///
 /// Hidden files and folders are passed over. So are files of other kinds, with a warning.
 #[derive(Clone, Debug)]
@@ -39,7 +45,7 @@ impl ImageFolder {
         let folder = Self::with_classes(root, &classes, transform)?;
         for (number, class) in classes.iter().enumerate() {
             if folder.files.binary_search_by_key(&(number as i64), |(_, class)| *class).is_err() {
-                return Err(Error::reading(&root.join(class), "it has no JPEG or PNG"));
+                return Err(Error::reading(&root.join(class), "it has no picture"));
             }
         }
         Ok(folder)
@@ -53,6 +59,13 @@ impl ImageFolder {
     ) -> Result<Self> {
         let root = root.as_ref();
         transform.check()?;
+        // If a name is given twice, its first number holds.
+        let numbers: HashMap<_, _> = classes
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(number, name)| (name.as_str(), number))
+            .collect();
         let (mut files, mut others) = (Vec::new(), Vec::new());
         for entry in visible_entries(root, usize::MAX) {
             let entry = entry?;
@@ -67,15 +80,15 @@ impl ImageFolder {
                 continue;
             }
             let class = path.iter().next().unwrap_or_default().to_string_lossy();
-            let number = classes.iter().position(|known| *known == class).ok_or_else(|| {
+            let number = *numbers.get(&*class).ok_or_else(|| {
                 Error::reading(root, format!("its class {class:?} isn't among those given"))
             })?;
             files.push((path.to_owned(), number as i64));
         }
-        ensure!(!files.is_empty(), "{} has no JPEG or PNG in a class's folder", root.display());
+        ensure!(!files.is_empty(), "{} has no picture in a class's folder", root.display());
         if let Some(first) = others.first() {
             warn(format!(
-                "{} files aren't JPEGs or PNGs in a class's folder, and are left out; the first is {}",
+                "{} files aren't pictures in a class's folder, and are left out; the first is {}",
                 others.len(),
                 first.display()
             ));
@@ -91,7 +104,7 @@ impl ImageFolder {
 
     /// The file of the sample at `index`.
     pub fn path(&self, index: usize) -> Option<PathBuf> {
-        self.files.as_slice().get(index).map(|(path, _)| self.root.join(path))
+        self.files.get(index).map(|(path, _)| self.root.join(path))
     }
 }
 
@@ -120,6 +133,31 @@ impl Dataset for ImageFolder {
             hash.update(&class.to_le_bytes());
         }
         format!("pictures ({:016x}), {}", hash.digest(), self.transform.identity())
+    }
+
+    /// A hash of the sizes of the files, and of the bytes of some. In a large folder, both are
+    /// taken from evenly spaced files.
+    fn fingerprint(&self) -> Result<Option<u64>> {
+        const FILES_SIZED: usize = 1 << 16;
+        const FILES_READ: usize = 1 << 11;
+        const BYTES_READ_OF_EACH: u64 = 256 << 10;
+        let spaced = |count: usize| {
+            let files = self.files.iter().step_by(self.files.len().div_ceil(count));
+            files.map(|(path, _)| self.root.join(path))
+        };
+        // A file that can't be read adds nothing here, and is reported when its turn comes.
+        let mut hash = Xxh3::new();
+        for path in spaced(FILES_SIZED) {
+            hash.update(&path.metadata().map_or(0, |file| file.len()).to_le_bytes());
+        }
+        for path in spaced(FILES_READ) {
+            let mut bytes = Vec::new();
+            let read = |file: File| file.take(BYTES_READ_OF_EACH).read_to_end(&mut bytes);
+            if File::open(path).and_then(read).is_ok() {
+                hash.update(&bytes);
+            }
+        }
+        Ok(Some(hash.digest()))
     }
 
     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample> {

@@ -15,6 +15,7 @@
 mod decode;
 mod image_folder;
 mod parquet;
+mod parquet_file;
 mod transform;
 mod web_dataset;
 

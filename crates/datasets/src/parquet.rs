@@ -1,75 +1,60 @@
-use std::fs::File;
+use std::collections::VecDeque;
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use nilas_core::internal::guarded;
 use nilas_core::{Error, Result};
 use nilas_data::{Records, ShardFiles, Shards};
-use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::file::serialized_reader::ReadOptionsBuilder;
 use parquet::record::Field;
-use parquet::record::reader::RowIter;
+
+use crate::parquet_file::ParquetFile;
+
+/// How many files' footers are kept, so that they needn't be parsed for each row group.
+const KEPT_FOOTERS: usize = 128;
 
 /// Parquet files, whose records are their rows.
 #[derive(Clone, Debug)]
-pub struct Parquet(ShardFiles);
+pub struct Parquet {
+    files: ShardFiles,
+    /// The files that were opened last, with the latest one first.
+    opened: Arc<Mutex<VecDeque<Arc<ParquetFile>>>>,
+}
 
 impl Parquet {
-    /// The files at `paths`. A folder stands for its `.parquet` files.
+    /// The files at `paths`. A folder stands for the `.parquet` files in it and its subfolders.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let rows = |path: &Path| Ok(group_sizes(path)?.iter().sum());
-        ShardFiles::find(paths, &["parquet"])?.measured_by(rows).map(Self)
+        let rows = |path: &Path| Ok(ParquetFile::open(path)?.rows());
+        let files = ShardFiles::find(paths, &["parquet"])?.measured_by(rows)?;
+        Ok(Self { files, opened: Arc::default() })
     }
-}
 
-/// Runs `read`. The Parquet reader panics on some damaged files.
-fn reading<T>(path: &Path, read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
-    guarded(|| read().map_err(Error::invalid)).map_err(|cause| Error::reading(path, cause))
-}
-
-/// The rows in each row group.
-fn group_sizes(path: &Path) -> Result<Vec<u64>> {
-    reading(path, || {
-        let reader = SerializedFileReader::new(File::open(path)?)?;
-        reader
-            .metadata()
-            .row_groups()
-            .iter()
-            .map(|group| Ok(group.num_rows().try_into()?))
-            .collect()
-    })
+    fn file(&self, path: &Path) -> Result<Arc<ParquetFile>> {
+        let opened = || self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = opened().iter().find(|file| file.path() == path).cloned();
+        if let Some(file) = known.filter(|file| file.is_unchanged()) {
+            return Ok(file);
+        }
+        let file = Arc::new(ParquetFile::open(path)?);
+        let mut opened = opened();
+        opened.push_front(Arc::clone(&file));
+        opened.truncate(KEPT_FOOTERS);
+        Ok(file)
+    }
 }
 
 impl Shards for Parquet {
     type Record = Row;
 
     fn files(&self) -> &ShardFiles {
-        &self.0
+        &self.files
     }
 
     fn open(&self, file: &Path, offset: u64) -> Result<Records<Row>> {
-        let (mut first_group, mut next) = (0, 0);
-        for size in group_sizes(file)? {
-            if next + size > offset {
-                break;
-            }
-            (first_group, next) = (first_group + 1, next + size);
-        }
-        let is_wanted = Box::new(move |_: &_, group: usize| group >= first_group);
-        let options = ReadOptionsBuilder::new().with_predicate(is_wanted).build();
-        let reader =
-            reading(file, || SerializedFileReader::new_with_options(File::open(file)?, options))?;
-        let mut rows = RowIter::from_file_into(Box::new(reader));
-        let file = file.to_owned();
-        let mut next_row = move || {
-            while let Some(row) = reading(&file, || rows.next().transpose())? {
-                next += 1;
-                if next > offset {
-                    return Ok(Some((next - 1, Row(row))));
-                }
-            }
-            Ok(None)
-        };
-        Ok(Box::new(std::iter::from_fn(move || next_row().transpose())))
+        let rows = (offset..).zip(self.file(file)?.rows_from(offset));
+        Ok(Box::new(rows.map(|(number, row)| Ok((number, Row(row?))))))
+    }
+
+    fn seek_points(&self, file: &Path) -> Result<Option<Vec<u64>>> {
+        Ok(Some(self.file(file)?.group_starts().to_vec()))
     }
 
     fn describe(&self, file: &Path, offset: u64) -> String {

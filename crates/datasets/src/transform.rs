@@ -8,7 +8,7 @@ use crate::decode::decode;
 
 const MAX_SIDE: usize = 8192;
 
-/// Makes a sample of a JPEG or a PNG: decodes, crops, resizes, flips and normalizes it, as
+/// Makes a sample of a picture's file: decodes, crops, resizes, flips and normalizes it, as
 /// torchvision's transforms of the same names do.
 ///
 /// A picture is turned upright by its EXIF orientation, and loses any alpha channel. One of more

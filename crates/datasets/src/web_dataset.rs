@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Take};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use nilas_core::{Error, Result};
@@ -62,7 +63,7 @@ impl TarSample {
 }
 
 impl WebDataset {
-    /// The tars at `paths`. A folder stands for its `.tar` files.
+    /// The tars at `paths`. A folder stands for the `.tar` files in it and its subfolders.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let checked = |path: &Path| {
             let len = path.metadata().map_err(|cause| Error::reading(path, cause))?.len();
@@ -89,22 +90,25 @@ impl Shards for WebDataset {
         &self.0
     }
 
-    fn align(&self, file: &Path, offset: u64) -> Result<u64> {
-        if offset == 0 {
-            return Ok(0);
-        }
-        let mut tar = Tar::open(file, 0, false)?;
-        while let Some((start, _)) = tar.sample()? {
-            if start >= offset {
-                return Ok(start);
-            }
-        }
-        Ok(u64::MAX)
+    fn open(&self, file: &Path, offset: u64) -> Result<Records<TarSample>> {
+        Ok(samples(file, offset..u64::MAX))
     }
 
-    fn open(&self, file: &Path, offset: u64) -> Result<Records<TarSample>> {
-        let mut tar = Tar::open(file, offset, true)?;
-        Ok(Box::new(std::iter::from_fn(move || tar.sample().transpose())))
+    fn open_ranges(
+        &self,
+        file: &Path,
+        ranges: &[Range<u64>],
+    ) -> Result<Option<Records<TarSample>>> {
+        let (file, ranges) = (file.to_owned(), ranges.to_vec());
+        Ok(Some(Box::new(ranges.into_iter().flat_map(move |range| samples(&file, range)))))
+    }
+}
+
+/// The samples within a range of a tar's bytes, which starts where a sample does.
+fn samples(path: &Path, range: Range<u64>) -> Records<TarSample> {
+    match Tar::open(path, range) {
+        Ok(mut tar) => Box::new(std::iter::from_fn(move || tar.sample().transpose())),
+        Err(cause) => Box::new(std::iter::once(Err(Error::reading(path, cause)))),
     }
 }
 
@@ -117,29 +121,26 @@ struct Member {
 
 struct Tar {
     path: PathBuf,
-    reader: BufReader<File>,
+    reader: BufReader<Take<File>>,
     len: u64,
-    /// Of the next header, where the reader is. `None` after the last.
+    /// The offset of the next header, where the reader is. `None` after the last.
     offset: Option<u64>,
-    reads_contents: bool,
+    /// Nothing is read from this offset on.
+    end: u64,
     /// The first file of the next sample.
     ahead: Option<Member>,
 }
 
 impl Tar {
-    fn open(path: &Path, offset: u64, reads_contents: bool) -> Result<Self> {
-        let open = || {
-            let mut file = File::open(path)?;
-            file.seek(SeekFrom::Start(offset))?;
-            io::Result::Ok((file.metadata()?.len(), BufReader::new(file)))
-        };
-        let (len, reader) = open().map_err(|cause| Error::reading(path, cause))?;
+    fn open(path: &Path, range: Range<u64>) -> io::Result<Self> {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(range.start))?;
         Ok(Self {
             path: path.to_owned(),
-            reader,
-            len,
-            offset: Some(offset),
-            reads_contents,
+            len: file.metadata()?.len(),
+            reader: BufReader::new(file.take(range.end - range.start)),
+            offset: Some(range.start),
+            end: range.end,
             ahead: None,
         })
     }
@@ -166,7 +167,7 @@ impl Tar {
 
     /// The next file that belongs to a sample.
     fn member(&mut self) -> Result<Option<Member>> {
-        while let Some(offset) = self.offset {
+        while let Some(offset) = self.offset.filter(|&offset| offset < self.end) {
             let entry = self.entry(offset).map_err(|cause| {
                 Error::reading(&self.path, format!("the entry at byte {offset}: {cause}"))
             })?;
@@ -205,10 +206,10 @@ impl Tar {
         } else if start + size > self.len {
             return Err(cut_short());
         }
-        let mut bytes = vec![0; if self.reads_contents { size as usize } else { 0 }];
-        self.reader.read_exact(&mut bytes)?;
         let padded = size.next_multiple_of(BLOCK);
-        self.reader.seek_relative((padded - bytes.len() as u64) as i64)?;
+        let mut bytes = vec![0; padded as usize];
+        self.reader.read_exact(&mut bytes)?;
+        bytes.truncate(size as usize);
         self.offset = Some(start + padded);
         Ok(kind.is_file().then_some((name, bytes)))
     }

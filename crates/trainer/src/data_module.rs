@@ -74,6 +74,13 @@ impl<M: DataModule> BatchSource for Reloading<'_, M> {
         serde_json::json!({ "loader": self.loader.settings(), "reload_dataloaders_every_n_epochs": self.every })
     }
 
+    fn contents(&mut self) -> Result<Option<u64>>
+    where
+        M::Batch: 'static,
+    {
+        self.loader.contents()
+    }
+
     fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>>
     where
         M::Batch: 'static,
@@ -83,6 +90,10 @@ impl<M: DataModule> BatchSource for Reloading<'_, M> {
 
     fn batch_count_in_order(&self) -> Option<usize> {
         self.loader.batch_count_in_order()
+    }
+
+    fn count_batches(&self, share: &Share) -> Result<Option<usize>> {
+        self.loader.count_batches(share)
     }
 
     fn batches(&mut self, share: &Share) -> Result<Batches<'_, M::Batch>> {

@@ -31,6 +31,15 @@ pub trait BatchSource {
         Value::Null
     }
 
+    /// A hash of the data itself, which stays the same when its files are copied or moved. A run
+    /// isn't resumed on data for which it differs. `None` if the source can't tell.
+    fn contents(&mut self) -> Result<Option<u64>>
+    where
+        Self::Batch: 'static,
+    {
+        Ok(None)
+    }
+
     /// A hash of the first micro-batch of `share`, which tells data apart that has the same size
     /// and settings. It must take nothing away from a later call of [`batches`](Self::batches).
     fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>>
@@ -44,6 +53,13 @@ pub trait BatchSource {
     /// The micro-batches of a [`Share`] that is `in_order`.
     fn batch_count_in_order(&self) -> Option<usize> {
         self.batch_count()
+    }
+
+    /// The micro-batches of the whole epoch that `share` is a part of. The loops ask this, so that a
+    /// source which must read its files to know can report its progress, and fail.
+    #[doc(hidden)]
+    fn count_batches(&self, share: &Share) -> Result<Option<usize>> {
+        Ok(if share.in_order { self.batch_count_in_order() } else { self.batch_count() })
     }
 
     /// The micro-batches whose numbers are in `share`, in order.
@@ -74,6 +90,13 @@ macro_rules! forward_source {
                 S::settings(self)
             }
 
+            fn contents(&mut self) -> Result<Option<u64>>
+            where
+                S::Batch: 'static,
+            {
+                S::contents(self)
+            }
+
             fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>>
             where
                 S::Batch: 'static,
@@ -83,6 +106,10 @@ macro_rules! forward_source {
 
             fn batch_count_in_order(&self) -> Option<usize> {
                 S::batch_count_in_order(self)
+            }
+
+            fn count_batches(&self, share: &Share) -> Result<Option<usize>> {
+                S::count_batches(self, share)
             }
 
             fn batches(&mut self, share: &Share) -> Result<Batches<'_, S::Batch>> {
@@ -175,6 +202,12 @@ pub struct Share {
     pub float_dtype: FloatDType,
     /// Whether every sample is wanted, in the dataset's own order.
     pub in_order: bool,
+    /// Whether the batches are for validation, a test or prediction.
+    #[doc(hidden)]
+    pub is_evaluation: bool,
+    /// The micro-batches of the epoch, over all ranks, that were done before the run resumed.
+    #[doc(hidden)]
+    pub resumed_at: usize,
     #[doc(hidden)]
     pub bookmarks: Vec<Bookmark>,
     pub(crate) heartbeat: Heartbeat,
@@ -211,6 +244,8 @@ impl Share {
             device: device.clone(),
             float_dtype: FloatDType::F32,
             in_order: false,
+            is_evaluation: false,
+            resumed_at: 0,
             bookmarks: Vec::new(),
             heartbeat: Heartbeat::default(),
             began_in_format_1: false,
@@ -251,6 +286,7 @@ fn of_own_data(share: &Share) -> Share {
         first: share.first / ranks,
         stride: 1,
         end: share.end.div_ceil(ranks),
+        resumed_at: share.first / ranks,
         ..share.clone()
     }
 }
@@ -264,6 +300,18 @@ impl<S: BatchSource> BatchSource for PerRank<S> {
 
     fn batches(&mut self, share: &Share) -> Result<Batches<'_, S::Batch>> {
         self.0.batches(&of_own_data(share))
+    }
+
+    fn count_batches(&self, share: &Share) -> Result<Option<usize>> {
+        self.0.count_batches(&of_own_data(share)).map(|_| None)
+    }
+
+    /// These are the contents of this rank's part.
+    fn contents(&mut self) -> Result<Option<u64>>
+    where
+        S::Batch: 'static,
+    {
+        self.0.contents()
     }
 
     /// Only the hash is compared, since the ranks' parts may differ in all else.
@@ -301,6 +349,18 @@ impl<B: Clone> BatchSource for FixedBatches<B> {
 
     fn settings(&self) -> Value {
         json!({ "samples": self.0.iter().map(|batch| batch.samples).fold(0, usize::saturating_add) })
+    }
+
+    fn contents(&mut self) -> Result<Option<u64>>
+    where
+        B: 'static,
+    {
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        for data in self.0.iter().filter_map(|batch| batch.data.as_ref()) {
+            let Some(of_batch) = hash_batch(data) else { return Ok(None) };
+            hash.update(&of_batch.to_le_bytes());
+        }
+        Ok(Some(hash.digest()))
     }
 
     fn first_batch_hash(&mut self, _: &Share) -> Result<Option<u64>>

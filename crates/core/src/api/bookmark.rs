@@ -1,9 +1,11 @@
-//! Places in a stream, which checkpoints keep so that a resume needn't read up to them.
+//! Places in a stream, as the checkpoints of an earlier release have them.
+//!
+//! A stream now finds its place from a batch's number alone. A run that resumes from such a
+//! checkpoint keeps its bookmarks until the epoch ends, since they say which records are left.
 
 use serde::{Deserialize, Serialize};
 
-/// Where one part of a stream goes on after a batch. It only saves time: a source that finds none
-/// reads from the start, and gives the same batches.
+/// Where one part of a stream continues after a batch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bookmark {
     /// Tells the part from all others, of this epoch and of any other.

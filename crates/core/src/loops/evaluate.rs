@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::options::Limit;
-use super::plan::Extent;
+use super::plan::{Extent, no_samples};
 use super::run::{Run, Source};
 use super::{boundary, start};
 use crate::api::weights::for_training;
@@ -14,7 +14,7 @@ use crate::hooks::task::Hook;
 use crate::persist::loop_state::Phase;
 use crate::persist::signals::SignalListener;
 use crate::report::metrics::{Period, Scope};
-use crate::{Context, Error, Metrics, Predict, Result, Stage, Task, Weights};
+use crate::{Context, Error, Metrics, Predict, Result, Share, Stage, Task, Weights, ensure};
 
 /// How often the ranks of a fit ask one another for signals and failures while they validate.
 const PAUSE_INTERVAL: Duration = Duration::from_millis(250);
@@ -132,6 +132,7 @@ pub(super) fn alone<T: Task>(run: &mut Run<T>, sources: &mut [Source<T>]) -> Res
             (&VALIDATION, ("limit_val_batches", options.limit_val_batches), &mut T::validation_step)
         }
     };
+    ensure!(!sources.is_empty(), "there is no data for the {}", kind.name);
     let extents = extents(run, sources, limit)?;
     start::start(run)?;
     evaluate(run, kind, sources, &extents, step).map_err(|error| error.context(kind.name))?;
@@ -173,7 +174,9 @@ fn extents<T: Task>(
     sources: &[Source<T>],
     limit: (&str, Limit),
 ) -> Result<Vec<Extent>> {
-    let counts: Vec<_> = sources.iter().map(|source| run.batch_count(*source)).collect();
+    let share = Share { is_evaluation: true, ..run.share(("count", 0), Extent::default(), 0) };
+    let counts = sources.iter().map(|source| source.count_batches(&share));
+    let counts = counts.collect::<Result<Vec<_>>>()?;
     let facts = counts
         .iter()
         .map(|count| count.map_or("a stream".to_owned(), |count| format!("{count} batches")));
@@ -203,13 +206,15 @@ fn evaluate<T: Task>(
         boundary::hook_on_all(run, epoch_start)?;
 
         let mut is_pooled = false;
-        match batches(run, kind, sources, extents, step, &mut is_pooled) {
+        let mut has_samples = vec![false; sources.len()];
+        match batches(run, kind, sources, extents, step, &mut is_pooled, &mut has_samples) {
             outcome if is_pooled => outcome?,
             outcome => run.defer(outcome)?,
         }
         while run.can_resume() && !boundary::pause(run, true)? {}
         run.serve_other_ranks()?;
         run.context.metrics.source = None;
+        check_each_source_had_samples(run, extents, has_samples)?;
 
         run.context.reduce(Period::Evaluation)?;
         boundary::hook_on_all(run, epoch_end)?;
@@ -226,6 +231,24 @@ fn evaluate<T: Task>(
     outcome
 }
 
+/// Fails on all ranks if none had a sample of some source, since its metrics would just be absent.
+fn check_each_source_had_samples<T: Task>(
+    run: &mut Run<T>,
+    extents: &[Extent],
+    has_samples: Vec<bool>,
+) -> Result<()> {
+    if run.context.stage() == Stage::Predict {
+        return Ok(());
+    }
+    let ranks = run.context.run.ranks.gather("which sources had samples", has_samples)?;
+    let is_empty =
+        |&index: &usize| extents[index].is_wanted() && ranks.iter().all(|has| !has[index]);
+    match (0..extents.len()).find(is_empty) {
+        Some(index) => boundary::pool_outcome(run, Err(no_samples(index, extents.len()))),
+        None => Ok(()),
+    }
+}
+
 /// This rank's batches of each source. `is_pooled` is set if its error is one that all ranks know of.
 fn batches<T: Task>(
     run: &mut Run<T>,
@@ -234,12 +257,13 @@ fn batches<T: Task>(
     extents: &[Extent],
     step: Step<T>,
     is_pooled: &mut bool,
+    has_samples: &mut [bool],
 ) -> Result<()> {
     let [batch_start, batch_end] = kind.hooks[2];
     let several = sources.len() > 1;
     let mut paused_at = Instant::now();
     for (index, (source, &extent)) in sources.iter_mut().zip(extents).enumerate() {
-        let share = run.share((kind.name, index), extent, 0);
+        let share = Share { is_evaluation: true, ..run.share((kind.name, index), extent, 0) };
         run.begin_batches(extent, 0);
         run.context.metrics.source = several.then_some(index);
         let mut batches = guarded(|| source.batches(&share))?;
@@ -247,6 +271,8 @@ fn batches<T: Task>(
         for number in share.numbers(usize::MAX) {
             let Some(batch) = catch_panic(|| batches.next())?.transpose()? else { break };
             found += 1;
+            // The few batches of a sanity check may all have been skipped.
+            has_samples[index] |= batch.samples > 0 || run.context.sanity_checking();
             let Some(data) = batch.data.filter(|_| batch.samples > 0) else { continue };
             run.begin_batch(&share, number, batch.samples);
             run.hook(batch_start)?;

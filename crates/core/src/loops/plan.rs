@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::options::{FitOptions, Limit, ValCheckInterval};
 use crate::persist::decision::Limits;
 use crate::persist::loop_state::Sizes;
-use crate::{Result, ensure};
+use crate::{Error, Result, ensure};
 
 /// The micro-batches of an epoch that are used, over all ranks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,6 +14,8 @@ pub(super) struct Extent {
     pub end: usize,
     /// Whether the source has that many.
     exact: bool,
+    /// What `end` would be if the source had no end.
+    limit: usize,
 }
 
 impl Extent {
@@ -23,7 +25,8 @@ impl Extent {
         available: Option<usize>,
         ranks: usize,
     ) -> Result<Self> {
-        let whole = Self { end: available.unwrap_or(usize::MAX), exact: available.is_some() };
+        let end = available.unwrap_or(usize::MAX);
+        let whole = Self { end, exact: available.is_some(), limit: usize::MAX };
         Ok(match limit {
             Limit::All | Limit::Fraction(1.0) => whole,
             Limit::Fraction(0.0) => whole.at_most(0),
@@ -52,8 +55,26 @@ impl Extent {
     }
 
     pub fn at_most(self, batches: usize) -> Self {
-        Self { end: self.end.min(batches), ..self }
+        Self { end: self.end.min(batches), limit: self.limit.min(batches), ..self }
     }
+
+    /// The same limit, on an epoch whose length isn't known.
+    pub fn without_count(self) -> Self {
+        Self { end: self.limit, exact: false, ..self }
+    }
+
+    /// Whether the limit lets any batch through.
+    pub fn is_wanted(self) -> bool {
+        self.limit > 0
+    }
+}
+
+/// The error for a source of an evaluation that has no samples. `index` is its place among `sources`.
+pub(super) fn no_samples(index: usize, sources: usize) -> Error {
+    let source = if sources > 1 { format!("source {}", index + 1) } else { "the data".to_owned() };
+    Error::invalid(format!(
+        "{source} has no samples to evaluate: it is empty, or drop_last has left out its only batch"
+    ))
 }
 
 /// When an epoch that is validated at all is validated.
@@ -104,13 +125,18 @@ impl Plan {
         };
         ensure!(
             train.end > 0,
-            "there are no training batches: the data is empty, or limit_train_batches is 0"
+            "there are no training batches: the data is empty, drop_last has left out its only \
+             batch, or limit_train_batches is 0"
         );
         let extent = |count: &Option<usize>| match options.limit_val_batches {
             Limit::Batches(0) | Limit::Fraction(0.0) => Ok(Extent::default()),
             own => Extent::new(limit(("limit_val_batches", own)), *count, ranks),
         };
         let mut validation = validation.iter().map(extent).collect::<Result<Vec<_>>>()?;
+        let is_empty = |extent: &Extent| extent.is_wanted() && extent.end == 0;
+        if let Some(index) = validation.iter().position(is_empty) {
+            return Err(no_samples(index, validation.len()).context("validation"));
+        }
         if validation.iter().all(|extent| extent.end == 0) {
             validation.clear();
         }

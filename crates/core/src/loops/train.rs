@@ -21,7 +21,9 @@ pub(super) fn epochs<T: Task>(
             Phase::AfterEpoch => {
                 run.context.position.progress.epoch += 1;
                 run.context.position.progress.epoch_batches = 0;
-                run.course.bookmarks = Default::default();
+                if !std::mem::take(&mut run.course.bookmarks).kept.is_empty() {
+                    start::plan(run, source, validation)?;
+                }
                 run.course.phase = Phase::BeforeEpoch;
             }
             Phase::BeforeEpoch | Phase::Finished | Phase::Closing if run.is_over() => return Ok(()),
@@ -53,6 +55,10 @@ fn begin_epoch<T: Task>(
     boundary::pool_outcome(run, is_renewed.clone().map(drop))?;
     if is_renewed? {
         start::plan(run, source, validation)?;
+    }
+    if !run.course.bookmarks.kept.is_empty() {
+        // The release that began this epoch numbered a stream's batches in another way.
+        run.plan.train = run.plan.train.without_count();
     }
     run.begin_batches(run.plan.train, epoch_batches);
     match std::mem::replace(&mut run.course.phase, Phase::InEpoch) {
@@ -91,11 +97,13 @@ fn call_epoch_start<T: Task>(run: &mut Run<T>) -> Result<()> {
 fn steps<T: Task>(run: &mut Run<T>, source: Source<T>, validation: &mut [Source<T>]) -> Result<()> {
     let first = *run.context.progress();
     let mut share = run.share(("train", 0), run.plan.train, first.epoch_batches);
+    share.resumed_at = first.epoch_batches;
     share.bookmarks = run.course.bookmarks.kept.clone();
     let batches = guarded(|| source.batches(&share));
     boundary::pool_outcome(run, batches.as_ref().map(drop).map_err(Clone::clone))?;
     let mut feed = Feed::new(share, batches?);
-    let mut found = first.epoch_batches;
+    // Data that has been corrected since the checkpoint may end before its place.
+    let mut found = first.epoch_batches.min(run.plan.train.end);
     let mut is_whole = false;
     while !run.is_over() {
         let before = *run.context.progress();

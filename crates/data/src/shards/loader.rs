@@ -1,32 +1,35 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::tensor::Device;
 use ndarray::Array1;
 use nilas_core::internal::warn;
-use nilas_core::{BatchSource, Batches, Result, Rng, Share, ensure};
+use nilas_core::{BatchSource, Batches, Error, Result, Rng, Share, ensure};
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::Xxh3;
 
+use super::count::Counter;
 use super::feed::ShardFeed;
 use super::format::Shards;
-use super::part::{Part, Recipe, Sampling};
-use super::windows::{Windows, spans};
+use super::index::Index;
+use super::migration::Remainder;
+use super::order::{Order, Shuffling};
+use super::part::{Epoch, Sampling};
+use super::plan::{Batching, Plan};
 use crate::ahead::{Ahead, Feed};
+use crate::fetch::Skipped;
 use crate::pool::Pool;
 use crate::{Collate, HostBatch, Uploader};
 
 /// The most parts, and the most workers.
 const LIMIT: usize = 1024;
-/// The records that are read at once when they aren't shuffled.
-const PLAIN_WINDOW: usize = 64;
 
-/// Batches from files that are too large to index: [`TextLines`](crate::TextLines), or the tars and
-/// Parquet files of `nilas-datasets`.
+/// Batches from files that are too large to hold in memory: [`TextLines`](crate::TextLines), or the
+/// tars and Parquet files of `nilas-datasets`.
 ///
-/// Each epoch lays the shards end to end and cuts them into [`parts`](Self::parts), which give
-/// batches in turn. A rank reads only its own parts, and its workers decode. The batches are the
-/// same for any number of ranks and workers, and a resume seeks to its place.
+/// The files are counted once, and the counts are cached. So an epoch's length is known, a rank reads
+/// only the records of its own batches, and a resume seeks to its place. The batches are the same
+/// for any number of ranks and workers.
 ///
 /// ```no_run
 /// use nilas_data::{ShardLoader, TextLines};
@@ -45,21 +48,27 @@ pub struct ShardLoader<F: Shards, S> {
     drop_last: bool,
     num_workers: usize,
     pin_memory: bool,
+    skipped: Skipped,
+    index: OnceLock<Arc<Index>>,
     pool: Option<Arc<Pool>>,
     has_warned: bool,
 }
 
 impl<F: Shards> ShardLoader<F, Array1<i64>> {
-    /// Joins the records' tokens end to end, and cuts them into samples of `length`. `tokenize`
-    /// adds any separator. What is left at a part's end, less than one sample, isn't used.
+    /// Joins the records' tokens end to end, and cuts them into samples of `length`. `tokenize` adds
+    /// any separator, and must give a record the same tokens each time.
+    ///
+    /// Training leaves out the tokens after an epoch's last whole sample. Validation, test and
+    /// prediction get them as one shorter sample, unless [`drop_last`](Self::drop_last) is set.
     pub fn packed(
         shards: F,
         length: usize,
         tokenize: impl Fn(F::Record) -> Result<Vec<u32>> + Send + Sync + 'static,
     ) -> Self {
-        let tokenize = Arc::new(move |record, _: &mut Rng| tokenize(record));
+        let tokenizer_name = std::any::type_name_of_val(&tokenize);
+        let tokenize = Arc::new(tokenize);
         let sample = |tokens: &[u32]| tokens.iter().copied().map(i64::from).collect();
-        Self::with(shards, Sampling::Packed { tokenize, length, sample })
+        Self::with(shards, Sampling::Packed { tokenize, tokenizer_name, length, sample })
     }
 }
 
@@ -69,7 +78,7 @@ impl<F: Shards, S: Collate> ShardLoader<F, S> {
         shards: F,
         decode: impl Fn(F::Record, &mut Rng) -> Result<S> + Send + Sync + 'static,
     ) -> Self {
-        Self::with(shards, Sampling::OneEach(Arc::new(decode)))
+        Self::with(shards, Sampling::OneEach(Box::new(decode)))
     }
 
     fn with(shards: F, sampling: Sampling<F::Record, S>) -> Self {
@@ -82,6 +91,8 @@ impl<F: Shards, S: Collate> ShardLoader<F, S> {
             drop_last: false,
             num_workers: 1,
             pin_memory: true,
+            skipped: Skipped::default(),
+            index: OnceLock::new(),
             pool: None,
             has_warned: false,
         }
@@ -92,19 +103,20 @@ impl<F: Shards, S: Collate> ShardLoader<F, S> {
         Self { batch_size, ..self }
     }
 
-    /// Shuffles the shards for each epoch, and the records within windows. The parts' windows hold
-    /// this many `records` together. 0, the default, shuffles nothing.
+    /// Gives each epoch a new order, holding about this many `records` in memory. They are read in
+    /// short runs from all over the files, so sorted data is mixed too. A larger buffer makes the
+    /// runs longer, which suits a slow disk. 0, the default, shuffles nothing.
     pub fn shuffle(self, records: usize) -> Self {
         Self { shuffle: records, ..self }
     }
 
-    /// The parts that the data is cut into: 8 by default. Choose a multiple of each number of ranks
-    /// that the run may have. With any other, ranks read some of the same parts, and say so.
+    /// The parts that the shuffle buffer is divided into, and that give batches in turn: 8 by
+    /// default. Ranks read the least if this is a multiple of their number.
     pub fn parts(self, parts: usize) -> Self {
         Self { parts, ..self }
     }
 
-    /// Whether each part's last batch is left out if it is short.
+    /// Whether an epoch's last batch is left out if it is short.
     pub fn drop_last(self, drop_last: bool) -> Self {
         Self { drop_last, ..self }
     }
@@ -117,6 +129,14 @@ impl<F: Shards, S: Collate> ShardLoader<F, S> {
     /// Whether batches go to a GPU through pinned memory, one ahead of the step, as by default.
     pub fn pin_memory(self, pin_memory: bool) -> Self {
         Self { pin_memory, ..self }
+    }
+
+    /// Leaves out up to this many different records that aren't UTF-8, or on which `decode` or
+    /// `tokenize` fails, with a warning for each. Each rank counts its own. By default the first is
+    /// an error. A file that is damaged as a whole always is.
+    pub fn skip_failed_samples(mut self, max_skipped: usize) -> Self {
+        self.skipped.limit = max_skipped;
+        self
     }
 
     /// An epoch's batches, for a loop of your own.
@@ -135,53 +155,108 @@ impl<F: Shards, S: Collate> ShardLoader<F, S> {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    /// Checks the settings, and counts the files unless that has been done.
+    fn index(&self, report_progress: &(dyn Fn() + Sync)) -> Result<Arc<Index>> {
         let Self { parts, num_workers, .. } = *self;
         ensure!(self.batch_size > 0, "batch_size must be at least 1");
         ensure!(self.packed_length() != Some(0), "a packed sample's length must be at least 1");
         ensure!((1..=LIMIT).contains(&parts), "parts must be from 1 to {LIMIT}, not {parts}");
         ensure!(num_workers <= LIMIT, "num_workers may be {LIMIT} at most, not {num_workers}");
-        Ok(())
+        if let Some(index) = self.index.get() {
+            return Ok(Arc::clone(index));
+        }
+        let tokenizer = match &*self.sampling {
+            Sampling::Packed { tokenize, tokenizer_name, .. } => Some((tokenize, *tokenizer_name)),
+            Sampling::OneEach(_) => None,
+        };
+        let index = Counter { shards: &self.shards, tokenizer, report_progress }.index()?;
+        Ok(Arc::clone(self.index.get_or_init(|| index)))
     }
 
-    fn feed(&mut self, share: &Share) -> Result<ShardFeed<S::Host>> {
-        self.check()?;
+    fn batching(&self, in_order: bool, is_evaluation: bool) -> Batching {
+        Batching {
+            length: self.packed_length().map(|length| length as u64),
+            batch_size: self.batch_size as u64,
+            drop_last: self.drop_last && !in_order,
+            keeps_tail: is_evaluation && !self.drop_last,
+        }
+    }
+
+    fn count(&self, batching: Batching, report_progress: &(dyn Fn() + Sync)) -> Result<usize> {
+        let index = self.index(report_progress)?;
+        let units = if batching.length.is_some() { index.tokens } else { index.records };
+        let batches = batching.batches(units);
+        // With no batch to report it, a failure would pass for a lack of data.
+        match index.first_failure() {
+            Some(failure) if batches == 0 => Err(Error::invalid(failure)),
+            _ => Ok(batches as usize),
+        }
+    }
+
+    fn feed(&mut self, share: &Share) -> Result<ShardFeed<'_, S::Host>> {
+        self.count_batches(share)?;
+        let index = self.index(&|| ())?;
+        let (buffer, parts) = if share.in_order { (0, 1) } else { (self.shuffle, self.parts) };
+        let how = Shuffling { buffer, parts, batch_size: self.batch_size };
+        let Remainder { records, used_tokens, first_number, bookmark } =
+            if share.bookmarks.is_empty() {
+                Remainder::all(&index)
+            } else {
+                Remainder::after_bookmarks(&index, how, share, &self.identity(), &self.settings())
+            };
+        let order = Order::new(&index, records, how, share.seed);
+        let batching = self.batching(share.in_order, share.is_evaluation);
+        let plan = Plan::new(index, order, batching, used_tokens, share);
+        if share.first.is_multiple_of(share.stride.max(1)) && !self.has_warned {
+            self.has_warned = true;
+            self.warn_of_what_lies_ahead(&plan, share.stride.max(1));
+        }
+
         let pool = match self.pool.clone() {
             Some(pool) => pool,
             None => Arc::clone(self.pool.insert(Arc::new(Pool::new(self.num_workers)?))),
         };
-        let parts = if share.in_order { 1 } else { self.parts };
-        let seed = (self.shuffle > 0 && !share.in_order).then_some(share.seed);
-        let window = if seed.is_some() { self.shuffle.div_ceil(parts) } else { PLAIN_WINDOW };
-        let mut order: Vec<_> = (0..self.shards.files().0.len()).collect();
-        if let Some(seed) = seed {
-            seed.derive("shards", 0).rng().shuffle(&mut order);
+        let (shards, sampling) = (Arc::clone(&self.shards), Arc::clone(&self.sampling));
+        let epoch = Epoch { shards, sampling, plan, share: share.clone(), first_number };
+        ShardFeed::start(epoch, pool, &mut self.skipped, bookmark)
+    }
+
+    fn warn_of_what_lies_ahead(&self, plan: &Plan, ranks: usize) {
+        let (index, parts) = (&plan.index, plan.order.parts);
+        let shares_records = index.seeks_slowly() || plan.batching.length.is_some();
+        if parts > 1 && !parts.is_multiple_of(ranks) && shares_records {
+            warn(format!(
+                "{ranks} ranks can't divide a stream's {parts} parts, so each reads some records \
+                 that others use. The batches are right, but may come more slowly"
+            ));
         }
-        let epoch = share.seed.rng().below(usize::MAX);
-        let facts = json!([epoch, share.in_order, self.identity(), self.settings()]);
-        let shards = Arc::clone(&self.shards);
-        let open = move |index: usize| {
-            let key = xxh3_64(format!("{index} of {facts}").as_bytes());
-            let spans = spans(shards.files(), &order, index, parts);
-            Part::new(key, Windows::new(Arc::clone(&shards), spans, window, seed))
-        };
-        let recipe = Recipe {
-            shards: Arc::clone(&self.shards),
-            sampling: Arc::clone(&self.sampling),
-            batch_size: self.batch_size,
-            drop_last: self.drop_last && !share.in_order,
-            seed: share.seed,
-            pool,
-        };
-        ShardFeed::start(recipe, share.clone(), (parts, open), 2 * self.num_workers)
+        if let Some(failure) = index.first_failure()
+            && index.bad_records.len() > self.skipped.limit
+        {
+            warn(format!(
+                "the stream has bad records, {} in all, and reaching them will end the run. Correct \
+                 them, or allow them with skip_failed_samples. The first: {failure}",
+                index.bad_records.len()
+            ));
+        }
     }
 }
 
 impl<F: Shards, S: Collate> BatchSource for ShardLoader<F, S> {
     type Batch = <S::Host as HostBatch>::Batch;
 
+    /// The first call counts the files. It is `None` if that fails, and `batches` then says why.
     fn batch_count(&self) -> Option<usize> {
-        None
+        self.count(self.batching(false, false), &|| ()).ok()
+    }
+
+    fn batch_count_in_order(&self) -> Option<usize> {
+        self.count(self.batching(true, false), &|| ()).ok()
+    }
+
+    fn count_batches(&self, share: &Share) -> Result<Option<usize>> {
+        let batching = self.batching(share.in_order, share.is_evaluation);
+        self.count(batching, &|| share.report_progress()).map(Some)
     }
 
     fn identity(&self) -> String {
@@ -198,11 +273,15 @@ impl<F: Shards, S: Collate> BatchSource for ShardLoader<F, S> {
         })
     }
 
+    fn contents(&mut self) -> Result<Option<u64>> {
+        Ok(Some(self.index(&|| ())?.contents()))
+    }
+
     fn first_batch_hash(&mut self, share: &Share) -> Result<Option<u64>> {
         let mut first = share.clone();
         first.end = first.first.saturating_add(1);
         let batch = self.feed(&first)?.receive(true).transpose()?;
-        Ok(batch.and_then(|batch| batch.data).map(|host| {
+        Ok(batch.filter(|batch| batch.skipped == 0).and_then(|batch| batch.data).map(|host| {
             let mut hash = Xxh3::new();
             host.hash_values(&mut hash);
             hash.digest()
@@ -210,16 +289,8 @@ impl<F: Shards, S: Collate> BatchSource for ShardLoader<F, S> {
     }
 
     fn batches(&mut self, share: &Share) -> Result<Batches<'_, Self::Batch>> {
-        let (parts, ranks) = (self.parts, share.stride.max(1));
-        let is_first_rank = share.first.is_multiple_of(ranks);
-        if !parts.is_multiple_of(ranks) && is_first_rank && !self.has_warned {
-            self.has_warned = true;
-            warn(format!(
-                "{ranks} ranks can't divide a stream's {parts} parts, so each reads records that \
-                 others use. The batches are right, but may come more slowly"
-            ));
-        }
-        Ok(Box::new(Ahead::new(self.feed(share)?, Uploader::new(share, self.pin_memory))))
+        let uploader = Uploader::new(share, self.pin_memory);
+        Ok(Box::new(Ahead::new(self.feed(share)?, uploader)))
     }
 }
 

@@ -1,195 +1,249 @@
-//! Turns one part's records into batches.
+//! Reads one part's windows, and turns their records into batches.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
-use nilas_core::internal::{Bookmark, guarded};
-use nilas_core::{Error, Result, Rng, Seed};
+use nilas_core::internal::guarded;
+use nilas_core::{Error, Result, Rng, Share};
 
-use super::format::Shards;
-use super::windows::{Origin, Windows};
+use super::format::{Shards, Tokenize};
+use super::plan::Plan;
+use super::reader::RecordReader;
 use crate::Collate;
-use crate::pool::Pool;
+use crate::fetch::Fetched;
 
-pub(super) type Decode<R, S> = Arc<dyn Fn(R, &mut Rng) -> Result<S> + Send + Sync>;
+pub(super) type Decode<R, S> = Box<dyn Fn(R, &mut Rng) -> Result<S> + Send + Sync>;
 
 /// How records become samples.
 pub(super) enum Sampling<R, S> {
     OneEach(Decode<R, S>),
-    Packed { tokenize: Decode<R, Vec<u32>>, length: usize, sample: fn(&[u32]) -> S },
+    Packed {
+        tokenize: Tokenize<R>,
+        /// The name of that function's type.
+        tokenizer_name: &'static str,
+        length: usize,
+        sample: fn(&[u32]) -> S,
+    },
 }
 
-/// What the parts of an epoch have in common.
-pub(super) struct Recipe<F: Shards, S> {
+/// What the parts and the workers of a rank's epoch have in common.
+pub(super) struct Epoch<F: Shards, S> {
     pub shards: Arc<F>,
     pub sampling: Arc<Sampling<F::Record, S>>,
-    pub batch_size: usize,
-    pub drop_last: bool,
-    pub seed: Seed,
-    pub pool: Arc<Pool>,
+    pub plan: Plan,
+    pub share: Share,
+    /// The number that the share gives to the plan's batch 0.
+    pub first_number: usize,
 }
 
-impl<F: Shards, S> Recipe<F, S> {
-    /// Work for a worker: to decode `records`.
-    fn decoding<T: 'static>(
+impl<F: Shards, S> Epoch<F, S> {
+    /// This rank's batches of the plan.
+    pub fn own_batches(&self) -> impl Iterator<Item = u64> {
+        let numbers = self.share.numbers(self.first_number + self.plan.batches() as usize);
+        numbers.map(|number| (number - self.first_number) as u64)
+    }
+
+    fn is_own(&self, batch: u64) -> bool {
+        let Share { first, end, stride, .. } = self.share;
+        let number = self.first_number + batch as usize;
+        (first..end).contains(&number) && (number - first).is_multiple_of(stride.max(1))
+    }
+
+    /// Runs the user's `work` on a record, and names the record if that fails.
+    fn decode<T>(
         &self,
-        records: Vec<(Origin, F::Record)>,
-        decode: &Decode<F::Record, T>,
-    ) -> impl FnOnce() -> Result<Vec<T>> + Send + use<F, S, T> {
-        let (shards, decode, seed) = (Arc::clone(&self.shards), Arc::clone(decode), self.seed);
-        move || {
-            let decoded = records.into_iter().map(|(origin, record)| {
-                let mut rng = origin.seed(seed, "record").rng();
-                guarded(|| decode(record, &mut rng)).map_err(|error| {
-                    error.context(shards.describe(&shards.files().0[origin.shard].0, origin.offset))
-                })
-            });
-            decoded.collect()
-        }
+        number: u64,
+        record: Result<F::Record>,
+        work: impl FnOnce(F::Record) -> Result<T>,
+    ) -> Result<T> {
+        let record = record?;
+        guarded(|| work(record)).map_err(|error| {
+            let file = self.plan.index.file_of(number);
+            let offset = file.counts.offsets.get(number - file.records.start).unwrap_or(0);
+            error.context(self.shards.describe(&file.file.path, offset))
+        })
     }
 }
 
-/// A batch that a worker has yet to make.
-pub(super) struct Order<S: Collate> {
-    pub samples: usize,
-    pub make: Box<dyn FnOnce() -> Result<S::Host> + Send>,
+/// The making of a batch, which is left to a worker.
+pub(super) type Job<S> = Box<dyn FnOnce() -> Result<Fetched<<S as Collate>::Host>> + Send>;
+
+/// A record's tokens. The first worker that needs them makes them, so that the work is spread over
+/// the window's batches.
+type Document = LazyLock<Result<Vec<u32>>, Box<dyn FnOnce() -> Result<Vec<u32>> + Send>>;
+
+/// Some tokens of a packed sample.
+struct Piece {
+    position: u64,
+    document: Arc<Document>,
+    tokens: Range<usize>,
 }
 
-pub(super) struct Part<F: Shards> {
-    key: u64,
-    windows: Windows<F>,
-    /// The batches so far.
-    pub batches: u64,
-    window_start: Origin,
-    /// The window's records that have been used up.
-    records_used: usize,
-    /// The tokens of the next one that have.
-    tokens_used: usize,
-    /// The records to pass over in the next window, after a seek.
-    records_to_skip: usize,
-    records: VecDeque<(Origin, F::Record)>,
-    /// In place of `records`, when tokens are packed.
-    documents: VecDeque<Vec<u32>>,
+pub(super) struct Part<F: Shards, S> {
+    epoch: Arc<Epoch<F, S>>,
+    number: u64,
+    reader: RecordReader<F>,
+    next_window: u64,
+    /// What has been read for this rank's coming batches: numbered records, or packed pieces.
+    records: HashMap<u64, Vec<(u64, Result<F::Record>)>>,
+    pieces: HashMap<u64, Vec<Piece>>,
 }
 
-impl<F: Shards> Part<F> {
-    pub fn new(key: u64, windows: Windows<F>) -> Self {
-        Self {
-            key,
-            windows,
-            batches: 0,
-            window_start: Origin::default(),
-            records_used: 0,
-            tokens_used: 0,
-            records_to_skip: 0,
-            records: VecDeque::new(),
-            documents: VecDeque::new(),
-        }
+impl<F: Shards, S: Collate> Part<F, S> {
+    pub fn new(epoch: Arc<Epoch<F, S>>, number: u64) -> Self {
+        let (shards, index) = (Arc::clone(&epoch.shards), Arc::clone(&epoch.plan.index));
+        let (most_cursors, most_passed) = epoch.plan.order.cursors;
+        let reader = RecordReader::new(shards, index, most_cursors, most_passed);
+        let (records, pieces) = Default::default();
+        Self { epoch, number, reader, next_window: 0, records, pieces }
     }
 
-    pub fn bookmark(&self) -> Bookmark {
-        let Origin { shard, offset } = self.window_start;
-        let place = vec![shard as u64, offset, self.records_used as u64, self.tokens_used as u64];
-        Bookmark { key: self.key, batches: self.batches, place }
-    }
-
-    /// Before any reading: goes to its own of the `bookmarks`, unless that is past batch `wanted`.
-    pub fn seek(&mut self, bookmarks: &[Bookmark], wanted: u64) {
-        if let Some(own) = bookmarks.iter().find(|mark| mark.key == self.key)
-            && own.batches <= wanted
-            && let [shard, offset, records, tokens] = own.place[..]
-            && self.windows.seek(Origin { shard: shard as usize, offset })
-        {
-            self.batches = own.batches;
-            self.records_to_skip = records as usize;
-            self.tokens_used = tokens as usize;
-        }
-    }
-
-    pub fn next_batch<S: Collate>(&mut self, recipe: &Recipe<F, S>) -> Result<Option<Order<S>>> {
-        let order = match &*recipe.sampling {
-            Sampling::OneEach(decode) => {
-                let records = self.take_records(recipe.batch_size)?;
-                let samples = records.len();
-                let decoding = recipe.decoding(records, decode);
-                Order { samples, make: Box::new(move || S::collate(decoding()?)) }
+    /// Reads what `batch` needs. The part's batches must be asked for in order.
+    pub fn job(&mut self, batch: u64) -> Result<Job<S>> {
+        let epoch = Arc::clone(&self.epoch);
+        let windows = epoch.plan.windows_of(batch);
+        for window in windows.start.max(self.next_window)..windows.end {
+            match &*epoch.sampling {
+                Sampling::OneEach(_) => self.read_records(window)?,
+                Sampling::Packed { tokenize, .. } => self.read_pieces(window, tokenize)?,
             }
-            &Sampling::Packed { ref tokenize, length, sample } => {
-                let wanted = recipe.batch_size.saturating_mul(length);
-                let tokens = self.take_tokens(wanted, recipe, tokenize)?;
-                let samples = tokens.len() / length;
-                let make = move || S::collate(tokens.chunks_exact(length).map(sample).collect());
-                Order { samples, make: Box::new(make) }
+            self.next_window = window + 1;
+            epoch.share.report_progress();
+        }
+        let mut records = self.records.remove(&batch).unwrap_or_default();
+        let pieces = self.pieces.remove(&batch).unwrap_or_default();
+        let bad_records = epoch.plan.bad_records_of(batch);
+        records.extend(bad_records.iter().copied().zip(self.reader.read(&bad_records)?));
+        Ok(Box::new(move || make_batch(&epoch, records, pieces)))
+    }
+
+    /// The batch of the sample at `position`, if it falls to this part on this rank.
+    fn own_batch_of(&self, position: u64) -> Option<u64> {
+        let Epoch { plan, .. } = &*self.epoch;
+        let batch = plan.batch_of(position)?;
+        let is_own = batch % plan.order.parts as u64 == self.number && self.epoch.is_own(batch);
+        if is_own { Some(batch) } else { None }
+    }
+
+    fn read_records(&mut self, window: u64) -> Result<()> {
+        let plan = &self.epoch.plan;
+        let (mut batches, mut numbers) = (Vec::new(), Vec::new());
+        let mut records = &plan.order.records_of(window)[..];
+        let mut position = plan.units_of(window).start;
+        while !records.is_empty() {
+            let batch_size = plan.batching.batch_size;
+            let len = (batch_size - position % batch_size).min(records.len() as u64);
+            if let Some(batch) = self.own_batch_of(position) {
+                batches.push((batch, len as usize));
+                numbers.extend(&records[..len as usize]);
             }
-        };
-        let least = if recipe.drop_last { recipe.batch_size } else { 1 };
-        self.batches += 1;
-        Ok((order.samples >= least).then_some(order))
-    }
-
-    /// Reads on until it has records, and tells whether the part has any more.
-    fn has_records(&mut self) -> Result<bool> {
-        while self.records.is_empty() {
-            let Some(window) = self.windows.next_window()? else { return Ok(false) };
-            self.window_start = window.start;
-            self.records_used = std::mem::take(&mut self.records_to_skip);
-            self.records.extend(window.records.into_iter().skip(self.records_used));
+            records = &records[len as usize..];
+            position += len;
         }
-        Ok(true)
-    }
-
-    fn take_records(&mut self, count: usize) -> Result<Vec<(Origin, F::Record)>> {
-        let mut records = Vec::new();
-        while records.len() < count && self.has_records()? {
-            records.extend(self.records.pop_front());
-            self.records_used += 1;
-        }
-        Ok(records)
-    }
-
-    fn take_tokens<S: Collate>(
-        &mut self,
-        count: usize,
-        recipe: &Recipe<F, S>,
-        tokenize: &Decode<F::Record, Vec<u32>>,
-    ) -> Result<Vec<u32>> {
-        let mut tokens = Vec::new();
-        while tokens.len() < count {
-            let Some(document) = self.documents.front() else {
-                if !self.has_records()? {
-                    break;
-                }
-                self.tokenize_records(recipe, tokenize)?;
-                continue;
-            };
-            let rest = document.get(self.tokens_used..).unwrap_or_default();
-            let taken = rest.len().min(count - tokens.len());
-            tokens.extend_from_slice(&rest[..taken]);
-            self.tokens_used += taken;
-            if taken == rest.len() {
-                self.documents.pop_front();
-                self.records_used += 1;
-                self.tokens_used = 0;
-            }
-        }
-        Ok(tokens)
-    }
-
-    /// Tokenizes the window's next records, a few on each worker.
-    fn tokenize_records<S: Collate>(
-        &mut self,
-        recipe: &Recipe<F, S>,
-        tokenize: &Decode<F::Record, Vec<u32>>,
-    ) -> Result<()> {
-        const RECORDS_FOR_A_WORKER: usize = 32;
-        let mut replies = Vec::new();
-        while replies.len() < recipe.pool.size() && !self.records.is_empty() {
-            let few = self.records.drain(..RECORDS_FOR_A_WORKER.min(self.records.len())).collect();
-            replies.push(recipe.pool.submit(recipe.decoding(few, tokenize)));
-        }
-        for reply in replies {
-            self.documents.extend(reply.recv().map_err(Error::failed)??);
+        let mut records = numbers.iter().copied().zip(self.reader.read(&numbers)?);
+        for (batch, len) in batches {
+            self.records.entry(batch).or_default().extend(records.by_ref().take(len));
         }
         Ok(())
     }
+
+    fn read_pieces(&mut self, window: u64, tokenize: &Tokenize<F::Record>) -> Result<()> {
+        let plan = &self.epoch.plan;
+        let length = plan.batching.units_in_sample();
+        let position_of = plan.block_positions(window);
+        let mut numbers = Vec::new();
+        let mut wanted = Vec::new();
+        let mut unit = plan.units_of(window).start;
+        for number in plan.order.records_of(window) {
+            let mut tokens = plan.tokens_of(number);
+            if tokens.is_empty() && !plan.index.bad_records_in(number..number + 1).is_empty() {
+                continue;
+            }
+            // A record with no tokens makes an empty piece, so that its count is checked as well.
+            loop {
+                let len = (length - unit % length).min(tokens.end - tokens.start);
+                let position = position_of(unit / length);
+                if let Some(batch) = self.own_batch_of(position) {
+                    if numbers.last() != Some(&number) {
+                        numbers.push(number);
+                    }
+                    let piece = tokens.start as usize..(tokens.start + len) as usize;
+                    wanted.push((batch, position, numbers.len() - 1, piece));
+                }
+                unit += len;
+                tokens.start += len;
+                if tokens.is_empty() {
+                    break;
+                }
+            }
+        }
+        let records = numbers.iter().zip(self.reader.read(&numbers)?);
+        let documents: Vec<_> =
+            records.map(|(&number, record)| self.document(number, record, tokenize)).collect();
+        for (batch, position, document, tokens) in wanted {
+            let document = Arc::clone(&documents[document]);
+            self.pieces.entry(batch).or_default().push(Piece { position, document, tokens });
+        }
+        Ok(())
+    }
+
+    fn document(
+        &self,
+        number: u64,
+        record: Result<F::Record>,
+        tokenize: &Tokenize<F::Record>,
+    ) -> Arc<Document> {
+        let (epoch, tokenize) = (Arc::clone(&self.epoch), Arc::clone(tokenize));
+        Arc::new(Document::new(Box::new(move || {
+            let index = &epoch.plan.index;
+            let tokens = epoch.decode(number, record, |record| tokenize(record));
+            let tokens = tokens.inspect_err(|_| index.discard_cached_counts())?;
+            if tokens.len() as u64 != index.tokens_in(number..number + 1) {
+                return Err(index.miscounted(index.file_of(number)));
+            }
+            Ok(tokens)
+        })))
+    }
+}
+
+/// In a packed stream, the `records` are those that were bad when they were counted.
+fn make_batch<F: Shards, S: Collate>(
+    epoch: &Epoch<F, S>,
+    records: Vec<(u64, Result<F::Record>)>,
+    mut pieces: Vec<Piece>,
+) -> Result<Fetched<S::Host>> {
+    let mut samples = Vec::new();
+    let mut failures = Vec::new();
+    match &*epoch.sampling {
+        Sampling::OneEach(decode) => {
+            let seed = epoch.share.seed;
+            for (number, record) in records {
+                let mut rng = seed.derive("record", number).rng();
+                match epoch.decode(number, record, |record| decode(record, &mut rng)) {
+                    Ok(sample) => samples.push(sample),
+                    Err(error) => failures.push((number as usize, error)),
+                }
+            }
+        }
+        Sampling::Packed { tokenize, length, sample, .. } => {
+            let index = &epoch.plan.index;
+            for (number, record) in records {
+                match epoch.decode(number, record, |record| tokenize(record)) {
+                    Ok(_) => return Err(index.miscounted(index.file_of(number))),
+                    Err(error) => failures.push((number as usize, error)),
+                }
+            }
+            pieces.sort_by_key(|piece| piece.position);
+            let mut tokens = Vec::new();
+            for piece in pieces {
+                let document = LazyLock::force(&piece.document).as_ref().map_err(Error::clone)?;
+                tokens.extend_from_slice(&document[piece.tokens]);
+            }
+            samples.extend(tokens.chunks(*length).map(sample));
+        }
+    }
+    let count = samples.len();
+    let host = if count > 0 { Some(S::collate(samples)) } else { None };
+    Ok(Fetched { host, samples: count, failures })
 }
