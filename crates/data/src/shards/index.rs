@@ -128,6 +128,14 @@ impl Index {
         self.tokens_before(records.end) - self.tokens_before(records.start)
     }
 
+    /// The tokens of each record, from this one to the end of its file.
+    pub fn token_counts_from(&self, record: u64) -> impl Iterator<Item = u64> {
+        let file = self.file_of(record);
+        let mut start = self.tokens_before(record) - file.tokens_before;
+        let ends = file.counts.token_ends.iter_from(record - file.records.start);
+        ends.map(move |end| end - std::mem::replace(&mut start, end))
+    }
+
     fn tokens_before(&self, record: u64) -> u64 {
         let file = self.file_of(record);
         let previous = (record - file.records.start).checked_sub(1);

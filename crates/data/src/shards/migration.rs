@@ -21,7 +21,7 @@ const PLAIN_WINDOW: usize = 64;
 
 /// What an epoch has yet to use.
 pub(super) struct Remainder {
-    /// Ascending ranges of records.
+    /// Ascending ranges of records, each within one file.
     pub records: Vec<Range<u64>>,
     /// For some of those records, the tokens at their start that have been used.
     pub used_tokens: BTreeMap<u64, u64>,

@@ -49,7 +49,7 @@ pub(super) struct Order {
 }
 
 impl Order {
-    /// An order of the `records` of `index`, which are given as ascending ranges.
+    /// An order of the `records` of `index`, which are given as ascending ranges within files.
     pub fn new(index: &Index, mut records: Vec<Range<u64>>, how: Shuffling, seed: Seed) -> Self {
         /// Reading this many rows takes about as long as a seek into a compressed page.
         const MOST_PASSED: u64 = 4096;
@@ -146,13 +146,11 @@ impl Order {
         ranges
     }
 
-    /// The numbers of a window's records, in the order in which they are used.
-    pub fn records_of(&self, window: u64) -> Vec<u64> {
-        let mut records: Vec<_> = self.ranges_of(window).into_iter().flatten().collect();
+    /// Puts a window's records in the order in which they are used.
+    pub fn shuffle<T>(&self, window: u64, records: &mut [T]) {
         if let Some(seed) = self.seed {
-            seed.derive("window", window).rng().shuffle(&mut records);
+            seed.derive("window", window).rng().shuffle(records);
         }
-        records
     }
 
     /// The run that is dealt after `slot` others. A short last run stays last.

@@ -129,7 +129,7 @@ impl<F: Shards, S: Collate> Part<F, S> {
     fn read_records(&mut self, window: u64) -> Result<()> {
         let plan = &self.epoch.plan;
         let (mut batches, mut numbers) = (Vec::new(), Vec::new());
-        let mut records = &plan.order.records_of(window)[..];
+        let mut records = &plan.records_of(window)[..];
         let mut position = plan.units_of(window).start;
         while !records.is_empty() {
             let batch_size = plan.batching.batch_size;
@@ -152,11 +152,10 @@ impl<F: Shards, S: Collate> Part<F, S> {
         let plan = &self.epoch.plan;
         let length = plan.batching.units_in_sample();
         let position_of = plan.block_positions(window);
-        let mut numbers = Vec::new();
+        let (mut numbers, mut counts) = (Vec::new(), Vec::new());
         let mut wanted = Vec::new();
         let mut unit = plan.units_of(window).start;
-        for number in plan.order.records_of(window) {
-            let mut tokens = plan.tokens_of(number);
+        for (number, mut tokens) in plan.documents_of(window) {
             if tokens.is_empty() && !plan.index.bad_records_in(number..number + 1).is_empty() {
                 continue;
             }
@@ -167,6 +166,7 @@ impl<F: Shards, S: Collate> Part<F, S> {
                 if let Some(batch) = self.own_batch_of(position) {
                     if numbers.last() != Some(&number) {
                         numbers.push(number);
+                        counts.push(tokens.end);
                     }
                     let piece = tokens.start as usize..(tokens.start + len) as usize;
                     wanted.push((batch, position, numbers.len() - 1, piece));
@@ -178,9 +178,10 @@ impl<F: Shards, S: Collate> Part<F, S> {
                 }
             }
         }
-        let records = numbers.iter().zip(self.reader.read(&numbers)?);
-        let documents: Vec<_> =
-            records.map(|(&number, record)| self.document(number, record, tokenize)).collect();
+        let mut documents = Vec::new();
+        for (place, record) in self.reader.read(&numbers)?.into_iter().enumerate() {
+            documents.push(self.document(numbers[place], record, counts[place], tokenize));
+        }
         for (batch, position, document, tokens) in wanted {
             let document = Arc::clone(&documents[document]);
             self.pieces.entry(batch).or_default().push(Piece { position, document, tokens });
@@ -192,6 +193,7 @@ impl<F: Shards, S: Collate> Part<F, S> {
         &self,
         number: u64,
         record: Result<F::Record>,
+        counted_tokens: u64,
         tokenize: &Tokenize<F::Record>,
     ) -> Arc<Document> {
         let (epoch, tokenize) = (Arc::clone(&self.epoch), Arc::clone(tokenize));
@@ -199,7 +201,7 @@ impl<F: Shards, S: Collate> Part<F, S> {
             let index = &epoch.plan.index;
             let tokens = epoch.decode(number, record, |record| tokenize(record));
             let tokens = tokens.inspect_err(|_| index.discard_cached_counts())?;
-            if tokens.len() as u64 != index.tokens_in(number..number + 1) {
+            if tokens.len() as u64 != counted_tokens {
                 return Err(index.miscounted(index.file_of(number)));
             }
             Ok(tokens)
@@ -235,7 +237,8 @@ fn make_batch<F: Shards, S: Collate>(
                 }
             }
             pieces.sort_by_key(|piece| piece.position);
-            let mut tokens = Vec::new();
+            let mut tokens =
+                Vec::with_capacity(pieces.iter().map(|piece| piece.tokens.len()).sum());
             for piece in pieces {
                 let document = LazyLock::force(&piece.document).as_ref().map_err(Error::clone)?;
                 tokens.extend_from_slice(&document[piece.tokens]);

@@ -182,10 +182,24 @@ impl Plan {
         start..end
     }
 
-    /// Which of a record's tokens are used.
-    pub fn tokens_of(&self, record: u64) -> Range<u64> {
-        let used = self.used_tokens.get(&record).copied().unwrap_or(0);
-        used..self.index.tokens_in(record..record + 1)
+    /// The numbers of a window's records, in the order in which they are used.
+    pub fn records_of(&self, window: u64) -> Vec<u64> {
+        let mut records: Vec<_> = self.order.ranges_of(window).into_iter().flatten().collect();
+        self.order.shuffle(window, &mut records);
+        records
+    }
+
+    /// The same for a packed stream, each with the range of its tokens that is used.
+    pub fn documents_of(&self, window: u64) -> Vec<(u64, Range<u64>)> {
+        let mut documents = Vec::new();
+        for range in self.order.ranges_of(window) {
+            for (record, tokens) in range.clone().zip(self.index.token_counts_from(range.start)) {
+                let used = self.used_tokens.get(&record).copied().unwrap_or(0);
+                documents.push((record, used..tokens));
+            }
+        }
+        self.order.shuffle(window, &mut documents);
+        documents
     }
 
     /// The bad records of a packed stream that this batch reports.
