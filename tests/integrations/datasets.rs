@@ -217,6 +217,19 @@ pq.write_table(pa.Table.from_pylist(rows).slice(0, 0), 'shards/empty.parquet')";
     Ok(())
 }
 
+fn a_pictures_format_is_told_by_its_bytes() -> Result<()> {
+    std::fs::create_dir_all("data/cat")?;
+    std::fs::write("data/cat/a.jpg", include_bytes!("pictures/bmp_named.jpg"))?;
+    std::fs::write("data/cat/b.webp", include_bytes!("pictures/picture.webp"))?;
+    let folder = ImageFolder::open("data", Transform::resize(1, 1))?;
+    for index in 0..2 {
+        let (pixel, _) = folder.get(index, &mut Seed(0).rng())?;
+        let levels: Vec<_> = pixel.iter().map(|value| (255.0 * value).round()).collect();
+        assert_eq!(levels, [200.0, 100.0, 50.0]);
+    }
+    Ok(())
+}
+
 fn a_picture_that_is_replaced_changes_a_folders_contents() -> Result<()> {
     let contents = |root: &str, last: &[u8]| -> Result<Option<u64>> {
         std::fs::create_dir_all(format!("{root}/cat"))?;
@@ -329,6 +342,7 @@ fn many_parts_of_one_file_need_few_descriptors_and_little_more_reading() -> Resu
 }
 
 pub fn register(suite: &mut Suite) {
+    suite.test(a_pictures_format_is_told_by_its_bytes);
     suite.test(a_picture_that_is_replaced_changes_a_folders_contents);
     suite.test(twenty_thousand_classes_are_numbered_by_name);
     suite.test_with(&[Need::Python], one_sorted_tar_or_row_group_gives_mixed_batches_on_any_ranks);

@@ -135,7 +135,8 @@ fn any_corpus_is_seen_once_in_full_batches_on_any_ranks_and_after_any_resume() -
         assert!(seen.is_subset(&all.iter().copied().collect()), "{case:?}");
         assert!(whole.iter().rev().skip(1).all(|batch| batch.len() == in_batch), "{case:?}");
 
-        if case.shuffle == 0 && case.format != Format::SlowToSeek {
+        let has_long_records = case.packs && case.batch_size <= 2;
+        if case.shuffle == 0 && case.format != Format::SlowToSeek && !has_long_records {
             assert_eq!(whole.concat(), all[..seen.len()], "{case:?}");
         } else if case.shuffle > 0 && case.lines() > 100 {
             assert_ne!(read(&mut *stream, &share(1))?, whole, "{case:?}");
@@ -232,6 +233,8 @@ fn a_rank_reads_little_more_than_its_share() -> Result<()> {
     for shuffle in [0, 1200] {
         check(&mut loader(counted(), false).batch_size(16).shuffle(shuffle), &[2, 3, 16])?;
         check(&mut packed().batch_size(4).shuffle(shuffle), &[2, 3, 16])?;
+        let long = ShardLoader::packed(counted(), 4, |line| Ok(vec![number(&line)?; 16]));
+        check(&mut long.batch_size(4).shuffle(shuffle), &[4, 8])?;
         let slow = loader(SlowToSeek(counted(), 10_000), false);
         check(&mut slow.batch_size(16).shuffle(shuffle), &[2, 8])?;
     }

@@ -112,8 +112,10 @@ pub fn sorted(batches: &[Vec<u32>]) -> Vec<u32> {
 
 /// Writes each training batch into the folder `seen`.
 #[derive(Module, Debug)]
-pub struct Recorder {
-    pub weight: Param<Tensor<1>>,
+struct Recorder {
+    weight: Param<Tensor<1>>,
+    #[module(skip)]
+    latest: Vec<u32>,
 }
 
 impl Task for Recorder {
@@ -122,13 +124,16 @@ impl Task for Recorder {
     fn training_step(
         &mut self,
         batch: Self::Batch,
-        context: &mut Context,
+        _: &mut Context,
     ) -> nilas_core::Result<Tensor<1>> {
-        let values = integers(batch);
-        let name = format!("seen/{}-{}", context.progress().epoch, values[0]);
-        let earlier = std::fs::read_to_string(&name).unwrap_or_default();
-        std::fs::write(name, format!("{earlier}{values:?}\n"))?;
+        self.latest = integers(batch);
         Ok(self.weight.val().sum())
+    }
+
+    fn on_train_batch_end(&mut self, context: &mut Context) -> nilas_core::Result<()> {
+        let name = format!("seen/{}-{}", context.progress().epoch, self.latest[0]);
+        let earlier = std::fs::read_to_string(&name).unwrap_or_default();
+        Ok(std::fs::write(name, format!("{earlier}{:?}\n", self.latest))?)
     }
 
     fn on_step_end(&mut self, context: &mut Context) -> nilas_core::Result<()> {
@@ -174,7 +179,8 @@ pub fn fit_on_the_stream() -> Result<()> {
         .batch_size(variable("BATCH_SIZE", 10))
         .shuffle(variable("SHUFFLE", 200));
     std::fs::create_dir_all("seen")?;
-    let mut task = Recorder { weight: Param::from_tensor(Tensor::ones([1], trainer.device())) };
+    let weight = Param::from_tensor(Tensor::ones([1], trainer.device()));
+    let mut task = Recorder { weight, latest: Vec::new() };
     trainer.fit(&mut task, &mut stream, ())?;
     println!("{}", reads.load(Relaxed));
     Ok(())

@@ -84,16 +84,11 @@ fn a_position_before_a_bad_line_holds_once_that_is_corrected() -> Result<()> {
 fn a_checkpoint_given_by_path_continues_on_corrected_data() -> Result<()> {
     write_with_word(b"caf\xe9")?;
     run(&mut fit(2))?.failed(1, &["shards/0.txt", "UTF-8", "saved at step"]);
-    let failed_step = seen_in_epoch(0)?;
     write_with_word("café".as_bytes())?;
     let files = std::fs::read_dir("checkpoints/resume")?.flatten().map(|file| file.path());
     let checkpoint = files.filter(|path| path.extension().is_some()).max().expect("a checkpoint");
     run(fit(1).env("CHECKPOINT", checkpoint))?.succeeded();
-    // The other rank's batch of the step that failed is made again.
-    let mut seen = seen_in_epoch(0)?;
-    assert!(failed_step.len() > 10 && seen.len() <= 3010, "{} were seen", seen.len());
-    seen.dedup();
-    assert_eq!(seen, all_values(3000, false));
+    assert_eq!(seen_in_epoch(0)?, all_values(3000, false));
     Ok(())
 }
 

@@ -142,7 +142,8 @@ fn an_evaluation_with_no_samples_is_an_error() -> Result<()> {
 }
 
 fn a_file_that_changes_during_an_epoch_is_named() -> Result<()> {
-    let changes: [(fn(&str) -> String, bool); 4] = [
+    type Change = fn(&str) -> String;
+    let changes: [(Change, bool); 4] = [
         (|text| text[..text.len() / 4].to_owned(), true),
         (|text| text.replace('7', "8"), true),
         (|text| format!("1\n{text}"), true),

@@ -42,6 +42,7 @@ fn text_as_people_save_it_gives_the_clean_lines_or_an_error() -> Result<()> {
     let long = "a".repeat(100_000);
     assert_eq!(lines(format!("{long}\r{long}\r").as_bytes())?, [long.as_str(); 2]);
     assert_fails(lines(b"one\ncaf\xe9\n"), &["lines.txt", "byte 4", "UTF-8"]);
+    assert_fails(lines(b"one\ntwo\0\n"), &["lines.txt", "byte 4", "NUL"]);
     assert_fails(lines(b"o\0n\0e\0\n\0"), &["lines.txt", "UTF-8", "UTF-16"]);
     assert_fails(lines(&vec![b'a'; (64 << 20) + 1]), &["lines.txt", "64 MiB"]);
     assert_fails(TextLines::open(["absent.txt"]), &["absent.txt"]);

@@ -194,7 +194,8 @@ impl Iterator for Lines {
             return Some(Err(if offset == 0 && (has_zero || is_utf_16) {
                 Error::reading(&self.path, "it isn't UTF-8 text, but UTF-16 or binary data")
             } else {
-                Error::reading(&self.path, format!("the line at byte {offset} isn't UTF-8 text"))
+                let problem = if has_zero { "has a NUL byte" } else { "isn't UTF-8 text" };
+                Error::reading(&self.path, format!("the line at byte {offset} {problem}"))
                     .with_source(BadRecord { offset })
             }));
         }

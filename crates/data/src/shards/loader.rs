@@ -197,7 +197,8 @@ impl<F: Shards, S: Collate> ShardLoader<F, S> {
         self.count_batches(share)?;
         let index = self.index(&|| ())?;
         let (buffer, parts) = if share.in_order { (0, 1) } else { (self.shuffle, self.parts) };
-        let how = Shuffling { buffer, parts, batch_size: self.batch_size };
+        let how =
+            Shuffling { buffer, parts, batch_size: self.batch_size, length: self.packed_length() };
         let Remainder { records, used_tokens, first_number, bookmark } =
             if share.bookmarks.is_empty() {
                 Remainder::all(&index)

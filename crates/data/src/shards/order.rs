@@ -18,6 +18,8 @@ pub(super) struct Shuffling {
     pub buffer: usize,
     pub parts: usize,
     pub batch_size: usize,
+    /// The tokens in a sample, if the stream is packed.
+    pub length: Option<usize>,
 }
 
 /// Which runs make a window.
@@ -69,8 +71,11 @@ impl Order {
         };
         if buffer == 0 {
             order.run_len = ((256 << 10) / index.mean_record_bytes()).clamp(64, 1024);
-            // Ranks can't pick their batches out of one sequence if they can't seek.
-            order.parts = if seeks_slowly { how.parts } else { 1 };
+            // Ranks that picked their batches out of one sequence would read much of the others',
+            // if they can't seek or if records often reach from one batch into the next.
+            let batch_tokens = batch_size.saturating_mul(how.length.unwrap_or(1) as u64);
+            let has_long_records = index.tokens / index.records.max(1) > batch_tokens / 4;
+            order.parts = if seeks_slowly || has_long_records { how.parts } else { 1 };
         } else if buffer < len {
             let window = (buffer / how.parts as u64).max(batch_size).min(len);
             order.parts = how.parts;

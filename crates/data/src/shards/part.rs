@@ -73,6 +73,9 @@ pub(super) type Job<S> = Box<dyn FnOnce() -> Result<Fetched<<S as Collate>::Host
 /// the window's batches.
 type Document = LazyLock<Result<Vec<u32>>, Box<dyn FnOnce() -> Result<Vec<u32>> + Send>>;
 
+/// Records with their numbers. An error is a bad record's.
+type NumberedRecords<R> = Vec<(u64, Result<R>)>;
+
 /// Some tokens of a packed sample.
 struct Piece {
     position: u64,
@@ -86,7 +89,7 @@ pub(super) struct Part<F: Shards, S> {
     reader: RecordReader<F>,
     next_window: u64,
     /// What has been read for this rank's coming batches: numbered records, or packed pieces.
-    records: HashMap<u64, Vec<(u64, Result<F::Record>)>>,
+    records: HashMap<u64, NumberedRecords<F::Record>>,
     pieces: HashMap<u64, Vec<Piece>>,
 }
 
@@ -212,7 +215,7 @@ impl<F: Shards, S: Collate> Part<F, S> {
 /// In a packed stream, the `records` are those that were bad when they were counted.
 fn make_batch<F: Shards, S: Collate>(
     epoch: &Epoch<F, S>,
-    records: Vec<(u64, Result<F::Record>)>,
+    records: NumberedRecords<F::Record>,
     mut pieces: Vec<Piece>,
 ) -> Result<Fetched<S::Host>> {
     let mut samples = Vec::new();
