@@ -285,10 +285,6 @@ impl<'a, T: Task> Run<'a, T> {
         }
     }
 
-    pub fn batch_count(&self, source: &dyn BatchSource<Batch = T::Batch>) -> Option<usize> {
-        if self.wants_order() { source.batch_count_in_order() } else { source.batch_count() }
-    }
-
     /// This rank's part of the current epoch of one of the `sources`, from the micro-batch numbered `start`.
     pub fn share(&self, (sources, index): (&str, usize), extent: Extent, start: usize) -> Share {
         let context = &self.context;

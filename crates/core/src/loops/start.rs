@@ -1,6 +1,6 @@
 //! All that precedes a stage's first batch.
 
-use super::plan::{Plan, ValidationInterval};
+use super::plan::{Extent, Plan, ValidationInterval};
 use super::run::{Run, Source};
 use crate::base::json::check_depth;
 use crate::hooks::task::Hook;
@@ -72,8 +72,11 @@ pub(super) fn plan<T: Task>(
     train: Source<T>,
     validation: &[Source<T>],
 ) -> Result<()> {
-    let train = run.batch_count(train);
-    let validation: Vec<_> = validation.iter().map(|source| run.batch_count(*source)).collect();
+    let mut share = run.share(("count", 0), Extent::default(), 0);
+    let train = train.count_batches(&share)?;
+    share.is_evaluation = true;
+    let validation = validation.iter().map(|source| source.count_batches(&share));
+    let validation = validation.collect::<Result<Vec<_>>>()?;
     let counts = [&train].into_iter().chain(&validation).enumerate().map(|(index, count)| {
         let count = count.map_or("an unknown number of".to_owned(), |count| count.to_string());
         format!("{count} {} batches", if index == 0 { "training" } else { "validation" })
