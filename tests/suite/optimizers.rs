@@ -1,12 +1,15 @@
 //! Groups, freezing, clipping, schedules, manual steps and recomputation.
 
 use burn::module::{Module, Param};
-use burn::nn::{BatchNorm, BatchNormConfig, Dropout, DropoutConfig, Linear, LinearConfig};
+use burn::nn::{
+    BatchNorm, BatchNormConfig, Dropout, DropoutConfig, LayerNorm, LayerNormConfig, Linear,
+    LinearConfig,
+};
 use burn::optim::SgdConfig;
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 use nilas_core::{
-    AdamW, ClipAlgorithm, Context, Cosine, FixedBatches, Interval, Optimization, Optimizer,
-    Plateau, Runner, Schedule, Seed, Task, Warmup, Weights, recompute,
+    AdamW, ClipAlgorithm, Context, Cosine, FixedBatches, Interval, OneCycle, Optimization,
+    Optimizer, Plateau, Resume, Runner, Schedule, Seed, Task, Warmup, Weights, recompute,
 };
 use nilas_precision::PrecisionMode;
 use nilas_tests::{Need, Place, Result, Suite, assert_fails, python};
@@ -20,6 +23,12 @@ pub fn register(suite: &mut Suite) {
     suite.test(frozen_parameters_stay_until_they_are_unfrozen);
     suite.test(a_tied_parameter_gets_both_gradients_after_validation);
     suite.test_with(&[Need::Python], schedules_match_pytorch);
+    suite.test_with(&[Need::Python], each_groups_schedule_matches_pytorch);
+    suite.test(a_group_follows_its_schedule_when_the_main_rate_is_zero);
+    suite.test(groups_rates_survive_a_resume);
+    suite.test(a_checkpoint_that_has_only_the_main_rate_resumes);
+    suite.test(biases_and_norms_are_exempt_from_decay_in_every_group);
+    suite.test(selectors_see_whole_shapes_under_sharding);
     suite.test(a_plateau_lowers_the_rate_and_epochs_can_be_the_ticks);
     suite.on_each_device(manual_steps_agree_when_ranks_ask_for_different_ones);
     suite.on_each_device(recomputation_gives_the_same_gradients_and_statistics);
@@ -130,9 +139,9 @@ fn a_tied_parameter_gets_both_gradients_after_validation() -> Result<()> {
     Ok(())
 }
 
+const SCORES: [f64; 14] = [5.0, 4.0, 4.0, 4.5, 3.9999, 4.0, 4.0, 4.0, 4.0, 3.0, 3.5, 3.5, 3.5, 3.5];
+
 fn schedules_match_pytorch() -> Result<()> {
-    const SCORES: [f64; 14] =
-        [5.0, 4.0, 4.0, 4.5, 3.9999, 4.0, 4.0, 4.0, 4.0, 3.0, 3.5, 3.5, 3.5, 3.5];
     let printed =
         python(include_str!("../python/test_schedules.py"), &[&serde_json::to_string(&SCORES)?])?;
     let expected: [Vec<f32>; 3] = serde_json::from_str(&printed)?;
@@ -155,6 +164,181 @@ fn schedules_match_pytorch() -> Result<()> {
             1e-6,
         );
     }
+    Ok(())
+}
+
+fn each_groups_schedule_matches_pytorch() -> Result<()> {
+    const RATES: [[f64; 3]; 2] = [[0.1, 0.004, 0.5], [0.0, 0.03, 0.1]];
+    let arguments = [serde_json::to_string(&SCORES)?, serde_json::to_string(&RATES)?];
+    let script = include_str!("../python/test_group_schedules.py");
+    let expected: Vec<Vec<Vec<f32>>> =
+        serde_json::from_str(&python(script, &[&arguments[0], &arguments[1]])?)?;
+    for (case, lrs) in RATES.iter().enumerate() {
+        let schedules: [Box<dyn Schedule>; 5] = [
+            Box::new(Cosine::new().eta_min(0.01)),
+            Box::new(Warmup::new(4).then(Cosine::new().eta_min(0.01))),
+            Box::new(Plateau::new("score").factor(0.5).patience(1).cooldown(1).min_lr(0.02)),
+            Box::new(OneCycle::new(0.1)),
+            Box::new(|tick: u64| 1.0 / (tick + 1) as f64),
+        ];
+        for (index, mut schedule) in schedules.into_iter().enumerate() {
+            schedule.prepare(Some(SCORES.len() as u64))?;
+            let mut found = Vec::new();
+            for (tick, score) in (0..).zip(SCORES) {
+                found.extend(schedule.group_rates(tick, lrs).iter().map(|rates| rates.lr as f32));
+                schedule.observe(&[("score".to_owned(), score)].into());
+            }
+            assert_close(
+                &format!("schedule {index} of {lrs:?}"),
+                &found,
+                &expected[case][index],
+                1e-6,
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Every value's gradient is `slope`.
+#[derive(Module, Debug)]
+struct Slope {
+    body: Linear,
+    norm: LayerNorm,
+    head: Linear,
+    slope: f32,
+    #[module(skip)]
+    optimization: fn() -> Optimization,
+}
+
+impl Slope {
+    /// All its values are 1.
+    fn new(slope: f32, optimization: fn() -> Optimization, device: &Device) -> Self {
+        let ones = burn::nn::Initializer::Ones;
+        let linear =
+            |outputs| LinearConfig::new(64, outputs).with_initializer(ones.clone()).init(device);
+        let mut norm = LayerNormConfig::new(4).init(device);
+        norm.beta = Some(Param::from_tensor(Tensor::ones([4], device)));
+        Self { body: linear(64), norm, head: linear(32), slope, optimization }
+    }
+
+    /// The mean of the body's weight and bias, the norm's, and the head's.
+    fn means(&self) -> Vec<f32> {
+        let mean =
+            |all: Vec<f32>| all.iter().map(|&x| f64::from(x)).sum::<f64>() / all.len() as f64;
+        Weights::of(self).iter().map(|(_, weight)| mean(values(weight.clone())) as f32).collect()
+    }
+}
+
+impl Task for Slope {
+    type Batch = ();
+
+    fn training_step(&mut self, (): (), _: &mut Context) -> nilas_core::Result<Tensor<1>> {
+        let vectors = [&self.body.bias, &self.head.bias, &self.norm.beta].into_iter().flatten();
+        let total = self.body.weight.val().sum() + self.head.weight.val().sum();
+        Ok(vectors.chain([&self.norm.gamma]).fold(total, |total, x| total + x.val().sum())
+            * self.slope)
+    }
+
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok((self.optimization)())
+    }
+}
+
+fn means_after(steps: u64, slope: f32, optimization: fn() -> Optimization) -> Result<Vec<f32>> {
+    let mut trainer = quiet(Place::Cpu, 1).max_steps(steps).build()?;
+    let mut task = Slope::new(slope, optimization, trainer.device());
+    trainer.fit(&mut task, &mut FixedBatches::new([((), 1)]), ())?;
+    Ok(task.means())
+}
+
+fn only_the_head() -> Optimization {
+    Optimization::new(sgd(0.0)).group(|path| path.starts_with("head."), sgd(1.0))
+}
+
+fn a_group_follows_its_schedule_when_the_main_rate_is_zero() -> Result<()> {
+    let check = |optimization: fn() -> Optimization, distance: f32| -> Result<()> {
+        let means = means_after(4, -1.0, optimization)?;
+        assert_eq!(means[..4], [1.0; 4]);
+        assert_close("the head", &means[4..], &[1.0 + distance; 2], 1e-5);
+        Ok(())
+    };
+    check(|| only_the_head().schedule(Cosine::new()), 2.5)?;
+    check(|| only_the_head().schedule(Warmup::new(2)), 3.5)?;
+    check(|| only_the_head().schedule(|_| 0.5), 2.0)?;
+    // Its rates are 0.04, 1, about 0.5 and about 0.
+    check(|| only_the_head().schedule(OneCycle::new(1.0).pct_start(0.5)), 1.54)
+}
+
+fn groups_rates_survive_a_resume() -> Result<()> {
+    // Resuming at the last step trains nothing, so the rates at the end are the restored ones.
+    let fit = |root: &str, resume: Resume| -> Result<_> {
+        let (watcher, rates) = watch("on_fit_end", |context, _| context.all_rates());
+        let builder = quiet(Place::Cpu, 1).enable_checkpointing(true).max_steps(4);
+        let mut trainer =
+            builder.default_root_dir(root).resume(resume).callback(watcher).build()?;
+        let optimization = || only_the_head().schedule(Cosine::new().eta_min(0.1));
+        let mut task = Slope::new(1.0, optimization, trainer.device());
+        let report = trainer.fit(&mut task, &mut FixedBatches::new([((), 1)]), ())?;
+        let lrs: Vec<_> = rates.take()[0][0].1.iter().map(|rates| rates.lr as f32).collect();
+        assert_close("the last rates", &lrs, &[0.085355, 0.231802], 1e-5);
+        Ok(report)
+    };
+    let checkpoint = fit("first", Resume::Never)?.best_model_path.expect("a checkpoint");
+    assert!(fit("second", Resume::From(checkpoint))?.resumed_from.is_some());
+    Ok(())
+}
+
+/// The stored run made 4 steps, before checkpoints kept each group's rate.
+fn a_checkpoint_that_has_only_the_main_rate_resumes() -> Result<()> {
+    std::fs::write("stored.ckpt", include_bytes!("../formats/2/groups-step-4.ckpt"))?;
+    for (steps, factor) in [(4, 0.146447), (6, 0.066987)] {
+        let (watcher, rates) = watch("on_fit_end", |context, _| context.all_rates());
+        let builder = quiet(Place::Cpu, 1).enable_checkpointing(true).callback(watcher);
+        let builder = builder.default_root_dir(steps.to_string()).max_steps(steps);
+        let mut trainer = builder.resume(Resume::From("stored.ckpt".into())).build()?;
+        let mut task = Toy::new(trainer.device()).optimized_by(|| {
+            let grouped =
+                Optimization::new(AdamW::new(0.1)).group(|path| path == "out", AdamW::new(0.3));
+            grouped.schedule(Cosine::new())
+        });
+        assert!(trainer.fit(&mut task, &mut loader(4, 2), ())?.resumed_from.is_some());
+        let lrs: Vec<_> = rates.take()[0][0].1.iter().map(|rates| rates.lr as f32).collect();
+        assert_close("the last rates", &lrs, &[0.1 * factor, 0.3 * factor], 1e-5);
+    }
+    Ok(())
+}
+
+fn biases_and_norms_are_exempt_from_decay_in_every_group() -> Result<()> {
+    fn decaying() -> Optimization {
+        Optimization::new(AdamW::new(0.1).weight_decay(1.0))
+            .no_decay_on_biases_and_norms()
+            .group(|path| path.starts_with("head."), AdamW::new(0.2).weight_decay(1.0))
+    }
+    // Without a gradient only the decay acts. With one, AdamW's first update is as long as the rate.
+    assert_close("decay", &means_after(1, 0.0, decaying)?, &[0.9, 1.0, 1.0, 1.0, 0.8, 1.0], 1e-6);
+    assert_close("both", &means_after(1, 1.0, decaying)?, &[0.8, 0.9, 0.9, 0.9, 0.6, 0.8], 1e-6);
+    assert_fails(
+        means_after(1, 0.0, || Optimization::new(sgd(0.1)).no_decay_on_biases_and_norms()),
+        &["body.bias", "group_by"],
+    );
+    Ok(())
+}
+
+fn selectors_see_whole_shapes_under_sharding() -> Result<()> {
+    let optimization = || {
+        let adamw = |lr| AdamW::new(lr).weight_decay(0.0);
+        Optimization::new(adamw(0.1))
+            .only_by(|_, shape| shape != [4])
+            .group_by(|_, shape| shape == [64, 32], adamw(0.5))
+    };
+    let (watcher, means) = watch("on_train_end", |context, task: &mut Slope| {
+        context.with_whole_weights(task, Slope::means).unwrap()
+    });
+    let builder = quiet(Place::Cpu, 2).shard_parameters(true).max_steps(1).callback(watcher);
+    let mut trainer = builder.build()?;
+    let mut task = Slope::new(1.0, optimization, trainer.device());
+    trainer.fit(&mut task, &mut FixedBatches::new([((), 1); 2]), ())?;
+    assert_close("the weights", &means.take()[0], &[0.9, 0.9, 1.0, 1.0, 0.5, 0.9], 1e-6);
     Ok(())
 }
 

@@ -16,6 +16,9 @@ pub enum Anneal {
 
 /// PyTorch's `OneCycleLR`: the rate rises to a peak and falls far below its start, and the momentum
 /// does the opposite. The trainer supplies the length.
+///
+/// `max_lr` is the main optimizer's peak. Each group peaks in proportion to its own rate, as with a
+/// list for PyTorch's `max_lr`. If the main rate is 0, `max_lr` is the fastest group's peak.
 #[derive(Clone, Copy, Debug)]
 pub struct OneCycle {
     max_lr: f64,

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use burn::optim::DynOptimizer;
+use burn::tensor::Shape;
+use nilas_kernels::AnyTensor;
 use serde_json::{Value, json};
 
 use super::adamw::AdamW;
 use super::schedule::{Interval, Schedule};
+use crate::api::sharding::Table;
 use crate::{Result, Weights, ensure};
 
 /// A rule for updating weights, with its learning rate.
@@ -29,6 +32,13 @@ impl Optimizer {
     /// check the gradient.
     pub fn burn(optimizer: impl burn::optim::Optimizer, lr: f64) -> Self {
         Self { kind: Kind::Burn(Arc::new(optimizer)), lr }
+    }
+
+    fn without_decay(&self) -> Self {
+        match self.kind {
+            Kind::AdamW(adamw) => adamw.weight_decay(0.0).into(),
+            Kind::Burn(_) => self.clone(),
+        }
     }
 
     /// Those that can be read. Burn's optimizers show none but the rate.
@@ -69,8 +79,14 @@ impl ClipAlgorithm {
     }
 }
 
-/// Accepts parameters by their paths, as [`Weights`](crate::Weights) lists them.
-type Selector = Box<dyn Fn(&str) -> bool>;
+/// Accepts a parameter by its path, as [`Weights`] lists it, and its whole shape.
+type Selector = Box<dyn Fn(&str, &[usize]) -> bool>;
+
+/// Burn calls a norm's weight and bias `gamma` and `beta`. The names catch those that a layer keeps
+/// in a shape for broadcasting, such as `[1, channels, 1, 1]`.
+fn is_bias_or_norm(path: &str, shape: &[usize]) -> bool {
+    shape.len() <= 1 || matches!(path.rsplit('.').next(), Some("bias" | "gamma" | "beta"))
+}
 
 /// How a task's weights are updated: what Lightning's `configure_optimizers` returns.
 ///
@@ -78,7 +94,8 @@ type Selector = Box<dyn Fn(&str) -> bool>;
 /// use nilas_core::{AdamW, Cosine, Optimization, Warmup};
 ///
 /// let optimization = Optimization::new(AdamW::new(1e-3))
-///     .group(|path| path.ends_with("bias"), AdamW::new(1e-3).weight_decay(0.0))
+///     .group(|path| path.starts_with("backbone."), AdamW::new(1e-4))
+///     .no_decay_on_biases_and_norms()
 ///     .schedule(Warmup::new(100).then(Cosine::new()));
 /// ```
 pub struct Optimization {
@@ -92,6 +109,12 @@ pub(crate) struct Member {
     only: Option<Selector>,
     pub optimizer: Optimizer,
     groups: Vec<(Selector, Optimizer)>,
+    exempts_biases_and_norms: bool,
+    /// If biases and norms are exempt from weight decay: a copy without it of the main optimizer,
+    /// and then of each group's.
+    without_decay: Vec<Optimizer>,
+    /// Has the whole shapes of sharded parameters, so that selectors choose the same on any ranks.
+    pub shard_table: Option<Arc<Table>>,
     pub schedule: Option<Box<dyn Schedule>>,
     pub interval: Interval,
     pub clip: Option<(ClipAlgorithm, f64)>,
@@ -105,6 +128,9 @@ impl Optimization {
             only: None,
             optimizer: optimizer.into(),
             groups: Vec::new(),
+            exempts_biases_and_norms: false,
+            without_decay: Vec::new(),
+            shard_table: None,
             schedule: None,
             interval: Interval::Step,
             clip: None,
@@ -123,17 +149,41 @@ impl Optimization {
 
     /// Trains only the parameters whose paths are accepted.
     pub fn only(self, paths: impl Fn(&str) -> bool + 'static) -> Self {
-        self.change(|member| member.only = Some(Box::new(paths)))
+        self.only_by(move |path, _| paths(path))
+    }
+
+    /// As [`only`](Self::only), with a selector that sees each parameter's path and shape.
+    pub fn only_by(self, selector: impl Fn(&str, &[usize]) -> bool + 'static) -> Self {
+        self.change(|member| member.only = Some(Box::new(selector)))
     }
 
     /// Gives the parameters whose paths are accepted an optimizer of their own; the first group to
-    /// accept one has it. A schedule changes every group's rate in the same proportion.
+    /// accept one has it. A schedule starts from each group's own rate.
     pub fn group(
         self,
         paths: impl Fn(&str) -> bool + 'static,
         optimizer: impl Into<Optimizer>,
     ) -> Self {
-        self.change(|member| member.groups.push((Box::new(paths), optimizer.into())))
+        self.group_by(move |path, _| paths(path), optimizer)
+    }
+
+    /// As [`group`](Self::group), with a selector that sees each parameter's path and shape:
+    /// `|_, shape| shape.len() == 2` chooses the matrices. A sharded parameter shows its whole shape.
+    pub fn group_by(
+        self,
+        selector: impl Fn(&str, &[usize]) -> bool + 'static,
+        optimizer: impl Into<Optimizer>,
+    ) -> Self {
+        self.change(|member| member.groups.push((Box::new(selector), optimizer.into())))
+    }
+
+    /// Turns [`AdamW`]'s weight decay off for biases and norms, in every group. Those are the
+    /// parameters with one axis, and those named `bias`, `gamma` or `beta`. They keep the rest of
+    /// their group's settings.
+    ///
+    /// As in PyTorch, each group becomes two. The groups without decay come after all the others.
+    pub fn no_decay_on_biases_and_norms(self) -> Self {
+        self.change(|member| member.exempts_biases_and_norms = true)
     }
 
     /// Takes the rates from a schedule, in place of any earlier one.
@@ -156,23 +206,50 @@ impl Optimization {
         self
     }
 
-    pub(crate) fn into_parts(self) -> (Vec<Member>, bool) {
+    pub(crate) fn into_parts(mut self) -> (Vec<Member>, bool) {
+        for member in self.members.iter_mut().filter(|member| member.exempts_biases_and_norms) {
+            member.without_decay = member.optimizers().map(Optimizer::without_decay).collect();
+        }
         (self.members, self.manual)
     }
 }
 
 impl Member {
-    /// The main one, then the groups'.
+    /// The main one, then the groups', and then any copies of them without weight decay.
     pub fn optimizers(&self) -> impl Iterator<Item = &Optimizer> {
-        [&self.optimizer].into_iter().chain(self.groups.iter().map(|(_, optimizer)| optimizer))
+        let groups = self.groups.iter().map(|(_, optimizer)| optimizer);
+        [&self.optimizer].into_iter().chain(groups).chain(&self.without_decay)
     }
 
-    pub fn accepts(&self, path: &str) -> bool {
-        self.only.as_ref().is_none_or(|only| only(path))
+    /// The rate of each of the [`optimizers`](Self::optimizers), before any schedule.
+    pub fn base_rates(&self) -> Vec<f64> {
+        self.optimizers().map(|optimizer| optimizer.lr).collect()
     }
 
-    pub fn group_of(&self, path: &str) -> usize {
-        self.groups.iter().position(|(accepts, _)| accepts(path)).map_or(0, |group| group + 1)
+    fn whole_shape(&self, path: &str, weight: &AnyTensor) -> Shape {
+        let whole = self.shard_table.as_ref().and_then(|table| table.whole_shape(path));
+        whole.cloned().unwrap_or_else(|| weight.shape())
+    }
+
+    pub fn accepts(&self, path: &str, weight: &AnyTensor) -> bool {
+        self.only.as_ref().is_none_or(|only| only(path, self.whole_shape(path, weight).as_slice()))
+    }
+
+    /// The group that the user's selectors put a parameter in, where 0 is the main optimizer.
+    fn chosen_group(&self, path: &str, weight: &AnyTensor) -> usize {
+        let shape = self.whole_shape(path, weight);
+        let first = self.groups.iter().position(|(accepts, _)| accepts(path, shape.as_slice()));
+        first.map_or(0, |group| group + 1)
+    }
+
+    fn is_exempt(&self, path: &str, weight: &AnyTensor) -> bool {
+        self.exempts_biases_and_norms
+            && is_bias_or_norm(path, self.whole_shape(path, weight).as_slice())
+    }
+
+    fn group_of(&self, path: &str, weight: &AnyTensor) -> usize {
+        let offset = if self.is_exempt(path, weight) { 1 + self.groups.len() } else { 0 };
+        self.chosen_group(path, weight) + offset
     }
 
     pub fn check(&self, weights: &Weights) -> Result<()> {
@@ -189,15 +266,28 @@ impl Member {
                 adamw.check()?;
             }
         }
-        let paths: Vec<_> = weights.iter().map(|(path, _)| path).collect();
-        let own = || paths.iter().filter(|path| self.accepts(path));
+        let own: Vec<_> =
+            weights.iter().filter(|(path, weight)| self.accepts(path, weight)).collect();
         let name = self.title();
-        ensure!(own().count() > 0, "{name} selects no parameter; the task has {paths:?}");
+        ensure!(
+            !own.is_empty(),
+            "{name} selects no parameter; the task has {:?}",
+            Vec::from_iter(weights.iter().map(|(path, _)| path))
+        );
         for group in 1..=self.groups.len() {
             ensure!(
-                own().any(|path| self.group_of(path) == group),
+                own.iter().any(|(path, weight)| self.chosen_group(path, weight) == group),
                 "group {group} of {name} selects no parameter; there are {:?}",
-                own().collect::<Vec<_>>()
+                Vec::from_iter(own.iter().map(|(path, _)| path))
+            );
+        }
+        for (path, weight) in own.iter().filter(|(path, weight)| self.is_exempt(path, weight)) {
+            let optimizer = &self.without_decay[self.chosen_group(path, weight)];
+            ensure!(
+                matches!(optimizer.kind, Kind::AdamW(_)),
+                "no_decay_on_biases_and_norms needs Nilas's AdamW, but {path} has one of Burn's \
+                 optimizers, whose decay can't be changed; use group_by to give such parameters an \
+                 optimizer without decay"
             );
         }
         Ok(())
@@ -209,7 +299,7 @@ impl Member {
 
     /// Each weight's place in [`optimizers`](Self::optimizers).
     pub fn groups_of(&self, weights: &Weights) -> Vec<usize> {
-        weights.iter().map(|(path, _)| self.group_of(path)).collect()
+        weights.iter().map(|(path, weight)| self.group_of(path, weight)).collect()
     }
 
     pub fn of_groups(&self, groups: &[usize]) -> Vec<&Optimizer> {

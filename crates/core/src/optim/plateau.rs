@@ -52,7 +52,7 @@ impl Plateau {
         threshold: f64;
         /// The checks after a reduction that don't count.
         cooldown: u32;
-        /// The rate goes no lower.
+        /// No group's rate is reduced below this.
         min_lr: f64;
     }
 }
@@ -69,6 +69,10 @@ impl Schedule for Plateau {
 
     fn rates(&mut self, _: u64, lr: f64) -> Rates {
         Rates::new((lr * self.factor.powf(self.state.reductions.into())).max(self.min_lr.min(lr)))
+    }
+
+    fn group_rates(&mut self, ticks: u64, lrs: &[f64]) -> Vec<Rates> {
+        lrs.iter().map(|&lr| self.rates(ticks, lr)).collect()
     }
 
     fn settings(&self) -> Option<Value> {

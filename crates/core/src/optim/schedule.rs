@@ -49,6 +49,16 @@ pub trait Schedule {
     /// The rates after `ticks` ticks, for an optimizer whose own rate is `lr`. `ticks` never falls.
     fn rates(&mut self, ticks: u64, lr: f64) -> Rates;
 
+    /// The rates of each parameter group after `ticks` ticks. `lrs` has the groups' own rates,
+    /// starting with the main optimizer's.
+    ///
+    /// By default it calls [`rates`](Self::rates) once, and the groups keep their ratios, so a group
+    /// whose rate is 0 stays still. Override it if the schedule isn't proportional to the group's
+    /// rate, for example because it has a floor.
+    fn group_rates(&mut self, ticks: u64, lrs: &[f64]) -> Vec<Rates> {
+        in_proportion(self.rates(ticks, reference_rate(lrs)), lrs)
+    }
+
     /// The metric that it follows, if any.
     fn monitor(&self) -> Option<&str> {
         None
@@ -72,6 +82,22 @@ pub trait Schedule {
     }
 }
 
+/// The rate that the groups' rates are measured against: the main one, or the highest if that is 0.
+pub(crate) fn reference_rate(lrs: &[f64]) -> f64 {
+    match lrs.first() {
+        Some(&main) if main > 0.0 => main,
+        _ => lrs.iter().copied().fold(0.0, f64::max),
+    }
+}
+
+/// Scales the `rates` of the [reference](reference_rate) group to each group. If all of `lrs` are 0,
+/// they are placeholders for a schedule that brings its own rate, and every group gets that.
+pub(crate) fn in_proportion(rates: Rates, lrs: &[f64]) -> Vec<Rates> {
+    let reference = reference_rate(lrs);
+    let ratio = |lr: f64| if reference > 0.0 { lr / reference } else { 1.0 };
+    lrs.iter().map(|&lr| Rates { lr: rates.lr * ratio(lr), ..rates }).collect()
+}
+
 impl<F: FnMut(u64) -> f64> Schedule for F {
     fn rates(&mut self, ticks: u64, lr: f64) -> Rates {
         Rates::new(lr * self(ticks))
@@ -93,7 +119,7 @@ impl Cosine {
         Self::default()
     }
 
-    /// The rate at the end.
+    /// The rate at the end. As in PyTorch, every group ends at this rate, even one that starts below it.
     pub fn eta_min(self, eta_min: f64) -> Self {
         Self { eta_min, ..self }
     }
@@ -122,6 +148,10 @@ impl Schedule for Cosine {
     fn rates(&mut self, ticks: u64, lr: f64) -> Rates {
         let done = (ticks as f64 / self.length.max(1) as f64).min(1.0);
         Rates::new(self.eta_min + (lr - self.eta_min) * (1.0 + (PI * done).cos()) / 2.0)
+    }
+
+    fn group_rates(&mut self, ticks: u64, lrs: &[f64]) -> Vec<Rates> {
+        lrs.iter().map(|&lr| self.rates(ticks, lr)).collect()
     }
 }
 
@@ -153,6 +183,10 @@ impl Warmup {
     pub fn then(self, schedule: impl Schedule + 'static) -> Self {
         Self { then: Box::new(schedule), ..self }
     }
+
+    fn ramp(&self, ticks: u64, rates: Rates) -> Rates {
+        Rates { lr: rates.lr * ((ticks as f64 + 1.0) / self.ticks as f64).min(1.0), ..rates }
+    }
 }
 
 impl Schedule for Warmup {
@@ -162,7 +196,12 @@ impl Schedule for Warmup {
 
     fn rates(&mut self, ticks: u64, lr: f64) -> Rates {
         let rates = self.then.rates(ticks.saturating_sub(self.ticks), lr);
-        Rates { lr: rates.lr * ((ticks as f64 + 1.0) / self.ticks as f64).min(1.0), ..rates }
+        self.ramp(ticks, rates)
+    }
+
+    fn group_rates(&mut self, ticks: u64, lrs: &[f64]) -> Vec<Rates> {
+        let all = self.then.group_rates(ticks.saturating_sub(self.ticks), lrs);
+        all.into_iter().map(|rates| self.ramp(ticks, rates)).collect()
     }
 
     fn settings(&self) -> Option<Value> {
@@ -182,7 +221,7 @@ impl Schedule for Warmup {
     }
 }
 
-/// Any of Burn's schedulers. Its base rate replaces the optimizer's.
+/// Any of Burn's schedulers. Its base rate replaces the optimizer's, and groups keep their ratios.
 ///
 /// ```
 /// use burn::optim::lr_scheduler::step::StepLrSchedulerConfig;

@@ -44,7 +44,7 @@ impl Selection {
 }
 
 fn ids_of(task: &impl Module, member: &Member, paths: &[String]) -> Result<Vec<ParamId>> {
-    let weights = Weights::listed(task).filter_floats(|path, _| member.accepts(path));
+    let weights = Weights::listed(task).filter_floats(|path, weight| member.accepts(path, weight));
     let mut ids = Vec::new();
     for ((path, tensor), id) in weights.iter().zip(weights.ids()) {
         if paths.get(ids.len()).is_some_and(|next| next == path) {

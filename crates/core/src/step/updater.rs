@@ -95,14 +95,16 @@ impl Contribution {
 impl Updater {
     pub fn new(
         task: &impl Module,
-        member: Member,
+        mut member: Member,
         settings: &UpdateSettings,
         device: &Device,
         ranks: &Ranks,
     ) -> Result<Self> {
         let weights = Weights::of(task);
+        member.shard_table = settings.sharding.as_ref().map(|sharding| sharding.table.clone());
         member.check(&weights)?;
-        let weights = weights.trainable().filter_floats(|path, _| member.accepts(path));
+        let weights =
+            weights.trainable().filter_floats(|path, weight| member.accepts(path, weight));
         ensure!(weights.iter().len() > 0, "{} has no trainable parameter", member.title());
         // Nothing tells whether another optimizer treats each value by itself, as a shard needs.
         ensure!(
@@ -239,25 +241,36 @@ impl Updater {
         Ok(())
     }
 
-    /// The rates that the schedule has for the coming update, if there is a schedule.
-    pub fn coming_rates(&mut self, epoch: u64) -> Option<Rates> {
+    /// Each group's rates for the coming update, if there is a schedule.
+    fn scheduled_rates(&mut self, epoch: u64) -> Option<Vec<Rates>> {
         let ticks = if self.member.interval == Interval::Epoch { epoch } else { self.applied };
-        Some(self.member.schedule.as_mut()?.rates(ticks, self.member.optimizer.lr))
+        let lrs = self.member.base_rates();
+        Some(self.member.schedule.as_mut()?.group_rates(ticks, &lrs))
+    }
+
+    /// The main group's rates for the coming update, if there is a schedule.
+    pub fn coming_rates(&mut self, epoch: u64) -> Option<Rates> {
+        self.scheduled_rates(epoch)?.first().copied()
     }
 
     pub(super) fn set_rates(&mut self, epoch: u64) -> Result<()> {
-        self.coming_rates(epoch).map_or(Ok(()), |rates| self.apply_rates(rates))
+        self.scheduled_rates(epoch).map_or(Ok(()), |rates| self.apply_rates(&rates))
     }
 
-    fn apply_rates(&mut self, Rates { lr, momentum }: Rates) -> Result<()> {
+    fn apply_rates(&mut self, rates: &[Rates]) -> Result<()> {
         ensure!(
-            (0.0..f64::INFINITY).contains(&lr)
-                && momentum.is_none_or(|beta| (0.0..1.0).contains(&beta)),
-            "the schedule gave the learning rate {lr} and the momentum {momentum:?}"
+            rates.len() == self.current.len(),
+            "the schedule gave {} rates for {} groups",
+            rates.len(),
+            self.current.len()
         );
-        let main = self.member.optimizer.lr;
-        for (current, given) in self.current.iter_mut().zip(self.member.optimizers()) {
-            current.lr = if main > 0.0 { lr * (given.lr / main) } else { lr };
+        for (current, &Rates { lr, momentum }) in self.current.iter_mut().zip(rates) {
+            ensure!(
+                (0.0..f64::INFINITY).contains(&lr)
+                    && momentum.is_none_or(|beta| (0.0..1.0).contains(&beta)),
+                "the schedule gave the learning rate {lr} and the momentum {momentum:?}"
+            );
+            current.lr = lr;
             if let (Kind::AdamW(adamw), Some(momentum)) = (&mut current.kind, momentum) {
                 adamw.betas.0 = momentum;
             }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Updater;
+use crate::optim::schedule::in_proportion;
 use crate::step::rule::Rule;
 use crate::step::selection::Selection;
 use crate::step::shards::{Exported, Scalars};
@@ -31,9 +32,12 @@ struct Saved {
     applied: u64,
     parameters: Vec<String>,
     scalars: Scalars,
-    /// The schedule's latest rate and momentum.
+    /// The schedule's latest rate and momentum for the main group.
     #[serde(default)]
     rates: Option<(f64, Option<f64>)>,
+    /// The same for the other groups. Older checkpoints lack them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    group_rates: Vec<(f64, Option<f64>)>,
 }
 
 impl Updater {
@@ -41,7 +45,7 @@ impl Updater {
     pub fn adopt_unfrozen(&mut self, task: &impl Module) -> Result<()> {
         let known: HashSet<_> = self.rule.paths.iter().map(String::as_str).collect();
         let weights = Weights::listed(task).filter_floats(|path, weight| {
-            self.member.accepts(path) && (weight.is_require_grad() || known.contains(path))
+            self.member.accepts(path, weight) && (weight.is_require_grad() || known.contains(path))
         });
         if weights.iter().len() <= known.len() {
             return Ok(());
@@ -93,12 +97,14 @@ impl Updater {
     /// If it [is sharded](Self::is_sharded), all ranks call this, and rank 0 gets the tensors.
     pub fn state(&self) -> Result<(Value, Vec<(String, AnyTensor)>)> {
         let (scalars, tensors) = self.export(self.ranks.rank() == 0)?;
-        let rates = self.rates().next().filter(|_| self.member.schedule.is_some());
+        let scheduled = self.rates().filter(|_| self.member.schedule.is_some());
+        let mut rates = scheduled.map(|rates| (rates.lr, rates.momentum));
         let saved = Saved {
             applied: self.applied,
             parameters: self.rule.paths.clone(),
             scalars,
-            rates: rates.map(|rates| (rates.lr, rates.momentum)),
+            rates: rates.next(),
+            group_rates: rates.collect(),
         };
         Ok((serde_json::to_value(saved)?, tensors))
     }
@@ -112,15 +118,16 @@ impl Updater {
         tensors: HashMap<String, TensorData>,
         is_unchanged: bool,
     ) -> Result<Option<f64>> {
-        let Saved { applied, parameters, scalars, rates } = Saved::deserialize(state)?;
+        let Saved { applied, parameters, scalars, rates, group_rates } = Saved::deserialize(state)?;
         let counts = scalars.values().filter_map(|scalar| u64::try_from(*scalar).ok());
         ensure!(
             counts.chain([applied]).all(|count| count <= 1 << 53),
             "an optimizer's counter is impossible"
         );
         let known: HashSet<_> = parameters.iter().map(String::as_str).collect();
-        let weights = Weights::listed(task)
-            .filter_floats(|path, _| self.member.accepts(path) && known.contains(path));
+        let weights = Weights::listed(task).filter_floats(|path, weight| {
+            self.member.accepts(path, weight) && known.contains(path)
+        });
         ensure!(
             weights.iter().len() == parameters.len() && !parameters.is_empty(),
             "{} had other parameters",
@@ -129,7 +136,14 @@ impl Updater {
         self.rebuild(&weights, scalars, tensors)?;
         self.applied = applied;
         if let Some((lr, momentum)) = rates.filter(|_| is_unchanged) {
-            self.apply_rates(Rates { lr, momentum })?;
+            let main = Rates { lr, momentum };
+            let groups = group_rates.into_iter().map(|(lr, momentum)| Rates { lr, momentum });
+            let mut all: Vec<_> = [main].into_iter().chain(groups).collect();
+            if all.len() != self.current.len() {
+                // The releases that saved only the main rate kept the others in proportion to it.
+                all = in_proportion(main, &self.member.base_rates());
+            }
+            self.apply_rates(&all)?;
         }
         Ok(rates.map(|(lr, _)| lr))
     }
