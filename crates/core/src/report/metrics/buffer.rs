@@ -10,6 +10,7 @@ use burn::tensor::Tensor;
 use nilas_kernels::device::Readback;
 use serde::{Deserialize, Serialize};
 
+use super::limit::{BatchesLeft, SampleLimit};
 use super::logged::{Entry, Logged, MetricValue, Metrics, Options, Reduction, Scope, Source};
 use super::metric::{Score, Statistics};
 use super::scorer::{Scorer, Scores};
@@ -18,11 +19,6 @@ use crate::{Ranks, Result, ensure};
 
 /// Each checkpoint and each row of a CSV file grows with the number of names.
 const MAX_NAMES: usize = 10_000;
-
-/// How many values all ranks together keep for metrics that need every sample. Those of a training
-/// epoch go into a checkpoint's manifest, and those of an evaluation into one message.
-const MAX_JOINED_IN_TRAINING: usize = 2_000_000;
-const MAX_JOINED_IN_EVALUATION: usize = 16_000_000;
 
 /// What a reduction spans.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +60,7 @@ pub(crate) struct MetricBuffer {
     scorer: Scorer,
     /// The training epoch's scores at the checkpoint that was resumed.
     saved_scores: Scores,
-    world_size: usize,
+    sample_limit: SampleLimit,
 }
 
 /// What a checkpoint keeps of one rank's metrics. Values are bits, since JSON has no NaN.
@@ -82,7 +78,7 @@ pub(crate) struct MetricState {
 
 impl MetricBuffer {
     pub fn new(world_size: usize) -> Self {
-        Self { world_size, ..Self::default() }
+        Self { sample_limit: SampleLimit::new(world_size), ..Self::default() }
     }
 
     /// Adds the scores to all ranks' `states`. A metric's code can't be saved, and a run that is
@@ -145,6 +141,11 @@ impl MetricBuffer {
         self.batch_start = self.open.len();
     }
 
+    /// Tells it how many batches are to come, as one begins.
+    pub fn expect_batches(&mut self, left: BatchesLeft) {
+        self.sample_limit.begin_batch(left);
+    }
+
     /// Changes the weight of the current batch, also in what it has logged so far.
     pub fn set_weight(&mut self, weight: usize) {
         self.weight = weight;
@@ -205,6 +206,11 @@ impl MetricBuffer {
                     count == 1,
                     "the metric {name:?} holds {count} values; log their mean or sum"
                 );
+            }
+            if let (Source::Device(tensor), Some(described)) = (value, metric)
+                && described.metric.is_joined()
+            {
+                self.sample_limit.check_ahead(name, *scope, tensor.dims()[0])?;
             }
             if !self.names.contains(name) {
                 ensure!(
@@ -346,18 +352,14 @@ impl MetricBuffer {
                 }
                 self.of_step.1.add(&name, &tally)?;
             }
-            let (tallies, limit, period) = match scope {
-                Scope::EvaluationBatch | Scope::EvaluationEpoch => {
-                    (&mut self.of_evaluation, MAX_JOINED_IN_EVALUATION, "an evaluation")
-                }
-                _ => (&mut self.of_train_epoch, MAX_JOINED_IN_TRAINING, "a training epoch"),
+            let tallies = match scope {
+                Scope::EvaluationBatch | Scope::EvaluationEpoch => &mut self.of_evaluation,
+                _ => &mut self.of_train_epoch,
             };
             tallies.add(&name, &tally)?;
-            let is_joined = metric.is_some_and(|described| described.metric.is_joined());
-            ensure!(
-                !is_joined || tallies.joined_values() * self.world_size <= limit,
-                "{name:?} keeps every sample, and all ranks together can keep {limit} values in {period}"
-            );
+            if metric.is_some_and(|described| described.metric.is_joined()) {
+                self.sample_limit.check_kept(&name, scope, tallies.joined_values())?;
+            }
         }
         Ok(())
     }

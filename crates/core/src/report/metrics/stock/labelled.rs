@@ -1,6 +1,6 @@
 //! A classifier's logits with the true classes, and the checks that all its metrics share.
 
-use burn::tensor::{Bool, DType, FloatDType, IndexingUpdateOp, Int, Tensor};
+use burn::tensor::{Bool, DType, FloatDType, IndexingUpdateOp, Int, IntDType, Tensor};
 
 use crate::{Result, ensure};
 
@@ -13,6 +13,37 @@ const MAX_SAMPLES: usize = 1 << 24;
 pub(super) fn widened<const D: usize>(tensor: &Tensor<D>) -> Tensor<D> {
     let tensor = tensor.clone().without_autodiff();
     if tensor.dtype() == DType::F64 { tensor } else { tensor.cast(FloatDType::F32) }
+}
+
+/// Marks the samples of class `ignored`, so that every metric leaves them out, as torchmetrics's
+/// `ignore_index` does. It can be one of the logits' classes, or any other value.
+///
+/// ```
+/// # use burn::tensor::{Int, Tensor};
+/// use nilas_core::metrics::{accuracy, ignore_index};
+///
+/// # fn step(context: &mut nilas_core::Context, logits: Tensor<2>, classes: Tensor<1, Int>)
+/// # -> nilas_core::Result<()> {
+/// context.log("val_accuracy", accuracy(&logits, &ignore_index(&classes, 255))?);
+/// # Ok(()) }
+/// ```
+pub fn ignore_index(classes: &Tensor<1, Int>, ignored: i64) -> Tensor<1, Int> {
+    let classes = signed(classes);
+    if classes.dtype() == DType::I32 && i32::try_from(ignored).is_err() {
+        return classes;
+    }
+    classes.clone().mask_fill(classes.equal_elem(ignored), IGNORED)
+}
+
+/// `classes` in a type that can hold [`IGNORED`] and the index of a confusion matrix's cell. Masks
+/// for segmentation often come as bytes.
+fn signed(classes: &Tensor<1, Int>) -> Tensor<1, Int> {
+    let classes = classes.clone().without_autodiff();
+    match classes.dtype() {
+        DType::I32 | DType::I64 => classes,
+        DType::U32 | DType::U64 => classes.cast(IntDType::I64),
+        _ => classes.cast(IntDType::I32),
+    }
 }
 
 pub(super) struct Labelled {
@@ -38,7 +69,7 @@ impl Labelled {
         if columns == 1 {
             logits = Tensor::cat(vec![logits.zeros_like(), logits], 1);
         }
-        let given: Tensor<2, Int> = classes.clone().without_autodiff().unsqueeze_dim(1);
+        let given: Tensor<2, Int> = signed(classes).unsqueeze_dim(1);
         let classes = given.clone().clamp(0, columns.max(2) as i64 - 1);
         Ok(Self { logits, is_ignored: given.clone().equal_elem(IGNORED), given, classes })
     }
@@ -108,7 +139,8 @@ pub(super) fn checked(statistics: &[f64], class_count: usize) -> Result<Vec<f64>
 pub(super) fn check_classes(unknown: u64, class_count: usize) -> Result<()> {
     ensure!(
         unknown == 0,
-        "the class of {unknown} of the samples is neither {IGNORED} nor one of the logits' 0 to {}",
+        "the class of {unknown} of the samples is neither {IGNORED} nor one of the logits' 0 to {}; \
+         to leave out another value, pass the classes through metrics::ignore_index",
         class_count - 1
     );
     Ok(())

@@ -3,6 +3,7 @@
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Int, Tensor};
 
+use super::counts::share;
 use super::labelled::{Labelled, checked, widened};
 use crate::report::metrics::logged::MetricValue;
 use crate::report::metrics::metric::{Metric, Score};
@@ -41,7 +42,7 @@ struct Accuracy {
 impl Metric for Accuracy {
     fn compute(&self, statistics: &[f64]) -> Result<Score> {
         let totals = checked(statistics, self.class_count)?;
-        Ok(Score::One(totals[0] / totals[1]))
+        Ok(Score::One(share(totals[0], totals[1])))
     }
 }
 

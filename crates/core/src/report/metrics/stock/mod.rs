@@ -15,7 +15,8 @@
 //!
 //! Those of a classifier take `[samples, classes]` logits, and each sample's class:
 //! - One column is the logit of class 1, of two classes.
-//! - Samples of class -100 are left out. Any other class that the logits don't have is an error.
+//! - Samples of class -100 are left out, and [`ignore_index`] leaves out another class. Any other
+//!   class that the logits don't have is an error.
 //! - Of equal logits, the lowest class is predicted.
 //! - A NaN among the logits makes the score NaN.
 
@@ -25,6 +26,7 @@ mod means;
 mod ranking;
 
 pub use counts::{Average, confusion_matrix, f1, precision, recall};
+pub use labelled::ignore_index;
 pub use means::{accuracy, perplexity, rmse, top_k_accuracy};
 pub use ranking::auroc;
 

@@ -12,7 +12,8 @@ use crate::report::metrics::metric::{Metric, Score};
 /// them, scores 0.
 ///
 /// It keeps every sample's logits and class. All ranks together can keep 2 million such values in
-/// a training epoch, since checkpoints hold them, and 16 million in an evaluation.
+/// a training epoch, since checkpoints hold them, and 16 million in an evaluation. If the number
+/// of batches is known, a run that would pass a limit is refused at its second batch.
 pub fn auroc(logits: &Tensor<2>, classes: &Tensor<1, Int>) -> Result<MetricValue> {
     let batch = Labelled::new(logits, classes)?;
     let metric = Auroc { class_count: batch.class_count(), is_binary: logits.dims()[1] == 1 };
@@ -40,13 +41,10 @@ impl Metric for Auroc {
             let scored = samples.iter().map(|(class, logits)| (logits[1], *class == 1.0));
             return Ok(Score::One(area(scored.collect())));
         }
-        let normalizers: Vec<_> = samples.iter().map(|(_, logits)| normalizer(logits)).collect();
+        let odds: Vec<f64> = samples.iter().flat_map(|(_, logits)| log_odds(logits)).collect();
         let of_class = |column: usize| {
-            let scored =
-                samples.iter().zip(&normalizers).map(|((class, logits), (max, log_sum))| {
-                    (logits[column] - max - log_sum, *class == column as f64)
-                });
-            area(scored.collect())
+            let rows = samples.iter().zip(odds.chunks_exact(self.class_count));
+            area(rows.map(|((class, _), odds)| (odds[column], *class == column as f64)).collect())
         };
         Ok(Score::One((0..self.class_count).map(of_class).sum::<f64>() / self.class_count as f64))
     }
@@ -56,13 +54,24 @@ impl Metric for Auroc {
     }
 }
 
-/// The two terms of a softmax's logarithm. The sum is in sorted order, so that the same
-/// probabilities in other columns still tie.
-fn normalizer(logits: &[f64]) -> (f64, f64) {
-    let max = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let mut terms: Vec<f64> = logits.iter().map(|logit| (logit - max).exp()).collect();
-    terms.sort_by(f64::total_cmp);
-    (max, terms.iter().sum::<f64>().ln())
+/// `ln(p / (1 - p))` for each probability of the logits' softmax. It ranks samples as `p` does, but
+/// it doesn't round to a tie when `p` is near 0 or 1, as it is for a confident model.
+fn log_odds(logits: &[f64]) -> Vec<f64> {
+    if logits.iter().any(|logit| logit.is_nan()) {
+        return vec![f64::NAN; logits.len()];
+    }
+    // Sums are taken in sorted order, so that the same probabilities in other columns still tie.
+    let mut sorted = logits.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let (best, second) = (sorted[sorted.len() - 1], sorted[sorted.len() - 2]);
+    let sum_below = |top: f64, logits: &[f64]| -> f64 {
+        logits.iter().map(|&logit| if logit == top { 1.0 } else { (logit - top).exp() }).sum()
+    };
+    let total = sum_below(best, &sorted);
+    // Subtracting the best class's term from the total would cancel all the others' digits.
+    let of_best = best - second - sum_below(second, &sorted[..sorted.len() - 1]).ln();
+    let of_other = |logit: f64| logit - best - (total - (logit - best).exp()).ln();
+    logits.iter().map(|&logit| if logit == best { of_best } else { of_other(logit) }).collect()
 }
 
 /// The chance that a positive sample scores above a negative one, where a tie counts half.
