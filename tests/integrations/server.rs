@@ -8,6 +8,8 @@ use std::time::Duration;
 use nilas_tests::{Result, wait_until};
 use rustix::process::{Pid, Signal, kill_process_group};
 
+pub mod proxy;
+
 pub const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Ports that are free now, and below those that the system gives to clients.
@@ -31,6 +33,11 @@ impl Server {
         let is_up = wait_until(PATIENCE, || server.listens());
         assert!(is_up, "the server didn't start: {}", std::fs::read_to_string("server.log")?);
         Ok(server)
+    }
+
+    /// Spares the wait for an orderly stop, for a server whose data isn't needed again.
+    pub fn kill(&self) {
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
     }
 
     fn listens(&self) -> bool {

@@ -17,13 +17,13 @@ pub const STEPS_AN_EPOCH: u64 = 4;
 #[derive(Module, Debug)]
 pub struct Descent {
     pub weight: Param<Tensor<1>>,
-    /// Makes the checkpoints large.
-    ballast: Param<Tensor<1>>,
+    /// Makes the checkpoints large. It is a matrix, so that it can be sharded.
+    pub ballast: Param<Tensor<2>>,
 }
 
 impl Descent {
     pub fn new(ballast: usize, device: &Device) -> Self {
-        let ballast = Seed(1).rng().normal_tensor([ballast], device);
+        let ballast = Seed(1).rng().normal_tensor([ballast, 1], device);
         Self {
             weight: Param::from_tensor(Tensor::ones([1], device)),
             ballast: Param::from_tensor(ballast).freeze(),

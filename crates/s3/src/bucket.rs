@@ -1,6 +1,6 @@
 //! The objects under a prefix.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -13,13 +13,33 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, MultipartUpload, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::runtime::Runtime;
 
+use crate::folder::is_mirrored;
+
 /// S3 wants parts of 5 MiB to 5 GiB, and 10,000 of them at most.
 const PART_BYTES: u64 = 16 << 20;
 const MOST_PARTS: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 4;
 
+/// An object, as a listing shows it.
+pub(crate) struct Object {
+    pub len: u64,
+    /// It changes whenever the contents do.
+    pub tag: String,
+}
+
+pub(crate) type Listing = BTreeMap<String, Object>;
+
+/// Hears how an upload gets on.
+pub(crate) trait UploadObserver {
+    /// A part has arrived.
+    fn on_progress(&self);
+
+    /// The object is about to appear, in place of any older one. An error calls that off.
+    fn before_commit(&self) -> Result<()>;
+}
+
 pub(crate) struct Bucket {
-    url: String,
+    pub url: String,
     store: AmazonS3,
     prefix: Path,
     secrets: Vec<String>,
@@ -53,6 +73,8 @@ impl Bucket {
         let builder = AmazonS3Builder::from_env()
             .with_bucket_name(bucket)
             .with_retry(retry)
+            // Some stores lack it, and objects are deleted one at a time anyway.
+            .with_disable_bulk_delete(true)
             // For a whole part, on a slow line.
             .with_config(Key::Client(ClientConfigKey::Timeout), "300s");
         if builder.get_config_value(&Key::Endpoint).is_some_and(|endpoint| endpoint.contains('@')) {
@@ -78,14 +100,25 @@ impl Bucket {
         Path::parse(format!("{}/{name}", self.prefix)).map_err(|cause| self.error(&cause))
     }
 
-    /// Each object's name below the prefix, with its size.
-    pub fn list(&self) -> Result<BTreeMap<String, u64>> {
+    /// The objects that stand for files of a run, by their names below the prefix.
+    pub fn list(&self) -> Result<Listing> {
         let objects: Vec<_> = self.wait(self.store.list(Some(&self.prefix)).try_collect())?;
         let prefix = format!("{}/", self.prefix);
-        let named = objects.iter().filter_map(|object| {
-            Some((object.location.as_ref().strip_prefix(&prefix)?.to_owned(), object.size))
-        });
-        Ok(named.collect())
+        let mut listing = Listing::new();
+        for object in objects {
+            let Some(name) = object.location.as_ref().strip_prefix(&prefix) else { continue };
+            if name.split('/').all(is_mirrored) {
+                let tag = object.e_tag.clone().unwrap_or_else(|| object.last_modified.to_string());
+                listing.insert(name.to_owned(), Object { len: object.size, tag });
+            }
+        }
+        // Web consoles and some stores show a folder as an empty object.
+        let folders: BTreeSet<String> = listing
+            .keys()
+            .flat_map(|name| name.match_indices('/').map(move |(end, _)| name[..end].to_owned()))
+            .collect();
+        listing.retain(|name, object| object.len > 0 || !folders.contains(name));
+        Ok(listing)
     }
 
     pub fn download(&self, name: &str, len: u64, to: &mut impl Write) -> Result<()> {
@@ -97,8 +130,14 @@ impl Bucket {
         Ok(())
     }
 
-    /// The object appears whole or not at all. It tells `progress` of each part.
-    pub fn upload(&self, name: &str, file: &File, len: u64, progress: &dyn Fn()) -> Result<()> {
+    /// The object appears whole or not at all.
+    pub fn upload(
+        &self,
+        name: &str,
+        file: &File,
+        len: u64,
+        observer: &dyn UploadObserver,
+    ) -> Result<()> {
         let key = self.key(name)?;
         let part_len = PART_BYTES.max(len.div_ceil(MOST_PARTS));
         let read = |start: u64| {
@@ -108,16 +147,22 @@ impl Bucket {
             Result::Ok(part)
         };
         if len <= part_len {
-            return self.wait(self.store.put(&key, read(0)?.into())).map(drop);
+            let contents = read(0)?;
+            observer.before_commit()?;
+            return self.wait(self.store.put(&key, contents.into())).map(drop);
         }
         let mut upload = self.wait(self.store.put_multipart(&key))?;
         let parts = stream::iter((0..len).step_by(part_len as usize)).map(|start| {
             let sent = read(start).map(|part| upload.put_part(part.into()));
-            async { sent?.await.map(|()| progress()).map_err(|cause| self.error(&cause)) }
+            async {
+                sent?.await.map(|()| observer.on_progress()).map_err(|cause| self.error(&cause))
+            }
         });
         let sent: Result<()> =
             self.runtime.block_on(parts.buffer_unordered(PARTS_AT_ONCE).try_collect());
-        let outcome = sent.and_then(|()| self.wait(upload.complete()).map(drop));
+        let outcome = sent
+            .and_then(|()| observer.before_commit())
+            .and_then(|()| self.wait(upload.complete()).map(drop));
         if outcome.is_err() {
             // The first error is the one to report.
             let _ = self.wait(upload.abort());

@@ -9,10 +9,14 @@
 //! # Ok::<(), nilas_core::Error>(())
 //! ```
 
+mod background;
 mod bucket;
 mod download;
+mod folder;
+mod ledger;
+mod merge;
 mod mirror;
 mod snapshot;
-mod uploader;
+mod upload;
 
 pub use mirror::S3Mirror;

@@ -1,17 +1,18 @@
 use std::fmt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use nilas_core::Result;
-use nilas_core::internal::Mirror;
+use nilas_core::internal::{Mirror, Watched};
+use nilas_core::{Error, Result};
 
+use crate::background::Background;
 use crate::bucket::{self, Bucket};
 use crate::download::catch_up;
-use crate::snapshot;
-use crate::uploader::Uploader;
+use crate::folder::Locks;
 
-/// One run's folder, and the prefix that keeps a copy of it. Only one job may use a prefix at a time.
+/// One run's folder, and the prefix that keeps a copy of it. A job fails if it finds that another is
+/// writing to the same prefix.
 ///
 /// Credentials and the server come from the environment alone: `AWS_ACCESS_KEY_ID`,
 /// `AWS_SECRET_ACCESS_KEY`, `AWS_SESSION_TOKEN`, `AWS_REGION`, `AWS_ENDPOINT_URL` and
@@ -20,7 +21,8 @@ pub struct S3Mirror {
     url: String,
     folder: PathBuf,
     patience: Duration,
-    uploader: Mutex<Option<Uploader>>,
+    /// During a fit: the thread that uploads, and the lock that keeps other jobs out of the folder.
+    open: Watched<Option<(Background, File)>>,
 }
 
 impl S3Mirror {
@@ -31,7 +33,7 @@ impl S3Mirror {
             url: url.to_owned(),
             folder: folder.into(),
             patience: Duration::from_secs(300),
-            uploader: Mutex::new(None),
+            open: Watched::new(None),
         })
     }
 
@@ -43,11 +45,11 @@ impl S3Mirror {
 
     /// Brings the folder up to the copy, to read its checkpoints. A fit does so by itself.
     pub fn download(&self) -> Result<()> {
-        catch_up(&Bucket::connect(&self.url)?, &self.url, &self.folder).map(drop)
-    }
-
-    fn uploader(&self) -> MutexGuard<'_, Option<Uploader>> {
-        self.uploader.lock().unwrap_or_else(PoisonError::into_inner)
+        // If a fit is running in the folder, it has done so already.
+        match Locks::take(&self.folder)? {
+            Some(_locks) => catch_up(&Bucket::connect(&self.url)?, &self.folder).map(drop),
+            None => Ok(()),
+        }
     }
 }
 
@@ -57,31 +59,26 @@ impl Mirror for S3Mirror {
     }
 
     fn open(&self) -> Result<()> {
+        // A fit that failed before its first step may have left it open.
+        *self.open.lock() = None;
         let bucket = Bucket::connect(&self.url)?;
-        let known = catch_up(&bucket, &self.url, &self.folder)?;
-        *self.uploader() = Some(Uploader::start(bucket, known)?);
+        let locks = Locks::take(&self.folder)?.ok_or_else(|| {
+            Error::invalid(format!("another job is using {}", self.folder.display()))
+        })?;
+        let ledger = catch_up(&bucket, &self.folder)?;
+        let background = Background::start(bucket, self.folder.clone(), ledger)?;
+        *self.open.lock() = Some((background, locks.end_download()));
         Ok(())
     }
 
     fn update(&self) -> Result<()> {
-        let files = snapshot::take(&self.folder)?;
-        // Without its run.json the copy would be refused as someone else's files.
-        let is_run = files.iter().any(|file| file.name == snapshot::RUN_FILE);
-        if let Some(uploader) = self.uploader().as_ref().filter(|_| is_run) {
-            uploader.submit(files);
-        }
-        Ok(())
+        self.open.lock().as_ref().map_or(Ok(()), |(background, _)| background.submit())
     }
 
     fn finish(&self) -> Result<()> {
-        self.update()?;
-        let Some(uploader) = self.uploader().take() else { return Ok(()) };
-        uploader.wait(self.patience).map_err(|error| {
-            error.context(format!(
-                "the run is safe in {}, but its copy is behind; the same command sends the rest",
-                self.folder.display()
-            ))
-        })
+        let Some((background, _lock)) = self.open.lock().take() else { return Ok(()) };
+        background.submit()?;
+        background.wait(self.patience)
     }
 }
 
