@@ -10,6 +10,7 @@
 //! ```
 
 mod client;
+mod files;
 mod keys;
 mod logger;
 mod queue;

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use nilas_core::files::write;
-use nilas_core::internal::{as_plain_text, flatten, warn};
+use nilas_core::internal::{CheckpointHeader, as_plain_text, flatten, warn};
 use nilas_core::{
     Error, Histogram, Image, LogDir, LogEnd, LogStart, Logger, Metrics, Result, ensure,
 };
@@ -22,7 +22,7 @@ const MAX_VALUE_CHARACTERS: usize = 6000;
 /// folder is one MLflow run, which a resume continues.
 ///
 /// Credentials come from `MLFLOW_TRACKING_TOKEN`, or `MLFLOW_TRACKING_USERNAME` and
-/// `MLFLOW_TRACKING_PASSWORD`.
+/// `MLFLOW_TRACKING_PASSWORD`, and the workspace from `MLFLOW_WORKSPACE`.
 #[derive(Debug)]
 pub struct MlflowLogger {
     server: String,
@@ -77,7 +77,8 @@ impl MlflowLogger {
         Self { run_name: Some(name.into()), ..self }
     }
 
-    /// Whether a fit's best checkpoint is sent at its end, as `model/<its name>`.
+    /// Whether a fit's best checkpoint is sent at its end, as `model/<its name>`. A sharded
+    /// one's parts go beside it.
     pub fn log_model(self, log_model: bool) -> Self {
         Self { log_model, ..self }
     }
@@ -93,12 +94,13 @@ impl MlflowLogger {
         Self { location: Some(location.into()), ..self }
     }
 
-    /// Sends what the server still lacks of the run in `folder`, which mustn't be running.
+    /// Sends what the server still lacks of the run in `folder`, which mustn't be running. If the
+    /// run was deleted from the server, that is all of it.
     pub fn send_backlog(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref().join(QUEUE_FOLDER);
         let state =
             State::read(&folder)?.ok_or_else(|| Error::reading(&folder, "it has no queue"))?;
-        let problem = self.start_sender(&folder, state)?.1.finish(self.patience);
+        let problem = self.start_sender(&folder, state)?.1.check_and_finish(self.patience);
         problem.map_or(Ok(()), |problem| {
             Err(Error::failed(format!("MLflow at {}: {problem}", self.server)))
         })
@@ -108,8 +110,8 @@ impl MlflowLogger {
         let queue = Queue::open(folder)?;
         // Another server, or another experiment, gets the whole run.
         if (&state.server, &state.experiment) != (&self.server, &self.experiment) {
-            (state.server, state.experiment, state.sent) =
-                (self.server.clone(), self.experiment.clone(), 0);
+            (state.server, state.experiment) = (self.server.clone(), self.experiment.clone());
+            state.start_over();
         }
         state.sent = state.sent.min(queue.len);
         state.write(folder)?;
@@ -248,8 +250,19 @@ impl Logger for MlflowLogger {
         let Some(model) = end.model.filter(|_| self.log_model && end.has_succeeded) else {
             return Ok(());
         };
-        let name = format!("model/{}", model.file_name().unwrap_or_default().display());
-        self.push(&Event::Artifact { name, file: std::path::absolute(model)? })
+        let mut names =
+            CheckpointHeader::read(model).map_or(Vec::new(), |header| header.part_files);
+        names.push(model.file_name().unwrap_or_default().display().to_string());
+        let run_folder = std::path::absolute(self.stage()?.folder.with_file_name(""))?;
+        for name in names {
+            let mut file = std::path::absolute(model.with_file_name(&name))?;
+            // A relative path still holds after the run's folder has moved to another machine.
+            if let Ok(within) = file.strip_prefix(&run_folder) {
+                file = Path::new("..").join(within);
+            }
+            self.push(&Event::Artifact { name: format!("model/{name}"), file })?;
+        }
+        Ok(())
     }
 
     fn close(&mut self) -> Result<()> {
@@ -266,7 +279,7 @@ impl Logger for MlflowLogger {
         if let Some(problem) = sender.finish(self.patience) {
             warn(format!(
                 "MLflow at {} doesn't have the whole run ({problem}). The rest is in {}, and the \
-                 next start of this run sends it",
+                 next start of this run, or send_backlog, tries again",
                 self.server,
                 folder.display()
             ));

@@ -8,7 +8,7 @@ use nilas_core::files::{read_text, write};
 use nilas_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 const EVENTS: &str = "queue.jsonl";
 const STATE: &str = "state.json";
 
@@ -22,7 +22,7 @@ pub(crate) enum Event {
         step: u64,
         values: Vec<(String, u64)>,
     },
-    /// `file` is absolute, or within the queue's folder.
+    /// `file` is absolute, or relative to the queue's folder.
     Artifact {
         name: String,
         file: PathBuf,
@@ -43,23 +43,41 @@ pub(crate) struct State {
     pub experiment: String,
     pub run_name: Option<String>,
     pub start_time: u64,
-    /// In bytes of the queue.
+    /// The bytes of the queue that the server has, apart from files.
     pub sent: u64,
+    /// Where the first file is, before `sent`, that the server lacks. Version 1 had no such files.
+    #[serde(default)]
+    pub first_unsent_file: Option<u64>,
+}
+
+fn new_tag(start_time: u64) -> String {
+    use std::hash::{BuildHasher, RandomState};
+    format!("{start_time:x}{:016x}", RandomState::new().hash_one(std::process::id()))
 }
 
 impl State {
     pub fn new(server: String, experiment: String, run_name: Option<String>, now: u64) -> Self {
-        use std::hash::{BuildHasher, RandomState};
-        let tag = format!("{now:x}{:016x}", RandomState::new().hash_one(std::process::id()));
         Self {
             format_version: FORMAT_VERSION,
-            tag,
+            tag: new_tag(now),
             server,
             experiment,
             run_name,
             start_time: now,
             sent: 0,
+            first_unsent_file: None,
         }
+    }
+
+    /// Has the whole queue sent again.
+    pub fn start_over(&mut self) {
+        (self.sent, self.first_unsent_file) = (0, None);
+    }
+
+    /// Has the whole queue sent to a new run. The old one may be restored, so it keeps its tag to itself.
+    pub fn replace_run(&mut self) {
+        self.start_over();
+        self.tag = new_tag(self.start_time);
     }
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
@@ -69,13 +87,13 @@ impl State {
         }
         let state: Self = serde_json::from_str(&read_text(&path)?)
             .map_err(|cause| Error::reading(&path, cause))?;
-        if state.format_version != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&state.format_version) {
             return Err(Error::reading(
                 &path,
                 format!("its format is version {}", state.format_version),
             ));
         }
-        Ok(Some(state))
+        Ok(Some(Self { format_version: FORMAT_VERSION, ..state }))
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
