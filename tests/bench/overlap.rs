@@ -18,6 +18,10 @@ struct Clock {
 }
 
 impl<T> Callback<T> for Clock {
+    fn changes_task(&self) -> bool {
+        false
+    }
+
     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         let step = context.progress().global_step;
         if step == WARM_UP || step == WARM_UP + TIMED {
@@ -57,7 +61,8 @@ pub fn time() -> Result<()> {
     config.dim = 96;
     config.z_dim = 16;
     config.num_res_blocks = 2;
-    let mut task = IceVaeTask::new(config.init(Seed(0), &device)?, Training::default())?;
+    let mut task = IceVaeTask::new(config.init(Seed(0), &device)?, Training::default())?
+        .with_squared_error_steps(0);
     let clip = Seed(0).rng().normal_tensor([1, 6, 9, 448, 304], &device) * 0.1 + 0.5;
     let batches = vec![(clip, 1); 2 * (WARM_UP + TIMED + 1) as usize];
     runner.fit(&mut task, &mut FixedBatches::new(batches), ())?;

@@ -122,9 +122,11 @@ pub mod internal {
     pub use crate::base::notice::warn;
     pub use crate::base::panic::{guarded, raise};
     pub use crate::base::redact::was_redacted;
+    pub use crate::base::watched::Watched;
     pub use crate::base::written::parsed;
     pub use crate::persist::checkpoint::{ScoredWeights, hyperparameters_of, is_checkpoint};
     pub use crate::persist::frozen::Fingerprint;
+    pub use crate::persist::header::CheckpointHeader;
     pub use crate::persist::key::running_executable;
     pub use crate::persist::mirror::Mirror;
     pub use crate::persist::signals::ignores_hangups;

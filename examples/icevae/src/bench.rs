@@ -117,6 +117,10 @@ struct Clock {
 }
 
 impl<T> Callback<T> for Clock {
+    fn changes_task(&self) -> bool {
+        false
+    }
+
     fn on_step_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
         let step = context.progress().global_step;
         let device = context.device();

@@ -8,4 +8,5 @@ pub(crate) mod notice;
 pub(crate) mod panic;
 pub(crate) mod random;
 pub(crate) mod redact;
+pub(crate) mod watched;
 pub(crate) mod written;

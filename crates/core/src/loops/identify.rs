@@ -182,7 +182,8 @@ fn task_key<T: Task>(run: &Run<T>) -> Result<TaskKey> {
     key.hyperparameters.insert_fields("", &run.hyperparameters());
     let (members, is_manual) = run.task.configure_optimizers()?.into_parts();
     key.optimizers.insert("manual optimization", is_manual);
-    for (index, member) in members.into_iter().enumerate() {
+    for (index, mut member) in members.into_iter().enumerate() {
+        member.shard_table = run.sharding().map(|sharding| sharding.table.clone());
         describe_optimizer(&member, &weights, &mut key);
         if is_thorough(run) {
             probe(run, index, member, &mut key)?;
@@ -201,7 +202,7 @@ fn group_title(member: &Member, group: usize) -> String {
 }
 
 fn describe_optimizer(member: &Member, weights: &Weights, key: &mut TaskKey) {
-    let own = weights.clone().filter_floats(|path, _| member.accepts(path));
+    let own = weights.clone().filter_floats(|path, weight| member.accepts(path, weight));
     let groups = member.groups_of(&own);
     for (group, optimizer) in member.optimizers().enumerate() {
         let title = group_title(member, group);
@@ -246,11 +247,11 @@ fn probe<T: Task>(run: &Run<T>, index: usize, member: Member, key: &mut TaskKey)
         }
     }
     let title = format!("{}'s schedule", member.title());
+    let lr = crate::optim::schedule::reference_rate(&member.base_rates());
     let Some(mut schedule) = member.schedule.filter(|schedule| schedule.settings().is_none())
     else {
         return Ok(());
     };
-    let lr = member.optimizer.lr;
     let planned = if member.interval == Interval::Epoch { run.plan.epochs } else { run.plan.steps };
     let ticks = planned.unwrap_or(FIRST_TICKS);
     let mut hashes = BTreeMap::new();

@@ -1,5 +1,6 @@
 //! The loops: small functions over a [`Run`](run::Run).
 
+mod batches_left;
 mod boundary;
 mod calls;
 mod checks;

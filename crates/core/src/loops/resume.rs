@@ -354,6 +354,10 @@ pub(super) fn begin<T: Task>(
     if !is_finished {
         run.runner.loggers.rewind(log_marks)?;
     }
+    // The copy must have this record before one that promises a checkpoint.
+    if let Some(mirror) = &run.saving.writer.mirror {
+        mirror.update()?;
+    }
     if let Some((_, line)) = resumed {
         notify(line);
     }

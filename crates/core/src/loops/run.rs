@@ -321,6 +321,7 @@ impl<'a, T: Task> Run<'a, T> {
         self.context.position.batch_idx = number / share.stride;
         self.context.position.batch_size = samples;
         self.context.metrics.begin_batch(samples);
+        self.context.metrics.expect_batches(self.plan.batches_left(&self.context, number));
         self.context.stepper.rounds.set_weight(samples);
     }
 

@@ -7,6 +7,7 @@ pub(crate) mod decision;
 mod exit_hook;
 pub(crate) mod format_1;
 pub(crate) mod frozen;
+pub(crate) mod header;
 pub(crate) mod job_status;
 pub(crate) mod key;
 pub(crate) mod loop_state;
