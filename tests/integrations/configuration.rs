@@ -202,6 +202,21 @@ fn settings_that_serializing_omits_come_back() -> Result<()> {
     assert_gives("-c printed.toml", &expected)
 }
 
+fn a_named_run_continues_from_its_own_checkpoint_again_and_again() -> Result<()> {
+    let fit = |epochs: u32, from: &str| {
+        cli(&format!("fit -s trainer.run_dir=mine -s trainer.max_epochs={epochs}{from}"))
+    };
+    fit(1, "")?.succeeded();
+    assert!(fit(2, "")?.succeeded().stderr.contains("Resuming at step 4 "));
+    let newest = std::fs::read_dir("mine/checkpoints/resume")?.flatten().map(|entry| entry.path());
+    let newest = newest.filter(|path| path.extension().is_some_and(|own| own == "ckpt")).max();
+    let from = format!(" -s steps=2 --ckpt_path {}", newest.expect("a checkpoint").display());
+    assert!(fit(6, &from)?.succeeded().stderr.contains("Resuming at step 8 "));
+    // The run has saved many checkpoints since, and must have kept the one that its command names.
+    assert!(fit(7, &from)?.succeeded().stderr.contains("Resuming at step 24 "));
+    Ok(())
+}
+
 fn a_url_that_lost_its_password_must_be_given_again() -> Result<()> {
     let given = "-s prompt=https://bob:hunter2@localhost/";
     cli(&format!("fit {given}"))?.succeeded();
@@ -212,6 +227,7 @@ fn a_url_that_lost_its_password_must_be_given_again() -> Result<()> {
 
 pub fn register(suite: &mut Suite) {
     suite.program(main);
+    suite.test(a_named_run_continues_from_its_own_checkpoint_again_and_again);
     suite.test(a_later_layer_picks_another_variant_of_any_kind_of_enum);
     suite.test(a_field_of_another_variant_is_refused);
     suite.test(a_number_that_its_type_cannot_hold_is_refused);

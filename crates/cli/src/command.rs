@@ -39,7 +39,7 @@ struct Arguments {
     /// One setting, such as trainer.max_epochs=3. It wins over the files
     #[arg(long, short, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// The checkpoint to resume from or to evaluate. Its settings are the defaults
+    /// The checkpoint to resume from or to evaluate. It gives the defaults of the program's settings, and none of the trainer's
     #[arg(long, value_name = "FILE")]
     ckpt_path: Option<PathBuf>,
     /// The file that join writes

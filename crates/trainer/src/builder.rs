@@ -165,6 +165,9 @@ impl<T> TrainerBuilder<T> {
         log_every_n_steps(steps: u64) => options.log_every_n_steps;
         /// Where the default loggers and checkpoints go; the working directory by default.
         default_root_dir(folder: PathBuf as _) => options.default_root_dir = files::expand_home(folder);
+        /// The very folder for this run's logs and checkpoints, in place of a new `version_N`. It is
+        /// short for `log_dir(LogDir::exactly(folder))`.
+        run_dir(folder: PathBuf as _) => log_dir = Some(LogDir::exactly(folder));
         /// Where checkpoints go, in place of the log folder's `checkpoints`.
         checkpoint_dir(folder: Option<PathBuf> as _) => options.checkpoint_dir = folder.map(files::expand_home);
         /// Where a fit starts: by default, where the same run left off.

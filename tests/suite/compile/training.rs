@@ -309,7 +309,8 @@ fn a_replayed_run_resumes() -> Outcome {
     let (expected, _) = fit("unbroken", false)?;
     fit("resumed", true)?;
     let (found, steps) = fit("resumed", false)?;
-    assert_eq!(steps, 19);
+    // Each fit first tries its step twice, to tell its run from others.
+    assert_eq!(steps, 19 + 2);
     assert_close("the weights", &found, &expected, 0.0);
     Ok(())
 }

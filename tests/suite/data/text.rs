@@ -77,6 +77,10 @@ fn a_folder_is_read_with_its_subfolders_and_names_what_it_leaves_out() -> Result
         assert!(outcome.stderr.contains(name), "{outcome}");
     }
 
+    // An archive with other text than the file of its name is data of its own.
+    std::fs::write("corpus/2024/a.txt.gz", gzip("other\ntext\n"))?;
+    assert_eq!(run(&mut program(count_the_folders_lines))?.succeeded().stdout.trim(), "305");
+
     std::fs::write("corpus/e.jsonl.xz", "")?;
     assert_fails(lines_at("corpus"), &["e.jsonl.xz", "unpack"]);
     Ok(())

@@ -119,7 +119,13 @@ impl Store {
             warn(error);
         }
         for (_, path) in earlier.iter().skip(KEPT - 1) {
-            atomic::remove(path);
+            // A command that names this checkpoint reads its settings from it on each start.
+            let is_named = self.record.origin.as_deref().is_some_and(|origin| {
+                origin.canonicalize().is_ok_and(|real| path.canonicalize().ok() == Some(real))
+            });
+            if !is_named {
+                atomic::remove(path);
+            }
         }
         Ok(())
     }

@@ -38,6 +38,17 @@ fn decompress(path: &Path) -> io::Result<Box<dyn Read>> {
     Ok(Box::new(decoder))
 }
 
+/// Whether a compressed file and a plain one have the same first mebibyte of text.
+pub(super) fn starts_alike(compressed: &Path, plain: &Path) -> bool {
+    fn start(text: impl Read) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        text.take(1 << 20).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+    let Ok(plain) = File::open(plain).and_then(start) else { return false };
+    decompress(compressed).and_then(start).is_ok_and(|unpacked| unpacked == plain)
+}
+
 /// The seekable copies of a stream's compressed files.
 #[derive(Debug, Default)]
 pub(super) struct Copies {

@@ -120,12 +120,9 @@ fn files_in(
     let (mut shards, mut others) = (Vec::new(), Vec::new());
     for path in &paths {
         let unpacked = unpacked_path(path).filter(|unpacked| has_extension(unpacked, extensions));
-        if unpacked.as_ref().is_some_and(|unpacked| paths.binary_search(unpacked).is_ok()) {
-            // An archive that was kept beside its unpacked file would give every record twice.
-            others.push(path);
-        } else if is_shard(path) {
+        if is_shard(path) {
             shards.push(path.clone());
-        } else if unpacked.is_some() {
+        } else if unpacked.is_some_and(|unpacked| paths.binary_search(&unpacked).is_err()) {
             let problem = "it is compressed in a way that this stream can't read; unpack it, \
                            or move it out of the folder";
             return Err(Error::reading(path, problem));

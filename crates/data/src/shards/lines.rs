@@ -10,7 +10,7 @@ use std::sync::Arc;
 use nilas_core::{Error, Result};
 use serde::de::IgnoredAny;
 
-use super::compressed::{Copies, is_compressed};
+use super::compressed::{Copies, is_compressed, starts_alike};
 use super::files::{ShardFiles, has_extension};
 use super::format::{BadRecord, Records, Shards};
 
@@ -56,7 +56,9 @@ fn is_text_shard(path: &Path) -> bool {
     if is_compressed(path) {
         let unpacked = path.with_extension("");
         // Spark and Hadoop give their compressed text no other extension: `part-00000.gz`.
-        has_extension(&unpacked, &EXTENSIONS) || unpacked.extension().is_none()
+        let is_text = has_extension(&unpacked, &EXTENSIONS) || unpacked.extension().is_none();
+        // An archive that was kept beside its unpacked file would give every record twice.
+        is_text && !(has_extension(&unpacked, &EXTENSIONS) && starts_alike(path, &unpacked))
     } else if has_extension(path, &["json"]) {
         !is_one_json_document(path)
     } else {

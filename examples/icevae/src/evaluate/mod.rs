@@ -111,6 +111,13 @@ pub fn evaluate(flags: &Flags) -> Result<()> {
             ),
         );
     }
+    let filled = series.dates().iter().filter(|date| series.is_interpolated(**date)).count();
+    if filled > 0 {
+        caution(
+            &mut notes,
+            format!("{filled} of these {unit}s are interpolated, and not observed."),
+        );
+    }
     notes.extend(flags.data.is_empty().then(|| "The data is synthetic.".into()));
     notes.extend((!series.has_real_dates()).then(|| "The data has no dates, so its days are counted from 0001-01-01 and the months mean nothing; give --first_date.".into()));
     notes.extend(series.concentration().map(|_| {

@@ -226,7 +226,7 @@ pub fn verify(flags: &Flags) -> Result<()> {
     report::write(&verification, &out)?;
 
     print(format!(
-        "{} forecasts of {} to {}; RMSE and CRPS by lead:",
+        "{} forecasts of {} to {}; RMSE and CRPS:",
         cases.len(),
         verification.span[0],
         verification.span[1]
@@ -234,7 +234,7 @@ pub fn verify(flags: &Flags) -> Result<()> {
     for (method, (_, name)) in methods.iter().enumerate() {
         let both = |lead| {
             let Scores { rmse, crps, .. } = verification.scores(lead, None, method);
-            format!("{} and {}", short(rmse), short(crps))
+            format!("{} and {} at lead {}", short(rmse), short(crps), lead + 1)
         };
         print(format!("{name}: {}", Vec::from_iter(verification.leads().map(both)).join(", ")));
     }
