@@ -12,6 +12,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(text_as_people_save_it_gives_the_clean_lines_or_an_error);
     suite.program(count_the_folders_lines);
     suite.test(a_folder_is_read_with_its_subfolders_and_names_what_it_leaves_out);
+    suite.test(a_subfolder_that_is_reached_twice_is_read_once);
     suite.test(compressed_text_is_read_from_the_middle_or_refused_if_cut_short);
 }
 
@@ -79,6 +80,23 @@ fn a_folder_is_read_with_its_subfolders_and_names_what_it_leaves_out() -> Result
 
     std::fs::write("corpus/e.jsonl.xz", "")?;
     assert_fails(lines_at("corpus"), &["e.jsonl.xz", "unpack"]);
+    Ok(())
+}
+
+fn a_subfolder_that_is_reached_twice_is_read_once() -> Result<()> {
+    std::fs::create_dir_all("corpus/2024/01")?;
+    for (path, line) in [("a.txt", "0"), ("2024/b.txt", "1"), ("2024/01/c.txt", "2")] {
+        std::fs::write(format!("corpus/{path}"), line)?;
+    }
+    let values = |paths: &[&str]| -> Result<_> {
+        Ok(sorted(&read(&mut loader(TextLines::open(paths)?, false), &share(0))?))
+    };
+    assert_eq!(values(&["corpus", "corpus/2024", "./corpus/2024/01/"])?, [0, 1, 2]);
+    assert_eq!(values(&["corpus", "corpus/2024/01/c.txt"])?, [0, 1, 2]);
+    std::os::unix::fs::symlink("2024", "corpus/latest")?;
+    assert_eq!(values(&["corpus"])?, [0, 1, 2]);
+    // A path that is given twice is meant to count twice.
+    assert_eq!(values(&["corpus/2024", "corpus/2024"])?, [1, 1, 2, 2]);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Finds the files of a stream.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use nilas_core::internal::warn;
@@ -41,11 +42,13 @@ impl ShardFiles {
         extensions: &[&str],
         is_shard: impl Fn(&Path) -> bool,
     ) -> Result<Self> {
+        let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
+        let listed = paths.iter().filter_map(|path| path.canonicalize().ok()).collect();
         let mut found = Vec::new();
         for path in paths {
-            match path.as_ref() {
-                folder if folder.is_dir() => found.extend(files_in(folder, extensions, &is_shard)?),
-                file => found.push(file.to_owned()),
+            match path.is_dir() {
+                true => found.extend(files_in(&path, &listed, extensions, &is_shard)?),
+                false => found.push(path),
             }
         }
         ensure!(!found.is_empty(), "a stream needs at least one file");
@@ -102,21 +105,39 @@ fn may_be_data(entry: &DirEntry) -> bool {
     !name.as_encoded_bytes().starts_with(b".") && name != "__MACOSX" && name != "lightning_logs"
 }
 
-fn files_in(
-    folder: &Path,
-    extensions: &[&str],
-    is_shard: impl Fn(&Path) -> bool,
-) -> Result<Vec<PathBuf>> {
+/// The files in `folder` and its subfolders, sorted, and whether any were left to one of the other
+/// `listed` paths. No subfolder is read twice, whether it is listed as well or has a link to it.
+fn walk(folder: &Path, listed: &HashSet<PathBuf>) -> Result<(Vec<PathBuf>, bool)> {
+    let (mut visited, mut has_listed) = (HashSet::new(), false);
+    let mut is_new = |entry: &DirEntry| {
+        let is_folder = entry.file_type().is_dir();
+        if !is_folder && (entry.depth() == 1 || listed.len() == 1) {
+            return true;
+        }
+        let Ok(real) = entry.path().canonicalize() else { return true };
+        let is_listed = listed.contains(&real);
+        has_listed |= is_listed;
+        !is_listed && (!is_folder || visited.insert(real))
+    };
     let mut paths = Vec::new();
-    let walk = WalkDir::new(folder).min_depth(1).follow_links(true);
-    for entry in walk.into_iter().filter_entry(may_be_data) {
+    let walk = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
+    for entry in walk.into_iter().filter_entry(|entry| may_be_data(entry) && is_new(entry)) {
         let entry = entry.map_err(|cause| Error::reading(folder, cause))?;
         if !entry.file_type().is_dir() {
             paths.push(entry.into_path());
         }
     }
     paths.sort();
+    Ok((paths, has_listed))
+}
 
+fn files_in(
+    folder: &Path,
+    listed: &HashSet<PathBuf>,
+    extensions: &[&str],
+    is_shard: impl Fn(&Path) -> bool,
+) -> Result<Vec<PathBuf>> {
+    let (paths, has_listed) = walk(folder, listed)?;
     let (mut shards, mut others) = (Vec::new(), Vec::new());
     for path in &paths {
         let unpacked = unpacked_path(path).filter(|unpacked| has_extension(unpacked, extensions));
@@ -133,7 +154,7 @@ fn files_in(
             others.push(path);
         }
     }
-    if shards.is_empty() {
+    if shards.is_empty() && !has_listed {
         let problem = format!("it has no .{} file of records", extensions.join(" or ."));
         return Err(Error::reading(folder, problem));
     }
