@@ -22,6 +22,8 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_file_that_changes_during_an_epoch_is_named);
     suite.test(bad_records_are_named_or_skipped);
     suite.test(cached_counts_of_other_settings_are_never_trusted);
+    suite.test(records_that_an_earlier_filter_left_out_are_counted);
+    suite.test(a_tokenizer_that_differs_on_few_records_is_counted_anew);
     suite.test(a_format_may_give_several_records_one_offset);
     suite.program(read_with_the_most_parts);
     suite.test(the_most_parts_need_few_descriptors_and_no_cache);
@@ -233,6 +235,40 @@ fn cached_counts_of_other_settings_are_never_trusted() -> Result<()> {
     // No spot check finds this difference. It is an error once, and the next start counts anew.
     assert_fails(tokens(501..1000), &["shards/0.txt", "differ from those that were counted"]);
     assert_eq!(tokens(501..1000)?, 1499);
+    Ok(())
+}
+
+fn records_that_an_earlier_filter_left_out_are_counted() -> Result<()> {
+    let filters: [fn(u32) -> bool; 3] = [
+        |number| number >= 10,
+        |number| !(300..340).contains(&number),
+        |number| !(500..510).contains(&number),
+    ];
+    for filter in filters {
+        let lines = write_numbers(&[500, 10, 490])?;
+        let stream = |accepts| loader(Filtered(lines.clone(), accepts), false).shuffle(50);
+        read(&mut stream(filter), &share(0))?;
+        assert_eq!(sorted(&read(&mut stream(|_| true), &share(0))?), all_values(1000, false));
+    }
+    Ok(())
+}
+
+fn a_tokenizer_that_differs_on_few_records_is_counted_anew() -> Result<()> {
+    let lines = write_numbers(&[1000])?;
+    // Line 700 has nine tokens, up to the `limit`. The tokenizer fails on the `bad` line.
+    let tokens = |held_out: std::ops::Range<u32>, limit: usize, bad: u32| {
+        let tokenize = move |line: String| match number(&line)? {
+            number if number == bad => Err(nilas_core::Error::invalid("a bad line")),
+            number if held_out.contains(&number) => Ok(Vec::new()),
+            number => Ok(vec![0; if number == 700 { limit.min(9) } else { 1 }]),
+        };
+        let stream = ShardLoader::packed(lines.clone(), 1, tokenize).batch_size(50);
+        read(&mut stream.skip_failed_samples(1), &share(0)).map(|batches| batches.concat().len())
+    };
+    assert_eq!(tokens(20..30, 9, 1000)?, 998);
+    assert_eq!(tokens(30..50, 9, 1000)?, 988);
+    assert_eq!(tokens(30..50, 4, 100)?, 982);
+    assert_eq!(tokens(30..50, 4, 1000)?, 983);
     Ok(())
 }
 

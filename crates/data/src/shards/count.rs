@@ -3,7 +3,7 @@
 //! Each file's entry in the cache is locked while it is made, so ranks that start together share
 //! the work.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::Hash;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -256,17 +256,24 @@ impl<F: Shards> Counter<'_, F> {
 
     fn passes_spot_checks(&self, index: &Arc<Index>) -> Result<bool> {
         let checks = SPOT_CHECKS.min(index.records);
-        let numbers: Vec<_> =
-            (1..=checks).map(|check| index.records * check / checks - 1).collect();
+        let spaced = (1..=checks).map(|check| index.records * check / checks - 1);
+        let numbers = Vec::from_iter(BTreeSet::from_iter(spaced.chain(index.unusual_records())));
+        if let Some(file) = index.file_with_latest_start() {
+            let first = next_record(&mut self.open(&file.file)?, file.file.size)?;
+            if first.map(|(offset, _)| offset) != file.counts.offsets.get(0) {
+                return Ok(false);
+            }
+        }
         let reader = RecordReader::new(Arc::clone(self.shards), Arc::clone(index), 0, 0);
         for (&number, record) in numbers.iter().zip(reader.checking_every_run().read(&numbers)?) {
             let tokens = match self.tokenizer {
                 Some((tokenize, _)) => guarded(|| Ok(tokenize(record?)?.len() as u64)),
                 None => record.map(|_| 0),
             };
+            let was_bad = !index.bad_records_in(number..number + 1).is_empty();
             let is_as_counted = match tokens {
-                Ok(tokens) => tokens == index.tokens_in(number..number + 1),
-                Err(_) => !index.bad_records_in(number..number + 1).is_empty(),
+                Ok(tokens) => !was_bad && tokens == index.tokens_in(number..number + 1),
+                Err(_) => was_bad,
             };
             if !is_as_counted {
                 return Ok(false);

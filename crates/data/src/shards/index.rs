@@ -153,6 +153,37 @@ impl Index {
         self.files.iter().find_map(|file| file.counts.summary.first_failure.as_deref())
     }
 
+    /// The records on which another setting of a format or a tokenizer is most likely to show. A
+    /// filter leaves a wide gap after a record, or records without tokens. A limit on length changes
+    /// the shortest or the longest ones, and a correction changes the bad ones.
+    pub fn unusual_records(&self) -> impl Iterator<Item = u64> {
+        let gaps = self.files.iter().flat_map(|file| {
+            let offsets = &file.counts.offsets;
+            // A compressed file's size isn't known.
+            let end = Some(file.file.size).filter(|&size| size < u64::MAX);
+            let gaps = offsets.iter_from(0).zip(offsets.iter_from(1).chain(end));
+            gaps.map(|(start, next)| next - start).zip(file.records.clone())
+        });
+        let lengths =
+            self.files.iter().filter(|file| !file.records.is_empty()).flat_map(|file| {
+                self.token_counts_from(file.records.start).zip(file.records.clone())
+            });
+        let (mut longest, mut shortest, mut empty) = (None, None, None);
+        for record @ (tokens, _) in lengths {
+            longest = longest.max(Some(record));
+            let least = if tokens == 0 { &mut empty } else { &mut shortest };
+            *least = Some(least.map_or(record, |least| record.min(least)));
+        }
+        let extremes = [gaps.max(), longest, shortest, empty].into_iter().flatten();
+        let bad = self.bad_records.first().into_iter().chain(self.bad_records.last());
+        extremes.map(|(_, record)| record).chain(bad.copied())
+    }
+
+    /// The file that has the most before its first record, where a filter may have left records out.
+    pub fn file_with_latest_start(&self) -> Option<&IndexedFile> {
+        self.files.iter().max_by_key(|file| file.counts.offsets.get(0).unwrap_or(file.file.size))
+    }
+
     /// Whether the format is slow to start reading at an arbitrary record.
     pub fn seeks_slowly(&self) -> bool {
         self.files.iter().any(|file| file.counts.summary.seek_points.is_some())
