@@ -44,13 +44,20 @@ static JOB: Mutex<Job> =
 pub(crate) fn status_of(folder: &Path) -> JobStatus {
     let started = folder.join(STARTED);
     let file = File::options().append(true).open(&started);
-    if file.is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock))) {
+    let is_locked = file.is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+    if is_locked || is_marked_by_this_job(folder) {
         JobStatus::Running
     } else if started.exists() || folder.join(FAILED).exists() {
         JobStatus::Interrupted
     } else {
         JobStatus::EndedNormally
     }
+}
+
+/// A job that has made many fits no longer holds the locks of the first ones.
+fn is_marked_by_this_job(folder: &Path) -> bool {
+    let Ok(folder) = std::path::absolute(folder) else { return false };
+    lock(&JOB).marked.iter().any(|(marked, _)| *marked == folder)
 }
 
 /// On rank 0: marks this folder of checkpoints as this job's, until the program ends normally.
