@@ -320,7 +320,9 @@ impl<S: BatchSource> BatchSource for PerRank<S> {
         S::Batch: 'static,
     {
         let own = self.0.first_batch_hash(&of_own_data(share))?;
-        let facts = json!([own, share.stride, self.0.identity(), self.0.settings()]);
+        let mut facts = json!([own, share.stride, self.0.identity(), self.0.settings()]);
+        // The hash mustn't depend on whether some crate has turned on `preserve_order`.
+        facts.sort_all_objects();
         Ok(Some(xxhash_rust::xxh3::xxh3_64(facts.to_string().as_bytes())))
     }
 
