@@ -73,7 +73,11 @@ pub(super) fn probe<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<
     for (name, position) in
         [("the start".to_owned(), start), (format!("the end, {planned:?}"), end)]
     {
-        let trial = guarded(|| try_step(run, data, batch, position)).ok();
+        let mut trial = guarded(|| try_step(run, data, batch, position, false)).ok();
+        // The step may take gradients itself, as a VQGAN's does to weigh its losses.
+        if trial.is_none() && run.sharding().is_none() {
+            trial = guarded(|| try_step(run, data, batch, position, true)).ok();
+        }
         run.serve_other_ranks()?;
         let reads_position = trial.as_ref().is_some_and(|trial| trial.reads_position);
         // JSON has no NaN.
@@ -133,6 +137,7 @@ fn try_step<T: Task>(
     data: &mut FitData<T>,
     probed: ProbedBatch,
     position: Position,
+    tracks_gradients: bool,
 ) -> Result<Trial> {
     let share = first_batch_only(run);
     let batch = match probed.validation {
@@ -148,6 +153,10 @@ fn try_step<T: Task>(
     context.run.log_dir = folder.path().to_owned();
     context.run.checkpoint_dir = folder.path().to_owned();
     let mut task = copy_with_fixed_weights(run)?;
+    if !tracks_gradients {
+        // Burn would keep the activations until the next backward pass.
+        task = task.no_grad();
+    }
     std::mem::swap(run.task, &mut task);
     std::mem::swap(&mut run.context, &mut context);
     let loss = guarded(|| {
@@ -165,7 +174,11 @@ fn try_step<T: Task>(
 
     let mut values = Vec::new();
     for loss in context.outbox.probed_losses.take().into_iter().flatten().chain([loss?]) {
-        values.extend(AnyTensor::from(loss).into_vec()?.into_iter().map(f64::from));
+        values.extend(AnyTensor::from(loss.clone()).into_vec()?.into_iter().map(f64::from));
+        if tracks_gradients {
+            // This frees the activations.
+            try_quietly(|| loss.backward());
+        }
     }
     values.push(context.metrics.weight as f64);
     Ok(Trial { values, reads_position: context.outbox.depends_on_position.get() })
@@ -204,7 +217,6 @@ impl Precision for Unscaled {
 
 impl Stateful for Unscaled {}
 
-/// The copy tracks no gradients, since Burn would keep its activations until the next backward pass.
 fn copy_with_fixed_weights<T: Task>(run: &Run<T>) -> Result<T> {
     /// A prime, so that the rows of a matrix differ.
     const PERIOD: usize = 4093;
@@ -234,7 +246,7 @@ fn copy_with_fixed_weights<T: Task>(run: &Run<T>) -> Result<T> {
         fixed.push(AnyTensor::from_data(values, &device)?);
     }
     trainable.replace(&mut copy, fixed)?;
-    Ok(copy.no_grad())
+    Ok(copy)
 }
 
 fn conditions<T: Task>(run: &Run<T>, batch: ProbedBatch) -> u64 {
