@@ -132,7 +132,13 @@ impl Task for Net {
     type Batch = Batch;
 
     fn training_step(&mut self, batch: Batch, context: &mut Context) -> Result<Tensor<1>> {
-        let mut loss = self.loss(batch) * setting("gain", 1.0) * self.scale;
+        let mut weight = 1.0;
+        if is_on("adaptive") {
+            let gradients = self.loss(batch.clone()).backward();
+            let gradient = self.last.weight.grad(&gradients).expect("a gradient");
+            weight /= 1.0 + gradient.abs().sum().into_scalar::<f32>();
+        }
+        let mut loss = self.loss(batch) * weight * setting("gain", 1.0) * self.scale;
         if context.progress().global_step >= 5 {
             loss = loss * setting("late_scale", 1.0);
         }
@@ -271,7 +277,7 @@ fn sample(index: usize, rng: &mut Rng) -> Result<<Points as Dataset>::Sample> {
     Ok((inputs + setting("augment", 0.0f32) * rng.normal(), target + setting("offset", 0.0), index))
 }
 
-fn trainer(has_faults: bool) -> Result<Trainer<Net>> {
+fn trainer(fold: usize) -> Result<Trainer<Net>> {
     let folder = variable("FOLDER", String::new());
     let place = if is_on("gpu") { Place::Gpu } else { Place::Cpu };
     let mut builder = quiet(place, setting("ranks", 1)).max_epochs(3).enable_checkpointing(true);
@@ -303,7 +309,10 @@ fn trainer(has_faults: bool) -> Result<Trainer<Net>> {
     if is_on("impatient") {
         builder = builder.callback(EarlyStopping::new("val_loss").min_delta(100.0).patience(1));
     }
-    if has_faults {
+    if let Some(norm) = words("first_clip").pop().filter(|_| fold == 1) {
+        builder = builder.toml(&format!("gradient_clip_val={norm}"))?;
+    }
+    if fold == setting("faulty_fold", 1) {
         builder = builder.callback(script(inflict_faults));
     }
     builder.build()
@@ -326,19 +335,18 @@ fn training_data() -> Result<Box<dyn BatchSource<Batch = Batch>>> {
     Ok(Box::new(loader.shuffle(setting("shuffle", true))))
 }
 
-fn fit(trainer: &mut Trainer<Net>) -> Result<()> {
-    let mut net = Net::new(trainer.device())?;
+fn fit(trainer: &mut Trainer<Net>, net: &mut Net) -> Result<()> {
     let mut data = training_data()?;
     if is_on("lr_find") {
-        trainer.lr_find(&mut net, data.as_mut(), LrSweep::default().num_training(5))?;
+        trainer.lr_find(net, data.as_mut(), LrSweep::default().num_training(5))?;
     }
     let mut validation = crate::toy::loader(setting("validation", 4), 2);
     if is_on("validate_first") {
-        trainer.validate(&mut net, &mut validation)?;
+        trainer.validate(net, &mut validation)?;
     }
-    let report = trainer.fit(&mut net, data.as_mut(), &mut validation)?;
+    let report = trainer.fit(net, data.as_mut(), &mut validation)?;
     // All ranks take part in gathering sharded weights.
-    let weights = all_weights(&net);
+    let weights = all_weights(net);
     if trainer.rank() == 0 {
         let count = net.counter.as_ref().map(|counter| counter.val().into_scalar::<i64>());
         let val_loss = report.metrics.get("val_loss");
@@ -349,12 +357,21 @@ fn fit(trainer: &mut Trainer<Net>) -> Result<()> {
 
 /// Makes `folds` fits, each with a trainer of its own. Faults strike the one numbered `faulty_fold`.
 /// With `second_fit`, the last trainer then fits again, and that fit is the one that `missing_later`
-/// takes a sample from. The last rank ends with the status `exit`.
+/// takes a sample from. The last rank ends with the status `exit`. Each fit has a new model, unless
+/// `model` is `cloned` from the untrained first one, or `kept` from the fit before.
 fn train() -> Result<()> {
     let folds = setting("folds", 1);
+    let mut earlier = None;
     for fold in 1..=folds {
-        let mut trainer = trainer(fold == setting("faulty_fold", 1))?;
-        fit(&mut trainer)?;
+        let mut trainer = trainer(fold)?;
+        let mut net = earlier.take().map_or_else(|| Net::new(trainer.device()), Ok)?;
+        let untrained = net.clone();
+        fit(&mut trainer, &mut net)?;
+        earlier = match setting("model", String::new()).as_str() {
+            "cloned" => Some(untrained),
+            "kept" => Some(net),
+            _ => None,
+        };
         if fold < folds {
             continue;
         }

@@ -17,6 +17,9 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_finished_fit_is_reused_once_if_its_job_was_interrupted);
     suite.test(a_requeued_job_reuses_its_fit_though_it_exited_with_0);
     suite.test(a_job_that_is_killed_in_its_third_fold_keeps_the_first_two);
+    suite.test(folds_that_clone_an_unseeded_model_resume);
+    suite.test(a_second_stage_is_another_run_after_another_first_stage);
+    suite.test(a_restarted_job_may_make_many_fits);
     suite.test(a_loss_that_changes_without_any_setting_is_another_run);
     suite.test(a_step_that_draws_from_no_seed_resumes);
     suite.test(trying_the_step_changes_no_draw_of_a_start_hook);
@@ -107,6 +110,34 @@ fn a_job_that_is_killed_in_its_third_fold_keeps_the_first_two() -> Result<()> {
     Ok(())
 }
 
+fn folds_that_clone_an_unseeded_model_resume() -> Result<()> {
+    let spec = "unseeded=true entropy=true width=64 model=cloned folds=3 faulty_fold=3";
+    attempt("logs/*", &format!("{spec} {STOP_AT_8}"))?.failed(143, &["step 8"]);
+    let outcome = attempt("logs/*", spec)?.succeeded();
+    let told = ["already finished", "Resuming at step 8 "];
+    assert_eq!(told.map(|words| count(&outcome, words)), [2, 1], "{outcome}");
+    Ok(())
+}
+
+fn a_second_stage_is_another_run_after_another_first_stage() -> Result<()> {
+    // Without a seed, the two first stages' results look like two draws of one initializer.
+    let spec = |clip| format!("unseeded=true width=64 model=kept folds=2 first_clip={clip}");
+    let stopped = format!("{} faulty_fold=2 {STOP_AT_8}", spec(1.0));
+    attempt("logs/*", &stopped)?.failed(143, &["step 8"]);
+    let outcome = attempt("logs/*", &spec(0.01))?.succeeded();
+    assert_eq!(count(&outcome, "Resuming at"), 0, "{outcome}");
+    assert_eq!(outcome.stdout, unbroken(&spec(0.01))?);
+    assert_eq!(assert_resumes("logs/*", &spec(1.0), 8)?, unbroken(&spec(1.0))?);
+    Ok(())
+}
+
+fn a_restarted_job_may_make_many_fits() -> Result<()> {
+    let mut job = command("logs/*", "folds=67 .max_steps=1 .limit_val_batches=0");
+    let outcome = run(job.envs([("SLURM_JOB_ID", "41"), ("SLURM_RESTART_COUNT", "1")]))?;
+    assert_eq!((outcome.succeeded().stderr, versions("logs")?), (String::new(), 67));
+    Ok(())
+}
+
 fn a_loss_that_changes_without_any_setting_is_another_run() -> Result<()> {
     for (number, (base, change)) in [
         ("", "scale=1.01"),
@@ -115,6 +146,7 @@ fn a_loss_that_changes_without_any_setting_is_another_run() -> Result<()> {
         // The adapter starts at zero, so the first step's loss would be the same.
         ("lora=true", "alpha=8"),
         ("manual=true norm=true", "scale=2"),
+        ("adaptive=true", "scale=2"),
         ("stream=true", "scale=2"),
         (".precision='bf16-mixed'", "scale=2"),
         ("ranks=2 width=260 .shard_parameters=true", "scale=2"),

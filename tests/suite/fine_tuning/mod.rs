@@ -8,6 +8,7 @@ mod lora;
 mod lora_config;
 mod metrics;
 mod recompute;
+mod scored;
 mod sharded;
 mod shards;
 
@@ -22,6 +23,7 @@ pub fn register(suite: &mut Suite) {
     lora_config::register(suite);
     metrics::register(suite);
     recompute::register(suite);
+    scored::register(suite);
     sharded::register(suite);
     shards::register(suite);
 }

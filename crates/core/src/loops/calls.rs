@@ -5,6 +5,7 @@ use nilas_kernels::autocast;
 use nilas_kernels::compile::Access;
 
 use super::run::Run;
+use crate::api::weights::note_drawn;
 use crate::base::panic::{catch_panic, guarded};
 use crate::hooks::task::{Hook, identity};
 use crate::report::metrics::Scope;
@@ -107,11 +108,15 @@ impl<T: Task> Run<'_, T> {
         }
         let is_start =
             matches!(hook, Hook::Setup | Hook::FitStart | Hook::TrainStart | Hook::TrainEpochStart);
-        if has_body
-            && is_start
-            && let Some(prepare) = &runner.prepare_again
-        {
-            prepare(task).map_err(|error| error.context(hook.name()))?;
+        if has_body && is_start {
+            // The hook may have added layers, whose values the trainer is about to draw.
+            note_drawn(*task);
+            if let Some(sharding) = &runner.sharding {
+                sharding.check_no_new_adapter(*task).map_err(|error| error.context(hook.name()))?;
+            }
+            if let Some(prepare) = &runner.prepare_again {
+                prepare(task).map_err(|error| error.context(hook.name()))?;
+            }
         }
         Ok(has_body)
     }

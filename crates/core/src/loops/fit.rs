@@ -13,7 +13,7 @@ use crate::hooks::task::Hook;
 use crate::persist::loop_state::Phase;
 use crate::{
     BatchSource, Context, FullPrecision, Metrics, Predict, Progress, Result, Sources, Stage, Task,
-    ensure,
+    Weights, ensure,
 };
 
 /// How a fit ended. It is the same on every rank.
@@ -182,6 +182,7 @@ fn fit<T: Task>(
     let setup_has_body = start::start(run)?;
     identify::identify_after_setup(run, data, setup_has_body)?;
     let resumed = resume::confirm(run, data, opened)?;
+    run.saving.keys.current.latest_task().weights.note_fit(&Weights::listed(run.task));
     let resumption = resumed.as_ref().map(|(resumption, _)| resumption);
     let keeping_sizes = resumption.filter(|resumption| resumption.terms.keeps_sizes);
     run.course.inherited = keeping_sizes.map(|resumption| resumption.state.sizes);

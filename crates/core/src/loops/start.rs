@@ -33,9 +33,11 @@ pub(super) fn start<T: Task>(run: &mut Run<T>) -> Result<bool> {
     run.load_requested_checkpoint()?;
     let is_writer = run.context.rank() == 0 && run.context.stage() == Stage::Fit;
     if is_writer && !run.runner.options.save_frozen_weights {
-        // A shard's fingerprint would hold for only one number of ranks.
+        let weights = Weights::listed(run.task);
+        let trained = run.saving.keys.current.task.weights.trained_earlier(&weights);
         let mut fingerprints = frozen::fingerprints(run.task)?;
-        fingerprints.retain(|path, _| !run.is_sharded(path));
+        // A shard's fingerprint would hold for only one number of ranks.
+        fingerprints.retain(|path, _| !run.is_sharded(path) && !trained.contains(path.as_str()));
         run.saving.first_weights = fingerprints;
     }
     Ok(has_body)

@@ -5,7 +5,7 @@ mod scored;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::tensor::TensorData;
 use nilas_kernels::AnyTensor;
 use nilas_kernels::device::HostCopy;
@@ -337,13 +337,14 @@ impl Checkpoint {
     }
 
     /// Gives `task` some of this checkpoint's `weights`. If they are sharded, every rank calls it.
+    /// Returns the ids of the float parameters that got values.
     pub(crate) fn give(
         &self,
         task: &mut impl Module,
         mut weights: HashMap<String, TensorData>,
-    ) -> Result<()> {
+    ) -> Result<Vec<ParamId>> {
         frozen::fill_in(&mut weights, &self.manifest.left_out, task, self.table.as_ref())?;
-        Weights::load_in(Form::Held, task, weights)
+        Weights::give(Form::Held, task, weights)
     }
 
     pub(crate) fn under(&self, prefix: &str) -> HashMap<String, TensorData> {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use burn::module::ParamId;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::api::weights::was_loaded;
+use crate::api::weights::{note_fit, was_loaded, was_trained};
 use crate::{AnyTensor, Result, Weights};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,7 +18,7 @@ struct Summary {
     count: usize,
     mean: f64,
     deviation: f64,
-    /// Whether the values came from a file, so that other values can't be another random draw.
+    /// Whether the values came from a file or an earlier fit, so that others can't be another draw.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_loaded: bool,
 }
@@ -88,13 +89,29 @@ impl StartingWeights {
         self.0.extend(others.0.clone());
     }
 
-    /// Notes which of the task's `weights` were loaded from a file.
+    /// Notes which of the task's `weights` were loaded from a file, or come from an earlier fit.
     pub fn mark_loaded(&mut self, weights: &Weights) {
         for ((path, _), id) in weights.iter().zip(weights.ids()) {
             if let Some(summary) = self.0.get_mut(path) {
-                summary.is_loaded = was_loaded(id);
+                summary.is_loaded = was_loaded(id) || was_trained(id, summary.hash);
             }
         }
+    }
+
+    /// Lets the process's later fits tell which of the task's `weights` this one has changed.
+    pub fn note_fit(&self, weights: &Weights) {
+        self.hashes_of(weights).for_each(|(_, id, hash)| note_fit(id, hash));
+    }
+
+    /// The paths of those of the task's `weights` that an earlier fit has changed.
+    pub fn trained_earlier<'a>(&self, weights: &'a Weights) -> BTreeSet<&'a str> {
+        let trained = self.hashes_of(weights).filter(|&(_, id, hash)| was_trained(id, hash));
+        trained.map(|(path, ..)| path).collect()
+    }
+
+    fn hashes_of<'a>(&self, weights: &'a Weights) -> impl Iterator<Item = (&'a str, ParamId, u64)> {
+        let all = weights.iter().zip(weights.ids());
+        all.filter_map(|((path, _), id)| Some((path, id, self.0.get(path)?.hash)))
     }
 
     /// A hash of all the weights but those at these paths.

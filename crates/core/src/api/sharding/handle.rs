@@ -13,8 +13,9 @@ use super::cutting::{Cutter, Observer};
 use super::exchange::Exchange;
 use super::loan::{Leaves, Lender, Loan, map_in_place};
 use super::table::Table;
+use crate::api::weights::adapter_paths;
 use crate::base::mutex::lock;
-use crate::{Error, Ranks, Result};
+use crate::{Error, Ranks, Result, ensure};
 
 thread_local! {
     /// The loan of the step, or of the recomputed block, whose code is running.
@@ -98,6 +99,18 @@ impl Sharding {
             })
         });
         lock(&self.exchange).shards = checked.collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Fails if a hook has attached an adapter to a sharded weight, since that has the shard's shape.
+    pub fn check_no_new_adapter(&self, task: &impl Module) -> Result<()> {
+        for (weight, factor) in adapter_paths(task) {
+            ensure!(
+                !self.has(&weight) || self.table.knows(&factor),
+                "{weight} is sharded, so a hook can't give it an adapter; attach LoRA before the \
+                 task is given to the trainer"
+            );
+        }
         Ok(())
     }
 

@@ -111,6 +111,11 @@ impl Table {
         *self.by_path.get(path)?
     }
 
+    /// Whether the task had a parameter at `path` when it was divided.
+    pub(super) fn knows(&self, path: &str) -> bool {
+        self.by_path.contains_key(path)
+    }
+
     /// The whole shape of the parameter at `path`, if it is sharded.
     pub fn whole_shape(&self, path: &str) -> Option<&Shape> {
         Some(&self.entries[self.index_at(path)?].shape)

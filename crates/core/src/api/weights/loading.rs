@@ -30,19 +30,11 @@ impl Weights {
     ///
     /// An integer or Boolean parameter that isn't stored keeps its value, with a warning.
     pub fn load(module: &mut impl Module, stored: HashMap<String, TensorData>) -> Result<()> {
-        Self::load_in(Form::Saved, module, stored)
-    }
-
-    pub(crate) fn load_in(
-        form: Form,
-        module: &mut impl Module,
-        stored: HashMap<String, TensorData>,
-    ) -> Result<()> {
-        Self::give(form, module, stored).map(note_loaded)
+        Self::give(Form::Saved, module, stored).map(note_loaded)
     }
 
     /// Returns the ids of the float parameters that got values.
-    fn give(
+    pub(crate) fn give(
         form: Form,
         module: &mut impl Module,
         stored: HashMap<String, TensorData>,

@@ -187,6 +187,13 @@ fn list_places(model: &impl Module) -> Vec<Place> {
     lister.places
 }
 
+/// The path of each weight that has an adapter, with that of the adapter's first factor.
+pub(crate) fn adapter_paths(model: &impl Module) -> Vec<(String, String)> {
+    let places = list_places(model);
+    let groups = places.chunk_by(|_, next| next.is_in_adapter);
+    groups.filter_map(|group| Some((group[0].path.clone(), group.get(1)?.path.clone()))).collect()
+}
+
 /// Fails if tied weights have different adapters, as Burn's `apply_lora` gives them. They would
 /// train apart, and no model that ties them could load the result.
 pub fn check_tied_adapters(model: &impl Module) -> Result<()> {

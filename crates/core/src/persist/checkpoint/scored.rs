@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Checkpoint, Manifest, WEIGHTS, is_checkpoint, own_shard};
 use crate::api::sharding::Table;
-use crate::api::weights::{Convention, FileLayout};
+use crate::api::weights::{Convention, FileLayout, note_loaded};
 use crate::files::tensor_reader::TensorReader;
 use crate::files::tensors::write_tensors;
 use crate::persist::checksum::tensor_checksum;
@@ -98,7 +98,7 @@ impl Checkpoint {
     /// To evaluate a task that has a state or a `setup`, or is sharded, use the trainer's
     /// `with_checkpoint` instead.
     pub fn load_weights(&self, task: &mut impl Module) -> Result<()> {
-        self.give(task, self.scored_weights())
+        self.give(task, self.scored_weights()).map(note_loaded)
     }
 
     /// As [`load_weights`](Self::load_weights), but it is an error if the checkpoint holds no averages
@@ -110,7 +110,7 @@ impl Checkpoint {
 
     /// Gives `task` the weights that the optimizer was updating, even if validation saw an average.
     pub fn load_unaveraged_weights(&self, task: &mut impl Module) -> Result<()> {
-        self.give(task, self.under(WEIGHTS))
+        self.give(task, self.under(WEIGHTS)).map(note_loaded)
     }
 
     /// Makes a task from the saved hyperparameters and [loads its weights](Self::load_weights):
