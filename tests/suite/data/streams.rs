@@ -24,6 +24,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(cached_counts_of_other_settings_are_never_trusted);
     suite.test(records_that_an_earlier_filter_left_out_are_counted);
     suite.test(a_tokenizer_that_differs_on_few_records_is_counted_anew);
+    suite.test(loaders_with_other_filters_may_count_one_file_at_once);
     suite.test(a_format_may_give_several_records_one_offset);
     suite.program(read_with_the_most_parts);
     suite.test(the_most_parts_need_few_descriptors_and_no_cache);
@@ -269,6 +270,21 @@ fn a_tokenizer_that_differs_on_few_records_is_counted_anew() -> Result<()> {
     assert_eq!(tokens(30..50, 9, 1000)?, 988);
     assert_eq!(tokens(30..50, 4, 100)?, 982);
     assert_eq!(tokens(30..50, 4, 1000)?, 983);
+    Ok(())
+}
+
+fn loaders_with_other_filters_may_count_one_file_at_once() -> Result<()> {
+    let lines = write_numbers(&[600])?;
+    let count_often = |accepts: fn(u32) -> bool, expected| {
+        for _ in 0..100 {
+            let stream = loader(Filtered(lines.clone(), accepts), false);
+            assert_eq!(stream.batch_count(), Some(expected));
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| count_often(|number| number % 3 == 0, 200));
+        count_often(|number| number % 3 != 0, 400);
+    });
     Ok(())
 }
 

@@ -53,18 +53,22 @@ struct Pass {
 
 impl<F: Shards> Counter<'_, F> {
     pub fn index(&self) -> Result<Arc<Index>> {
-        let (index, has_used_cache) = self.load_or_count()?;
-        // The cache can't see a setting that the format or the tokenizer has captured.
-        if has_used_cache && !guarded(|| self.passes_spot_checks(&index)).unwrap_or(false) {
+        // The second look at the cache lets the ranks share a recount. It too may find stale counts,
+        // if those couldn't be removed or if a loader with other settings has just written them.
+        for _ in 0..2 {
+            let (index, has_used_cache) = self.load_or_count(guarded(|| self.cache_entries())?)?;
+            // The cache can't see a setting that the format or the tokenizer has captured.
+            if !has_used_cache || guarded(|| self.passes_spot_checks(&index)).unwrap_or(false) {
+                return Ok(index);
+            }
             index.discard_cached_counts();
-            return Ok(self.load_or_count()?.0);
         }
-        Ok(index)
+        Ok(self.load_or_count(Vec::new())?.0)
     }
 
-    fn load_or_count(&self) -> Result<(Arc<Index>, bool)> {
+    /// Also tells whether any of the cache's `entries` was used.
+    fn load_or_count(&self, entries: Vec<PathBuf>) -> Result<(Arc<Index>, bool)> {
         let files = &self.shards.files().0;
-        let entries = guarded(|| self.cache_entries())?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let is_small = files.iter().map(|file| file.bytes).sum::<u64>() < SMALL_STREAM;
         let program = running_executable().and_then(|path| Stamp::of(&path)).ok();
