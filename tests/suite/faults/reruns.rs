@@ -1,13 +1,17 @@
 //! What a program gets when it is run again: a new run, a resumed one, or a finished fit's result.
 
 use std::os::unix::fs::PermissionsExt;
+use std::sync::{Arc, Mutex};
 
+use burn::module::{Module, Param};
 use burn::tensor::{Distribution, Tensor, TensorData};
-use nilas_core::{BatchSource, Batches, Resume, Seed, Share, files};
+use nilas_core::{
+    BatchSource, Batches, Context, Optimization, Resume, Seed, Share, Stateful, Task, files,
+};
 use nilas_tests::{Outcome, Result, Suite, assert_fails, run};
 
 use super::experiment::{assert_resumes, attempt, command, unbroken};
-use super::walker::{Walker, crash_at, numbers, saving};
+use super::walker::{Walker, crash_at, numbers, saving, scalar, sgd};
 use crate::logs::file_names;
 use crate::support::values;
 use crate::toy::{INPUTS, watch};
@@ -23,6 +27,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_loss_that_changes_without_any_setting_is_another_run);
     suite.test(a_step_that_draws_from_no_seed_resumes);
     suite.test(trying_the_step_changes_no_draw_of_a_start_hook);
+    suite.test(trying_the_step_leaves_a_shared_state_as_it_was);
     suite.test(a_restarted_job_never_starts_its_run_afresh);
     suite.test(a_replaced_pretrained_file_is_another_run);
     suite.test(a_fresh_start_beside_an_unfinished_run_says_why);
@@ -196,6 +201,56 @@ fn trying_the_step_changes_no_draw_of_a_start_hook() -> Result<()> {
         };
         assert_eq!(draws(false)?, draws(true)?, "{hook}");
     }
+    Ok(())
+}
+
+/// Its clones share the samples that it has seen, as they would a queue of negatives.
+#[derive(Module, Debug)]
+struct Remembering {
+    weight: Param<Tensor<1>>,
+    #[module(skip)]
+    memory: Arc<Mutex<Vec<f32>>>,
+}
+
+impl Task for Remembering {
+    type Batch = Tensor<1>;
+
+    fn training_step(
+        &mut self,
+        batch: Tensor<1>,
+        _: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
+        let mut memory = self.memory.lock().expect("no panic");
+        memory.extend(values(batch));
+        Ok(self.weight.val() * memory.len() as f32)
+    }
+
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok(sgd(1.0))
+    }
+
+    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+        Some(self)
+    }
+}
+
+impl Stateful for Remembering {
+    fn state(&self) -> nilas_core::Result<serde_json::Value> {
+        Ok(serde_json::to_value(&*self.memory)?)
+    }
+
+    fn restore(&mut self, state: serde_json::Value) -> nilas_core::Result<()> {
+        *self.memory.lock().expect("no panic") = serde_json::from_value(state)?;
+        Ok(())
+    }
+}
+
+fn trying_the_step_leaves_a_shared_state_as_it_was() -> Result<()> {
+    let mut trainer = saving("run").max_epochs(1).build()?;
+    let mut task = Remembering { weight: scalar(0.0, trainer.device()), memory: Arc::default() };
+    trainer.fit(&mut task, &mut numbers(3), ())?;
+    assert_eq!(task.state()?, serde_json::json!([0.0, 1.0, 2.0]));
+    assert_eq!(values(task.weight.val()), [-6.0]);
     Ok(())
 }
 

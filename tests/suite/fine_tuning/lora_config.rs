@@ -4,11 +4,12 @@ use burn::module::Lora;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
-use nilas_core::{FixedBatches, LoraConfig, Weights};
+use nilas_core::files::write_tensors;
+use nilas_core::{FixedBatches, LoraConfig, Weights, load_lazily};
 use nilas_tests::{Place, Result, Suite, assert_fails};
 use nilas_trainer::prelude::*;
 
-use crate::support::{quiet, values};
+use crate::support::{all_weights, quiet, values};
 
 #[derive(Module, Debug)]
 struct Model {
@@ -126,9 +127,45 @@ fn tied_weights_with_different_adapters_are_refused_before_training() -> Result<
     Ok(())
 }
 
+fn weights_that_are_loaded_lazily_train_as_others_do() -> Result<()> {
+    let start = Weights::of(&Model::new(&Device::flex()));
+    let held = start.iter().map(|(path, weight)| Ok((path.into(), weight.clone().into_data()?)));
+    write_tensors("start.safetensors".as_ref(), &held.collect::<Result<Vec<_>>>()?, &[])?;
+    let train = |is_lazy: bool, adapts: bool| -> Result<_> {
+        let mut trainer = quiet(Place::Cpu, 1).max_epochs(1).build()?;
+        let mut model = Model::new(trainer.device());
+        match is_lazy {
+            true => load_lazily(&mut model, "start.safetensors")?,
+            false => Weights::load(&mut model, start.to_data()?.into_iter().collect())?,
+        }
+        if adapts {
+            LoraConfig::new(2, 4.0).target_modules(["up", "words"]).apply(&mut model)?;
+        }
+        trainer.fit(&mut model, &mut batches(), ())?;
+        assert_eq!(values(model.words.weight.val()), values(model.unembed.weight.val()));
+        Ok(all_weights(&model))
+    };
+    assert_eq!(train(true, false)?, train(false, false)?);
+    train(true, true)?;
+    // The adapters may be attached first.
+    let mut model = Model::new(&Device::flex().autodiff());
+    LoraConfig::new(2, 4.0).target_modules(["upper"]).apply(&mut model)?;
+    let file = [
+        ("weight".into(), TensorData::full([32, 40], 0.5f32)),
+        ("bias".into(), TensorData::full([32], 0.0f32)),
+    ];
+    write_tensors("upper.safetensors".as_ref(), &file, &[("format", "pt")])?;
+    load_lazily(&mut model.upper, "upper.safetensors")?;
+    assert!(model.upper.weight.adapter().is_some());
+    assert_eq!(values(model.upper.weight.val()), [0.5; 32 * 40]);
+    assert_eq!(Weights::of(&model).trainable().iter().len(), 2);
+    Ok(())
+}
+
 pub fn register(suite: &mut Suite) {
     suite.test(only_adapters_and_saved_modules_train);
     suite.test(a_name_that_adapts_nothing_is_refused);
+    suite.test(weights_that_are_loaded_lazily_train_as_others_do);
     suite.test(tied_weights_share_one_adapter);
     suite.test(sharded_tied_weights_share_one_adapter);
     suite.test(tied_weights_with_different_adapters_are_refused_before_training);

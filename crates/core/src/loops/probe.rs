@@ -5,14 +5,14 @@
 //! chosen, doesn't depend on how the weights were drawn, and covers paths that start at zero, as LoRA's
 //! do. The step gets a context of its own, and nothing that it logs or asks for is kept.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
 use burn::module::{Module, ParamId};
 use burn::tensor::{FloatDType, TensorData};
 use nilas_kernels::device::runs_ahead;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::plan::Extent;
@@ -69,14 +69,19 @@ pub(super) fn probe<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<
     let start = Position { planned: planned.map(|count| count.and(Some(ANY_LENGTH))), at: [0, 0] };
     let [epochs, steps] = planned.map(Option::unwrap_or_default);
     let end = Position { planned, at: [epochs.saturating_sub(1), steps] };
+    let state = state_of(run.task);
     let mut results = BTreeMap::new();
     for (name, position) in
         [("the start".to_owned(), start), (format!("the end, {planned:?}"), end)]
     {
-        let mut trial = guarded(|| try_step(run, data, batch, position, false)).ok();
-        // The step may take gradients itself, as a VQGAN's does to weigh its losses.
-        if trial.is_none() && run.sharding().is_none() {
-            trial = guarded(|| try_step(run, data, batch, position, true)).ok();
+        let mut trial = None;
+        // A step that fails may take gradients itself, as a VQGAN's does to weigh its losses.
+        for tracks_gradients in [false, true] {
+            trial = guarded(|| try_step(run, data, batch, position, tracks_gradients)).ok();
+            put_state_back(run.task, state.as_ref())?;
+            if trial.is_some() || run.sharding().is_some() {
+                break;
+            }
         }
         run.serve_other_ranks()?;
         let reads_position = trial.as_ref().is_some_and(|trial| trial.reads_position);
@@ -95,6 +100,29 @@ pub(super) fn probe<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<
     }
     let conditions = conditions(run, batch);
     Ok(Some(LossProbe { conditions, tolerance: tolerance(run), results }))
+}
+
+type TaskState = (Value, HashMap<String, TensorData>);
+
+/// It is `None` if the task keeps no state, or can't give it before its start hooks.
+fn state_of(task: &mut impl Task) -> Option<TaskState> {
+    let stateful = task.stateful()?;
+    let read = || {
+        let tensors = stateful.tensors().ok()?.into_iter();
+        let tensors = tensors.map(|(name, tensor)| Some((name, tensor.into_data().ok()?)));
+        Some((stateful.state().ok()?, tensors.collect::<Option<_>>()?))
+    };
+    try_quietly(read)?
+}
+
+/// The copy may share a part of the task's state, such as a queue in an `Arc`.
+fn put_state_back(task: &mut impl Task, before: Option<&TaskState>) -> Result<()> {
+    let changed = before.filter(|&before| state_of(task).as_ref() != Some(before));
+    let Some(((state, tensors), stateful)) = changed.cloned().zip(task.stateful()) else {
+        return Ok(());
+    };
+    guarded(|| stateful.restore(state).and_then(|()| stateful.restore_tensors(tensors)))
+        .map_err(|error| error.context("the task's state, after the trial of training_step"))
 }
 
 /// The first batch of the first source that can be read twice. A stream of unknown length and contents
