@@ -30,7 +30,8 @@ pub fn register(suite: &mut Suite) {
 /// `spec` has words of the form `name=value`, of which the last for each name counts. Those that
 /// start with a dot are the trainer's settings. `fault=hook:step:action` has the last rank do that once,
 /// where the action is a signal's number, `panic`, or a number of milliseconds to sleep after `sleep`.
-/// `scale`, `late_scale` and `setup_scale` change the loss, and aren't among the hyperparameters.
+/// `scale`, `late_scale`, `setup_scale` and, after the first fold, `later_scale` change the loss, and
+/// aren't among the hyperparameters.
 pub fn command(folder: &str, spec: &str) -> Command {
     let mut command = program(experiment);
     command.env("FOLDER", folder).env("SPEC", spec);
@@ -366,6 +367,9 @@ fn train() -> Result<()> {
         let mut trainer = trainer(fold)?;
         let mut net = earlier.take().map_or_else(|| Net::new(trainer.device()), Ok)?;
         let untrained = net.clone();
+        if fold > 1 {
+            net.scale = setting("later_scale", net.scale);
+        }
         fit(&mut trainer, &mut net)?;
         earlier = match setting("model", String::new()).as_str() {
             "cloned" => Some(untrained),

@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_requeued_job_reuses_its_fit_though_it_exited_with_0);
     suite.test(a_job_that_is_killed_in_its_third_fold_keeps_the_first_two);
     suite.test(folds_that_clone_an_unseeded_model_resume);
+    suite.test(a_sweep_over_clones_reuses_only_the_trials_that_are_the_same);
     suite.test(a_second_stage_is_another_run_after_another_first_stage);
     suite.test(a_restarted_job_may_make_many_fits);
     suite.test(a_loss_that_changes_without_any_setting_is_another_run);
@@ -121,6 +122,15 @@ fn folds_that_clone_an_unseeded_model_resume() -> Result<()> {
     let outcome = attempt("logs/*", spec)?.succeeded();
     let told = ["already finished", "Resuming at step 8 "];
     assert_eq!(told.map(|words| count(&outcome, words)), [2, 1], "{outcome}");
+    Ok(())
+}
+
+fn a_sweep_over_clones_reuses_only_the_trials_that_are_the_same() -> Result<()> {
+    let spec = |scale| format!("model=cloned folds=2 optimizer=sgd later_scale={scale}");
+    assert_eq!(attempt("logs/*", &format!("{} exit=3", spec(2)))?.status, 3);
+    let outcome = attempt("logs/*", &spec(3))?.succeeded();
+    assert_eq!(count(&outcome, "already finished"), 1, "{outcome}");
+    assert_eq!(outcome.stdout, unbroken(&spec(3))?);
     Ok(())
 }
 

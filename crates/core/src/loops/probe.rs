@@ -286,7 +286,10 @@ fn conditions<T: Task>(run: &Run<T>, batch: ProbedBatch) -> u64 {
         json!(std::env::consts::ARCH)
     };
     let weights = Weights::listed(run.task);
-    let was_skipped = weights.ids().next().is_some_and(|id| lock(&SKIPPED_TASKS).contains(&id));
+    let starting = &run.saving.keys.current.latest_task().weights;
+    // A clone of the untrained task has the same ids, and lacks nothing.
+    let was_skipped = weights.ids().next().is_some_and(|id| lock(&SKIPPED_TASKS).contains(&id))
+        && !starting.trained_earlier(&weights).is_empty();
     let trainable = weights.trainable();
     let conditions = json!([
         env!("CARGO_PKG_VERSION"),
@@ -295,12 +298,7 @@ fn conditions<T: Task>(run: &Run<T>, batch: ProbedBatch) -> u64 {
         run.runner.options.compile.name(),
         batch.validation,
         batch.hash,
-        run.saving
-            .keys
-            .current
-            .latest_task()
-            .weights
-            .hash_without(&trainable.iter().map(|(path, _)| path).collect()),
+        starting.hash_without(&trainable.iter().map(|(path, _)| path).collect()),
         was_skipped,
     ]);
     xxh3_64(conditions.to_string().as_bytes())
