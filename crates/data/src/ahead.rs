@@ -31,6 +31,7 @@ impl<F: Feed> Ahead<F> {
             let mut batch = Batch::empty();
             batch.samples = host.samples;
             batch.skipped = host.skipped;
+            batch.evaluation_weight = host.evaluation_weight;
             batch.bookmark = host.bookmark;
             let Some(data) = host.data else { return Ok(Staged::ready(batch)) };
             Ok(data.upload(&self.uploader)?.map(|data| {

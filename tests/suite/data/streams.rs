@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(an_epochs_length_is_known_to_schedules);
     suite.test(only_one_remainder_is_dropped);
     suite.test(a_packed_validation_scores_every_token);
+    suite.test(a_packed_validation_weighs_each_token_alike);
     suite.program(evaluate_nothing);
     suite.test(an_evaluation_with_no_samples_is_an_error);
     suite.test(a_file_that_changes_during_an_epoch_is_named);
@@ -55,8 +56,13 @@ impl Task for Probe {
         Ok(())
     }
 
-    fn validation_step(&mut self, batch: Self::Batch, _: &mut Context) -> nilas_core::Result<()> {
+    fn validation_step(
+        &mut self,
+        batch: Self::Batch,
+        context: &mut Context,
+    ) -> nilas_core::Result<()> {
         self.tokens += batch.shape().num_elements();
+        context.log("mean", batch.float().mean());
         Ok(())
     }
 
@@ -116,6 +122,15 @@ fn a_packed_validation_scores_every_token() -> Result<()> {
         trainer.fit(&mut task, &mut stream(8), &mut data)?;
         assert_eq!(task.tokens, 2 * tokens);
     }
+    Ok(())
+}
+
+fn a_packed_validation_weighs_each_token_alike() -> Result<()> {
+    // The last block has 5 of the 1,030 tokens, and the mean of all is 51.
+    let mut stream = ShardLoader::packed(write_numbers(&[103])?, 205, ten_tokens).batch_size(2);
+    let mut trainer = quiet(Place::Cpu, 1).build()?;
+    let metrics = trainer.validate(&mut probe(trainer.device()), &mut stream)?;
+    assert!((metrics["mean"] - 51.0).abs() < 1e-4, "{metrics:?}");
     Ok(())
 }
 

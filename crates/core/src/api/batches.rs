@@ -168,6 +168,9 @@ pub struct Batch<B> {
     pub samples: usize,
     /// How many samples failed and were left out.
     pub skipped: usize,
+    /// What it counts for in an evaluation's means, if its samples differ in length.
+    #[doc(hidden)]
+    pub evaluation_weight: Option<usize>,
     #[doc(hidden)]
     pub bookmark: Option<Bookmark>,
 }
@@ -175,12 +178,12 @@ pub struct Batch<B> {
 impl<B> Batch<B> {
     /// A micro-batch of `samples` samples.
     pub fn new(data: B, samples: usize) -> Self {
-        Self { data: Some(data), samples, skipped: 0, bookmark: None }
+        Self { data: Some(data), samples, ..Self::empty() }
     }
 
     /// A micro-batch with nothing in it.
     pub fn empty() -> Self {
-        Self { data: None, samples: 0, skipped: 0, bookmark: None }
+        Self { data: None, samples: 0, skipped: 0, evaluation_weight: None, bookmark: None }
     }
 }
 

@@ -275,6 +275,9 @@ fn batches<T: Task>(
             has_samples[index] |= batch.samples > 0 || run.context.sanity_checking();
             let Some(data) = batch.data.filter(|_| batch.samples > 0) else { continue };
             run.begin_batch(&share, number, batch.samples);
+            if let Some(weight) = batch.evaluation_weight {
+                run.context.metrics.set_weight(weight);
+            }
             run.hook(batch_start)?;
             let scope = run.compile_scope()?;
             run.call_step(kind.step, |task, context| step(task, data, context))?;

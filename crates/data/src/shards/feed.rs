@@ -15,8 +15,8 @@ use crate::pool::Pool;
 use crate::{Collate, HostBatch};
 
 enum Message<H> {
-    /// A batch that a worker has been asked for.
-    Batch(Receiver<Result<Fetched<H>>>),
+    /// A batch that a worker has been asked for, with its number of tokens if it is packed.
+    Batch(Receiver<Result<Fetched<H>>>, Option<usize>),
     End(Result<()>),
 }
 
@@ -62,7 +62,8 @@ fn read<F: Shards, S: Collate>(
         if batch + epoch.share.stride as u64 >= epoch.plan.batches() {
             epoch.plan.index.files.iter().try_for_each(|file| file.check_unchanged())?;
         }
-        if sender.send(Message::Batch(pool.submit(move || guarded(job)))).is_err() {
+        let reply = pool.submit(move || guarded(job));
+        if sender.send(Message::Batch(reply, epoch.plan.tokens_of(batch))).is_err() {
             break;
         }
     }
@@ -88,13 +89,14 @@ impl<H: HostBatch> Feed for ShardFeed<'_, H> {
         }
         let message = self.waiting.take().map(Ok).or_else(|| receive(&self.messages, wait))?;
         match message.unwrap_or_else(|error| Message::End(Err(error))) {
-            Message::Batch(reply) => {
+            Message::Batch(reply, tokens) => {
                 let Some(fetched) = receive(&reply, wait) else {
-                    self.waiting = Some(Message::Batch(reply));
+                    self.waiting = Some(Message::Batch(reply, tokens));
                     return None;
                 };
                 Some(fetched.flatten().and_then(|fetched| {
                     let mut batch = self.skipped.accept(fetched)?;
+                    batch.evaluation_weight = tokens;
                     batch.bookmark = self.bookmark.clone();
                     Ok(batch)
                 }))

@@ -139,6 +139,13 @@ impl Plan {
         start..start.saturating_add(self.batching.batch_size).min(self.samples)
     }
 
+    /// How many tokens a batch has, if the stream is packed.
+    pub fn tokens_of(&self, batch: u64) -> Option<usize> {
+        let (samples, length) = (self.samples_of(batch), self.batching.length?);
+        let end = samples.end.saturating_mul(length).min(self.units);
+        Some((end - samples.start * length) as usize)
+    }
+
     /// The batch that has the sample at `position`, unless that is dropped.
     pub fn batch_of(&self, position: u64) -> Option<u64> {
         if position >= self.samples {
