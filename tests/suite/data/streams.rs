@@ -17,11 +17,15 @@ pub fn register(suite: &mut Suite) {
     suite.test(an_epochs_length_is_known_to_schedules);
     suite.test(only_one_remainder_is_dropped);
     suite.test(a_packed_validation_scores_every_token);
+    suite.test(a_packed_validation_weighs_each_token_alike);
     suite.program(evaluate_nothing);
     suite.test(an_evaluation_with_no_samples_is_an_error);
     suite.test(a_file_that_changes_during_an_epoch_is_named);
     suite.test(bad_records_are_named_or_skipped);
     suite.test(cached_counts_of_other_settings_are_never_trusted);
+    suite.test(records_that_an_earlier_filter_left_out_are_counted);
+    suite.test(a_tokenizer_that_differs_on_few_records_is_counted_anew);
+    suite.test(loaders_with_other_filters_may_count_one_file_at_once);
     suite.test(a_format_may_give_several_records_one_offset);
     suite.program(read_with_the_most_parts);
     suite.test(the_most_parts_need_few_descriptors_and_no_cache);
@@ -52,8 +56,13 @@ impl Task for Probe {
         Ok(())
     }
 
-    fn validation_step(&mut self, batch: Self::Batch, _: &mut Context) -> nilas_core::Result<()> {
+    fn validation_step(
+        &mut self,
+        batch: Self::Batch,
+        context: &mut Context,
+    ) -> nilas_core::Result<()> {
         self.tokens += batch.shape().num_elements();
+        context.log("mean", batch.float().mean());
         Ok(())
     }
 
@@ -113,6 +122,15 @@ fn a_packed_validation_scores_every_token() -> Result<()> {
         trainer.fit(&mut task, &mut stream(8), &mut data)?;
         assert_eq!(task.tokens, 2 * tokens);
     }
+    Ok(())
+}
+
+fn a_packed_validation_weighs_each_token_alike() -> Result<()> {
+    // The last block has 5 of the 1,030 tokens, and the mean of all is 51.
+    let mut stream = ShardLoader::packed(write_numbers(&[103])?, 205, ten_tokens).batch_size(2);
+    let mut trainer = quiet(Place::Cpu, 1).build()?;
+    let metrics = trainer.validate(&mut probe(trainer.device()), &mut stream)?;
+    assert!((metrics["mean"] - 51.0).abs() < 1e-4, "{metrics:?}");
     Ok(())
 }
 
@@ -233,6 +251,55 @@ fn cached_counts_of_other_settings_are_never_trusted() -> Result<()> {
     // No spot check finds this difference. It is an error once, and the next start counts anew.
     assert_fails(tokens(501..1000), &["shards/0.txt", "differ from those that were counted"]);
     assert_eq!(tokens(501..1000)?, 1499);
+    Ok(())
+}
+
+fn records_that_an_earlier_filter_left_out_are_counted() -> Result<()> {
+    let filters: [fn(u32) -> bool; 3] = [
+        |number| number >= 10,
+        |number| !(300..340).contains(&number),
+        |number| !(500..510).contains(&number),
+    ];
+    for filter in filters {
+        let lines = write_numbers(&[500, 10, 490])?;
+        let stream = |accepts| loader(Filtered(lines.clone(), accepts), false).shuffle(50);
+        read(&mut stream(filter), &share(0))?;
+        assert_eq!(sorted(&read(&mut stream(|_| true), &share(0))?), all_values(1000, false));
+    }
+    Ok(())
+}
+
+fn a_tokenizer_that_differs_on_few_records_is_counted_anew() -> Result<()> {
+    let lines = write_numbers(&[1000])?;
+    // Line 700 has nine tokens, up to the `limit`. The tokenizer fails on the `bad` line.
+    let tokens = |held_out: std::ops::Range<u32>, limit: usize, bad: u32| {
+        let tokenize = move |line: String| match number(&line)? {
+            number if number == bad => Err(nilas_core::Error::invalid("a bad line")),
+            number if held_out.contains(&number) => Ok(Vec::new()),
+            number => Ok(vec![0; if number == 700 { limit.min(9) } else { 1 }]),
+        };
+        let stream = ShardLoader::packed(lines.clone(), 1, tokenize).batch_size(50);
+        read(&mut stream.skip_failed_samples(1), &share(0)).map(|batches| batches.concat().len())
+    };
+    assert_eq!(tokens(20..30, 9, 1000)?, 998);
+    assert_eq!(tokens(30..50, 9, 1000)?, 988);
+    assert_eq!(tokens(30..50, 4, 100)?, 982);
+    assert_eq!(tokens(30..50, 4, 1000)?, 983);
+    Ok(())
+}
+
+fn loaders_with_other_filters_may_count_one_file_at_once() -> Result<()> {
+    let lines = write_numbers(&[600])?;
+    let count_often = |accepts: fn(u32) -> bool, expected| {
+        for _ in 0..100 {
+            let stream = loader(Filtered(lines.clone(), accepts), false);
+            assert_eq!(stream.batch_count(), Some(expected));
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| count_often(|number| number % 3 == 0, 200));
+        count_often(|number| number % 3 != 0, 400);
+    });
     Ok(())
 }
 

@@ -1,13 +1,17 @@
 //! What a program gets when it is run again: a new run, a resumed one, or a finished fit's result.
 
 use std::os::unix::fs::PermissionsExt;
+use std::sync::{Arc, Mutex};
 
+use burn::module::{Module, Param};
 use burn::tensor::{Distribution, Tensor, TensorData};
-use nilas_core::{BatchSource, Batches, Resume, Seed, Share, files};
+use nilas_core::{
+    BatchSource, Batches, Context, Optimization, Resume, Seed, Share, Stateful, Task, files,
+};
 use nilas_tests::{Outcome, Result, Suite, assert_fails, run};
 
 use super::experiment::{assert_resumes, attempt, command, unbroken};
-use super::walker::{Walker, crash_at, numbers, saving};
+use super::walker::{Walker, crash_at, numbers, saving, scalar, sgd};
 use crate::logs::file_names;
 use crate::support::values;
 use crate::toy::{INPUTS, watch};
@@ -17,9 +21,14 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_finished_fit_is_reused_once_if_its_job_was_interrupted);
     suite.test(a_requeued_job_reuses_its_fit_though_it_exited_with_0);
     suite.test(a_job_that_is_killed_in_its_third_fold_keeps_the_first_two);
+    suite.test(folds_that_clone_an_unseeded_model_resume);
+    suite.test(a_sweep_over_clones_reuses_only_the_trials_that_are_the_same);
+    suite.test(a_second_stage_is_another_run_after_another_first_stage);
+    suite.test(a_restarted_job_may_make_many_fits);
     suite.test(a_loss_that_changes_without_any_setting_is_another_run);
     suite.test(a_step_that_draws_from_no_seed_resumes);
     suite.test(trying_the_step_changes_no_draw_of_a_start_hook);
+    suite.test(trying_the_step_leaves_a_shared_state_as_it_was);
     suite.test(a_restarted_job_never_starts_its_run_afresh);
     suite.test(a_replaced_pretrained_file_is_another_run);
     suite.test(a_fresh_start_beside_an_unfinished_run_says_why);
@@ -107,6 +116,43 @@ fn a_job_that_is_killed_in_its_third_fold_keeps_the_first_two() -> Result<()> {
     Ok(())
 }
 
+fn folds_that_clone_an_unseeded_model_resume() -> Result<()> {
+    let spec = "unseeded=true entropy=true width=64 model=cloned folds=3 faulty_fold=3";
+    attempt("logs/*", &format!("{spec} {STOP_AT_8}"))?.failed(143, &["step 8"]);
+    let outcome = attempt("logs/*", spec)?.succeeded();
+    let told = ["already finished", "Resuming at step 8 "];
+    assert_eq!(told.map(|words| count(&outcome, words)), [2, 1], "{outcome}");
+    Ok(())
+}
+
+fn a_sweep_over_clones_reuses_only_the_trials_that_are_the_same() -> Result<()> {
+    let spec = |scale| format!("model=cloned folds=2 optimizer=sgd later_scale={scale}");
+    assert_eq!(attempt("logs/*", &format!("{} exit=3", spec(2)))?.status, 3);
+    let outcome = attempt("logs/*", &spec(3))?.succeeded();
+    assert_eq!(count(&outcome, "already finished"), 1, "{outcome}");
+    assert_eq!(outcome.stdout, unbroken(&spec(3))?);
+    Ok(())
+}
+
+fn a_second_stage_is_another_run_after_another_first_stage() -> Result<()> {
+    // Without a seed, the two first stages' results look like two draws of one initializer.
+    let spec = |clip| format!("unseeded=true width=64 model=kept folds=2 first_clip={clip}");
+    let stopped = format!("{} faulty_fold=2 {STOP_AT_8}", spec(1.0));
+    attempt("logs/*", &stopped)?.failed(143, &["step 8"]);
+    let outcome = attempt("logs/*", &spec(0.01))?.succeeded();
+    assert_eq!(count(&outcome, "Resuming at"), 0, "{outcome}");
+    assert_eq!(outcome.stdout, unbroken(&spec(0.01))?);
+    assert_eq!(assert_resumes("logs/*", &spec(1.0), 8)?, unbroken(&spec(1.0))?);
+    Ok(())
+}
+
+fn a_restarted_job_may_make_many_fits() -> Result<()> {
+    let mut job = command("logs/*", "folds=67 .max_steps=1 .limit_val_batches=0");
+    let outcome = run(job.envs([("SLURM_JOB_ID", "41"), ("SLURM_RESTART_COUNT", "1")]))?;
+    assert_eq!((outcome.succeeded().stderr, versions("logs")?), (String::new(), 67));
+    Ok(())
+}
+
 fn a_loss_that_changes_without_any_setting_is_another_run() -> Result<()> {
     for (number, (base, change)) in [
         ("", "scale=1.01"),
@@ -115,6 +161,7 @@ fn a_loss_that_changes_without_any_setting_is_another_run() -> Result<()> {
         // The adapter starts at zero, so the first step's loss would be the same.
         ("lora=true", "alpha=8"),
         ("manual=true norm=true", "scale=2"),
+        ("adaptive=true", "scale=2"),
         ("stream=true", "scale=2"),
         (".precision='bf16-mixed'", "scale=2"),
         ("ranks=2 width=260 .shard_parameters=true", "scale=2"),
@@ -164,6 +211,56 @@ fn trying_the_step_changes_no_draw_of_a_start_hook() -> Result<()> {
         };
         assert_eq!(draws(false)?, draws(true)?, "{hook}");
     }
+    Ok(())
+}
+
+/// Its clones share the samples that it has seen, as they would a queue of negatives.
+#[derive(Module, Debug)]
+struct Remembering {
+    weight: Param<Tensor<1>>,
+    #[module(skip)]
+    memory: Arc<Mutex<Vec<f32>>>,
+}
+
+impl Task for Remembering {
+    type Batch = Tensor<1>;
+
+    fn training_step(
+        &mut self,
+        batch: Tensor<1>,
+        _: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
+        let mut memory = self.memory.lock().expect("no panic");
+        memory.extend(values(batch));
+        Ok(self.weight.val() * memory.len() as f32)
+    }
+
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok(sgd(1.0))
+    }
+
+    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+        Some(self)
+    }
+}
+
+impl Stateful for Remembering {
+    fn state(&self) -> nilas_core::Result<serde_json::Value> {
+        Ok(serde_json::to_value(&*self.memory)?)
+    }
+
+    fn restore(&mut self, state: serde_json::Value) -> nilas_core::Result<()> {
+        *self.memory.lock().expect("no panic") = serde_json::from_value(state)?;
+        Ok(())
+    }
+}
+
+fn trying_the_step_leaves_a_shared_state_as_it_was() -> Result<()> {
+    let mut trainer = saving("run").max_epochs(1).build()?;
+    let mut task = Remembering { weight: scalar(0.0, trainer.device()), memory: Arc::default() };
+    trainer.fit(&mut task, &mut numbers(3), ())?;
+    assert_eq!(task.state()?, serde_json::json!([0.0, 1.0, 2.0]));
+    assert_eq!(values(task.weight.val()), [-6.0]);
     Ok(())
 }
 

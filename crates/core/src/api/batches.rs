@@ -168,6 +168,9 @@ pub struct Batch<B> {
     pub samples: usize,
     /// How many samples failed and were left out.
     pub skipped: usize,
+    /// What it counts for in an evaluation's means, if its samples differ in length.
+    #[doc(hidden)]
+    pub evaluation_weight: Option<usize>,
     #[doc(hidden)]
     pub bookmark: Option<Bookmark>,
 }
@@ -175,12 +178,12 @@ pub struct Batch<B> {
 impl<B> Batch<B> {
     /// A micro-batch of `samples` samples.
     pub fn new(data: B, samples: usize) -> Self {
-        Self { data: Some(data), samples, skipped: 0, bookmark: None }
+        Self { data: Some(data), samples, ..Self::empty() }
     }
 
     /// A micro-batch with nothing in it.
     pub fn empty() -> Self {
-        Self { data: None, samples: 0, skipped: 0, bookmark: None }
+        Self { data: None, samples: 0, skipped: 0, evaluation_weight: None, bookmark: None }
     }
 }
 
@@ -320,7 +323,9 @@ impl<S: BatchSource> BatchSource for PerRank<S> {
         S::Batch: 'static,
     {
         let own = self.0.first_batch_hash(&of_own_data(share))?;
-        let facts = json!([own, share.stride, self.0.identity(), self.0.settings()]);
+        let mut facts = json!([own, share.stride, self.0.identity(), self.0.settings()]);
+        // The hash mustn't depend on whether some crate has turned on `preserve_order`.
+        facts.sort_all_objects();
         Ok(Some(xxhash_rust::xxh3::xxh3_64(facts.to_string().as_bytes())))
     }
 

@@ -5,14 +5,14 @@
 //! chosen, doesn't depend on how the weights were drawn, and covers paths that start at zero, as LoRA's
 //! do. The step gets a context of its own, and nothing that it logs or asks for is kept.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
 use burn::module::{Module, ParamId};
 use burn::tensor::{FloatDType, TensorData};
 use nilas_kernels::device::runs_ahead;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::plan::Extent;
@@ -69,11 +69,20 @@ pub(super) fn probe<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<
     let start = Position { planned: planned.map(|count| count.and(Some(ANY_LENGTH))), at: [0, 0] };
     let [epochs, steps] = planned.map(Option::unwrap_or_default);
     let end = Position { planned, at: [epochs.saturating_sub(1), steps] };
+    let state = state_of(run.task);
     let mut results = BTreeMap::new();
     for (name, position) in
         [("the start".to_owned(), start), (format!("the end, {planned:?}"), end)]
     {
-        let trial = guarded(|| try_step(run, data, batch, position)).ok();
+        let mut trial = None;
+        // A step that fails may take gradients itself, as a VQGAN's does to weigh its losses.
+        for tracks_gradients in [false, true] {
+            trial = guarded(|| try_step(run, data, batch, position, tracks_gradients)).ok();
+            put_state_back(run.task, state.as_ref())?;
+            if trial.is_some() || run.sharding().is_some() {
+                break;
+            }
+        }
         run.serve_other_ranks()?;
         let reads_position = trial.as_ref().is_some_and(|trial| trial.reads_position);
         // JSON has no NaN.
@@ -91,6 +100,29 @@ pub(super) fn probe<T: Task>(run: &mut Run<T>, data: &mut FitData<T>) -> Result<
     }
     let conditions = conditions(run, batch);
     Ok(Some(LossProbe { conditions, tolerance: tolerance(run), results }))
+}
+
+type TaskState = (Value, HashMap<String, TensorData>);
+
+/// It is `None` if the task keeps no state, or can't give it before its start hooks.
+fn state_of(task: &mut impl Task) -> Option<TaskState> {
+    let stateful = task.stateful()?;
+    let read = || {
+        let tensors = stateful.tensors().ok()?.into_iter();
+        let tensors = tensors.map(|(name, tensor)| Some((name, tensor.into_data().ok()?)));
+        Some((stateful.state().ok()?, tensors.collect::<Option<_>>()?))
+    };
+    try_quietly(read)?
+}
+
+/// The copy may share a part of the task's state, such as a queue in an `Arc`.
+fn put_state_back(task: &mut impl Task, before: Option<&TaskState>) -> Result<()> {
+    let changed = before.filter(|&before| state_of(task).as_ref() != Some(before));
+    let Some(((state, tensors), stateful)) = changed.cloned().zip(task.stateful()) else {
+        return Ok(());
+    };
+    guarded(|| stateful.restore(state).and_then(|()| stateful.restore_tensors(tensors)))
+        .map_err(|error| error.context("the task's state, after the trial of training_step"))
 }
 
 /// The first batch of the first source that can be read twice. A stream of unknown length and contents
@@ -133,6 +165,7 @@ fn try_step<T: Task>(
     data: &mut FitData<T>,
     probed: ProbedBatch,
     position: Position,
+    tracks_gradients: bool,
 ) -> Result<Trial> {
     let share = first_batch_only(run);
     let batch = match probed.validation {
@@ -148,6 +181,10 @@ fn try_step<T: Task>(
     context.run.log_dir = folder.path().to_owned();
     context.run.checkpoint_dir = folder.path().to_owned();
     let mut task = copy_with_fixed_weights(run)?;
+    if !tracks_gradients {
+        // Burn would keep the activations until the next backward pass.
+        task = task.no_grad();
+    }
     std::mem::swap(run.task, &mut task);
     std::mem::swap(&mut run.context, &mut context);
     let loss = guarded(|| {
@@ -165,7 +202,11 @@ fn try_step<T: Task>(
 
     let mut values = Vec::new();
     for loss in context.outbox.probed_losses.take().into_iter().flatten().chain([loss?]) {
-        values.extend(AnyTensor::from(loss).into_vec()?.into_iter().map(f64::from));
+        values.extend(AnyTensor::from(loss.clone()).into_vec()?.into_iter().map(f64::from));
+        if tracks_gradients {
+            // This frees the activations.
+            try_quietly(|| loss.backward());
+        }
     }
     values.push(context.metrics.weight as f64);
     Ok(Trial { values, reads_position: context.outbox.depends_on_position.get() })
@@ -204,7 +245,6 @@ impl Precision for Unscaled {
 
 impl Stateful for Unscaled {}
 
-/// The copy tracks no gradients, since Burn would keep its activations until the next backward pass.
 fn copy_with_fixed_weights<T: Task>(run: &Run<T>) -> Result<T> {
     /// A prime, so that the rows of a matrix differ.
     const PERIOD: usize = 4093;
@@ -234,7 +274,7 @@ fn copy_with_fixed_weights<T: Task>(run: &Run<T>) -> Result<T> {
         fixed.push(AnyTensor::from_data(values, &device)?);
     }
     trainable.replace(&mut copy, fixed)?;
-    Ok(copy.no_grad())
+    Ok(copy)
 }
 
 fn conditions<T: Task>(run: &Run<T>, batch: ProbedBatch) -> u64 {
@@ -246,7 +286,10 @@ fn conditions<T: Task>(run: &Run<T>, batch: ProbedBatch) -> u64 {
         json!(std::env::consts::ARCH)
     };
     let weights = Weights::listed(run.task);
-    let was_skipped = weights.ids().next().is_some_and(|id| lock(&SKIPPED_TASKS).contains(&id));
+    let starting = &run.saving.keys.current.latest_task().weights;
+    // A clone of the untrained task has the same ids, and lacks nothing.
+    let was_skipped = weights.ids().next().is_some_and(|id| lock(&SKIPPED_TASKS).contains(&id))
+        && !starting.trained_earlier(&weights).is_empty();
     let trainable = weights.trainable();
     let conditions = json!([
         env!("CARGO_PKG_VERSION"),
@@ -255,12 +298,7 @@ fn conditions<T: Task>(run: &Run<T>, batch: ProbedBatch) -> u64 {
         run.runner.options.compile.name(),
         batch.validation,
         batch.hash,
-        run.saving
-            .keys
-            .current
-            .latest_task()
-            .weights
-            .hash_without(&trainable.iter().map(|(path, _)| path).collect()),
+        starting.hash_without(&trainable.iter().map(|(path, _)| path).collect()),
         was_skipped,
     ]);
     xxh3_64(conditions.to_string().as_bytes())

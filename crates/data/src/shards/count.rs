@@ -3,7 +3,7 @@
 //! Each file's entry in the cache is locked while it is made, so ranks that start together share
 //! the work.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::Hash;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -53,18 +53,22 @@ struct Pass {
 
 impl<F: Shards> Counter<'_, F> {
     pub fn index(&self) -> Result<Arc<Index>> {
-        let (index, has_used_cache) = self.load_or_count()?;
-        // The cache can't see a setting that the format or the tokenizer has captured.
-        if has_used_cache && !guarded(|| self.passes_spot_checks(&index)).unwrap_or(false) {
+        // The second look at the cache lets the ranks share a recount. It too may find stale counts,
+        // if those couldn't be removed or if a loader with other settings has just written them.
+        for _ in 0..2 {
+            let (index, has_used_cache) = self.load_or_count(guarded(|| self.cache_entries())?)?;
+            // The cache can't see a setting that the format or the tokenizer has captured.
+            if !has_used_cache || guarded(|| self.passes_spot_checks(&index)).unwrap_or(false) {
+                return Ok(index);
+            }
             index.discard_cached_counts();
-            return Ok(self.load_or_count()?.0);
         }
-        Ok(index)
+        Ok(self.load_or_count(Vec::new())?.0)
     }
 
-    fn load_or_count(&self) -> Result<(Arc<Index>, bool)> {
+    /// Also tells whether any of the cache's `entries` was used.
+    fn load_or_count(&self, entries: Vec<PathBuf>) -> Result<(Arc<Index>, bool)> {
         let files = &self.shards.files().0;
-        let entries = guarded(|| self.cache_entries())?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let is_small = files.iter().map(|file| file.bytes).sum::<u64>() < SMALL_STREAM;
         let program = running_executable().and_then(|path| Stamp::of(&path)).ok();
@@ -256,17 +260,24 @@ impl<F: Shards> Counter<'_, F> {
 
     fn passes_spot_checks(&self, index: &Arc<Index>) -> Result<bool> {
         let checks = SPOT_CHECKS.min(index.records);
-        let numbers: Vec<_> =
-            (1..=checks).map(|check| index.records * check / checks - 1).collect();
+        let spaced = (1..=checks).map(|check| index.records * check / checks - 1);
+        let numbers = Vec::from_iter(BTreeSet::from_iter(spaced.chain(index.unusual_records())));
+        if let Some(file) = index.file_with_latest_start() {
+            let first = next_record(&mut self.open(&file.file)?, file.file.size)?;
+            if first.map(|(offset, _)| offset) != file.counts.offsets.get(0) {
+                return Ok(false);
+            }
+        }
         let reader = RecordReader::new(Arc::clone(self.shards), Arc::clone(index), 0, 0);
         for (&number, record) in numbers.iter().zip(reader.checking_every_run().read(&numbers)?) {
             let tokens = match self.tokenizer {
                 Some((tokenize, _)) => guarded(|| Ok(tokenize(record?)?.len() as u64)),
                 None => record.map(|_| 0),
             };
+            let was_bad = !index.bad_records_in(number..number + 1).is_empty();
             let is_as_counted = match tokens {
-                Ok(tokens) => tokens == index.tokens_in(number..number + 1),
-                Err(_) => !index.bad_records_in(number..number + 1).is_empty(),
+                Ok(tokens) => !was_bad && tokens == index.tokens_in(number..number + 1),
+                Err(_) => was_bad,
             };
             if !is_as_counted {
                 return Ok(false);
