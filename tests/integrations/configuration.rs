@@ -1,5 +1,6 @@
 //! Layers of settings over enums, aliases, paths and numbers that don't fit.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -41,8 +42,36 @@ enum Source {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum Loss {
+    Huber {
+        scale: f32,
+    },
+    Focal {
+        #[serde(default = "two")]
+        scale: f32,
+    },
+}
+
+fn two() -> f32 {
+    2.0
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Corpus {
+    path: PathBuf,
+    #[serde(default)]
+    filter: String,
+    column: Option<String>,
+    weight: Option<f32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(default)]
 struct Settings {
+    loss: Loss,
+    corpora: Vec<Corpus>,
+    layers: BTreeSet<u32>,
     optimizer: Optimizer,
     schedule: Schedule,
     noise: Noise,
@@ -66,6 +95,9 @@ struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            loss: Loss::Huber { scale: 0.5 },
+            corpora: Vec::new(),
+            layers: BTreeSet::new(),
             optimizer: Optimizer::Sgd { lr: 0.1, momentum: 0.9 },
             schedule: Schedule::Step { every: 2 },
             noise: Noise::Normal { deviation: 1.0 },
@@ -142,6 +174,40 @@ fn a_later_layer_picks_another_variant_of_any_kind_of_enum() -> Result<()> {
     )
 }
 
+fn another_variant_has_its_own_defaults() -> Result<()> {
+    assert_gives("-s loss.kind=focal", &["Focal { scale: 2.0 }"])?;
+    assert_gives("-s loss.kind=huber", &["Huber { scale: 0.5 }"])?;
+    assert_gives("-s loss.scale=0.5 -s loss.kind=focal", &["Focal { scale: 0.5 }"])?;
+    assert_gives("-s loss.kind=focal -s loss.scale=3", &["Focal { scale: 3.0 }"])
+}
+
+fn the_tables_in_a_list_are_read_as_any_others() -> Result<()> {
+    let home = std::env::current_dir()?.join("home");
+    std::fs::write(
+        "a.toml",
+        "[[corpora]]\npath = '~/a'\nfilter = 'none'\n[[corpora]]\npath = 'b'",
+    )?;
+    let first = format!("path: {:?}, filter: \"none\", column: None, weight: None", home.join("a"));
+    assert_gives("-c a.toml", &[&first])?;
+    std::fs::write("printed.toml", cli("fit -c a.toml --print_config")?.succeeded().stdout)?;
+    assert_gives("-c printed.toml", &[&first])?;
+    assert_gives("-c a.toml -s corpora.1.weight=2", &[&first, "weight: Some(2.0)"])?;
+    cli("predict -c a.toml -s corpora.2.weight=2")?.failed(1, &["corpora.2.weight"]);
+    std::fs::write("typo.toml", "[[corpora]]\npath = 'a'\nwieght = 2")?;
+    cli("predict -c typo.toml")?.failed(1, &["typo.toml", "no setting corpora.0.wieght"]);
+    Ok(())
+}
+
+fn a_number_after_a_time_counts_batches() -> Result<()> {
+    std::fs::write("a.toml", "[trainer]\nval_check_interval = '00:00:10:00'")?;
+    std::fs::write("b.toml", "[trainer]\nval_check_interval = '2'")?;
+    for later in ["-s trainer.val_check_interval=2", "-c b.toml"] {
+        let printed = cli(&format!("fit -c a.toml {later} --print_config"))?.succeeded().stdout;
+        assert!(printed.contains("val_check_interval = 2\n"), "{printed}");
+    }
+    Ok(())
+}
+
 fn a_field_of_another_variant_is_refused() -> Result<()> {
     for (arguments, words) in [
         ("-s optimizer.beta=0.5", &["no setting optimizer.beta", "optimizer.momentum"][..]),
@@ -161,7 +227,8 @@ fn a_number_that_its_type_cannot_hold_is_refused() -> Result<()> {
         cli(&format!("predict -s {setting}"))?.failed(1, &[key, "out of range"]);
     }
     cli("predict -s steps=1.5")?.failed(1, &["steps", "1.5"]);
-    Ok(())
+    // A set holds its numbers in another order, which loses none of them.
+    assert_gives("-s layers=3,0", &["layers: {0, 3}"])
 }
 
 fn python_spellings_and_aliases_are_accepted() -> Result<()> {
@@ -170,6 +237,12 @@ fn python_spellings_and_aliases_are_accepted() -> Result<()> {
     std::fs::write("b.toml", "EMA = 'True'\nsteps = 1e4\nclip = '0.5'")?;
     assert_gives("-c b.toml", &["ema: true, steps: 10000, clip: Some(0.5)", "workers: 4"])?;
     assert_gives("-s ema=True -s steps=1e4 -s workers=2", &["true, steps: 10000", "workers: 2"])?;
+    assert_gives(
+        "-s optimizer.lr=.25 -s clip=2. -s steps=010",
+        &["lr: 0.25", "10, clip: Some(2.0)"],
+    )?;
+    assert_gives("-s rates=(0.9,.5)", &["rates: [0.9, 0.5]"])?;
+    assert_gives("-s steps=18446744073709551615", &["steps: 18446744073709551615"])?;
     assert_gives("-s use_ema=TRUE -s prompt=True", &["ema: true", r#"prompt: "True""#])
 }
 
@@ -213,6 +286,9 @@ fn a_url_that_lost_its_password_must_be_given_again() -> Result<()> {
 pub fn register(suite: &mut Suite) {
     suite.program(main);
     suite.test(a_later_layer_picks_another_variant_of_any_kind_of_enum);
+    suite.test(another_variant_has_its_own_defaults);
+    suite.test(the_tables_in_a_list_are_read_as_any_others);
+    suite.test(a_number_after_a_time_counts_batches);
     suite.test(a_field_of_another_variant_is_refused);
     suite.test(a_number_that_its_type_cannot_hold_is_refused);
     suite.test(python_spellings_and_aliases_are_accepted);

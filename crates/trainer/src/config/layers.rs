@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::inherit::inherit;
 use super::readings;
-use super::schema::{Schema, Table, get, is_out_of_range, is_path, is_setting, with, without};
+use super::schema::{Schema, Table, get, is_out_of_range, is_path, is_setting, is_tag};
+use super::schema::{keys_under, with, without};
 use super::text::parse_value;
 
 const MAX_KEY_PARTS: usize = 32;
@@ -42,6 +43,8 @@ pub struct Layers {
     /// The values that the schema hasn't accepted yet. A later value may make one valid, as the
     /// fields of an enum's variant do for its tag.
     waiting: Vec<Entry>,
+    /// The paths of all the values that the user has given.
+    given: Vec<Vec<String>>,
 }
 
 impl Layers {
@@ -51,7 +54,7 @@ impl Layers {
         schema(&table).map_err(|cause| {
             Error::invalid(format!("the default settings can't be read back: {cause}"))
         })?;
-        Ok(Self { schema, table, waiting: Vec::new() })
+        Ok(Self { schema, table, waiting: Vec::new(), given: Vec::new() })
     }
 
     /// Adds those of a checkpoint's hyperparameters that are settings.
@@ -153,6 +156,7 @@ impl Layers {
             layer.retain(|earlier| !earlier.path.starts_with(&entry.path));
             self.waiting.retain(|earlier| !earlier.path.starts_with(&entry.path));
             layer.push(entry.clone());
+            self.given.push(entry.path.clone());
             self.add(entry);
         }
         // A value may have been accepted for one variant of an enum, and then lost with it when the
@@ -192,12 +196,40 @@ impl Layers {
         for mut group in groups {
             group.push(entry.clone());
             if let Some(table) = self.first_that_fits(&group) {
-                self.table = table;
+                self.table = self.with_new_variants_defaults(table, &group);
                 self.waiting.retain(|old| group.iter().all(|added| added.path != old.path));
                 return;
             }
         }
         self.waiting.push(entry);
+    }
+
+    /// Where the group picks another variant of a tagged enum, gives the fields that the user hasn't
+    /// set that variant's own defaults. Otherwise Adam would get the rate that the program has for SGD.
+    fn with_new_variants_defaults(&self, mut table: Value, group: &[Entry]) -> Value {
+        for Entry { path: tag, .. } in group {
+            if get(&table, tag) == get(&self.table, tag) || !is_tag(self.schema, &table, tag) {
+                continue;
+            }
+            for path in keys_under(&table, &tag[..tag.len() - 1]) {
+                if self
+                    .given
+                    .iter()
+                    .any(|given| given.starts_with(&path) || path.starts_with(given))
+                {
+                    continue;
+                }
+                let default_in = |table: &Value| {
+                    get(&(self.schema)(&without(table, &path)).ok()?, &path).cloned()
+                };
+                if let Some(default) = default_in(&table)
+                    && default_in(&self.table).as_ref() != Some(&default)
+                {
+                    table = with(&table, &path, default);
+                }
+            }
+        }
+        table
     }
 
     /// Returns the table with the first combination of the group's readings that is accepted.
@@ -252,8 +284,9 @@ impl Layers {
             }
         };
         for (index, (entry, value)) in group.iter().zip(values).enumerate() {
-            if !is_setting(self.schema, &table, &held, &entry.path) {
-                return Err(Refusal::Unknown(index));
+            let mut paths = [entry.path.clone()].into_iter().chain(keys_under(&table, &entry.path));
+            if let Some(path) = paths.find(|path| !is_setting(self.schema, &table, &held, path)) {
+                return Err(Refusal::Unknown(index, path));
             }
             if get(&held, &entry.path).is_some_and(|held| is_out_of_range(value, held)) {
                 return Err(Refusal::Invalid(format!("{value} is out of range")));
@@ -280,10 +313,12 @@ impl Layers {
 
     fn with_paths_resolved(&self, mut table: Value, group: &[Entry]) -> Value {
         for entry in group {
-            if let Some(value) = get(&table, &entry.path)
-                && is_path(self.schema, &table, &entry.path)
-            {
-                table = with(&table, &entry.path, resolved(value, entry.folder.as_deref()));
+            for path in [entry.path.clone()].into_iter().chain(keys_under(&table, &entry.path)) {
+                let Some(value) = get(&table, &path) else { continue };
+                let resolved = resolved(value, entry.folder.as_deref());
+                if resolved != *value && is_path(self.schema, &table, &path) {
+                    table = with(&table, &path, resolved);
+                }
             }
         }
         table
@@ -298,8 +333,11 @@ impl Layers {
             .collect();
         let names: Vec<_> = group.iter().map(|entry| entry.path.join(".")).collect();
         let (culprit, message) = match self.try_values(group, &values, None) {
-            Err(Refusal::Unknown(index)) => {
-                let known = self.settings_beside(&group[index].path).join(", ");
+            Err(Refusal::Unknown(index, path)) if path != group[index].path => {
+                (index, format!("there is no setting {}", path.join(".")))
+            }
+            Err(Refusal::Unknown(index, path)) => {
+                let known = self.settings_beside(&path).join(", ");
                 (index, format!("there is no setting {}; there are {known}", names[index]))
             }
             Err(Refusal::Invalid(cause)) => {
@@ -335,8 +373,8 @@ impl Entry {
 }
 
 enum Refusal {
-    /// The entry with this index in its group names no setting.
-    Unknown(usize),
+    /// The entry with this index in its group gives this path, which names no setting.
+    Unknown(usize, Vec<String>),
     Invalid(String),
 }
 
@@ -351,7 +389,9 @@ fn without_stale_key(
     for path in keys_around(table, group) {
         let key = &path[path.len() - 1];
         match group.iter().position(|given| given.path.starts_with(&path)) {
-            Some(index) if names("unknown", key) => return Err(Refusal::Unknown(index)),
+            Some(index) if names("unknown", key) => {
+                return Err(Refusal::Unknown(index, group[index].path.clone()));
+            }
             None if names("unknown", key) || names("duplicate", key) => {
                 return Ok(without(table, &path));
             }

@@ -1,7 +1,10 @@
 //! Lists the values that a user may have meant, with the likeliest first.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
+use super::schema::{get, keys_under, with};
 use super::text::{NONE, parse_value};
 
 /// Up to this size, an `f64` holds every whole number.
@@ -14,6 +17,7 @@ pub(super) fn of_value(value: &Value, is_path: bool) -> Vec<Value> {
     if value == NONE {
         readings.push(Value::Null);
     }
+    readings.extend(with_nulls_in_tables(value));
     readings.push(value.clone());
     match value {
         Value::String(_) if is_path => readings.push(json!([value])),
@@ -41,6 +45,7 @@ pub(super) fn of_text(text: &str, prefers_text: bool) -> Vec<Value> {
         readings.push(Value::Null);
     }
     let parsed = parse_value(text).unwrap_or_else(|| text.into());
+    readings.extend(with_nulls_in_tables(&parsed));
     let is_quoted = parsed.is_string() && text.starts_with(['"', '\'']);
     let plain = if is_quoted { parsed.clone() } else { text.into() };
     if prefers_text {
@@ -50,7 +55,8 @@ pub(super) fn of_text(text: &str, prefers_text: bool) -> Vec<Value> {
     }
     readings.push(as_number_or_none(&plain));
     if !is_quoted {
-        let inner = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let within = |open, close| text.strip_prefix(open)?.strip_suffix(close);
+        let inner = within('[', ']').or(within('(', ')')).unwrap_or(text);
         let words: Vec<Value> = inner.split(',').map(|word| word.trim().into()).collect();
         readings.push(words.iter().map(as_number_or_none).collect());
         readings.push(words.into());
@@ -59,12 +65,44 @@ pub(super) fn of_text(text: &str, prefers_text: bool) -> Vec<Value> {
     without_repeats(readings)
 }
 
+/// The readings of a list of tables in which `"none"` stands for null. Under some keys it may be plain
+/// text, so there is a reading for each choice of keys, and the one with all of them comes first.
+fn with_nulls_in_tables(list: &Value) -> Vec<Value> {
+    const MAX_READINGS: usize = 128;
+    let mut places_by_key = BTreeMap::<_, Vec<_>>::new();
+    for path in keys_under(list, &[]) {
+        if get(list, &path).is_some_and(|value| value == NONE) {
+            places_by_key.entry(path.last().cloned()).or_default().push(path);
+        }
+    }
+    // Each reading goes with the number of keys that it leaves as text.
+    let mut readings = vec![(0, list.clone())];
+    for places in places_by_key.values() {
+        let mut longer = Vec::new();
+        for (texts, reading) in readings {
+            let nulls = places.iter().fold(reading.clone(), |all, at| with(&all, at, Value::Null));
+            longer.extend([(texts, nulls), (texts + 1, reading)]);
+        }
+        longer.sort_by_key(|(texts, _)| *texts);
+        longer.truncate(MAX_READINGS);
+        readings = longer;
+    }
+    readings.into_iter().map(|(_, reading)| reading).filter(|reading| reading != list).collect()
+}
+
+/// Reads the numbers that Python accepts and TOML doesn't, such as `.5`, `2.` and 2⁶⁴ − 1.
+fn loose_number(text: &str) -> Option<Value> {
+    let float = || serde_json::Number::from_f64(text.parse().ok()?);
+    text.parse::<u64>().ok().map(Into::into).or_else(float).map(Value::Number)
+}
+
 /// Reads `"3"` as 3, `"True"` as true, `1e4` as 10000 and `"None"` as null.
 fn as_number_or_none(value: &Value) -> Value {
     let value = match value.as_str().map(|text| text.trim().to_lowercase()) {
         Some(text) if text == NONE => Value::Null,
         Some(text) => parse_value(&text)
             .filter(|parsed| parsed.is_number() || parsed.is_boolean())
+            .or_else(|| loose_number(&text))
             .unwrap_or_else(|| value.clone()),
         None => value.clone(),
     };

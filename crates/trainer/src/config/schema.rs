@@ -28,12 +28,22 @@ pub fn to_table(settings: &impl Serialize) -> Result<Table> {
 }
 
 pub(super) fn get<'a>(table: &'a Value, path: &[String]) -> Option<&'a Value> {
-    path.iter().try_fold(table, |table, key| table.get(key))
+    path.iter().try_fold(table, |table, key| match table {
+        Value::Array(items) => items.get(key.parse::<usize>().ok()?),
+        table => table.get(key),
+    })
 }
 
-/// Returns `table` with `value` at `path`.
+/// Returns `table` with `value` at `path`, where a number picks an item of a list.
 pub(super) fn with(table: &Value, path: &[String], value: Value) -> Value {
     let Some((key, rest)) = path.split_first() else { return value };
+    if let (Value::Array(items), Ok(index)) = (table, key.parse::<usize>())
+        && index < items.len()
+    {
+        let mut items = items.clone();
+        items[index] = with(&items[index], rest, value);
+        return items.into();
+    }
     let mut fields = table.as_object().cloned().unwrap_or_default();
     fields.insert(key.clone(), with(&table[key], rest, value));
     fields.into()
@@ -41,14 +51,35 @@ pub(super) fn with(table: &Value, path: &[String], value: Value) -> Value {
 
 /// Returns `table` without the value at `path`.
 pub(super) fn without(table: &Value, path: &[String]) -> Value {
-    let mut table = table.clone();
     if let Some((key, parent)) = path.split_last()
-        && let Some(Value::Object(fields)) =
-            parent.iter().try_fold(&mut table, |table, key| table.get_mut(key))
+        && let Some(Value::Object(fields)) = get(table, parent)
     {
+        let mut fields = fields.clone();
         fields.remove(key);
+        return with(table, parent, fields.into());
     }
-    table
+    table.clone()
+}
+
+/// Lists the paths of all keys below `path`, also in lists of tables. A table comes before its keys.
+pub(super) fn keys_under(table: &Value, path: &[String]) -> Vec<Vec<String>> {
+    let child = |key: String| [path, &[key]].concat();
+    let mut paths = Vec::new();
+    match get(table, path) {
+        Some(Value::Object(fields)) => {
+            for path in fields.keys().cloned().map(child) {
+                paths.push(path.clone());
+                paths.extend(keys_under(table, &path));
+            }
+        }
+        Some(Value::Array(items)) => {
+            for index in 0..items.len() {
+                paths.extend(keys_under(table, &child(index.to_string())));
+            }
+        }
+        _ => {}
+    }
+    paths
 }
 
 /// Puts a value that no setting accepts at `path`, and returns the error, which tells what type the
@@ -71,14 +102,19 @@ pub(super) fn is_path(schema: Schema, table: &Value, path: &[String]) -> bool {
     })
 }
 
+/// Whether the setting at `path` names a variant of an enum.
+pub(super) fn is_tag(schema: Schema, table: &Value, path: &[String]) -> bool {
+    schema(&with(table, path, "\0".into())).is_err_and(|error| error.contains("unknown variant"))
+}
+
 /// Whether a number became infinite or zero when it was read, as `1e39` and `1e-50` do in an `f32`.
 pub(super) fn is_out_of_range(given: &Value, held: &Value) -> bool {
+    // An ordinary number may be held as another too, as in a set, which has an order of its own.
+    let is_ordinary =
+        |number: &Value| number.as_f64().is_some_and(|x| x == 0.0 || (x as f32).is_normal());
     match (given, held) {
         // JSON writes an infinity as null.
-        (Value::Number(_), Value::Null) => true,
-        (Value::Number(given), Value::Number(held)) => {
-            held.as_f64() == Some(0.0) && given.as_f64() != Some(0.0)
-        }
+        (Value::Number(_), _) => !is_ordinary(given) && (held.is_null() || *held == 0.0),
         (Value::Array(given), Value::Array(held)) => {
             given.iter().zip(held).any(|(given, held)| is_out_of_range(given, held))
         }

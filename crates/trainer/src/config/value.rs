@@ -35,6 +35,10 @@ read_by! {
     Seed => |value| parsed(value).map(|Count(seed)| Seed(seed));
     Duration => |value| parsed(value).map(|Time(time)| time);
     ValCheckInterval => |value: Value| Ok(match value {
+        // A number in quotes is still a count or a fraction, and not a number of seconds.
+        Value::String(ref text) if text.parse::<f64>().is_ok() => {
+            return Err(serde::de::Error::custom(format!("{text} is no count or fraction")));
+        }
         Value::String(_) => Self::Time(Duration::read(value)?),
         Value::Number(_) if value.is_f64() => Self::Fraction(f64::read(value)?),
         _ => Self::Batches(usize::read(value)?),
