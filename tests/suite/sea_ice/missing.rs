@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_variable_that_follows_the_ice_keeps_its_summer);
     suite.test(blank_days_dont_hide_that_concentration_is_in_percent);
     suite.test(open_water_stored_as_fill_is_restored);
+    suite.test(water_stored_as_fill_is_noticed_in_short_and_in_uneven_records);
     suite.test(a_mask_of_the_ocean_can_be_inverted);
     suite.test(a_card_remembers_the_projection_and_the_land_mask);
     suite.test(the_checksum_follows_the_values_and_survives_a_copy);
@@ -159,6 +160,44 @@ fn open_water_stored_as_fill_is_restored() -> Result<()> {
     assert_eq!(masked.missing_steps(), 1);
     let landless = open("sic_20150101.npy", json!({ "fill_means": "water" }))?;
     assert_eq!(valid_count_and_mean(&landless)?.0, 40 * 192);
+    Ok(())
+}
+
+fn water_stored_as_fill_is_noticed_in_short_and_in_uneven_records() -> Result<()> {
+    let settings = json!({ "variables": ["ice"], "fill_means": "missing" });
+    let as_stored = open(input("water_is_fill.nc"), settings)?;
+    let days: Vec<_> = (0..40).map(|day| as_stored.stored(day, 0)).collect::<Result<_, _>>()?;
+    // `is_zero` picks, by day and by place, the cells of open water that are stored as 0.
+    let write = |count: usize, is_zero: &dyn Fn(usize, usize) -> bool| {
+        write_array("sic_20150101.npy", &[count, 16, 12], |cell| {
+            let (day, place) = (cell / 192, cell % 192);
+            let value = days[day][[place / 12, place % 12]];
+            if value.is_nan() && place % 12 > 0 && is_zero(day, place) { 0.0 } else { value }
+        })
+    };
+    write_array("land.npy", &[16, 12], |cell| f32::from(cell % 12 == 0))?;
+    let masked = || open("sic_20150101.npy", json!({ "land_mask": "land.npy" }));
+    let whole = (7040, "0.19807".to_owned());
+
+    // One version of a product has zeros, and the next has fill.
+    for change in [3, 20] {
+        write(40, &|day, _| day < change)?;
+        assert_eq!(valid_count_and_mean(&Series::open("sic_20150101.npy")?)?, whole);
+        assert_eq!(valid_count_and_mean(&masked()?)?, whole);
+    }
+    // A few cells are rounded to 0.
+    write(40, &|_, place| place >= 189)?;
+    assert_fails(Series::open("sic_20150101.npy"), &["--land_mask"]);
+    assert_eq!(valid_count_and_mean(&masked()?)?, whole);
+    // The ice has no time to move.
+    for count in [1, 2] {
+        write(count, &|_, _| false)?;
+        assert_fails(Series::open("sic_20150101.npy"), &["--land_mask"]);
+        assert_eq!(valid_count_and_mean(&masked()?)?.0, count * 176);
+    }
+    // Outages in a record of zeros stay missing days.
+    write(40, &|day, place| day % 4 > 0 || place < 144)?;
+    assert_eq!(open("sic_20150101.npy", json!({ "min_coverage": 0.9 }))?.missing_steps(), 10);
     Ok(())
 }
 
