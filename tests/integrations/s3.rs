@@ -97,7 +97,7 @@ fn assert_copy_equals(folder: &str, ports: Ports) -> Result<()> {
         "
 root = pathlib.Path('{folder}')
 local = {{str(path.relative_to(root)): path for path in root.rglob('*') if path.is_file() and path.name != '.lock'}}
-local = {{name: path for name, path in local.items() if not name.startswith('.mirror')}}
+local = {{name: path for name, path in local.items() if not name.startswith('.')}}
 assert keys() == set(local), keys() ^ set(local)
 for name, path in local.items():
     if not name.startswith('many/'):
@@ -284,18 +284,20 @@ fn a_program_of_two_fits_moves_to_another_machine_and_back() -> Result<()> {
     // Not every store has a request that deletes many objects.
     fleet.gateway.refuse(|request| request.contains("?delete"), 501);
     std::fs::create_dir_all("a/run")?;
-    std::fs::write("a/run/.marker", "")?;
+    std::fs::write("a/run/marker", "")?;
+    std::fs::write("a/run/.env", format!("AWS_SECRET_ACCESS_KEY={SECRET}"))?;
     fleet.train("a", 0, 5)?;
     // A folder of the previous release has no ledger.
     run(Command::new("cp").args(["-R", "a", "old"]))?.succeeded();
     std::fs::remove_file("old/run/.mirror.json")?;
 
     fleet.train("b", 5, 6)?;
-    std::fs::remove_file("b/run/.marker")?;
+    assert!(!Path::new("b/run/.env").exists());
+    std::fs::remove_file("b/run/marker")?;
     fleet.train("b", 6, 70)?;
     let outcome = fleet.train("a", 70, 71)?;
     assert!(!outcome.stderr.contains("set-aside"), "{outcome}");
-    assert!(!Path::new("a/run/.marker").exists());
+    assert!(!Path::new("a/run/marker").exists());
     assert_copy_equals("a/run", fleet.ports)?;
     fleet.train("old", 71, 72)?;
     assert_copy_equals("old/run", fleet.ports)?;
@@ -358,6 +360,14 @@ fn a_folder_may_have_more_files_than_a_process_can_open() -> Result<()> {
     assert_copy_equals("second", ports)
 }
 
+fn a_tilde_in_the_folder_is_the_home_folder() -> Result<()> {
+    let fleet = Fleet::start()?;
+    let home = std::env::current_dir()?.join("home");
+    run(fit_in("~/run", 1, fleet.ports).env("HOME", home))?.succeeded();
+    assert!(!std::fs::exists("~")?);
+    assert_copy_equals("home/run", fleet.ports)
+}
+
 fn a_bad_address_is_refused_without_its_secret() -> Result<()> {
     for url in ["models/run", "s3://models", "s3://models/", "s3:///run", "s3://models/../run"] {
         assert_fails(S3Mirror::new(url, "run"), &[url, "s3://bucket/prefix"]);
@@ -378,5 +388,6 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&needs, the_further_of_two_machines_continues_and_the_other_loses_nothing);
     suite.test_with(&needs, a_job_that_wakes_up_after_another_took_over_writes_nothing);
     suite.test_with(&needs, a_folder_may_have_more_files_than_a_process_can_open);
+    suite.test_with(&needs, a_tilde_in_the_folder_is_the_home_folder);
     suite.test(a_bad_address_is_refused_without_its_secret);
 }

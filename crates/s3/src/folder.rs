@@ -16,10 +16,10 @@ pub(crate) const RUN_FILE: &str = "run.json";
 /// Holds files while they are uploaded or downloaded.
 pub(crate) const SCRATCH: &str = ".mirror-scratch";
 
-/// Whether a file or folder of this name is copied. Locks, unfinished writes, the files that NFS keeps
-/// for deleted ones, and the mirror's own files belong to one machine.
+/// Whether a file or folder of this name is copied. Hidden ones belong to one machine, as locks,
+/// unfinished writes and the mirror's own files do, and some hold secrets, as `.env` does.
 pub(crate) fn is_mirrored(name: &str) -> bool {
-    name != ".lock" && ![".mirror", ".partial-", ".nfs"].iter().any(|start| name.starts_with(start))
+    !name.starts_with('.')
 }
 
 pub(crate) fn has_checkpoint_extension(name: &str) -> bool {

@@ -3,6 +3,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nilas_core::files::expand_home;
 use nilas_core::internal::{Mirror, Watched};
 use nilas_core::{Error, Result};
 
@@ -31,7 +32,7 @@ impl S3Mirror {
         bucket::parse(url)?;
         Ok(Self {
             url: url.to_owned(),
-            folder: folder.into(),
+            folder: expand_home(folder.into()),
             patience: Duration::from_secs(300),
             open: Watched::new(None),
         })
