@@ -303,7 +303,7 @@ fn auroc_of_too_many_samples_is_refused_at_the_start() -> Result<()> {
         message.contains("step 1:") && message.contains("2000000 in a training epoch"),
         "{message}"
     );
-    assert!(!message.contains("started again"), "{message}");
+    assert!(!message.contains("started again") && message.contains("every n-th"), "{message}");
     assert_fails(fit(1, 2, 2, 800), &["sanity check", "\"auroc\"", "16000000 in an evaluation"]);
     // These stay within the limit.
     fit(1, 3, 200, 1)?;

@@ -69,14 +69,12 @@ impl SampleLimit {
 }
 
 fn check(name: &str, scope: Scope, needed: usize) -> Result<()> {
-    let (limit, period, advice) = match scope {
-        Scope::EvaluationBatch | Scope::EvaluationEpoch => {
-            (MAX_IN_EVALUATION, "an evaluation", "log it for fewer samples")
-        }
-        _ => {
-            (MAX_IN_TRAINING, "a training epoch", "log it for fewer batches, or only in validation")
-        }
+    let (limit, period) = match scope {
+        Scope::EvaluationBatch | Scope::EvaluationEpoch => (MAX_IN_EVALUATION, "an evaluation"),
+        _ => (MAX_IN_TRAINING, "a training epoch"),
     };
+    // Logging only the first few batches wouldn't help, since two in a row are taken for all.
+    let advice = "log it for fewer samples of each batch, or only on every n-th batch";
     ensure!(
         needed <= limit,
         "{name:?} keeps every sample, which takes at least {needed} values here, and all ranks \
