@@ -34,15 +34,25 @@ pub fn read(task: &Path, assignments: &[String], flags: Table) -> Result<Setting
     let mut defaults = parse_toml(TASKS[0].1)?;
     defaults.extend(parse_toml(text)?);
 
-    let mut layers = Layers::new(schema, defaults)?;
-    layers.add_table(epochs_lifted_by(file.keys().map(String::as_str)));
-    layers.add_file(file, task, RelativePaths::BesideTheFile);
     let assigned = assignments.iter().filter_map(|text| Some(text.split_once('=')?.0.trim()));
-    layers.add_table(epochs_lifted_by(assigned.chain(flags.keys().map(String::as_str))));
-    layers.add_assignments(assignments)?;
-    layers.add_table(flags);
-
-    let mut settings = split(layers.finish()?).map_err(Error::invalid)?;
+    let lifts = [
+        epochs_lifted_by(file.keys().map(String::as_str)),
+        epochs_lifted_by(assigned.chain(flags.keys().map(String::as_str))),
+    ];
+    let layered = |[by_file, by_flags]: [Table; 2]| {
+        let mut layers = Layers::new(schema, defaults.clone())?;
+        layers.add_table(by_file);
+        layers.add_file(file.clone(), task, RelativePaths::BesideTheFile);
+        layers.add_table(by_flags);
+        layers.add_assignments(assignments)?;
+        layers.add_table(flags.clone());
+        split(layers.finish()?).map_err(Error::invalid)
+    };
+    let mut settings = layered(lifts)?;
+    // `max_steps = "none"` sets no limit that could take the place of `max_epochs`.
+    if settings.run.max_steps.is_none() {
+        settings = layered(Default::default())?;
+    }
     settings.name = task.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     settings.unlisted_squared_error_steps = *unlisted_steps;
     settings.check().map(|()| settings)

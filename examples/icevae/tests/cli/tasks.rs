@@ -10,6 +10,7 @@ use crate::{column, icevae};
 pub fn register(suite: &mut Suite) {
     suite.test(the_default_kl_weight_follows_the_size_of_a_batch);
     suite.test(the_full_tasks_loss_learns_on_a_small_model);
+    suite.test(a_task_keeps_its_epochs_without_a_limit_on_steps);
     suite.test(tiny_learns_six_variables);
     suite.test_with(&[Need::WholeGpu], the_full_task_learns_one_variable);
 }
@@ -38,6 +39,20 @@ fn the_default_kl_weight_follows_the_size_of_a_batch() -> Result<()> {
     // The last run has the first report's loss.
     let [loss, error, divergence] = ["loss", "l1_loss", "kl_loss"].map(|name| column("2", name));
     assert!((error?[0] + 1e-5 * divergence?[0] - loss?[0]).abs() < 1e-6);
+    Ok(())
+}
+
+fn a_task_keeps_its_epochs_without_a_limit_on_steps() -> Result<()> {
+    std::fs::write("brief.toml", "base = 'tiny'\nmax_steps = 3")?;
+    let brief = "--accelerator cpu --size 14x10 --limit_train_batches 1 --limit_val_batches 0";
+    for (task, steps) in [
+        ("brief.toml", 3),
+        ("brief.toml --set max_steps=none", 2),
+        ("tiny --set max_steps=none", 2),
+    ] {
+        let outcome = run(&mut icevae(&format!("train {brief} --task {task}")))?.succeeded();
+        assert!(outcome.stdout.contains(&format!("and {steps} steps")), "{task}: {outcome}");
+    }
     Ok(())
 }
 
