@@ -115,6 +115,22 @@ impl DataCard {
         }
     }
 
+    /// The card of a second model, which is trained on top of this one on `series`. It also
+    /// remembers the settings that were given only for that training.
+    #[doc(hidden)]
+    pub fn with_settings_of(mut self, series: &Series, options: &DataOptions) -> Result<Self> {
+        self.fill_means = options.fill_means.or(self.fill_means);
+        self.min_coverage = options.min_coverage.or(self.min_coverage);
+        if series.grid == self.grid && options.grid.is_some() {
+            self.geometry = Geometry::clone(&series.geometry);
+        }
+        if series.grid == self.grid && options.land_mask.is_some() {
+            self.land_mask = series.land.as_deref().map(run_lengths);
+            self.land = sketch(series)?;
+        }
+        Ok(self)
+    }
+
     /// The length of a training clip.
     pub fn days(&self) -> usize {
         self.days

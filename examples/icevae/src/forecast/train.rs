@@ -150,6 +150,7 @@ pub fn train(flags: &Flags) -> Result<()> {
     // All input is checked before the ranks start, so that a mistake gives one error.
     let (on_cpu, series, data_card) =
         open_autoencoder(&flags.model, &flags.data, &flags.options, &Device::flex())?;
+    let data_card = data_card.with_settings_of(&series, &flags.options)?;
     let design = flags.design(series.step())?;
     let series = series.between(..=flags.end_time.unwrap_or(data_card.trained_on()[1]));
     let channel = series.concentration().unwrap_or(0);

@@ -13,6 +13,7 @@ use crate::{icevae, inspected, train_briefly};
 pub fn register(suite: &mut Suite) {
     suite.test(every_command_takes_a_blank_day_for_a_missing_one);
     suite.test(inspect_refuses_what_train_refuses);
+    suite.test(a_forecaster_remembers_its_own_grid_and_land_mask);
     suite.test(verify_scores_every_method_on_the_same_starts);
     suite.test(the_climatology_of_a_day_never_has_its_own_year);
     suite.test(a_model_of_card_version_2_keeps_its_reading);
@@ -97,6 +98,26 @@ fn every_command_takes_a_blank_day_for_a_missing_one() -> Result<()> {
         let found = json_in("run/verification/verification.json")?;
         assert_eq!(found["leads"][0]["forecasts"], forecasts, "{more}");
     }
+    Ok(())
+}
+
+fn a_forecaster_remembers_its_own_grid_and_land_mask() -> Result<()> {
+    const CELLS: usize = 448 * 304;
+    let values = Vec::from_iter((0..6 * CELLS).map(|cell| (cell % 3) as f32 / 2.0));
+    write_npy("sic_20150101.npy", &[6, 448, 304], &values)?;
+    let land = Vec::from_iter((0..CELLS).map(|cell| f32::from(cell < CELLS / 2)));
+    write_npy("land.npy", &[448, 304], &land)?;
+    let data = "--data sic_20150101.npy";
+    train_briefly(&format!("{data} --set coarsen=16 --limit_val_batches 0 --out vae"))?;
+    let settings = "--grid nsidc --land_mask land.npy";
+    succeeds(&format!("train-forecaster {SMALL} --model vae/model {data} {settings} --out run"))?;
+
+    succeeds(&format!("forecast {FEW} {data} --output out.npy"))?;
+    let valid = values_in("out.npy")?.into_iter().filter(|cell| cell.is_finite());
+    assert_eq!(valid.count(), 2 * 2 * 14 * 19);
+    succeeds(&format!("forecast {FEW} {data} --output remembered.nc"))?;
+    succeeds(&format!("forecast {FEW} {data} {settings} --output given.nc"))?;
+    assert!(fs::read("remembered.nc")? == fs::read("given.nc")?);
     Ok(())
 }
 
