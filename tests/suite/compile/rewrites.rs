@@ -2,7 +2,7 @@
 
 use burn::tensor::DType::{self, BF16, F16, F32, I32};
 use burn::tensor::{Int, Tensor};
-use burn_ir::FloatOperationIr::{Exp, Log};
+use burn_ir::FloatOperationIr::{Exp, Log, Sqrt};
 use burn_ir::NumericOperationIr::{MaxDim, MeanDim, SumDim};
 use burn_ir::{BaseOperationIr, OperationIr, SelectOpIr, TensorId, TensorIr};
 use nilas_compile::graph::{Builder, Op, Stride};
@@ -200,8 +200,17 @@ fn simplified_arithmetic_stays_finite(place: Place) -> Result<()> {
             (script.data(&[2, 8], BF16, |_| 3.0 * tiny) / script.data(&[2, 1], BF16, |_| tiny))
                 .keep();
         }),
+        // A product with the inverse would be just under 1, and the root's argument negative.
+        written(F16, 1.0, |script| {
+            (script.data(&[2, 8], F16, |_| 41.0) / 41.0 + -1.0).apply(Sqrt).keep();
+        }),
+        written(F32, 1.0, |script| {
+            let length = script.data(&[2, 1], F32, |_| 41.0 * 41.0).apply(Sqrt);
+            (script.data(&[2, 8], F32, |_| 41.0) / length + -1.0).apply(Sqrt).keep();
+        }),
     ];
-    for (found, expected) in results(place, &cases, OPTIONS)?.iter().zip([-88.0, 0.0, 192.0, 3.0]) {
+    let expected = [-88.0, 0.0, 192.0, 3.0, 0.0, 0.0];
+    for (found, expected) in results(place, &cases, OPTIONS)?.iter().zip(expected) {
         assert!(found.iter().all(|x| (x - expected).abs() < 1e-3), "{found:?}, not {expected}");
     }
     Ok(())

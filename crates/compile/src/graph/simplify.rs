@@ -43,18 +43,25 @@ impl Builder {
 
 /// Whether a quotient may become a product with the inverse, which is cheaper.
 ///
-/// The inverse must not overflow. The product can also be just under a whole number that the quotient
-/// would be, so `f32` is only inverted in norms and softmaxes. Half precision's rounding hides that.
+/// The inverse must not overflow. The product can also be one rounding away from an exact quotient,
+/// such as 41 / 41, which a later `floor` or `sqrt` would show. So the divisor must be a power of two,
+/// or one that gives no exact quotients anyway: a softmax's sum, or a norm's root with its epsilon.
 fn may_invert(graph: &Graph, divisor: Id, dtype: DType) -> bool {
     if let Some(value) = graph[divisor].constant() {
-        return is_half(dtype) && (value.recip() as f32).is_normal();
+        let is_power_of_two = value.abs().log2().fract() == 0.0;
+        return is_half(dtype) && is_power_of_two && (value.recip() as f32).is_normal();
     }
     // The gradient of a quotient divides by the divisor's square.
-    let base = graph.base(divisor);
-    let base = graph.squared(base).unwrap_or(base);
-    let normalizes = matches!(graph[base].op, Op::Unary(SQRT) | Op::Reduce(Reduction::Sum, _));
+    let base = graph.unrounded(graph.base(divisor));
+    let base = graph.unrounded(graph.base(graph.squared(base).unwrap_or(base)));
+    let has_epsilon = |x: Id| {
+        let operands = graph.operands(graph.unrounded(graph.base(x)), Binary::Add);
+        operands.is_some_and(|[_, addend]| graph[addend].constant().is_some())
+    };
+    let normalizes =
+        is_sum_of_softmax(graph, base) || graph.operand(base, SQRT).is_some_and(has_epsilon);
     graph[divisor].op == Op::Expand
-        && (normalizes || is_half(dtype))
+        && normalizes
         && least_magnitude(graph, divisor) >= f64::from(f32::MIN_POSITIVE)
 }
 
@@ -70,8 +77,6 @@ fn least_magnitude(graph: &Graph, id: Id) -> f64 {
         least_magnitude(graph, x).powi(2)
     } else if let Some([_, addend]) = graph.operands(id, Binary::Add) {
         graph[addend].constant().map_or(0.0, |addend| addend.abs() * LEAST_SHARE_OF_ADDEND)
-    } else if let Some(floored) = graph.floored(id) {
-        floored.floor
     } else if is_sum_of_softmax(graph, id) {
         1.0
     } else {
