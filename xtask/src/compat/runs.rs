@@ -72,9 +72,17 @@ impl Case {
         }
     }
 
-    fn rows(self, folder: &Path) -> String {
+    /// The filled cells of each row of `metrics.csv`, with their names, since a run may gain columns.
+    fn rows(self, folder: &Path) -> Vec<Vec<String>> {
         let table = folder.join(self.log_folder()).join("metrics.csv");
-        std::fs::read_to_string(table).unwrap_or_default()
+        let table = std::fs::read_to_string(table).unwrap_or_default();
+        let mut lines = table.lines();
+        let names = lines.next().unwrap_or_default().split(',');
+        let cells = |line: &str| {
+            let filled = names.clone().zip(line.split(',')).filter(|(_, cell)| !cell.is_empty());
+            filled.map(|(name, cell)| format!("{name}={cell}")).collect()
+        };
+        lines.map(cells).collect()
     }
 
     pub fn store(self, released: &Path) -> Result<Stored> {
@@ -102,7 +110,7 @@ impl Case {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        while self.rows(folder).lines().count() < 15 && job.try_wait()?.is_none() {
+        while self.rows(folder).len() < 15 && job.try_wait()?.is_none() {
             std::thread::sleep(Duration::from_millis(5));
         }
         kill_process_group(Pid::from_child(&job), Signal::TERM)?;
@@ -128,7 +136,7 @@ impl Stored {
             "the release's rows of metrics.csv have changed"
         );
         ensure!(
-            continued.lines().count() == case.rows(unbroken).lines().count(),
+            continued.len() == case.rows(unbroken).len(),
             "the resumed run has another number of rows than the unbroken one"
         );
         if case == Case::Stream {
