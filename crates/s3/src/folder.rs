@@ -30,7 +30,7 @@ pub(crate) fn has_checkpoint_extension(name: &str) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Version {
     pub len: u64,
-    /// In seconds and nanoseconds.
+    /// The time of the last change, in seconds and nanoseconds.
     modified: (i64, i64),
     inode: u64,
 }

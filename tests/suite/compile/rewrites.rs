@@ -136,7 +136,7 @@ fn a_one_pass_variance_is_exact_wherever_its_outlier_is(place: Place) -> Result<
             let x = script.data(&[4200, 16], BF16, |i| at(i % 16, i / 16));
             patterns::variance(x.cast(F32), 0)
         }),
-        // As BatchNorm spells it.
+        // BatchNorm computes the variance in this way.
         (3, 7 * 600, |script, at| {
             let x = script.data(&[7, 3, 600], BF16, |i| at(i / 600 % 3, i / 1800 * 600 + i % 600));
             let x = x.cast(F32);

@@ -28,9 +28,9 @@ pub enum Change {
 pub const CHANGES: [Change; 4] = [Change::Mask, Change::Clamp, Change::Constant, Change::SecondUse];
 
 pub struct Script {
-    /// Of the inputs.
+    /// The type of the inputs.
     pub dtype: DType,
-    /// Of the main input.
+    /// The factor that scales the main input.
     pub magnitude: f64,
     /// The change to make, and the place of its operation.
     change: Cell<Option<(Change, usize)>>,
@@ -105,7 +105,7 @@ impl Script {
         self.data(shape, self.dtype, |_| self.draw())
     }
 
-    /// As [`input`](Self::input), times the magnitude.
+    /// Draws values as [`input`](Self::input) does, and scales them by the magnitude.
     pub fn main_input(&self, shape: &[usize]) -> Value<'_> {
         self.data(shape, self.dtype, |_| self.draw() * self.magnitude)
     }

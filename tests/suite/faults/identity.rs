@@ -115,7 +115,7 @@ fn trials_are_no_fits() -> Result<()> {
 }
 
 fn a_rebuilt_program_resumes_and_says_that_it_has_changed() -> Result<()> {
-    // As after an edit that leaves the loss as it is.
+    // The changed executable stands for an edit that leaves the loss as it is.
     let own = command("logs/*", "");
     let mut bytes = std::fs::read(own.get_program())?;
     bytes.push(0);

@@ -55,7 +55,7 @@ struct Case {
     steps: &'static str,
     optimizer: &'static str,
     schedule: &'static str,
-    /// With the step at which it happens.
+    /// How the run is stopped, and at which step.
     stop: Option<(Stop, u64)>,
     /// They strike the later starts.
     faults: Vec<String>,

@@ -1,7 +1,6 @@
 //! What makes two runs the same run. `docs/checkpoints.md` says it in words.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
@@ -264,13 +263,5 @@ pub fn running_executable() -> std::io::Result<std::path::PathBuf> {
 }
 
 fn hash_executable() -> std::io::Result<u64> {
-    let mut file = std::fs::File::open(running_executable()?)?;
-    let mut hash = Xxh3::new();
-    let mut buffer = vec![0; 1 << 18];
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hash.digest()),
-            len => hash.update(&buffer[..len]),
-        }
-    }
+    crate::files::hash_file(&running_executable()?, || {})
 }

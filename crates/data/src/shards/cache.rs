@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
 /// The cache's folder, if it can be made. Its name has the version of the formats in it.
 pub(super) fn folder() -> Option<PathBuf> {
@@ -49,20 +49,6 @@ impl Stamp {
         if let Some(age) = now.checked_sub(changed) {
             std::thread::sleep(tick.saturating_sub(age));
         }
-    }
-}
-
-/// A hash of all of a file's bytes.
-pub(super) fn hash_file(path: &Path, report_progress: impl Fn()) -> io::Result<u64> {
-    let mut file = File::open(path)?;
-    let mut hash = Xxh3::new();
-    let mut buffer = vec![0; 1 << 18];
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hash.digest()),
-            len => hash.update(&buffer[..len]),
-        }
-        report_progress();
     }
 }
 

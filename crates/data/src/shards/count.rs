@@ -11,12 +11,13 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
+use nilas_core::files::hash_file;
 use nilas_core::internal::{guarded, running_executable, warn};
 use nilas_core::{Error, Result};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::ascending::Ascending;
-use super::cache::{self, Entry, Stamp, hash_file};
+use super::cache::{self, Entry, Stamp};
 use super::files::ShardFile;
 use super::format::{Records, Shards, Tokenize, next_record};
 use super::index::{Counts, Index, Summary, changed};

@@ -6,12 +6,13 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
+use nilas_core::files::hash_file;
 use nilas_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::ascending::Ascending;
-use super::cache::{Stamp, hash_file};
+use super::cache::Stamp;
 use super::files::ShardFile;
 
 /// What a pass over one file found.

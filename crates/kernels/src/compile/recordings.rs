@@ -37,9 +37,9 @@ pub struct Given {
 /// How often some code that may change the task runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    /// As a hook of each step does.
+    /// The code runs in every step, as a step hook does.
     EachStep,
-    /// As validation or a hook of each epoch does.
+    /// The code runs now and then, as validation and epoch hooks do.
     Occasional,
 }
 

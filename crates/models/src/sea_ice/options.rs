@@ -51,7 +51,7 @@ pub struct DataOptions {
     #[cfg_attr(feature = "clap", arg(long, value_name = "WHAT"))]
     pub fill_means: Option<FillMeans>,
     /// A day is missing if it has less than this share of the usual valid cells; 0.8 by default.
-    /// With 0, only a day without any valid cell is.
+    /// With 0, only a day without any valid cell is missing.
     #[cfg_attr(feature = "clap", arg(long, value_name = "SHARE"))]
     pub min_coverage: Option<f32>,
     /// What to make of an axis that is neither the grid's nor dated: NAME=0 picks an entry, NAME=mean,

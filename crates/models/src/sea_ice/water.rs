@@ -18,7 +18,7 @@ const FEWEST_EDGE_CELLS: usize = 8;
 /// How the concentration's files store open water.
 #[derive(Clone, Default)]
 pub(super) enum Water {
-    /// As the number 0.
+    /// Open water is stored as the number 0.
     #[default]
     Valid,
     /// As 0, which the files also declare as their fill value. Land has another flag.
