@@ -18,6 +18,8 @@ fn cores_modules_use_only_lower_layers_and_form_no_circle() -> Result<()> {
         "files",
         "api",
         "report",
+        "sharding",
+        "recompute",
         "optim",
         "step",
         "persist",

@@ -9,8 +9,6 @@ pub(crate) mod compile_mode;
 pub(crate) mod precision;
 pub(crate) mod progress;
 pub(crate) mod ranks;
-pub(crate) mod recompute;
-pub(crate) mod sharding;
 pub(crate) mod stateful;
 pub(crate) mod tensors;
 pub(crate) mod weights;

@@ -7,11 +7,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::options::FitOptions;
-use crate::api::sharding::{Loan, Sharding, copy_to_rank_zero};
 use crate::api::weights::{for_training, note_drawn};
 use crate::base::panic::guarded;
 use crate::persist::starting_weights::StartingWeights;
 use crate::report::logger::Loggers;
+use crate::sharding::{Loan, Sharding, copy_to_rank_zero};
 use crate::{
     AnyTensor, Callback, FullPrecision, Logger, Precision, Progress, Ranks, Result, Task, Weights,
     ensure,

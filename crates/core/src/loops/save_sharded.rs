@@ -8,11 +8,11 @@ use nilas_kernels::AnyTensor;
 use nilas_kernels::device::HostCopy;
 
 use super::run::{Run, Unpublished};
-use crate::api::sharding::Table;
 use crate::persist::checkpoint::{Contents, Entries, Manifest, Snapshot};
 use crate::persist::parts::{self, Parts};
 use crate::persist::record::new_run_id;
 use crate::persist::writer::{FileRequests, Part, PartWriter, folder_of};
+use crate::sharding::Table;
 use crate::{Result, Task, ensure};
 
 /// Every rank calls it, once the last checkpoint is on disk.

@@ -3,10 +3,10 @@ use burn::tensor::Tensor;
 use nilas_kernels::autodiff::with_backward;
 use nilas_kernels::{AnyTensor, autocast, compute_dtype};
 
-use super::sharding::{Leaves, Sharding};
-use super::weights::for_training;
+use crate::api::weights::for_training;
 use crate::base::panic::raise;
 use crate::base::random;
+use crate::sharding::{Leaves, Sharding};
 use crate::{Error, Result, Tensors, Weights, ensure};
 
 /// `forward(block, input)`, whose activations aren't kept: the backward pass computes them again.
