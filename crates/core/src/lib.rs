@@ -54,6 +54,9 @@ pub mod files;
 
 mod api;
 mod report;
+mod sharding;
+
+mod recompute;
 
 mod optim;
 mod step;
@@ -71,8 +74,6 @@ pub use api::compile_mode::Compile;
 pub use api::precision::{FullPrecision, NonFinite, Precision};
 pub use api::progress::{Progress, Stage};
 pub use api::ranks::Ranks;
-pub use api::recompute::{recompute, recompute_many};
-pub use api::sharding::load_lazily;
 pub use api::stateful::Stateful;
 pub use api::tensors::Tensors;
 pub use api::weights::{LoraConfig, Weights};
@@ -95,6 +96,7 @@ pub use optim::schedule::{BurnSchedule, Cosine, Interval, Rates, Schedule, Warmu
 pub use persist::checkpoint::Checkpoint;
 pub use persist::ownership::FileOwner;
 pub use persist::search::Resume;
+pub use recompute::{recompute, recompute_many};
 pub use report::logger::{
     CsvLogger, Histogram, HtmlReport, Image, JsonLinesLogger, LogDir, LogEnd, LogStart, Logger,
     TensorBoardLogger,
@@ -104,6 +106,7 @@ pub use report::metrics::stock as metrics;
 pub use report::metrics::{Logged, MetricValue, Metrics, Mode, Reduction};
 /// The version that hyperparameters and saved state are made of.
 pub use serde_json;
+pub use sharding::load_lazily;
 
 /// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
 #[doc(hidden)]

@@ -14,7 +14,6 @@ use super::runner::Runner;
 use crate::AnyTensor;
 use crate::api::batches::Heartbeat;
 use crate::api::bookmark::Bookmarks;
-use crate::api::sharding::Sharding;
 use crate::api::weights::Switches;
 use crate::base::notice::warn;
 use crate::base::random::seed_device;
@@ -27,6 +26,7 @@ use crate::persist::loop_state::{LoopState, Phase, Sizes, Stop};
 use crate::persist::signals::SignalListener;
 use crate::persist::writer::{FileRequests, PartWriter, Writer};
 use crate::report::metrics::Entry;
+use crate::sharding::Sharding;
 use crate::{
     BatchSource, Compile, Context, Effect, Error, Metrics, Progress, Result, Seed, Share, Stage,
     Task,

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::adamw::AdamW;
 use super::schedule::{Interval, Schedule};
-use crate::api::sharding::Table;
+use crate::sharding::Table;
 use crate::{Result, Weights, ensure};
 
 /// A rule for updating weights, with its learning rate.

@@ -16,10 +16,10 @@ pub use self::scored::ScoredWeights;
 use super::checksum::{checksum, checksums};
 use super::frozen::{self, Fingerprints};
 use super::parts::{self, Parts};
-use crate::api::sharding::{Cut, Table};
 use crate::api::weights::Form;
 use crate::base::json::check_depth;
 use crate::files::tensors::{read_metadata, read_tensors, write_tensors};
+use crate::sharding::{Cut, Table};
 use crate::{Error, Progress, Result, Weights};
 
 /// Of checkpoints and of `run.json`.

@@ -7,9 +7,9 @@ use burn::tensor::{DType, TensorData};
 use serde::{Deserialize, Serialize};
 
 use super::checksum::tensor_checksum;
-use crate::api::sharding::Table;
 use crate::api::weights::was_drawn;
 use crate::base::notice::short_list;
+use crate::sharding::Table;
 use crate::{Result, Weights, ensure};
 
 /// What tells a tensor from all others.

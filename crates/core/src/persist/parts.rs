@@ -8,9 +8,9 @@ use burn::tensor::TensorData;
 use serde::{Deserialize, Serialize};
 
 use super::checksum::{checksum, checksums, tensor_checksum};
-use crate::api::sharding::Cut;
 use crate::files::tensor_reader::TensorReader;
 use crate::files::tensors::write_tensors;
+use crate::sharding::Cut;
 use crate::{Error, Result};
 
 const CHECKSUMS_KEY: &str = "nilas_part";

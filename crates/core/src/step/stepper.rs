@@ -10,9 +10,9 @@ use nilas_kernels::device::{Layout, Readback};
 
 use super::batch_statistics::Rounds;
 use super::updater::{Contribution, Updater, Verdict};
-use crate::api::sharding::Sharding;
 use crate::api::weights::Buffers;
 use crate::base::notice::warn;
+use crate::sharding::Sharding;
 use crate::{Error, NonFinite, Precision, Progress, Ranks, Result, ensure};
 
 /// Makes backward passes and updates.

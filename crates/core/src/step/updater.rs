@@ -18,10 +18,10 @@ use super::all_reduce::AllReduce;
 use super::gradient::{Gradient, Parts};
 use super::rule::{Order, Rule};
 use super::selection::Selection;
-use crate::api::sharding::Sharding;
 use crate::api::weights::Replacements;
 use crate::base::memory::check_memory;
 use crate::optim::optimization::{Kind, Member};
+use crate::sharding::Sharding;
 use crate::{ClipAlgorithm, Error, Interval, Optimizer, Ranks, Rates, Result, Weights, ensure};
 
 /// The trainer's settings that concern each optimizer.

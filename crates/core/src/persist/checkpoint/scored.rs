@@ -9,12 +9,12 @@ use burn::tensor::TensorData;
 use serde::de::DeserializeOwned;
 
 use super::{Checkpoint, Manifest, WEIGHTS, is_checkpoint, own_shard};
-use crate::api::sharding::Table;
 use crate::api::weights::{Convention, FileLayout, note_loaded};
 use crate::files::tensor_reader::TensorReader;
 use crate::files::tensors::write_tensors;
 use crate::persist::checksum::tensor_checksum;
 use crate::persist::frozen::Fingerprints;
+use crate::sharding::Table;
 use crate::{Error, Result, ensure};
 
 /// The weights that validation saw, by path.

@@ -10,7 +10,7 @@ use super::Updater;
 use crate::Result;
 use crate::api::collective::Transfer;
 use crate::api::ranks::layout_for;
-use crate::api::sharding::Sharding;
+use crate::sharding::Sharding;
 use crate::step::gradient::{Gradient, Parts};
 
 impl Updater {
