@@ -44,6 +44,12 @@ pub fn step<R>(device: &Device, work: impl FnOnce() -> R) -> Result<R> {
     scope.end().map(|()| result)
 }
 
+/// Whether this thread's operations on `device` go to the compiler now.
+#[doc(hidden)]
+pub fn is_compiling(device: &Device) -> bool {
+    cuda::Session::is_open(device)
+}
+
 /// What the compiler has done on `device` since [`start_report`], or since the process began.
 pub fn report(device: &Device) -> Report {
     cuda::report(device)

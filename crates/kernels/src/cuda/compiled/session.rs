@@ -68,6 +68,12 @@ impl Session {
         Ok(Some(Self { gpu, is_closed: false }))
     }
 
+    /// Whether this thread has a step open on `device`.
+    pub fn is_open(device: &Device) -> bool {
+        let Some(gpu) = index_of(device) else { return false };
+        open_step(gpu).as_ref().is_some_and(|step| step.stream == StreamId::current())
+    }
+
     pub fn end(mut self) -> Result<()> {
         self.close().map(drop)
     }
