@@ -119,6 +119,10 @@ impl Session {
         Ok(None)
     }
 
+    pub fn is_open(_device: &Device) -> bool {
+        false
+    }
+
     pub fn end(self) -> Result<()> {
         match self.0 {}
     }
