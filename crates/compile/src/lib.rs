@@ -5,13 +5,19 @@
 
 #![doc(hidden)]
 
+mod calls;
+mod debugging;
 pub mod graph;
 mod import;
 mod index;
 mod line;
 mod passes;
 pub mod plan;
+#[cfg(test)]
+mod snapshots;
 mod source;
+
+use std::borrow::Cow;
 
 pub use graph::{Convolution, Direction, Fp8, Graph};
 pub use import::{Origin, Trace, operation_name};
@@ -41,20 +47,66 @@ pub enum Error {
     /// Generated kernels count elements in 32 bits.
     #[error("a tensor of shape {0:?} is above the compiler's limit of 2^31 elements")]
     TooLarge(Vec<usize>),
+    /// The verifier found a bug in the compiler.
+    #[error("the compiler's pass {pass:?} made an invalid graph: {problem}")]
+    #[allow(missing_docs)]
+    InvalidGraph { pass: &'static str, problem: String },
+    /// `NILAS_DUMP` or `NILAS_SKIP_PASSES` has a value that can't be used.
+    #[error("{0}")]
+    Switch(String),
 }
 
-/// Runs all the passes.
+/// A pass has a name, for dumps and for `NILAS_SKIP_PASSES`.
+type Pass = (&'static str, fn(&Graph, Options) -> Graph);
+
+/// The passes in their order. Each but the last only makes the plan faster or more exact.
+const PASSES: &[Pass] = &[
+    // Patterns come first, while the graph still has Burn's spelling.
+    ("attention", passes::raise_attention),
+    ("gelu", |graph, _| passes::raise_gelu(graph)),
+    ("rectifiers", |graph, _| passes::reuse_rectified(graph)),
+    // These two make and remove matrix products, so they precede all that is done to products.
+    ("sums", |graph, _| passes::simplify_sums(graph)),
+    ("unrolling", |graph, _| passes::unroll_short_sums(graph)),
+    // FP8 tells gradients by their transposed factors, which the epilogues would swap.
+    ("fp8", passes::quantize_factors),
+    ("epilogues", |graph, _| passes::fuse_epilogues(graph)),
+    ("wide_addends", |graph, _| passes::keep_addends_wide(graph)),
+    ("depthwise", |graph, _| calls::depthwise::choose_depthwise(graph)),
+    // Padding hides patterns, and only the calls that are left by now need it.
+    ("alignment", |graph, _| passes::align_calls(graph)),
+    // What is stored, and in which order, depends on what each call needs.
+    ("layout", |graph, _| passes::lay_out(graph)),
+];
+
+/// Runs the passes and makes the plan.
 pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
-    let graph = passes::raise_attention(graph, options);
-    let graph = passes::raise_gelu(&graph);
-    let graph = passes::reuse_rectified(&graph);
-    let graph = passes::simplify_sums(&graph);
-    let graph = passes::unroll_short_sums(&graph);
-    let graph = passes::quantize_factors(graph, options);
-    let graph = passes::fuse_epilogues(&graph);
-    let graph = passes::keep_addends_wide(&graph);
-    let graph = passes::choose_depthwise(&graph);
-    let graph = passes::align_calls(&graph);
-    let graph = passes::lay_out(&graph);
-    plan::build(&graph, options)
+    let skipped = std::env::var("NILAS_SKIP_PASSES").unwrap_or_default();
+    let skipped: Vec<_> = skipped.split([',', ' ']).filter(|name| !name.is_empty()).collect();
+    compile_without(graph, options, &skipped)
+}
+
+/// Compiles without the named passes. That gives the reference for their rewrites and kernels.
+pub fn compile_without(
+    graph: &Graph,
+    options: Options,
+    skipped: &[&str],
+) -> Result<plan::Plan, Error> {
+    let optional: Vec<_> = PASSES[..PASSES.len() - 1].iter().map(|pass| pass.0).collect();
+    if let Some(name) = skipped.iter().find(|name| !optional.contains(name)) {
+        let optional = optional.join(", ");
+        return Err(Error::Switch(format!(
+            "the pass {name:?} can't be skipped; these can: {optional}"
+        )));
+    }
+    let mut inspector = debugging::Inspector::new();
+    inspector.graph("import", graph)?;
+    let mut graph = Cow::Borrowed(graph);
+    for (name, pass) in PASSES.iter().filter(|pass| !skipped.contains(&pass.0)) {
+        graph = Cow::Owned(pass(&graph, options));
+        inspector.graph(name, &graph)?;
+    }
+    let plan = plan::build(&graph, options)?;
+    inspector.plan(&plan)?;
+    Ok(plan)
 }

@@ -10,13 +10,14 @@ mod builder;
 mod op;
 mod patterns;
 mod pointwise;
+mod print;
 mod simplify;
+mod verify;
 mod views;
 
 pub use builder::Builder;
 use burn_std::DType;
-pub(crate) use op::inline_ops;
-pub use op::{Attention, Convolution, Direction, Fp8, Op, Reduction, Stride};
+pub use op::{Convolution, Direction, Fp8, Op, Reduction, Stride};
 pub(crate) use pointwise::Class;
 pub use pointwise::{Binary, Number, Unary};
 

@@ -3,6 +3,8 @@
 use burn_std::DType;
 
 use super::pointwise::{Binary, Number, Unary};
+use crate::calls::Fused;
+use crate::calls::depthwise::Depthwise;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
@@ -37,58 +39,30 @@ pub enum Op {
     /// Writes its input to dense memory.
     Store,
 
-    /// Of two inputs of this type, with the same leading axes. A third is a bias for each column.
+    /// The product of two inputs of this type, with the same leading axes. A third is a bias for each column.
     Matmul(DType),
-    /// A matrix in FP8, given its largest magnitude. Only matrix products read it, and they take it for
-    /// one of their own type.
-    Quantize(Fp8),
-    /// Of dense, channels-last tensors of five axes. The inputs are the two others of the input, the
+    /// A convolution of channels-last tensors with five axes. The inputs are the two others of the input, the
     /// filter and the output, in that order. A forward one with aligned channels may also have an
     /// `f32` bias of one axis, and then a residual, which are added to it.
     Convolve(Direction, Convolution),
-    /// The same for tensors of this type whose channels don't mix. The filter is the second input, and
-    /// is `f32` with its channels last. Its gradient comes as partial sums along the first axis.
-    Depthwise(Direction, Convolution, DType),
     /// The rows of the first input, plus those of the third at the row numbers in the second, which
     /// has one for each row of the third, or one for each of its elements.
     AddRows,
-    /// Of queries, keys and values, then [`Attention::extras`]. Its results are the output as
-    /// `[batch, queries, heads, width]`, and each query's softmax statistics.
-    Attention(Attention),
-    /// Of the same, then the two results and the output's gradient. It gives three gradients, laid
-    /// out as the output is.
-    AttentionGradient(Attention),
+    /// A handwritten kernel from `calls`.
+    Fused(Fused),
     /// The trace's fallback of this number, which Burn runs on operands of these types.
     Fallback(usize, Vec<DType>),
     /// One of several results.
     Result(usize),
 }
 
-/// A pattern for the operations that [are inline](Op::is_inline). With it, a match on an operation
-/// needs no wildcard, and so doesn't compile until it handles a new kind of call.
-macro_rules! inline_ops {
-    () => {
-        Op::Constant(_)
-            | Op::Scalar(_)
-            | Op::Iota(_)
-            | Op::Uniform
-            | Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Where
-            | Op::Cast
-            | Op::Overlay(_)
-            | Op::Gather(_)
-            | Op::Reshape
-            | Op::Permute(_)
-            | Op::Expand
-            | Op::Window(_)
-    };
-}
-pub(crate) use inline_ops;
-
 impl Op {
     pub fn is_matmul(&self) -> bool {
         matches!(self, Self::Matmul(_))
+    }
+
+    pub fn is_convolution(&self) -> bool {
+        matches!(self, Self::Convolve(..)) || self.as_fused::<Depthwise>().is_some()
     }
 
     pub fn is_view(&self) -> bool {
@@ -98,11 +72,13 @@ impl Op {
     /// Whether a generated kernel computes it at any position where it is needed.
     pub fn is_inline(&self) -> bool {
         match self {
-            inline_ops!() => true,
+            Self::Constant(_) | Self::Scalar(_) | Self::Iota(_) | Self::Uniform => true,
+            Self::Unary(_) | Self::Binary(_) | Self::Where | Self::Cast => true,
+            Self::Overlay(_) | Self::Gather(_) => true,
+            Self::Reshape | Self::Permute(_) | Self::Expand | Self::Window(_) => true,
             Self::Input(_) | Self::Reduce(..) | Self::Store | Self::Result(_) => false,
-            Self::Quantize(_) => false,
-            Self::Matmul(_) | Self::Convolve(..) | Self::AddRows | Self::Fallback(..) => false,
-            Self::Depthwise(..) | Self::Attention(_) | Self::AttentionGradient(_) => false,
+            Self::Matmul(_) | Self::Convolve(..) | Self::AddRows => false,
+            Self::Fused(_) | Self::Fallback(..) => false,
         }
     }
 }
@@ -174,7 +150,7 @@ pub enum Direction {
 }
 
 impl Direction {
-    /// Of what is computed, among the input, the filter and the output.
+    /// The index of the computed tensor among the input, the filter and the output.
     pub fn place(self) -> usize {
         match self {
             Self::InputGradient => 0,
@@ -195,28 +171,4 @@ pub struct Convolution {
     pub dilation: [usize; 3],
     /// How many sets of channels don't mix.
     pub groups: usize,
-}
-
-/// `dropout(softmax(fill(scale · q · kᵀ) + bias)) · v`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Attention {
-    pub dtype: DType,
-    /// Above 0.
-    pub scale: Number,
-    /// What a mask's true places score, if there is a mask.
-    pub fill: Option<Number>,
-    pub has_bias: bool,
-    /// The chance that a weight is kept, if any are dropped.
-    pub keep: Option<Number>,
-    /// What the weights are multiplied by.
-    pub gain: Number,
-    /// The output of a query whose scores are all minus infinity: 0 or NaN.
-    pub empty: Number,
-}
-
-impl Attention {
-    /// Whether there is an input for the mask, the bias and the dropout's key.
-    pub fn extras(&self) -> [bool; 3] {
-        [self.fill.is_some(), self.has_bias, self.keep.is_some()]
-    }
 }

@@ -10,8 +10,8 @@ use burn_std::DType;
 
 use super::softmax::Softmax;
 use crate::Options;
-use crate::graph::{Attention, Binary, Builder, Graph, Id, Number, Op, is_half};
-use crate::source::attention_fits;
+use crate::calls::attention::{Attention, AttentionGradient, attention_fits};
+use crate::graph::{Binary, Builder, Graph, Id, Number, Op, is_half};
 
 /// The nodes of one attention in the old graph.
 struct Match {
@@ -71,7 +71,7 @@ impl Match {
         let dtype = self.settings.dtype;
         let like =
             |builder: &Builder, input: Id| [0, 2, 1, 3].map(|axis| builder[input].shape[axis]);
-        let forward = builder.add(Op::Attention(self.settings), &inputs, &[], dtype);
+        let forward = builder.add(Op::fused(self.settings), &inputs, &[], dtype);
         let shape = like(builder, inputs[0]);
         let output = builder.add(Op::Result(0), &[forward], &shape, dtype);
         let index = match role {
@@ -84,7 +84,8 @@ impl Match {
             builder.add(Op::Result(1), &[forward], &[shape[0], shape[2], shape[1], 2], DType::F32);
         let gradient = new_ids[self.gradient.expect("a gradient was matched")];
         inputs.extend([output, statistics, builder.unsqueeze(gradient, 4)]);
-        let backward = builder.add(Op::AttentionGradient(self.settings), &inputs, &[], dtype);
+        let backward =
+            builder.add(Op::fused(AttentionGradient(self.settings)), &inputs, &[], dtype);
         let result =
             builder.add(Op::Result(index), &[backward], &like(builder, inputs[index]), dtype);
         let result = builder.swap(result, 1, 2);

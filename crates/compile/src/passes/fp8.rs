@@ -2,6 +2,7 @@
 
 use burn_std::DType;
 
+use crate::calls::quantize::Quantize;
 use crate::graph::{Builder, Fp8, Graph, Id, Op, Reduction, Unary};
 use crate::source::has_thread_for_each_pack;
 use crate::{HashMap, HashSet, Options};
@@ -16,10 +17,9 @@ struct Factor {
     is_transposed: bool,
 }
 
-pub(crate) fn quantize_factors(graph: Graph, options: Options) -> Graph {
-    let Some(least_len) = options.least_fp8_len else { return graph };
-    let products: Vec<_> =
-        (0..graph.nodes.len()).map(|id| factors(&graph, id, least_len)).collect();
+pub(crate) fn quantize_factors(graph: &Graph, options: Options) -> Graph {
+    let Some(least_len) = options.least_fp8_len else { return graph.clone() };
+    let products: Vec<_> = (0..graph.nodes.len()).map(|id| factors(graph, id, least_len)).collect();
     let gradients = gradients(products.iter().flatten());
     graph.rewrite(|builder, id, new_ids| {
         let factors = products[id]?;
@@ -100,5 +100,5 @@ fn quantize(builder: &mut Builder, x: Id, format: Fp8) -> Id {
     // Or the two reductions would become one.
     let of_rows = builder.unary(Unary::Again, of_rows, DType::F32);
     let largest = builder.reduce(Reduction::Max, of_rows, &[0]);
-    builder.add(Op::Quantize(format), &[x, largest], &shape, DType::BF16)
+    builder.add(Op::fused(Quantize(format)), &[x, largest], &shape, DType::BF16)
 }

@@ -8,7 +8,8 @@ use burn_std::DType;
 use super::memory_order::Order;
 use super::reductions::reduce_in_stages;
 use super::running_sums;
-use super::storage::{self, Need, Storage};
+use super::storage::{self, Storage};
+use crate::calls::{self, Need, Operand};
 use crate::graph::{Builder, Graph, Id, Op, is_half};
 use crate::index::{Index, flatten, through_view};
 
@@ -51,7 +52,7 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
     let mut rounded: Vec<Id> = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
         let inputs: Vec<Id> = node.inputs.iter().map(|&input| rounded[input]).collect();
-        let needs = storage::needs(graph, node);
+        let needs = calls::operands(graph, node);
         let new = match &node.op {
             Op::Reduce(reduction, axes) => reduce_in_stages(
                 &mut builder,
@@ -134,8 +135,12 @@ fn store_as(builder: &mut Builder, old: &Graph, [base, view]: [Id; 2], x: Id, dt
     })
 }
 
-fn operands(builder: &mut Builder, inputs: &[Id], needs: &[(Need, DType)]) -> Vec<Id> {
-    inputs.iter().zip(needs).map(|(&x, &(need, dtype))| operand(builder, x, need, dtype)).collect()
+fn operands(builder: &mut Builder, inputs: &[Id], needs: &[Operand]) -> Vec<Id> {
+    inputs
+        .iter()
+        .zip(needs)
+        .map(|(&x, &Operand(_, need, dtype))| operand(builder, x, need, dtype))
+        .collect()
 }
 
 /// `x` if it is in memory as it is needed, and otherwise a dense copy.

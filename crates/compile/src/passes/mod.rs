@@ -1,4 +1,4 @@
-//! Functions from graph to graph. `compile` in `lib.rs` has their order.
+//! Functions from graph to graph. `PASSES` in `lib.rs` has their order.
 //!
 //! Every rewrite keeps to two rules. It must follow from the graph's structure, for all values of the
 //! inputs. And it must not turn a finite result into one that isn't, so no new intermediate value may
@@ -6,7 +6,6 @@
 
 mod alignment;
 mod attention;
-mod depthwise;
 mod epilogues;
 mod fp8;
 mod gelu;
@@ -23,7 +22,6 @@ mod wide_addends;
 
 pub(crate) use alignment::align_calls;
 pub(crate) use attention::raise_attention;
-pub(crate) use depthwise::choose_depthwise;
 pub(crate) use epilogues::fuse_epilogues;
 pub(crate) use fp8::quantize_factors;
 pub(crate) use gelu::raise_gelu;

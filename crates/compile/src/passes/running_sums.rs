@@ -3,11 +3,12 @@
 //! they are stored in `f32`, as under PyTorch's autocast.
 
 use super::storage::Storage;
+use crate::calls::quantize::Quantize;
 use crate::graph::{Binary, Graph, Id, Op};
 
 pub(super) fn find(graph: &Graph, storage: &[Option<Storage>]) -> Vec<bool> {
     let is_sum = |id: Id| graph[id].op == Op::Binary(Binary::Add);
-    let is_convolution = |id: Id| matches!(graph[id].op, Op::Convolve(..) | Op::Depthwise(..));
+    let is_convolution = |id: Id| graph[id].op.is_convolution();
 
     // Autocast leaves a convolutional network's stream in half precision, where memory sets the pace.
     let mut is_convolutional = vec![false; graph.nodes.len()];
@@ -15,7 +16,7 @@ pub(super) fn find(graph: &Graph, storage: &[Option<Storage>]) -> Vec<bool> {
     for (id, node) in graph.nodes.iter().enumerate() {
         for base in node.inputs.iter().map(|&input| graph.base(input)) {
             is_convolutional[base] |= is_convolution(id);
-            is_factor[base] |= matches!(node.op, Op::Matmul(_) | Op::Quantize(_));
+            is_factor[base] |= node.op.is_matmul() || node.op.as_fused::<Quantize>().is_some();
         }
     }
 

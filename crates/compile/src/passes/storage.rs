@@ -2,7 +2,8 @@
 
 use burn_std::DType;
 
-use crate::graph::{Binary, Builder, Direction, Graph, Id, Node, Op, Unary, inline_ops};
+use crate::calls::{self, Need, Operand};
+use crate::graph::{Binary, Graph, Id, Op, Unary};
 
 /// How a value is to be stored.
 #[derive(Clone)]
@@ -10,58 +11,6 @@ pub(super) struct Storage {
     pub dtype: DType,
     /// A view of it that a user needs to be dense.
     pub dense_view: Option<Id>,
-}
-
-/// What an operation needs of an operand that it reads from memory.
-#[derive(Clone, Copy)]
-pub(super) enum Need {
-    Dense,
-    /// Whole matrices, in rows or in columns.
-    Matrices,
-    /// Rows that start at multiples of 16 bytes.
-    AlignedRows,
-    Strided,
-}
-
-/// For each of a node's inputs, unless it computes them inline.
-#[deny(clippy::wildcard_enum_match_arm)]
-pub(super) fn needs(graph: &Graph, node: &Node) -> Vec<(Need, DType)> {
-    let own = |place: usize| graph[node.inputs[place]].dtype;
-    match &node.op {
-        Op::Matmul(dtype) => {
-            [Need::Matrices, Need::Matrices, Need::Dense].map(|need| (need, *dtype)).into()
-        }
-        Op::Quantize(_) => vec![(Need::Dense, node.dtype), (Need::Dense, DType::F32)],
-        Op::Convolve(..) => {
-            let dtype =
-                |input: Id| if graph[input].shape.len() == 1 { DType::F32 } else { node.dtype };
-            node.inputs.iter().map(|&input| (Need::Dense, dtype(input))).collect()
-        }
-        Op::Depthwise(Direction::FilterGradient, _, dtype) => vec![(Need::Dense, *dtype); 2],
-        Op::Depthwise(.., dtype) => vec![(Need::Dense, *dtype), (Need::Dense, DType::F32)],
-        Op::AddRows => {
-            // Rows that are yet to be computed needn't be rounded on their way to an `f32` sum.
-            let is_computed = graph[graph.base(node.inputs[2])].op.is_inline();
-            let rows = if is_computed { DType::F32 } else { own(2) };
-            vec![(Need::Dense, DType::F32), (Need::Dense, own(1)), (Need::Dense, rows)]
-        }
-        Op::Attention(settings) | Op::AttentionGradient(settings) => {
-            let rows = (Need::AlignedRows, settings.dtype);
-            let extras = [
-                (Need::Strided, Builder::BOOL),
-                (Need::Strided, DType::F32),
-                (Need::Dense, DType::I32),
-            ];
-            let extras = extras
-                .into_iter()
-                .zip(settings.extras())
-                .filter_map(|(need, is_there)| is_there.then_some(need));
-            let results = [(Need::Dense, settings.dtype), (Need::Dense, DType::F32), rows];
-            [rows; 3].into_iter().chain(extras).chain(results).collect()
-        }
-        Op::Fallback(_, dtypes) => dtypes.iter().map(|&dtype| (Need::Dense, dtype)).collect(),
-        Op::Input(_) | Op::Result(_) | Op::Reduce(..) | Op::Store | inline_ops!() => Vec::new(),
-    }
 }
 
 /// What computing a value inline takes.
@@ -138,10 +87,12 @@ pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
 /// The values that outputs and library calls read.
 fn required(graph: &Graph) -> Vec<Option<Storage>> {
     let mut storage = vec![None::<Storage>; graph.nodes.len()];
-    let operands =
-        graph.nodes.iter().flat_map(|node| node.inputs.iter().copied().zip(needs(graph, node)));
-    for (operand, (need, dtype)) in
-        operands.chain(graph.outputs.iter().map(|&(id, dtype)| (id, (Need::Dense, dtype))))
+    let operands = graph
+        .nodes
+        .iter()
+        .flat_map(|node| node.inputs.iter().copied().zip(calls::operands(graph, node)));
+    for (operand, Operand(_, need, dtype)) in operands
+        .chain(graph.outputs.iter().map(|&(id, dtype)| (id, Operand("output", Need::Dense, dtype))))
     {
         let mut base = operand;
         while matches!(graph[base].op, Op::Reshape | Op::Permute(_)) {

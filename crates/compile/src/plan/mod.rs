@@ -4,13 +4,13 @@ mod arena;
 mod in_place;
 mod lower;
 mod order;
-mod products;
+mod print;
 mod schedule;
 
 use std::sync::Arc;
 
 use burn_std::DType;
-pub(crate) use lower::build;
+pub(crate) use lower::{Lowering, build};
 pub(crate) use schedule::{Kernel, Kind};
 
 use crate::{Convolution, Direction, Fp8};

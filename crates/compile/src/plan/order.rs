@@ -26,7 +26,7 @@ pub(super) fn with_early_outputs(graph: &Graph) -> Vec<Id> {
             continue;
         }
         // Before a library call, they come between no two stores that could share a kernel.
-        if matches!(node.op, Op::Matmul(_) | Op::Convolve(..) | Op::Depthwise(..)) {
+        if node.op.is_matmul() || node.op.is_convolution() {
             let (group, rest) =
                 waiting.split_at(waiting.partition_point(|&output| last_read[output] < id));
             if values(group) > share {

@@ -7,7 +7,7 @@ use crate::HashMap;
 use burn_std::DType;
 
 use super::geometry::Geometry;
-use super::{Operand, computed_type, float_literal, stored_type};
+use super::{Parameter, computed_type, float_literal, stored_type};
 use crate::graph::Id;
 use crate::index::{Atom, Digit, Index};
 use crate::plan::Argument;
@@ -68,7 +68,7 @@ pub(super) struct Emitter {
     pub geometry: Geometry,
     has_dynamic_sizes: bool,
     pub parameters: Vec<String>,
-    pub operands: Vec<Operand>,
+    pub operands: Vec<Parameter>,
     pointers: HashMap<Id, String>,
     variables: Vec<Value>,
     /// The expressions that have a name.
@@ -109,7 +109,7 @@ impl Emitter {
         }
     }
 
-    pub fn parameter(&mut self, kind: &str, operand: Operand) -> String {
+    pub fn parameter(&mut self, kind: &str, operand: Parameter) -> String {
         let name = format!("p{}", self.parameters.len());
         self.parameters.push(format!("{kind} {name}"));
         self.operands.push(operand);
@@ -126,7 +126,7 @@ impl Emitter {
             if is_written { "" } else { "const " },
             stored_type(dtype)
         );
-        let name = self.parameter(&kind, Operand::Node(id, 0));
+        let name = self.parameter(&kind, Parameter::Node(id, 0));
         self.pointers.insert(id, name.clone());
         name
     }
@@ -140,7 +140,7 @@ impl Emitter {
     /// An `int` that comes from the shapes.
     pub fn size(&mut self, value: i64) -> String {
         match self.has_dynamic_sizes && !matches!(value, -1..=1) {
-            true => self.parameter("int", Operand::Value(Argument::Int(value as i32))),
+            true => self.parameter("int", Parameter::Value(Argument::Int(value as i32))),
             false => format!("({value})"),
         }
     }
@@ -153,7 +153,7 @@ impl Emitter {
                     && value.is_finite()
                     && ![0.0, 1.0].contains(&value.abs()) =>
             {
-                self.parameter("float", Operand::Value(Argument::Float(value as f32)))
+                self.parameter("float", Parameter::Value(Argument::Float(value as f32)))
             }
             "float" => float_literal(value as f32),
             "int" => format!("((int){})", self.size((value as i32).into())),

@@ -4,7 +4,7 @@ use crate::HashMap;
 use burn_std::DType;
 
 use super::emitter::{Emitter, Pack, Value, Varies};
-use super::{Operand, computed_type, stored_type};
+use super::{Parameter, computed_type, stored_type};
 use crate::graph::{Binary, Graph, Id, Op, Unary, is_half};
 use crate::index::{Index, flatten, overlaid, through_view};
 use crate::plan::Argument;
@@ -101,10 +101,10 @@ impl Evaluator<'_> {
                 let name = match node.dtype.is_float() {
                     true => self
                         .emitter
-                        .parameter("float", Operand::Value(Argument::FloatScalar(*number))),
+                        .parameter("float", Parameter::Value(Argument::FloatScalar(*number))),
                     false => self
                         .emitter
-                        .parameter("long long", Operand::Value(Argument::IntegerScalar(*number))),
+                        .parameter("long long", Parameter::Value(Argument::IntegerScalar(*number))),
                 };
                 Value::fixed(name)
             }

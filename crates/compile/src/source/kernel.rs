@@ -10,7 +10,7 @@ use crate::HashMap;
 use super::emitter::{BLOCK, Emitter, LANE, PACK, ROW, Value, Varies};
 use super::expression::Evaluator;
 use super::geometry::Geometry;
-use super::{Call, computed_type};
+use super::{Invocation, computed_type};
 use crate::graph::{Graph, Id, Op, Reduction};
 use crate::index::{Index, unflatten};
 use crate::plan::{Kernel, Kind};
@@ -25,7 +25,7 @@ pub(crate) fn generate(
     is_stored: &[bool],
     in_place: Option<[Id; 2]>,
     has_dynamic_sizes: bool,
-) -> Call {
+) -> Invocation {
     let geometry = Geometry::of(graph, kernel, has_dynamic_sizes);
     // With a variable for the block, what is the same for all its rows is computed once.
     let has_whole_blocks = geometry.rows.is_multiple_of(geometry.block_rows) && !has_dynamic_sizes;
@@ -71,7 +71,7 @@ pub(crate) fn generate(
         kernel.count(Kind::ColumnReduction)
     );
     let threads = geometry.across * geometry.down;
-    Call {
+    Invocation {
         label,
         source,
         blocks: geometry.blocks(),

@@ -1,21 +1,13 @@
-//! CUDA source: kernels generated from a graph, and the few that are written by hand.
+//! Generates the CUDA source of kernels from a graph.
 
-mod attention;
-mod depthwise;
 mod emitter;
 mod expression;
 mod geometry;
 mod kernel;
-mod quantize;
-mod rows;
 
-pub(crate) use attention::{Launches, attention, attention_fits};
 use burn_std::DType;
-pub(crate) use depthwise::{Depthwise, depthwise};
 pub(crate) use geometry::has_thread_for_each_pack;
 pub(crate) use kernel::generate;
-pub(crate) use quantize::quantize;
-pub(crate) use rows::{add_rows, copy_rows};
 
 use crate::graph::{Class, Id};
 use crate::plan::Argument;
@@ -26,17 +18,17 @@ pub const INTRINSICS: &str = include_str!("cuda/intrinsics.cu");
 pub const PRELUDE: &str = include_str!("cuda/prelude.cu");
 
 /// A launch whose memory is still named by nodes.
-pub(crate) struct Call {
+pub(crate) struct Invocation {
     pub label: String,
     pub source: String,
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
-    pub operands: Vec<Operand>,
+    pub operands: Vec<Parameter>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Operand {
+pub(crate) enum Parameter {
     /// The address of this element of the memory under a node.
     Node(Id, usize),
     /// Memory that only this call and its companions use.
@@ -44,14 +36,14 @@ pub(crate) enum Operand {
     Value(Argument),
 }
 
-impl Operand {
-    fn int(value: usize) -> Self {
+impl Parameter {
+    pub(crate) fn int(value: usize) -> Self {
         Self::Value(Argument::Int(value as i32))
     }
 }
 
 /// The C++ type that elements are stored as.
-fn stored_type(dtype: DType) -> &'static str {
+pub(crate) fn stored_type(dtype: DType) -> &'static str {
     match (dtype, dtype.size()) {
         (DType::F32, _) => "float",
         (DType::F16, _) => "f16",
@@ -81,7 +73,7 @@ fn float_literal(value: f32) -> String {
 }
 
 /// A hand-written kernel with its settings.
-fn with_defines(defines: &[(&str, String)], source: &str) -> String {
+pub(crate) fn with_defines(defines: &[(&str, String)], source: &str) -> String {
     let lines = defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
     lines.chain([source.to_owned()]).collect()
 }

@@ -1,18 +1,18 @@
-//! Launches the attention kernels.
+//! The fused attention kernels, for `passes::attention`.
 
 use burn_std::DType;
 
-use super::{Call, Operand, stored_type, with_defines};
-use crate::graph::{Attention, Graph, Id};
+use super::{Call, Need, Operand};
+use crate::graph::{Builder, Graph, Id, Node, Number};
 use crate::passes::strided;
-use crate::plan::Argument;
+use crate::plan::{Argument, Lowering};
+use crate::source::{Invocation, Parameter, stored_type, with_defines};
 
 /// The side of a tile of scores, as `attention.cu` has it.
 const TILE: usize = 64;
 /// The words that `mask_summary.cu` writes for a tile.
 const SUMMARY_WORDS: usize = 257;
-const SOURCE: &str =
-    concat!(include_str!("cuda/attention_tiles.cu"), include_str!("cuda/attention.cu"));
+const SOURCE: &str = concat!(include_str!("attention_tiles.cu"), include_str!("attention.cu"));
 const WIDEST: usize = 128;
 /// Heads go in sections, whose keys have about this many elements. With their values they stay in the cache.
 const SECTION_LEN: usize = 3 << 21;
@@ -22,16 +22,86 @@ const SUMMARY: usize = 0;
 const TERMS: usize = 1;
 const RESULTS: usize = 2;
 
+/// `dropout(softmax(fill(scale · q · kᵀ) + bias)) · v`.
+///
+/// Its inputs are the queries, keys and values, then its [`extras`](Self::extras). Its results are the
+/// output as `[batch, queries, heads, width]`, and each query's softmax statistics.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Attention {
+    pub dtype: DType,
+    /// Above 0.
+    pub scale: Number,
+    /// What a mask's true places score, if there is a mask.
+    pub fill: Option<Number>,
+    pub has_bias: bool,
+    /// The chance that a weight is kept, if any are dropped.
+    pub keep: Option<Number>,
+    /// What the weights are multiplied by.
+    pub gain: Number,
+    /// The output of a query whose scores are all minus infinity: 0 or NaN.
+    pub empty: Number,
+}
+
+impl Attention {
+    /// Whether there is an input for the mask, the bias and the dropout's key.
+    pub fn extras(&self) -> [bool; 3] {
+        [self.fill.is_some(), self.has_bias, self.keep.is_some()]
+    }
+}
+
+/// It takes the attention's inputs, its two results and the output's gradient. It gives the gradients
+/// of the queries, keys and values, laid out as the output is.
+#[derive(Debug)]
+pub(crate) struct AttentionGradient(pub Attention);
+
+impl Call for Attention {
+    fn operands(&self, _: &Graph, _: &Node) -> Vec<Operand> {
+        let rows = |name| Operand(name, Need::AlignedRows, self.dtype);
+        let mut operands = vec![rows("queries"), rows("keys"), rows("values")];
+        let extras = [
+            Operand("mask", Need::Strided, Builder::BOOL),
+            Operand("bias", Need::Strided, DType::F32),
+            Operand("dropout_key", Need::Dense, DType::I32),
+        ];
+        for (extra, is_there) in extras.into_iter().zip(self.extras()) {
+            if is_there {
+                operands.push(extra);
+            }
+        }
+        operands
+    }
+
+    fn lower(&self, lowering: &mut Lowering, id: Id) {
+        launch_all(lowering, id, self);
+    }
+}
+
+impl Call for AttentionGradient {
+    fn operands(&self, graph: &Graph, node: &Node) -> Vec<Operand> {
+        let mut operands = self.0.operands(graph, node);
+        operands.extend([
+            Operand("output", Need::Dense, self.0.dtype),
+            Operand("statistics", Need::Dense, DType::F32),
+            Operand("gradient", Need::AlignedRows, self.0.dtype),
+        ]);
+        operands
+    }
+
+    fn lower(&self, lowering: &mut Lowering, id: Id) {
+        launch_all(lowering, id, &self.0);
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
-enum Pass {
+enum Stage {
     Forward,
     Queries,
     Keys,
 }
 
 /// Two stages, each of two tiles and of 16 bytes for each query, and the block's own tiles.
-fn shared_bytes(width: usize, pass: Pass) -> usize {
-    let tiles = if pass == Pass::Forward { 5 } else { 6 };
+fn shared_bytes(width: usize, stage: Stage) -> usize {
+    let tiles = if stage == Stage::Forward { 5 } else { 6 };
     TILE * (tiles * width.next_multiple_of(64) * 2 + 2 * 16)
 }
 
@@ -39,25 +109,13 @@ fn shared_bytes(width: usize, pass: Pass) -> usize {
 pub(crate) fn attention_fits(width: usize, most_shared_bytes: usize) -> bool {
     width.is_multiple_of(8)
         && width <= WIDEST
-        && shared_bytes(width, Pass::Keys) <= most_shared_bytes
+        && shared_bytes(width, Stage::Keys) <= most_shared_bytes
 }
 
-/// What an attention or its gradient takes.
-pub(crate) struct Launches {
-    /// The mask, and the launch that writes its summary to the first temporary.
-    pub summary: Option<(Id, Call)>,
-    pub calls: Vec<Call>,
-    /// The length and type of each.
-    pub temporaries: [(usize, DType); 5],
-}
-
-/// Its `results` have these nodes.
-pub(crate) fn attention(
-    graph: &Graph,
-    id: Id,
-    settings: &Attention,
-    results: [Option<Id>; 3],
-) -> Launches {
+/// Launches the kernels of an attention or of its gradient.
+fn launch_all(lowering: &mut Lowering, id: Id, settings: &Attention) {
+    let graph = lowering.graph;
+    let results = [0, 1, 2].map(|index| lowering.result(id, index));
     let node = &graph[id];
     let mut rest = node.inputs[3..].iter().copied();
     let extras = settings.extras().map(|is_there| is_there.then(|| rest.next()).flatten());
@@ -74,9 +132,10 @@ pub(crate) fn attention(
         width,
     };
     let result = |place: usize| {
-        results[place].map_or(Operand::Temporary(RESULTS + place), |node| Operand::Node(node, 0))
+        results[place]
+            .map_or(Parameter::Temporary(RESULTS + place), |node| Parameter::Node(node, 0))
     };
-    let null = Operand::Value(Argument::Null);
+    let null = Parameter::Value(Argument::Null);
 
     let summary = extras[0].map(|mask| (mask, problem.summarize(mask)));
     let tiles = summary.as_ref().map_or(0, |(_, call)| call.blocks);
@@ -87,22 +146,22 @@ pub(crate) fn attention(
     let terms = (4 * batch * heads * queries.next_multiple_of(TILE), DType::F32);
     let [first, second, third] = match rest.collect::<Vec<_>>()[..] {
         [output, statistics, gradient] => {
-            let saved = [output, statistics].map(|node| Operand::Node(node, 0));
+            let saved = [output, statistics].map(|node| Parameter::Node(node, 0));
             calls.push(problem.launch(
-                Pass::Queries,
+                Stage::Queries,
                 gradient,
-                [saved[0], saved[1], Operand::Temporary(TERMS), result(0), null],
+                [saved[0], saved[1], Parameter::Temporary(TERMS), result(0), null],
             ));
             calls.push(problem.launch(
-                Pass::Keys,
+                Stage::Keys,
                 gradient,
-                [null, null, Operand::Temporary(TERMS), result(1), result(2)],
+                [null, null, Parameter::Temporary(TERMS), result(1), result(2)],
             ));
             [of_queries, of_keys, of_keys]
         }
         _ => {
             calls.push(problem.launch(
-                Pass::Forward,
+                Stage::Forward,
                 node.inputs[0],
                 [null, result(1), null, result(0), null],
             ));
@@ -110,7 +169,17 @@ pub(crate) fn attention(
         }
     };
     let temporaries = [(tiles * SUMMARY_WORDS, DType::I32), terms, first, second, third];
-    Launches { summary, calls, temporaries }
+    let mut temporaries = temporaries.map(|(len, dtype)| lowering.temporary(len, dtype));
+    // All attentions with the same mask share one summary of it.
+    if let Some((mask, summarize)) = summary {
+        let shared =
+            *lowering.companions.entry(("mask summary", mask)).or_insert(temporaries[SUMMARY]);
+        if shared == temporaries[SUMMARY] {
+            lowering.launch(summarize, &temporaries);
+        }
+        temporaries[SUMMARY] = shared;
+    }
+    calls.into_iter().for_each(|call| lowering.launch(call, &temporaries));
 }
 
 struct Problem<'a> {
@@ -126,12 +195,13 @@ struct Problem<'a> {
 
 impl Problem<'_> {
     /// A pointer, and the strides of the first axes.
-    fn tensor(&self, id: Option<Id>, axes: usize) -> Vec<Operand> {
+    fn tensor(&self, id: Option<Id>, axes: usize) -> Vec<Parameter> {
         let view = id.map(|id| strided(self.graph, id).expect("the operands have been laid out"));
-        let start = view
-            .as_ref()
-            .map_or(Operand::Value(Argument::Null), |view| Operand::Node(view.base, view.offset));
-        let stride = |axis: usize| Operand::int(view.as_ref().map_or(0, |view| view.strides[axis]));
+        let start = view.as_ref().map_or(Parameter::Value(Argument::Null), |view| {
+            Parameter::Node(view.base, view.offset)
+        });
+        let stride =
+            |axis: usize| Parameter::int(view.as_ref().map_or(0, |view| view.strides[axis]));
         [start].into_iter().chain((0..axes).map(stride)).collect()
     }
 
@@ -141,12 +211,12 @@ impl Problem<'_> {
         [shape[0], shape[1], shape[2].div_ceil(TILE), shape[3].div_ceil(TILE)]
     }
 
-    fn summarize(&self, mask: Id) -> Call {
+    fn summarize(&self, mask: Id) -> Invocation {
         let shape = self.summary_shape(mask);
-        let sizes = self.graph[mask].shape[1..].iter().map(|&len| Operand::int(len));
-        Call {
+        let sizes = self.graph[mask].shape[1..].iter().map(|&len| Parameter::int(len));
+        Invocation {
             label: "attention's mask".into(),
-            source: include_str!("cuda/mask_summary.cu").into(),
+            source: include_str!("mask_summary.cu").into(),
             blocks: shape.iter().product(),
             threads: 256,
             shared_bytes: 0,
@@ -154,13 +224,13 @@ impl Problem<'_> {
                 .tensor(Some(mask), 4)
                 .into_iter()
                 .chain(sizes)
-                .chain([Operand::Temporary(SUMMARY)])
+                .chain([Parameter::Temporary(SUMMARY)])
                 .collect(),
         }
     }
 
     /// `memory` is the output, the statistics and the terms, then the two results.
-    fn launch(&self, pass: Pass, gradient: Id, memory: [Operand; 5]) -> Call {
+    fn launch(&self, stage: Stage, gradient: Id, memory: [Parameter; 5]) -> Invocation {
         let settings = self.settings;
         let [batch, heads, queries, keys] = self.sizes;
         let [mask, bias, key] = self.extras;
@@ -170,7 +240,7 @@ impl Problem<'_> {
         let has_finite_fill = fill.is_some_and(f64::is_finite);
         let defines = [
             ("ELEMENT", stored_type(settings.dtype).to_owned()),
-            ("PASS", (pass as usize).to_string()),
+            ("PASS", (stage as usize).to_string()),
             ("WIDTH", self.width.to_string()),
             ("HAS_MASK", mask.is_some().to_string()),
             ("HAS_FINITE_FILL", has_finite_fill.to_string()),
@@ -182,7 +252,8 @@ impl Problem<'_> {
             operands.extend(self.tensor(Some(tensor), 3));
         }
         operands.extend([self.tensor(bias, 4), self.tensor(key, 0)].concat());
-        operands.push(mask.map_or(Operand::Value(Argument::Null), |_| Operand::Temporary(SUMMARY)));
+        operands
+            .push(mask.map_or(Parameter::Value(Argument::Null), |_| Parameter::Temporary(SUMMARY)));
         let summary = mask.map_or([1; 4], |mask| self.summary_shape(mask));
         let stride = |axis: usize| {
             if summary[axis] == 1 {
@@ -191,28 +262,28 @@ impl Problem<'_> {
                 SUMMARY_WORDS * summary[axis + 1..].iter().product::<usize>()
             }
         };
-        operands.extend([0, 1, 2, 3].map(stride).map(Operand::int));
+        operands.extend([0, 1, 2, 3].map(stride).map(Parameter::int));
         operands.extend(memory);
-        let [own, others] = if pass == Pass::Keys { [keys, queries] } else { [queries, keys] };
+        let [own, others] = if stage == Stage::Keys { [keys, queries] } else { [queries, keys] };
         let sections = (batch * heads * others * self.width).div_ceil(SECTION_LEN).max(1);
         let section = (batch * heads).div_ceil(sections);
-        operands.extend([heads, queries, keys, section].map(Operand::int));
+        operands.extend([heads, queries, keys, section].map(Parameter::int));
         let fill =
             fill.map_or(0.0, |fill| if has_finite_fill { fill.max(f32::MIN.into()) } else { fill });
         let keep = settings.keep.map_or(1.0, |keep| keep.get());
         let numbers = [settings.scale.get(), fill, keep, settings.gain.get(), settings.empty.get()];
-        operands.extend(numbers.map(|number| Operand::Value(Argument::Float(number as f32))));
+        operands.extend(numbers.map(|number| Parameter::Value(Argument::Float(number as f32))));
         let name = [
             "attention",
             "attention's gradient for queries",
             "attention's gradient for keys and values",
-        ][pass as usize];
-        Call {
+        ][stage as usize];
+        Invocation {
             label: format!("{name} {batch}×{heads}×{queries}×{keys}×{}", self.width),
             source: with_defines(&defines, SOURCE),
             blocks: batch * heads * own.div_ceil(TILE),
             threads: 128,
-            shared_bytes: shared_bytes(self.width, pass),
+            shared_bytes: shared_bytes(self.width, stage),
             operands,
         }
     }
