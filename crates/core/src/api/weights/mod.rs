@@ -9,6 +9,7 @@ mod loading;
 mod lora;
 mod origin;
 mod paths;
+mod products;
 mod replacing;
 mod switches;
 
@@ -23,5 +24,6 @@ pub(crate) use lora::adapter_paths;
 pub use lora::{LoraConfig, check_tied_adapters};
 pub(crate) use origin::{note_drawn, note_fit, note_loaded, was_drawn, was_loaded, was_trained};
 pub(crate) use paths::PathTracker;
+pub use products::product_weights;
 pub(crate) use replacing::{Replacements, in_place_of};
 pub(crate) use switches::Switches;
