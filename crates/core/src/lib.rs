@@ -118,7 +118,8 @@ pub mod internal {
     pub use crate::api::bookmark::Bookmark;
     pub use crate::api::collective::{PendingShards, ShardTransfer};
     pub use crate::api::weights::{
-        Convention, FieldTracker, FileLayout, check_tied_adapters, load_held, transposed,
+        Convention, FieldTracker, FileLayout, check_tied_adapters, load_held, product_weights,
+        transposed,
     };
     pub use crate::base::json::{as_plain_text, flatten};
     pub use crate::base::memory::check_memory;
