@@ -4,39 +4,40 @@ mod blocks;
 mod config;
 mod decoder;
 mod diffusers;
+mod dropout;
 mod encoder;
 mod layers;
-mod walk;
+mod state;
 
 use burn::module::Module;
+use burn::nn::conv::Conv3d;
 use burn::tensor::{Device, Distribution, FloatDType, Tensor};
 pub use config::IceVaeConfig;
 use decoder::Decoder;
+use dropout::Dropout;
 use encoder::Encoder;
-use layers::{Conv, Maker};
+use layers::{Maker, causal_conv};
 use nilas_core::internal::check_memory;
 use nilas_core::{Result, Seed, ensure};
-use nilas_kernels::Pass;
+use nilas_kernels::Autocast;
 use nilas_kernels::device::runs_ahead;
-use nilas_precision::{compute_dtype, widen};
-pub use walk::Carry;
-use walk::Walk;
+use nilas_precision::widen;
+pub use state::Carry;
+use state::State;
 
-const CHANNELS_LAST: [usize; 5] = [0, 2, 3, 4, 1];
-const CHANNELS_SECOND: [usize; 5] = [0, 4, 1, 2, 3];
 /// A sample from a posterior this wide is noise anyway, and beyond it the decoder's sums leave `f16`.
 const MAX_F16_LATENT: f32 = 4096.0;
 
 /// A causal 3D autoencoder: the function of diffusers' `AutoencoderKLWan`, in one pass over a clip.
 ///
-/// Clips and latents are `[batch, channels, days, rows, columns]`. The layers compute in the type
-/// that autocast sets, and results are `f32`. A clip of any size is padded to fit: with zeros in
-/// space, and with its last day in time.
+/// Clips and latents are `[batch, channels, days, rows, columns]`. The model is ordinary Burn code,
+/// which a GPU compiles. A clip of any size is padded to fit: with zeros in space, and with its last
+/// day in time.
 #[derive(Module, Debug)]
 pub struct IceVae {
     encoder: Encoder,
-    quant_conv: Conv<5>,
-    post_quant_conv: Conv<5>,
+    quant_conv: Conv3d,
+    post_quant_conv: Conv3d,
     decoder: Decoder,
     #[module(skip)]
     config: IceVaeConfig,
@@ -98,8 +99,8 @@ impl IceVaeConfig {
     fn build(&self, make: &mut Maker) -> IceVae {
         IceVae {
             encoder: Encoder::new(make, self),
-            quant_conv: make.causal(2 * self.z_dim, 2 * self.z_dim, [1; 3]),
-            post_quant_conv: make.causal(self.z_dim, self.z_dim, [1; 3]),
+            quant_conv: make.conv3d(2 * self.z_dim, 2 * self.z_dim, [1; 3]),
+            post_quant_conv: make.conv3d(self.z_dim, self.z_dim, [1; 3]),
             decoder: Decoder::new(make, self),
             config: self.clone(),
             recompute: false,
@@ -114,7 +115,8 @@ impl IceVae {
         &self.config
     }
 
-    /// Whether training saves memory by computing some activations twice; see [`Pass::recompute`].
+    /// Whether training saves memory by computing norms, activations and upsampling again in the
+    /// backward pass. On a CPU the convolutions after them are computed twice too.
     pub fn recompute(self, recompute: bool) -> Self {
         Self { recompute, ..self }
     }
@@ -177,49 +179,57 @@ impl IceVae {
         Ok(Output { recon, posterior })
     }
 
-    fn walk<'p, 'c>(&self, dropout: Option<Seed>, carry: Option<&'c mut Carry>) -> Walk<'p, 'c> {
-        dropout.map_or(Walk::inference(carry), |seed| Walk::training(self.config.dropout, seed))
+    fn state<'a>(&self, dropout_seed: Option<Seed>, carry: Option<&'a mut Carry>) -> State<'a> {
+        let dropout = match dropout_seed {
+            Some(seed) => Dropout { probability: self.config.dropout, seed },
+            None => Dropout { probability: 0.0, seed: Seed(0) },
+        };
+        State::new(dropout, self.recompute, carry)
+    }
+
+    /// `64-true` converts the weights, and the inputs must follow them.
+    fn like_weights(&self, input: Tensor<5>) -> Tensor<5> {
+        let dtype = self.quant_conv.weight.val().dtype();
+        if input.dtype() == dtype { input } else { input.cast(dtype) }
     }
 
     fn encode_with(
         &self,
         clip: Tensor<5>,
-        dropout: Option<Seed>,
+        dropout_seed: Option<Seed>,
         carry: Option<&mut Carry>,
     ) -> Result<Posterior> {
         check_input("clip", &clip, self.config.in_channels)?;
-        let pass = Pass::new(compute_dtype()).recompute(self.recompute);
+        let mut state = self.state(dropout_seed, carry);
+        let clip = self.pad(self.like_weights(clip), state.is_at_start());
+        let moments = widen(causal_conv(&self.quant_conv, self.encoder.forward(clip, &mut state)?));
+        state.finish();
         let z_dim = self.config.z_dim;
-        let mut walk = self.walk(dropout, carry);
-        let clip = pass.input(self.pad(clip, walk.is_at_start())).permute(CHANNELS_LAST);
-        let moments = self.quant_conv.forward(self.encoder.forward(clip, &mut walk));
-        let halves = [0, z_dim].map(|start| moments.narrow(4, start, z_dim));
-        let [mu, log_var] =
-            walk.run(&pass, halves.map(|half| half.permute(CHANNELS_SECOND)))?.map(widen);
-        Ok(Posterior { mu, log_var })
+        let mu = moments.clone().narrow(1, 0, z_dim);
+        Ok(Posterior { mu, log_var: moments.narrow(1, z_dim, z_dim) })
     }
 
+    /// The result is cropped to `size`, if that is given.
     fn decode_with(
         &self,
         mut z: Tensor<5>,
         size: Option<[usize; 5]>,
-        dropout: Option<Seed>,
+        dropout_seed: Option<Seed>,
         carry: Option<&mut Carry>,
     ) -> Result<Tensor<5>> {
         check_input("latent", &z, self.config.z_dim)?;
-        if compute_dtype() == FloatDType::F16 {
+        if Autocast::current().products == FloatDType::F16 {
             z = z.clamp(-MAX_F16_LATENT, MAX_F16_LATENT);
         }
-        let pass = Pass::new(compute_dtype()).recompute(self.recompute);
-        let z = self.post_quant_conv.forward(pass.input(z).permute(CHANNELS_LAST));
-        let mut walk = self.walk(dropout, carry);
-        let mut recon = self.decoder.forward(z, &mut walk).permute(CHANNELS_SECOND);
+        let mut state = self.state(dropout_seed, carry);
+        let z = causal_conv(&self.post_quant_conv, self.like_weights(z));
+        let mut recon = self.decoder.forward(z, &mut state)?;
+        state.finish();
         for (axis, len) in size.into_iter().flatten().enumerate().skip(2) {
             if len < recon.dims()[axis] {
                 recon = recon.narrow(axis, 0, len);
             }
         }
-        let [recon] = walk.run(&pass, [recon])?;
         Ok(widen(recon))
     }
 

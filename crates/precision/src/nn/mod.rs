@@ -22,7 +22,7 @@ mod wrapper;
 
 pub use adapted::Adapted;
 pub(crate) use functions::or_stock;
-pub use functions::{attention, gelu, linear, relu, silu};
+pub use functions::{attention, conv3d, gelu, linear, relu, rms_norm, silu};
 pub use tuned::Tuned;
 pub(crate) use wrapper::ADAPTED;
 
