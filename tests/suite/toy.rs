@@ -9,7 +9,8 @@ use nilas_core::{
     AdamW, Callback, Context, OneCycle, Optimization, Predict, Result, Rng, Seed, Task,
 };
 use nilas_data::{DataLoader, Dataset};
-use nilas_precision::{cast, widen};
+use nilas_precision::cast;
+use nilas_precision::internal::round_factor;
 
 use crate::support::values;
 
@@ -80,8 +81,9 @@ impl Toy {
     }
 
     pub fn loss(&self, inputs: Tensor<2>, targets: Tensor<1>) -> Tensor<1> {
-        let hidden = tanh(cast(inputs).matmul(cast(self.hidden.val())));
-        let guesses = widen(hidden.matmul(cast(self.out.val())));
+        // An uncompiled step rounds these as it does a `Linear`'s weight, so that they can overflow.
+        let hidden = tanh(inputs.matmul(round_factor(self.hidden.val())));
+        let guesses = hidden.matmul(round_factor(self.out.val()));
         (guesses.flatten(0, 1) - targets).square().mean() * self.gain
     }
 }
@@ -95,7 +97,7 @@ impl Task for Toy {
         context: &mut Context,
     ) -> Result<Tensor<1>> {
         self.last_indices = values(indices);
-        let noise = widen(context.seed().rng().normal_tensor(inputs.dims(), context.device()));
+        let noise = cast(context.seed().rng().normal_tensor(inputs.dims(), context.device()));
         let loss = self.loss(inputs + noise * self.noise, targets);
         context.log("loss", &loss);
         Ok(loss)
@@ -114,10 +116,6 @@ impl Task for Toy {
 
     fn test_step(&mut self, batch: Batch, context: &mut Context) -> Result<()> {
         self.validation_step(batch, context)
-    }
-
-    fn autocast_batches(&self) -> bool {
-        false
     }
 
     fn hyperparameters(&self) -> serde_json::Value {

@@ -6,27 +6,21 @@ pub(crate) fn cast_to<const D: usize>(tensor: Tensor<D>, dtype: impl Into<DType>
     if tensor.dtype() == dtype { tensor } else { tensor.cast(dtype) }
 }
 
-/// The tensor in the [`compute_dtype`]. The cast is differentiable.
+/// Converts a tensor to the [`compute_dtype`]. The cast is differentiable.
+///
+/// Only `64-true` needs it, for the tensors that a step makes itself. In every other precision a
+/// step's tensors are `f32`.
 pub fn cast<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     cast_to(tensor, compute_dtype())
 }
 
-/// The tensor in `f32`, or in `f64` if it or the [`compute_dtype`] is that.
+/// As [`cast`], except that an `f64` tensor stays `f64`.
 pub fn widen<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    if tensor.dtype() == DType::F64 { tensor } else { cast_to(tensor, wide_dtype()) }
+    if tensor.dtype() == DType::F64 { tensor } else { cast(tensor) }
 }
 
-/// Runs `work` with autocast off, so that layers compute in `f32` (under `64-true`, in `f64`).
-/// [`widen`] what goes in, and [`cast`] what comes out.
+/// Runs `work` with mixed precision off, so that its matrix products and convolutions are as
+/// precise as in `32-true`. So are their backward passes. In `64-true` it changes nothing.
 pub fn full_precision<T>(work: impl FnOnce() -> T) -> T {
-    autocast(wide_dtype(), work)
-}
-
-fn wide_dtype() -> FloatDType {
-    if compute_dtype() == FloatDType::F64 { FloatDType::F64 } else { FloatDType::F32 }
-}
-
-thread_local! {
-    /// Burn detaches a reparameterization only by applying it, which must then change nothing.
-    pub(crate) static RELEASING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    autocast(compute_dtype(), work)
 }

@@ -1,47 +1,48 @@
-//! Mixed precision for Burn: autocast over `f32` master weights, and a dynamic loss scaler.
+//! Mixed precision for Burn: autocast over `f32` weights, and a dynamic loss scaler.
 //!
-//! [`prepare`] makes the weights of Burn's stock layers follow [`autocast`]. Burn never converts
-//! between float types by itself, so inputs go through [`cast`] and outputs through [`widen`] or a
-//! [`loss`]. The few stock layers that can't follow have stand-ins in [`nn`].
+//! Write the model as ordinary `f32` Burn code, and run it inside [`autocast`]. On a CUDA GPU the
+//! compiler then computes its matrix products, convolutions and attention in half precision, in the
+//! forward and the backward pass. The tensors that your code sees stay `f32`.
 //!
 //! ```
 //! use burn::nn::LinearConfig;
 //! use burn::tensor::{DType, Device, FloatDType, Tensor};
-//! use nilas_precision::{LossScaler, PrecisionMode, autocast, backward, cast, prepare, widen};
+//! use nilas_precision::{LossScaler, autocast};
 //!
 //! let device = Device::flex().autodiff();
-//! let mut model = LinearConfig::new(4, 4).init(&device);
-//! prepare(&mut model, PrecisionMode::F16Mixed)?;
-//! let mut scaler = LossScaler::new().init_scale(1024.0);
+//! let model = LinearConfig::new(4, 4).init(&device);
+//! let mut scaler = LossScaler::new();
 //!
 //! let input = Tensor::<2>::ones([2, 4], &device);
-//! let output = autocast(FloatDType::F16, || model.forward(cast(input)));
-//! assert_eq!(output.dtype(), DType::F16);
-//! let gradients = backward(&(widen(output).mean() * scaler.scale()))?;
-//! let gradient = model.weight.grad(&gradients).unwrap() / scaler.scale();
-//! assert_eq!((gradient.dtype(), gradient.sum().into_scalar::<f32>()), (DType::F32, 4.0));
-//! scaler.record(None)?;
+//! let loss = autocast(FloatDType::F16, || model.forward(input).mean());
+//! assert_eq!(loss.dtype(), DType::F32);
+//! // There are no gradients if one of them has overflowed. Skip the update then.
+//! let gradients = scaler.backward(&model, loss)?;
+//! assert_eq!(gradients.map(|gradients| gradients.len()), Some(2));
 //! # Ok::<(), nilas_precision::Error>(())
 //! ```
 
 mod cast;
 mod gradients;
-mod lora;
 pub mod loss;
 mod mixed;
 pub mod nn;
+mod release;
 mod scaler;
+mod sync_check;
 mod weights;
 
 pub use cast::{cast, full_precision, widen};
 pub use mixed::{MixedPrecision, PrecisionMode};
 pub use nilas_core::{Error, NonFinite, Result};
 pub use nilas_kernels::{autocast, backward, compute_dtype};
+pub use release::release;
 pub use scaler::LossScaler;
-pub use weights::{prepare, release};
+pub use weights::prepare;
 
 /// What the other Nilas crates need of this one. It is no part of the API, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::weights::{check_sync_batchnorm, warn_of_own_parameters};
+    pub use crate::sync_check::check_sync_batchnorm;
+    pub use crate::weights::round_factor;
 }

@@ -36,13 +36,13 @@ pub fn l1<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
     (output - target).abs().mean()
 }
 
-/// Of `[batch, classes]` logits, against each sample's class. Samples of class -100 are left out.
-/// [`CrossEntropy`] has the options.
+/// The cross-entropy of `[batch, classes]` logits against each sample's class. Samples of class -100
+/// are left out. [`CrossEntropy`] has the options.
 pub fn cross_entropy(logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
     CrossEntropy::new().compute(logits, classes)
 }
 
-/// Of logits, against probabilities.
+/// The binary cross-entropy of logits against probabilities.
 pub fn binary_cross_entropy_with_logits<const D: usize>(
     logits: Tensor<D>,
     target: Tensor<D>,

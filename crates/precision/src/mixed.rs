@@ -21,11 +21,11 @@ pub enum PrecisionMode {
     /// `32-true` or `32`.
     #[default]
     F32,
-    /// `16-mixed` or `16`: `f16` steps under a loss scaler, on a CPU too.
+    /// `16-mixed` or `16`: products in `f16`, under a loss scaler.
     F16Mixed,
-    /// `bf16-mixed` or `bf16`: `bf16` steps, which need no scaler.
+    /// `bf16-mixed` or `bf16`: products in `bf16`, which needs no scaler.
     Bf16Mixed,
-    /// `bf16-true`: `bf16` steps and weights. The optimizer's state stays `f32`.
+    /// `bf16-true`: as `bf16-mixed`, with the weights stored in `bf16`. The optimizer's state stays `f32`.
     Bf16True,
     /// `64-true` or `64`.
     F64,
@@ -35,7 +35,7 @@ pub enum PrecisionMode {
 }
 
 impl PrecisionMode {
-    /// The type that steps compute in.
+    /// The type that products compute in. Pass it to [`autocast`](crate::autocast).
     pub fn compute_dtype(self) -> FloatDType {
         match self {
             Self::F32 => FloatDType::F32,
@@ -56,7 +56,9 @@ impl PrecisionMode {
         }
     }
 
-    pub(crate) fn converts_weights(self) -> bool {
+    /// Whether the weights are stored in another type than `f32`.
+    #[doc(hidden)]
+    pub fn converts_weights(self) -> bool {
         matches!(self, Self::Bf16True | Self::F64)
     }
 
@@ -98,7 +100,7 @@ impl FromStr for PrecisionMode {
 
 nilas_core::deserialize_by_parsing!(PrecisionMode);
 
-/// Steps in another type than `f32`, with the loss scaler that `f16` needs.
+/// A precision other than `32-true`, with the loss scaler that `f16` needs.
 #[derive(Clone, Debug)]
 pub struct MixedPrecision {
     mode: PrecisionMode,

@@ -1,289 +1,170 @@
-//! Makes the weights of Burn's stock layers follow autocast.
+//! How a model's weights are stored and read in each precision.
 
-use std::collections::HashSet;
-use std::sync::Once;
+use std::any::Any;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::{
     LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization,
     Reparameterizer,
 };
-use burn::tensor::{Device, FloatDType, Tensor};
-use nilas_core::internal::{raise, warn};
-use nilas_core::{Error, Result};
-use nilas_kernels::autodiff::cast_embedding_table;
-use nilas_kernels::compute_dtype;
-use nilas_kernels::device::runs_ahead;
+use burn::tensor::{DType, FloatDType, Tensor};
+use nilas_core::Result;
+use nilas_core::internal::product_weights;
+use nilas_kernels::{Autocast, is_compiling};
+use replace_with::replace_with_or_abort;
 
-use crate::cast::{RELEASING, cast_to};
-use crate::lora::{self, Adapters, AutocastLora};
-use crate::nn::ADAPTED;
+use crate::cast::cast_to;
 use crate::{PrecisionMode, cast};
 
-/// Stock layers that hold or make `f32` tensors, each with a field that tells it from a namesake.
-const NEEDS_ADAPTING: [(&str, &str); 6] = [
-    ("BatchNorm", "running_mean"),
-    ("Lstm", "input_gate"),
-    ("Gru", "update_gate"),
-    ("Rnn", "gate"),
-    ("PositionalEncoding", "sinusoids"),
-    ("RotaryEncoding", "freq_complex"),
-];
+/// The kind of module that Burn tells a visitor when it enters a reparameterization.
+pub(crate) const REPARAMETERIZATION: &str = "Reparameterization";
 
-/// The stock layers that hold parameters themselves. Only `Embedding` indexes its own.
-const STOCK_LAYERS: [&str; 16] = [
-    "Linear",
-    "Embedding",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "DeformConv2d",
-    "BatchNorm",
-    "GroupNorm",
-    "InstanceNorm",
-    "LayerNorm",
-    "RmsNorm",
-    "PRelu",
-    "LoraAdapter",
-];
-
-/// Readies a model for a precision: its parameters are then read in the type that autocast sets.
+/// Readies a model's weights for a precision, in a loop of your own.
 ///
-/// The mixed modes leave them `f32`. `bf16-true` and `64-true` convert them for good, except that
-/// a `BatchNorm` stays `f32` under the former. LoRA adapters follow too. A layer that can't is an
-/// error that names it.
+/// `bf16-true` and `64-true` need it, since it converts the weights. So does a model with frozen
+/// `bf16` weights, which are then read as `f32`. Otherwise it is optional: it only makes a step on
+/// a CPU round the weights of `Linear` and convolution layers, and their gradients.
 pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     if mode == PrecisionMode::F32 {
         return Ok(());
     }
-    let mut inspector = Inspector::new(mode);
-    model.visit(&mut inspector);
-    if let Some(objection) = inspector.objection {
-        return Err(Error::invalid(objection));
-    }
-    let mut ready = model.clone();
+    // Nothing can be released from a model with a custom reparameterization, so attach no more to
+    // it than is needed.
+    let skips_f32 = !mode.converts_weights() && !Survey::of(model).custom.is_empty();
+    let attacher = Attacher { factors: product_weights(model), skips_f32 };
+    replace_with_or_abort(model, |model| model.apply_reparameterization(attacher));
     if mode.converts_weights() {
-        ready = ready.map(&mut Converter { dtype: mode.compute_dtype(), in_batch_norm: 0 });
+        let survey = Survey::of(model);
+        let mut converter =
+            Converter { dtype: mode.compute_dtype(), survey, converted: HashMap::new() };
+        *model = model.clone().map(&mut converter);
     }
-    let (plain, adapters) = detach(&ready);
-    let mut add = AddAutocast { tables: inspector.embedding_tables, adapted: HashSet::new() };
-    add.adapted.extend(adapters.keys().cloned());
-    *model = lora::attach::<AutocastLora, M>(plain.apply_reparameterization(add), adapters);
     Ok(())
 }
 
-/// Fails if the model has one of Burn's own `BatchNorm` layers, which can't pool its statistics over ranks.
-pub fn check_sync_batchnorm<M: Module>(model: &M) -> Result<()> {
-    let mut inspector = Inspector::new(PrecisionMode::F32);
-    model.visit(&mut inspector);
-    inspector.stock_batch_norm.map_or(Ok(()), |path| {
-        Err(Error::invalid(format!(
-            "the layer {path} is Burn's BatchNorm, which sync_batchnorm can't reach; make its type \
-         nilas_precision::nn::BatchNorm, and add .into() after its init"
-        )))
-    })
-}
-
-/// For a step that isn't compiled: warns, once, of a parameter whose lookups Burn would sum in half
-/// precision. Nothing tells whether the model indexes it.
-pub fn warn_of_own_parameters<M: Module>(
-    model: &M,
-    mode: PrecisionMode,
-    compiled_on: Option<&Device>,
-) {
-    static WARNED: Once = Once::new();
-    let is_half = matches!(mode.compute_dtype(), FloatDType::F16 | FloatDType::BF16);
-    if !is_half || compiled_on.is_some_and(runs_ahead) {
-        return;
-    }
-    let mut inspector = Inspector::new(mode);
-    model.visit(&mut inspector);
-    if let Some(path) = inspector.own_parameter {
-        WARNED.call_once(|| {
-            warn(format!(
-                "{path} is in no stock layer. If the model indexes such a parameter with select, gather or \
-                 embedding, do that inside full_precision: this step isn't compiled, so under {mode} Burn \
-                 would lose much of the gradient of an index that is repeated"
-            ));
-        });
+/// Rounds a factor of a product to autocast's half type, unless the compiler will.
+///
+/// The casts are differentiable, so the gradient is rounded too, and overflows as it would on a GPU.
+pub fn round_factor<const D: usize>(factor: Tensor<D>) -> Tensor<D> {
+    let autocast = Autocast::current();
+    if autocast.is_mixed() && !is_compiling(&factor.device()) {
+        cast(cast_to(factor, autocast.products))
+    } else {
+        cast(factor)
     }
 }
 
-/// Undoes what [`prepare`] attached for the same `mode`, and leaves LoRA adapters as they were.
-pub fn release<M: Module>(model: &mut M, mode: PrecisionMode) {
-    if mode != PrecisionMode::F32 {
-        let (plain, adapters) = detach(model);
-        *model = lora::attach::<LoraAdapter, M>(plain, adapters);
-    }
-}
-
-fn detach<M: Module>(model: &M) -> (M, Adapters) {
-    RELEASING.set(true);
-    let parts = lora::detach(model);
-    RELEASING.set(false);
-    parts
-}
-
+/// Makes `Param::val` give the compute type, whatever type the weight is stored in.
 #[derive(Module, Debug)]
-struct Autocast {
+struct ReadWeight {
     #[module(skip)]
-    is_embedding_table: bool,
+    is_factor: bool,
 }
 
-impl Reparameterization for Autocast {
+impl Reparameterization for ReadWeight {
     const NAME: &'static str = "autocast";
 
-    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        let dtype = compute_dtype();
-        if RELEASING.get() {
-            base
-        } else if self.is_embedding_table && matches!(dtype, FloatDType::F16 | FloatDType::BF16) {
-            cast_embedding_table(base, dtype, warn_of_half_sum)
-                .unwrap_or_else(|error| raise(error.into()))
-        } else {
-            cast(base)
+    fn apply<const D: usize>(&self, stored: Tensor<D>) -> Tensor<D> {
+        match stored.dtype() {
+            DType::QFloat(_) => stored,
+            _ if self.is_factor => round_factor(stored),
+            _ => cast(stored),
         }
     }
 }
 
-fn warn_of_half_sum() {
-    static WARNED: Once = Once::new();
-    WARNED.call_once(|| {
-        warn(
-            "an Embedding's gradient was summed in half precision, which loses much of a frequent \
-             token's; call nilas_precision::backward(&loss) in place of loss.backward()",
-        );
-    });
+/// Burn leaves an existing reparameterization in place. A LoRA adapter's factors get a
+/// [`ReadWeight`] of their own, and the adapter then converts its weight to their type.
+struct Attacher {
+    factors: HashSet<ParamId>,
+    skips_f32: bool,
 }
 
-struct AddAutocast {
-    tables: HashSet<ParamId>,
-    /// The paths that get a LoRA adapter, which casts too.
-    adapted: HashSet<String>,
-}
-
-impl Reparameterizer for AddAutocast {
-    type Reparam = Autocast;
+impl Reparameterizer for Attacher {
+    type Reparam = ReadWeight;
 
     fn reparameterize<const D: usize>(
         &mut self,
-        path: &str,
+        _: &str,
         param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<Autocast>) {
-        let is_embedding_table = self.tables.contains(&param.id);
-        (param, (!self.adapted.contains(path)).then_some(Autocast { is_embedding_table }))
-    }
-}
-
-struct Inspector {
-    mode: PrecisionMode,
-    path: Vec<String>,
-    /// How many `Adapted` wrappers we are inside.
-    adapted: usize,
-    objection: Option<String>,
-    /// The first one's path.
-    stock_batch_norm: Option<String>,
-    /// The path of the first trainable parameter that may be a table, and is in no stock layer.
-    own_parameter: Option<String>,
-    /// The innermost struct around each part of the path.
-    layers: Vec<String>,
-    is_in_embedding: bool,
-    embedding_tables: HashSet<ParamId>,
-}
-
-impl Inspector {
-    fn new(mode: PrecisionMode) -> Self {
-        Self {
-            mode,
-            path: Vec::new(),
-            adapted: 0,
-            objection: None,
-            stock_batch_norm: None,
-            own_parameter: None,
-            layers: Vec::new(),
-            is_in_embedding: false,
-            embedding_tables: HashSet::new(),
+    ) -> (Param<Tensor<D>>, Option<ReadWeight>) {
+        if self.skips_f32 && param.dtype() == DType::F32 {
+            return (param, None);
         }
+        let is_factor = self.factors.contains(&param.id);
+        (param, Some(ReadWeight { is_factor }))
     }
 }
 
-impl ModuleVisitor for Inspector {
+/// Sorts a model's parameters by their reparameterizations.
+#[derive(Default)]
+pub(crate) struct Survey {
+    /// Whether any parameter has a [`ReadWeight`].
+    pub is_prepared: bool,
+    /// The parameters with a [`ReadWeight`] or a LoRA adapter. A `RunningState` can have neither.
+    pub follow_autocast: HashSet<ParamId>,
+    /// The parameters with any other reparameterization.
+    pub custom: HashSet<ParamId>,
+    of_batch_norms: HashSet<ParamId>,
+    is_in_batch_norm: bool,
+    latest: Option<ParamId>,
+}
+
+impl Survey {
+    pub fn of(model: &impl Module) -> Self {
+        let mut survey = Self::default();
+        model.visit(&mut survey);
+        survey
+    }
+}
+
+impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, container: &str) {
-        let path = || self.path.join(".");
-        let mode = self.mode;
-        let layer = container.strip_prefix("Struct:").unwrap_or_default();
-        if container == ADAPTED.0 {
-            self.adapted += 1;
-        } else if container == ADAPTED.1 {
-            self.adapted -= 1;
-        } else if container == "Reparameterization" && ![Autocast::NAME, lora::NAME].contains(&name)
-        {
-            self.objection.get_or_insert(format!(
-                "{} has the reparameterization {name:?}, and Burn can't add the one that {mode} needs; \
-                 merge it with materialize(), or use 32-true",
-                path()
-            ));
-        } else if self.adapted == 0 && NEEDS_ADAPTING.contains(&(layer, name)) {
-            if layer == "BatchNorm" {
-                self.stock_batch_norm.get_or_insert_with(path);
-            }
-            self.objection.get_or_insert(format!(
-                "the layer {} is Burn's {layer}, which can't compute in {mode}; make its type \
-                 nilas_precision::nn::Adapted<{layer}>, and add .into() after its init",
-                path()
-            ));
+        self.is_in_batch_norm = container == "Struct:BatchNorm";
+        if container != REPARAMETERIZATION {
+            return;
         }
-        self.is_in_embedding = (layer, name) == ("Embedding", "weight");
-        let outer = self.layers.last().filter(|_| layer.is_empty());
-        self.layers.push(outer.map_or(layer.to_owned(), String::clone));
-        self.path.push(name.to_owned());
+        self.is_prepared |= name == ReadWeight::NAME;
+        // Burn visits a reparameterization right after its parameter.
+        if [ReadWeight::NAME, LoraAdapter::NAME].contains(&name) {
+            self.follow_autocast.extend(self.latest);
+        } else {
+            self.custom.extend(self.latest);
+        }
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if self.is_in_embedding {
-            self.embedding_tables.insert(param.id);
+        self.latest = Some(param.id);
+        if self.is_in_batch_norm {
+            self.of_batch_norms.insert(param.id);
         }
-        let layer = self.layers.last().map_or("", String::as_str);
-        // A filter, a bias or a gain is no table.
-        let name = self.path.last().map_or("", String::as_str);
-        let may_be_table = D < 4 && !["bias", "gamma", "beta"].contains(&name);
-        if may_be_table && !STOCK_LAYERS.contains(&layer) && param.is_require_grad() {
-            self.own_parameter.get_or_insert_with(|| self.path.join("."));
-        }
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.is_in_embedding = false;
-        self.layers.pop();
-        self.path.pop();
     }
 }
 
+/// Changes the type that the weights are stored in.
 struct Converter {
     dtype: FloatDType,
-    in_batch_norm: usize,
+    survey: Survey,
+    /// Tied parameters must stay one node of the autodiff graph, so each is converted once.
+    converted: HashMap<ParamId, Box<dyn Any>>,
 }
 
 impl ModuleMapper for Converter {
-    fn enter_module(&mut self, _: &str, container: &str) {
-        self.in_batch_norm += usize::from(container == "Struct:BatchNorm");
-    }
-
-    fn exit_module(&mut self, _: &str, container: &str) {
-        self.in_batch_norm -= usize::from(container == "Struct:BatchNorm");
-    }
-
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        // Converting tied parameters again would make them two nodes of the autodiff graph.
-        let is_converted = param.dtype() == self.dtype.into();
-        if is_converted || (self.in_batch_norm > 0 && self.dtype != FloatDType::F64) {
+        // A step computes with `f32` tensors under `bf16-true`, so only what is read as `f32` may be
+        // stored in `bf16`.
+        let stays_f32 = self.dtype == FloatDType::BF16
+            && (!self.survey.follow_autocast.contains(&param.id)
+                || self.survey.of_batch_norms.contains(&param.id));
+        if stays_f32 || !param.dtype().is_float() || param.dtype() == self.dtype.into() {
             return param;
         }
-        param.map(|tensor| {
-            let trainable = tensor.is_require_grad();
-            cast_to(tensor, self.dtype).detach().set_require_grad(trainable)
-        })
+        let converted = self.converted.entry(param.id).or_insert_with(|| {
+            let stored = param.base();
+            let is_trainable = stored.is_require_grad();
+            Box::new(stored.cast(self.dtype).detach().set_require_grad(is_trainable))
+        });
+        let converted: &Tensor<D> = converted.downcast_ref().expect("an id has one rank");
+        param.map(|_| converted.clone())
     }
 }

@@ -1,13 +1,13 @@
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 use nilas_core::internal::check_tied_adapters;
 use nilas_core::{
-    BatchSource, Compile, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result,
-    Runner, Sources, Stage, Task, Tuning,
+    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result,
+    Runner, Sources, Stage, Task, Tuning, Weights,
 };
-use nilas_precision::internal::{check_sync_batchnorm, warn_of_own_parameters};
+use nilas_precision::internal::check_sync_batchnorm;
 use nilas_precision::{PrecisionMode, prepare, release};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,7 +20,7 @@ type Source<'a, T> = &'a mut dyn BatchSource<Batch = <T as Task>::Batch>;
 /// Trains and runs tasks of type `T` on one rank of a job.
 pub struct Trainer<T> {
     pub(crate) runner: Runner<T>,
-    pub(crate) precision: PrecisionMode,
+    pub(crate) precision: StepPrecision,
     pub(crate) use_distributed_sampler: bool,
     pub(crate) reload_every: u64,
 }
@@ -43,17 +43,12 @@ impl<T: Task> Trainer<T> {
         let mut train = self.shard(train);
         let validation = self.shard_all(&mut validation);
         self.runner.with_placed(task, |runner, task| {
-            if runner.ranks.rank() == 0 {
-                let compiled_on =
-                    Some(&runner.device).filter(|_| runner.options.compile != Compile::Off);
-                warn_of_own_parameters(task, precision, compiled_on);
-            }
             check_tied_adapters(task).map_err(|error| runner.ranks.abort(error))?;
             in_precision(runner, task, precision, |runner, task| {
                 // A start hook may attach adapters too.
                 runner.prepare_again = Some(Box::new(move |task| {
                     check_tied_adapters(task)?;
-                    prepare_again(task, precision)
+                    precision.prepare(task)
                 }));
                 runner.fit(task, &mut train, validation)
             })
@@ -246,30 +241,58 @@ impl<T: Task> Trainer<T> {
     }
 }
 
-fn prepare_again<T: Task>(task: &mut T, precision: PrecisionMode) -> Result<()> {
-    release(task, precision);
-    prepare(task, precision)
+/// The precision of a trainer's steps.
+#[derive(Clone, Copy)]
+pub(crate) struct StepPrecision {
+    pub mode: PrecisionMode,
+    /// Whether steps run on a GPU and through the compiler.
+    pub is_compiled: bool,
 }
 
-/// For a task that has been placed.
+impl StepPrecision {
+    fn prepare<T: Task>(self, task: &mut T) -> Result<()> {
+        // The compiler needs no help with `f32` weights.
+        if self.is_compiled
+            && !self.mode.converts_weights()
+            && Weights::of(task).iter().all(|(_, weight)| weight.dtype() == DType::F32)
+        {
+            return Ok(());
+        }
+        prepare(task, self.mode)
+    }
+
+    /// Burn attaches no adapter to a weight that is prepared, so a start hook gets the plain model.
+    /// After `setup`, converted weights stay prepared, so that a hook can run the model in `f32`.
+    fn release_for_hook<T: Task>(self, task: &mut T, is_setup: bool) -> bool {
+        let releases =
+            self.mode != PrecisionMode::F32 && (is_setup || !self.mode.converts_weights());
+        if releases {
+            release(task, self.mode);
+        }
+        releases
+    }
+}
+
+/// Runs `work` while the task, which has been placed, is prepared for the precision.
 fn in_precision<T: Task, R>(
     runner: &mut Runner<T>,
     task: &mut T,
-    precision: PrecisionMode,
+    precision: StepPrecision,
     work: impl FnOnce(&mut Runner<T>, &mut T) -> Result<R>,
 ) -> Result<R> {
     let syncs = if runner.options.sync_batchnorm { check_sync_batchnorm(task) } else { Ok(()) };
-    syncs.and_then(|()| prepare(task, precision)).map_err(|error| runner.ranks.abort(error))?;
-    runner.prepare_again = Some(Box::new(move |task| prepare_again(task, precision)));
+    syncs.and_then(|()| precision.prepare(task)).map_err(|error| runner.ranks.abort(error))?;
+    runner.prepare_again = Some(Box::new(move |task| precision.prepare(task)));
+    runner.release = Some(Box::new(move |task, is_setup| precision.release_for_hook(task, is_setup)));
     // Only for this call, since another trainer of the process may have another precision.
     let use_fp8 = |is_on: bool| {
         let mut tuning = Tuning::current();
         tuning.fp8 = is_on;
         tuning.install();
     };
-    use_fp8(precision == PrecisionMode::Fp8Mixed);
+    use_fp8(precision.mode == PrecisionMode::Fp8Mixed);
     let outcome = work(runner, task);
     use_fp8(false);
-    release(task, precision);
+    release(task, precision.mode);
     outcome
 }

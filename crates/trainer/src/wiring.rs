@@ -1,5 +1,6 @@
 //! From the settings to a rank's runner.
 
+use burn::tensor::FloatDType;
 use nilas_core::internal::warn;
 use nilas_core::{
     Compile, CsvLogger, Effect, HtmlReport, Limit, LogDir, ModelCheckpoint, ModelSummary,
@@ -10,6 +11,7 @@ use nilas_distributed::{Group, Job};
 use nilas_precision::{MixedPrecision, PrecisionMode};
 
 use crate::builder::Settings;
+use crate::trainer::StepPrecision;
 use crate::{Trainer, TrainerBuilder};
 
 impl<T: Task> TrainerBuilder<T> {
@@ -23,7 +25,9 @@ impl<T: Task> TrainerBuilder<T> {
         let mut settings = self.settings;
         settings.options.check()?;
         let precision = settings.build_precision()?;
-        let group = settings.launch()?;
+        let gpus = settings.hardware.chosen_gpus()?;
+        let is_compiled = gpus.is_some() && settings.options.compile != Compile::Off;
+        let group = settings.launch(gpus, is_compiled)?;
         settings.options.job_id = group.job_id();
         settings.options.is_restart = group.restarts() > 0;
         // What an earlier start of this job saved is its own.
@@ -41,7 +45,7 @@ impl<T: Task> TrainerBuilder<T> {
         self.loggers.into_iter().for_each(|logger| runner.add_logger(logger));
         Ok(Trainer {
             runner,
-            precision: settings.precision,
+            precision: StepPrecision { mode: settings.precision, is_compiled },
             use_distributed_sampler: !settings.own_data_per_rank,
             reload_every: settings.reload_every,
         })
@@ -137,11 +141,10 @@ impl Settings {
         Ok(Box::new(MixedPrecision::f16(scaler)?))
     }
 
-    fn launch(&self) -> Result<Group> {
-        let gpus = self.hardware.chosen_gpus()?;
+    fn launch(&self, gpus: Option<Vec<usize>>, is_compiled: bool) -> Result<Group> {
         let is_fp8 = self.precision == PrecisionMode::Fp8Mixed;
         ensure!(
-            !is_fp8 || (gpus.is_some() && self.options.compile != Compile::Off),
+            !is_fp8 || is_compiled,
             "fp8-mixed needs a GPU, and compile = \"auto\" or \"replay\"; use the precision bf16-mixed"
         );
         for &index in gpus.iter().flatten() {
@@ -152,7 +155,7 @@ impl Settings {
             }
             ensure!(
                 !self.options.bf16_gradients
-                    || description.require(burn::tensor::FloatDType::BF16).is_ok(),
+                    || description.require(FloatDType::BF16).is_ok(),
                 "{} has no bf16, so it can't take bf16_gradients",
                 description.name
             );
@@ -172,6 +175,15 @@ impl Settings {
                 if ranks == 1 { "" } else { "s" },
                 self.precision
             );
+            let is_half =
+                matches!(self.precision.compute_dtype(), FloatDType::F16 | FloatDType::BF16);
+            if is_half && !is_compiled {
+                warn(format!(
+                    "{} computes in half precision only in a compiled step on a GPU. This run \
+                     computes in f32, and only rounds weights and their gradients",
+                    self.precision
+                ));
+            }
         }
         Ok(group)
     }

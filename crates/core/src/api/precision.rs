@@ -9,7 +9,7 @@ pub trait Precision: Stateful {
     /// Lightning's name for it, such as `16-mixed`.
     fn name(&self) -> &'static str;
 
-    /// The type that autocast sets for steps.
+    /// The type that a step's products compute in. A step runs as under `autocast` with this type.
     fn compute_dtype(&self) -> FloatDType {
         FloatDType::F32
     }

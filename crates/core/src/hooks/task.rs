@@ -61,9 +61,8 @@ macro_rules! hooks {
                 Err(Error::invalid("the task has no test_step"))
             }
 
-            /// Whether a loader gives a batch's floats the half type that steps compute in, so that
-            /// stock layers take them as they come. Return false to get `f32`, which keeps targets
-            /// exact, and cast the model's inputs yourself.
+            /// This has no effect, since a batch is never rounded to half precision.
+            #[doc(hidden)]
             fn autocast_batches(&self) -> bool {
                 true
             }

@@ -1,7 +1,7 @@
 //! Calls into the user's steps and hooks.
 
 use burn::tensor::FloatDType;
-use nilas_kernels::autocast;
+use nilas_kernels::Autocast;
 use nilas_kernels::compile::Access;
 
 use super::run::Run;
@@ -78,6 +78,10 @@ impl<T: Task> Run<'_, T> {
     /// Returns whether the callee has given the hook a body.
     pub fn call(&mut self, hook: Hook, callee: Callee) -> Result<bool> {
         let Run { runner, task, context, replay, .. } = self;
+        let is_start =
+            matches!(hook, Hook::Setup | Hook::FitStart | Hook::TrainStart | Hook::TrainEpochStart);
+        let was_released = is_start
+            && runner.release.as_ref().is_some_and(|release| release(task, hook == Hook::Setup));
         let had_stop = context.outbox.requests.stop.is_some();
         context.outbox.ran_default_hook = None;
         let (outcome, own) = match callee {
@@ -106,17 +110,17 @@ impl<T: Task> Run<'_, T> {
             let access = if is_of_step { Access::EachStep } else { Access::Occasional };
             replay.access = replay.access.max(Some(access));
         }
-        let is_start =
-            matches!(hook, Hook::Setup | Hook::FitStart | Hook::TrainStart | Hook::TrainEpochStart);
         if has_body && is_start {
             // The hook may have added layers, whose values the trainer is about to draw.
             note_drawn(*task);
             if let Some(sharding) = &runner.sharding {
                 sharding.check_no_new_adapter(*task).map_err(|error| error.context(hook.name()))?;
             }
-            if let Some(prepare) = &runner.prepare_again {
-                prepare(task).map_err(|error| error.context(hook.name()))?;
-            }
+        }
+        if let Some(prepare) = &runner.prepare_again
+            && (was_released || (has_body && is_start))
+        {
+            prepare(task).map_err(|error| error.context(hook.name()))?;
         }
         Ok(has_body)
     }
@@ -132,27 +136,35 @@ impl<T: Task> Run<'_, T> {
         if scope != Scope::TrainBatch {
             self.replay.access = Some(Access::Occasional);
         }
-        let dtype = self.context.compute_dtype();
+        let dtype = self.context.stepper.precision().compute_dtype();
+        let tensors = if dtype == FloatDType::F64 { dtype } else { FloatDType::F32 };
+        let autocast = Autocast { tensors, products: dtype };
         let sharding = self.sharding().cloned();
-        let call = |task: &mut T| catch_panic(|| autocast(dtype, || step(task, &mut self.context)));
+        let call = |task: &mut T| {
+            self.context.position.step_dtype = Some(tensors);
+            let outcome = catch_panic(|| autocast.run(|| step(task, &mut self.context)));
+            self.context.position.step_dtype = None;
+            outcome
+        };
         let outcome = match sharding {
             Some(sharding) => sharding.step(self.task, scope == Scope::TrainBatch, call)?,
             None => call(self.task),
         };
-        let outcome = outcome.map_err(|panic| with_autocast_advice(panic.showing_line(), dtype))?;
+        let outcome = outcome.map_err(|panic| with_f64_advice(panic.showing_line(), dtype))?;
         let value = outcome.map_err(Error::showing_line)?;
         self.context.metrics.check()?;
         Ok(value)
     }
 }
 
-/// Burn panics when float types meet, which is the usual mistake under autocast.
-fn with_autocast_advice(panic: Error, dtype: FloatDType) -> Error {
-    if dtype == FloatDType::F32 || panic.kind() != ErrorKind::Failed {
+/// Burn panics when float types meet, which is the usual mistake in `64-true`.
+fn with_f64_advice(panic: Error, dtype: FloatDType) -> Error {
+    if dtype != FloatDType::F64 || panic.kind() != ErrorKind::Failed {
         return panic;
     }
-    panic.followed_by(format!(
-        ". If tensors of different float types met under autocast to {dtype:?}, pass those that the step \
-         makes through nilas_precision::cast, or compute in nilas_precision::full_precision"
-    ))
+    panic.followed_by(
+        ". If an f32 tensor met an f64 one in 64-true, pass the tensors that the step makes through \
+         nilas_precision::cast, and take recurrent layers and positional encodings from \
+         nilas_precision::nn",
+    )
 }

@@ -295,10 +295,9 @@ impl<'a, T: Task> Run<'a, T> {
         share.first += start.saturating_sub(context.rank()).div_ceil(ranks) * ranks;
         share.end = extent.end;
         share.in_order = self.wants_order();
-        share.float_dtype = match context.compute_dtype() {
-            FloatDType::F16 | FloatDType::BF16 if !self.task.autocast_batches() => FloatDType::F32,
-            dtype => dtype,
-        };
+        if context.compute_dtype() == FloatDType::F64 {
+            share.float_dtype = FloatDType::F64;
+        }
         share.began_in_format_1 = context.files.began_in_format_1;
         let all_ranks = context.run.ranks.clone();
         let step = context.progress().global_step;

@@ -2,11 +2,9 @@
 //! and may change in any release.
 
 mod custom;
-mod embedding;
 pub(crate) mod grad_hooks;
 mod primitive;
 
 pub use custom::backward;
 pub use custom::with_backward;
-pub use embedding::cast_embedding_table;
 pub use grad_hooks::{GradientSink, backward_into};

@@ -110,7 +110,7 @@ impl CrossEntropy {
         or_stock(tuned.flatten(), || self.compose(logits, classes))
     }
 
-    /// From Burn's operations.
+    /// Computes the loss with Burn's operations.
     fn compose(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
         let [_, columns] = logits.dims();
         let log_probabilities = log_softmax(logits, 1);

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use burn::module::Module;
-use burn::tensor::{Device, Shape, Tensor};
+use burn::tensor::{Device, FloatDType, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::base::panic::catch_panic;
@@ -58,6 +58,8 @@ pub(crate) struct Position {
     pub batch_size: usize,
     pub loss: Option<Tensor<1>>,
     pub sanity_checking: bool,
+    /// The type of the running step's tensors. It is `None` in a hook.
+    pub step_dtype: Option<FloatDType>,
     /// What this rank is doing, and whether all ranks are sure to do it too.
     pub(super) operation: (&'static str, bool),
 }
@@ -122,6 +124,7 @@ impl Context {
                 batch_size: 0,
                 loss: None,
                 sanity_checking: false,
+                step_dtype: None,
                 operation: ("", false),
             },
             outbox: Outbox::default(),

@@ -116,9 +116,12 @@ impl Context {
         updaters.map(|updater| (updater.member.name.clone(), updater.rates().collect())).collect()
     }
 
-    /// The type that autocast sets for steps. Hooks run without it.
+    /// In a step, the type of its float tensors, which is `f32` except in `64-true`.
+    ///
+    /// Hooks run without autocast. There it is the type to pass to `autocast`, in order to run the
+    /// model as a step does.
     pub fn compute_dtype(&self) -> FloatDType {
-        self.stepper.precision().compute_dtype()
+        self.position.step_dtype.unwrap_or(self.stepper.precision().compute_dtype())
     }
 
     /// The loss scale of the latest backward pass.
