@@ -2,14 +2,12 @@
 //! trainer settings in TOML, such as `'precision = "32"'`.
 
 use burn::nn::conv::{Conv2d, Conv2dConfig};
-use burn::nn::{BatchNormConfig, Linear, LinearConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use ndarray::Array3;
 use nilas_trainer::core::LearningRateMonitor;
 use nilas_trainer::data::from_fn;
-// The one layer that isn't stock: its statistics must stay in f32.
-use nilas_trainer::precision::nn::BatchNorm;
 use nilas_trainer::prelude::*;
 
 const SIDE: usize = 16;
@@ -65,7 +63,7 @@ impl Classifier {
     fn new(device: &Device) -> Self {
         let block = |channels: [usize; 2]| {
             let conv = Conv2dConfig::new(channels, [3, 3]).with_stride([2, 2]).init(device);
-            (conv, BatchNormConfig::new(channels[1]).init(device).into())
+            (conv, BatchNormConfig::new(channels[1]).init(device))
         };
         Self {
             blocks: [[1, 12], [12, 24]].map(block),

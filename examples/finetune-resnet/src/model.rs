@@ -2,10 +2,9 @@
 
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
-use burn::nn::{BatchNormConfig, PaddingConfig2d};
+use burn::nn::{BatchNorm, BatchNormConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
-use nilas_trainer::precision::nn::BatchNorm;
 
 pub const FEATURES: usize = 512;
 
@@ -19,7 +18,7 @@ fn conv(channels: [usize; 2], size: usize, stride: usize, device: &Device) -> Co
 }
 
 fn norm(channels: usize, device: &Device) -> BatchNorm {
-    BatchNormConfig::new(channels).init(device).into()
+    BatchNormConfig::new(channels).init(device)
 }
 
 #[derive(Module, Debug)]

@@ -1,5 +1,6 @@
 //! A generator learns to draw points on a ring, against a discriminator. Each has an optimizer,
-//! which the training step drives itself.
+//! which the training step drives itself. Arguments are trainer settings in TOML, such as
+//! `'precision = "bf16-mixed"'`.
 
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
@@ -22,7 +23,7 @@ fn forward([first, second, last]: &[Linear; 3], x: Tensor<2>) -> Tensor<2> {
 
 impl Gan {
     fn draw(&self, count: usize, seed: Seed, device: &Device) -> Tensor<2> {
-        forward(&self.generator, cast(seed.rng().normal_tensor([count, NOISE], device)))
+        forward(&self.generator, seed.rng().normal_tensor([count, NOISE], device))
     }
 
     /// How far the discriminator is from giving `points` this chance of being real.
@@ -76,7 +77,9 @@ impl Task for Gan {
 }
 
 fn main() -> Result<()> {
-    let mut trainer = Trainer::builder().max_epochs(10).log_every_n_steps(10).build()?;
+    let settings = std::env::args().skip(1).collect::<Vec<_>>().join("\n");
+    let builder = Trainer::builder().max_epochs(10).log_every_n_steps(10);
+    let mut trainer = builder.toml(&settings)?.build()?;
     let network = |inputs, outputs| {
         [(inputs, 32), (32, 32), (32, outputs)]
             .map(|(i, o)| LinearConfig::new(i, o).init(trainer.device()))

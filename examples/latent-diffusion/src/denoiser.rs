@@ -4,8 +4,8 @@ use burn::nn::conv::Conv2dConfig;
 use burn::nn::{Initializer, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::silu;
+// This is Burn's own on a GPU, and faster than that on a CPU.
 use nilas_trainer::precision::nn::Conv2d;
-use nilas_trainer::prelude::{cast, widen};
 
 /// Sines and cosines of the noise level, and those of the season.
 pub const FEATURES: usize = 2 * (FREQUENCIES + 1);
@@ -64,7 +64,7 @@ impl Denoiser {
             (0..FREQUENCIES).map(|octave| angle.clone() * (1 << octave) as f32).chain([season]);
         let phases = Tensor::stack::<2>(phases.collect(), 1);
         let embedded = silu(
-            self.embedding.forward(cast(Tensor::cat(vec![phases.clone().sin(), phases.cos()], 1))),
+            self.embedding.forward(Tensor::cat(vec![phases.clone().sin(), phases.cos()], 1)),
         );
         let x = self.entry.forward(Tensor::cat(vec![noisy, past], 1));
         let [batch, width, ..] = x.dims();
@@ -75,6 +75,6 @@ impl Denoiser {
                 + both.narrow(1, width, width);
             x + block.second.forward(silu(hidden))
         });
-        widen(self.exit.forward(silu(x)))
+        self.exit.forward(silu(x))
     }
 }

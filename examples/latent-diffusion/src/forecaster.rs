@@ -132,7 +132,7 @@ impl Forecaster {
         let past = tracked(past, self.spreads[0]);
         let change = tracked(change, self.spreads[1]);
         let [batch, ..] = change.dims();
-        let noise = widen(rng.normal_tensor(change.dims(), device));
+        let noise = rng.normal_tensor(change.dims(), device);
         let angles =
             TensorData::new((0..batch).map(|_| FRAC_PI_2 * rng.uniform()).collect(), [batch]);
         let angle = Tensor::<1>::from_data(angles, (device, DType::F32));
@@ -148,9 +148,7 @@ impl Forecaster {
         let frames = self.future_frames();
         let past = as_planes(past.clone() / self.spreads[0]);
         let steps = self.settings.sampling_steps;
-        let noise = widen(
-            seed.rng().normal_tensor([batch, channels * frames, rows, columns], &past.device()),
-        );
+        let noise = seed.rng().normal_tensor([batch, channels * frames, rows, columns], &past.device());
         let stride = FRAC_PI_2 / f32::from(steps);
         let change = (1..=steps).rev().fold(noise, |x, step| {
             let angle = season.zeros_like() + stride * f32::from(step);
@@ -230,10 +228,6 @@ impl Task for Forecaster {
             context.log(&format!("{name}_mse"), error.square().sum() / cells);
         }
         Ok(())
-    }
-
-    fn autocast_batches(&self) -> bool {
-        false
     }
 
     fn configure_optimizers(&self) -> Result<Optimization> {

@@ -7,7 +7,8 @@ use burn::nn::{
 use burn::prelude::*;
 use burn::tensor::ops::AttentionModuleOptions;
 use nilas_trainer::core::{ensure, recompute};
-use nilas_trainer::precision::nn::{Adapted, Linear, attention, silu};
+// These are Burn's own on a GPU, and faster than those on a CPU.
+use nilas_trainer::precision::nn::{Linear, attention, silu};
 use nilas_trainer::prelude::*;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -57,7 +58,7 @@ struct Block {
 }
 
 impl Block {
-    fn forward(&self, x: Tensor<3>, rotary: &Adapted<RotaryEncoding>) -> Tensor<3> {
+    fn forward(&self, x: Tensor<3>, rotary: &RotaryEncoding) -> Tensor<3> {
         let [batch, length, width] = x.dims();
         let normed = self.norms[0].forward(x.clone());
         let [q, k, v] = self.qkv.each_ref().map(|layer| {
@@ -80,7 +81,7 @@ impl Block {
 #[derive(Module, Debug)]
 pub struct Llama {
     words: Embedding,
-    rotary: Adapted<RotaryEncoding>,
+    rotary: RotaryEncoding,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Linear,
@@ -113,7 +114,7 @@ impl Llama {
             words: EmbeddingConfig::new(vocabulary, width)
                 .with_initializer(small.clone())
                 .init(device),
-            rotary: RotaryEncodingConfig::new(length, head_width).init(device).into(),
+            rotary: RotaryEncodingConfig::new(length, head_width).init(device),
             blocks: (0..depth).map(block).collect(),
             norm: norm(),
             head: linear(width, vocabulary),

@@ -70,9 +70,9 @@ struct Reader {
 
 impl Reader {
     fn logits(&self, (tokens, lengths): (Tensor<2, Int>, Tensor<1, Int>)) -> Tensor<2> {
-        let present = cast(tokens.clone().greater_elem(0).float()).unsqueeze_dim::<3>(1);
+        let present = tokens.clone().greater_elem(0).float().unsqueeze_dim::<3>(1);
         let sums = present.matmul(self.embedding.forward(tokens)).squeeze_dim::<2>(1);
-        self.head.forward(sums / cast(lengths.float()).unsqueeze_dim(1))
+        self.head.forward(sums / lengths.float().unsqueeze_dim(1))
     }
 }
 

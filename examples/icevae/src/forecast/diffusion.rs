@@ -7,7 +7,7 @@ use std::f32::consts::FRAC_PI_2;
 
 use burn::prelude::*;
 use burn::tensor::{DType, TensorData};
-use nilas_trainer::prelude::{Seed, loss, widen};
+use nilas_trainer::prelude::{Seed, loss};
 
 use super::design::Design;
 use super::network::{Network, Shape};
@@ -66,7 +66,7 @@ impl Denoiser {
         let (device, mut rng) = (change.device(), seed.rng());
         let change = change.repeat_dim(0, DRAWS);
         let [count, ..] = change.dims();
-        let noise = widen(rng.normal_tensor(change.dims(), &device));
+        let noise = rng.normal_tensor(change.dims(), &device);
         // Evenly spaced levels give a steadier gradient than independent ones.
         let offset = rng.uniform();
         let angles = (0..count).map(|draw| FRAC_PI_2 * (draw as f32 + offset) / count as f32);
@@ -92,7 +92,7 @@ impl Denoiser {
     ) -> Tensor<4> {
         let [.., rows, columns] = known.dims();
         let draw = |seed: &Seed| {
-            widen(seed.rng().normal_tensor([1, self.changes, rows, columns], &known.device()))
+            seed.rng().normal_tensor([1, self.changes, rows, columns], &known.device())
         };
         let noise = Tensor::cat(seeds.iter().map(draw).collect(), 0);
         let (known, season) = (known.repeat_dim(0, seeds.len()), season.repeat_dim(0, seeds.len()));

@@ -4,8 +4,8 @@ use burn::nn::conv::Conv2dConfig;
 use burn::nn::{Initializer, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::silu;
+// This is Burn's own on a GPU, and faster than that on a CPU.
 use nilas_trainer::precision::nn::Conv2d;
-use nilas_trainer::prelude::{cast, widen};
 
 pub struct Shape {
     pub inputs: usize,
@@ -59,7 +59,7 @@ impl Network {
     /// `phases` is `[batch, phases]`, in radians.
     pub fn forward(&self, planes: Tensor<4>, phases: Tensor<2>) -> Tensor<4> {
         let features = Tensor::cat(vec![phases.clone().sin(), phases.cos()], 1);
-        let embedded = silu(self.embedding.forward(cast(features)));
+        let embedded = silu(self.embedding.forward(features));
         let x = self.entry.forward(planes);
         let [batch, width, ..] = x.dims();
         let x = self.blocks.iter().fold(x, |x, block| {
@@ -68,6 +68,6 @@ impl Network {
             let hidden = block.first.forward(silu(x.clone())) * (gain + 1.0) + shift;
             x + block.second.forward(silu(hidden))
         });
-        widen(self.exit.forward(silu(x)))
+        self.exit.forward(silu(x))
     }
 }

@@ -146,10 +146,6 @@ impl Task for ForecastTask {
         Ok(())
     }
 
-    fn autocast_batches(&self) -> bool {
-        false
-    }
-
     fn configure_optimizers(&self) -> Result<Optimization> {
         let rate = self.learning_rate;
         Ok(Optimization::new(AdamW::new(rate)).schedule(OneCycle::new(rate)))
