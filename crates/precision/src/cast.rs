@@ -1,4 +1,4 @@
-use burn::tensor::{DType, FloatDType, Tensor};
+use burn::tensor::{DType, Tensor};
 use nilas_kernels::{autocast, compute_dtype};
 
 pub(crate) fn cast_to<const D: usize>(tensor: Tensor<D>, dtype: impl Into<DType>) -> Tensor<D> {
