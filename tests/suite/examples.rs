@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_classifier_learns_in_16_mixed);
     suite.test(the_gan_learns_its_ring);
     suite.test(each_crate_works_alone);
+    suite.test(the_examples_run_in_each_precision);
     suite.test(latent_diffusion_runs_40_epochs_on_four_ranks);
 }
 
@@ -19,6 +20,10 @@ fn last(example: &str, arguments: &[&str], metric: &str) -> Result<f64> {
 }
 
 fn outcome_of(example: &str, arguments: &[&str]) -> Result<Outcome> {
+    Ok(run(build(example)?.args(arguments))?.succeeded())
+}
+
+fn build(example: &str) -> Result<Command> {
     let mut cargo = Command::new(env!("CARGO"));
     // The whole workspace, so that Burn's features are those that the tests were built with.
     cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
@@ -31,7 +36,7 @@ fn outcome_of(example: &str, arguments: &[&str]) -> Result<Outcome> {
         built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let path =
         messages.filter_map(|message| Some(message["executable"].as_str()?.to_owned())).next_back();
-    Ok(run(Command::new(path.expect("an executable")).args(arguments))?.succeeded())
+    Ok(Command::new(path.expect("an executable")))
 }
 
 fn value(outcome: &Outcome, metric: &str) -> Result<f64> {
@@ -70,6 +75,58 @@ fn the_gan_learns_its_ring() -> Result<()> {
 fn each_crate_works_alone() -> Result<()> {
     for example in ["precision-alone", "data-alone", "distributed-alone"] {
         assert!(last(example, &[], "loss")? < 1e-3, "{example}");
+    }
+    Ok(())
+}
+
+/// The two fine-tuning examples need the Hub, so their own tests do this for them.
+fn the_examples_run_in_each_precision() -> Result<()> {
+    std::fs::write("text.txt", "The ice grows in winter and melts in summer.\n".repeat(100))?;
+    let text = std::fs::canonicalize("text.txt")?;
+    let icevae = "--accelerator cpu --max_steps 2";
+    for precision in ["32-true", "16-mixed", "bf16-mixed"] {
+        let settings = [&format!("precision='{precision}'"), "accelerator='cpu'", "max_steps=2"];
+        let [plain, set, trainer] = ["", "--set ", "--set trainer."]
+            .map(|prefix| settings.map(|setting| format!("{prefix}{setting}")).join(" "));
+        let commands = [
+            "quickstart".to_owned(),
+            format!("precision-alone {precision}"),
+            format!("classifier {plain}"),
+            format!("gan {plain}"),
+            format!("sequences --strings 10000 {set}"),
+            format!(
+                "pretrain-llm fit --set data={} --set model.length=8 --set model.width=16 \
+                 --set model.depth=1 --set warmup_steps=1 {trainer}",
+                text.display()
+            ),
+            format!(
+                "icevae train --task tiny --set coarsen=16 --out vae --precision {precision} {icevae}"
+            ),
+            format!(
+                "icevae train-forecaster --model vae/model --out forecaster --width 8 --blocks 1 \
+                 --denoiser_width 8 --set precision={precision} --set limit_val_batches=1 {icevae}"
+            ),
+            format!(
+                "latent-diffusion --model vae/model --out diffusion --width 8 --batch_size 2 \
+                 --members 1 --sampling_steps 1 --set limit_val_batches=1 {set}"
+            ),
+        ];
+        std::fs::create_dir(precision)?;
+        for line in commands {
+            let words: Vec<_> = line.split(' ').collect();
+            let mut command = build(words[0])?;
+            command.args(&words[1..]).current_dir(precision);
+            if words[0] == "quickstart" {
+                command.env("PL_TRAINER_PRECISION", precision).env("PL_TRAINER_ACCELERATOR", "cpu");
+            }
+            let outcome = run(&mut command)?.succeeded();
+            let is_half = outcome.stderr.contains(&format!("{precision} computes in half"));
+            assert!(
+                is_half || precision == "32-true" || words[0] == "precision-alone",
+                "{outcome}"
+            );
+            assert!(!format!("{outcome}").contains("NaN"), "{outcome}");
+        }
     }
     Ok(())
 }

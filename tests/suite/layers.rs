@@ -1,6 +1,8 @@
 //! Burn's layers, and our stand-ins for them, in each precision.
 
-use burn::module::{Module, Param, Reparameterization, Reparameterizer};
+mod no_edits;
+
+use burn::module::Module;
 use burn::nn::conv::{Conv2d, Conv2dConfig, Conv3dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
@@ -11,13 +13,14 @@ use burn::tensor::{DType, Device, FloatDType, Tensor};
 use ndarray::Array2;
 use nilas_core::{AdamW, Context, Cosine, FixedBatches, Optimization, Seed, Task, Weights};
 use nilas_data::{DataLoader, from_fn};
-use nilas_precision::nn::{Adapted, Tuned};
-use nilas_precision::{PrecisionMode, autocast, cast, full_precision, loss, prepare, widen};
-use nilas_tests::{Place, Result, Suite, assert_fails};
+use nilas_precision::nn::{self, Adapted};
+use nilas_precision::{PrecisionMode, autocast, full_precision, loss, prepare};
+use nilas_tests::{Place, Result, Suite};
 
 use crate::support::{assert_close, device, quiet, rounding, values};
 
 pub fn register(suite: &mut Suite) {
+    no_edits::register(suite);
     suite.on_each_device(an_mlp_trains_as_in_f32);
     suite.on_each_device(a_cnn_trains_as_in_f32);
     suite.on_each_device(batch_norm_keeps_the_statistics_of_an_f32_run);
@@ -25,7 +28,6 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_transformer_trains_as_in_f32);
     suite.on_each_device(products_really_run_in_half_precision);
     suite.test(the_true_modes_convert_the_weights);
-    suite.test(layers_that_cant_follow_are_errors_that_give_the_remedy);
     suite.on_each_device(stand_ins_compute_what_the_stock_layers_do);
     suite.test_with(&[nilas_tests::Need::Gpu], tf32_can_be_turned_off);
 }
@@ -37,9 +39,10 @@ const WIDTH: usize = 16;
 #[allow(clippy::large_enum_variant)]
 enum Body {
     Mlp((Linear, LayerNorm)),
-    Cnn((Conv2d, Adapted<BatchNorm>, Linear)),
-    Lstm(Adapted<Lstm>),
-    Transformer((Linear, Adapted<PositionalEncoding>, TransformerEncoder)),
+    Cnn((Conv2d, BatchNorm, Linear)),
+    /// This is the stand-in, since the stock layer can't run in `64-true`.
+    Lstm(nn::Lstm),
+    Transformer((Linear, PositionalEncoding, TransformerEncoder)),
 }
 
 #[derive(Module, Debug)]
@@ -139,7 +142,7 @@ fn an_mlp_trains_as_in_f32(place: Place) -> Result<()> {
 fn cnn(device: &Device) -> Body {
     let conv = Conv2dConfig::new([1, 4], [3, 3]).with_bias(false).init(device);
     let norm = BatchNormConfig::new(4).init(device);
-    Body::Cnn((conv, norm.into(), LinearConfig::new(4 * 36, WIDTH).init(device)))
+    Body::Cnn((conv, norm, LinearConfig::new(4 * 36, WIDTH).init(device)))
 }
 
 fn a_cnn_trains_as_in_f32(place: Place) -> Result<()> {
@@ -150,12 +153,12 @@ fn batch_norm_keeps_the_statistics_of_an_f32_run(place: Place) -> Result<()> {
     let device = device(place)?;
     let [full, mixed @ ..] =
         [PrecisionMode::F32, PrecisionMode::F16Mixed, PrecisionMode::Bf16Mixed].map(|mode| {
-            let mut norm = Adapted::from(BatchNormConfig::new(4).with_momentum(0.01).init(&device));
+            let mut norm = BatchNormConfig::new(4).with_momentum(0.01).init(&device);
             prepare(&mut norm, mode).unwrap();
             // In a half type the variance would overflow, or the mean's small steps would be lost.
             for batch in 0..100 {
                 let input = Seed(batch).rng().normal_tensor([256, 4], &device) * 400.0 + 1000.0;
-                autocast(mode.compute_dtype(), || norm.forward(cast(input)));
+                autocast(mode.compute_dtype(), || norm.forward(input));
             }
             assert!(Weights::of(&norm).iter().all(|(_, weight)| weight.dtype() == DType::F32));
             [norm.running_mean.value(), norm.running_var.value()].map(values)
@@ -179,7 +182,7 @@ fn a_transformer_trains_as_in_f32(place: Place) -> Result<()> {
     let body = |device: &Device| {
         let encoder = TransformerEncoderConfig::new(WIDTH, 32, 2, 1).with_dropout(0.0).init(device);
         let positions = PositionalEncodingConfig::new(WIDTH).with_max_sequence_size(8).init(device);
-        Body::Transformer((LinearConfig::new(8, WIDTH).init(device), positions.into(), encoder))
+        Body::Transformer((LinearConfig::new(8, WIDTH).init(device), positions, encoder))
     };
     compare(place, body)
 }
@@ -197,12 +200,12 @@ fn products_really_run_in_half_precision(place: Place) -> Result<()> {
             x: Tensor<2>,
             context: &mut Context,
         ) -> nilas_core::Result<Tensor<1>> {
-            let product = self.linear.forward(cast(x.clone()));
+            let product = self.linear.forward(x.clone());
             assert_eq!(product.dtype(), context.compute_dtype().into());
-            context.log("product", widen(product.clone()).sum());
+            context.log("product", product.clone().sum());
             let region = full_precision(|| (x * self.linear.weight.val().transpose()).sum());
             context.log("region", region);
-            Ok(widen(product).sum() * 0.0)
+            Ok(product.sum() * 0.0)
         }
         fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
             Ok(Optimization::new(AdamW::new(0.0)))
@@ -241,52 +244,6 @@ fn the_true_modes_convert_the_weights() -> Result<()> {
     Ok(())
 }
 
-fn layers_that_cant_follow_are_errors_that_give_the_remedy() -> Result<()> {
-    let device = device(Place::Cpu)?;
-    let mode = PrecisionMode::Bf16Mixed;
-    let mut norms = (
-        Adapted::from(BatchNormConfig::new(2).init(&device)),
-        BatchNormConfig::new(2).init(&device),
-    );
-    assert_fails(
-        prepare(&mut norms, mode),
-        &["layer 1 is Burn's BatchNorm", "bf16-mixed", "Adapted<BatchNorm>"],
-    );
-    let mut lstms = vec![LstmConfig::new(2, 2, true).init(&device)];
-    assert_fails(prepare(&mut lstms, mode), &["layer 0 is Burn's Lstm", "Adapted<Lstm>"]);
-    let mut doubled = LinearConfig::new(4, 4).init(&device).apply_reparameterization(Doubled {});
-    assert_fails(
-        prepare(&mut doubled, mode),
-        &["weight has the reparameterization", "materialize"],
-    );
-
-    #[derive(Module, Debug)]
-    struct Forgetful {
-        linear: Linear,
-    }
-    impl Task for Forgetful {
-        type Batch = ();
-        fn training_step(
-            &mut self,
-            (): (),
-            context: &mut Context,
-        ) -> nilas_core::Result<Tensor<1>> {
-            Ok(self.linear.forward(Tensor::<2>::ones([2, 2], context.device())).sum())
-        }
-        fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
-            Ok(Optimization::new(AdamW::new(0.1)))
-        }
-    }
-    let mut task = Forgetful { linear: LinearConfig::new(2, 2).init(&device) };
-    let outcome = quiet(Place::Cpu, 1).precision(mode).max_steps(1).build()?.fit(
-        &mut task,
-        &mut FixedBatches::new([((), 1)]),
-        (),
-    );
-    assert_fails(outcome, &["different float types", "nilas_precision::cast"]);
-    Ok(())
-}
-
 /// Compares a stand-in on the device, in each type, with the stock layer on the CPU in `f32`.
 fn stands_in<M: Module, W: Module + From<M>, const I: usize, const O: usize>(
     place: Place,
@@ -304,8 +261,8 @@ fn stands_in<M: Module, W: Module + From<M>, const I: usize, const O: usize>(
         let paths =
             |weights: Weights| weights.iter().map(|(path, _)| path.to_owned()).collect::<Vec<_>>();
         assert_eq!(paths(Weights::of(&layer)), paths(Weights::of(&stock)));
-        let output = autocast(dtype, || ours(&layer, cast(input(&device))));
-        assert_eq!(output.dtype(), dtype.into());
+        let output = autocast(dtype, || ours(&layer, input(&device)));
+        assert_eq!(output.dtype(), DType::F32);
         let what = format!("{} in {mode}", std::any::type_name::<M>());
         assert_close(&what, &values(output), &expected, 4.0 * rounding(place, dtype) + 1e-5);
     }
@@ -327,7 +284,7 @@ fn stand_ins_compute_what_the_stock_layers_do(place: Place) -> Result<()> {
             place,
             layer,
             |l, x| l.forward(x, None).0,
-            |l: &Adapted<Lstm>, x| l.forward(x, None).0,
+            |l: &nn::Lstm, x| l.forward(x, None).0,
         )?;
     }
     let layer = (BiLstmConfig::new(5, 6, false).init(cpu), [3, 4, 5]);
@@ -335,10 +292,10 @@ fn stand_ins_compute_what_the_stock_layers_do(place: Place) -> Result<()> {
         place,
         layer,
         |l, x| l.forward(x.clone(), Some(l.forward(x, None).1)).0,
-        |l: &Adapted<BiLstm>, x| l.forward(x.clone(), Some(l.forward(x, None).1)).0,
+        |l: &nn::BiLstm, x| l.forward(x.clone(), Some(l.forward(x, None).1)).0,
     )?;
     let layer = (GruConfig::new(5, 6, true).init(cpu), [3, 4, 5]);
-    stands_in(place, layer, |l, x| l.forward(x, None), |l: &Adapted<Gru>, x| l.forward(x, None))?;
+    stands_in(place, layer, |l, x| l.forward(x, None), |l: &nn::Gru, x| l.forward(x, None))?;
     let layer = (RnnConfig::new(5, 6, true).init(cpu), [3, 4, 5]);
     stands_in(
         place,
@@ -355,20 +312,15 @@ fn stand_ins_compute_what_the_stock_layers_do(place: Place) -> Result<()> {
     ] {
         let layer =
             Conv2dConfig::new([3, 5], [3, 2]).with_stride([2, 1]).with_padding(padding).init(cpu);
-        stands_in(place, (layer, [2, 3, 8, 7]), Conv2d::forward, Tuned::<Conv2d>::forward)?;
+        stands_in(place, (layer, [2, 3, 8, 7]), Conv2d::forward, nn::Conv2d::forward)?;
     }
     let layer = Conv3dConfig::new([3, 5], [3; 3]).with_padding(PaddingConfig3d::Same).init(cpu);
-    stands_in(
-        place,
-        (layer, [2, 3, 4, 5, 6]),
-        conv::Conv3d::forward,
-        Tuned::<conv::Conv3d>::forward,
-    )?;
+    stands_in(place, (layer, [2, 3, 4, 5, 6]), conv::Conv3d::forward, nn::Conv3d::forward)?;
     stands_in(
         place,
         (RmsNormConfig::new(24).init(cpu), [3, 4, 24]),
         RmsNorm::forward,
-        Tuned::<RmsNorm>::forward,
+        nn::RmsNorm::forward,
     )
 }
 
@@ -378,32 +330,9 @@ fn tf32_can_be_turned_off() -> Result<()> {
     let expected = values(layer.forward(input(&Device::flex())));
     let trainer = quiet::<Regressor>(Place::Gpu, 1).tf32(false).deterministic(true).build()?;
     let device = trainer.device().clone().without_autodiff();
-    let found =
-        autocast(FloatDType::F32, || Tuned::from(layer.to_device(&device)).forward(input(&device)));
+    let found = autocast(FloatDType::F32, || {
+        nn::Conv2d::from(layer.to_device(&device)).forward(input(&device))
+    });
     assert_close("the convolution", &values(found), &expected, 1e-5);
     Ok(())
-}
-
-/// A reparameterization that autocast doesn't know.
-#[derive(Module, Debug)]
-struct Doubled {}
-
-impl Reparameterization for Doubled {
-    const NAME: &'static str = "doubled";
-
-    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        base * 2.0
-    }
-}
-
-impl Reparameterizer for Doubled {
-    type Reparam = Self;
-
-    fn reparameterize<const D: usize>(
-        &mut self,
-        _: &str,
-        param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<Self>) {
-        (param, Some(Self {}))
-    }
 }

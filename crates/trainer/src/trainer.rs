@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{DType, Device};
 use nilas_core::internal::check_tied_adapters;
 use nilas_core::{
-    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result,
-    Runner, Sources, Stage, Task, Tuning, Weights,
+    BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result, Runner,
+    Sources, Stage, Task, Tuning, Weights,
 };
 use nilas_precision::internal::check_sync_batchnorm;
 use nilas_precision::{PrecisionMode, prepare, release};
@@ -283,7 +283,8 @@ fn in_precision<T: Task, R>(
     let syncs = if runner.options.sync_batchnorm { check_sync_batchnorm(task) } else { Ok(()) };
     syncs.and_then(|()| precision.prepare(task)).map_err(|error| runner.ranks.abort(error))?;
     runner.prepare_again = Some(Box::new(move |task| precision.prepare(task)));
-    runner.release = Some(Box::new(move |task, is_setup| precision.release_for_hook(task, is_setup)));
+    runner.release =
+        Some(Box::new(move |task, is_setup| precision.release_for_hook(task, is_setup)));
     // Only for this call, since another trainer of the process may have another precision.
     let use_fp8 = |is_on: bool| {
         let mut tuning = Tuning::current();

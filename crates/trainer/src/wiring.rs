@@ -154,8 +154,7 @@ impl Settings {
                 description.require_fp8()?;
             }
             ensure!(
-                !self.options.bf16_gradients
-                    || description.require(FloatDType::BF16).is_ok(),
+                !self.options.bf16_gradients || description.require(FloatDType::BF16).is_ok(),
                 "{} has no bf16, so it can't take bf16_gradients",
                 description.name
             );

@@ -85,11 +85,24 @@ assert after < 0.8 * before, (before, after)";
     python(&format!("{LOAD}{judge}"), &[LINE]).map(drop)
 }
 
+fn it_runs_in_each_precision() -> Result<()> {
+    std::fs::write("corpus.txt", format!("{LINE}\n").repeat(20))?;
+    for precision in ["32-true", "16-mixed", "bf16-mixed"] {
+        let arguments = format!(
+            "fit --set data=corpus.txt --set length=4 --set batch_size=1 --set trainer.max_steps=1 \
+             --set trainer.accelerator=cpu --set trainer.precision={precision}"
+        );
+        run(binary(env!("CARGO_BIN_EXE_finetune-gpt")).args(arguments.split(' ')))?.succeeded();
+    }
+    Ok(())
+}
+
 fn main() -> std::process::ExitCode {
     assert!(include_str!("../src/main.rs").lines().count() < 100);
     let mut suite = Suite::default();
     suite.test_with(&[Need::Hub, Need::Python], the_first_outputs_match_transformers);
     suite
         .test_with(&[Need::Hub, Need::Python], two_ranks_that_are_killed_resume_to_the_same_export);
+    suite.test_with(&[Need::Hub], it_runs_in_each_precision);
     suite.main()
 }

@@ -75,6 +75,14 @@ print(multiclass_f1_score(net(pictures), classes, 3).item())";
     let best = printed.lines().find_map(|line| line.strip_prefix("best_model_path = "));
     let theirs: f64 = python(JUDGE, &[best.expect("a checkpoint")])?.trim().parse()?;
     assert!(ours > 0.9 && (ours - theirs).abs() < 1e-6, "F1 is {ours} here and {theirs} in timm");
+
+    for precision in ["16-mixed", "bf16-mixed"] {
+        let arguments = format!(
+            "fit --set size=32 --set batch_size=12 --set trainer.accelerator=cpu \
+             --set trainer.max_epochs=2 --set trainer.precision={precision}"
+        );
+        run(binary(env!("CARGO_BIN_EXE_finetune-resnet")).args(arguments.split(' ')))?.succeeded();
+    }
     Ok(())
 }
 

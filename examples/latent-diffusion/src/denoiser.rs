@@ -63,9 +63,8 @@ impl Denoiser {
         let phases =
             (0..FREQUENCIES).map(|octave| angle.clone() * (1 << octave) as f32).chain([season]);
         let phases = Tensor::stack::<2>(phases.collect(), 1);
-        let embedded = silu(
-            self.embedding.forward(Tensor::cat(vec![phases.clone().sin(), phases.cos()], 1)),
-        );
+        let embedded =
+            silu(self.embedding.forward(Tensor::cat(vec![phases.clone().sin(), phases.cos()], 1)));
         let x = self.entry.forward(Tensor::cat(vec![noisy, past], 1));
         let [batch, width, ..] = x.dims();
         let x = self.blocks.iter().fold(x, |x, block| {

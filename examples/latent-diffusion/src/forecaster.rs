@@ -148,7 +148,8 @@ impl Forecaster {
         let frames = self.future_frames();
         let past = as_planes(past.clone() / self.spreads[0]);
         let steps = self.settings.sampling_steps;
-        let noise = seed.rng().normal_tensor([batch, channels * frames, rows, columns], &past.device());
+        let noise =
+            seed.rng().normal_tensor([batch, channels * frames, rows, columns], &past.device());
         let stride = FRAC_PI_2 / f32::from(steps);
         let change = (1..=steps).rev().fold(noise, |x, step| {
             let angle = season.zeros_like() + stride * f32::from(step);

@@ -24,7 +24,7 @@ impl Task for Sine {
 }
 
 fn main() -> Result<()> {
-    let mut trainer = Trainer::builder().max_epochs(10).build()?;
+    let mut trainer = Trainer::builder().max_epochs(10).environment()?.build()?;
     let layers = [(1, 32), (32, 1)].map(|(i, o)| LinearConfig::new(i, o).init(trainer.device()));
     let points = from_fn(2048, |_, rng| Ok(rng.normal()).map(|x| ([x], [x.sin()])));
     trainer.fit(&mut Sine { layers }, &mut DataLoader::new(points).batch_size(32), ()).map(drop)

@@ -7,7 +7,7 @@ use burn::nn::{
 use burn::tensor::{Device, Distribution, Int, Tensor};
 use nilas_core::*;
 use nilas_data::{DataLoader, WeightedSampler, from_fn};
-use nilas_precision::{PrecisionMode, autocast, cast, nn, prepare, widen};
+use nilas_precision::{PrecisionMode, autocast, nn, prepare};
 use nilas_tests::{Need, Place, Result, Suite, program, run};
 
 use super::experiment::attempt;
@@ -18,10 +18,8 @@ use crate::toy::{Notes, watch};
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_frequent_token_gets_its_whole_gradient);
     suite.on_each_device(a_table_that_is_tied_or_read_twice_gets_every_term);
-    suite.on_each_device(a_parameter_that_is_indexed_in_full_precision_gets_its_whole_gradient);
-    suite.test_with(&[Need::Gpu], a_compiled_step_sums_any_lookup_in_f32);
-    suite.test(any_other_step_warns_of_a_parameter_that_it_may_index);
-    suite.program(train_an_own_parameter);
+    suite.on_each_device(any_lookup_of_a_parameter_is_summed_in_f32);
+    suite.on_each_device(the_trainer_sums_a_lookup_in_f32);
     suite.test(a_batch_can_count_for_its_tokens);
     suite.program(weigh_tokens);
     suite.test(a_checkpoint_is_ranked_by_its_own_score);
@@ -50,18 +48,14 @@ fn table_gradient(
     table.weight = Param::from_tensor(Tensor::ones([2, 1], &device));
     prepare(&mut table, mode)?;
     let loss = autocast(mode.compute_dtype(), || loss(&table, Tensor::zeros([4, 1024], &device)));
-    let mut gradients = nilas_precision::backward(&loss)?;
+    let mut gradients = loss.backward();
     let weights = Weights::of(&table);
     Ok(values(weights.iter().next().unwrap().1.take_gradient(&mut gradients).unwrap()))
 }
 
 fn a_frequent_token_gets_its_whole_gradient(place: Place) -> Result<()> {
     for mode in HALF_MODES {
-        let gradient = table_gradient(place, mode, |table, tokens| {
-            let embedded = table.forward(tokens);
-            assert_eq!(embedded.dtype(), mode.compute_dtype().into());
-            widen(embedded).mean()
-        })?;
+        let gradient = table_gradient(place, mode, |table, tokens| table.forward(tokens).mean())?;
         assert_eq!(gradient, [1.0, 0.0], "in {mode}");
     }
     Ok(())
@@ -71,7 +65,7 @@ fn a_table_that_is_tied_or_read_twice_gets_every_term(place: Place) -> Result<()
     for mode in HALF_MODES {
         let residual = table_gradient(place, mode, |table, tokens| {
             let embedded = table.forward(tokens.clone());
-            widen(embedded.clone() + embedded * 2.0 + table.forward(tokens)).mean()
+            (embedded.clone() + embedded * 2.0 + table.forward(tokens)).mean()
         })?;
         assert_eq!(residual, [4.0, 0.0], "in {mode}");
         for is_read_once in [true, false] {
@@ -79,8 +73,8 @@ fn a_table_that_is_tied_or_read_twice_gets_every_term(place: Place) -> Result<()
                 let weight = table.weight.val();
                 let embedded = burn::tensor::module::embedding(weight.clone(), tokens);
                 let weight = if is_read_once { weight } else { table.weight.val() };
-                let pooled = cast(widen(embedded).mean().reshape([1, 1]));
-                widen(pooled.matmul(weight.transpose())).mean()
+                let pooled = embedded.mean().reshape([1, 1]);
+                pooled.matmul(weight.transpose()).mean()
             })?;
             assert_eq!(tied, [1.5, 0.5], "in {mode}");
         }
@@ -88,24 +82,8 @@ fn a_table_that_is_tied_or_read_twice_gets_every_term(place: Place) -> Result<()
     Ok(())
 }
 
-/// As `docs/precision.md` advises.
-fn a_parameter_that_is_indexed_in_full_precision_gets_its_whole_gradient(
-    place: Place,
-) -> Result<()> {
-    for mode in HALF_MODES {
-        let gradient = table_gradient(place, mode, |table, tokens| {
-            let rows = nilas_precision::full_precision(|| {
-                widen(table.weight.val()).select(0, tokens.flatten(0, 1))
-            });
-            widen(cast(rows)).mean()
-        })?;
-        assert_eq!(gradient, [1.0, 0.0], "in {mode}");
-    }
-    Ok(())
-}
-
-fn a_compiled_step_sums_any_lookup_in_f32() -> Result<()> {
-    let device = nilas_core::gpu::open(0)?.autodiff();
+fn any_lookup_of_a_parameter_is_summed_in_f32(place: Place) -> Result<()> {
+    let device = device(place)?;
     type Lookup = fn(Tensor<2>, Tensor<2, Int>) -> Tensor<2>;
     let lookups: [Lookup; 3] = [
         |table, tokens| table.select(0, tokens.flatten(0, 1)),
@@ -118,7 +96,7 @@ fn a_compiled_step_sums_any_lookup_in_f32() -> Result<()> {
         let weights = Weights::of(&table);
         let gradient = nilas_kernels::compile::step(&device, || -> Result<_> {
             let rows = || lookup(table.val(), Tensor::zeros([4, 1024], &device));
-            let loss = widen(autocast(mode.compute_dtype(), rows)).mean();
+            let loss = autocast(mode.compute_dtype(), rows).mean();
             let mut gradients = loss.backward();
             Ok(weights.iter().next().unwrap().1.take_gradient(&mut gradients).unwrap())
         })??;
@@ -127,24 +105,16 @@ fn a_compiled_step_sums_any_lookup_in_f32() -> Result<()> {
     Ok(())
 }
 
-fn train_an_own_parameter() -> Result<()> {
-    let precision = variable("PRECISION", PrecisionMode::F32);
-    let mut trainer = quiet(Place::Cpu, 1).precision(precision).max_steps(1).build()?;
-    let mut task = Table { rows: Param::from_tensor(Tensor::ones([2, 1], trainer.device())) };
-    trainer.fit(&mut task, &mut DataLoader::new(vec![0_i64, 1]).batch_size(2), ())?;
-    Ok(())
-}
-
-fn any_other_step_warns_of_a_parameter_that_it_may_index() -> Result<()> {
-    for (precision, warns) in [("bf16-mixed", true), ("32", false)] {
-        let mut command = program(train_an_own_parameter);
-        let outcome = run(command.env("PRECISION", precision))?.succeeded();
-        assert_eq!(
-            outcome.stderr.contains("rows is in no stock layer"),
-            warns,
-            "{}",
-            outcome.stderr
-        );
+fn the_trainer_sums_a_lookup_in_f32(place: Place) -> Result<()> {
+    for mode in HALF_MODES {
+        let mut builder = quiet(place, 1).precision(mode).max_steps(1);
+        if mode == PrecisionMode::F16Mixed {
+            builder = builder.loss_scaler(nilas_precision::LossScaler::new().init_scale(8.0));
+        }
+        let mut trainer = builder.build()?;
+        let mut task = Table { rows: Param::from_tensor(Tensor::ones([2, 1], trainer.device())) };
+        trainer.fit(&mut task, &mut DataLoader::new(vec![0_i64; 4096]).batch_size(4096), ())?;
+        assert_eq!(all_weights(&task), [0.75, 1.0], "in {mode}");
     }
     Ok(())
 }
@@ -162,11 +132,11 @@ impl Task for Table {
         tokens: Self::Batch,
         _: &mut Context,
     ) -> nilas_core::Result<Tensor<1>> {
-        Ok(widen(self.rows.val().select(0, tokens)).mean())
+        Ok(self.rows.val().select(0, tokens).mean())
     }
 
     fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
-        Ok(sgd(0.1))
+        Ok(sgd(0.25))
     }
 }
 
@@ -295,7 +265,7 @@ impl Task for Normed {
         batch: Tensor<2>,
         context: &mut Context,
     ) -> nilas_core::Result<Tensor<1>> {
-        let loss = widen(self.norm.forward(self.linear.forward(cast(batch)))).tanh().mean();
+        let loss = self.norm.forward(self.linear.forward(batch)).tanh().mean();
         if self.is_manual {
             context.backward(self, "only", &loss)?;
             if context.batch_idx() % 2 == 1 {

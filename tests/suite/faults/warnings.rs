@@ -1,12 +1,11 @@
 //! What a program with no `tracing` subscriber is told.
 
 use burn::module::{Module, Param};
-use burn::nn::EmbeddingConfig;
 use burn::nn::conv::Conv3dConfig;
-use burn::tensor::{Device, FloatDType, Tensor};
+use burn::tensor::{Device, Tensor};
 use nilas_core::{Context, Cosine, Error, Optimization, Task};
 use nilas_data::{DataLoader, from_fn};
-use nilas_precision::{PrecisionMode, autocast, nn, prepare, widen};
+use nilas_precision::nn;
 use nilas_tests::{Outcome, Place, Result, Suite, program, run};
 
 use super::experiment::{attempt, command};
@@ -20,10 +19,9 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_schedule_that_leaps_is_told);
     suite.test(a_manual_schedule_ends_at_its_floor_or_says_why_not);
     suite.test(a_tuned_layer_that_fails_alone_says_why);
-    suite.test(an_embedding_under_burns_own_backward_pass_is_told_of);
+    suite.test(an_uncompiled_half_precision_run_says_once_that_it_computes_in_f32);
     suite.program(train_sparingly);
     suite.program(convolve_wrong_channels);
-    suite.program(embed_by_hand);
 }
 
 #[track_caller]
@@ -139,16 +137,11 @@ fn a_tuned_layer_that_fails_alone_says_why() -> Result<()> {
     Ok(())
 }
 
-fn embed_by_hand() -> Result<()> {
-    let device = Device::flex().autodiff();
-    let mut table = EmbeddingConfig::new(2, 1).init(&device);
-    prepare(&mut table, PrecisionMode::Bf16Mixed)?;
-    let embedded = autocast(FloatDType::BF16, || table.forward(Tensor::zeros([1, 8], &device)));
-    assert!(table.weight.grad(&widen(embedded).mean().backward()).is_some());
-    Ok(())
-}
-
-fn an_embedding_under_burns_own_backward_pass_is_told_of() -> Result<()> {
-    assert_warns(run(&mut program(embed_by_hand))?, &["Embedding", "nilas_precision::backward"]);
+fn an_uncompiled_half_precision_run_says_once_that_it_computes_in_f32() -> Result<()> {
+    for (precision, count) in [("16-mixed", 1), ("bf16-true", 1), ("32-true", 0), ("64-true", 0)] {
+        let spec = format!("ranks=2 .precision='{precision}' .enable_checkpointing=false");
+        let outcome = attempt("", &spec)?.succeeded();
+        assert_eq!(outcome.stderr.matches("This run computes in f32").count(), count, "{outcome}");
+    }
     Ok(())
 }

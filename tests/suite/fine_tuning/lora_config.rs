@@ -43,7 +43,7 @@ impl Task for Model {
         let words = Tensor::arange(0..4, context.device()).unsqueeze::<2>();
         let hidden = self.upper.forward(self.up.forward(self.words.forward(words)).tanh());
         let logits = hidden.flatten::<2>(0, 1).matmul(self.unembed.weight.val().transpose());
-        Ok(widen(self.head.forward(logits)).square().mean())
+        Ok(self.head.forward(logits).square().mean())
     }
 
     fn configure_optimizers(&self) -> Result<Optimization, Error> {
