@@ -18,6 +18,7 @@ use crate::{
 };
 
 type Prepare<T> = Box<dyn Fn(&mut T) -> Result<()>>;
+type Release<T> = Box<dyn Fn(&mut T, bool) -> bool>;
 
 /// One rank's loops, with the parts that they run over.
 pub struct Runner<T> {
@@ -35,6 +36,10 @@ pub struct Runner<T> {
     /// does, and the new ones lack what the precision had attached.
     #[doc(hidden)]
     pub prepare_again: Option<Prepare<T>>,
+    /// Called before a start hook, with whether that is `setup`, so that the hook can attach LoRA
+    /// adapters. It returns whether it has released the task, which is then prepared again.
+    #[doc(hidden)]
+    pub release: Option<Release<T>>,
     pub(super) loggers: Loggers,
     /// Where the last fit ended, which later rows of metrics are logged at.
     pub(super) progress: Progress,
@@ -60,6 +65,7 @@ impl<T: Task> Runner<T> {
             ranks: Ranks::default(),
             callbacks: Vec::new(),
             prepare_again: None,
+            release: None,
             loggers: Loggers::default(),
             progress: Progress::default(),
             fits: 0,

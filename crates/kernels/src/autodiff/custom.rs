@@ -20,7 +20,6 @@ use burn_autodiff::checkpoint::strategy::{
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 use burn_autodiff::{Autodiff, NodeId, grads};
 
-use super::embedding::widening_lookups;
 use super::primitive::{from_primitive, into_primitive};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result, ensure};
@@ -30,19 +29,18 @@ thread_local! {
 }
 
 /// `loss.backward()`, except that a failure inside a [`Pass`](crate::Pass), such as a full GPU, is
-/// returned, where Burn's own method can only panic. It also sums the gradient of an `Embedding`
-/// under autocast in `f32`.
+/// returned, where Burn's own method can only panic.
 pub fn backward<const D: usize>(loss: &Tensor<D>) -> Result<Gradients> {
     ensure!(
         loss.is_tracked(),
         "the loss depends on no trainable parameter; is the model on an autodiff device?"
     );
     let outer = CATCHING_ERRORS.replace(true);
-    let outcome = catch_unwind(AssertUnwindSafe(|| widening_lookups(loss, Tensor::backward)));
+    let outcome = catch_unwind(AssertUnwindSafe(|| loss.backward()));
     CATCHING_ERRORS.set(outer);
     outcome.map_err(|payload| {
         *payload.downcast::<Error>().unwrap_or_else(|other| resume_unwind(other))
-    })?
+    })
 }
 
 fn fail(error: Error) -> ! {
