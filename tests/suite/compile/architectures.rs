@@ -74,7 +74,8 @@ fn generated_kernels_compile_for_every_gpu() -> Result<()> {
             attention_shared_bytes: is_ampere.then_some(kibibytes << 10),
             dynamic_sizes: place % 3 == 2,
             deterministic: place % 3 == 1,
-            least_fp8_len: None,
+            fuses_addends: capability == (9, 0),
+            ..Options::default()
         };
         let mut sources = BTreeSet::new();
         let dtype = if place % 2 == 0 { DType::F16 } else { DType::BF16 };

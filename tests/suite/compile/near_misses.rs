@@ -46,11 +46,12 @@ fn operation_count(pattern: &Pattern, dtype: DType) -> usize {
     script.operation_count()
 }
 
-/// Whether its kernels have this text, if there is any.
+/// Whether its kernels or the `Debug` form of its steps have this text, if there is any.
 pub fn has_marker(case: &Case, marker: Option<&str>) -> bool {
     let Some(marker) = marker else { return true };
     let plan = Compiled::new(case.clone(), OPTIONS).expect("it is small").plan;
     plan.sources.iter().any(|source| source.contains(marker))
+        || format!("{:?}", plan.steps).contains(marker)
 }
 
 fn patterns_give_burns_results_at_extreme_magnitudes(place: Place) -> Result<()> {

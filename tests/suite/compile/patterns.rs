@@ -2,6 +2,7 @@
 
 use burn::tensor::DType::{self, F32};
 use burn_ir::BaseOperationIr::Ones;
+use burn_ir::Conv3dOptionsIr;
 use burn_ir::FloatOperationIr::{Erf, Exp, Log, Recip, Sqrt, Tanh};
 use burn_ir::NumericOperationIr::{LowerElem, LowerEqualElem, MaxDim, MeanDim, SumDim};
 
@@ -13,7 +14,7 @@ pub struct Pattern {
     pub write: fn(&Script),
     /// Whether it is rewritten only in half precision.
     pub needs_half: bool,
-    /// Text that the kernels have if it has been rewritten.
+    /// Text that the plan has if it has been rewritten.
     pub marker: Option<&'static str>,
     /// How far the rewritten result is from Burn's on purpose.
     pub slack: f64,
@@ -33,8 +34,9 @@ impl Pattern {
 
 pub const ATTENTION: Option<&str> = Some("#define HAS_MASK");
 pub const ONE_PASS_VARIANCE: Option<&str> = Some("add_deviation(");
+const UPSAMPLING: Option<&str> = Some("stride: [1, 2, 2]");
 
-pub const PATTERNS: [Pattern; 15] = [
+pub const PATTERNS: [Pattern; 21] = [
     pattern!(burns_attention, needs_half: true, marker: ATTENTION),
     pattern!(attention_with_dropout, needs_half: true, marker: ATTENTION),
     pattern!(bare_attention, needs_half: true, marker: ATTENTION),
@@ -51,6 +53,12 @@ pub const PATTERNS: [Pattern; 15] = [
     pattern!(sum_of_products, needs_half: true),
     pattern!(linear_layers, needs_half: true),
     pattern!(short_sums, needs_half: true),
+    pattern!(causal_padding, marker: Some("padding: [(2, 0), (1, 1), (1, 1)]")),
+    pattern!(padding_by_concatenation, marker: Some("padding: [(0, 0), (1, 1), (0, 1)]")),
+    pattern!(interpolation_before_a_convolution, needs_half: true, marker: UPSAMPLING),
+    pattern!(expansion_before_a_convolution, needs_half: true, marker: UPSAMPLING),
+    pattern!(residual_convolutions, needs_half: true, marker: Some("residual: Some")),
+    pattern!(floored_norm),
 ];
 
 const QUERIES: usize = 12;
@@ -239,4 +247,78 @@ fn short_sums(script: &Script) {
     x.matmul(script.input(&[1, 1, 4, 8])).keep();
     x.reduce(MeanDim, 3).keep();
     x.average_pool().keep();
+}
+
+fn padded_by(padding: [usize; 3]) -> Conv3dOptionsIr {
+    Conv3dOptionsIr { stride: [1; 3], padding, dilation: [1; 3], groups: 1 }
+}
+
+/// Keeps the output and the filter's gradient, and returns the input's gradient.
+fn convolve_and_differentiate<'a>(
+    script: &'a Script,
+    x: Value<'a>,
+    filter: &[usize],
+    options: Conv3dOptionsIr,
+) -> Value<'a> {
+    let (y, backward) = x.convolve(script.small_input(filter), None, options);
+    let [of_input, of_filter] = backward(script.small_input(&y.keep().shape()));
+    of_filter.keep();
+    of_input
+}
+
+fn causal_padding(script: &Script) {
+    let padding = [(0, 0), (0, 0), (2, 0), (1, 1), (1, 1)];
+    let x = script.main_input(&[1, 8, 3, 3, 4]).pad(&padding, 0.0);
+    convolve_and_differentiate(script, x, &[8, 8, 3, 3, 3], padded_by([0; 3]))
+        .unpad(&padding)
+        .keep();
+}
+
+fn padding_by_concatenation(script: &Script) {
+    let x = script.main_input(&[2, 8, 4, 4]);
+    let x = Value::cat(&[x, x.full(&[2, 8, 4, 1], 0.0)], 3);
+    let options = Conv3dOptionsIr { stride: [1, 1, 2], ..padded_by([0, 1, 0]) };
+    let gradient = convolve_and_differentiate(script, x, &[8, 8, 3, 3], options);
+    gradient.unpad(&[(0, 0), (0, 0), (0, 0), (0, 1)]).keep();
+}
+
+/// The frames of a clip are folded into the batch.
+fn interpolation_before_a_convolution(script: &Script) {
+    let frames = script.main_input(&[2, 8, 2, 2, 3]).swap(1, 2).reshape(&[4, 8, 2, 3]);
+    let (x, backward) = frames.interpolate([2, 2]);
+    backward(convolve_and_differentiate(script, x, &[8, 8, 3, 3], padded_by([1; 3]))).keep();
+}
+
+fn expansion_before_a_convolution(script: &Script) {
+    let split = [16, 2, 2, 3, 2];
+    let x = script.main_input(&[16, 2, 1, 3, 1]).expand(&split).reshape(&[1, 8, 2, 4, 6]);
+    let gradient = convolve_and_differentiate(script, x, &[8, 8, 1, 3, 3], padded_by([0, 1, 1]));
+    gradient.reshape(&split).reduce(SumDim, 2).reduce(SumDim, 4).keep();
+}
+
+/// The first sum is the residual of the second.
+fn residual_convolutions(script: &Script) {
+    let layer = |x, side: usize| {
+        let filter = script.small_input(&[8, 8, side, side]);
+        Value::convolve(x, filter, Some(script.input(&[8])), padded_by([side / 2; 3])).0
+    };
+    let x = script.main_input(&[2, 8, 3, 4]);
+    let x = layer(x, 3) + layer(x, 1);
+    (x + layer(x, 3)).keep();
+}
+
+/// PyTorch's `normalize`, with its gradient.
+fn floored_norm(script: &Script) {
+    const FLOOR: f64 = 1.0 / 4096.0;
+    let x = script.main_input(&[5, 24]);
+    let squares = (x * x).reduce(SumDim, 1);
+    let length = squares.apply(Sqrt);
+    let is_short = length.compare(LowerElem, FLOOR);
+    let length = length.mask_fill(is_short, FLOOR);
+    (x / length).keep();
+
+    let [direct, of_length] = quotient_gradients(script.input(&[5, 24]), [x, length], 1);
+    let of_squares = of_length.mask_fill(is_short, 0.0) * (squares.powf(-0.5) / 2.0);
+    let through_square = x.like(Ones) * of_squares * x;
+    (through_square + (through_square + direct)).keep();
 }

@@ -2,9 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 
-use burn::tensor::{BoolStore, DType, Distribution, IndexingUpdateOp};
+use burn::tensor::{BoolStore, DType, Distribution, IndexingUpdateOp, Slice};
 use burn_ir::{
-    BaseOperationIr as Base, FloatOperationIr as Float, NumericOperationIr as Numeric, *,
+    BaseOperationIr as Base, FloatOperationIr as Float, ModuleOperationIr as Layer,
+    NumericOperationIr as Numeric, *,
 };
 use nilas_core::{Rng, Seed};
 
@@ -108,6 +109,12 @@ impl Script {
     /// Draws values as [`input`](Self::input) does, and scales them by the magnitude.
     pub fn main_input(&self, shape: &[usize]) -> Value<'_> {
         self.data(shape, self.dtype, |_| self.draw() * self.magnitude)
+    }
+
+    /// Draws values as [`input`](Self::input) does, and divides them by 256. Sums of their products
+    /// with a main input then stay within the range of `f16`.
+    pub fn small_input(&self, shape: &[usize]) -> Value<'_> {
+        self.data(shape, self.dtype, |_| self.draw() / 256.0)
     }
 
     /// True at about a third of its places, and at the first `count`.
@@ -265,6 +272,114 @@ impl<'a> Value<'a> {
         self.base(Base::SwapDims(SwapDimsOpIr::create(self.ir(), first, second, self.id())))
     }
 
+    pub fn expand(self, shape: &[usize]) -> Self {
+        self.base(Base::Expand(ShapeOpIr::expand(self.ir(), shape.to_vec().into(), self.id())))
+    }
+
+    pub fn cat(parts: &[Self], axis: usize) -> Self {
+        let tensors = parts.iter().map(|part| part.ir()).collect();
+        parts[0].base(Base::Cat(CatOpIr::create(tensors, axis, parts[0].id())))
+    }
+
+    /// A tensor of this type that has one value everywhere.
+    pub fn full(self, shape: &[usize], value: f64) -> Self {
+        let value = ScalarIr::Float(value);
+        self.numeric(Numeric::Full(FullOpIr::create(
+            shape.to_vec().into(),
+            self.dtype(),
+            value,
+            self.id(),
+        )))
+    }
+
+    /// `pad` as autodiff spells it. `padding` has the lengths before and after, for each axis.
+    pub fn pad(self, padding: &[(usize, usize)], value: f64) -> Self {
+        let axes = self.shape().into_iter().zip(padding);
+        let shape: Vec<_> = axes.map(|(len, (before, after))| before + len + after).collect();
+        let padded = self.full(&shape, value);
+        let ranges = padded.inside(padding);
+        self.base(Base::SliceAssign(SliceAssignOpIr::create(
+            padded.ir(),
+            ranges,
+            self.ir(),
+            self.id(),
+        )))
+    }
+
+    /// The gradient of [`pad`](Self::pad).
+    pub fn unpad(self, padding: &[(usize, usize)]) -> Self {
+        self.base(Base::Slice(SliceOpIr::create(self.ir(), self.inside(padding), self.id())))
+    }
+
+    fn inside(self, padding: &[(usize, usize)]) -> Vec<Slice> {
+        let axes = self.shape().into_iter().zip(padding);
+        axes.map(|(len, &(before, after))| Slice::from(before..len - after)).collect()
+    }
+
+    /// Nearest-neighbour `interpolate`, and a function from its result's gradient to that of its input.
+    pub fn interpolate(self, factors: [usize; 2]) -> (Self, impl Fn(Self) -> Self) {
+        let size = [0, 1].map(|axis| factors[axis] * self.shape()[axis + 2]);
+        let options =
+            || InterpolateOptionsIr { mode: InterpolateModeIr::Nearest, align_corners: false };
+        let backward = move |gradient: Self| {
+            let op = InterpolateBackwardOpIr::create(
+                self.ir(),
+                gradient.ir(),
+                size,
+                options(),
+                self.id(),
+            );
+            self.layer(Layer::InterpolateBackward(op))
+        };
+        (
+            self.layer(Layer::Interpolate(InterpolateOpIr::create(
+                self.ir(),
+                size,
+                options(),
+                self.id(),
+            ))),
+            backward,
+        )
+    }
+
+    /// A convolution of two or three axes, and a function from its result's gradient to the gradients
+    /// of its input and its filter. With two axes, the first entries of the `options` are ignored.
+    pub fn convolve(
+        self,
+        filter: Self,
+        bias: Option<Self>,
+        options: Conv3dOptionsIr,
+    ) -> (Self, impl Fn(Self) -> [Self; 2]) {
+        let last_two = |values: [usize; 3]| [values[1], values[2]];
+        let planar = Conv2dOptionsIr {
+            stride: last_two(options.stride),
+            padding: last_two(options.padding).map(|zeros| (zeros, zeros)),
+            dilation: last_two(options.dilation),
+            groups: options.groups,
+        };
+        macro_rules! call {
+            ($third:expr, $planar:ident $of_planar:ident, $solid:ident $of_solid:ident) => {{
+                let (x, filter, id) = (self.ir(), filter.ir(), self.id());
+                self.layer(match self.shape().len() {
+                    4 => Layer::$planar($of_planar::create(x, filter, $third, planar.clone(), id)),
+                    _ => Layer::$solid($of_solid::create(x, filter, $third, options.clone(), id)),
+                })
+            }};
+        }
+        let output = call!(bias.map(Self::ir), Conv2d Conv2dOpIr, Conv3d Conv3dOpIr);
+        let backward = move |dy: Self| {
+            [
+                call!(dy.ir(), Conv2dXBackward Conv2dXBackwardOpIr, Conv3dXBackward Conv3dXBackwardOpIr),
+                call!(dy.ir(), Conv2dWeightBackward Conv2dWeightBackwardOpIr, Conv3dWeightBackward Conv3dWeightBackwardOpIr),
+            ]
+        };
+        (output, backward)
+    }
+
+    fn layer(self, operation: Layer) -> Self {
+        self.script.push(OperationIr::Module(operation))
+    }
+
     pub fn matmul(self, other: Self) -> Self {
         self.float(Float::Matmul(MatmulOpIr::create(self.ir(), other.ir(), self.id())))
     }
@@ -282,13 +397,13 @@ impl<'a> Value<'a> {
             options,
             self.id(),
         );
-        self.script.push(OperationIr::Module(ModuleOperationIr::Attention(attention)))
+        self.layer(Layer::Attention(attention))
     }
 
     /// The means of 2 × 2 blocks.
     pub fn average_pool(self) -> Self {
         let pool = AvgPool2dOpIr::create(self.ir(), [2; 2], [2; 2], [0; 2], true, false, self.id());
-        self.script.push(OperationIr::Module(ModuleOperationIr::AvgPool2d(pool)))
+        self.layer(Layer::AvgPool2d(pool))
     }
 
     /// The maxima, and their places.

@@ -3,8 +3,21 @@
 use burn_std::DType;
 
 use super::{Call, Need, Operand};
-use crate::graph::{Convolution, Direction, Graph, Id, Node};
+use crate::graph::{Convolution, Direction, Graph, Id, Node, is_half};
 use crate::plan::{Convolve, Lowering, Matmul, Matrices, Product, Step};
+
+impl Convolution {
+    /// Whether our own kernels for Hopper GPUs cover it. `filter` is the shape with the channels last.
+    pub fn suits_hopper(&self, filter: &[usize], dtype: DType) -> bool {
+        is_half(dtype)
+            && filter[0].is_multiple_of(8)
+            && filter[4].is_multiple_of(8)
+            && filter[2..4] == [3, 3]
+            && (self.stride, self.dilation, self.groups) == ([1; 3], [1; 3], 1)
+            && self.padding[0].0.max(self.padding[0].1) < filter[1]
+            && self.padding[1..] == [(1, 1); 2]
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct ConvolutionCall(pub Direction, pub Convolution);

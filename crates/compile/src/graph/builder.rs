@@ -49,6 +49,11 @@ impl Builder {
         }
     }
 
+    /// A node of one input, such as a view, applied to `input` in place of its own.
+    pub(crate) fn copy_onto(&mut self, node: &Node, input: Id) -> Id {
+        self.copy(&Node { inputs: vec![0], ..node.clone() }, &[input])
+    }
+
     pub fn shape(&self, id: Id) -> Vec<usize> {
         self[id].shape.clone()
     }

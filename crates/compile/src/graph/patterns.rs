@@ -11,6 +11,18 @@ pub(crate) struct Floored {
 }
 
 impl Graph {
+    /// For each node, whether it is read exactly once, by another node.
+    pub(crate) fn has_one_use(&self) -> Vec<bool> {
+        let mut uses = vec![0; self.nodes.len()];
+        for &input in self.nodes.iter().flat_map(|node| &node.inputs) {
+            uses[input] += 1;
+        }
+        uses.into_iter()
+            .zip(self.is_output())
+            .map(|(uses, is_output)| uses == 1 && !is_output)
+            .collect()
+    }
+
     /// The operand of this function.
     pub(crate) fn operand(&self, id: Id, function: Unary) -> Option<Id> {
         (self[id].op == Op::Unary(function)).then(|| self[id].inputs[0])

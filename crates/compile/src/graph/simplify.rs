@@ -28,15 +28,35 @@ impl Builder {
             (Op::Binary(Binary::Div), _) if is_float && may_invert(self, inputs[1], dtype) => {
                 let inverse = match constants[1] {
                     Some(divisor) => self.constant_for(divisor.recip(), inputs[1]),
-                    None => self.unary(Unary::Recip, inputs[1], with_f32_range(dtype)),
+                    None => self.inverse(inputs[1], with_f32_range(dtype)),
                 };
                 Some(self.binary(Binary::Mul, inputs[0], inverse, dtype))
+            }
+            // The gradient of a norm's root. The forward pass has this inverse already.
+            (Op::Binary(Binary::Call("powf")), [_, Some(-0.5)])
+                if is_nonnegative(self, inputs[0]) =>
+            {
+                let root = self.unary(SQRT, inputs[0], dtype);
+                Some(self.unary(Unary::Recip, root, with_f32_range(dtype)))
             }
             (Op::Unary(Unary::Exp), _) => {
                 let x = sigmoid_argument(self, inputs[0])?;
                 Some(self.unary(Unary::Sigmoid, x, dtype))
             }
             _ => None,
+        }
+    }
+
+    /// The gradient of a norm divides by the square of its divisor. Squaring the forward pass's
+    /// inverse takes no further value for each row, and no kernel to store that.
+    fn inverse(&mut self, divisor: Id, dtype: DType) -> Id {
+        match self.squared(self.unexpanded(divisor)) {
+            Some(root) if is_guarded_root(self, root) => {
+                let inverse = self.unary(Unary::Recip, root, dtype);
+                let inverse = self.expand(inverse, &self.shape(divisor));
+                self.binary(Binary::Mul, inverse, inverse, dtype)
+            }
+            _ => self.unary(Unary::Recip, divisor, dtype),
         }
     }
 }
@@ -54,15 +74,37 @@ fn may_invert(graph: &Graph, divisor: Id, dtype: DType) -> bool {
     // The gradient of a quotient divides by the divisor's square.
     let base = graph.unrounded(graph.base(divisor));
     let base = graph.unrounded(graph.base(graph.squared(base).unwrap_or(base)));
-    let has_epsilon = |x: Id| {
-        let operands = graph.operands(graph.unrounded(graph.base(x)), Binary::Add);
-        operands.is_some_and(|[_, addend]| graph[addend].constant().is_some())
-    };
-    let normalizes =
-        is_sum_of_softmax(graph, base) || graph.operand(base, SQRT).is_some_and(has_epsilon);
+    let normalizes = is_sum_of_softmax(graph, base) || is_guarded_root(graph, base);
     graph[divisor].op == Op::Expand
         && normalizes
         && least_magnitude(graph, divisor) >= f64::from(f32::MIN_POSITIVE)
+}
+
+/// Whether it is a square root with an epsilon, which is added or is a floor, before or after the root.
+fn is_guarded_root(graph: &Graph, id: Id) -> bool {
+    let plain = |id: Id| graph.unrounded(graph.base(id));
+    let without_epsilon = |id: Id| match graph.operands(plain(id), Binary::Add) {
+        Some([x, epsilon]) => graph[epsilon].constant().map(|_| x),
+        None => graph.floored(plain(id)).filter(|max| max.floor > 0.0).map(|max| max.value),
+    };
+    match graph.operand(plain(id), SQRT) {
+        Some(x) => without_epsilon(x).is_some(),
+        None => without_epsilon(id).is_some_and(|x| graph.operand(plain(x), SQRT).is_some()),
+    }
+}
+
+/// Whether it is never below 0, as a sum or a mean of squares with an epsilon is.
+fn is_nonnegative(graph: &Graph, id: Id) -> bool {
+    let id = graph.unrounded(graph.base(id));
+    match (&graph[id].op, &graph[id].inputs[..]) {
+        (Op::Reduce(Reduction::Sum, _), &[x]) => is_nonnegative(graph, x),
+        (Op::Binary(Binary::Add | Binary::Mul | Binary::Div), &[x, other])
+            if graph[other].constant().is_some_and(|value| value > 0.0) =>
+        {
+            is_nonnegative(graph, x)
+        }
+        _ => graph.squared(id).is_some() || graph.floored(id).is_some_and(|max| max.floor > 0.0),
+    }
 }
 
 /// A lower bound on the magnitude of a node's values other than 0, whatever the graph's inputs are.
@@ -75,8 +117,14 @@ fn least_magnitude(graph: &Graph, id: Id) -> f64 {
         least_magnitude(graph, x).sqrt()
     } else if let Some(x) = graph.squared(id) {
         least_magnitude(graph, x).powi(2)
-    } else if let Some([_, addend]) = graph.operands(id, Binary::Add) {
-        graph[addend].constant().map_or(0.0, |addend| addend.abs() * LEAST_SHARE_OF_ADDEND)
+    } else if let Some(floored) = graph.floored(id) {
+        floored.floor
+    } else if let Some([x, addend]) = graph.operands(id, Binary::Add) {
+        match graph[addend].constant() {
+            Some(addend) if addend > 0.0 && graph.operand(x, SQRT).is_some() => addend,
+            Some(addend) => addend.abs() * LEAST_SHARE_OF_ADDEND,
+            None => 0.0,
+        }
     } else if is_sum_of_softmax(graph, id) {
         1.0
     } else {

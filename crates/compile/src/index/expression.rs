@@ -155,6 +155,15 @@ impl Index {
         self.terms.iter().all(|(atom, _)| matches!(atom, Atom::Digit(_)))
     }
 
+    /// Its digits with their factors, if it is their sum and nothing else.
+    pub fn linear_terms(&self) -> Option<Vec<(Digit, i64)>> {
+        let term = |(atom, factor): &(Atom, i64)| match atom {
+            Atom::Digit(digit) => Some((*digit, *factor)),
+            Atom::Quotient(..) | Atom::Remainder(..) => None,
+        };
+        if self.constant == 0 { self.terms.iter().map(term).collect() } else { None }
+    }
+
     /// Every digit that it depends on.
     pub fn digits(&self) -> Vec<Digit> {
         let of = |(atom, _): &(Atom, i64)| match atom {

@@ -22,17 +22,19 @@ pub(crate) struct Strided {
 }
 
 pub(crate) fn strided(graph: &Graph, id: Id) -> Option<Strided> {
-    let shape = &graph[id].shape;
-    let variables = shape.iter().enumerate().map(|(axis, &len)| Index::variable(axis, len));
-    let (base, address) = address(graph, id, variables.collect());
+    let (base, address) = address(graph, id);
     Some(Strided {
         base,
         offset: address.constant.try_into().ok()?,
-        strides: address.strides(shape.len())?,
+        strides: address.strides(graph[id].shape.len())?,
     })
 }
 
-fn address(graph: &Graph, mut id: Id, mut position: Vec<Index>) -> (Id, Index) {
+/// The node under the views of `id`, and the element of it that each position shows. The variables
+/// have the numbers of the axes.
+pub(super) fn address(graph: &Graph, mut id: Id) -> (Id, Index) {
+    let axes = graph[id].shape.iter().enumerate();
+    let mut position: Vec<_> = axes.map(|(axis, &len)| Index::variable(axis, len)).collect();
     while graph[id].op.is_view() {
         position = through_view(graph, &graph[id], &position);
         id = graph[id].inputs[0];

@@ -3,6 +3,7 @@
 //! the residual as they store.
 
 use burn::tensor::FloatDType;
+use nilas_compile::Convolution;
 
 use super::buffer::pointer_or_null;
 use super::conv_problem::{Addends, Direction, Operands, Problem};
@@ -51,6 +52,17 @@ impl Argument for Geometry {}
 impl Argument for Jobs {}
 
 impl Problem {
+    fn suits_hopper(&self) -> bool {
+        let Self { shape, dilation, groups, .. } = *self;
+        let [frames, rows, columns] = shape.kernel;
+        let geometry = shape.geometry;
+        Convolution { stride: geometry.stride, padding: geometry.padding, dilation, groups }
+            .suits_hopper(
+                &[shape.outputs(), frames, rows, columns, shape.inputs()],
+                self.dtype.into(),
+            )
+    }
+
     /// The tensor that is read in shifted windows, and the other.
     fn sides(&self) -> (Dims, Dims) {
         match self.direction {
@@ -91,11 +103,9 @@ impl Problem {
 impl StreamScope {
     /// The tilings worth trying. There are none for a problem or a GPU that these kernels don't cover.
     pub(super) fn tilings(&self, problem: Problem) -> Vec<Tiling> {
-        let shape = problem.shape;
         let [batch, frames, rows, columns, channels] = problem.sides().1;
         let covered = self.gpu.description.capability == (9, 0)
-            && shape.suits_hopper(problem.dtype)
-            && (problem.dilation, problem.groups) == ([1; 3], 1)
+            && problem.suits_hopper()
             && frames.max(channels) <= i16::MAX as usize;
         if !covered {
             return Vec::new();
