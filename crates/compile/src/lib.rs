@@ -39,6 +39,8 @@ pub struct Options {
     pub attention_shared_bytes: Option<usize>,
     /// If any `bf16` products are to run in FP8, the least that each of their three lengths must be.
     pub least_fp8_len: Option<usize>,
+    /// Whether the GPU has convolutions that add a bias and a residual as they store.
+    pub fuses_addends: bool,
 }
 
 /// Why a graph has no plan.
@@ -65,6 +67,9 @@ const PASSES: &[Pass] = &[
     ("attention", passes::raise_attention),
     ("gelu", |graph, _| passes::raise_gelu(graph)),
     ("rectifiers", |graph, _| passes::reuse_rectified(graph)),
+    // An upsampling is seen only once the padding is gone, and its gradient only before `unrolling`.
+    ("padding", |graph, _| passes::fold_padding(graph)),
+    ("upsampling", |graph, _| passes::fuse_upsampling(graph)),
     // These two make and remove matrix products, so they precede all that is done to products.
     ("sums", |graph, _| passes::simplify_sums(graph)),
     ("unrolling", |graph, _| passes::unroll_short_sums(graph)),
@@ -75,6 +80,8 @@ const PASSES: &[Pass] = &[
     ("depthwise", |graph, _| calls::depthwise::choose_depthwise(graph)),
     // Padding hides patterns, and only the calls that are left by now need it.
     ("alignment", |graph, _| passes::align_calls(graph)),
+    // The kernels that take addends need aligned channels.
+    ("addends", passes::fuse_addends),
     // What is stored, and in which order, depends on what each call needs.
     ("layout", |graph, _| passes::lay_out(graph)),
 ];

@@ -11,6 +11,7 @@ pub(crate) const OPTIONS: Options = Options {
     dynamic_sizes: false,
     attention_shared_bytes: Some(99 << 10),
     least_fp8_len: Some(16),
+    fuses_addends: true,
 };
 
 /// Makes a graph with these inputs, whose outputs are the nodes that `build` returns.

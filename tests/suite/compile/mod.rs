@@ -29,6 +29,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     lowering::register(suite);
     near_misses::register(suite);
     properties::register(suite);
+    random_convolutions::register(suite);
     recomputation::register(suite);
     replay::register(suite);
     rewrites::register(suite);

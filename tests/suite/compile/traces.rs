@@ -31,6 +31,7 @@ pub const OPTIONS: Options = Options {
     dynamic_sizes: false,
     attention_shared_bytes: Some(99 << 10),
     least_fp8_len: None,
+    fuses_addends: true,
 };
 
 fn file<M: Model>() -> String {

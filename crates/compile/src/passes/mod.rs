@@ -2,8 +2,10 @@
 //!
 //! Every rewrite keeps to two rules. It must follow from the graph's structure, for all values of the
 //! inputs. And it must not turn a finite result into one that isn't, so no new intermediate value may
-//! overflow or underflow where the old ones don't.
+//! overflow or underflow where the old ones don't. The terms of a sum may be regrouped, though:
+//! `upsampling` stores partial sums of taps, and of a filter's gradient, in the convolution's own type.
 
+mod addends;
 mod alignment;
 mod attention;
 mod epilogues;
@@ -11,6 +13,7 @@ mod fp8;
 mod gelu;
 mod layout;
 mod memory_order;
+mod padding;
 mod rectifiers;
 mod reductions;
 mod running_sums;
@@ -18,15 +21,19 @@ mod softmax;
 mod storage;
 mod sums;
 mod unrolling;
+mod upsampling;
 mod wide_addends;
 
+pub(crate) use addends::fuse_addends;
 pub(crate) use alignment::align_calls;
 pub(crate) use attention::raise_attention;
 pub(crate) use epilogues::fuse_epilogues;
 pub(crate) use fp8::quantize_factors;
 pub(crate) use gelu::raise_gelu;
 pub(crate) use layout::{lay_out, strided};
+pub(crate) use padding::fold_padding;
 pub(crate) use rectifiers::reuse_rectified;
 pub(crate) use sums::simplify_sums;
 pub(crate) use unrolling::unroll_short_sums;
+pub(crate) use upsampling::fuse_upsampling;
 pub(crate) use wide_addends::keep_addends_wide;

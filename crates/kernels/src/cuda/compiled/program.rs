@@ -74,6 +74,7 @@ impl Settings {
             dynamic_sizes,
             attention_shared_bytes,
             least_fp8_len: tuning.fp8.then_some(LEAST_FP8_LEN),
+            fuses_addends: gpu.description.capability == (9, 0),
         };
         Ok(Self { gpu, options, tuning })
     }
