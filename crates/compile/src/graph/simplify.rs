@@ -120,8 +120,9 @@ fn least_magnitude(graph: &Graph, id: Id) -> f64 {
     } else if let Some(floored) = graph.floored(id) {
         floored.floor
     } else if let Some([x, addend]) = graph.operands(id, Binary::Add) {
+        let cannot_cancel = is_nonnegative(graph, x) || graph.operand(x, SQRT).is_some();
         match graph[addend].constant() {
-            Some(addend) if addend > 0.0 && graph.operand(x, SQRT).is_some() => addend,
+            Some(addend) if addend > 0.0 && cannot_cancel => addend,
             Some(addend) => addend.abs() * LEAST_SHARE_OF_ADDEND,
             None => 0.0,
         }
