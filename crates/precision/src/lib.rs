@@ -44,5 +44,5 @@ pub use weights::prepare;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::sync_check::check_sync_batchnorm;
-    pub use crate::weights::round_factor;
+    pub use crate::weights::{has_only_f32_weights, round_factor};
 }

@@ -42,6 +42,11 @@ pub fn prepare<M: Module>(model: &mut M, mode: PrecisionMode) -> Result<()> {
     Ok(())
 }
 
+/// Whether a compiled step can read the model's weights as they are, with no [`prepare`].
+pub fn has_only_f32_weights(model: &impl Module) -> bool {
+    !Survey::of(model).may_need_casts
+}
+
 /// Rounds a factor of a product to autocast's half type, unless the compiler will.
 ///
 /// The casts are differentiable, so the gradient is rounded too, and overflows as it would on a GPU.
@@ -105,6 +110,8 @@ pub(crate) struct Survey {
     pub follow_autocast: HashSet<ParamId>,
     /// The parameters with any other reparameterization.
     pub custom: HashSet<ParamId>,
+    /// Whether any parameter is lazy, or has another type than `f32`.
+    may_need_casts: bool,
     of_batch_norms: HashSet<ParamId>,
     is_in_batch_norm: bool,
     latest: Option<ParamId>,
@@ -135,6 +142,7 @@ impl ModuleVisitor for Survey {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         self.latest = Some(param.id);
+        self.may_need_casts |= !param.is_initialized() || param.dtype() != DType::F32;
         if self.is_in_batch_norm {
             self.of_batch_norms.insert(param.id);
         }

@@ -1,13 +1,13 @@
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 use nilas_core::internal::check_tied_adapters;
 use nilas_core::{
     BatchSource, FitReport, LrCurve, LrSweep, Metrics, PerRank, Predict, Ranks, Result, Runner,
-    Sources, Stage, Task, Tuning, Weights,
+    Sources, Stage, Task, Tuning,
 };
-use nilas_precision::internal::check_sync_batchnorm;
+use nilas_precision::internal::{check_sync_batchnorm, has_only_f32_weights};
 use nilas_precision::{PrecisionMode, prepare, release};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -251,11 +251,7 @@ pub(crate) struct StepPrecision {
 
 impl StepPrecision {
     fn prepare<T: Task>(self, task: &mut T) -> Result<()> {
-        // The compiler needs no help with `f32` weights.
-        if self.is_compiled
-            && !self.mode.converts_weights()
-            && Weights::of(task).iter().all(|(_, weight)| weight.dtype() == DType::F32)
-        {
+        if self.is_compiled && !self.mode.converts_weights() && has_only_f32_weights(task) {
             return Ok(());
         }
         prepare(task, self.mode)

@@ -90,6 +90,9 @@ fn a_name_that_adapts_nothing_is_refused() -> Result<()> {
         assert_fails(config.apply(&mut model), words);
         assert!(Weights::of(&model).iter().all(|(_, weight)| weight.is_require_grad()));
     }
+    let mut prepared = model.clone();
+    nilas_precision::prepare(&mut prepared, PrecisionMode::Bf16Mixed)?;
+    assert_fails(lora(&["up"]).apply(&mut prepared), &["up.weight", "before prepare"]);
     lora(&["up"]).apply(&mut model)?;
     assert_fails(lora(&["upper"]).apply(&mut model), &["already has the adapter"]);
     Ok(())

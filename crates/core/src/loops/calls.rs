@@ -136,6 +136,7 @@ impl<T: Task> Run<'_, T> {
         if scope != Scope::TrainBatch {
             self.replay.access = Some(Access::Occasional);
         }
+        let precision = self.context.stepper.precision().name();
         let dtype = self.context.stepper.precision().compute_dtype();
         let tensors = if dtype == FloatDType::F64 { dtype } else { FloatDType::F32 };
         let autocast = Autocast { tensors, products: dtype };
@@ -150,21 +151,28 @@ impl<T: Task> Run<'_, T> {
             Some(sharding) => sharding.step(self.task, scope == Scope::TrainBatch, call)?,
             None => call(self.task),
         };
-        let outcome = outcome.map_err(|panic| with_f64_advice(panic.showing_line(), dtype))?;
+        let outcome = outcome.map_err(|panic| with_type_advice(panic.showing_line(), precision))?;
         let value = outcome.map_err(Error::showing_line)?;
         self.context.metrics.check()?;
         Ok(value)
     }
 }
 
-/// Burn panics when float types meet, which is the usual mistake in `64-true`.
-fn with_f64_advice(panic: Error, dtype: FloatDType) -> Error {
-    if dtype != FloatDType::F64 || panic.kind() != ErrorKind::Failed {
+/// Burn panics when two float types meet, which can happen in the precisions that convert a model.
+fn with_type_advice(panic: Error, precision: &str) -> Error {
+    if panic.kind() != ErrorKind::Failed {
         return panic;
     }
-    panic.followed_by(
-        ". If an f32 tensor met an f64 one in 64-true, pass the tensors that the step makes through \
-         nilas_precision::cast, and take recurrent layers and positional encodings from \
-         nilas_precision::nn",
-    )
+    match precision {
+        "64-true" => panic.followed_by(
+            ". If an f32 tensor met an f64 one in 64-true, pass the tensors that the step makes \
+             through nilas_precision::cast, and take recurrent layers and positional encodings \
+             from nilas_precision::nn",
+        ),
+        "bf16-true" => panic.followed_by(
+            ". If a bf16 tensor met an f32 one in bf16-true, read weights with Param::val, and \
+             change them with Weights::replace and not with Param::map",
+        ),
+        _ => panic,
+    }
 }

@@ -73,6 +73,15 @@ impl LoraConfig {
         }
         let saved = self.saved_parameters(&places)?;
         let targets = self.target_parameters(&places, &saved)?;
+        // Burn would keep the reparameterization that a weight has, and silently drop the adapter.
+        let is_taken = |place: &&Place| place.is_reparameterized && targets.contains_key(&place.id);
+        if let Some(place) = places.iter().find(is_taken) {
+            return Err(Error::invalid(format!(
+                "{} already has a reparameterization, and Burn allows only one. If that is mixed \
+                 precision's, attach LoRA before prepare, before the fit, or in the setup hook",
+                place.path
+            )));
+        }
         let attacher = Attacher { config: self, saved, targets, adapters: HashMap::new() };
         replace_with::replace_with_or_abort(model, |model| {
             model.apply_reparameterization(attacher)
@@ -141,6 +150,7 @@ struct Place {
     axes: usize,
     is_table: bool,
     is_in_adapter: bool,
+    is_reparameterized: bool,
 }
 
 impl Place {
@@ -166,6 +176,9 @@ fn list_places(model: &impl Module) -> Vec<Place> {
         fn enter_module(&mut self, name: &str, container: &str) {
             self.fields.enter(name, container);
             self.is_in_embedding = container == "Struct:Embedding";
+            if let ("Reparameterization", Some(owner)) = (container, self.places.last_mut()) {
+                owner.is_reparameterized = true;
+            }
         }
 
         fn exit_module(&mut self, _: &str, _: &str) {
@@ -179,6 +192,7 @@ fn list_places(model: &impl Module) -> Vec<Place> {
                 axes: D,
                 is_table: self.is_in_embedding,
                 is_in_adapter: self.fields.is_in_adapter(),
+                is_reparameterized: false,
             });
         }
     }
