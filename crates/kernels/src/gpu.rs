@@ -22,7 +22,7 @@ pub fn describe(index: usize) -> Result<Description> {
 /// [compiled](crate::compile) only if this precedes the process's first GPU tensor.
 pub fn open(index: usize) -> Result<Device> {
     cuda::install_fuser();
-    cuda::open(index)
+    cuda::open(index).inspect(|_| cuda::Session::note_gpu(index))
 }
 
 /// Waits until the device has done all that was queued, by Burn and by this crate.

@@ -174,7 +174,8 @@ impl Importer {
 
     /// In the primitives that Burn uses under autodiff, from which a later pass raises it.
     fn attention(&mut self, op: &AttentionOpIr) -> Option<Id> {
-        let dtype = op.out.dtype;
+        // Autocast may have narrowed the result, and with it the two products.
+        let [dtype, product_type] = [op.query.dtype, op.out.dtype];
         let scale = match op.options.scale {
             None => (op.query.shape[3] as f64).sqrt().recip(),
             Some(ScalarIr::Float(scale)) => scale,
@@ -187,7 +188,7 @@ impl Importer {
         let limits = dtype.finfo()?;
         let [q, k, v] = [&op.query, &op.key, &op.value].map(|tensor| self.value(tensor));
         let k = self.builder.transpose(k);
-        let products = self.matmul(q, k, dtype);
+        let products = self.matmul(q, k, product_type);
         let mut masks = Vec::from_iter(op.mask.as_ref().map(|mask| self.value(mask)));
         let bias = op.attn_bias.as_ref().map(|bias| self.value(bias));
 
@@ -215,7 +216,7 @@ impl Importer {
         let sum = builder.reduce(Reduction::Sum, powers, &[3]);
         let sum = builder.with_constant(Binary::Max, sum, limits.min_positive, dtype);
         let weights = builder.binary(Binary::Div, powers, sum, dtype);
-        Some(self.matmul(weights, v, dtype))
+        Some(self.matmul(weights, v, product_type))
     }
 }
 

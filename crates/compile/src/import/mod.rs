@@ -1,18 +1,23 @@
 //! From Burn's operations to a graph. Whatever has no translation becomes a fallback.
 
+mod breaks;
 mod convolution;
 mod layers;
 mod numeric;
 mod pooling;
+mod scopes;
 mod structure;
 
 use std::sync::Arc;
 
-use crate::HashMap;
+use crate::{HashMap, HashSet};
 use burn_ir::{CustomOpIr, GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
 
-use crate::graph::{Builder, Class, Graph, Id, MOST_ELEMENTS, Op};
+pub use self::breaks::Ending;
+use self::scopes::Precision;
+pub use self::scopes::{AutocastState, SCOPE_EXIT, scope_entry};
+use crate::graph::{Builder, Class, Graph, Id, MOST_ELEMENTS, Op, UNDECIDED};
 
 /// A run of Burn's operations as a graph, and how the two are joined.
 #[derive(Clone, Debug)]
@@ -26,6 +31,8 @@ pub struct Trace {
     pub outputs: Vec<TensorId>,
     /// For each of the graph's fallbacks, the place of its operation.
     pub fallbacks: Vec<usize>,
+    /// What autocast knows after the operations.
+    pub autocast: AutocastState,
 }
 
 /// Where an input comes from.
@@ -44,36 +51,44 @@ struct Importer {
     values: HashMap<TensorId, Id>,
     inputs: Vec<Origin>,
     fallbacks: Vec<usize>,
+    autocast: AutocastState,
 }
 
 impl Trace {
     /// A `ScalarIr::UInt` in the operations is the number of a scalar that each run gives anew.
     pub fn new(operations: &[OperationIr]) -> Self {
-        Self::with_subgraphs(operations, |_| None)
+        Self::of_part(operations, AutocastState::default(), Ending::Step, |_| None)
     }
 
-    /// As [`new`](Self::new), where some custom operations stand for graphs. Such a graph's inputs,
-    /// scalars and outputs are the operation's.
-    pub fn with_subgraphs(
+    /// As [`new`](Self::new), for a part of a step that may begin or end at a graph break.
+    pub fn of_part(
         operations: &[OperationIr],
+        mut autocast: AutocastState,
+        ending: Ending,
         subgraph: impl Fn(&CustomOpIr) -> Option<Arc<Graph>>,
     ) -> Self {
+        let precisions = autocast.follow(operations);
         let mut importer = Importer {
             builder: Builder::default(),
             values: HashMap::default(),
             inputs: Vec::new(),
             fallbacks: Vec::new(),
+            autocast,
         };
+        // For each node, whether the autocast pass may choose its type.
+        let mut is_mixed = Vec::new();
         for (place, operation) in operations.iter().enumerate() {
+            let Some(precision) = precisions[place] else { continue };
             if let OperationIr::Custom(custom) = operation
                 && let Some(graph) = subgraph(custom)
             {
                 importer.inline(custom, &graph);
             } else {
-                importer.import(place, operation);
+                importer.import(place, operation, precision);
             }
+            is_mixed.resize(importer.builder.nodes.len(), precision.is_mixed);
         }
-        let Importer { builder, values, inputs, fallbacks } = importer;
+        let Importer { builder, values, inputs, fallbacks, autocast } = importer;
         let dtypes: HashMap<_, _> = (operations.iter().flat_map(OperationIr::outputs))
             .map(|tensor| (tensor.id, tensor.dtype))
             .collect();
@@ -82,22 +97,35 @@ impl Trace {
             |id: &TensorId| values.contains_key(id) && !inputs.contains(&Origin::Tensor(*id));
         let mut outputs = GraphIr::classify(operations).outputs;
         outputs.retain(is_computed);
-        let graph = builder.finish(outputs.iter().map(|id| (values[id], dtypes[id])).collect());
-        Self { graph, inputs, outputs, fallbacks }
+        let results = outputs.iter().map(|id| (values[id], dtypes[id])).collect();
+        let graph = if autocast.is_mixed() {
+            let operands: HashSet<_> =
+                operations.iter().flat_map(OperationIr::inputs).map(|tensor| tensor.id).collect();
+            let is_operand: Vec<_> = outputs.iter().map(|id| operands.contains(id)).collect();
+            let graph = Graph { nodes: builder.nodes.clone(), outputs: results };
+            let mut graph = graph.with_undecided_types(&is_mixed);
+            breaks::mark_narrow_outputs(&mut graph, &is_operand, ending);
+            graph
+        } else {
+            builder.finish(results)
+        };
+        Self { graph, inputs, outputs, fallbacks, autocast }
     }
 }
 
 impl Importer {
-    fn import(&mut self, place: usize, operation: &OperationIr) {
+    fn import(&mut self, place: usize, operation: &OperationIr, precision: Precision) {
         if matches!(operation, OperationIr::Drop(_) | OperationIr::Init(_)) {
             return;
         }
         let is_known = |tensor: &TensorIr| {
-            Class::of(tensor.dtype).is_some() && tensor.shape.num_elements() > 0
+            Class::of(tensor.dtype).is_some()
+                && tensor.dtype != UNDECIDED
+                && tensor.shape.num_elements() > 0
         };
         let is_supported = operation.nodes().into_iter().all(is_known)
             && !operation.inputs().any(|tensor| self.is_too_large_to_read(tensor));
-        let translated = is_supported.then(|| self.translate(operation));
+        let translated = is_supported.then(|| self.translate(&precision.apply(operation)));
         let results = match translated.flatten() {
             Some(results) => results,
             None if operation.inputs().next().is_none() => {
@@ -176,7 +204,13 @@ impl Importer {
         if let Some(&known) = self.values.get(&tensor.id) {
             return known;
         }
-        let input = self.input(Origin::Tensor(tensor.id), &tensor.shape, tensor.dtype);
+        let narrowed = self.autocast.narrowed.get(&tensor.id).copied();
+        let dtype = narrowed.unwrap_or(tensor.dtype);
+        let mut input = self.input(Origin::Tensor(tensor.id), &tensor.shape, dtype);
+        if narrowed.is_some() {
+            // The cast tells the autocast pass that this is an activation, and no half weight.
+            input = self.builder.add(Op::Cast, &[input], &tensor.shape, UNDECIDED);
+        }
         self.values.insert(tensor.id, input);
         input
     }

@@ -1,11 +1,11 @@
-//! The float types that this thread computes in.
+//! The autocast scopes that are open on this thread.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 
 use burn::tensor::FloatDType;
 
 thread_local! {
-    static CURRENT: Cell<Autocast> = const { Cell::new(Autocast::OFF) };
+    static SCOPES: RefCell<Vec<OpenScope>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The types that a piece of code runs with. It is no part of the API.
@@ -18,46 +18,48 @@ pub struct Autocast {
     pub products: FloatDType,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct OpenScope {
+    pub types: Autocast,
+    /// Whether a trainer opened it. The trainer then decides what is compiled.
+    pub is_managed: bool,
+}
+
 impl Autocast {
     /// Everything is `f32`, as it is outside any scope.
     pub const OFF: Self = Self { tensors: FloatDType::F32, products: FloatDType::F32 };
 
+    /// Mixed precision for a half type. Any other type is that of the tensors too.
+    pub fn of(dtype: FloatDType) -> Self {
+        let is_half = matches!(dtype, FloatDType::F16 | FloatDType::BF16);
+        Self { tensors: if is_half { FloatDType::F32 } else { dtype }, products: dtype }
+    }
+
     /// The types that are in force on this thread.
     pub fn current() -> Self {
-        CURRENT.get()
+        with_scopes(|scopes| scopes.last().map_or(Self::OFF, |scope| scope.types))
     }
 
     /// Whether products compute in a narrower type than the tensors have.
     pub fn is_mixed(self) -> bool {
         self.tensors != self.products
     }
-
-    /// Runs `work` with these types. Calls nest.
-    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Restore(Autocast);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CURRENT.set(self.0);
-            }
-        }
-        let _restore = Restore(CURRENT.replace(self));
-        work()
-    }
 }
 
-/// Runs `work` in mixed precision, if `dtype` is `F16` or `BF16`. Calls nest.
-///
-/// Every tensor stays `f32`. On a CUDA GPU, the compiler gives matrix products, convolutions and
-/// attention their inputs in `dtype`, and stores activations in it. It does the same for their
-/// backward pass, wherever that is called. With `F32`, this turns mixed precision off for `work`.
-pub fn autocast<T>(dtype: FloatDType, work: impl FnOnce() -> T) -> T {
-    let is_half = matches!(dtype, FloatDType::F16 | FloatDType::BF16);
-    let tensors = if is_half { FloatDType::F32 } else { dtype };
-    Autocast { tensors, products: dtype }.run(work)
+/// Gives access to the open scopes, from the outermost.
+pub(crate) fn with_scopes<T>(access: impl FnOnce(&mut Vec<OpenScope>) -> T) -> T {
+    SCOPES.with_borrow_mut(access)
 }
 
-/// The type of a model's float tensors. It is `f32`, except in the modes that convert the whole
-/// model, which are `bf16-true` and `64-true`.
+/// Whether mixed precision is in use without a trainer, so that it has to start the compiler itself.
+pub(crate) fn is_mixed_alone() -> bool {
+    with_scopes(|scopes| {
+        scopes.iter().any(|scope| scope.types.is_mixed())
+            && !scopes.iter().any(|scope| scope.is_managed)
+    })
+}
+
+/// The type of the float tensors in a step. It is `f32` in every precision but `64-true`.
 pub fn compute_dtype() -> FloatDType {
     Autocast::current().tensors
 }

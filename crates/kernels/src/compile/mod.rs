@@ -17,6 +17,7 @@
 //! # Ok::<(), nilas_kernels::Error>(())
 //! ```
 
+pub(crate) mod autocast;
 mod recordings;
 mod replayer;
 mod scope;

@@ -15,6 +15,12 @@ impl Scope {
         Session::begin(device, false).map(Self)
     }
 
+    /// A scope in which Burn runs everything. It ends any compiling that an earlier use of
+    /// [`autocast`](crate::autocast) has begun.
+    pub fn uncompiled(device: &Device) -> Result<Self> {
+        Session::end_implicit(device).map(|()| Self(None))
+    }
+
     /// Whether it does anything.
     pub fn is_active(&self) -> bool {
         self.0.is_some()

@@ -29,11 +29,13 @@ pub(super) const LEASE: &str = "nilas_lease";
 pub(super) const STEP: &str = "nilas_step";
 /// Ends a step whose kernels are to be queued in stages.
 pub(super) const STAGES: &str = "nilas_stages";
+/// Begins the part of a step that follows a graph break.
+pub(super) const RESUME: &str = "nilas_resume";
 const PUBLISH: &str = "nilas_publish";
 const DROP: &str = "nilas_drop";
 
 pub(super) fn is_bridge_operation(operation: &OperationIr) -> bool {
-    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, PUBLISH, DROP].contains(&&custom.id[..]))
+    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, RESUME, PUBLISH, DROP].contains(&&custom.id[..]))
 }
 
 pub(crate) fn index_of(device: &Device) -> Option<usize> {

@@ -9,7 +9,7 @@ use burn_ir::OperationIr;
 use burn_std::config::{BurnConfig, RuntimeConfig};
 
 use super::segment::{Segment, gpu_of};
-use super::state::open_step;
+use super::state::{gpus_in_use, open_step};
 use crate::base::error::{Error, Result};
 
 /// Must precede the process's first operation on a GPU, which seals the registry.
@@ -47,11 +47,12 @@ impl OptimizationProvider for Provider {
     type Operation = Segment;
 
     fn fuser(&self, device: &CubeDevice) -> CubeFuser {
+        gpus_in_use().extend(gpu_of(device));
         CubeFuser::new(Fuser { gpu: gpu_of(device), operations: Vec::new(), is_closed: false })
     }
 }
 
-/// Takes every operation while a step is open, and otherwise none.
+/// Takes every operation while its thread has a step open, and otherwise none.
 #[derive(Clone)]
 struct Fuser {
     gpu: Option<usize>,

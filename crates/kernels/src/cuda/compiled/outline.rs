@@ -2,17 +2,21 @@
 
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::Slice;
-use nilas_compile::{Graph, Origin, Trace, operation_name};
+use nilas_compile::{AutocastState, Ending, Graph, Origin, Trace, operation_name};
 
 use super::subgraph_names::graph_of;
 use crate::base::tuning::Tuning;
 use crate::cuda::bridge::is_bridge_operation;
 
+/// All that a plan depends on, beside its operations and their scalars.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Sizes {
     pub lens: Vec<usize>,
     pub ranges: Vec<Slice>,
     pub tuning: Tuning,
+    /// What autocast knows before the operations.
+    pub autocast: AutocastState,
+    pub ending: Ending,
 }
 
 pub(super) struct Outline {
@@ -23,6 +27,8 @@ pub(super) struct Outline {
     pub fallbacks: Vec<usize>,
     /// Those of the operations that fall back, apart from our own.
     pub fallback_names: Vec<String>,
+    /// What autocast knows after the operations.
+    pub autocast: AutocastState,
 }
 
 impl Outline {
@@ -35,8 +41,8 @@ impl Outline {
         let mut operations = operations.to_vec();
         let mut resolver = Resolver { sizes, constants: &constants };
         operations.iter_mut().for_each(|operation| operation.visit_mut(&mut resolver));
-        let Trace { graph, inputs, outputs, fallbacks } =
-            Trace::with_subgraphs(&operations, graph_of);
+        let Trace { graph, inputs, outputs, fallbacks, autocast } =
+            Trace::of_part(&operations, sizes.autocast.clone(), sizes.ending, graph_of);
         let at_start = inputs.iter().filter_map(|origin| match origin {
             Origin::Operation(place) => Some(place),
             _ => None,
@@ -44,7 +50,7 @@ impl Outline {
         let left = at_start.chain(&fallbacks).map(|&place| &operations[place]);
         let fallback_names =
             left.filter(|operation| !is_bridge_operation(operation)).map(operation_name).collect();
-        (Self { constants, inputs, outputs, fallbacks, fallback_names }, graph)
+        (Self { constants, inputs, outputs, fallbacks, fallback_names, autocast }, graph)
     }
 
     /// The places of the `scalars` that differ from its constants.

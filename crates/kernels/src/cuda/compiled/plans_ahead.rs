@@ -131,6 +131,6 @@ fn sizes_at(point: &[i64], like: &Sizes) -> Sizes {
     Sizes {
         lens: lens.iter().map(|&len| len as usize).collect(),
         ranges: like.ranges.iter().zip(bounds.chunks(2)).map(range).collect(),
-        tuning: like.tuning,
+        ..like.clone()
     }
 }

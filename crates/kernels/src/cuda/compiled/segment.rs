@@ -9,22 +9,24 @@ use burn::tensor::Device;
 use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation, FusedOperation};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
-use burn_fusion::stream::{Context, ScalarId, StreamId};
+use burn_fusion::stream::{Context, ScalarId};
 use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorHandle, TensorId};
 use lru::LruCache;
-use nilas_compile::Origin;
 use nilas_compile::plan::Fallback;
+use nilas_compile::{Ending, Origin};
 
 use super::executor::{draw_key, start};
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
 use super::report::notes;
+use super::session::mark_resumption;
 use super::state::{Fetched, Run, open_step};
 use super::unfinished::Unfinished;
 use crate::base::error::{Error, Result};
+use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{LEASE, STAGES, reshaped};
+use crate::cuda::bridge::{LEASE, RESUME, STAGES, reshaped};
 
 type Operations<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
@@ -68,10 +70,17 @@ impl FusedOperation for Segment {
     fn run(&mut self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
         let open = self.gpu.and_then(|gpu| {
             let step = open_step(gpu);
-            let step = step.as_ref().filter(|step| step.stream == StreamId::current())?;
-            Some((gpu, step.device.clone()))
+            step.as_ref().map(|step| (gpu, step.device.clone(), step.is_ending))
         });
-        let Some((gpu, device)) = open else { return self.run_unfused(context, operations) };
+        let Some((gpu, device, is_ending)) = open else {
+            return self.run_unfused(context, operations);
+        };
+        if !is_ending {
+            mark_resumption(gpu);
+        }
+        if self.operations.len() == 1 && self.ends_with(RESUME) {
+            return;
+        }
         if let Err(error) = self.run_compiled(gpu, &device, context, operations) {
             if let Some(step) = &mut *open_step(gpu) {
                 step.failure.get_or_insert(error.clone());
@@ -116,10 +125,15 @@ impl Segment {
         let scalars: Vec<_> = (0..context.scalars.len() as u64)
             .map(|value| context.scalars[&ScalarId { value }])
             .collect();
-        let variant = self.variant(gpu, device, context, &scalars)?;
+        let sizes = self.sizes(gpu, context);
+        let variant = self.variant(gpu, device, &sizes, &scalars)?;
         let records = self.note(gpu, &variant);
         let Some(program) = &variant.program else {
+            if let Some(step) = &mut *open_step(gpu) {
+                std::mem::take(&mut step.carried.narrowed).widen(&mut context.handles);
+            }
             self.run_unfused(context, operations);
+            carry_on(gpu, &variant.outline, context);
             return Ok(());
         };
 
@@ -164,7 +178,7 @@ impl Segment {
             program: program.clone(),
             operations_hash: *variant
                 .operations_hash
-                .get_or_init(|| self.operations_hash(context, scalars.len())),
+                .get_or_init(|| self.operations_hash(&sizes, scalars.len())),
             inputs: fetched,
             made: self.made_without_inputs(context),
             scalars,
@@ -176,13 +190,29 @@ impl Segment {
                 runs.extend(run);
             }
         }
+        carry_on(gpu, &variant.outline, context);
         Ok(())
+    }
+
+    fn sizes(&self, gpu: usize, context: &Context<CubeFusionHandle>) -> Sizes {
+        let step = open_step(gpu);
+        let step = step.as_ref().expect("only an open step is compiled");
+        let ending = match (step.is_ending, self.ends_with(LEASE)) {
+            (true, _) => Ending::Step,
+            (false, true) => Ending::Lease,
+            (false, false) => Ending::Read,
+        };
+        let lens = (0..context.shapes_relative2global.len())
+            .map(|id| context.shapes_relative2global[&id])
+            .collect();
+        let autocast = step.carried.for_segment(context);
+        Sizes { lens, ranges: context.ranges.clone(), tuning: Tuning::current(), autocast, ending }
     }
 
     /// The hash of the graph in which no scalar is a constant. A program's own graph won't do, since
     /// the same step has another one once some scalar has been seen to change.
-    fn operations_hash(&self, context: &Context<CubeFusionHandle>, scalars: usize) -> u128 {
-        hash_of(&Outline::new(&self.operations, &sizes_of(context), vec![None; scalars]).1)
+    fn operations_hash(&self, sizes: &Sizes, scalars: usize) -> u128 {
+        hash_of(&Outline::new(&self.operations, sizes, vec![None; scalars]).1)
     }
 
     fn made_without_inputs(&self, context: &Context<CubeFusionHandle>) -> HashSet<TensorId> {
@@ -199,7 +229,7 @@ impl Segment {
     fn note(&self, gpu: usize, variant: &Variant) -> bool {
         let Some(step) = &mut *open_step(gpu) else { return false };
         let report = &mut notes(gpu).report;
-        if !step.is_ending {
+        if !step.is_ending && !step.is_implicit {
             let cause = match self.ends_with(LEASE) {
                 true => "a Pass, an update or a collective took tensors",
                 false => "a tensor was read, or the device was waited for or seeded",
@@ -218,18 +248,22 @@ impl Segment {
         &mut self,
         gpu: usize,
         device: &Device,
-        context: &Context<CubeFusionHandle>,
+        sizes: &Sizes,
         scalars: &[ScalarIr],
     ) -> Result<Arc<Variant>> {
-        let sizes = sizes_of(context);
         self.is_varying.resize(scalars.len(), false);
-        if let Some(known) = self.variants.get(&sizes)
+        if let Some(known) = self.variants.get(sizes)
             && known.outline.changed(scalars).next().is_none()
         {
             return Ok(known.clone());
         }
-        let stale = self.variants.pop(&sizes);
-        let dynamic_sizes = self.variants.len() >= FIXED_SIZES;
+        let stale = self.variants.pop(sizes);
+        // The same operations at another place in a step don't count as other sizes.
+        let is_at_same_place =
+            |seen: &&Sizes| seen.ending == sizes.ending && seen.autocast == sizes.autocast;
+        let mut seen: Vec<_> =
+            self.variants.iter().map(|(seen, _)| seen).filter(is_at_same_place).collect();
+        let dynamic_sizes = seen.len() >= FIXED_SIZES;
         // Once sizes are kernels' arguments, so is each scalar that changes with them.
         let latest = self.variants.peek_mru().filter(|_| dynamic_sizes).map(|(_, latest)| latest);
         for known in stale.iter().chain(latest) {
@@ -240,18 +274,17 @@ impl Segment {
 
         let settings = Settings::current(gpu, dynamic_sizes)?;
         let ready =
-            self.ahead.take(&sizes).filter(|ready| ready.outline.changed(scalars).next().is_none());
+            self.ahead.take(sizes).filter(|ready| ready.outline.changed(scalars).next().is_none());
         let (mut outline, program) = match ready {
             Some(Ready { outline, graph_hash, plan }) => {
                 (outline, Program::with_plan(settings, device, graph_hash, || Ok(plan)))
             }
             None => {
                 if dynamic_sizes {
-                    let seen: Vec<_> =
-                        self.variants.iter().map(|(seen, _)| seen).chain([&sizes]).collect();
+                    seen.push(sizes);
                     self.ahead.start(&seen, &self.operations, &constants, settings.options);
                 }
-                let (outline, graph) = Outline::new(&self.operations, &sizes, constants);
+                let (outline, graph) = Outline::new(&self.operations, sizes, constants);
                 (outline, Program::of(settings, device, &graph))
             }
         };
@@ -260,24 +293,36 @@ impl Segment {
             Err(error @ Error::OutOfMemory(_)) => return Err(error.clone()),
             Err(error) => {
                 static WARNED: Once = Once::new();
-                let warning =
-                    format!("a step can't be compiled, so Burn runs it, much more slowly: {error}");
+                let mixed = if outline.autocast.is_mixed() { " and in f32" } else { "" };
+                let warning = format!(
+                    "a step can't be compiled, so Burn runs it, much more slowly{mixed}: {error}"
+                );
                 WARNED.call_once(|| notes(gpu).warning = Some(warning));
                 outline.fallback_names = vec!["a graph that failed to compile".into()];
             }
         }
         let variant =
             Arc::new(Variant { outline, program: program.ok(), operations_hash: OnceLock::new() });
-        self.variants.put(sizes, variant.clone());
+        self.variants.put(sizes.clone(), variant.clone());
         Ok(variant)
     }
 }
 
-fn sizes_of(context: &Context<CubeFusionHandle>) -> Sizes {
-    let lens = (0..context.shapes_relative2global.len())
-        .map(|id| context.shapes_relative2global[&id])
-        .collect();
-    Sizes { lens, ranges: context.ranges.clone(), tuning: Tuning::current() }
+/// Hands on to the step's next segment what this one has done, or ends an implicit step.
+fn carry_on(gpu: usize, outline: &Outline, context: &Context<CubeFusionHandle>) {
+    let mut slot = open_step(gpu);
+    let Some(step) = &mut *slot else { return };
+    step.carried.update(outline, context);
+    if !step.is_implicit {
+        return;
+    }
+    if !step.carried.is_unfinished() {
+        *slot = None;
+    }
+    drop(slot);
+    // No session will end this step and give its warning.
+    let warning = notes(gpu).warning.take();
+    warning.into_iter().for_each(warn);
 }
 
 fn tensor(context: &Context<CubeFusionHandle>, id: TensorId) -> Result<CubeTensor> {
@@ -306,10 +351,13 @@ fn run_fallback(
 ) -> Result<Vec<CubeTensor>> {
     let mut lent = Vec::new();
     for (operand, tensor) in description.inputs().zip(inputs) {
-        if !context.handles.has_handle(&context.tensors[&operand.id].id) {
-            register(context, operand.id, tensor);
-            lent.push(operand.id);
+        match context.handles.get_handle_ref(&context.tensors[&operand.id].id) {
+            Some(handle) if handle.dtype == tensor.dtype => continue,
+            // A narrowed tensor is replaced by its widened copy.
+            Some(_) => {}
+            None => lent.push(operand.id),
         }
+        register(context, operand.id, tensor);
     }
     operation.run(context);
     let outputs: Vec<_> = description.outputs().map(|output| output.id).collect();

@@ -1,22 +1,25 @@
 //! Opens and closes a compiled step, on the thread that runs its code.
 
-use std::sync::Once;
+use std::sync::{Once, mpsc};
+use std::time::Duration;
 
 use burn::tensor::Device;
 use burn_cubecl::CubeBackend;
 use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
 use burn_fusion::{NoOp, get_client};
+use nilas_compile::{SCOPE_EXIT, scope_entry};
 
 use super::fuser::installed;
 use super::handle::Handle;
 use super::recording::Recording;
 use super::report::notes;
-use super::state::{OpenStep, open_step};
+use super::state::{OpenStep, gpus_in_use, open_step};
 use super::unfinished::Unfinished;
+use crate::base::autocast::{Autocast, is_mixed_alone, with_scopes};
 use crate::base::error::{Error, Result};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{STAGES, STEP, cube_device, index_of};
+use crate::cuda::bridge::{RESUME, STAGES, STEP, cube_device, index_of};
 
 const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a product of two bf16 \
     matrices whose three lengths are all multiples of 16, and at least 512";
@@ -42,36 +45,107 @@ fn mark(gpu: usize, name: &'static str) {
     );
 }
 
+/// Puts a marker at the head of Burn's queue after a graph break. Burn keeps the plans that it has made
+/// outside steps, and one of them could otherwise take the step's next operations.
+///
+/// The caller is Burn's fusion thread, which can't queue an operation itself. The step's own thread is
+/// waiting for it, so the marker precedes whatever that thread queues next.
+pub(super) fn mark_resumption(gpu: usize) {
+    /// Other threads may have filled Burn's channel, which empties only once the caller has returned.
+    const PATIENCE: Duration = Duration::from_millis(200);
+    let stream = StreamId::current();
+    let (sender, receiver) = mpsc::channel::<()>();
+    let queue_marker = move || {
+        stream.executes(|| mark(gpu, RESUME));
+        drop(sender);
+    };
+    if std::thread::Builder::new().spawn(queue_marker).is_ok() {
+        let _ = receiver.recv_timeout(PATIENCE);
+    }
+}
+
+fn has_explicit_step(gpu: usize) -> bool {
+    open_step(gpu).as_ref().is_some_and(|step| !step.is_implicit)
+}
+
+/// Opens a step. It takes over from an implicit one, whose backward pass may still be to come.
+fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result<()> {
+    installed()?;
+    gpus_in_use().insert(gpu);
+    drain(gpu)?;
+    let mut carried = open_step(gpu).take().map(|earlier| earlier.carried).unwrap_or_default();
+    carried.autocast.leave_scopes();
+    // A replay would be given `f32` tensors in place of the narrowed ones.
+    let reads_narrowed = !carried.narrowed.is_empty();
+    *open_step(gpu) = Some(OpenStep {
+        device: device.clone(),
+        is_implicit,
+        carried,
+        is_ending: false,
+        failure: None,
+        runs: records.then(Vec::new),
+        obstacle: reads_narrowed.then(|| "an earlier forward pass is unfinished".into()),
+        unfinished: None,
+    });
+    // No plan that Burn has made of its own begins with this, so none takes the step's start.
+    mark(gpu, STEP);
+    for scope in with_scopes(|scopes| scopes.clone()) {
+        mark(gpu, scope_entry(scope.types.products.into()));
+    }
+    Ok(())
+}
+
 impl Session {
-    /// `None` on another device, or if a step is open on this one.
+    /// `None` on another device, or if this thread has begun a session on this one.
     pub fn begin(device: &Device, records: bool) -> Result<Option<Self>> {
-        let Some(gpu) = index_of(device).filter(|&gpu| open_step(gpu).is_none()) else {
+        let Some(gpu) = index_of(device).filter(|&gpu| !has_explicit_step(gpu)) else {
             return Ok(None);
         };
-        installed()?;
-        drain(gpu)?;
-        let step = OpenStep {
-            stream: StreamId::current(),
-            device: device.clone(),
-            is_ending: false,
-            failure: None,
-            runs: records.then(Vec::new),
-            obstacle: None,
-            unfinished: None,
-        };
-        match &mut *open_step(gpu) {
-            Some(_) => return Ok(None),
-            none => *none = Some(step),
-        }
-        // No plan that Burn has made of its own begins with this, so none takes the step's start.
-        mark(gpu, STEP);
+        open(gpu, device, false, records)?;
         Ok(Some(Self { gpu, is_closed: false }))
+    }
+
+    /// Lets `autocast` compile for this GPU even before it has run an operation.
+    pub fn note_gpu(gpu: usize) {
+        gpus_in_use().insert(gpu);
+    }
+
+    /// Compiles this thread's operations for `autocast`, on each GPU where no session does.
+    pub fn begin_implicit() {
+        let begin = || {
+            installed()?;
+            let gpus = gpus_in_use().clone();
+            (gpus.into_iter().filter(|&gpu| !has_explicit_step(gpu)))
+                .try_for_each(|gpu| open(gpu, &Device::cuda(gpu), true, false))
+        };
+        if let Err(error) = begin() {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| warn(format!("autocast computes in f32 on the GPU: {error}")));
+        }
+    }
+
+    /// Ends the step that `autocast` has begun on `device`, if there is one.
+    pub fn end_implicit(device: &Device) -> Result<()> {
+        let is_implicit =
+            |&gpu: &usize| open_step(gpu).as_ref().is_some_and(|step| step.is_implicit);
+        match index_of(device).filter(is_implicit) {
+            Some(_) => Self::begin(device, false)?.map_or(Ok(()), Self::end),
+            None => Ok(()),
+        }
+    }
+
+    /// Tells this thread's open steps that it has entered an autocast scope, or with `None` left one.
+    pub fn mark_scope(entered: Option<Autocast>) {
+        let name = entered.map_or(SCOPE_EXIT, |types| scope_entry(types.products.into()));
+        let gpus = gpus_in_use().clone();
+        for gpu in gpus.into_iter().filter(|&gpu| open_step(gpu).is_some()) {
+            mark(gpu, name);
+        }
     }
 
     /// Whether this thread has a step open on `device`.
     pub fn is_open(device: &Device) -> bool {
-        let Some(gpu) = index_of(device) else { return false };
-        open_step(gpu).as_ref().is_some_and(|step| step.stream == StreamId::current())
+        index_of(device).is_some_and(|gpu| open_step(gpu).is_some())
     }
 
     pub fn end(mut self) -> Result<()> {
@@ -99,8 +173,19 @@ impl Session {
     fn close(&mut self) -> Result<OpenStep> {
         self.is_closed = true;
         open_step(self.gpu).iter_mut().for_each(|step| step.is_ending = true);
-        let drained = drain(self.gpu);
+        let mut drained = drain(self.gpu);
         let mut step = open_step(self.gpu).take().expect("only its session closes a step");
+        let narrowed = std::mem::take(&mut step.carried.narrowed);
+        if !narrowed.is_empty() {
+            let widen = OperationIr::Custom(CustomOpIr::new("nilas_widen", &[], &[]));
+            let client = get_client::<CubeBackend>(&cube_device(self.gpu));
+            client.register(StreamId::current(), widen, narrowed);
+            drained = drained.and(drain(self.gpu));
+        }
+        // The session may be inside a scope of `autocast`, which goes on.
+        if is_mixed_alone() {
+            Self::begin_implicit();
+        }
         notes(self.gpu).report.steps += 1;
         let warning = notes(self.gpu).warning.take();
         warning.into_iter().for_each(warn);

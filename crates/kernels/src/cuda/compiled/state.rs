@@ -1,21 +1,25 @@
-//! What a step's thread and Burn's fusion thread share, for each GPU.
+//! What a step's thread and Burn's fusion thread share.
 
-use std::collections::HashSet;
-use std::sync::{Arc, MutexGuard};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use burn::tensor::Device;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::stream::StreamId;
 use burn_ir::{ScalarIr, TensorId};
 
+use super::carried::Carried;
 use super::program::Program;
 use super::unfinished::Unfinished;
 use crate::base::error::Error;
-use crate::cuda::locks::PerGpu;
+use crate::cuda::locks::{PerGpu, lock};
 
 pub(super) struct OpenStep {
-    pub stream: StreamId,
     pub device: Device,
+    /// Whether `autocast` has opened it. It then ends by itself, once no backward pass can follow.
+    pub is_implicit: bool,
+    pub carried: Carried,
     /// Whether what runs next is the last of the step.
     pub is_ending: bool,
     pub failure: Option<Error>,
@@ -47,8 +51,33 @@ pub(super) enum Fetched {
     Nothing,
 }
 
-/// Nobody holds it while waiting for anything.
-pub(super) fn open_step(gpu: usize) -> MutexGuard<'static, Option<OpenStep>> {
-    static STEPS: PerGpu<Option<OpenStep>> = PerGpu::new();
-    STEPS.lock(gpu)
+/// The locked place of one thread's step on one GPU.
+pub(super) struct StepSlot(MutexGuard<'static, HashMap<StreamId, Option<OpenStep>>>, StreamId);
+
+/// The step of the current thread, or of the thread whose operations Burn is running. Nobody holds it
+/// while waiting for anything.
+pub(super) fn open_step(gpu: usize) -> StepSlot {
+    static STEPS: PerGpu<HashMap<StreamId, Option<OpenStep>>> = PerGpu::new();
+    StepSlot(STEPS.lock(gpu), StreamId::current())
+}
+
+impl Deref for StepSlot {
+    type Target = Option<OpenStep>;
+
+    fn deref(&self) -> &Self::Target {
+        self.0.get(&self.1).unwrap_or(&None)
+    }
+}
+
+impl DerefMut for StepSlot {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.0.entry(self.1).or_default()
+    }
+}
+
+/// The GPUs that the process has opened or made tensors on. `autocast` names no device, so it applies
+/// to all of them.
+pub(super) fn gpus_in_use() -> MutexGuard<'static, BTreeSet<usize>> {
+    static GPUS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    lock(&GPUS)
 }

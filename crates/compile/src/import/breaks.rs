@@ -1,0 +1,58 @@
+//! Chooses the tensors that may cross a graph break in half precision.
+//!
+//! At a break, every live tensor is stored, and most of them are activations that autodiff has saved.
+//! To Burn they are `f32`. The compiler can keep them in half the memory, since it sees whatever
+//! computes with them. But it doesn't see which tensor the host reads, so it narrows only those that
+//! the host is unlikely to want. If the host reads one anyway, it gets the values in the half type.
+
+use burn_std::DType;
+
+use crate::graph::{Graph, Id, Op, UNDECIDED, is_half};
+
+/// Smaller tensors save too little memory.
+const LEAST_LEN: usize = 1 << 18;
+const LEAST_SAVED: usize = 4;
+
+/// Why a run of operations ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Ending {
+    /// The step is over.
+    #[default]
+    Step,
+    /// Nilas needs the memory of tensors that the last operation names.
+    Lease,
+    /// The host may read any tensor.
+    Read,
+}
+
+/// Leaves it to the autocast pass to choose the type of those outputs that may be narrowed.
+/// `is_operand` tells for each output whether a later operation has used its tensor.
+pub(super) fn mark_narrow_outputs(graph: &mut Graph, is_operand: &[bool], ending: Ending) {
+    if ending == Ending::Step {
+        return;
+    }
+    // A model's results and its loss lead to no further product.
+    let leads_to_product = graph.leads_to_half_product();
+    let is_hidden = |place: usize, id: Id| is_operand[place] && leads_to_product[id];
+    let outputs = graph.outputs.iter().take(is_operand.len()).enumerate();
+    let hidden = outputs.clone().filter(|&(place, output)| is_hidden(place, output.0)).count();
+    // Without autodiff, the few hidden tensors that are alive are all held by the user.
+    let products = graph.nodes.iter().filter(|node| node.half_product().is_some()).count();
+    let is_training = hidden >= LEAST_SAVED.max(products / 2);
+
+    let mut places = Vec::new();
+    for (place, &(id, dtype)) in outputs {
+        let base = &graph[graph.base(id)];
+        let is_widened_weight = matches!(base.op, Op::Input(_)) && is_half(base.dtype);
+        let is_unread = match ending {
+            Ending::Lease => is_widened_weight || is_hidden(place, id),
+            _ => is_training && is_hidden(place, id),
+        };
+        if is_unread && dtype == DType::F32 && graph[id].len() >= LEAST_LEN {
+            places.push(place);
+        }
+    }
+    for place in places {
+        graph.outputs[place].1 = UNDECIDED;
+    }
+}

@@ -1,0 +1,147 @@
+//! Decides which values a half type can hold. The rules follow PyTorch's autocast, in which a product
+//! gives a half tensor, and an operation on a half and an `f32` tensor gives an `f32` one.
+
+use burn_std::DType;
+
+use crate::graph::{Binary, Graph, Id, Node, Op, UNDECIDED, Unary};
+
+/// A larger constant, such as a mask's -1e9, may overflow `f16` or drown the digits of its partner.
+const LARGEST_NEUTRAL: f64 = 256.0;
+/// A reduction of up to so many values is local, as the gradient of an upsampling is.
+const MOST_LOCAL_TERMS: usize = 8;
+/// The functions whose results are about as large as their arguments, or smaller.
+const TAME_FUNCTIONS: [&str; 7] =
+    ["tanhf", "erff", "sinf", "cosf", "sqrtf", "one_plus_erf", "slope_of_gelu"];
+
+/// Where a value comes from, and so whether it may be rounded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A small constant or a mask, which takes on the kind of what it is combined with.
+    Neutral,
+    /// A weight, a batch, or anything else that went through no product.
+    Exact,
+    /// The same, if it may be beyond the range of `f16`.
+    Large,
+    /// An activation or a gradient that may be stored in this type.
+    Half(DType),
+    /// A value that went through a product, but needs the range or the digits of `f32`.
+    Wide,
+}
+
+impl Kind {
+    /// The kind of a value that is computed from two others.
+    fn join(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Neutral, kind) | (kind, Self::Neutral) => kind,
+            (Self::Exact, Self::Large) | (Self::Large, Self::Exact) => Self::Large,
+            _ if self == other => self,
+            _ => Self::Wide,
+        }
+    }
+
+    fn widened(self) -> Self {
+        self.join(Self::Exact)
+    }
+
+    fn of_constant(value: f64) -> Self {
+        if value.is_finite() && value.abs() > LARGEST_NEUTRAL { Self::Large } else { Self::Neutral }
+    }
+}
+
+/// The kind of each node.
+pub(super) fn find(graph: &Graph) -> Vec<Kind> {
+    let mut kinds = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        kinds.push(kind_of(graph, node, &kinds));
+    }
+    kinds
+}
+
+/// Whether the node reads an activation that was narrowed at a graph break.
+pub(super) fn is_narrowed_input(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Cast && node.dtype == UNDECIDED && graph[node.inputs[0]].dtype.is_float()
+}
+
+fn kind_of(graph: &Graph, node: &Node, kinds: &[Kind]) -> Kind {
+    if !node.dtype.is_float() {
+        return if node.dtype.is_bool() { Kind::Neutral } else { Kind::Exact };
+    }
+    if let Some(dtype) = node.half_product() {
+        return Kind::Half(dtype);
+    }
+    if is_narrowed_input(graph, node) {
+        return Kind::Half(graph[node.inputs[0]].dtype);
+    }
+    let first = || kinds[node.inputs[0]];
+    let kind = match &node.op {
+        Op::Constant(value) => return Kind::of_constant(value.get()),
+        Op::Scalar(_) => return Kind::Large,
+        op if op.is_view() => return first(),
+        Op::Reduce(..) => {
+            let is_local = graph[node.inputs[0]].len() <= MOST_LOCAL_TERMS * node.len();
+            return if is_local { first() } else { first().widened() };
+        }
+        Op::Gather(_) | Op::Cast => first(),
+        Op::Unary(Unary::Exp | Unary::Log | Unary::Recip) => first().widened(),
+        Op::Unary(Unary::Call(name)) if !TAME_FUNCTIONS.contains(name) => first().widened(),
+        Op::Unary(_) => first(),
+        Op::Binary(_) | Op::Where | Op::Overlay(_) => combined(graph, node, kinds),
+        _ => node.inputs.iter().fold(Kind::Exact, |kind, &input| kind.join(kinds[input])),
+    };
+    // Outside autocast, and in `full_precision`, the user has asked for `f32`.
+    if node.dtype == DType::F32 && kind != Kind::Neutral { kind.widened() } else { kind }
+}
+
+/// The kind of a pointwise operation on several values.
+fn combined(graph: &Graph, node: &Node, kinds: &[Kind]) -> Kind {
+    let mut main = Kind::Neutral;
+    let mut side = Kind::Neutral;
+    for (place, &input) in node.inputs.iter().enumerate() {
+        let is_divisor = node.op == Op::Binary(Binary::Div) && place == 1;
+        let kind = match graph[input].constant() {
+            Some(divisor) if is_divisor => Kind::of_constant(divisor.recip()),
+            None if is_divisor => kinds[input].widened(),
+            _ => kinds[input],
+        };
+        match broadcast_source(graph, input) {
+            Some(source) if is_scale_or_shift(&node.op, source, kind) => side = side.join(kind),
+            _ => main = main.join(kind),
+        }
+    }
+    let is_power = match node.op {
+        Op::Binary(Binary::Mul) => node.inputs[0] == node.inputs[1],
+        Op::Binary(Binary::Call(_) | Binary::Rem) => true,
+        _ => false,
+    };
+    match main {
+        _ if is_power => main.join(side).widened(),
+        Kind::Half(_) => main,
+        _ => main.join(side),
+    }
+}
+
+/// The smaller node that `id` is a broadcast of.
+pub(super) fn broadcast_source(graph: &Graph, mut id: Id) -> Option<&Node> {
+    while graph[id].op.is_view() {
+        if graph[id].op == Op::Expand {
+            return Some(&graph[graph[id].inputs[0]]);
+        }
+        id = graph[id].inputs[0];
+    }
+    None
+}
+
+/// Whether a broadcast operand leaves a half value half. PyTorch has biases, gains and a norm's
+/// statistics inside its layers, where they promote nothing. Here they are separate operations.
+fn is_scale_or_shift(op: &Op, source: &Node, kind: Kind) -> bool {
+    match (kind, op) {
+        (Kind::Large, _) => false,
+        (_, Op::Binary(Binary::Mul | Binary::Div)) => true,
+        // A bias varies by channel alone, unlike a table of positions or a target for each sample.
+        (Kind::Exact, _) => {
+            source.shape[0] == 1 && source.shape.iter().filter(|&&len| len > 1).count() <= 1
+        }
+        // The logarithm of a softmax ends with such a shift.
+        _ => source.op != Op::Unary(Unary::Log),
+    }
+}
