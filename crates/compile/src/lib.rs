@@ -20,7 +20,7 @@ mod source;
 use std::borrow::Cow;
 
 pub use graph::{Convolution, Direction, Fp8, Graph};
-pub use import::{Origin, Trace, operation_name};
+pub use import::{AutocastState, Ending, Origin, SCOPE_EXIT, Trace, operation_name, scope_entry};
 pub use line::points_between;
 pub use source::{INTRINSICS, PRELUDE};
 
@@ -61,11 +61,14 @@ pub enum Error {
 /// A pass has a name, for dumps and for `NILAS_SKIP_PASSES`.
 type Pass = (&'static str, fn(&Graph, Options) -> Graph);
 
-/// The passes in their order. Each but the last only makes the plan faster or more exact.
+/// The passes in their order. Each but `autocast` and `layout` only makes the plan faster or more exact.
 const PASSES: &[Pass] = &[
     // Patterns come first, while the graph still has Burn's spelling.
-    ("attention", passes::raise_attention),
+    // GELU's slope is one function by the time that autocast judges its range.
     ("gelu", |graph, _| passes::raise_gelu(graph)),
+    // All later passes need to know the types.
+    ("autocast", |graph, _| passes::choose_types(graph)),
+    ("attention", passes::raise_attention),
     ("rectifiers", |graph, _| passes::reuse_rectified(graph)),
     // An upsampling is seen only once the padding is gone, and its gradient only before `unrolling`.
     ("padding", |graph, _| passes::fold_padding(graph)),
@@ -76,7 +79,6 @@ const PASSES: &[Pass] = &[
     // FP8 tells gradients by their transposed factors, which the epilogues would swap.
     ("fp8", passes::quantize_factors),
     ("epilogues", |graph, _| passes::fuse_epilogues(graph)),
-    ("wide_addends", |graph, _| passes::keep_addends_wide(graph)),
     ("depthwise", |graph, _| calls::depthwise::choose_depthwise(graph)),
     // Padding hides patterns, and only the calls that are left by now need it.
     ("alignment", |graph, _| passes::align_calls(graph)),
@@ -99,7 +101,8 @@ pub fn compile_without(
     options: Options,
     skipped: &[&str],
 ) -> Result<plan::Plan, Error> {
-    let optional: Vec<_> = PASSES[..PASSES.len() - 1].iter().map(|pass| pass.0).collect();
+    let mut optional: Vec<_> = PASSES.iter().map(|pass| pass.0).collect();
+    optional.retain(|name| !["autocast", "layout"].contains(name));
     if let Some(name) = skipped.iter().find(|name| !optional.contains(name)) {
         let optional = optional.join(", ");
         return Err(Error::Switch(format!(

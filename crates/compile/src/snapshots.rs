@@ -129,15 +129,6 @@ fn a_bias_joins_its_product() {
 }
 
 #[test]
-fn a_sum_reads_a_term_before_it_is_rounded() {
-    let before = graph([(BF16, &[4]), (F32, &[4])], |b, [x, term]| {
-        let term = b.cast(term, BF16);
-        vec![b.binary(Binary::Add, x, term, BF16)]
-    });
-    check("wide_addends", &before);
-}
-
-#[test]
 fn a_depthwise_convolution_takes_its_own_kernel() {
     check("depthwise", &convolution(8, 8));
 }

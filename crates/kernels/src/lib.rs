@@ -53,13 +53,14 @@ pub mod sources;
 #[doc(inline)]
 pub use autodiff::backward;
 pub use base::any_tensor::AnyTensor;
-pub use base::autocast::{Autocast, autocast, compute_dtype};
+pub use base::autocast::{Autocast, compute_dtype};
 pub use base::error::{Error, Result};
 pub use base::geometry::ConvGeometry;
 pub use base::installation::Finding;
 #[doc(hidden)]
 pub use base::notice;
 pub use base::tuning::Tuning;
+pub use compile::autocast::autocast;
 #[doc(hidden)]
 pub use compile::is_compiling;
 pub use doctor::doctor;

@@ -119,6 +119,16 @@ impl Session {
         Ok(None)
     }
 
+    pub fn begin_implicit() {}
+
+    pub fn end_implicit(_device: &Device) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn mark_scope(_entered: Option<crate::base::autocast::Autocast>) {}
+
+    pub fn note_gpu(_gpu: usize) {}
+
     pub fn is_open(_device: &Device) -> bool {
         false
     }

@@ -7,6 +7,7 @@
 #![allow(missing_docs)]
 
 mod builder;
+mod mixed;
 mod op;
 mod patterns;
 mod pointwise;
@@ -17,6 +18,7 @@ mod views;
 
 pub use builder::Builder;
 use burn_std::DType;
+pub(crate) use mixed::UNDECIDED;
 pub use op::{Convolution, Direction, Fp8, Op, Reduction, Stride};
 pub(crate) use pointwise::Class;
 pub use pointwise::{Binary, Number, Unary};

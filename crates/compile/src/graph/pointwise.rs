@@ -35,7 +35,7 @@ impl Class {
     /// `None` for a type that generated kernels don't handle.
     pub fn of(dtype: DType) -> Option<Self> {
         match dtype {
-            DType::F32 | DType::F16 | DType::BF16 => Some(Self::Float),
+            DType::F32 | DType::F16 | DType::BF16 | super::UNDECIDED => Some(Self::Float),
             DType::I32 => Some(Self::Int),
             DType::I64 => Some(Self::Long),
             DType::Bool(_) => Some(Self::Bool),

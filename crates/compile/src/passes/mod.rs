@@ -8,6 +8,7 @@
 mod addends;
 mod alignment;
 mod attention;
+mod autocast;
 mod epilogues;
 mod fp8;
 mod gelu;
@@ -22,11 +23,11 @@ mod storage;
 mod sums;
 mod unrolling;
 mod upsampling;
-mod wide_addends;
 
 pub(crate) use addends::fuse_addends;
 pub(crate) use alignment::align_calls;
 pub(crate) use attention::raise_attention;
+pub(crate) use autocast::choose_types;
 pub(crate) use epilogues::fuse_epilogues;
 pub(crate) use fp8::quantize_factors;
 pub(crate) use gelu::raise_gelu;
@@ -36,4 +37,3 @@ pub(crate) use rectifiers::reuse_rectified;
 pub(crate) use sums::simplify_sums;
 pub(crate) use unrolling::unroll_short_sums;
 pub(crate) use upsampling::fuse_upsampling;
-pub(crate) use wide_addends::keep_addends_wide;

@@ -244,7 +244,7 @@ impl<'a, T: Task> Run<'a, T> {
         if self.runner.options.compile == Compile::Off
             || self.context.compute_dtype() == FloatDType::F64
         {
-            return Ok(Scope::default());
+            return Ok(Scope::uncompiled(self.context.device())?);
         }
         match Scope::begin(self.context.device()) {
             Err(nilas_kernels::Error::Unavailable(cause)) => {

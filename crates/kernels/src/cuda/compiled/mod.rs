@@ -3,6 +3,7 @@
 
 mod calls;
 mod captured;
+mod carried;
 mod executor;
 mod fuser;
 mod handle;

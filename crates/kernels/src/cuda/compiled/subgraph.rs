@@ -40,7 +40,7 @@ fn run(subgraph: &Subgraph, inputs: Vec<AnyTensor>, scalars: &[i64]) -> Result<V
         graph: subgraph.graph.clone(),
         scalars: scalars.iter().copied().map(ScalarIr::Int).collect(),
     };
-    let is_in_step = open_step(gpu).as_ref().is_some_and(|step| step.stream == StreamId::current());
+    let is_in_step = open_step(gpu).is_some();
     let outputs = match is_in_step {
         true => queue(subgraph, call, inputs),
         false => bridge::publish(call.run(bridge::resolve(inputs)?)?),
