@@ -215,7 +215,7 @@ fn the_batch_size_finder_stops_below_a_full_gpu() -> Result<()> {
     /// Keeps 1 GiB in each of 12 layers for each sample.
     #[derive(Module, Debug)]
     struct Hog {
-        filter: Param<Tensor<5>>,
+        weight: Param<Tensor<2>>,
     }
     impl Task for Hog {
         type Batch = usize;
@@ -224,21 +224,17 @@ fn the_batch_size_finder_stops_below_a_full_gpu() -> Result<()> {
             samples: usize,
             context: &mut Context,
         ) -> nilas_core::Result<Tensor<1>> {
-            let pass = nilas_kernels::Pass::new(burn::tensor::FloatDType::F32);
-            let seed = pass.input(Seed(0).rng().normal_tensor([1, 1, 8, 8, 64], context.device()));
-            let large = (0..8).fold(seed, |x, _| x.upsample());
-            let geometry = nilas_kernels::ConvGeometry::causal([1; 3]);
-            let deep =
-                (0..12 * samples).fold(large, |x, _| x.conv(self.filter.val(), None, geometry));
-            Ok(pass.run([deep.narrow(2, 0, 1)])?[0].clone().mean())
+            let row = Seed(0).rng().normal_tensor([1, 64], context.device());
+            let large = row.expand([1 << 22, 64]);
+            Ok((0..12 * samples).fold(large, |x, _| x.matmul(self.weight.val())).mean())
         }
         fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
             Ok(Optimization::new(AdamW::new(0.0)))
         }
     }
     let mut trainer = quiet(Place::Gpu, 1).max_steps(1).build()?;
-    let mean = Tensor::full([64, 64, 1, 1, 1], 1.0 / 64.0, trainer.device());
-    let mut task = Hog { filter: Param::from_tensor(mean) };
+    let mean = Tensor::full([64, 64], 1.0 / 64.0, trainer.device());
+    let mut task = Hog { weight: Param::from_tensor(mean) };
     let data = |size| FixedBatches::new([(size, size); 3]);
     let size = trainer.scale_batch_size(&mut task, 64, |size| Ok(data(size)))?;
     assert!((1..64).contains(&size), "{size}");

@@ -1,11 +1,11 @@
 //! The drop-in layers against Burn's own, which compute in `f64`.
 
 use burn::module::{Module, ModuleMapper, Param};
-use burn::nn::conv::Conv2dConfig;
+use burn::nn::conv::{Conv2dConfig, Conv3d, Conv3dConfig};
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::*;
 use burn::prelude::*;
-use burn::tensor::ops::AttentionModuleOptions;
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
 use burn::tensor::{DType, activation, module};
 use nilas_core::{Rng, Seed, Weights};
 use nilas_kernels::{AnyTensor, backward, plain};
@@ -20,6 +20,9 @@ pub fn register(suite: &mut Suite) {
     suite.test(linear_layers_match_burns);
     suite.test(convolutions_match_burns);
     suite.test(wide_convolutions_of_three_rows_match_burns);
+    suite.test(convolutions_of_three_axes_match_burns);
+    suite.test(wide_causal_convolutions_match_burns);
+    suite.test(rms_norms_along_any_axis_match_burns);
     suite.test(pooling_matches_burns);
     suite.test(norms_match_burns);
     suite.test(activations_match_burns);
@@ -152,6 +155,65 @@ fn wide_convolutions_of_three_rows_match_burns() -> Result<()> {
     Ok(properties(24).run(&cases, compare_convolution)?)
 }
 
+fn compare_conv3d(
+    (axes, batch, inputs, outputs): ([Axis; 3], usize, usize, usize),
+) -> Result<(), TestCaseError> {
+    let layer = Conv3dConfig::new([inputs, outputs], axes.map(|axis| axis.1))
+        .with_stride(axes.map(|axis| axis.2))
+        .with_dilation(axes.map(|axis| axis.3))
+        .init(&Device::flex().autodiff());
+    let padding @ [before_and_after, above_and_below, left_and_right] =
+        axes.map(|axis| (axis.4, axis.5));
+    let [frames, rows, columns] = axes.map(|axis| axis.0 + (axis.1 - 1) * axis.3 + 1);
+    compare(
+        layer,
+        [batch, inputs, frames, rows, columns],
+        |own, x| {
+            let options = ConvOptions::new_with_padding(own.stride, padding, own.dilation, 1);
+            nn::conv3d(x, own.weight.val(), own.bias.as_ref().map(Param::val), options)
+        },
+        |own: &Conv3d, x| {
+            let zeros = [(0, 0), (0, 0), before_and_after, above_and_below, left_and_right];
+            own.forward(x.pad(zeros, 0.0))
+        },
+    )
+    .map_err(|error| TestCaseError::fail(error.to_string()))
+}
+
+fn convolutions_of_three_axes_match_burns() -> Result<()> {
+    let axis = |most: usize| (0..most, 1..=3usize, 1..=3usize, 1..=2usize, 0..3usize, 0..3usize);
+    let cases = ([axis(4), axis(8), axis(19)], 1..=2usize, 1..=19usize, 1..=20usize);
+    Ok(properties(40).run(&cases, compare_conv3d)?)
+}
+
+/// These take Winograd's way. The last one's input is large enough to be mixed twice.
+fn wide_causal_convolutions_match_burns() -> Result<()> {
+    let causal = |frames: usize| (frames - 3, 3, 1, 1, 2, 0);
+    let centred = |len: usize| (len - 3, 3, 1, 1, 1, 1);
+    for (frames, rows, columns, batch, inputs, outputs) in
+        [(3, 16, 13, 1, 6, 7), (5, 15, 9, 2, 17, 16), (4, 64, 64, 3, 16, 6)]
+    {
+        let axes = [causal(frames), centred(rows), centred(columns)];
+        compare_conv3d((axes, batch, inputs, outputs)).map_err(|error| anyhow::anyhow!(error))?;
+    }
+    Ok(())
+}
+
+fn rms_norms_along_any_axis_match_burns() -> Result<()> {
+    for dims in [[2, 3, 5, 7], [5, 37, 40, 30], [3, 4, 130, 130], [300, 20, 3, 2]] {
+        for (axis, epsilon) in [(0, 0.5), (1, 1e-24), (2, 1e-5), (3, 0.1)] {
+            compare(
+                RmsNormConfig::new(dims[axis]).init(&device(Place::Cpu)?),
+                dims,
+                |own, x| nn::rms_norm(x, own.gamma.val(), axis, epsilon),
+                |own, x| plain(|| nn::rms_norm(x, own.gamma.val(), axis, epsilon)),
+            )?;
+        }
+    }
+    let layer = RmsNormConfig::new(37).with_epsilon(0.1).init(&device(Place::Cpu)?);
+    compare(layer, [3, 50, 37], |own, x| own.forward(x), |own, x| own.forward(x))
+}
+
 /// On whole numbers, so that there are ties.
 fn pooling_matches_burns() -> Result<()> {
     let axis = || {
@@ -190,11 +252,11 @@ fn norms_match_burns() -> Result<()> {
         let layer = GroupNormConfig::new(groups, channels).with_epsilon(0.1).init(&device);
         compare(layer, dims, |own, x| own.forward(x), |own, x| own.forward(x))?;
         let layer = || BatchNormConfig::new(channels).with_epsilon(0.1).init(&device);
-        let adapted =
+        let tuned =
             evaluate(nn::BatchNorm::from(layer()), (dims, DType::F32), |own, x| own.forward(x))?;
         assert_match(
             "BatchNorm",
-            &adapted,
+            &tuned,
             &evaluate(layer(), (dims, DType::F64), |own, x| own.forward(x))?,
         );
     }

@@ -3,13 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use burn::tensor::{FloatDType, Tensor};
+use burn::tensor::Tensor;
+use burn::tensor::module::conv3d;
+use burn::tensor::ops::ConvOptions;
 use nilas_core::Seed;
 use nilas_core::gpu::Description;
 use nilas_kernels::device::installation::{
     Compiler, Environments, Package, link_together, missing_header,
 };
-use nilas_kernels::{ConvGeometry, Pass, Tuning, backward};
+use nilas_kernels::{Tuning, backward, compile};
 use nilas_tests::{Need, Place, Result, Suite, program, run};
 
 use crate::support::{device, values};
@@ -113,23 +115,24 @@ fn the_doctor_finds_nothing_wrong() -> Result<()> {
     Ok(())
 }
 
-/// Prints the weights after a few steps of a pass whose two halves are both captured.
+/// Prints the weights after a few steps that are small enough to be captured.
 fn take_small_steps() -> Result<()> {
     let mut tuning = Tuning::default();
     tuning.deterministic = true;
     tuning.install();
     let device = device(Place::Gpu)?;
     let mut rng = Seed(0).rng();
-    let x = rng.normal_tensor([1, 2, 4, 4, 8], &device);
+    let x = rng.normal_tensor([1, 8, 2, 4, 4], &device);
     let mut weight = rng.normal_tensor([8, 8, 1, 3, 3], &device) * 0.1;
     for _ in 0..6 {
         weight = weight.detach().require_grad();
-        let pass = Pass::new(FloatDType::F32);
-        let deep = (0..20).fold(pass.input(x.clone()), |x, _| {
-            x.conv(weight.clone(), None, ConvGeometry::causal([1, 3, 3]))
-        });
-        let [y] = pass.run([deep])?;
-        let gradient = weight.grad(&backward(&y.square().mean())?).expect("a gradient");
+        let gradients = compile::step(&device, || {
+            let options = ConvOptions::new([1; 3], [0, 1, 1], [1; 3], 1);
+            let y =
+                (0..20).fold(x.clone(), |x, _| conv3d(x, weight.clone(), None, options.clone()));
+            backward(&y.square().mean())
+        })??;
+        let gradient = weight.grad(&gradients).expect("a gradient");
         weight = weight - Tensor::from_inner(gradient) * 0.01;
     }
     println!("{:?}", values(weight));

@@ -3,20 +3,26 @@
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use nilas_core::{Seed, Weights, files};
+use nilas_kernels::compile;
 use nilas_models::{IceVae, IceVaeConfig};
 use nilas_tests::{Need, Place, Result, Suite, assert_fails, python};
 
 use crate::golden::Golden;
 use crate::support::{all_weights, assert_close, device, values};
 
+#[path = "../../crates/models/src/icevae/dropout.rs"]
+mod dropout;
+
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(chunks_give_the_whole_series_result);
     suite.also_sanitized(|suite| {
         suite.on_each_device(recomputation_changes_no_bit);
-        suite.test_with(&[Need::Gpu], replayed_passes_change_no_bit);
+        suite.test_with(&[Need::Gpu], cuda_graphs_change_no_bit);
     });
     suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
     suite.test(attention_and_dropout_are_where_the_settings_put_them);
+    suite.test(dropout_masks_are_fair_and_independent);
+    suite.test_with(&[Need::Gpu], a_seed_gives_the_same_dropout_on_a_gpu_in_one_graph);
     suite.test(a_saved_model_loads_and_equal_weights_give_equal_bytes);
     suite.test(damaged_or_foreign_model_folders_are_errors);
     suite.test(impossible_settings_are_errors);
@@ -84,6 +90,35 @@ fn attention_and_dropout_are_where_the_settings_put_them() -> Result<()> {
     config.dropout = 0.0;
     let without = config.init(Seed(1), &device)?.forward(clip.clone(), Seed(1))?;
     assert_eq!(values(model.encode(clip)?.mu), values(without.posterior.mu));
+    Ok(())
+}
+
+fn dropout_masks_are_fair_and_independent() -> Result<()> {
+    let ones = Tensor::<5>::ones([2, 4, 5, 64, 64], &Device::flex());
+    let [first, second] = [1, 2].map(|seed| {
+        values(dropout::Dropout { probability: 0.25, seed: Seed(seed) }.forward(ones.clone()))
+    });
+    assert!(first.iter().all(|&value| value == 0.0 || value == 4.0 / 3.0));
+    for other in [&second[..], &first[1..], &first[64..], &first[64 * 64..]] {
+        let both = first.iter().zip(other).filter(|(a, b)| **a + **b == 0.0).count();
+        assert!((both as f64 / other.len() as f64 - 0.0625).abs() < 0.003, "{both}");
+    }
+    Ok(())
+}
+
+fn a_seed_gives_the_same_dropout_on_a_gpu_in_one_graph() -> Result<()> {
+    let gpu = device(Place::Gpu)?;
+    let recon = |device: &Device, seed| -> Result<_> {
+        let model = four_levels(device, 0.5)?;
+        let clip = clip([1, 2, 5, 16, 24], device);
+        Ok(values(compile::step(device, || model.forward(clip, Seed(seed)))??.recon))
+    };
+    for seed in 1..=3 {
+        let expected = recon(&device(Place::Cpu)?, seed)?;
+        assert_close("the reconstruction", &recon(&gpu, seed)?, &expected, 1e-2);
+    }
+    let report = compile::report(&gpu);
+    assert!(report.breaks.is_empty() && report.fallbacks.is_empty(), "{report:?}");
     Ok(())
 }
 
@@ -191,8 +226,11 @@ fn outputs_and_gradients(model: &IceVae, seeds: &[u64], device: &Device) -> Resu
         let half = burn::tensor::FloatDType::F16;
         Ok(nilas_precision::autocast(half, || model.forward(clip, Seed(seed)))?.recon)
     };
-    let recon = burn::tensor::Tensor::cat(seeds.iter().map(recon).collect::<Result<_>>()?, 0);
-    let mut gradients = nilas_kernels::backward(&recon.clone().square().mean())?;
+    let (recon, mut gradients) = compile::step(device, || -> Result<_> {
+        let recon = Tensor::cat(seeds.iter().map(recon).collect::<Result<_>>()?, 0);
+        let gradients = nilas_kernels::backward(&recon.clone().square().mean())?;
+        Ok((recon.detach(), gradients))
+    })??;
     let weights = Weights::of(model);
     let of_weights = weights
         .iter()
@@ -216,10 +254,9 @@ fn recomputation_changes_no_bit(place: Place) -> Result<()> {
     Ok(())
 }
 
-fn replayed_passes_change_no_bit() -> Result<()> {
+fn cuda_graphs_change_no_bit() -> Result<()> {
     let device = device(Place::Gpu)?;
     let model = four_levels(&device, 0.0)?;
-    // The last has two passes alive at once, of which only one can be replayed.
     let rounds = [&[1][..], &[2], &[3], &[4], &[5], &[6], &[7, 8], &[9]];
     let [plain, replayed] = [false, true].map(|graphs| {
         tune(graphs);

@@ -2,13 +2,14 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use burn::tensor::module::conv3d;
+use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Device, FloatDType, Tensor};
 
 use crate::base::error::{Error, Result};
-use crate::base::geometry::ConvGeometry;
 use crate::base::installation::Finding;
 use crate::cuda::{self, Nccl};
-use crate::{Pass, compile, gpu};
+use crate::{compile, gpu};
 
 type Test = fn(&Device) -> Result<()>;
 
@@ -57,10 +58,11 @@ fn multiply(device: &Device) -> Result<()> {
 }
 
 fn convolve(device: &Device) -> Result<()> {
-    let pass = Pass::new(FloatDType::F32);
-    let input = pass.input(Tensor::ones([1, 3, 8, 8, 8], device));
-    let filter = Tensor::<5>::ones([8, 8, 3, 3, 3], device);
-    let [output] = pass.run([input.conv(filter, None, ConvGeometry::new([1; 3], [(0, 0); 3]))])?;
+    let output = compile::step(device, || {
+        let input = Tensor::ones([1, 8, 3, 8, 8], device);
+        let filter = Tensor::ones([8, 8, 3, 3, 3], device);
+        conv3d(input, filter, None, ConvOptions::new([1; 3], [0; 3], [1; 3], 1))
+    })?;
     expect(output, 216.0)
 }
 

@@ -22,10 +22,6 @@ impl Route {
         if PLAIN_ONLY.get() {
             return Self::Plain;
         }
-        Self::of_backend(device)
-    }
-
-    fn of_backend(device: &Device) -> Self {
         #[cfg(feature = "cuda")]
         if crate::cuda::index_of(device).is_some() {
             return Self::Cuda;
@@ -37,14 +33,8 @@ impl Route {
     }
 }
 
-/// Whether `device` is the CPU or a CUDA GPU.
-pub(crate) fn is_known_backend(device: &Device) -> bool {
-    Route::of_backend(device) != Route::Plain
-}
-
-/// Runs `work` with every operation of this crate replaced by its twin in plain Burn.
-///
-/// The twins are slow. They are the oracle for tests, and a way to rule out a tuned kernel.
+/// Runs `work` with this crate's handwritten kernels replaced by plain Burn code, so that a drop-in
+/// layer is the stock one. That is slow, but it rules a kernel out. It doesn't turn the compiler off.
 pub fn plain<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {

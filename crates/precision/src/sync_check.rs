@@ -1,7 +1,7 @@
 use burn::module::{Module, ModuleVisitor};
 use nilas_core::{Error, Result};
 
-use crate::nn::ADAPTED;
+use crate::nn::SYNCHRONIZED;
 
 /// Fails if the model has one of Burn's own `BatchNorm` layers, which can't pool its statistics
 /// over the ranks.
@@ -26,9 +26,9 @@ struct Finder {
 
 impl ModuleVisitor for Finder {
     fn enter_module(&mut self, name: &str, container: &str) {
-        if container == ADAPTED.0 {
+        if container == SYNCHRONIZED.0 {
             self.wrappers += 1;
-        } else if container == ADAPTED.1 {
+        } else if container == SYNCHRONIZED.1 {
             self.wrappers -= 1;
         } else if self.wrappers == 0 && (container, name) == ("Struct:BatchNorm", "running_mean") {
             self.stock_batch_norm.get_or_insert_with(|| self.path.join("."));

@@ -11,20 +11,20 @@ use pulp::{Arch, Simd, WithSimd};
 use super::transpose::transpose;
 
 /// The columns in a panel.
-pub(crate) const WIDTH: usize = 16;
+pub(super) const WIDTH: usize = 16;
 /// A panel of this depth stays in the first-level cache.
-pub(crate) const DEPTH: usize = 256;
+pub(super) const DEPTH: usize = 256;
 /// This many rows of the left factor go by each panel, from the second-level cache.
 const ROWS: usize = 96;
 
 /// One row of a panel. It is aligned, since a vector that straddles two cache lines costs two loads.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct Line(pub [f32; WIDTH]);
+pub(super) struct Line(pub [f32; WIDTH]);
 
 /// A matrix in memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a> {
+pub(super) struct Matrix<'a> {
     pub values: &'a [f32],
     /// From one row to the next, or from column to column if it `is_transposed`.
     pub pitch: usize,
@@ -49,7 +49,7 @@ impl<'a> Matrix<'a> {
 
 /// A right factor, as `[panel][depth][column in the panel]`.
 #[derive(Default)]
-pub(crate) struct Packed {
+pub(super) struct Packed {
     lines: Vec<Line>,
     depth: usize,
     columns: usize,

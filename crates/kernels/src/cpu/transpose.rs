@@ -1,7 +1,7 @@
 //! Transposes matrices, which the compiler would do one value at a time.
 
 /// Each slice comes with the distance between its rows. `from` has these `rows` and `columns`.
-pub(crate) fn transpose(
+pub(super) fn transpose(
     (from, from_pitch): (&[f32], usize),
     (to, to_pitch): (&mut [f32], usize),
     [rows, columns]: [usize; 2],

@@ -1,11 +1,9 @@
-//! Burn's functions of the same names, each as one operation on the CPU in `f32`.
+//! Functions that are one operation on the CPU in `f32`, and Burn's own code elsewhere.
 
 use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
-use burn::tensor::{Bool, DType, Tensor, activation, module};
+use burn::tensor::{Bool, Tensor, activation, module};
 use nilas_core::internal::raise;
-use nilas_kernels::layers::{self, Attention, Outcome};
-
-use crate::cast::cast_to;
+use nilas_kernels::cpu::{self, Attention, Outcome};
 
 /// The result of a tuned operation, or where that doesn't apply, of the `stock` code.
 pub(crate) fn or_stock<T>(tuned: Outcome<T>, stock: impl FnOnce() -> T) -> T {
@@ -18,7 +16,7 @@ pub fn linear<const D: usize>(
     weight: Tensor<2>,
     bias: Option<Tensor<1>>,
 ) -> Tensor<D> {
-    or_stock(layers::linear(&input, &weight, bias.as_ref()), || module::linear(input, weight, bias))
+    or_stock(cpu::linear(&input, &weight, bias.as_ref()), || module::linear(input, weight, bias))
 }
 
 /// As Burn's `conv3d`, and faster on the CPU. It also takes uneven padding, as a causal convolution has.
@@ -28,6 +26,9 @@ pub fn conv3d(
     bias: Option<Tensor<1>>,
     mut options: ConvOptions<3>,
 ) -> Tensor<5> {
+    if let Some(outcome) = cpu::convolution(&input, &weight, bias.as_ref(), &options) {
+        return outcome.unwrap_or_else(|error| raise(error.into()));
+    }
     if options.is_asymmetric() {
         let mut uneven = [(0, 0); 5];
         for (axis, padding) in options.padding.iter_mut().enumerate() {
@@ -47,27 +48,27 @@ pub fn rms_norm<const D: usize>(
     axis: usize,
     epsilon: f64,
 ) -> Tensor<D> {
-    let dtype = input.dtype();
-    let wide = cast_to(input.clone(), if dtype == DType::F64 { dtype } else { DType::F32 });
-    let rms = cast_to((wide.square().mean_dim(axis) + epsilon).sqrt(), dtype);
-    let mut dims = [1; D];
-    dims[axis] = gamma.dims()[0];
-    input / rms * gamma.reshape(dims)
+    or_stock(cpu::rms_norm(&input, &gamma, axis, epsilon), || {
+        let rms = (input.clone().square().mean_dim(axis) + epsilon).sqrt();
+        let mut dims = [1; D];
+        dims[axis] = input.dims()[axis];
+        input / rms * gamma.reshape(dims)
+    })
 }
 
 /// As Burn's `gelu`, and faster on the CPU.
 pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    or_stock(layers::gelu(&input), || activation::gelu(input))
+    or_stock(cpu::gelu(&input), || activation::gelu(input))
 }
 
 /// As Burn's `relu`, and faster on the CPU.
 pub fn relu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    or_stock(layers::relu(&input), || activation::relu(input))
+    or_stock(cpu::relu(&input), || activation::relu(input))
 }
 
 /// As Burn's `silu`, and faster on the CPU.
 pub fn silu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    or_stock(layers::silu(&input), || activation::silu(input))
+    or_stock(cpu::silu(&input), || activation::silu(input))
 }
 
 /// As Burn's `attention`, and faster on the CPU unless it has a bias or a soft cap.
@@ -86,6 +87,6 @@ pub fn attention(
         is_causal: options.is_causal,
         dropout: 0.0,
     });
-    let tuned = settings.and_then(|settings| layers::attention([&query, &key, &value], settings));
+    let tuned = settings.and_then(|settings| cpu::attention([&query, &key, &value], settings));
     or_stock(tuned, || module::attention(query, key, value, mask, bias, options))
 }

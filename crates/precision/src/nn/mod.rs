@@ -1,44 +1,50 @@
-//! Layers that stand in for Burn's, with the same weights under the same names.
+//! Drop-in replacements for Burn's layers and functions, with the same weights under the same names.
 //!
-//! Make each from the stock layer, with `.into()`.
+//! No model needs them for mixed precision. They are for speed on a CPU, where Burn fuses nothing, and
+//! for `sync_batchnorm`. On a GPU they run the stock code, except that an [`Lstm`] joins the products
+//! of its gates everywhere. Make each layer from the stock one, with `.into()`.
 //!
 //! ```
-//! use burn::nn::BatchNormConfig;
-//! use burn::tensor::{DType, Device, FloatDType, Tensor};
-//! use nilas_precision::{autocast, cast, nn::BatchNorm};
+//! use burn::nn::conv::Conv2dConfig;
+//! use burn::tensor::{Device, Tensor};
+//! use nilas_precision::nn::{Conv2d, relu};
 //!
 //! let device = Device::flex().autodiff();
-//! let norm: BatchNorm = BatchNormConfig::new(3).init(&device).into();
-//! let output = autocast(FloatDType::F16, || norm.forward(cast(Tensor::<2>::ones([4, 3], &device))));
-//! assert_eq!((output.dtype(), norm.running_mean.value().dtype()), (DType::F16, DType::F32));
+//! let conv: Conv2d = Conv2dConfig::new([3, 8], [3, 3]).init(&device).into();
+//! let output = relu(conv.forward(Tensor::ones([1, 3, 10, 10], &device)));
+//! assert_eq!(output.dims(), [1, 8, 8, 8]);
 //! ```
+//!
+//! On a CPU, a convolution whose kernel has three rows may use Winograd's method. Its rounding then
+//! depends on up to three more rows of the input.
 
-mod adapted;
+mod batch_norm;
 mod functions;
-mod lstm;
-mod on_cpu;
-mod tuned;
+mod layers;
+mod recurrent;
+mod transformer;
 mod wrapper;
 
-pub use adapted::Adapted;
 pub(crate) use functions::or_stock;
 pub use functions::{attention, conv3d, gelu, linear, relu, rms_norm, silu};
-pub use tuned::Tuned;
-pub(crate) use wrapper::ADAPTED;
+pub(crate) use wrapper::SYNCHRONIZED;
+pub use wrapper::Tuned;
+#[doc(hidden)]
+pub use wrapper::Tuned as Adapted;
 
-/// Computes in `f32`, and keeps its statistics in it.
-pub type BatchNorm = Adapted<burn::nn::BatchNorm>;
-/// Multiplies in the compute type, and keeps its cell in `f32`.
-pub type Lstm = Adapted<burn::nn::Lstm>;
+/// Faster on the CPU. Under `sync_batchnorm`, it pools its statistics over the ranks.
+pub type BatchNorm = Tuned<burn::nn::BatchNorm>;
+/// Faster on any device, since its gates share one product. It also runs in `64-true`.
+pub type Lstm = Tuned<burn::nn::Lstm>;
 /// Two of [`Lstm`].
-pub type BiLstm = Adapted<burn::nn::BiLstm>;
-/// Computes in `f32`.
-pub type Gru = Adapted<burn::nn::Gru>;
-/// On cuDNN, or on our SIMD code.
+pub type BiLstm = Tuned<burn::nn::BiLstm>;
+/// The stock layer, made to run in `64-true`, where it computes in `f32`.
+pub type Gru = Tuned<burn::nn::Gru>;
+/// Faster on the CPU.
 pub type Conv2d = Tuned<burn::nn::conv::Conv2d>;
-/// On cuDNN, or on our SIMD code.
+/// Faster on the CPU.
 pub type Conv3d = Tuned<burn::nn::conv::Conv3d>;
-/// In one pass over the memory.
+/// Faster on the CPU.
 pub type RmsNorm = Tuned<burn::nn::RmsNorm>;
 /// Faster on the CPU.
 pub type Linear = Tuned<burn::nn::Linear>;
