@@ -27,16 +27,15 @@ fn cores_modules_use_only_lower_layers_and_form_no_circle() -> Result<()> {
         "callbacks",
         "loops",
     ];
-    check("core", &layers, None)
+    check("core", &layers)
 }
 
 fn so_do_those_of_kernels() -> Result<()> {
     let layers = [
-        "base", "sources", "engine", "ops", "program", "lowering", "cpu", "cuda", "no_cuda",
-        "route", "gpu", "autodiff", "layers", "device", "pass", "compile", "doctor",
+        "base", "sources", "cuda", "no_cuda", "route", "gpu", "autodiff", "cpu", "device",
+        "compile", "doctor",
     ];
-    // Each operation records itself as an `Op`, which lists them all, so they count as one file.
-    check("kernels", &layers, Some("ops"))
+    check("kernels", &layers)
 }
 
 /// A path from the crate's root.
@@ -138,7 +137,7 @@ fn resolve(
     Some(at)
 }
 
-fn check(name: &str, layers: &[&str], as_one: Option<&str>) -> Result<()> {
+fn check(name: &str, layers: &[&str]) -> Result<()> {
     let mut all = BTreeMap::new();
     read_modules(
         &Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../crates/{name}/src")),
@@ -151,9 +150,7 @@ fn check(name: &str, layers: &[&str], as_one: Option<&str>) -> Result<()> {
             .position(|layer| *layer == module[0])
             .unwrap_or_else(|| panic!("{} has no layer", module[0]))
     };
-    let title = |module: &ModulePath| {
-        if Some(module[0].as_str()) == as_one { module[0].clone() } else { module.join("::") }
-    };
+    let title = |module: &ModulePath| module.join("::");
     let mut uses: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     let mut faults = BTreeSet::new();
     for (from, module) in all.iter().filter(|(from, _)| !from.is_empty()) {

@@ -13,7 +13,7 @@ use burn::tensor::{DType, Device, FloatDType, Tensor};
 use ndarray::Array2;
 use nilas_core::{AdamW, Context, Cosine, FixedBatches, Optimization, Seed, Task, Weights};
 use nilas_data::{DataLoader, from_fn};
-use nilas_precision::nn::{self, Adapted};
+use nilas_precision::nn::{self, Tuned};
 use nilas_precision::{PrecisionMode, autocast, full_precision, loss, prepare};
 use nilas_tests::{Place, Result, Suite};
 
@@ -297,14 +297,9 @@ fn stand_ins_compute_what_the_stock_layers_do(place: Place) -> Result<()> {
     let layer = (GruConfig::new(5, 6, true).init(cpu), [3, 4, 5]);
     stands_in(place, layer, |l, x| l.forward(x, None), |l: &nn::Gru, x| l.forward(x, None))?;
     let layer = (RnnConfig::new(5, 6, true).init(cpu), [3, 4, 5]);
-    stands_in(
-        place,
-        layer,
-        |l, x| l.forward(x, None).0,
-        |l: &Adapted<Rnn>, x| l.forward(x, None).0,
-    )?;
+    stands_in(place, layer, |l, x| l.forward(x, None).0, |l: &Tuned<Rnn>, x| l.forward(x, None).0)?;
     let layer = (RotaryEncodingConfig::new(8, 6).init(cpu), [3, 4, 6]);
-    stands_in(place, layer, RotaryEncoding::forward, Adapted::<RotaryEncoding>::forward)?;
+    stands_in(place, layer, RotaryEncoding::forward, Tuned::<RotaryEncoding>::forward)?;
     for padding in [
         PaddingConfig2d::Same,
         PaddingConfig2d::Explicit(1, 0, 2, 1),

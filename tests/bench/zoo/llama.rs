@@ -8,7 +8,7 @@ use burn::nn::{
 use burn::prelude::*;
 use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
-use nilas_trainer::precision::nn::Adapted;
+use nilas_trainer::precision::nn::Tuned;
 use nilas_trainer::prelude::*;
 
 use super::layers::table;
@@ -30,7 +30,7 @@ struct Block {
 #[derive(Module, Debug)]
 pub struct Llama {
     words: Embedding,
-    rotary: Adapted<RotaryEncoding>,
+    rotary: Tuned<RotaryEncoding>,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Linear,

@@ -8,10 +8,8 @@ mod pooling;
 mod scopes;
 mod structure;
 
-use std::sync::Arc;
-
 use crate::{HashMap, HashSet};
-use burn_ir::{CustomOpIr, GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
+use burn_ir::{GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
 
 pub use self::breaks::Ending;
@@ -57,7 +55,7 @@ struct Importer {
 impl Trace {
     /// A `ScalarIr::UInt` in the operations is the number of a scalar that each run gives anew.
     pub fn new(operations: &[OperationIr]) -> Self {
-        Self::of_part(operations, AutocastState::default(), Ending::Step, |_| None)
+        Self::of_part(operations, AutocastState::default(), Ending::Step)
     }
 
     /// As [`new`](Self::new), for a part of a step that may begin or end at a graph break.
@@ -65,7 +63,6 @@ impl Trace {
         operations: &[OperationIr],
         mut autocast: AutocastState,
         ending: Ending,
-        subgraph: impl Fn(&CustomOpIr) -> Option<Arc<Graph>>,
     ) -> Self {
         let precisions = autocast.follow(operations);
         let mut importer = Importer {
@@ -79,13 +76,7 @@ impl Trace {
         let mut is_mixed = Vec::new();
         for (place, operation) in operations.iter().enumerate() {
             let Some(precision) = precisions[place] else { continue };
-            if let OperationIr::Custom(custom) = operation
-                && let Some(graph) = subgraph(custom)
-            {
-                importer.inline(custom, &graph);
-            } else {
-                importer.import(place, operation, precision);
-            }
+            importer.import(place, operation, precision);
             is_mixed.resize(importer.builder.nodes.len(), precision.is_mixed);
         }
         let Importer { builder, values, inputs, fallbacks, autocast } = importer;
@@ -144,24 +135,6 @@ impl Importer {
         let is_in_memory = |&id: &Id| matches!(self.builder[id].op, Op::Input(_) | Op::Result(_));
         tensor.shape.num_elements() > MOST_ELEMENTS
             && self.values.get(&tensor.id).is_none_or(is_in_memory)
-    }
-
-    fn inline(&mut self, operation: &CustomOpIr, graph: &Graph) {
-        let mut new_ids = Vec::with_capacity(graph.nodes.len());
-        for node in &graph.nodes {
-            new_ids.push(match node.op {
-                Op::Input(number) => {
-                    let input = self.value(&operation.inputs[number]);
-                    self.builder.reshape(input, &node.shape)
-                }
-                Op::Scalar(number) => self
-                    .scalar_of(operation.scalars[number], &node.shape, node.dtype)
-                    .expect("a subgraph's scalars have 32 bits"),
-                _ => self.builder.copy(node, &new_ids),
-            });
-        }
-        let results = graph.outputs.iter().map(|&(id, _)| new_ids[id]);
-        self.values.extend(operation.outputs.iter().map(|tensor| tensor.id).zip(results));
     }
 
     /// The operation's results, in the order of its outputs.

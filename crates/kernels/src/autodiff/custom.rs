@@ -28,7 +28,7 @@ thread_local! {
     static CATCHING_ERRORS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// `loss.backward()`, except that a failure inside a [`Pass`](crate::Pass), such as a full GPU, is
+/// `loss.backward()`, except that a failure inside a custom operation, such as a full GPU, is
 /// returned, where Burn's own method can only panic.
 pub fn backward<const D: usize>(loss: &Tensor<D>) -> Result<Gradients> {
     ensure!(
@@ -160,7 +160,7 @@ impl Shared {
 
 impl std::fmt::Debug for Shared {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Pass")
+        f.write_str("Custom")
     }
 }
 

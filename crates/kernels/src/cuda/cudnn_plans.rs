@@ -17,7 +17,7 @@ use super::imitation::Imitation;
 use super::padding::Padding;
 use super::scope::StreamScope;
 use crate::base::error::{Error, Result};
-use crate::base::geometry::{Dims, View, volume};
+use crate::base::geometry::{Dims, dense_strides, volume};
 
 /// How many of the engines that cuDNN suggests are timed. Its first is often not the fastest.
 const TRIALS: usize = 6;
@@ -333,7 +333,7 @@ fn tensor(id: i64, mut dims: Dims, first_axis: usize, dtype: FloatDType) -> Resu
         &[
             (CUDNN_ATTR_TENSOR_DATA_TYPE, Setting::DataType(data_type)),
             (CUDNN_ATTR_TENSOR_DIMENSIONS, Setting::Integers(&pick(dims))),
-            (CUDNN_ATTR_TENSOR_STRIDES, Setting::Integers(&pick(View::dense(dims).strides))),
+            (CUDNN_ATTR_TENSOR_STRIDES, Setting::Integers(&pick(dense_strides(dims)))),
             (CUDNN_ATTR_TENSOR_UNIQUE_ID, Setting::Integers(&[id])),
             (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Setting::Integers(&[32])),
         ],

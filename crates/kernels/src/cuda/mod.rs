@@ -37,7 +37,7 @@ pub use bridge::drop_all;
 pub(crate) use bridge::index_of;
 pub use collective::{Nccl, NcclProgress, NcclTransfers};
 pub(crate) use compiled::{
-    Handle, Recording, Session, Unfinished, install_fuser, report, start_report, target,
+    Handle, Recording, Session, Unfinished, install_fuser, report, start_report,
 };
 pub(crate) use gpu::{memory, open, reset_memory_peak, wait};
 pub(crate) use preflight::{count, describe, installed};

@@ -1,7 +1,7 @@
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Int, Tensor, TensorData};
 use nilas_core::{Result, ensure};
-use nilas_kernels::layers;
+use nilas_kernels::cpu;
 
 use crate::cast::cast_to;
 use crate::nn::or_stock;
@@ -106,7 +106,7 @@ impl CrossEntropy {
     pub(super) fn compute(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
         let logits = widen(logits);
         let is_plain = self.class_weights.is_none() && self.label_smoothing == 0.0;
-        let tuned = is_plain.then(|| layers::cross_entropy(&logits, &classes, self.ignore_index));
+        let tuned = is_plain.then(|| cpu::cross_entropy(&logits, &classes, self.ignore_index));
         or_stock(tuned.flatten(), || self.compose(logits, classes))
     }
 

@@ -18,8 +18,6 @@ mod report;
 mod segment;
 mod session;
 mod state;
-mod subgraph;
-mod subgraph_names;
 mod unfinished;
 
 pub(crate) use fuser::install_fuser;
@@ -27,5 +25,4 @@ pub(crate) use handle::Handle;
 pub(crate) use recording::Recording;
 pub(crate) use report::{report, start_report};
 pub(crate) use session::Session;
-pub(crate) use subgraph::target;
 pub(crate) use unfinished::Unfinished;

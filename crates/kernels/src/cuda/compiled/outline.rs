@@ -4,7 +4,6 @@ use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::Slice;
 use nilas_compile::{AutocastState, Ending, Graph, Origin, Trace, operation_name};
 
-use super::subgraph_names::graph_of;
 use crate::base::tuning::Tuning;
 use crate::cuda::bridge::is_bridge_operation;
 
@@ -42,7 +41,7 @@ impl Outline {
         let mut resolver = Resolver { sizes, constants: &constants };
         operations.iter_mut().for_each(|operation| operation.visit_mut(&mut resolver));
         let Trace { graph, inputs, outputs, fallbacks, autocast } =
-            Trace::of_part(&operations, sizes.autocast.clone(), sizes.ending, graph_of);
+            Trace::of_part(&operations, sizes.autocast.clone(), sizes.ending);
         let at_start = inputs.iter().filter_map(|origin| match origin {
             Origin::Operation(place) => Some(place),
             _ => None,

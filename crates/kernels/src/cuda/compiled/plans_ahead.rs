@@ -16,7 +16,6 @@ use nilas_compile::points_between;
 
 use super::outline::{Outline, Sizes};
 use super::program::hash_of;
-use super::subgraph_names::is_subgraph;
 use crate::cuda::locks::lock;
 
 /// Fewer different sizes may be all that there are.
@@ -60,8 +59,7 @@ impl PlansAhead {
         constants: &[Option<ScalarIr>],
         options: Options,
     ) {
-        // A pass's graph is known only for sizes that have come.
-        if seen.len() < LEAST_SEEN || operations.iter().any(is_subgraph) {
+        if seen.len() < LEAST_SEEN {
             return;
         }
         let points: Vec<_> = seen.iter().map(|sizes| point_of(sizes)).collect();

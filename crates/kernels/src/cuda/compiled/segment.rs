@@ -231,7 +231,7 @@ impl Segment {
         let report = &mut notes(gpu).report;
         if !step.is_ending && !step.is_implicit {
             let cause = match self.ends_with(LEASE) {
-                true => "a Pass, an update or a collective took tensors",
+                true => "an update or a collective took tensors",
                 false => "a tensor was read, or the device was waited for or seeded",
             };
             *report.breaks.entry(cause.into()).or_default() += 1;
