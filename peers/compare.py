@@ -145,20 +145,26 @@ def lengths(bench: Bench) -> Iterator[Row]:
     yield "reserved memory", "GiB", ours["reserved_gib"], peer["reserved_gib"]
 
 
-def lstm(bench: Bench) -> Iterator[Row]:
-    compiled, plain = bench.ours("zoo", "lstm"), bench.ours("zoo", "lstm", 'compile = "off"')
-    yield "an LSTM, auto, against off", "ms", compiled["step_ms"], plain["step_ms"]
+def experts(bench: Bench) -> Iterator[Row]:
+    # Its sizes change at every step, so it is never replayed.
+    ours, peer = bench.ours("zoo", "moe"), bench.peer("zoo.py", "moe", "eager")
+    yield "moe, auto, against eager", "ms", ours["step_ms"], peer["step_ms"]
 
 
+# `deeplab` is missing, since Burn has no backward pass of bilinear resizing on a GPU.
+ZOO = [
+    *("gpt", "encoder", "unet", "resnet", "llama", "convnext", "tabular", "lora", "graph", "long", "dlrm", "swin"),
+    *("unet3d", "lstm", "gpt+f32", "gpt+recompute", "resnet+sgd", "gpt+muon"),
+]
 ON_GPU = {
     "full": full,
     "bf16": step("full", "compiled", "bf16-mixed", 20),
     "small": step("small", "graphed", "16-mixed", 200, "--compile", "replay"),
     "overlap": overlap,
-    **{model: zoo(model) for model in ("gpt", "encoder", "unet", "resnet", "llama", "convnext")},
+    **{model: zoo(model) for model in ZOO},
     "llama-1b": billion,
     "gpt-lengths": lengths,
-    "lstm": lstm,
+    "moe": experts,
 }
 ON_CPU = {
     "cpu": step("cpu", "eager", "32-true", 20),

@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -14,9 +15,10 @@ import torch
 LAPS = 5
 CUDA = torch.cuda.is_available()
 MODES = {"compiled": None, "graphed": "reduce-overhead", "autotuned": "max-autotune"}
+VARIANTS = ["f32", "recompute", "read", "sgd", "muon"]
 
 
-class Workload(NamedTuple):
+class Data(NamedTuple):
     """The batches are collated and pinned beforehand, so that no loader holds the peer back."""
 
     batches: list[list[torch.Tensor]]
@@ -24,50 +26,81 @@ class Workload(NamedTuple):
     lap: int = 4
 
 
+Models = dict[str, Callable[[], tuple[torch.nn.Module, Data]]]
+
+
 def pinned(*parts: torch.Tensor) -> list[torch.Tensor]:
     return [part.pin_memory() if CUDA else part for part in parts]
 
 
-def repeated(*parts: torch.Tensor) -> Workload:
-    empty = Workload([])
-    return Workload([pinned(*parts)] * (empty.warm_up + LAPS * empty.lap))
+def repeated(*parts: torch.Tensor) -> Data:
+    empty = Data([])
+    return Data([pinned(*parts)] * (empty.warm_up + LAPS * empty.lap))
 
 
-def pictures(batch: int, channels: int, side: int) -> Workload:
-    x = torch.randn(batch, channels, side, side).contiguous(memory_format=torch.channels_last)
+def pictures(batch: int, channels: int, side: int) -> Data:
+    x = torch.randn(batch, channels, side, side)
+    # A cube is a volume, whose second axis is its depth.
+    if channels != side:
+        x = x.contiguous(memory_format=torch.channels_last)
     return repeated(x, torch.arange(batch) % 1000)
 
 
-def tokens(batch: int, length: int, vocabulary: int) -> Workload:
+def tokens(batch: int, length: int, vocabulary: int) -> Data:
     return repeated(*torch.randint(vocabulary, (2, batch, length)))
 
 
-def tokens_of_many_lengths(batch: int, vocabulary: int) -> Workload:
-    """From 64 to 1,024, and none twice."""
+def tokens_of_many_lengths(batch: int, vocabulary: int) -> Data:
+    """Each batch has a new length, from 64 to 1,024."""
     warm_up, lap = 200, 20
     lengths = (64 + step * 367 % 961 for step in range(warm_up + LAPS * lap))
-    return Workload([pinned(*torch.randint(vocabulary, (2, batch, length))) for length in lengths], warm_up, lap)
+    return Data([pinned(*torch.randint(vocabulary, (2, batch, length))) for length in lengths], warm_up, lap)
 
 
 class Task(L.LightningModule):
-    def __init__(self, model: torch.nn.Module, workload: Workload) -> None:
+    def __init__(
+        self, model: torch.nn.Module, data: Data, variants: list[str], before_timing: Callable[[], None] | None
+    ) -> None:
         super().__init__()
         self.model = model
-        self.workload = workload
+        self.data = data
+        self.variants = variants
+        self.before_timing = before_timing
+        self.muon: torch.optim.Optimizer | None = None
         self.marks: list[float] = []
+        self.paused_s = 0.0
         self.reserved = 0
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         loss = self.model(*batch)
         self.log("loss", loss)
+        if "read" in self.variants:
+            loss.item()
         return loss
 
     def configure_optimizers(self) -> Any:
-        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        if "muon" in self.variants:
+            # Lightning steps only one optimizer by itself, so on_train_batch_end steps this one.
+            hidden = [name for name, p in trained.items() if p.ndim == 2 and name.startswith("blocks")]
+            self.muon = torch.optim.Muon([trained.pop(name) for name in hidden], lr=0.01)
+        if "sgd" in self.variants:
+            return torch.optim.SGD(trained.values(), lr=0.01, momentum=0.9, fused=True)
+        return torch.optim.AdamW(trained.values(), lr=1e-4, fused=True)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-        timed = index + 1 - self.workload.warm_up
-        if timed >= 0 and timed % self.workload.lap == 0:
+        if self.muon:
+            self.muon.step()
+            self.muon.zero_grad()
+        timed = index + 1 - self.data.warm_up
+        if timed == -self.data.lap and self.before_timing:
+            if CUDA:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            start = time.perf_counter()
+            self.before_timing()
+            self.paused_s = time.perf_counter() - start
+        if timed >= 0 and timed % self.data.lap == 0:
             if CUDA:
                 torch.cuda.synchronize()
                 if not self.marks:
@@ -77,21 +110,39 @@ class Task(L.LightningModule):
             self.marks.append(time.perf_counter())
 
 
-def main(workloads: dict[str, Callable[[], tuple[torch.nn.Module, Workload]]]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=workloads)
-    parser.add_argument("peer", choices=["eager", *MODES])
-    args = parser.parse_args()
+def build(models: Models, workload: str) -> tuple[torch.nn.Module, Data]:
+    name, *variants = workload.split("+")
+    if name not in models:
+        sys.exit(f"error: there is no model {name} for this machine; it has {', '.join(models)}")
+    for variant in variants:
+        if variant not in VARIANTS:
+            sys.exit(f"error: there is no variant +{variant}; use +{', +'.join(VARIANTS)}")
+        if variant in ("recompute", "muon") and not name.startswith("gpt"):
+            sys.exit(f"error: only gpt has the variant +{variant}")
+    model, data = models[name]()
+    if "recompute" in variants:
+        model.recomputes = True
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)
+        if isinstance(layer, torch.nn.Conv3d | torch.nn.ConvTranspose3d):
+            layer.to(memory_format=torch.channels_last_3d)
+    return model, data
+
+
+def measure(
+    workload: str, peer: str, model: torch.nn.Module, data: Data, before_timing: Callable[[], None] | None = None
+) -> None:
+    """`before_timing` is called one lap before the warm-up ends, and its time isn't counted."""
     torch.set_float32_matmul_precision("high")
-    model, workload = workloads[args.workload]()
-    model.to(memory_format=torch.channels_last)
-    if args.peer in MODES:
-        model.compile(mode=MODES[args.peer])
-    task = Task(model, workload)
+    if peer in MODES:
+        model.compile(mode=MODES[peer])
+    variants = workload.split("+")[1:]
+    task = Task(model, data, variants, before_timing)
     trainer = L.Trainer(
         devices=1,
-        precision="bf16-mixed" if CUDA else "32-true",
-        max_steps=len(workload.batches),
+        precision="bf16-mixed" if CUDA and "f32" not in variants else "32-true",
+        max_steps=len(data.batches),
         benchmark=True,
         logger=False,
         enable_checkpointing=False,
@@ -99,13 +150,21 @@ def main(workloads: dict[str, Callable[[], tuple[torch.nn.Module, Workload]]]) -
         enable_model_summary=False,
     )
     start = time.perf_counter()
-    trainer.fit(task, torch.utils.data.DataLoader(workload.batches, batch_size=None))
+    trainer.fit(task, torch.utils.data.DataLoader(data.batches, batch_size=None))
     figures = {
-        "workload": args.workload,
-        "peer": args.peer,
+        "workload": workload,
+        "peer": peer,
         "parameters": sum(p.numel() for p in task.parameters()),
-        "step_ms": round(statistics.median((b - a) / workload.lap * 1e3 for a, b in pairwise(task.marks)), 2),
-        "warm_up_s": round(task.marks[0] - start, 2),
+        "step_ms": round(statistics.median((b - a) / data.lap * 1e3 for a, b in pairwise(task.marks)), 2),
+        "warm_up_s": round(task.marks[0] - start - task.paused_s, 2),
         "reserved_gib": round(task.reserved / 2**30, 2) if CUDA else None,
     }
-    print(json.dumps(figures))
+    print(json.dumps(figures), flush=True)
+
+
+def main(models: Models) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload")
+    parser.add_argument("peer", choices=["eager", *MODES])
+    args = parser.parse_args()
+    measure(args.workload, args.peer, *build(models, args.workload))

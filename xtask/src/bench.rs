@@ -21,9 +21,10 @@ pub struct Flags {
     /// Writes nilas-bench.tar.xz here, which runs the benchmarks on a GPU machine with no Rust.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// Any of full, bf16, small, overlap, gpt, encoder, unet, resnet, llama, llama-1b, convnext,
-    /// gpt-lengths, lstm, cpu, cpu-zoo, loader, overhead, resume, all-reduce and sea-ice; by default, all
-    /// that this machine can run.
+    /// Any of full, bf16, small, overlap, cpu, cpu-zoo, loader, overhead, resume, all-reduce and sea-ice,
+    /// or of the zoo's workloads: gpt, encoder, unet, resnet, llama, llama-1b, convnext, tabular, lora,
+    /// graph, long, dlrm, swin, unet3d, lstm, moe, gpt-lengths, gpt+f32, gpt+recompute, resnet+sgd and
+    /// gpt+muon. The default is all that this machine can run.
     benchmarks: Vec<String>,
 }
 

@@ -1,21 +1,19 @@
 //! A Llama-style decoder: RMSNorm, rotary embeddings, grouped queries and SwiGLU.
 
-use burn::nn::RotaryEncoding;
 use burn::nn::{
-    Embedding, Linear, LinearConfig, RmsNorm, RmsNormConfig, RotaryEncodingConfig, SwiGlu,
-    SwiGluConfig,
+    Embedding, Linear, LinearConfig, RmsNorm, RmsNormConfig, RotaryEncoding, RotaryEncodingConfig,
+    SwiGlu, SwiGluConfig,
 };
 use burn::prelude::*;
 use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
-use nilas_trainer::precision::nn::Tuned;
 use nilas_trainer::prelude::*;
 
 use super::layers::table;
 use super::task::{Tokens, task};
 
 const HEAD: usize = 128;
-/// The heads of queries for each of keys and values.
+/// The number of query heads that share one head of keys and values.
 const SHARERS: usize = 4;
 
 #[derive(Module, Debug)]
@@ -30,7 +28,7 @@ struct Block {
 #[derive(Module, Debug)]
 pub struct Llama {
     words: Embedding,
-    rotary: Tuned<RotaryEncoding>,
+    rotary: RotaryEncoding,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Linear,
@@ -49,7 +47,7 @@ impl Llama {
         };
         Self {
             words: table(vocabulary, width, device),
-            rotary: RotaryEncodingConfig::new(length, HEAD).init(device).into(),
+            rotary: RotaryEncodingConfig::new(length, HEAD).init(device),
             blocks: (0..depth).map(block).collect(),
             norm: norm(),
             head: linear(width, vocabulary),

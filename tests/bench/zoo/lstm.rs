@@ -1,29 +1,34 @@
-//! An LSTM that tags each token.
+//! A language model of two LSTM layers.
 
-use burn::nn::{Embedding, Linear, LstmConfig};
+use burn::nn::{Embedding, Linear, Lstm, LstmConfig};
 use burn::prelude::*;
-use nilas_trainer::precision::nn::Lstm;
 use nilas_trainer::prelude::*;
 
 use super::layers::{linear, table};
 use super::task::{Tokens, task};
 
 #[derive(Module, Debug)]
-pub struct Tagger {
+pub struct LstmModel {
     words: Embedding,
-    memory: Lstm,
+    layers: [Lstm; 2],
     head: Linear,
 }
 
-impl Tagger {
+impl LstmModel {
     pub fn new([vocabulary, width]: [usize; 2], device: &Device) -> Self {
-        let memory = LstmConfig::new(width, width, true).init(device).into();
-        Self { words: table(vocabulary, width, device), memory, head: linear(width, 16, device) }
+        Self {
+            words: table(vocabulary, width, device),
+            layers: [(); 2].map(|()| LstmConfig::new(width, width, true).init(device)),
+            head: linear(width, vocabulary, device),
+        }
     }
 
-    pub fn loss(&self, (tokens, targets): Tokens) -> Tensor<1> {
-        let (x, _) = self.memory.forward(self.words.forward(tokens), None);
-        loss::cross_entropy(self.head.forward(x).flatten(0, 1), targets.flatten::<1>(0, 1) % 16)
+    fn loss(&self, (tokens, targets): Tokens) -> Tensor<1> {
+        let mut x = self.words.forward(tokens);
+        for layer in &self.layers {
+            (x, _) = layer.forward(x, None);
+        }
+        loss::cross_entropy(self.head.forward(x).flatten(0, 1), targets.flatten(0, 1))
     }
 }
-task!(Tagger, Tokens);
+task!(LstmModel, Tokens);

@@ -1,28 +1,28 @@
 //! ResNet, with bottleneck blocks.
 
+use burn::nn::conv::Conv2dConfig;
 use burn::nn::pool::MaxPool2dConfig;
 use burn::nn::{BatchNormConfig, PaddingConfig2d};
 use burn::prelude::*;
-use nilas_trainer::precision::nn::BatchNorm;
 use nilas_trainer::prelude::*;
 
 use super::layers::{conv, linear};
-use super::nn::{Conv2d, Linear, MaxPool2d, layer, relu};
+use super::nn::{BatchNorm, Conv2d, Linear, MaxPool2d, layer, relu};
 use super::task::{Pictures, task};
 
 #[derive(Module, Debug)]
-struct ConvNorm {
+pub struct ConvNorm {
     conv: Conv2d,
     norm: BatchNorm,
 }
 
 impl ConvNorm {
-    fn new(channels: [usize; 2], kernel: usize, stride: usize, device: &Device) -> Self {
-        let conv = layer(conv(channels, kernel, stride).with_bias(false).init(device));
-        Self { conv, norm: BatchNormConfig::new(channels[1]).init(device).into() }
+    pub fn new(conv: Conv2dConfig, device: &Device) -> Self {
+        let norm = layer(BatchNormConfig::new(conv.channels[1]).init(device));
+        Self { conv: layer(conv.with_bias(false).init(device)), norm }
     }
 
-    fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+    pub fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         self.norm.forward(self.conv.forward(x))
     }
 }
@@ -52,9 +52,11 @@ impl ResNet {
                     ([inner, inner], 3, stride),
                     ([inner, 4 * inner], 1, 1),
                 ]
-                .map(|(channels, kernel, stride)| ConvNorm::new(channels, kernel, stride, device));
+                .map(|(channels, kernel, stride)| {
+                    ConvNorm::new(conv(channels, kernel, stride), device)
+                });
                 let shortcut =
-                    (index == 0).then(|| ConvNorm::new([from, 4 * inner], 1, stride, device));
+                    (index == 0).then(|| ConvNorm::new(conv([from, 4 * inner], 1, stride), device));
                 blocks.push(Bottleneck { layers, shortcut });
                 from = 4 * inner;
             }
@@ -63,7 +65,7 @@ impl ResNet {
             .with_strides([2, 2])
             .with_padding(PaddingConfig2d::Explicit(1, 1, 1, 1));
         Self {
-            stem: ConvNorm::new([3, width], 7, 2, device),
+            stem: ConvNorm::new(conv([3, width], 7, 2), device),
             pool: layer(pool.init()),
             blocks,
             head: linear(from, 1000, device),

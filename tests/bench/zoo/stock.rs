@@ -4,7 +4,7 @@ pub use burn::nn::conv::Conv2d;
 pub use burn::nn::pool::MaxPool2d;
 pub use burn::nn::transformer::TransformerEncoder;
 use burn::nn::transformer::TransformerEncoderInput;
-pub use burn::nn::{GroupNorm, LayerNorm, Linear};
+pub use burn::nn::{BatchNorm, GroupNorm, LayerNorm, Linear};
 use burn::prelude::*;
 pub use burn::tensor::activation::{gelu, relu, silu};
 pub use burn::tensor::module::attention;

@@ -1,4 +1,4 @@
-//! The same models again, of Nilas's drop-in layers.
+//! Four of the models again, built from Nilas's drop-in layers, which are faster on a CPU.
 #![allow(clippy::duplicate_mod)]
 
 #[path = "encoder.rs"]

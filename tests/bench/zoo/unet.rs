@@ -86,19 +86,18 @@ impl Unet {
         let steps = steps.float().unsqueeze_dim::<2>(1);
         let half = self.width / 2;
         let angle = (steps.clone() * 1.5e-3).unsqueeze_dims::<4>(&[2, 3]);
-        let noisy = widen(latent) * angle.clone().cos() + noise.clone() * angle.sin();
+        let noisy = latent * angle.clone().cos() + noise.clone() * angle.sin();
         let rates = (Tensor::<1, Int>::arange(0..half as i64, &device).float()
             * (-9.21 / half as f32))
             .exp();
         let phases = steps * rates.unsqueeze();
-        let time = cast(Tensor::cat(vec![phases.clone().cos(), phases.sin()], 1));
+        let time = Tensor::cat(vec![phases.clone().cos(), phases.sin()], 1);
         let time = silu(self.time[1].forward(silu(self.time[0].forward(time))));
         let through =
             |x, pair: &[UnetBlock; 2]| pair.iter().fold(x, |x, block| block.forward(x, &time));
         let double = Interpolate2dConfig::new().with_scale_factor(Some([2.0; 2])).init();
 
-        let (mut x, mut skips) =
-            (through(self.ends[0].forward(cast(noisy)), &self.down[0]), Vec::new());
+        let (mut x, mut skips) = (through(self.ends[0].forward(noisy), &self.down[0]), Vec::new());
         for (shrink, pair) in self.shrink.iter().zip(&self.down[1..]) {
             skips.push(x.clone());
             x = through(shrink.forward(x), pair);
