@@ -1,6 +1,5 @@
 //! Calls into the user's steps and hooks.
 
-use burn::tensor::FloatDType;
 use nilas_kernels::Autocast;
 use nilas_kernels::compile::Access;
 
@@ -137,12 +136,10 @@ impl<T: Task> Run<'_, T> {
             self.replay.access = Some(Access::Occasional);
         }
         let precision = self.context.stepper.precision().name();
-        let dtype = self.context.stepper.precision().compute_dtype();
-        let tensors = if dtype == FloatDType::F64 { dtype } else { FloatDType::F32 };
-        let autocast = Autocast { tensors, products: dtype };
+        let autocast = Autocast::of(self.context.stepper.precision().compute_dtype());
         let sharding = self.sharding().cloned();
         let call = |task: &mut T| {
-            self.context.position.step_dtype = Some(tensors);
+            self.context.position.step_dtype = Some(autocast.tensors);
             let outcome = catch_panic(|| autocast.run(|| step(task, &mut self.context)));
             self.context.position.step_dtype = None;
             outcome
