@@ -148,7 +148,10 @@ fn narrow(builder: &mut Builder, x: Id, axis: usize, kept: Range<usize>) -> Opti
             starts[axis] = shared.start - kept.start;
             let patch =
                 narrow(builder, node.inputs[1], axis, shared.start - start..shared.end - start)?;
-            Some(builder.overlay(base, patch, &starts))
+            let result = builder.overlay(base, patch, &starts);
+            // Without the overlay, a wider patch would be stored in its own type before it is rounded.
+            let has_type = builder[result].dtype == node.dtype;
+            Some(if has_type { result } else { builder.cast(result, node.dtype) })
         }
         Op::Convolve(Direction::InputGradient, settings) if (1..=3).contains(&axis) => {
             let filter = builder.shape(node.inputs[0]);

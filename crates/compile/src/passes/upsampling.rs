@@ -3,7 +3,7 @@
 //! Taps that read copies of one pixel can be summed first. So the pair is a transposed convolution of
 //! the small input, whose stride is the upsampling's factor. For a factor of 2, the taps `a b c` along
 //! an axis become `c, b + c, a + b, a`. In two dimensions that is 4/9 of the work, and the large input
-//! is never stored. The summed taps are rounded again, so `f32` convolutions are left as they are.
+//! is never stored. Summing the taps changes the rounding, so `f32` convolutions are left as they are.
 
 use burn_std::DType::F32;
 
@@ -167,6 +167,7 @@ impl Pair {
 
     /// The filter of the strided convolution.
     fn summed_taps(&self, builder: &mut Builder, filter: Id) -> Id {
+        let filter = before_rounding(builder, filter);
         let mut taps = builder.swap(filter, 0, 4);
         for axis in 1..=3 {
             let factor = self.factors[axis - 1];
@@ -196,6 +197,16 @@ impl Pair {
     fn small_shape(&self, large: &[usize]) -> Vec<usize> {
         large.iter().zip(self.of_each_axis()).map(|(len, factor)| len / factor).collect()
     }
+}
+
+/// The same views of the master weight, so that its taps are rounded only after they are summed.
+fn before_rounding(builder: &mut Builder, filter: Id) -> Id {
+    let node = builder[filter].clone();
+    if !node.op.is_view() {
+        return builder.unrounded(filter);
+    }
+    let input = before_rounding(builder, node.inputs[0]);
+    builder.copy_onto(&node, input)
 }
 
 /// The `len` positions from `start` on along `axis`, in reverse order.
