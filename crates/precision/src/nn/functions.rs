@@ -36,9 +36,20 @@ pub fn conv3d(
                 uneven[axis + 2] = std::mem::take(padding);
             }
         }
-        input = input.pad(uneven, 0.0);
+        input = zero_pad(input, uneven);
     }
     module::conv3d(input, weight, bias, options)
+}
+
+/// As Burn's `pad` with zeros, given the lengths before and after each axis, and far faster on a GPU.
+///
+/// Under autodiff, Burn's `pad` fills the padded tensor on the host and uploads it, in every step. The
+/// compiler can't see that it holds zeros. These zeros it folds into a convolution that follows.
+pub fn zero_pad<const D: usize>(input: Tensor<D>, padding: [(usize, usize); D]) -> Tensor<D> {
+    let dims = input.dims();
+    let inside: [_; D] = std::array::from_fn(|axis| padding[axis].0..padding[axis].0 + dims[axis]);
+    let padded: [_; D] = std::array::from_fn(|axis| inside[axis].end + padding[axis].1);
+    Tensor::zeros(padded, (&input.device(), input.dtype())).slice_assign(inside, input)
 }
 
 /// Burn's `RmsNorm` along any `axis`, and faster on the CPU: `input / √(mean(input²) + epsilon) · gamma`.

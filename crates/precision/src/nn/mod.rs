@@ -26,7 +26,7 @@ mod transformer;
 mod wrapper;
 
 pub(crate) use functions::or_stock;
-pub use functions::{attention, conv3d, gelu, linear, relu, rms_norm, silu};
+pub use functions::{attention, conv3d, gelu, linear, relu, rms_norm, silu, zero_pad};
 pub(crate) use wrapper::SYNCHRONIZED;
 pub use wrapper::Tuned;
 #[doc(hidden)]
