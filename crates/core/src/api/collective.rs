@@ -25,8 +25,8 @@ pub trait Collective: Send + Sync {
     /// Starts transfers, which may run while the caller goes on. Ranks needn't group them alike.
     fn start(&self, purpose: &str, transfers: Vec<Transfer>) -> Result<Pending>;
 
-    /// Starts transfers of shards, which all ranks group alike. Each run of `group` ranks holds one of
-    /// every shard.
+    /// Starts transfers of shards. All ranks must pass the same list. Each `group` consecutive ranks
+    /// hold one copy of a tensor between them.
     #[doc(hidden)]
     fn start_sharded(
         &self,
@@ -73,12 +73,13 @@ impl Transfer {
 /// Gives the results of some transfers, in their order.
 pub type Pending = Box<dyn FnOnce() -> Result<Vec<Tensor<1>>>>;
 
-/// Values of the same length on each rank, and what becomes of them.
+/// A collective operation on a tensor that has the same length on each rank.
 pub enum ShardTransfer {
     /// Gives the group's shards, one after another.
-    Gather(Tensor<1>),
-    /// Sums whole tensors over all ranks, and gives this rank's shard. Equal shards have the same bits.
-    Scatter(Tensor<1>),
+    AllGather(Tensor<1>),
+    /// Sums whole tensors over all ranks, and gives this rank's shard. Ranks in different groups that
+    /// hold the same shard get the same bits.
+    ReduceScatter(Tensor<1>),
 }
 
 /// Gives the results of some such transfers, in their order. It must be called.

@@ -11,7 +11,7 @@ use crate::api::weights::{for_training, note_drawn};
 use crate::base::panic::guarded;
 use crate::persist::starting_weights::StartingWeights;
 use crate::report::logger::Loggers;
-use crate::sharding::{Loan, Sharding, copy_to_rank_zero};
+use crate::sharding::{GatheredParams, Sharding, ShardingOptions, copy_to_rank_zero};
 use crate::{
     AnyTensor, Callback, FullPrecision, Logger, Precision, Progress, Ranks, Result, Task, Weights,
     ensure,
@@ -45,10 +45,10 @@ pub struct Runner<T> {
     pub(super) progress: Progress,
     /// The fits so far that kept checkpoints to resume from.
     pub(super) fits: u32,
-    /// While the task holds shards.
+    /// It is set while the task holds shards.
     pub(super) sharding: Option<Sharding>,
-    /// What the last sharded stage left in its task.
-    left_in_task: Option<Loan>,
+    /// The lazy parameters that the last sharded stage left in its task.
+    left_in_task: Option<GatheredParams>,
     /// The checkpoint that the next stage is to evaluate.
     requested_checkpoint: Option<PathBuf>,
     /// The starting weights of the sharded parameters, noted while each was whole.
@@ -143,7 +143,7 @@ impl<T: Task> Runner<T> {
         // A stage that failed early leaves no request to the next one.
         self.requested_checkpoint = None;
         let Some(sharding) = self.sharding.take_if(|_| divides) else { return outcome };
-        let left = sharding.leave(task).map(|loan| self.left_in_task = Some(loan));
+        let left = sharding.leave(task).map(|params| self.left_in_task = Some(params));
         outcome.and_then(|value| left.map(|()| value).map_err(|error| self.ranks.abort(error)))
     }
 
@@ -157,14 +157,10 @@ impl<T: Task> Runner<T> {
     }
 
     fn divide(&mut self, task: &mut T, notes_weights: bool) -> Result<Sharding> {
-        let ranks = self.ranks.world_size();
-        let group = self.options.shard_group_size.unwrap_or(ranks);
-        ensure!(
-            group > 0 && ranks.is_multiple_of(group),
-            "shard_group_size is {group}, which doesn't divide {ranks} ranks"
-        );
-        self.ranks.check_agree(vec![format!("parameters that {group} ranks share")])?;
-        let in_bf16 = self.options.bf16_gradients;
+        let options = ShardingOptions {
+            group_size: self.options.shard_group_size,
+            bf16_gradients: self.options.bf16_gradients,
+        };
         self.device.seed(self.options.seed.derive("weights", 0).0);
         let is_first = self.ranks.rank() == 0;
         // An unsharded run notes its weights once the precision has converted them.
@@ -178,8 +174,8 @@ impl<T: Task> Runner<T> {
         };
         Sharding::divide(
             task,
-            (&self.ranks, group),
-            in_bf16,
+            &self.ranks,
+            options,
             &self.device,
             self.left_in_task.take(),
             if notes_weights { Some(&mut observe) } else { None },

@@ -15,7 +15,7 @@ use crate::persist::writer::{FileRequests, Part, PartWriter, folder_of};
 use crate::sharding::Table;
 use crate::{Result, Task, ensure};
 
-/// Every rank calls it, once the last checkpoint is on disk.
+/// Starts to write this rank's parts. Every rank must call it, once the previous checkpoint is on disk.
 pub(super) fn start<T: Task>(
     run: &mut Run<T>,
     table: &Table,
@@ -68,23 +68,19 @@ pub(super) fn start<T: Task>(
 
 type Shapes = BTreeMap<String, Vec<usize>>;
 
-/// With the whole shape of each.
+/// Removes the shards from `entries`, and returns them with their whole shapes.
 fn take_shards(entries: &mut Entries, table: &Table) -> Result<(Vec<(String, AnyTensor)>, Shapes)> {
     let mut shapes = Shapes::new();
     for (name, tensor) in &entries.tensors {
-        match table.shape_named_in(name).filter(|whole| table.cut(whole).shape == tensor.shape()) {
-            Some(whole) => drop(shapes.insert(name.clone(), whole.to_vec())),
-            None => ensure!(
-                !table.is_shape_of_a_shard(&tensor.shape()) || table.names_a_whole_one(name),
-                "{name} has the shape of a shard, and only rank 0's would be saved; put its parameter's path in its name"
-            ),
+        if let Some(whole) = table.whole_shape_of_saved(name, &tensor.shape())? {
+            shapes.insert(name.clone(), whole.to_vec());
         }
     }
     Ok((entries.tensors.extract_if(.., |(name, _)| shapes.contains_key(name)).collect(), shapes))
 }
 
-/// Has rank 0 start to write the checkpoint whose parts are all on disk. Every rank calls it. Unless it
-/// `waits` for them, it leaves parts that are under way to a later call.
+/// Has rank 0 start to write the checkpoint's main file, once all of its parts are on disk. Every rank
+/// must call it. If parts are still being written, it either `waits` or leaves them to a later call.
 pub(super) fn publish<T: Task>(run: &mut Run<T>, waits: bool) -> Result<()> {
     let ranks = run.context.run.ranks.clone();
     let Some(unpublished) = &run.saving.unpublished else { return Ok(()) };

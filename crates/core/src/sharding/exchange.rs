@@ -1,7 +1,8 @@
-//! Gathers weights and scatters gradients.
+//! All-gathers weights and reduce-scatters gradients.
 //!
-//! Ranks can have different numbers of batches and take different ways through the model. So before
-//! each transfer they tell one another what they wish for, and every rank takes part in all of it.
+//! Ranks can have different numbers of batches and take different paths through the model. So the
+//! transfers happen in rounds: each rank announces what it needs, and every rank then takes part in
+//! all the transfers that any rank has announced.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,23 +15,25 @@ use super::table::Table;
 use crate::api::collective::{PendingShards, ShardTransfer};
 use crate::{Ranks, Result};
 
-/// Other ranks see only the first 56 bytes of this.
-const WISHES: &str = "sharded weights, in which all ranks must take part";
+/// It names a round in error messages. Other ranks see only its first 56 bytes.
+const ROUND: &str = "sharded weights, in which all ranks must take part";
 
-/// An entry of the table, and the type that it is wanted in.
+/// A parameter's index in the table, and the type that it is to be sent in.
 type Request = (usize, Precision);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Precision {
+enum Precision {
     AsStored,
     F16,
     Bf16,
 }
 
+/// What one rank needs of a round.
 #[derive(Default, Serialize, Deserialize)]
-struct Wish {
-    /// What the rank waits for, and what it will probably need next.
+struct Announcement {
+    /// The weights that the rank waits for, and those that it prefetches.
     gathers: [Vec<Request>; 2],
+    /// The parameters for which it has gradients.
     scatters: Vec<usize>,
 }
 
@@ -38,22 +41,23 @@ pub(super) struct Exchange {
     ranks: Ranks,
     table: Arc<Table>,
     device: Device,
-    in_bf16: bool,
-    /// This rank's, as the task last had them.
+    bf16_gradients: bool,
+    /// This rank's shards, as the task last held them.
     pub shards: Vec<AnyTensor>,
-    /// Gathered, and not yet used.
+    /// The weights that have been gathered and not yet used.
     arrived: BTreeMap<Request, AnyTensor>,
-    /// What this rank has asked for ahead of its use.
+    /// The block that this rank is prefetching, and the transfer that includes it.
     prefetch: Option<(Vec<Request>, Gathering)>,
-    /// What this pass has needed so far, block by block.
+    /// The blocks that this step has gathered so far, in order.
     needs: Vec<Vec<Request>>,
-    /// The same of the last whole pass of evaluation, and of training.
+    /// The blocks of the previous evaluation step and of the previous training step. They predict
+    /// what to prefetch.
     earlier_needs: [Vec<Vec<Request>>; 2],
     is_training: bool,
-    /// What gradients are multiplied by before they leave.
+    /// Gradients are multiplied by this before they are sent.
     pub weight: f64,
     scattering: Option<(BTreeSet<usize>, PendingShards)>,
-    /// This rank's shard of each gradient, over all ranks and micro-batches so far.
+    /// This rank's shard of each gradient, summed over all ranks and micro-batches so far.
     sums: BTreeMap<usize, Tensor<1>>,
 }
 
@@ -64,14 +68,14 @@ impl Exchange {
         ranks: &Ranks,
         table: Arc<Table>,
         device: &Device,
-        in_bf16: bool,
+        bf16_gradients: bool,
         shards: Vec<AnyTensor>,
     ) -> Self {
         Self {
             ranks: ranks.clone(),
             table,
             device: device.clone().without_autodiff(),
-            in_bf16,
+            bf16_gradients,
             shards,
             arrived: BTreeMap::new(),
             prefetch: None,
@@ -84,22 +88,22 @@ impl Exchange {
         }
     }
 
-    /// Before a step's forward pass.
-    pub fn begin_pass(&mut self, is_training: bool) -> Result<()> {
-        self.end_pass()?;
+    /// This must precede a step's forward pass.
+    pub fn begin_step(&mut self, is_training: bool) -> Result<()> {
+        self.end_step()?;
         self.is_training = is_training;
         Ok(())
     }
 
-    /// Nothing is prefetched from here on.
-    pub fn forget_passes(&mut self) -> Result<()> {
-        self.end_pass()?;
+    /// Stops prefetching, by forgetting what earlier steps needed.
+    pub fn forget_steps(&mut self) -> Result<()> {
+        self.end_step()?;
         self.earlier_needs = Default::default();
         Ok(())
     }
 
-    /// What was gathered for nothing is dropped, since the weights may change next.
-    fn end_pass(&mut self) -> Result<()> {
+    /// Drops the weights that were gathered and not used, since the optimizer may change them next.
+    fn end_step(&mut self) -> Result<()> {
         if !self.needs.is_empty() {
             self.earlier_needs[usize::from(self.is_training)] = std::mem::take(&mut self.needs);
         }
@@ -107,16 +111,18 @@ impl Exchange {
         self.prefetch.take().map_or(Ok(()), |(_, (_, pending))| pending().map(drop))
     }
 
-    /// The whole of a parameter. The rest of its block is kept for the calls that follow.
-    pub fn whole(&mut self, index: usize, compute_dtype: FloatDType) -> Result<AnyTensor> {
-        let narrow = match compute_dtype {
+    /// Returns a whole parameter, and keeps the rest of its block for the calls that follow. A factor
+    /// of products that is stored in `f32` is sent and returned in the type of the `products`.
+    pub fn whole(&mut self, index: usize, products: FloatDType) -> Result<AnyTensor> {
+        let narrow = match products {
             FloatDType::F16 => Precision::F16,
             FloatDType::BF16 => Precision::Bf16,
             _ => Precision::AsStored,
         };
         let entries = &self.table.entries;
         let request = |index: usize| {
-            (index, if entries[index].is_narrowed { narrow } else { Precision::AsStored })
+            let is_narrowed = entries[index].is_factor && self.shards[index].dtype() == DType::F32;
+            (index, if is_narrowed { narrow } else { Precision::AsStored })
         };
         let own = request(index);
         if !self.arrived.contains_key(&own) {
@@ -128,34 +134,37 @@ impl Exchange {
 
     fn gather(&mut self, block: Vec<Request>) -> Result<()> {
         self.arrived.clear();
-        if let Some((foreseen, gathering)) = self.prefetch.take() {
-            self.receive(gathering, if foreseen == block { &block } else { &[] })?;
+        if let Some((predicted, gathering)) = self.prefetch.take() {
+            self.receive(gathering, if predicted == block { &block } else { &[] })?;
         }
         let earlier = &self.earlier_needs[usize::from(self.is_training)];
         let is_as_before = earlier.get(self.needs.len()) == Some(&block);
         let next = earlier.get(self.needs.len() + 1).filter(|_| is_as_before).cloned();
         let now = if self.arrived.is_empty() { block.clone() } else { Vec::new() };
         self.needs.push(block);
-        // A wish is told even if it is empty, so that the rounds don't depend on what was foreseen.
-        let wish = Wish { gathers: [now, next.unwrap_or_default()], scatters: Vec::new() };
-        self.round(Some(wish), BTreeMap::new()).map(drop)
+        // Even an empty announcement is made, so that the number of rounds doesn't depend on prefetching.
+        let needs = Announcement { gathers: [now, next.unwrap_or_default()], scatters: Vec::new() };
+        self.round(Some(needs), BTreeMap::new()).map(drop)
     }
 
-    /// Adds whole gradients to the sums of all ranks, a block at a time.
+    /// Reduce-scatters whole gradients, a block at a time, and adds the results to the sums.
     pub fn scatter(&mut self, mut gradients: BTreeMap<usize, AnyTensor>) -> Result<()> {
         while let Some(&last) = gradients.keys().next_back() {
             let block = gradients.split_off(&self.table.entries[last].block.start);
             self.round(
-                Some(Wish { scatters: block.keys().copied().collect(), ..Wish::default() }),
+                Some(Announcement {
+                    scatters: block.keys().copied().collect(),
+                    ..Announcement::default()
+                }),
                 block,
             )?;
         }
         Ok(())
     }
 
-    /// Takes part in the others' transfers until every rank has called this.
+    /// Takes part in the other ranks' transfers until every rank has called this.
     pub fn serve(&mut self) -> Result<()> {
-        self.end_pass()?;
+        self.end_step()?;
         while self.round(None, BTreeMap::new())? {}
         self.finish_scatter()
     }
@@ -164,16 +173,16 @@ impl Exchange {
         std::mem::take(&mut self.sums)
     }
 
-    /// Returns whether any rank had a wish.
+    /// Runs one round, and returns whether any rank announced anything.
     fn round(
         &mut self,
-        own: Option<Wish>,
+        own: Option<Announcement>,
         mut gradients: BTreeMap<usize, AnyTensor>,
     ) -> Result<bool> {
         let [now, next] = own.as_ref().map(|own| own.gathers.clone()).unwrap_or_default();
-        let all: Vec<Wish> = self.ranks.gather(WISHES, own)?.into_iter().flatten().collect();
+        let all: Vec<Announcement> = self.ranks.gather(ROUND, own)?.into_iter().flatten().collect();
         let [first, second] =
-            [0, 1].map(|turn| all.iter().flat_map(|wish| wish.gathers[turn].clone()).collect());
+            [0, 1].map(|turn| all.iter().flat_map(|needs| needs.gathers[turn].clone()).collect());
         let [first, second] = [self.start_gather(first)?, self.start_gather(second)?];
         self.receive(first, &now)?;
         match next.is_empty() {
@@ -181,7 +190,7 @@ impl Exchange {
             false => self.prefetch = Some((next, second)),
         }
 
-        let scatters: BTreeSet<_> = all.iter().flat_map(|wish| wish.scatters.clone()).collect();
+        let scatters: BTreeSet<_> = all.iter().flat_map(|needs| needs.scatters.clone()).collect();
         if !scatters.is_empty() {
             // One block's gradients travel while the next block's are computed.
             self.finish_scatter()?;
@@ -203,7 +212,7 @@ impl Exchange {
         }
         let transfer = |&(index, precision): &Request| {
             let shard = self.shards[index].clone().without_autodiff();
-            ShardTransfer::Gather(
+            ShardTransfer::AllGather(
                 match precision {
                     Precision::AsStored => shard,
                     Precision::F16 => shard.cast(FloatDType::F16),
@@ -228,10 +237,10 @@ impl Exchange {
         Ok(())
     }
 
-    /// Zeros, for a gradient that only other ranks have.
+    /// This rank's term of a gradient. It is zero if only other ranks have one.
     fn outgoing(&self, index: usize, gradient: Option<AnyTensor>) -> ShardTransfer {
         let shard = &self.shards[index];
-        let dtype = match (shard.dtype(), self.in_bf16) {
+        let dtype = match (shard.dtype(), self.bf16_gradients) {
             (DType::F64, _) => DType::F64,
             (_, true) => DType::BF16,
             (_, false) => DType::F32,
@@ -239,7 +248,7 @@ impl Exchange {
         let weighted = gradient.map(|gradient| {
             AnyTensor::from(gradient.widen().flatten() * self.weight).cast(dtype.into())
         });
-        ShardTransfer::Scatter(padded(
+        ShardTransfer::ReduceScatter(padded(
             weighted,
             shard.shape().num_elements() * self.table.group,
             (&self.device, dtype),
@@ -257,7 +266,7 @@ impl Exchange {
     }
 }
 
-/// The values in one row, and then zeros up to `len`.
+/// Flattens the values, and pads them with zeros to `len`.
 pub(super) fn padded(values: Option<AnyTensor>, len: usize, kind: (&Device, DType)) -> Tensor<1> {
     let Some(values) = values.map(AnyTensor::flatten) else { return Tensor::zeros([len], kind) };
     match len - values.dims()[0] {

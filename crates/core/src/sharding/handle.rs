@@ -1,4 +1,4 @@
-//! What the loops hold of a sharded task.
+//! The interface through which the loops, the step and `recompute` use sharding.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -9,77 +9,100 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Gradients, Tensor};
 use nilas_kernels::AnyTensor;
 
-use super::cutting::{Cutter, Observer};
+use super::dividing::{Divider, Observer};
 use super::exchange::Exchange;
-use super::loan::{Leaves, Lender, Loan, map_in_place};
+use super::gathered::{GatheredLeaves, GatheredParams, Unsharder, map_in_place};
 use super::table::Table;
-use crate::api::weights::adapter_paths;
+use crate::api::weights::{adapter_paths, product_weights};
 use crate::base::mutex::lock;
 use crate::{Error, Ranks, Result, ensure};
 
 thread_local! {
-    /// The loan of the step, or of the recomputed block, whose code is running.
-    static LENT: RefCell<Option<(Sharding, Rc<Loan>)>> = const { RefCell::new(None) };
+    /// The parameters of the step, or of the recomputed block, whose code is running.
+    static GATHERED: RefCell<Option<(Sharding, Rc<GatheredParams>)>> = const { RefCell::new(None) };
 }
 
+/// The user's settings for `shard_parameters`.
+pub(crate) struct ShardingOptions {
+    /// The number of ranks that hold one copy of the model between them. By default all do.
+    pub group_size: Option<usize>,
+    /// Whether gradients are sent in `bf16`.
+    pub bf16_gradients: bool,
+}
+
+/// The state of a task that holds shards. Its clones share it.
 #[derive(Clone)]
 pub(crate) struct Sharding {
     pub table: Arc<Table>,
     exchange: Arc<Mutex<Exchange>>,
-    /// Of the latest step.
-    leaves: Arc<Mutex<Leaves>>,
+    /// The weights that the latest step has gathered outside `recompute`.
+    leaves: Arc<Mutex<GatheredLeaves>>,
 }
 
-/// Gradients of whole parameters, on their way to [`Sharding::scatter`].
+/// Gradients of whole parameters by their index in the table, for [`Sharding::scatter`].
 pub(crate) type WholeGradients = BTreeMap<usize, AnyTensor>;
 
 impl Sharding {
-    /// Puts shards of rank 0's weights into `task`. Each run of `group` ranks has one of each. Gradients
-    /// may travel `in_bf16`. Either all ranks `observe` the whole weights, or none does.
+    /// Puts shards of rank 0's weights into `task`, keeping any that an `earlier` stage left there.
+    /// Either all ranks must `observe` the whole weights, or none.
     pub fn divide(
         task: &mut impl Module,
-        (ranks, group): (&Ranks, usize),
-        in_bf16: bool,
+        ranks: &Ranks,
+        options: ShardingOptions,
         device: &Device,
-        earlier: Option<Loan>,
+        earlier: Option<GatheredParams>,
         observe: Option<&mut Observer<'_>>,
     ) -> Result<Self> {
-        let mut cutter = Cutter {
+        let world_size = ranks.world_size();
+        let group = options.group_size.unwrap_or(world_size);
+        ensure!(
+            group > 0 && world_size.is_multiple_of(group),
+            "shard_group_size is {group}, which doesn't divide {world_size} ranks"
+        );
+        ranks.check_agree(vec![format!("parameters that {group} ranks share")])?;
+        let mut divider = Divider {
             ranks,
             device: device.clone().without_autodiff(),
             earlier: earlier.as_ref(),
             observe: observe.map(|observe| observe as _),
+            factors: product_weights(task),
             table: Table::new(ranks, group),
             shards: Vec::new(),
             outcome: Ok(()),
             visit: Default::default(),
         };
-        map_in_place(task, &mut cutter);
-        cutter.outcome?;
-        let table = Arc::new(cutter.table);
-        let exchange = Exchange::new(ranks, Arc::clone(&table), device, in_bf16, cutter.shards);
+        map_in_place(task, &mut divider);
+        divider.outcome?;
+        let table = Arc::new(divider.table);
+        let exchange = Exchange::new(
+            ranks,
+            Arc::clone(&table),
+            device,
+            options.bf16_gradients,
+            divider.shards,
+        );
         Ok(Self { table, exchange: Arc::new(Mutex::new(exchange)), leaves: Arc::default() })
     }
 
-    /// After a stage: leaves `task` parameters that gather at their first use.
-    pub fn leave(self, task: &mut impl Module) -> Result<Loan> {
-        self.take_shards(task)?;
-        lock(&self.exchange).forget_passes()?;
-        Ok(self.lend(task, true))
+    /// Ends a stage. The task is left with parameters that gather at their first use.
+    pub fn leave(self, task: &mut impl Module) -> Result<GatheredParams> {
+        self.record_shards(task)?;
+        lock(&self.exchange).forget_steps()?;
+        Ok(self.unshard(task, true))
     }
 
-    fn lend(&self, module: &mut impl Module, is_for_good: bool) -> Loan {
-        let mut lender = Lender {
+    fn unshard(&self, module: &mut impl Module, permanent: bool) -> GatheredParams {
+        let mut unsharder = Unsharder {
             exchange: &self.exchange,
-            is_for_good,
-            loan: Loan::new(Arc::clone(&self.table)),
+            permanent,
+            params: GatheredParams::new(Arc::clone(&self.table)),
         };
-        map_in_place(module, &mut lender);
-        lender.loan
+        map_in_place(module, &mut unsharder);
+        unsharder.params
     }
 
-    /// Notes the task's shards, which are what the other ranks are sent.
-    fn take_shards(&self, task: &impl Module) -> Result<()> {
+    /// Records the task's current shards, which this rank sends when any rank gathers.
+    fn record_shards(&self, task: &impl Module) -> Result<()> {
         struct Collector<'a>(&'a Table, Vec<Option<AnyTensor>>);
         impl ModuleVisitor for Collector<'_> {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
@@ -102,7 +125,8 @@ impl Sharding {
         Ok(())
     }
 
-    /// Fails if a hook has attached an adapter to a sharded weight, since that has the shard's shape.
+    /// Fails if a hook has attached an adapter to a sharded weight, since the adapter would have the
+    /// shard's shape.
     pub fn check_no_new_adapter(&self, task: &impl Module) -> Result<()> {
         for (weight, factor) in adapter_paths(task) {
             ensure!(
@@ -114,67 +138,70 @@ impl Sharding {
         Ok(())
     }
 
-    /// Runs a step, for which the task's parameters look whole.
+    /// Runs a step, during which the task's parameters look whole.
     pub fn step<T: Module, R>(
         &self,
         task: &mut T,
         is_training: bool,
         step: impl FnOnce(&mut T) -> R,
     ) -> Result<R> {
-        self.take_shards(task)?;
-        lock(&self.exchange).begin_pass(is_training)?;
-        let (value, leaves) = self.with_loan(task, step)?;
+        self.record_shards(task)?;
+        lock(&self.exchange).begin_step(is_training)?;
+        let (value, leaves) = self.with_gathered(task, step)?;
         *lock(&self.leaves) = leaves;
         Ok(value)
     }
 
-    /// Runs `work` while `module` is lent whole parameters for its shards. Those that it has used come
-    /// with its result.
-    pub fn with_loan<M: Module, R>(
+    /// Runs `work` while `module` holds lazy whole parameters in place of its shards. It also returns
+    /// the weights that were gathered and need a gradient.
+    pub fn with_gathered<M: Module, R>(
         &self,
         module: &mut M,
         work: impl FnOnce(&mut M) -> R,
-    ) -> Result<(R, Leaves)> {
-        struct Restore(Option<(Sharding, Rc<Loan>)>);
+    ) -> Result<(R, GatheredLeaves)> {
+        struct Restore(Option<(Sharding, Rc<GatheredParams>)>);
         impl Drop for Restore {
             fn drop(&mut self) {
-                LENT.set(self.0.take());
+                GATHERED.set(self.0.take());
             }
         }
-        let loan = Rc::new(self.lend(module, false));
-        let _restore = Restore(LENT.replace(Some((self.clone(), Rc::clone(&loan)))));
+        let params = Rc::new(self.unshard(module, false));
+        let _restore = Restore(GATHERED.replace(Some((self.clone(), Rc::clone(&params)))));
         let value = work(module);
-        loan.take_back(module)?;
-        Ok((value, loan.leaves.clone()))
+        params.reshard(module)?;
+        Ok((value, params.leaves.clone()))
     }
 
-    /// Within a step of a sharded task: a part of that, with its shards again.
+    /// During a step of a sharded task, this returns the sharding and a copy of `block` that holds
+    /// shards again. Otherwise it returns `None`.
     pub fn of_block<M: Module>(block: &M) -> Result<Option<(Self, M)>> {
-        let Some((sharding, loan)) = LENT.with_borrow(Clone::clone) else { return Ok(None) };
+        let Some((sharding, params)) = GATHERED.with_borrow(Clone::clone) else { return Ok(None) };
         let mut block = block.clone();
-        loan.take_back(&mut block)?;
+        params.reshard(&mut block)?;
         Ok(Some((sharding, block)))
     }
 
-    /// Sets what the coming backward pass's gradients are multiplied by.
+    /// Sets the factor by which the next backward pass's gradients are multiplied.
     pub fn begin_backward(&self, weight: f64) {
         lock(&self.exchange).weight = weight;
     }
 
-    /// Those of the parameters that the latest step has used outside `recompute`.
+    /// Takes the gradients of the weights that the latest step has gathered outside `recompute`.
     pub fn take_gradients(&self, gradients: &mut Gradients) -> WholeGradients {
         lock(&self.leaves).take_gradients(gradients)
     }
 
+    /// Reduce-scatters gradients. [`take_sums`](Self::take_sums) has the results after
+    /// [`serve`](Self::serve).
     pub fn scatter(&self, gradients: WholeGradients) -> Result<()> {
         lock(&self.exchange).scatter(gradients)
     }
 
-    /// Takes part in the other ranks' steps until each is done with its own. It must precede any other
-    /// collective call after steps.
+    /// Takes part in the other ranks' transfers until each has finished its steps. After a step, this
+    /// must precede any other collective call.
     pub fn serve(&self, task: &impl Module) -> Result<()> {
-        *lock(&self.leaves) = Leaves::default();
-        self.take_shards(task)?;
+        *lock(&self.leaves) = GatheredLeaves::default();
+        self.record_shards(task)?;
         lock(&self.exchange).serve()
     }
 
@@ -187,6 +214,21 @@ impl Sharding {
         lock(&self.exchange).take_sums().into_iter().map(shaped).collect()
     }
 
+    /// Turns sums over this rank's shards, by path, into sums over the whole parameters. Those of
+    /// unsharded parameters are left alone. Every rank must call it, with at least one that is sharded.
+    pub fn sum_over_shards(&self, sums: &mut [(String, Tensor<1>)]) -> Result<()> {
+        let sharded: Vec<_> = sums.iter_mut().filter(|(path, _)| self.has(path)).collect();
+        let ranks = &self.table.ranks;
+        let copies = (ranks.world_size() / self.table.group) as f64;
+        let own = Tensor::cat(sharded.iter().map(|(_, sum)| sum.clone()).collect(), 0);
+        let totals = ranks.all_reduce(own)? / copies;
+        for (place, (_, sum)) in sharded.into_iter().enumerate() {
+            *sum = totals.clone().narrow(0, place, 1);
+        }
+        Ok(())
+    }
+
+    /// Whether the parameter at `path` is sharded.
     pub fn has(&self, path: &str) -> bool {
         self.table.index_at(path).is_some()
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Parameter};
 use burn::tensor::{Bool, Int, Shape, Tensor, TensorData};
 
-use super::loan::map_in_place;
+use super::gathered::map_in_place;
 use crate::api::weights::{
     Convention, FieldTracker, FileLayout, in_place_of, note_loaded, transposed,
 };
@@ -36,18 +36,18 @@ pub fn load_lazily(module: &mut impl Module, path: impl AsRef<Path>) -> Result<(
     Ok(())
 }
 
-/// One place of a tensor in the module. Tied parameters have several.
+/// A place where the module holds a tensor. A tied parameter has several.
 #[derive(Clone)]
 struct Slot {
     id: ParamId,
-    /// Its name in the file.
+    /// The tensor's name in the file.
     name: String,
     counter: Option<String>,
     shape: Shape,
     is_lazy: bool,
     is_linear: bool,
     is_transposed: bool,
-    /// PyTorch's files are of models without adapters.
+    /// An adapter's weights may be missing, since PyTorch's files hold models without adapters.
     is_optional: bool,
 }
 
@@ -65,7 +65,7 @@ impl Slot {
     }
 }
 
-/// Chooses the tensor that each parameter reads, or lists all that doesn't fit.
+/// Chooses the tensor that each parameter reads, or lists every mismatch.
 fn find_sources(
     file: &TensorReader,
     layout: &FileLayout,
@@ -75,7 +75,7 @@ fn find_sources(
     let mut problems = Vec::new();
     for slot in &slots {
         let Some(found) = file.shape(&slot.name) else { continue };
-        // A lazy `Linear` of column layout tells the shape that it is yet to transpose.
+        // A lazy `Linear` with column layout reports its shape before the transposition.
         let swapped: Vec<_> = slot.shape.iter().rev().copied().collect();
         if !(slot.is_lazy && slot.check_shape(found, &swapped).is_ok()) {
             problems.extend(slot.check_shape(found, &slot.shape).err());

@@ -10,20 +10,20 @@ use nilas_kernels::AnyTensor;
 use crate::api::collective::ShardTransfer;
 use crate::{Ranks, Result};
 
-/// Smaller parameters, and those of one axis, are whole on every rank.
+/// A parameter with fewer values, or with only one axis, is whole on every rank.
 const LEAST_VALUES: usize = 1024;
 
 #[derive(Clone)]
 pub(crate) struct Table {
-    ranks: Ranks,
-    /// The number of ranks that hold one copy between them.
+    pub(super) ranks: Ranks,
+    /// The number of ranks that hold one copy of the model between them.
     pub group: usize,
-    /// This rank's place among them.
+    /// This rank's index in its group.
     pub place: usize,
     pub(super) entries: Vec<Entry>,
     by_id: HashMap<ParamId, usize>,
-    /// `None` for a parameter that is whole.
-    by_path: HashMap<String, Option<usize>>,
+    /// Each parameter's index in `entries`, or `None` if it isn't sharded.
+    pub(super) by_path: HashMap<String, Option<usize>>,
 }
 
 impl std::fmt::Debug for Table {
@@ -36,16 +36,17 @@ impl std::fmt::Debug for Table {
 pub(super) struct Entry {
     pub path: String,
     pub shape: Shape,
-    /// Whether its layer takes it in the compute type.
-    pub is_narrowed: bool,
+    /// Whether it is only a factor of products, so that it may be sent in half precision.
+    pub is_factor: bool,
     /// The entries that are gathered together.
     pub block: Range<usize>,
 }
 
-/// One rank's part of a tensor's values. All shards have one length, so the last end in zeros.
+/// One rank's part of a tensor's values. All shards are equally long, so the last ones are padded
+/// with zeros.
 pub(crate) struct Cut {
     pub values: Range<usize>,
-    /// The shard's: that length, and then a 1 for each further axis.
+    /// The shard's shape is its length, followed by a 1 for each further axis of the tensor.
     pub shape: Shape,
 }
 
@@ -58,7 +59,8 @@ impl Cut {
     }
 }
 
-/// The path up to its first number, such as `blocks.3`, or else all of it.
+/// A block is named by the path up to its first number, such as `blocks.3`. A parameter with no number
+/// in its path is a block of its own.
 fn block_of(path: &str) -> &str {
     let mut end = 0;
     for name in path.split('.') {
@@ -82,8 +84,8 @@ impl Table {
         }
     }
 
-    /// Returns whether the parameter is to be sharded.
-    pub(super) fn add(&mut self, id: ParamId, path: &str, shape: Shape, is_narrowed: bool) -> bool {
+    /// Records a parameter, and returns whether it is to be sharded.
+    pub(super) fn add(&mut self, id: ParamId, path: &str, shape: Shape, is_factor: bool) -> bool {
         let is_large = shape.num_dims() > 1 && shape.num_elements() >= LEAST_VALUES;
         let index = self.entries.len();
         self.by_path.insert(path.to_owned(), is_large.then_some(index));
@@ -94,7 +96,7 @@ impl Table {
             self.entries.push(Entry {
                 path: path.to_owned(),
                 shape,
-                is_narrowed,
+                is_factor,
                 block: block.clone(),
             });
             self.entries[block.clone()].iter_mut().for_each(|entry| entry.block = block.clone());
@@ -125,33 +127,11 @@ impl Table {
         Cut::new(whole, self.place, self.group)
     }
 
-    /// Joins the ranks' shards of one tensor, outside any step. Every rank calls it.
+    /// All-gathers one tensor outside a step. Every rank must call it.
     pub fn gather(&self, shard: AnyTensor, whole: &Shape) -> Result<AnyTensor> {
-        let transfers = vec![ShardTransfer::Gather(shard.without_autodiff().flatten())];
+        let transfers = vec![ShardTransfer::AllGather(shard.without_autodiff().flatten())];
         let values =
             self.ranks.0.start_sharded("a whole weight", self.group, transfers)?()?.remove(0);
         Ok(AnyTensor::from(values.narrow(0, 0, whole.num_elements())).reshape(whole.clone()))
-    }
-
-    /// The whole shape of the sharded parameter that a checkpoint's tensor is named after, as its
-    /// moments and its average are. That is the longest path among the parts of `name`.
-    pub fn shape_named_in(&self, name: &str) -> Option<&Shape> {
-        let dots: Vec<_> = name.match_indices('.').map(|(place, _)| place).collect();
-        let spans = dots.iter().flat_map(|start| {
-            dots.iter().copied().chain([name.len()]).filter_map(move |end| name.get(start + 1..end))
-        });
-        self.whole_shape(
-            spans.filter(|span| self.by_path.contains_key(*span)).max_by_key(|span| span.len())?,
-        )
-    }
-
-    /// Whether this is the shape of some parameter's shard, and of nothing that is usual otherwise.
-    pub fn is_shape_of_a_shard(&self, shape: &Shape) -> bool {
-        self.entries.iter().any(|entry| self.cut(&entry.shape).shape == *shape)
-    }
-
-    /// Whether the tensor of this name in a checkpoint belongs to a parameter that is whole.
-    pub fn names_a_whole_one(&self, name: &str) -> bool {
-        self.by_path.iter().any(|(path, index)| index.is_none() && name.contains(path))
     }
 }

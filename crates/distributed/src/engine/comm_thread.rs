@@ -82,8 +82,8 @@ impl CommThread {
         transfer: ShardTransfer,
     ) -> Result<(Receiver<TensorData>, Device)> {
         let (values, is_gather) = match transfer {
-            ShardTransfer::Gather(shard) => (shard, true),
-            ShardTransfer::Scatter(whole) => (whole, false),
+            ShardTransfer::AllGather(shard) => (shard, true),
+            ShardTransfer::ReduceScatter(whole) => (whole, false),
         };
         let (dtype, device, [len]) =
             (values.dtype(), values.device().without_autodiff(), values.dims());

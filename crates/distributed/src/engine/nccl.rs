@@ -90,8 +90,8 @@ impl WatchedNccl {
     ) -> Result<PendingShards> {
         self.watch.state().on_device.push_back(purpose.to_owned());
         let plain = |transfer| match transfer {
-            ShardTransfer::Gather(shard) => (shard, true),
-            ShardTransfer::Scatter(whole) => (whole, false),
+            ShardTransfer::AllGather(shard) => (shard, true),
+            ShardTransfer::ReduceScatter(whole) => (whole, false),
         };
         let queued =
             lock(&self.nccl).start_sharded(group, transfers.into_iter().map(plain).collect())?;

@@ -6,21 +6,21 @@ use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{Device, Tensor};
 use nilas_kernels::AnyTensor;
 
-use super::loan::Loan;
+use super::gathered::GatheredParams;
 use crate::base::panic::guarded;
 use crate::{Ranks, Result};
 
-/// Returns on rank 0 a whole copy of `module`, on the CPU and in evaluation mode. Every rank calls
-/// it. `left` has the shards that a sharded stage left in the module, which keeps them as they are.
+/// Returns on rank 0 a whole copy of `module`, on the CPU and in evaluation mode. Every rank must
+/// call it. `left` holds the shards that a sharded stage left in the module, which isn't changed.
 pub(crate) fn copy_to_rank_zero<M: Module>(
     module: &M,
-    left: Option<&Loan>,
+    left: Option<&GatheredParams>,
     ranks: &Ranks,
 ) -> Result<Option<M>> {
     let keeps = ranks.rank() == 0;
     let mut copy = module.clone();
-    if let Some(loan) = left {
-        let mut gatherer = Gatherer { loan, keeps, gathered: HashMap::new(), outcome: Ok(()) };
+    if let Some(params) = left {
+        let mut gatherer = Gatherer { params, keeps, gathered: HashMap::new(), outcome: Ok(()) };
         copy = copy.map(&mut gatherer);
         gatherer.outcome?;
     }
@@ -30,7 +30,7 @@ pub(crate) fn copy_to_rank_zero<M: Module>(
 }
 
 struct Gatherer<'a> {
-    loan: &'a Loan,
+    params: &'a GatheredParams,
     keeps: bool,
     /// A tied parameter is gathered once. The ranks that don't keep it have `None`.
     gathered: HashMap<ParamId, Option<AnyTensor>>,
@@ -39,9 +39,9 @@ struct Gatherer<'a> {
 
 impl Gatherer<'_> {
     fn gather<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Param<Tensor<D>>> {
-        let Some(shard) = self.loan.unused_shard(param) else { return Ok(param.clone()) };
+        let Some(shard) = self.params.unused_shard(param) else { return Ok(param.clone()) };
         if !self.gathered.contains_key(&param.id) {
-            let whole = self.loan.table.gather(shard.base().into(), &param.lazy_shape())?;
+            let whole = self.params.table.gather(shard.base().into(), &param.lazy_shape())?;
             self.gathered.insert(param.id, self.keeps.then(|| whole.to_device(&Device::flex())));
         }
         let Some(whole) = self.gathered[&param.id].clone() else { return Ok(shard) };

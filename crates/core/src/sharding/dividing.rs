@@ -1,39 +1,30 @@
 //! Divides a module's parameters one at a time, so that a lazy model is never whole.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::{ModuleMapper, Param, ParamId};
 use burn::tensor::{Device, Tensor};
 use nilas_kernels::AnyTensor;
 
 use super::exchange::padded;
-use super::loan::Loan;
+use super::gathered::GatheredParams;
 use super::table::Table;
 use crate::api::collective::ShardTransfer;
 use crate::api::weights::{PathTracker, in_place_of};
 use crate::base::panic::guarded;
 use crate::{Ranks, Result};
 
-/// Burn's layers that only multiply by their weights, which autocast does in the compute type.
-const PRODUCTS: [&str; 7] = [
-    "Linear",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-];
-
-/// Sees a sharded parameter while it is whole, with its path.
+/// A function that sees each sharded parameter's path and value while it is whole.
 pub(crate) type Observer<'a> = dyn FnMut(&str, &AnyTensor) -> Result<()> + 'a;
 
-pub(super) struct Cutter<'a> {
+pub(super) struct Divider<'a> {
     pub ranks: &'a Ranks,
     pub device: Device,
-    /// The shards that the stage before left in the module.
-    pub earlier: Option<&'a Loan>,
+    /// The shards that the previous stage left in the module.
+    pub earlier: Option<&'a GatheredParams>,
     pub observe: Option<&'a mut Observer<'a>>,
+    /// The parameters that are only factors of products.
+    pub factors: HashSet<ParamId>,
     pub table: Table,
     pub shards: Vec<AnyTensor>,
     pub outcome: Result<()>,
@@ -43,12 +34,11 @@ pub(super) struct Cutter<'a> {
 #[derive(Default)]
 pub(super) struct Visit {
     path: PathTracker,
-    is_product: bool,
     /// A tied parameter is cut once.
     seen: HashMap<ParamId, Option<Box<dyn std::any::Any>>>,
 }
 
-impl Cutter<'_> {
+impl Divider<'_> {
     fn cut<const D: usize>(
         &mut self,
         param: &Param<Tensor<D>>,
@@ -56,9 +46,9 @@ impl Cutter<'_> {
         let path = self.visit.path.current();
         let kept = self.earlier.and_then(|earlier| earlier.unused_shard(param));
         // Lazy parameters draw their values here, in the order of the fields. Their shapes can't be trusted
-        // before that: a `Linear` of column layout tells the one that it transposes.
+        // before that, since a `Linear` with column layout reports its shape before the transposition.
         let shape = if kept.is_some() { param.lazy_shape() } else { param.shape() };
-        if !self.table.add(param.id, path, shape.clone(), self.visit.is_product) {
+        if !self.table.add(param.id, path, shape.clone(), self.factors.contains(&param.id)) {
             return Ok(None);
         }
         let cut = self.table.cut(&shape);
@@ -81,7 +71,8 @@ impl Cutter<'_> {
                 if let Some(observe) = &mut self.observe {
                     observe(path, &whole)?;
                 }
-                // Adding the other ranks' zeros hands out rank 0's values, each shard in memory of its own.
+                // The other ranks add zeros, so this hands out rank 0's values. Unlike a slice, each
+                // shard then has memory of its own.
                 let whole = whole.widen();
                 let kind = (&self.device, whole.dtype());
                 let values = padded(
@@ -89,7 +80,7 @@ impl Cutter<'_> {
                     cut.shape[0] * self.table.group,
                     kind,
                 );
-                let transfers = vec![ShardTransfer::Scatter(values)];
+                let transfers = vec![ShardTransfer::ReduceScatter(values)];
                 let values = self.ranks.0.start_sharded(
                     "the first weights",
                     self.table.group,
@@ -105,11 +96,9 @@ impl Cutter<'_> {
     }
 }
 
-impl ModuleMapper for Cutter<'_> {
+impl ModuleMapper for Divider<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.visit.path.enter(name, container);
-        self.visit.is_product =
-            container.strip_prefix("Struct:").is_some_and(|layer| PRODUCTS.contains(&layer));
     }
 
     fn exit_module(&mut self, name: &str, container: &str) {
