@@ -7,7 +7,7 @@ use burn::tensor::{Device, Gradients, Tensor};
 use foldhash::fast::FixedState;
 use nilas_kernels::autodiff::with_backward;
 use nilas_kernels::compile::{self, Recomputation};
-use nilas_kernels::{AnyTensor, Autocast};
+use nilas_kernels::{AnyTensor, Autocast, is_compiling};
 
 use crate::base::panic::raise;
 use crate::base::random::{self, Seed};
@@ -104,8 +104,9 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
 
     let sources = mode.trainable.iter().cloned().chain(given).collect();
     let autocast = Autocast::current();
-    let is_compiled = matches!(passes, Passes::Compiled(_));
+    let is_compiled = is_compiling(&device);
     let differentiate = move |output_gradients| -> Result<Vec<Option<AnyTensor>>> {
+        let passes = if is_compiled { passes } else { passes.without_compiled_draws() };
         let (mut block, weights) = mode.restore(copy);
         let leaves = inputs.list().into_iter().zip(tracked);
         let leaves: Vec<_> = leaves.map(|(input, tracked)| input.into_leaf(tracked)).collect();
@@ -162,6 +163,15 @@ impl Passes {
             return (Self::Compiled(compiled), result);
         }
         (Self::Seeded(device.clone(), random::mark_device(device)), forward())
+    }
+
+    /// A compiled pass can't repeat the draws of an uncompiled one, since equal seeds give it other
+    /// numbers. So if the second pass is compiled, it gets an empty log, and any draw is an error.
+    fn without_compiled_draws(self) -> Self {
+        match &self {
+            Self::Seeded(device, _) => Recomputation::new(device).map_or(self, Self::Compiled),
+            Self::Compiled(_) => self,
+        }
     }
 
     fn run_second<R>(&self, forward: impl FnOnce() -> R) -> R {
