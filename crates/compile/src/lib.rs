@@ -20,6 +20,7 @@ mod source;
 use std::borrow::Cow;
 
 pub use graph::{Convolution, Direction, Fp8, Graph};
+pub use import::recomputation::marker;
 pub use import::{AutocastState, Ending, Origin, SCOPE_EXIT, Trace, operation_name, scope_entry};
 pub use line::points_between;
 pub use source::{INTRINSICS, PRELUDE};
@@ -69,6 +70,8 @@ const PASSES: &[Pass] = &[
     // All later passes need to know the types.
     ("autocast", |graph, _| passes::choose_types(graph)),
     ("attention", passes::raise_attention),
+    // It follows each pass that matches gradients by their forward operation, which may be dead.
+    ("anchors", |graph, _| passes::drop_anchors(graph)),
     ("rectifiers", |graph, _| passes::reuse_rectified(graph)),
     // An upsampling is seen only once the padding is gone, and its gradient only before `unrolling`.
     ("padding", |graph, _| passes::fold_padding(graph)),

@@ -103,6 +103,28 @@ impl Nccl {
 
 pub fn install_fuser() {}
 
+/// It takes the `cuda` feature to make one of these.
+pub struct Recomputation(std::convert::Infallible);
+
+#[allow(missing_docs)] // Those of the real type apply.
+impl Recomputation {
+    pub fn new(_device: &Device) -> Option<Self> {
+        None
+    }
+
+    pub fn first_pass<R>(&self, _: impl FnOnce() -> R) -> R {
+        match self.0 {}
+    }
+
+    pub fn second_pass<R>(&self, _: impl FnOnce() -> R) -> R {
+        match self.0 {}
+    }
+
+    pub fn backward<R>(&self, _: &[AnyTensor], _: impl FnOnce() -> R) -> Result<R> {
+        match self.0 {}
+    }
+}
+
 pub fn report(_device: &Device) -> Report {
     Report::default()
 }

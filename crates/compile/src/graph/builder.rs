@@ -44,6 +44,7 @@ impl Builder {
             Op::Reshape => self.reshape(inputs[0], &node.shape),
             Op::Permute(axes) => self.permute(inputs[0], axes),
             Op::Expand => self.expand(inputs[0], &node.shape),
+            Op::Unary(Unary::Again) => self.again(inputs[0]),
             Op::Window(strides) => self.window(inputs[0], strides, &node.shape),
             op => self.add(op.clone(), &inputs, &node.shape, node.dtype),
         }

@@ -120,7 +120,7 @@ impl Graph {
     }
 
     /// Without the nodes that nothing needs.
-    fn pruned(self) -> Self {
+    pub(crate) fn pruned(self) -> Self {
         let mut is_needed = self.is_output();
         for (id, node) in self.nodes.iter().enumerate().rev() {
             is_needed[id] |= matches!(node.op, Op::Fallback(..));

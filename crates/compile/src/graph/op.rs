@@ -67,6 +67,7 @@ impl Op {
 
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Reshape | Self::Permute(_) | Self::Expand | Self::Window(_))
+            || *self == Self::Unary(Unary::Again)
     }
 
     /// Whether a generated kernel computes it at any position where it is needed.

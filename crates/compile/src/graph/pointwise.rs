@@ -56,8 +56,11 @@ pub enum Unary {
     Sigmoid,
     IsNan,
     IsInf,
-    /// The value itself as another node, so that what follows is computed anew and not shared.
+    /// The value itself as another node, so that what follows is computed anew and not shared. It counts
+    /// as a view, so a library call reads the value where it is.
     Again,
+    /// The value itself, as an output that only keeps it in the graph until `passes::anchors`.
+    Anchor,
     /// The function of this name in CUDA's library, which no pass looks into.
     Call(&'static str),
 }

@@ -2,7 +2,7 @@
 
 use burn_std::DType;
 
-use super::{Builder, Id, Op, Stride};
+use super::{Builder, Id, Op, Stride, Unary};
 
 impl Builder {
     /// `None` if the view is a node of its own.
@@ -12,6 +12,13 @@ impl Builder {
 
     fn view(&mut self, op: Op, x: Id, shape: &[usize]) -> Id {
         self.view_of_constant(x, shape).unwrap_or_else(|| self.add(op, &[x], shape, self[x].dtype))
+    }
+
+    /// `x` behind a barrier, so that what is computed from it isn't merged with what was before.
+    pub fn again(&mut self, x: Id) -> Id {
+        let small = self.unexpanded(x);
+        let again = self.view(Op::Unary(Unary::Again), small, &self.shape(small));
+        self.expand(again, &self.shape(x))
     }
 
     pub fn reshape(&mut self, mut x: Id, shape: &[usize]) -> Id {

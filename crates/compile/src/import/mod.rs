@@ -5,6 +5,7 @@ mod convolution;
 mod layers;
 mod numeric;
 mod pooling;
+pub(crate) mod recomputation;
 mod scopes;
 mod structure;
 
@@ -50,6 +51,7 @@ struct Importer {
     inputs: Vec<Origin>,
     fallbacks: Vec<usize>,
     autocast: AutocastState,
+    recomputation: recomputation::Recomputation,
 }
 
 impl Trace {
@@ -71,15 +73,19 @@ impl Trace {
             inputs: Vec::new(),
             fallbacks: Vec::new(),
             autocast,
+            recomputation: Default::default(),
         };
         // For each node, whether the autocast pass may choose its type.
         let mut is_mixed = Vec::new();
         for (place, operation) in operations.iter().enumerate() {
             let Some(precision) = precisions[place] else { continue };
+            if !importer.follow_recomputation(operation) {
+                continue;
+            }
             importer.import(place, operation, precision);
             is_mixed.resize(importer.builder.nodes.len(), precision.is_mixed);
         }
-        let Importer { builder, values, inputs, fallbacks, autocast } = importer;
+        let Importer { builder, values, inputs, fallbacks, autocast, recomputation } = importer;
         let dtypes: HashMap<_, _> = (operations.iter().flat_map(OperationIr::outputs))
             .map(|tensor| (tensor.id, tensor.dtype))
             .collect();
@@ -88,7 +94,8 @@ impl Trace {
             |id: &TensorId| values.contains_key(id) && !inputs.contains(&Origin::Tensor(*id));
         let mut outputs = GraphIr::classify(operations).outputs;
         outputs.retain(is_computed);
-        let results = outputs.iter().map(|id| (values[id], dtypes[id])).collect();
+        let results = outputs.iter().map(|id| (values[id], dtypes[id]));
+        let results = results.chain(recomputation.anchors).collect();
         let graph = if autocast.is_mixed() {
             let operands: HashSet<_> =
                 operations.iter().flat_map(OperationIr::inputs).map(|tensor| tensor.id).collect();

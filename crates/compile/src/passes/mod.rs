@@ -7,6 +7,7 @@
 
 mod addends;
 mod alignment;
+mod anchors;
 mod attention;
 mod autocast;
 mod epilogues;
@@ -26,6 +27,7 @@ mod upsampling;
 
 pub(crate) use addends::fuse_addends;
 pub(crate) use alignment::align_calls;
+pub(crate) use anchors::drop_anchors;
 pub(crate) use attention::raise_attention;
 pub(crate) use autocast::choose_types;
 pub(crate) use epilogues::fuse_epilogues;

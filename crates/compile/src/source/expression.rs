@@ -239,7 +239,7 @@ impl Evaluator<'_> {
 
 fn unary(function: Unary, x: &Value) -> String {
     let name = match function {
-        Unary::Again => "",
+        Unary::Again | Unary::Anchor => "",
         Unary::Neg => "-",
         Unary::Not => "!",
         Unary::Recip => "1.0f / ",

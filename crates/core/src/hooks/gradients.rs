@@ -26,19 +26,10 @@ impl Context {
             |(path, gradient): (String, AnyTensor)| (path, gradient.flatten().square().sum());
         let mut squares: Vec<_> = self.gradients()?.into_iter().map(square).collect();
         if let Some(sharding) = &self.stepper.sharding {
-            let mut sharded: Vec<_> = squares
-                .iter_mut()
-                .filter(|(path, _)| sharding.has(path))
-                .map(|(_, own)| own)
-                .collect();
-            if !sharded.is_empty() {
-                let copies = (self.world_size() / sharding.table.group) as f64;
-                let own = Tensor::cat(sharded.iter().map(|own| (**own).clone()).collect(), 0);
-                let sums = self.ranks()?.all_reduce(own)? / copies;
-                sharded
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(place, own)| **own = sums.clone().narrow(0, place, 1));
+            if squares.iter().any(|(path, _)| sharding.has(path)) {
+                // This checks that the hook is one that all ranks reach.
+                self.ranks()?;
+                sharding.sum_over_shards(&mut squares)?;
             }
         }
         Ok(squares.into_iter().map(|(path, square)| (path, square.sqrt())).collect())

@@ -19,7 +19,7 @@ use super::parts::{self, Parts};
 use crate::api::weights::Form;
 use crate::base::json::check_depth;
 use crate::files::tensors::{read_metadata, read_tensors, write_tensors};
-use crate::sharding::{Cut, Table};
+use crate::sharding::Table;
 use crate::{Error, Progress, Result, Weights};
 
 /// Of checkpoints and of `run.json`.
@@ -147,20 +147,6 @@ pub struct Checkpoint {
     tensors: Vec<(String, TensorData)>,
     /// How its tensors are sharded, once this rank has taken its share of them.
     table: Option<Table>,
-}
-
-/// This rank's part of a checkpoint's tensor, if it belongs to a parameter that `table` shards.
-fn own_cut(table: Option<&Table>, name: &str, shape: &[usize]) -> Option<Cut> {
-    let table = table?;
-    let whole = table.shape_named_in(name).filter(|whole| whole.as_slice() == shape)?;
-    Some(table.cut(whole))
-}
-
-fn own_shard(table: Option<&Table>, name: &str, data: &TensorData) -> Option<TensorData> {
-    let cut = own_cut(table, name, data.shape())?;
-    let mut shard = TensorData::full_dtype(cut.shape, 0.0, data.dtype());
-    parts::copy_overlap((data, 0..data.num_elements()), (&mut shard, cut.values));
-    Some(shard)
 }
 
 /// States and tensors by name, on their way into a checkpoint. It holds tensors, and copies none.
@@ -295,7 +281,7 @@ impl Checkpoint {
         prefix: &str,
     ) -> Result<()> {
         for (name, data) in &mut self.tensors {
-            if let Some(shard) = own_shard(table, name, data) {
+            if let Some(shard) = table.and_then(|table| table.shard_of_stored(name, data)) {
                 *data = shard;
             }
         }
@@ -308,7 +294,7 @@ impl Checkpoint {
         let Some(parts) = &self.manifest.parts else { return Ok(()) };
         let mut reader = parts::Reader::new(path, parts)?;
         for (name, shape) in parts.shapes.iter().filter(|(name, _)| wanted(name)) {
-            let cut = own_cut(self.table.as_ref(), name, shape);
+            let cut = self.table.as_ref().and_then(|table| table.cut_of_stored(name, shape));
             self.tensors.push((name.clone(), reader.read(name, cut)?));
         }
         Ok(())

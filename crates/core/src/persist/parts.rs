@@ -1,7 +1,6 @@
 //! The files in which the ranks keep a sharded checkpoint's shards. `docs/checkpoints.md` describes them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
@@ -10,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::checksum::{checksum, checksums, tensor_checksum};
 use crate::files::tensor_reader::TensorReader;
 use crate::files::tensors::write_tensors;
-use crate::sharding::Cut;
+use crate::sharding::{Cut, copy_overlap};
 use crate::{Error, Result};
 
 const CHECKSUMS_KEY: &str = "nilas_part";
@@ -131,21 +130,6 @@ impl<'a> Reader<'a> {
             );
         }
         Ok(result.expect("at least one part has been read"))
-    }
-}
-
-/// Each tensor starts with that range of the whole one's values.
-pub(super) fn copy_overlap(
-    (from, has): (&TensorData, Range<usize>),
-    (to, wants): (&mut TensorData, Range<usize>),
-) {
-    let (start, end) = (has.start.max(wants.start), has.end.min(wants.end));
-    let size = from.dtype().size();
-    if start < end {
-        let bytes = |range: &Range<usize>| (start - range.start) * size..(end - range.start) * size;
-        TensorData::with_bytes_mut([to], |mut own| {
-            own[0][bytes(&wants)].copy_from_slice(&from.as_bytes()[bytes(&has)])
-        });
     }
 }
 

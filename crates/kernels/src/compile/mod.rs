@@ -33,6 +33,8 @@ pub use {replayer::Replayed, scope::Scope, stages::Unfinished};
 use crate::base::error::Result;
 pub use crate::base::report::Report;
 use crate::cuda;
+#[doc(hidden)]
+pub use crate::cuda::Recomputation;
 
 /// Runs `work`, and compiles the operations that it queues on `device`. On anything but a CUDA GPU
 /// it only runs it.

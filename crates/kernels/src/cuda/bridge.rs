@@ -35,7 +35,7 @@ const PUBLISH: &str = "nilas_publish";
 const DROP: &str = "nilas_drop";
 
 pub(super) fn is_bridge_operation(operation: &OperationIr) -> bool {
-    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, RESUME, PUBLISH, DROP].contains(&&custom.id[..]))
+    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, RESUME, PUBLISH, DROP].contains(&&custom.id[..]) || custom.id.starts_with(nilas_compile::marker::PREFIX))
 }
 
 pub(crate) fn index_of(device: &Device) -> Option<usize> {

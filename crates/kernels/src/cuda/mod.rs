@@ -36,6 +36,7 @@ mod upload_job;
 pub use bridge::drop_all;
 pub(crate) use bridge::index_of;
 pub use collective::{Nccl, NcclProgress, NcclTransfers};
+pub use compiled::Recomputation;
 pub(crate) use compiled::{
     Handle, Recording, Session, Unfinished, install_fuser, report, start_report,
 };

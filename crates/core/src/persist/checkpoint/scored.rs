@@ -8,7 +8,7 @@ use burn::module::Module;
 use burn::tensor::TensorData;
 use serde::de::DeserializeOwned;
 
-use super::{Checkpoint, Manifest, WEIGHTS, is_checkpoint, own_shard};
+use super::{Checkpoint, Manifest, WEIGHTS, is_checkpoint};
 use crate::api::weights::{Convention, FileLayout, note_loaded};
 use crate::files::tensor_reader::TensorReader;
 use crate::files::tensors::write_tensors;
@@ -74,7 +74,8 @@ impl Checkpoint {
             if tensor_checksum(&data) != *checksum {
                 return Err(Error::reading(path, format!("the tensor {name} is damaged")));
             }
-            tensors.push((name.clone(), own_shard(table, name, &data).unwrap_or(data)));
+            let shard = table.and_then(|table| table.shard_of_stored(name, &data));
+            tensors.push((name.clone(), shard.unwrap_or(data)));
         }
         let mut checkpoint = Self { manifest, tensors, table: table.cloned() };
         checkpoint.read_parts(path, |name| wanted.contains(name))?;

@@ -4,6 +4,7 @@
 mod calls;
 mod captured;
 mod carried;
+mod draws;
 mod executor;
 mod fuser;
 mod handle;
@@ -13,6 +14,7 @@ mod matmul;
 mod outline;
 mod plans_ahead;
 mod program;
+mod recomputation;
 mod recording;
 mod report;
 mod segment;
@@ -22,6 +24,7 @@ mod unfinished;
 
 pub(crate) use fuser::install_fuser;
 pub(crate) use handle::Handle;
+pub use recomputation::Recomputation;
 pub(crate) use recording::Recording;
 pub(crate) use report::{report, start_report};
 pub(crate) use session::Session;

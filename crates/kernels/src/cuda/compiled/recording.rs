@@ -44,7 +44,8 @@ enum Source {
     Given(usize),
     /// It wasn't listed, so it is taken to be constant.
     Unlisted(TensorId, Box<CubeTensor>),
-    Key,
+    /// Sources with the same number share one new key.
+    Key(usize),
     Nothing,
 }
 
@@ -96,7 +97,7 @@ impl Recording {
             Fetched::Tensor(id, tensor) => {
                 given.get(&id).map_or(Source::Unlisted(id, tensor), |&place| Source::Given(place))
             }
-            Fetched::Key => Source::Key,
+            Fetched::Key(number) => Source::Key(number),
             Fetched::Nothing => Source::Nothing,
         };
         let sources: Vec<_> = run.inputs.into_iter().map(source).collect();
@@ -132,7 +133,8 @@ impl Recording {
             (&Source::Unlisted(a, ref old), &Source::Unlisted(b, ref new)) => {
                 a == b || read(old).as_bytes() == read(new).as_bytes()
             }
-            (Source::Key, Source::Key) | (Source::Nothing, Source::Nothing) => true,
+            (Source::Key(a), Source::Key(b)) => a == b,
+            (Source::Nothing, Source::Nothing) => true,
             _ => false,
         };
         let are_alike = self.sources.len() == later.sources.len()
@@ -178,12 +180,15 @@ impl Recording {
             let tensor = found[place].as_ref().or(known[place].as_ref().map(|lease| &lease.tensor));
             tensor.expect("an input is known or has been found").clone()
         };
+        let mut keys = HashMap::new();
         let fetch = |source: &Source| match *source {
             Source::Given(place) => {
                 known[place].clone().map_or_else(|| Operand::Tensor(given(place)), Operand::Leased)
             }
             Source::Unlisted(_, ref tensor) => Operand::Tensor(CubeTensor::clone(tensor)),
-            Source::Key => Operand::Tensor(draw_key(gpu)),
+            Source::Key(number) => {
+                Operand::Tensor(keys.entry(number).or_insert_with(|| draw_key(gpu)).clone())
+            }
             Source::Nothing => Operand::Nothing,
         };
 

@@ -15,7 +15,8 @@ use lru::LruCache;
 use nilas_compile::plan::Fallback;
 use nilas_compile::{Ending, Origin};
 
-use super::executor::{draw_key, start};
+use super::draws::{next_key, run_or_repeat};
+use super::executor::start;
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
@@ -132,7 +133,9 @@ impl Segment {
             if let Some(step) = &mut *open_step(gpu) {
                 std::mem::take(&mut step.carried.narrowed).widen(&mut context.handles);
             }
-            self.run_unfused(context, operations);
+            for (place, description) in self.operations.iter().enumerate() {
+                run_or_repeat(gpu, context, (description, &*operations(place)))?;
+            }
             carry_on(gpu, &variant.outline, context);
             return Ok(());
         };
@@ -148,9 +151,12 @@ impl Segment {
                     });
                     (Some(tensor), record)
                 }
-                Origin::Key => (Some(draw_key(gpu)), Some(Fetched::Key)),
+                Origin::Key => {
+                    let (key, number) = next_key(gpu)?;
+                    (Some(key), Some(Fetched::Key(number)))
+                }
                 Origin::Operation(place) => {
-                    operations(place).run(context);
+                    run_or_repeat(gpu, context, (&self.operations[place], &*operations(place)))?;
                     (None, Some(Fetched::Nothing))
                 }
             };

@@ -73,7 +73,8 @@ fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result
     installed()?;
     gpus_in_use().insert(gpu);
     drain(gpu)?;
-    let mut carried = open_step(gpu).take().map(|earlier| earlier.carried).unwrap_or_default();
+    let earlier = open_step(gpu).take().map(|earlier| (earlier.carried, earlier.draws));
+    let (mut carried, draws) = earlier.unwrap_or_default();
     carried.autocast.leave_scopes();
     // A replay would be given `f32` tensors in place of the narrowed ones.
     let reads_narrowed = !carried.narrowed.is_empty();
@@ -86,6 +87,7 @@ fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result
         runs: records.then(Vec::new),
         obstacle: reads_narrowed.then(|| "an earlier forward pass is unfinished".into()),
         unfinished: None,
+        draws,
     });
     // No plan that Burn has made of its own begins with this, so none takes the step's start.
     mark(gpu, STEP);

@@ -10,6 +10,7 @@ use burn_fusion::stream::StreamId;
 use burn_ir::{ScalarIr, TensorId};
 
 use super::carried::Carried;
+use super::draws::Draws;
 use super::program::Program;
 use super::unfinished::Unfinished;
 use crate::base::error::Error;
@@ -29,6 +30,7 @@ pub(super) struct OpenStep {
     pub obstacle: Option<String>,
     /// The last graph, if the step ends in stages.
     pub unfinished: Option<Unfinished>,
+    pub draws: Draws,
 }
 
 /// One run of a program.
@@ -47,7 +49,8 @@ pub(super) struct Run {
 #[derive(Clone)]
 pub(super) enum Fetched {
     Tensor(TensorId, Box<CubeTensor>),
-    Key,
+    /// Inputs with the same number have the same key.
+    Key(usize),
     Nothing,
 }
 
