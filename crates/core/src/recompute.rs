@@ -127,7 +127,7 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
     let constants = constants.into_iter().map(AnyTensor::without_autodiff).collect();
     let tracked_outputs = with_backward(sources, constants, move |output_gradients| {
         // The second pass is compiled if the first was, even where the backward pass around it isn't.
-        let gradients = match is_compiled {
+        let gradients = match is_compiled && !is_compiling(&device) {
             true => compile::step(&device, || differentiate(output_gradients))?,
             false => differentiate(output_gradients),
         };
@@ -201,7 +201,7 @@ impl Passes {
             // its gradient.
             let value = Tensor::<1>::zeros([1], &first.device().without_autodiff());
             let mut root = with_backward(outputs.clone(), vec![value.into()], |_| Ok(gradients))?;
-            Ok(Some(nilas_kernels::backward(&root.remove(0).flatten())?))
+            Ok(Some(root.remove(0).flatten().backward()))
         };
         match self {
             Self::Compiled(compiled) => compiled.backward(&outputs, run)?,

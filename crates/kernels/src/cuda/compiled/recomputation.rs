@@ -23,9 +23,8 @@ pub struct Recomputation {
 impl Recomputation {
     /// `None` unless this thread has a step open on `device`.
     pub fn new(device: &Device) -> Option<Self> {
-        let gpu = index_of(device)?;
-        let is_open = open_step(gpu).as_ref()?.stream == StreamId::current();
-        is_open.then(|| Self { gpu, log: Log::default() })
+        let gpu = index_of(device).filter(|&gpu| open_step(gpu).is_some())?;
+        Some(Self { gpu, log: Log::default() })
     }
 
     /// Runs the block for the forward pass.
