@@ -12,6 +12,7 @@ mod patterns;
 mod properties;
 mod random_convolutions;
 mod random_graphs;
+mod recomputation;
 mod replay;
 mod rewrites;
 mod rounding;
@@ -27,6 +28,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     near_misses::register(suite);
     properties::register(suite);
     random_convolutions::register(suite);
+    recomputation::register(suite);
     replay::register(suite);
     rewrites::register(suite);
     rounding::register(suite);
