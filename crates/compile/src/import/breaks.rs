@@ -5,8 +5,11 @@
 //! computes with them. But it doesn't see which tensor the host reads, so it narrows only those that
 //! the host is unlikely to want. If the host reads one anyway, it gets the values in the half type.
 
+use burn_ir::{OperationIr, TensorId};
 use burn_std::DType;
 
+use super::recomputation::marker::FIRST_PASS;
+use crate::HashSet;
 use crate::graph::{Graph, Id, Op, UNDECIDED, is_half};
 
 /// Smaller tensors save too little memory.
@@ -25,20 +28,31 @@ pub enum Ending {
     Read,
 }
 
-/// Leaves it to the autocast pass to choose the type of those outputs that may be narrowed.
-/// `is_operand` tells for each output whether a later operation has used its tensor.
-pub(super) fn mark_narrow_outputs(graph: &mut Graph, is_operand: &[bool], ending: Ending) {
+/// Leaves it to the autocast pass to choose the type of those of the `tensors` that may be narrowed.
+/// They are the graph's first outputs.
+pub(super) fn mark_narrow_outputs(
+    graph: &mut Graph,
+    tensors: &[TensorId],
+    operations: &[OperationIr],
+    ending: Ending,
+) {
     if ending == Ending::Step {
         return;
     }
+    let operands: HashSet<_> =
+        operations.iter().flat_map(OperationIr::inputs).map(|tensor| tensor.id).collect();
     // A model's results and its loss lead to no further product.
     let leads_to_product = graph.leads_to_half_product();
-    let is_hidden = |place: usize, id: Id| is_operand[place] && leads_to_product[id];
-    let outputs = graph.outputs.iter().take(is_operand.len()).enumerate();
+    let is_hidden =
+        |place: usize, id: Id| operands.contains(&tensors[place]) && leads_to_product[id];
+    let outputs = graph.outputs.iter().take(tensors.len()).enumerate();
     let hidden = outputs.clone().filter(|&(place, output)| is_hidden(place, output.0)).count();
     // Without autodiff, the few hidden tensors that are alive are all held by the user.
     let products = graph.nodes.iter().filter(|node| node.half_product().is_some()).count();
-    let is_training = hidden >= LEAST_SAVED.max(products / 2);
+    let recomputes = operations.iter().any(
+        |operation| matches!(operation, OperationIr::Custom(custom) if custom.id == FIRST_PASS),
+    );
+    let is_training = recomputes || hidden >= LEAST_SAVED.max(products / 2);
 
     let mut places = Vec::new();
     for (place, &(id, dtype)) in outputs {

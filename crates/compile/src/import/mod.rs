@@ -9,7 +9,7 @@ pub(crate) mod recomputation;
 mod scopes;
 mod structure;
 
-use crate::{HashMap, HashSet};
+use crate::HashMap;
 use burn_ir::{GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
 
@@ -97,12 +97,9 @@ impl Trace {
         let results = outputs.iter().map(|id| (values[id], dtypes[id]));
         let results = results.chain(recomputation.anchors).collect();
         let graph = if autocast.is_mixed() {
-            let operands: HashSet<_> =
-                operations.iter().flat_map(OperationIr::inputs).map(|tensor| tensor.id).collect();
-            let is_operand: Vec<_> = outputs.iter().map(|id| operands.contains(id)).collect();
             let graph = Graph { nodes: builder.nodes.clone(), outputs: results };
             let mut graph = graph.with_undecided_types(&is_mixed);
-            breaks::mark_narrow_outputs(&mut graph, &is_operand, ending);
+            breaks::mark_narrow_outputs(&mut graph, &outputs, operations, ending);
             graph
         } else {
             builder.finish(results)

@@ -3,7 +3,7 @@
 
 use crate::graph::{Binary, Builder, Graph, Id, Op, Stride, with_f32_range};
 
-const MOST_TERMS: usize = 4;
+pub(super) const MOST_TERMS: usize = 4;
 
 pub(crate) fn unroll_short_sums(graph: &Graph) -> Graph {
     graph.rewrite(|builder, id, new_ids| {

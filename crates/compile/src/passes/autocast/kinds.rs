@@ -48,13 +48,40 @@ impl Kind {
     }
 }
 
-/// The kind of each node.
-pub(super) fn find(graph: &Graph) -> Vec<Kind> {
+/// The kind of each node. `operand_types` has the half type in which a product takes it, if one does.
+pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> {
     let mut kinds = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
+    for (id, node) in graph.nodes.iter().enumerate() {
         kinds.push(kind_of(graph, node, &kinds));
+        // A norm ends a residual stream. If a product takes its output, a post-norm transformer's next
+        // sum reads the same rounded copy, since no rounding error adds up across the norm.
+        if let Some(dtype) = operand_types[id]
+            && is_normalized(graph, id, &kinds)
+        {
+            kinds[id] = Kind::Half(dtype);
+        }
     }
     kinds
+}
+
+/// Whether it is a wide value divided by its own statistics, with any gain and bias after that. This
+/// is how a norm and a softmax end.
+pub(super) fn is_normalized(graph: &Graph, id: Id, kinds: &[Kind]) -> bool {
+    let node = &graph[id];
+    if kinds[id] != Kind::Wide || node.dtype != UNDECIDED || node.op.is_view() {
+        return false;
+    }
+    let &[x, other] = &node.inputs[..] else { return false };
+    if broadcast_source(graph, other).is_none() {
+        return false;
+    }
+    match (&node.op, kinds[other]) {
+        (_, Kind::Wide) => graph.quotient(id).is_some(),
+        (Op::Binary(Binary::Mul | Binary::Add), Kind::Exact) => {
+            is_normalized(graph, graph.base(x), kinds)
+        }
+        _ => false,
+    }
 }
 
 /// Whether the node reads an activation that was narrowed at a graph break.

@@ -8,8 +8,9 @@ mod kinds;
 
 use burn_std::DType;
 
-use self::kinds::{Kind, broadcast_source, is_narrowed_input};
-use crate::graph::{Binary, Builder, Graph, Id, Node, Op, Reduction, UNDECIDED, is_half};
+use self::kinds::{Kind, broadcast_source, is_narrowed_input, is_normalized};
+use super::unrolling::MOST_TERMS;
+use crate::graph::{Binary, Builder, Graph, Id, Node, Op, Reduction, UNDECIDED, Unary, is_half};
 
 /// What the users of a node, and of its views, need of it.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +20,9 @@ struct Demand {
     /// Whether anything needs it unrounded. A sum doesn't count, since a bias's gradient may be
     /// summed from the rounded values, as it is in PyTorch.
     is_exact_needed: bool,
+    /// Whether it is a factor of a product so short that it will be written out, as a rotary
+    /// embedding's is. That fuses with the factor, so rounding would gain nothing.
+    is_short_factor: bool,
 }
 
 pub(crate) fn choose_types(graph: &Graph) -> Graph {
@@ -26,7 +30,9 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
     if !dtypes.chain(graph.outputs.iter().map(|output| output.1)).any(|dtype| dtype == UNDECIDED) {
         return graph.clone();
     }
-    let kinds = kinds::find(graph);
+    let of_products = demands(graph, &[]);
+    let operand_types: Vec<_> = of_products.iter().map(|demand| demand.rounded).collect();
+    let kinds = kinds::find(graph, &operand_types);
     let leads_to_product = graph.leads_to_half_product();
     let narrow_types = narrow_output_types(graph, &kinds);
     let demands = demands(graph, &narrow_types);
@@ -39,6 +45,7 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
         let demand = demands[id];
         let dtype = match (kinds[id], demand.rounded) {
             _ if node.dtype != UNDECIDED => node.dtype,
+            _ if demand.is_short_factor && demand.rounded.is_none() => DType::F32,
             // What leads to no product is a result, a loss or a parameter's gradient.
             (Kind::Half(dtype), _) if leads_to_product[id] || adds_bias(graph, node) => dtype,
             (Kind::Wide, Some(dtype)) if !demand.is_exact_needed => dtype,
@@ -128,16 +135,22 @@ fn demands(graph: &Graph, narrow_types: &[Option<DType>]) -> Vec<Demand> {
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         for &input in &node.inputs {
             let is_mostly_viewed = 2 * viewed_len[input] >= graph[input].len();
-            let (rounded, is_exact_needed) = match &node.op {
-                op if op.is_view() && is_mostly_viewed => {
-                    (demands[id].rounded, demands[id].is_exact_needed)
+            let depth = graph[node.inputs[0]].shape.last();
+            let mut own = Demand::default();
+            match (&node.op, node.half_product()) {
+                (op, _) if op.is_view() && is_mostly_viewed => own = demands[id],
+                (Op::Reduce(Reduction::Sum, _), _) => {}
+                (Op::Matmul(_), Some(_)) if depth <= Some(&MOST_TERMS) => {
+                    own.is_short_factor = true
                 }
-                Op::Reduce(Reduction::Sum, _) => (None, false),
-                _ => (node.half_product(), node.half_product().is_none()),
-            };
+                (_, Some(dtype)) => own.rounded = Some(dtype),
+                (_, None) => own.is_exact_needed = true,
+            }
+            let all = &mut demands[input];
             // Nested scopes may want one value in both half types. The layout then adds a copy.
-            demands[input].rounded = demands[input].rounded.or(rounded);
-            demands[input].is_exact_needed |= is_exact_needed;
+            all.rounded = all.rounded.or(own.rounded);
+            all.is_exact_needed |= own.is_exact_needed;
+            all.is_short_factor |= own.is_short_factor;
         }
     }
     demands
@@ -148,27 +161,19 @@ fn demands(graph: &Graph, narrow_types: &[Option<DType>]) -> Vec<Demand> {
 fn narrow_output_types(graph: &Graph, kinds: &[Kind]) -> Vec<Option<DType>> {
     let half = graph.nodes.iter().find_map(Node::half_product);
     let is_statistic = |id: Id| kinds[id] == Kind::Wide && broadcast_source(graph, id).is_some();
-    let mut is_normalized = Vec::with_capacity(graph.nodes.len());
-    for (id, node) in graph.nodes.iter().enumerate() {
-        is_normalized.push(match (&node.op, &node.inputs[..]) {
-            (op, &[x]) if op.is_view() => is_normalized[x],
-            _ if node.dtype != UNDECIDED => false,
-            (Op::Cast, _) => kinds[id] == Kind::Neutral,
-            _ if kinds[id] != Kind::Wide => false,
-            (Op::Binary(Binary::Mul | Binary::Div), &[_, scale]) if is_statistic(scale) => true,
-            (Op::Binary(Binary::Sub), &[_, mean]) if is_statistic(mean) => {
-                half == Some(DType::BF16)
-            }
-            (Op::Binary(Binary::Mul | Binary::Add), &[x, parameter]) => {
-                is_normalized[x]
-                    && kinds[parameter] == Kind::Exact
-                    && broadcast_source(graph, parameter).is_some()
-            }
-            _ => graph.shifted_exponential(id).is_some_and(|[_, shift]| kinds[shift] == Kind::Wide),
-        });
-    }
-    let narrow_type =
-        |&(id, dtype): &(Id, DType)| half.filter(|_| dtype == UNDECIDED && is_normalized[id]);
+    let may_round = |id: Id| match graph[id].op {
+        _ if graph[id].dtype != UNDECIDED => false,
+        Op::Cast => kinds[id] == Kind::Neutral,
+        // A stream with its mean taken away may still be too large for `f16`.
+        Op::Binary(Binary::Sub) => half == Some(DType::BF16) && is_statistic(graph[id].inputs[1]),
+        Op::Unary(Unary::Exp) => {
+            graph.shifted_exponential(id).is_some_and(|[_, shift]| kinds[shift] == Kind::Wide)
+        }
+        _ => is_normalized(graph, id, kinds),
+    };
+    let narrow_type = |&(id, dtype): &(Id, DType)| {
+        half.filter(|_| dtype == UNDECIDED && may_round(graph.base(id)))
+    };
     graph.outputs.iter().map(narrow_type).collect()
 }
 
@@ -177,7 +182,6 @@ mod tests {
     use burn_std::DType::{BF16, F32};
 
     use super::*;
-    use crate::graph::Unary;
     use crate::snapshots::{check, graph};
 
     /// The hidden layer is half. The batch and the weight are rounded only for the products, and the
