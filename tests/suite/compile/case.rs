@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use burn::backend::Flex;
 use burn::tensor::{DType, TensorData};
-use burn_ir::{BackendIr, GraphIr, OperationIr, TensorId, TensorIr, TensorStatus};
+use burn_ir::{BackendIr, CustomOpIr, GraphIr, OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_router::TensorInterpreter;
+use nilas_compile::{SCOPE_EXIT, scope_entry};
+use nilas_kernels::autocast;
 use nilas_tests::Result;
 
 pub type Values = HashMap<TensorId, TensorData>;
@@ -24,6 +26,13 @@ impl Case {
         made.filter(|tensor| ids.contains(&tensor.id)).map(readable).collect()
     }
 
+    /// Gives the scopes that have `bf16` another type.
+    pub fn with_half_type(mut self, dtype: DType) -> Self {
+        let [old, new] = [DType::BF16, dtype].map(|dtype| scope_markers(dtype)[0].clone());
+        self.operations.iter_mut().filter(|own| **own == old).for_each(|own| *own = new.clone());
+        self
+    }
+
     /// Runs it on a backend. `around` is given the part that queues the operations.
     pub fn interpret<B: BackendIr>(
         &self,
@@ -34,9 +43,7 @@ impl Case {
         for (&id, data) in &self.inputs {
             interpreter.register_tensor_data_id(id, data.clone());
         }
-        around(&mut || {
-            self.operations.iter().for_each(|operation| interpreter.register_op(operation.clone()))
-        })?;
+        around(&mut || queue(&mut self.operations.iter(), &mut interpreter))?;
         let read = |tensor: TensorIr| {
             Ok((tensor.id, burn_std::future::block_on(interpreter.read_tensor_async(tensor))?))
         };
@@ -62,6 +69,31 @@ impl Case {
             values.extend(operation.outputs().filter_map(typed));
         }
         Ok(values)
+    }
+}
+
+/// The operations that begin and end an autocast scope.
+pub fn scope_markers(products: DType) -> [OperationIr; 2] {
+    [scope_entry(products), SCOPE_EXIT]
+        .map(|name| OperationIr::Custom(CustomOpIr::new(name, &[], &[])))
+}
+
+/// Queues the operations up to the end of the current autocast scope.
+fn queue<B: BackendIr>(
+    operations: &mut std::slice::Iter<OperationIr>,
+    interpreter: &mut TensorInterpreter<B>,
+) {
+    while let Some(operation) = operations.next() {
+        let name = match operation {
+            OperationIr::Custom(custom) => &custom.id[..],
+            _ => "",
+        };
+        let mut dtypes = [DType::F16, DType::BF16, DType::F32].into_iter();
+        match dtypes.find(|&dtype| scope_entry(dtype) == name) {
+            Some(dtype) => autocast(dtype.into(), || queue(operations, interpreter)),
+            None if name == SCOPE_EXIT => return,
+            None => interpreter.register_op(operation.clone()),
+        }
     }
 }
 

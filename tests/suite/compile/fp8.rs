@@ -7,7 +7,7 @@ use nilas_compile::graph::{Binary, Builder, Op};
 use nilas_compile::plan::{Plan, Step};
 use nilas_compile::{Fp8, Graph, Options};
 use nilas_core::{Compile, Seed, Tuning, Weights, compile, gpu};
-use nilas_precision::{PrecisionMode, cast, widen};
+use nilas_precision::PrecisionMode;
 use nilas_tests::{Need, Place, Result, Suite, assert_fails, program, run, sanitized};
 
 use super::case::{data_of, numbers};
@@ -21,10 +21,10 @@ pub fn register(suite: &mut Suite) {
     suite.test(zeros_stay_zeros_and_an_infinity_reaches_every_result);
     suite.test(small_and_uneven_products_stay_in_bf16);
     suite.test(it_is_refused_where_it_cannot_run);
-    suite.test_with(&[Need::Gpu], so_does_a_gpu);
+    suite.test_with(&[Need::Gpu], a_gpu_multiplies_the_rounded_factors);
     suite.test_with(&[Need::Gpu, Need::Sanitizer], its_kernels_are_clean_under_the_sanitizer);
     suite.test_with(&[Need::Gpu], a_step_without_a_large_product_warns);
-    suite.program(so_does_a_gpu);
+    suite.program(a_gpu_multiplies_the_rounded_factors);
     suite.program(step_of_a_small_layer);
 }
 
@@ -203,15 +203,15 @@ fn on_gpu(operands: &[TensorData; 4]) -> Result<Vec<Vec<f64>>> {
     let gradient = on(3, &device);
     let output = std::cell::OnceCell::new();
     let mut found = gradients(&model, PrecisionMode::Fp8Mixed, &device, |model| {
-        let y = model.linear.forward(cast(model.x.val()));
-        (widen(output.get_or_init(|| y).clone()) * gradient.clone()).sum() / 256.0
+        let y = model.linear.forward(model.x.val());
+        (output.get_or_init(|| y).clone() * gradient.clone()).sum() / 256.0
     })?;
     assert!(compile::report(&device).fallbacks.is_empty());
     found[0] = numbers(&output.into_inner().expect("the step has run").into_data());
     Ok(found)
 }
 
-fn so_does_a_gpu() -> Result<()> {
+fn a_gpu_multiplies_the_rounded_factors() -> Result<()> {
     let operands = draw([528, 640, 4112]);
     match gpu::describe(0)?.require_fp8() {
         Ok(()) => assert_near(&on_gpu(&operands)?, &expected(&operands)),
@@ -221,7 +221,7 @@ fn so_does_a_gpu() -> Result<()> {
 }
 
 fn its_kernels_are_clean_under_the_sanitizer() -> Result<()> {
-    sanitized(&program(so_does_a_gpu))
+    sanitized(&program(a_gpu_multiplies_the_rounded_factors))
 }
 
 fn step_of_a_small_layer() -> Result<()> {

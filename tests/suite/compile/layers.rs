@@ -9,8 +9,8 @@ use super::models::{Gpt, Model, Residual, for_each_model, words};
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], compiled_gradients_match_burns_in_f32_and_are_near_them_in_half);
-    suite.test_with(&[Need::Gpu], so_they_do_with_a_new_length_in_each_step);
-    suite.test_with(&[Need::Gpu], and_with_recomputation);
+    suite.test_with(&[Need::Gpu], gradients_match_with_a_new_length_in_each_step);
+    suite.test_with(&[Need::Gpu], gradients_match_with_recomputation);
     suite.test_with(&[Need::Gpu, Need::Sanitizer], their_kernels_are_clean_under_the_sanitizer);
     suite.program(step_of_each_model);
 }
@@ -105,7 +105,7 @@ fn assert_near(found: &[Vec<f64>], expected: &[Vec<f64>], limit: f64) {
     assert!(errors.iter().all(|&error| error <= limit), "{errors:.5?}");
 }
 
-fn so_they_do_with_a_new_length_in_each_step() -> Result<()> {
+fn gradients_match_with_a_new_length_in_each_step() -> Result<()> {
     let cpu = Device::flex().autodiff();
     let device = gpu::open(0)?.autodiff();
     without_tf32();
@@ -126,7 +126,7 @@ fn so_they_do_with_a_new_length_in_each_step() -> Result<()> {
     Ok(())
 }
 
-fn and_with_recomputation() -> Result<()> {
+fn gradients_match_with_recomputation() -> Result<()> {
     let device = gpu::open(0)?.autodiff();
     without_tf32();
     let model = Residual::new(&device);

@@ -16,8 +16,7 @@ use burn::tensor::activation::{gelu, relu, silu, softmax};
 use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
 use nilas_core::Seed;
-use nilas_precision::nn::Adapted;
-use nilas_precision::{cast, loss};
+use nilas_precision::loss;
 
 pub const WORDS: usize = 24;
 
@@ -50,7 +49,7 @@ macro_rules! for_each_model {
 pub(super) use for_each_model;
 
 fn noise<const D: usize>(dims: [usize; D], device: &Device) -> Tensor<D> {
-    cast(Seed(1).rng().normal_tensor(dims, device))
+    Seed(1).rng().normal_tensor(dims, device)
 }
 
 pub fn words([batch, length]: [usize; 2], device: &Device) -> Tensor<2, Int> {
@@ -153,7 +152,7 @@ impl Model for Encoder {
 #[derive(Module, Debug)]
 pub struct Decoder {
     norm: RmsNorm,
-    rotary: Adapted<RotaryEncoding>,
+    rotary: RotaryEncoding,
     layers: [Linear; 5],
     gate: SwiGlu,
 }
@@ -165,7 +164,7 @@ impl Model for Decoder {
     fn new(device: &Device) -> Self {
         Self {
             norm: RmsNormConfig::new(96).init(device),
-            rotary: RotaryEncodingConfig::new(40, 24).init(device).into(),
+            rotary: RotaryEncodingConfig::new(40, 24).init(device),
             layers: [96, 48, 48, 96, 96].map(|width| linear(96, width, device)),
             gate: SwiGluConfig::new(96, 20).init(device),
         }
@@ -198,7 +197,7 @@ impl Model for Decoder {
 #[derive(Module, Debug)]
 pub struct Residual {
     convolutions: [Conv2d; 3],
-    norms: [Adapted<BatchNorm>; 3],
+    norms: [BatchNorm; 3],
     head: Linear,
 }
 
@@ -231,7 +230,7 @@ impl Model for Residual {
         };
         Self {
             convolutions: [[3, 1, 1], [16, 16, 1], [16, 2, 2]].map(convolution),
-            norms: [(); 3].map(|()| BatchNormConfig::new(16).init(device).into()),
+            norms: [(); 3].map(|()| BatchNormConfig::new(16).init(device)),
             head: linear(64, WORDS, device),
         }
     }
@@ -298,7 +297,7 @@ impl Model for Denoiser {
 pub struct Signals {
     volume: Conv3d,
     line: Conv1d,
-    memory: Adapted<Lstm>,
+    memory: Lstm,
 }
 
 impl Model for Signals {
@@ -310,7 +309,7 @@ impl Model for Signals {
                 .with_padding(PaddingConfig3d::Explicit(0, 1, 1))
                 .init(device),
             line: Conv1dConfig::new(8, 6, 5).with_stride(12).with_dilation(2).init(device),
-            memory: LstmConfig::new(6, 8, true).init(device).into(),
+            memory: LstmConfig::new(6, 8, true).init(device),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Context;
+use burn::tensor::DType;
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId};
 use nilas_compile::{Options, Trace, operation_name};
 use nilas_tests::{Need, Place, Result, Suite, program, sanitized};
@@ -14,7 +15,8 @@ use super::{random_convolutions, random_graphs};
 
 pub fn register(suite: &mut Suite) {
     suite.test(random_graphs_give_burns_results);
-    suite.test(so_they_do_with_sizes_and_scalars_as_arguments);
+    suite.test(random_graphs_match_with_sizes_and_scalars_as_arguments);
+    suite.on_each_device(random_graphs_stay_within_their_error_bounds_under_autocast);
     suite.test(sizes_are_foreseen_only_between_others_on_one_line);
     suite.test_with(&[Need::Gpu], random_graphs_give_burns_results_on_a_gpu);
     suite.test_with(&[Need::Gpu, Need::Sanitizer], their_kernels_are_clean_under_the_sanitizer);
@@ -29,7 +31,11 @@ pub fn seeds(default: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
 }
 
 pub fn draw(seed: u64) -> (Case, HashMap<TensorId, f64>) {
-    if seed.is_multiple_of(5) { random_convolutions::draw(seed) } else { random_graphs::draw(seed) }
+    if seed.is_multiple_of(5) {
+        random_convolutions::draw(seed)
+    } else {
+        random_graphs::draw(seed, DType::F32)
+    }
 }
 
 fn compare(seed: u64, case: &Case, errors: &HashMap<TensorId, f64>, found: &Values) -> Result<()> {
@@ -73,7 +79,19 @@ fn random_graphs_give_burns_results() -> Result<()> {
     emulate(seeds(0..150)?, |case| Compiled::new(case, Options::default()))
 }
 
-fn so_they_do_with_sizes_and_scalars_as_arguments() -> Result<()> {
+/// A tensor that went through no product has a bound of 0 if Burn computes it exactly.
+fn random_graphs_stay_within_their_error_bounds_under_autocast(place: Place) -> Result<()> {
+    let seeds = seeds(0..80)?;
+    let draw = |seed: u64| random_graphs::draw(seed, [DType::F16, DType::BF16][seed as usize % 2]);
+    let (cases, errors): (Vec<_>, Vec<_>) = seeds.clone().map(draw).unzip();
+    let results = run_compiled(place, &cases, Options::default())?;
+    for (index, (seed, found)) in seeds.zip(results).enumerate() {
+        compare(seed, &cases[index], &errors[index], &found)?;
+    }
+    Ok(())
+}
+
+fn random_graphs_match_with_sizes_and_scalars_as_arguments() -> Result<()> {
     struct Placeholders(Vec<ScalarIr>);
     impl IrVisitorMut for Placeholders {
         fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {

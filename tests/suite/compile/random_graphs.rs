@@ -12,7 +12,7 @@ use burn_ir::{
 };
 use nilas_core::{Rng, Seed};
 
-use super::case::{Case, data_of, readable};
+use super::case::{Case, data_of, readable, scope_markers};
 
 const BOOL: DType = DType::Bool(BoolStore::U8);
 const EPSILON: f64 = 1e-6;
@@ -44,12 +44,17 @@ struct Drawing {
     case: Case,
     tensors: Vec<Drawn>,
     ids: u64,
+    /// The relative error of one rounding to autocast's half type, or 0 without autocast.
+    half_error: f64,
 }
 
-/// A graph, and how far each of its tensors may be from Burn's.
-pub fn draw(seed: u64) -> (Case, HashMap<TensorId, f64>) {
+/// A graph whose products compute in this type, and how far each of its tensors may be from Burn's.
+pub fn draw(seed: u64, products: DType) -> (Case, HashMap<TensorId, f64>) {
+    let is_mixed = products != DType::F32;
+    let half_error = products.finfo().filter(|_| is_mixed).map_or(0.0, |half| half.epsilon / 2.0);
+    let rng = Seed(seed).rng();
     let mut drawing =
-        Drawing { rng: Seed(seed).rng(), case: Case::default(), tensors: Vec::new(), ids: 0 };
+        Drawing { rng, case: Case::default(), tensors: Vec::new(), ids: 0, half_error };
     let shape = match drawing.rng.below(8) {
         0 => drawing
             .pick(&[
@@ -75,6 +80,11 @@ pub fn draw(seed: u64) -> (Case, HashMap<TensorId, f64>) {
         drawing.extend(x);
     }
     let Drawing { mut rng, mut case, tensors, .. } = drawing;
+    if is_mixed {
+        let [entry, exit] = scope_markers(products);
+        case.operations.insert(0, entry);
+        case.operations.push(exit);
+    }
     for Drawn { tensor, .. } in &tensors[1..tensors.len().max(2) - 1] {
         if rng.below(5) > 0 {
             case.operations.push(OperationIr::Drop(TensorIr {
@@ -141,9 +151,9 @@ impl Drawing {
     }
 
     fn push(&mut self, operation: OperationIr, bound: f64, error: f64) -> Drawn {
+        let rounding = (EPSILON + self.half_error) * bound;
         let drawn = |tensor: &TensorIr| {
-            let error =
-                if error > 0.0 && tensor.dtype.is_float() { error + EPSILON * bound } else { 0.0 };
+            let error = if error > 0.0 && tensor.dtype.is_float() { error + rounding } else { 0.0 };
             Drawn { tensor: readable(tensor), bound, error }
         };
         let first = self.tensors.len();
@@ -166,6 +176,7 @@ impl Drawing {
         }
         match self.rng.below(10) {
             _ if x.tensor.shape.num_elements() == 0 => self.on_empty(x),
+            0 | 4 if self.half_error > 0.0 && dtype.is_float() => self.layer(x),
             0..=2 => self.rearrange(x),
             3 => self.index(x),
             _ if dtype.is_bool() => self.logic(x),
@@ -525,10 +536,8 @@ impl Drawing {
         let bound = terms as f64 * x.bound.max(1.0);
         // A convolution may go through a transform, which rounds.
         let rounds = x.error > 0.0 || matches!(operation, OperationIr::Module(Layer::Conv2d(_)));
-        self.push(
-            operation,
-            bound,
-            if rounds { terms as f64 * x.error + 1e-5 * bound } else { 0.0 },
-        );
+        let error = if rounds { terms as f64 * x.error + 1e-5 * bound } else { 0.0 };
+        // Autocast rounds the operand, and the result before any bias is added.
+        self.push(operation, bound, error + 2.0 * self.half_error * bound);
     }
 }

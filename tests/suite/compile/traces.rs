@@ -1,4 +1,5 @@
-//! The traces of the test models' training steps, which `tests/traces` holds, on the emulator.
+//! The traces of the test models' training steps, which `tests/traces` holds, on the emulator. Their
+//! tensors are `f32`, and their forward passes are in a `bf16` scope.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -38,7 +39,7 @@ fn file<M: Model>() -> String {
     format!("{}.msgpack", M::NAME)
 }
 
-/// With random inputs that `bf16` holds exactly.
+/// Loads a trace, and draws inputs for it that `bf16` holds exactly.
 pub fn load<M: Model>() -> Result<Case> {
     let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("traces").join(file::<M>());
     let operations: Vec<OperationIr> = rmp_serde::from_slice(&std::fs::read(path)?)?;
@@ -145,7 +146,7 @@ fn attentions(compiled: &Compiled) -> usize {
 fn each_models_plan_gives_burns_gradients() -> Result<()> {
     fn check<M: Model>() -> Result<()> {
         let half = Compiled::new(load::<M>()?, OPTIONS)?;
-        let full = Compiled::new(with_floats(half.case.clone(), DType::BF16, DType::F32), OPTIONS)?;
+        let full = Compiled::new(half.case.clone().with_half_type(DType::F32), OPTIONS)?;
         assert_eq!(attentions(&half), M::ATTENTIONS, "{}", M::NAME);
         assert!(half.trace.fallbacks.is_empty(), "{}", M::NAME);
 
@@ -181,7 +182,7 @@ fn no_models_plan_has_more_steps_than_it_had() -> Result<()> {
     }
     let mut counts = Vec::new();
     for_each_model!(count(&mut counts))?;
-    let limits = [41, 38, 51, 50, 43, 43];
+    let limits = [42, 38, 53, 51, 42, 82];
     assert!(counts.iter().zip(limits).all(|(&count, limit)| count <= limit), "{counts:?}");
     Ok(())
 }
@@ -264,10 +265,11 @@ fn record() -> Result<()> {
         fn block_starts(&self, block: BlockOperations<'_>) {
             let mut longest = self.0.lock().unwrap();
             if block.iter().len() > longest.len() {
-                let is_burns = |operation: &&OperationIr| {
-                    !matches!(operation, OperationIr::Custom(_) | OperationIr::Init(_))
+                let is_kept = |operation: &&OperationIr| match operation {
+                    OperationIr::Custom(custom) => custom.id.starts_with("nilas_autocast"),
+                    _ => !matches!(operation, OperationIr::Init(_)),
                 };
-                *longest = block.iter().filter(is_burns).cloned().collect();
+                *longest = block.iter().filter(is_kept).cloned().collect();
             }
         }
 

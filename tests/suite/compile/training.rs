@@ -17,7 +17,7 @@ type Outcome<T = ()> = nilas_tests::Result<T>;
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], a_gpt_learns_alike_in_all_three_modes);
-    suite.test_with(&[Need::Gpu], so_does_a_resnet);
+    suite.test_with(&[Need::Gpu], a_resnet_learns_alike_in_all_three_modes);
     suite.test_with(&[Need::Gpu], deterministic_steps_repeat_to_the_bit_and_so_do_their_replays);
     suite.test_with(&[Need::Gpu], replays_follow_the_loss_scale);
     suite.test_with(&[Need::Gpu], the_device_chooses_the_loss_scale_that_the_host_would);
@@ -180,7 +180,7 @@ fn a_gpt_learns_alike_in_all_three_modes() -> Outcome {
     })
 }
 
-fn so_does_a_resnet() -> Outcome {
+fn a_resnet_learns_alike_in_all_three_modes() -> Outcome {
     assert_learns_alike(0.8, |trainer| {
         let mut task = Viewer::new(0.0, trainer.device());
         Ok(trainer.fit(&mut task, &mut stripes(200 * 32), &mut stripes(512))?.metrics["val_loss"])

@@ -17,7 +17,7 @@ mod unet;
 
 use burn::prelude::*;
 use nilas_core::{Seed, Weights, gpu};
-use nilas_precision::{PrecisionMode, cast};
+use nilas_precision::PrecisionMode;
 use nilas_tests::{Need, Result, Suite};
 
 use self::{encoder::Encoder, gpt::Gpt, resnet::ResNet, unet::Unet};
@@ -26,9 +26,9 @@ use crate::support::relative_error;
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], in_f32_the_smooth_models_match_the_cpu);
-    suite.test_with(&[Need::Gpu], so_does_resnet_where_no_relu_turns);
-    suite.test_with(&[Need::Gpu], in_half_precision_two_round_no_more_than_pytorch);
-    suite.test_with(&[Need::Gpu], nor_do_gpt_and_resnet);
+    suite.test_with(&[Need::Gpu], in_f32_resnet_matches_the_cpu_where_no_relu_turns);
+    suite.test_with(&[Need::Gpu], encoder_and_unet_round_no_more_than_pytorch);
+    suite.test_with(&[Need::Gpu], gpt_and_resnet_round_no_more_than_pytorch);
 }
 
 const SEEDS: u64 = 4;
@@ -119,7 +119,7 @@ fn tokens(seed: Seed, device: &Device) -> task::Tokens {
 }
 
 fn pictures(dims: [usize; 4], seed: Seed, device: &Device) -> task::Pictures {
-    (cast(seed.rng().normal_tensor(dims, device)), Tensor::arange(0..dims[0] as i64, device))
+    (seed.rng().normal_tensor(dims, device), Tensor::arange(0..dims[0] as i64, device))
 }
 
 fn small_gpt(device: &Device) -> Gpt {
@@ -164,14 +164,14 @@ fn in_f32_the_smooth_models_match_the_cpu() -> Result<()> {
 
 /// A ReLU whose input is 0 but for rounding may go either way. Among millions some do, which takes
 /// PyTorch's own `f32` gradients up to 1e-2 from its `f64` ones. With small pictures, most seeds have none.
-fn so_does_resnet_where_no_relu_turns() -> Result<()> {
+fn in_f32_resnet_matches_the_cpu_where_no_relu_turns() -> Result<()> {
     let loss = |model: &ResNet, seed, at: &Device| model.loss(pictures([4, 3, 40, 40], seed, at));
     let errors = errors_in_f32(small_resnet, &loss)?;
     assert!(errors.iter().any(|&error| error <= 1e-4) && errors.iter().all(|&error| error <= 2e-2));
     Ok(())
 }
 
-fn in_half_precision_two_round_no_more_than_pytorch() -> Result<()> {
+fn encoder_and_unet_round_no_more_than_pytorch() -> Result<()> {
     assert_no_more_than_pytorch([
         (
             "encoder",
@@ -182,7 +182,7 @@ fn in_half_precision_two_round_no_more_than_pytorch() -> Result<()> {
     ])
 }
 
-fn nor_do_gpt_and_resnet() -> Result<()> {
+fn gpt_and_resnet_round_no_more_than_pytorch() -> Result<()> {
     let resnet_loss =
         |model: &ResNet, seed, at: &Device| model.loss(pictures([16, 3, 96, 96], seed, at));
     assert_no_more_than_pytorch([

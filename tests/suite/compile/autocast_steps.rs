@@ -1,0 +1,200 @@
+//! Autocast on a GPU, with Burn's own autodiff: scopes, graph breaks, and use without a trainer.
+
+use burn::nn::{LayerNorm, LayerNormConfig, Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::activation::gelu;
+use burn::tensor::{DType, FloatDType};
+use nilas_core::{Seed, Weights, compile, gpu};
+use nilas_kernels::{Autocast, is_compiling};
+use nilas_precision::{PrecisionMode, autocast, full_precision, loss};
+use nilas_tests::{Need, Result, Suite};
+
+use super::case::numbers;
+use super::layers::{errors, gradients, without_tf32};
+
+pub fn register(suite: &mut Suite) {
+    suite.test_with(&[Need::Gpu], gradients_follow_their_scopes_with_or_without_a_step_or_a_break);
+    suite.test_with(&[Need::Gpu], autocast_alone_compiles_until_the_backward_pass_has_run);
+    suite.test_with(&[Need::Gpu], a_step_that_reads_its_loss_saves_activations_in_half);
+    suite.test_with(&[Need::Gpu], a_narrowed_activation_is_right_for_whoever_uses_it);
+    suite.test_with(&[Need::Gpu], an_indexed_parameters_gradient_is_summed_in_f32);
+}
+
+const BF16: FloatDType = FloatDType::BF16;
+
+fn first<const D: usize>(tensor: Tensor<D>) -> f64 {
+    numbers(&tensor.into_data())[0]
+}
+
+/// `bf16` rounds the operands to 1, so each gradient shows the type of its product.
+fn gradients_follow_their_scopes_with_or_without_a_step_or_a_break() -> Result<()> {
+    const VALUE: f64 = 1.0 + 1.0 / 1024.0;
+    let device = gpu::open(0)?.autodiff();
+    without_tf32();
+    for (is_in_step, is_read, is_backward_inside) in
+        (0..8).map(|bits| (bits & 1 > 0, bits & 2 > 0, bits & 4 > 0))
+    {
+        let leaves = [(); 7].map(|()| Tensor::<2>::full([16, 16], VALUE, &device).require_grad());
+        let [weight, x, y, a, b, c, d] = leaves.clone();
+        let forward = || {
+            let rounded = x.matmul(weight.clone()) + (a * 2.0).matmul(b / 2.0);
+            (rounded + full_precision(|| y.matmul(weight) + (c * 2.0).matmul(d / 2.0))).sum()
+        };
+        let backward = |loss: Tensor<1>| {
+            if is_read {
+                first(loss.clone());
+            }
+            loss.backward()
+        };
+        let work = || match is_backward_inside {
+            true => autocast(BF16, || backward(forward())),
+            false => backward(autocast(BF16, forward)),
+        };
+        let gradients = if is_in_step { compile::step(&device, work)? } else { work() };
+        let found = leaves.map(|leaf| first(leaf.grad(&gradients).expect("it is used")) / 16.0);
+        assert_eq!(
+            found,
+            [1.0 + VALUE, 1.0, VALUE, 1.0, 1.0, VALUE, VALUE],
+            "in a step: {is_in_step}, read: {is_read}, backward inside: {is_backward_inside}"
+        );
+    }
+    Ok(())
+}
+
+#[derive(Module, Debug)]
+struct Perceptron {
+    layers: Vec<(LayerNorm, Linear)>,
+}
+
+const ROWS: usize = 16384;
+const WIDTH: usize = 128;
+
+impl Perceptron {
+    fn new(device: &Device) -> Self {
+        let layer = |_| {
+            (LayerNormConfig::new(WIDTH).init(device), LinearConfig::new(WIDTH, WIDTH).init(device))
+        };
+        let model = Self { layers: (0..8).map(layer).collect() };
+        Weights::of(&model);
+        model
+    }
+
+    /// The output of each layer.
+    fn forward(&self, mut x: Tensor<2>) -> Vec<Tensor<2>> {
+        let mut outputs = Vec::new();
+        for (norm, linear) in &self.layers {
+            x = linear.forward(gelu(norm.forward(x)));
+            outputs.push(x.clone());
+        }
+        outputs
+    }
+
+    fn output(&self, x: &Tensor<2>) -> Tensor<2> {
+        self.forward(x.clone()).pop().expect("it has layers")
+    }
+}
+
+fn batch(device: &Device) -> Tensor<2> {
+    Seed(1).rng().normal_tensor([ROWS, WIDTH], device)
+}
+
+fn autocast_alone_compiles_until_the_backward_pass_has_run() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let (model, x) = (Perceptron::new(&device), batch(&device));
+    // A trainer that doesn't compile has to stay in charge.
+    Autocast::of(BF16).run(|| autocast(BF16, || assert!(!is_compiling(&device))));
+
+    let gradient = |loss: Tensor<1>| {
+        let gradients = loss.backward();
+        drop(loss);
+        model.layers[0].1.weight.grad(&gradients).expect("it is used")
+    };
+    let loss = || loss::mse(autocast(BF16, || model.output(&x)), x.clone());
+    let expected = numbers(&compile::step(&device, || gradient(loss()))?.into_data());
+    for is_read in [false, true] {
+        let loss = loss();
+        if is_read {
+            first(loss.clone());
+        }
+        assert!(is_compiling(&device));
+        let found = numbers(&gradient(loss).into_data());
+        assert!(!is_compiling(&device));
+        let error = errors(&[found], std::slice::from_ref(&expected))[0];
+        assert!(error <= if is_read { 8.0 / 256.0 } else { 0.0 }, "{error}");
+    }
+    Ok(())
+}
+
+fn a_step_that_reads_its_loss_saves_activations_in_half() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    without_tf32();
+    let (model, x) = (Perceptron::new(&device), batch(&device));
+    let saved_bytes = std::cell::RefCell::new(Vec::new());
+    let in_use = || gpu::memory(&device).unwrap().expect("it is a GPU").in_use;
+    let at = |mode| {
+        gradients(&model, mode, &device, |model| {
+            let before = in_use();
+            let output = model.output(&x);
+            let loss = loss::mse(output.clone(), x.clone());
+            assert_eq!(output.into_data().dtype(), DType::F32);
+            saved_bytes.borrow_mut().push(in_use() - before);
+            loss
+        })
+    };
+    let exact = at(PrecisionMode::F32)?;
+    let [in_f16, in_bf16] = [at(PrecisionMode::F16Mixed)?, at(PrecisionMode::Bf16Mixed)?];
+    let saved_bytes = saved_bytes.into_inner();
+    // The first layer's activations went through no product, so they stay `f32`.
+    assert!(saved_bytes[1..].iter().all(|&own| 10 * own < 6 * saved_bytes[0]), "{saved_bytes:?}");
+    for (found, limit) in [(in_f16, 16.0 / 2048.0), (in_bf16, 16.0 / 256.0)] {
+        let errors = errors(&found, &exact);
+        assert!(errors.iter().all(|&error| error <= limit), "{errors:.5?}");
+    }
+    Ok(())
+}
+
+fn a_narrowed_activation_is_right_for_whoever_uses_it() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let (model, x) = (Perceptron::new(&device), batch(&device));
+    // Burn makes a plan of its own for what follows the break below.
+    let square = |x: &Tensor<2>| x.clone().inner() * x.clone().inner();
+    let by_burn = |x: &Tensor<2>| [square(x), x.clone().inner().cumsum(1)].map(Tensor::into_data);
+    by_burn(&x);
+
+    let (hidden, read, computed) = compile::step(&device, || {
+        let hidden = autocast(BF16, || model.forward(x.clone()));
+        let read = hidden[1].to_data();
+        let computed = [by_burn(&hidden[1]), by_burn(&hidden[2])];
+        (hidden, read, computed)
+    })?;
+    assert!(hidden.iter().all(|tensor| tensor.to_data().dtype() == DType::F32));
+    assert_eq!(numbers(&read), numbers(&hidden[1].to_data()));
+    for (tensor, computed) in hidden[1..].iter().zip(computed) {
+        assert!(computed.iter().all(|data| data.dtype() == DType::F32));
+        let [found, expected] = [computed, by_burn(tensor)].map(|all| all.map(|x| numbers(&x)));
+        assert!(errors(&found, &expected).iter().all(|&error| error < 1e-6));
+    }
+    let exact = numbers(&model.forward(x)[3].to_data());
+    let error = errors(
+        &[numbers(&square(&hidden[3]).into_data())],
+        &[exact.iter().map(|value| value * value).collect()],
+    )[0];
+    assert!(error < 16.0 / 256.0, "{error}");
+    Ok(())
+}
+
+/// A sum in `bf16` would stop growing at 256.
+fn an_indexed_parameters_gradient_is_summed_in_f32() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let table = Tensor::<2>::ones([4, 16], &device).require_grad();
+    let weight = Tensor::<2>::full([16, 16], 1.0 / 16.0, &device);
+    let rows = Tensor::<1, Int>::zeros([1001], &device);
+    let gradients = autocast(BF16, || {
+        let places = rows.clone().unsqueeze_dim::<2>(1).expand([1001, 16]);
+        let looked_up = table.clone().select(0, rows) + table.clone().gather(0, places);
+        looked_up.matmul(weight).sum()
+    })
+    .backward();
+    assert_eq!(first(table.grad(&gradients).expect("it is used")), 2002.0);
+    Ok(())
+}
