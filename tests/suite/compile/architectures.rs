@@ -63,7 +63,7 @@ fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
 /// Those of the test models in half precision, and of some random graphs.
 fn generated_kernels_compile_for_every_gpu() -> Result<()> {
     fn add<M: Model>(sources: &mut BTreeSet<String>, dtype: DType, options: Options) -> Result<()> {
-        let plan = Compiled::new(with_floats(load::<M>()?, DType::BF16, dtype), options)?.plan;
+        let plan = Compiled::new(load::<M>()?.with_half_type(dtype), options)?.plan;
         sources.extend(plan.sources.iter().map(ToString::to_string));
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! The compiler: its passes and its kernels' source on the CPU, and all of it on a GPU.
 
 mod architectures;
+mod autocast;
+mod autocast_steps;
 mod case;
 mod emulator;
 mod fp8;
@@ -12,6 +14,7 @@ mod patterns;
 mod properties;
 mod random_convolutions;
 mod random_graphs;
+mod random_networks;
 mod recomputation;
 mod replay;
 mod rewrites;
@@ -23,12 +26,15 @@ mod zoo;
 
 pub fn register(suite: &mut nilas_tests::Suite) {
     architectures::register(suite);
+    autocast::register(suite);
+    autocast_steps::register(suite);
     fp8::register(suite);
     layers::register(suite);
     near_misses::register(suite);
     properties::register(suite);
     random_convolutions::register(suite);
     recomputation::register(suite);
+    random_networks::register(suite);
     replay::register(suite);
     rewrites::register(suite);
     rounding::register(suite);

@@ -9,7 +9,7 @@ use burn_ir::{
 };
 use nilas_core::{Rng, Seed};
 
-use super::case::{Case, data_of, readable};
+use super::case::{Case, data_of, readable, scope_markers};
 
 const BOOL: DType = DType::Bool(BoolStore::U8);
 
@@ -72,6 +72,15 @@ impl Script {
             }
         }
         case
+    }
+
+    /// Has `write` add its operations in an autocast scope.
+    pub fn autocast<T>(&self, products: DType, write: impl FnOnce() -> T) -> T {
+        let [entry, exit] = scope_markers(products);
+        self.case.borrow_mut().operations.push(entry);
+        let result = write();
+        self.case.borrow_mut().operations.push(exit);
+        result
     }
 
     /// How many operations it has so far.
