@@ -62,7 +62,10 @@ pub enum Error {
 /// A pass has a name, for dumps and for `NILAS_SKIP_PASSES`.
 type Pass = (&'static str, fn(&Graph, Options) -> Graph);
 
-/// The passes in their order. Each but `autocast` and `layout` only makes the plan faster or more exact.
+/// No plan can be made without these passes. The others only make it faster or more exact.
+const REQUIRED: [&str; 3] = ["autocast", "anchors", "layout"];
+
+/// The passes in their order.
 const PASSES: &[Pass] = &[
     // Patterns come first, while the graph still has Burn's spelling.
     // GELU's slope is one function by the time that autocast judges its range.
@@ -98,14 +101,18 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     compile_without(graph, options, &skipped)
 }
 
+/// The names of the passes that can be skipped.
+pub fn optional_passes() -> Vec<&'static str> {
+    PASSES.iter().map(|pass| pass.0).filter(|name| !REQUIRED.contains(name)).collect()
+}
+
 /// Compiles without the named passes. That gives the reference for their rewrites and kernels.
 pub fn compile_without(
     graph: &Graph,
     options: Options,
     skipped: &[&str],
 ) -> Result<plan::Plan, Error> {
-    let mut optional: Vec<_> = PASSES.iter().map(|pass| pass.0).collect();
-    optional.retain(|name| !["autocast", "layout"].contains(name));
+    let optional = optional_passes();
     if let Some(name) = skipped.iter().find(|name| !optional.contains(name)) {
         let optional = optional.join(", ");
         return Err(Error::Switch(format!(

@@ -4,6 +4,7 @@ mod architectures;
 mod autocast;
 mod autocast_steps;
 mod case;
+mod debugging;
 mod emulator;
 mod fp8;
 mod host_kernels;
@@ -28,6 +29,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     architectures::register(suite);
     autocast::register(suite);
     autocast_steps::register(suite);
+    debugging::register(suite);
     fp8::register(suite);
     layers::register(suite);
     near_misses::register(suite);
