@@ -1,5 +1,8 @@
 //! Groups, freezing, clipping, schedules, manual steps and recomputation.
 
+mod bowl;
+mod rules;
+
 use burn::module::{Module, Param};
 use burn::nn::{
     BatchNorm, BatchNormConfig, Dropout, DropoutConfig, LayerNorm, LayerNormConfig, Linear,
@@ -18,7 +21,8 @@ use crate::support::{all_weights, assert_close, device, quiet, values};
 use crate::toy::{Batch, RATE, Toy, loader, script, watch};
 
 pub fn register(suite: &mut Suite) {
-    suite.on_each_device(adamw_is_the_same_fused_and_tensor_by_tensor);
+    rules::register(suite);
+    suite.on_each_device(clipped_adamw_is_the_same_in_f32_and_f64);
     suite.test(groups_have_their_own_rates_and_must_select_something);
     suite.test(frozen_parameters_stay_until_they_are_unfrozen);
     suite.test(a_tied_parameter_gets_both_gradients_after_validation);
@@ -38,10 +42,10 @@ fn sgd(lr: f64) -> Optimizer {
     Optimizer::burn(SgdConfig::new().build(), lr)
 }
 
-fn adamw_is_the_same_fused_and_tensor_by_tensor(place: Place) -> Result<()> {
+fn clipped_adamw_is_the_same_in_f32_and_f64(place: Place) -> Result<()> {
     let mut results = Vec::new();
     for algorithm in [ClipAlgorithm::Norm, ClipAlgorithm::Value] {
-        let [fused, unfused] =
+        let [narrow, wide] =
             [PrecisionMode::F32, PrecisionMode::F64].map(|precision| -> Result<_> {
                 let builder =
                     quiet(place, 2).precision(precision).max_epochs(3).gradient_clip_val(0.1);
@@ -50,10 +54,10 @@ fn adamw_is_the_same_fused_and_tensor_by_tensor(place: Place) -> Result<()> {
                 trainer.fit(&mut task, &mut loader(22, 3), ())?;
                 Ok(all_weights(&task))
             });
-        results.push(fused?);
+        results.push(narrow?);
         assert_close(
             "the weights",
-            &unfused?,
+            &wide?,
             &results[results.len() - 1],
             if place == Place::Cpu { 1e-5 } else { 3e-3 },
         );

@@ -18,7 +18,7 @@ impl LearningRateMonitor {
     }
 
     setters! {
-        /// Whether AdamW's first beta is logged too, with `-momentum`.
+        /// Whether the momentum or first beta is logged too, with `-momentum`.
         log_momentum: bool;
     }
 }

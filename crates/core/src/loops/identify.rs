@@ -14,10 +14,10 @@ use crate::api::weights::Switches;
 use crate::base::json::flatten;
 use crate::base::panic::guarded;
 use crate::base::random;
-use crate::optim::optimization::{Kind, Member};
-use crate::optim::probe::{probe_optimizer, probe_schedule};
+use crate::optim::optimization::Member;
+use crate::optim::probe::probe_schedule;
 use crate::persist::decision::StartingRun;
-use crate::persist::format_1::{Identity, Keys};
+use crate::persist::format_1::{self, Identity, Keys};
 use crate::persist::key::{KEY_REVISION, PRECISION, Program, RunKey, TRAINING_DATA, TaskKey};
 use crate::persist::starting_weights::StartingWeights;
 use crate::{Effect, Error, Interval, Result, Seed, Task, Weights};
@@ -239,12 +239,8 @@ fn probe<T: Task>(run: &Run<T>, index: usize, member: Member, key: &mut TaskKey)
     /// The ticks that are tried of a run whose length isn't known.
     const FIRST_TICKS: u64 = 1024;
     for (group, optimizer) in member.optimizers().enumerate() {
-        if let Kind::Burn(rule) = &optimizer.kind {
-            key.updates.extend(
-                probe_optimizer(rule.as_ref())
-                    .map(|weights| (group_title(&member, group), weights)),
-            );
-        }
+        let title = group_title(&member, group);
+        key.updates.extend(optimizer.behaviour().map(|weights| (title, weights)));
     }
     let title = format!("{}'s schedule", member.title());
     let lr = crate::optim::schedule::reference_rate(&member.base_rates());
@@ -290,13 +286,8 @@ fn format_1_identity<T: Task>(
         identity.hyperparameters.insert(name, value.to_string());
     }
     let (members, _) = run.task.configure_optimizers()?.into_parts();
-    let optimizers =
-        members.iter().flat_map(Member::optimizers).map(|optimizer| match &optimizer.kind {
-            Kind::AdamW(own) => {
-                format!("AdamW {} {:?} {} {}", own.lr, own.betas, own.eps, own.weight_decay)
-            }
-            Kind::Burn(_) => optimizer.lr.to_string(),
-        });
+    let optimizers = members.iter().flat_map(Member::optimizers);
+    let optimizers = optimizers.map(|optimizer| format_1::optimizer_text(&optimizer.settings()));
     let validation: Vec<_> = validation.iter().map(|source| source.identity()).collect();
     let length = (options.max_epochs, options.max_steps, options.min_epochs, options.min_steps);
     let settings = [

@@ -2,61 +2,13 @@
 
 use std::sync::Arc;
 
-use burn::optim::DynOptimizer;
 use burn::tensor::Shape;
 use nilas_kernels::AnyTensor;
-use serde_json::{Value, json};
 
-use super::adamw::AdamW;
+use super::optimizer::Optimizer;
 use super::schedule::{Interval, Schedule};
 use crate::sharding::Table;
 use crate::{Result, Weights, ensure};
-
-/// A rule for updating weights, with its learning rate.
-#[derive(Clone)]
-pub struct Optimizer {
-    pub(crate) kind: Kind,
-    pub(crate) lr: f64,
-}
-
-#[derive(Clone)]
-pub(crate) enum Kind {
-    AdamW(AdamW),
-    Burn(Arc<dyn DynOptimizer>),
-}
-
-impl Optimizer {
-    /// Any of Burn's optimizers, or your own: `Optimizer::burn(SgdConfig::new().build(), 0.1)`.
-    ///
-    /// Unlike our [`AdamW`], these work tensor by tensor, and each step waits for the device to
-    /// check the gradient.
-    pub fn burn(optimizer: impl burn::optim::Optimizer, lr: f64) -> Self {
-        Self { kind: Kind::Burn(Arc::new(optimizer)), lr }
-    }
-
-    fn without_decay(&self) -> Self {
-        match self.kind {
-            Kind::AdamW(adamw) => adamw.weight_decay(0.0).into(),
-            Kind::Burn(_) => self.clone(),
-        }
-    }
-
-    /// Those that can be read. Burn's optimizers show none but the rate.
-    pub(crate) fn settings(&self) -> Value {
-        match &self.kind {
-            Kind::AdamW(AdamW { lr, betas, eps, weight_decay }) => {
-                json!({ "kind": "AdamW", "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay })
-            }
-            Kind::Burn(_) => json!({ "kind": "one of Burn's", "lr": self.lr }),
-        }
-    }
-}
-
-impl From<AdamW> for Optimizer {
-    fn from(adamw: AdamW) -> Self {
-        Self { lr: adamw.lr, kind: Kind::AdamW(adamw) }
-    }
-}
 
 /// How a gradient is limited before the update.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
@@ -177,7 +129,7 @@ impl Optimization {
         self.change(|member| member.groups.push((Box::new(selector), optimizer.into())))
     }
 
-    /// Turns [`AdamW`]'s weight decay off for biases and norms, in every group. Those are the
+    /// Turns weight decay off for biases and norms, in every group. Those are the
     /// parameters with one axis, and those named `bias`, `gamma` or `beta`. They keep the rest of
     /// their group's settings.
     ///
@@ -257,14 +209,7 @@ impl Member {
             ensure!(limit as f32 > 0.0, "{}'s clip must be above 0, not {limit}", self.title());
         }
         for optimizer in self.optimizers() {
-            let lr = optimizer.lr;
-            ensure!(
-                (0.0..f64::INFINITY).contains(&lr),
-                "a learning rate must be 0 or more, not {lr}"
-            );
-            if let Kind::AdamW(adamw) = &optimizer.kind {
-                adamw.check()?;
-            }
+            optimizer.check()?;
         }
         let own: Vec<_> =
             weights.iter().filter(|(path, weight)| self.accepts(path, weight)).collect();
@@ -284,13 +229,23 @@ impl Member {
         for (path, weight) in own.iter().filter(|(path, weight)| self.is_exempt(path, weight)) {
             let optimizer = &self.without_decay[self.chosen_group(path, weight)];
             ensure!(
-                matches!(optimizer.kind, Kind::AdamW(_)),
-                "no_decay_on_biases_and_norms needs Nilas's AdamW, but {path} has one of Burn's \
-                 optimizers, whose decay can't be changed; use group_by to give such parameters an \
+                !optimizer.is_burns(),
+                "no_decay_on_biases_and_norms needs one of Nilas's optimizers, but {path} has one of \
+                 Burn's, whose decay can't be changed; use group_by to give such parameters an \
                  optimizer without decay"
             );
         }
         Ok(())
+    }
+
+    /// The magnitude that each value of the gradient is clipped to, if it is clipped by value.
+    pub fn max_value(&self) -> Option<f64> {
+        self.clip.filter(|clip| clip.0 == ClipAlgorithm::Value).map(|clip| clip.1)
+    }
+
+    /// The norm that the gradient is clipped to, which is infinite unless it is clipped by norm.
+    pub fn max_norm(&self) -> f64 {
+        self.clip.filter(|clip| clip.0 == ClipAlgorithm::Norm).map_or(f64::INFINITY, |clip| clip.1)
     }
 
     pub fn title(&self) -> String {
@@ -300,9 +255,5 @@ impl Member {
     /// Each weight's place in [`optimizers`](Self::optimizers).
     pub fn groups_of(&self, weights: &Weights) -> Vec<usize> {
         weights.iter().map(|(path, weight)| self.group_of(path, weight)).collect()
-    }
-
-    pub fn of_groups(&self, groups: &[usize]) -> Vec<&Optimizer> {
-        groups.iter().filter_map(|&group| self.optimizers().nth(group)).collect()
     }
 }

@@ -15,7 +15,7 @@ use crate::{Error, Metrics, Result, Stateful, ensure};
 pub struct Rates {
     /// The learning rate.
     pub lr: f64,
-    /// Our AdamW's first beta. `None` leaves it alone, and Burn's optimizers keep their own.
+    /// The momentum, or the first beta. `None` leaves it alone, and Burn's optimizers keep their own.
     pub momentum: Option<f64>,
 }
 

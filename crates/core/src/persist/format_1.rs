@@ -21,6 +21,16 @@ pub(crate) struct Identity {
     pub shared_out: BTreeMap<String, [String; 2]>,
 }
 
+/// Writes an optimizer's settings as format 1 did. It knew only AdamW, and the rate of any other.
+pub(crate) fn optimizer_text(settings: &Value) -> String {
+    let number = |pointer| settings.pointer(pointer).and_then(Value::as_f64).unwrap_or(f64::NAN);
+    if settings["kind"] != "AdamW" {
+        return number("/lr").to_string();
+    }
+    let betas = (number("/betas/0"), number("/betas/1"));
+    format!("AdamW {} {betas:?} {} {}", number("/lr"), number("/eps"), number("/weight_decay"))
+}
+
 impl Identity {
     /// The same facts in today's groups. Those that format 1 lacked are left unknown.
     pub fn to_key(&self) -> RunKey {

@@ -46,8 +46,8 @@ impl Gradient {
     pub fn for_update(self, layout: &Layout, device: &Device) -> Result<(device::Gradient, f64)> {
         match self {
             Self::Lone(parts, weight) => Ok((device::Gradient::Parts(parts), weight)),
-            Self::Joined(flat, weight) => Ok((flat.into(), weight)),
-            sum => Ok((sum.into_sum(layout, device)?.into(), 1.0)),
+            Self::Joined(flat, weight) => Ok((device::Gradient::Flat(flat), weight)),
+            sum => Ok((device::Gradient::Flat(sum.into_sum(layout, device)?), 1.0)),
         }
     }
 

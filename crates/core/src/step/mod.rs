@@ -2,8 +2,10 @@
 
 mod all_reduce;
 pub(crate) mod batch_statistics;
+mod burn_groups;
+mod gathered;
 mod gradient;
-mod rule;
+mod groups;
 mod selection;
 mod shards;
 mod stepper;

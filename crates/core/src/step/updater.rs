@@ -16,11 +16,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::state::PendingGradient;
 use super::all_reduce::AllReduce;
 use super::gradient::{Gradient, Parts};
-use super::rule::{Order, Rule};
+use super::groups::{Groups, Request};
 use super::selection::Selection;
 use crate::api::weights::Replacements;
-use crate::base::memory::check_memory;
-use crate::optim::optimization::{Kind, Member};
+use crate::optim::optimization::Member;
 use crate::sharding::Sharding;
 use crate::{ClipAlgorithm, Error, Interval, Optimizer, Ranks, Rates, Result, Weights, ensure};
 
@@ -34,11 +33,8 @@ pub(crate) struct UpdateSettings {
 
 pub(crate) struct Updater {
     pub member: Member,
-    clip: Option<(ClipAlgorithm, f64)>,
-    rule: Rule,
+    groups: Groups,
     selection: Selection,
-    /// Each parameter's place in [`Member::optimizers`].
-    group_of: Vec<usize>,
     gradient: Gradient,
     /// Has the gradient while it is summed over the ranks.
     all_reduce: Option<AllReduce>,
@@ -106,38 +102,21 @@ impl Updater {
         let weights =
             weights.trainable().filter_floats(|path, weight| member.accepts(path, weight));
         ensure!(weights.iter().len() > 0, "{} has no trainable parameter", member.title());
-        // Nothing tells whether another optimizer treats each value by itself, as a shard needs.
+        member.clip = member.clip.or(settings.clip);
         ensure!(
-            settings.sharding.is_none()
-                || member.optimizers().all(|own| matches!(own.kind, Kind::AdamW(_))),
-            "shard_parameters needs Nilas's AdamW, and {} is another",
+            settings.sharding.is_none() || !member.optimizers().any(Optimizer::is_burns),
+            "shard_parameters needs one of Nilas's optimizers or an UpdateRule, and {} has one of Burn's",
             member.title()
         );
-        if !runs_ahead(device) {
-            // The weights, their gradient as it comes and as one tensor, and two moments.
-            let count: usize =
-                weights.iter().map(|(_, weight)| weight.shape().num_elements()).sum();
-            let copies =
-                if matches!(member.optimizer.kind, Kind::AdamW(_)) && !settings.shard_optimizer {
-                    5
-                } else {
-                    3
-                };
-            check_memory(4 * copies * count as u64, || format!("training {count} parameters"))?;
-        }
         let sharers = if settings.shard_optimizer { ranks } else { &Ranks::default() };
-        let group_of = member.groups_of(&weights);
-        let optimizers = member.of_groups(&group_of);
-        let rule = Rule::new(&weights, &optimizers, &mut StateSource::default(), device, sharers)?;
+        let groups = Groups::new(&weights, &member, &mut StateSource::default(), device, sharers)?;
         Ok(Self {
             current: member.optimizers().cloned().collect(),
-            used: vec![false; group_of.len()],
-            ever_used: vec![false; group_of.len()],
-            clip: member.clip.or(settings.clip),
+            used: vec![false; groups.paths.len()],
+            ever_used: vec![false; groups.paths.len()],
             member,
-            rule,
+            groups,
             selection: Selection::default(),
-            group_of,
             gradient: Gradient::Zero,
             all_reduce: None,
             ranks: ranks.clone(),
@@ -152,7 +131,7 @@ impl Updater {
     }
 
     pub fn paths(&self) -> &[String] {
-        &self.rule.paths
+        &self.groups.paths
     }
 
     fn clear_gradient(&mut self) {
@@ -160,7 +139,7 @@ impl Updater {
         self.weight = 0;
         self.summed = None;
         self.used.clear();
-        self.used.resize(self.group_of.len(), false);
+        self.used.resize(self.groups.paths.len(), false);
     }
 
     pub fn has_gradient(&self) -> bool {
@@ -173,7 +152,7 @@ impl Updater {
         task: &impl Module,
         loss: Tensor<1>,
     ) -> Result<Vec<Option<AnyTensor>>> {
-        let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        let (_, params) = self.selection.find(task, &self.member, &self.groups.paths)?;
         let mut gradients = nilas_kernels::backward(&loss)?;
         Ok(params.iter().map(|param| param.take_gradient(&mut gradients)).collect())
     }
@@ -191,7 +170,7 @@ impl Updater {
 
     /// The layout that [`add_joined`](Self::add_joined) takes, unless it has a gradient already.
     pub(super) fn layout_to_join(&self) -> Option<&Layout> {
-        matches!(self.gradient, Gradient::Zero).then_some(&self.rule.layout)
+        matches!(self.gradient, Gradient::Zero).then_some(&self.groups.layout)
     }
 
     /// As [`add_batch`](Self::add_batch), for a first gradient that has all its parts in one tensor.
@@ -206,7 +185,7 @@ impl Updater {
             *used |= part.is_some();
         }
         let sum = std::mem::take(&mut self.gradient);
-        self.gradient = sum.add(parts, factor, &self.rule.layout, &self.rule.device)?;
+        self.gradient = sum.add(parts, factor, &self.groups.layout, &self.groups.device)?;
         Ok(())
     }
 
@@ -218,7 +197,7 @@ impl Updater {
         if weight == 0 {
             return Ok((Vec::new(), 0));
         }
-        let Rule { layout, device, .. } = &self.rule;
+        let Groups { layout, device, .. } = &self.groups;
         let (mut parts, factor) = self.gradient.clone().into_parts(layout, device)?;
         for index in unused {
             parts[index] = None;
@@ -271,8 +250,8 @@ impl Updater {
                 "the schedule gave the learning rate {lr} and the momentum {momentum:?}"
             );
             current.lr = lr;
-            if let (Kind::AdamW(adamw), Some(momentum)) = (&mut current.kind, momentum) {
-                adamw.betas.0 = momentum;
+            if !current.is_burns() {
+                current.momentum = momentum.or(current.momentum);
             }
         }
         Ok(())
@@ -280,10 +259,7 @@ impl Updater {
 
     /// The latest rates: the main ones, then each group's.
     pub fn rates(&self) -> impl Iterator<Item = Rates> {
-        self.current.iter().map(|optimizer| match &optimizer.kind {
-            Kind::AdamW(adamw) => Rates { lr: optimizer.lr, momentum: Some(adamw.betas.0) },
-            Kind::Burn(_) => Rates::new(optimizer.lr),
-        })
+        self.current.iter().map(|own| Rates { lr: own.lr, momentum: own.momentum })
     }
 
     /// Queues an update by the gradient, which is `scale` times too large.
@@ -298,26 +274,26 @@ impl Updater {
         for &index in &all.unused {
             used[index] = false;
         }
-        let of_parameter = |(used, group): (&bool, &usize)| used.then(|| &self.current[*group]);
-        let optimizers = used.iter().zip(&self.group_of).map(of_parameter).collect();
-        let divisor = scale * all.weight as f64;
-        let mut order = Order { optimizers, divisor, clip: self.clip, next_scales };
-        let whole_norms = self
-            .sharding
-            .as_ref()
-            .map(|sharding| self.whole_norms(sharding, order.divisor))
-            .transpose()?;
+        let mut divisor = scale * all.weight as f64;
+        let mut max_norm = self.member.max_norm();
+        let whole_norms =
+            self.sharding.as_ref().map(|sharding| self.whole_norms(sharding, divisor));
+        let whole_norms = whole_norms.transpose()?;
         let total = whole_norms.as_ref().map(|norms| norms[used.len()]);
         if let Some(total) = total {
-            order.clip_by_whole(total);
+            // A shard is clipped as the whole gradient would be.
+            divisor /= (max_norm / (total.sqrt() + 1e-6)).min(1.0);
+            max_norm = f64::INFINITY;
         }
+        let request =
+            Request { optimizers: &self.current, used: &used, divisor, max_norm, next_scales };
         let mut norms = whole_norms.map(Readback::ready);
         if total.is_none_or(f64::is_finite) {
-            let (ids, weights) = self.selection.find(task, &self.member, &self.rule.paths)?;
+            let (ids, weights) = self.selection.find(task, &self.member, &self.groups.paths)?;
             // A GPU frees them faster all at once.
-            let old = if runs_ahead(&self.rule.device) { weights.clone() } else { Vec::new() };
+            let old = if runs_ahead(&self.groups.device) { weights.clone() } else { Vec::new() };
             let (new, own_norms) =
-                self.rule.apply(weights, std::mem::take(&mut self.gradient), &order)?;
+                self.groups.apply(weights, std::mem::take(&mut self.gradient), &request)?;
             Replacements::floats(ids.into_iter().zip(new)).apply(task);
             drop_all(old);
             norms.get_or_insert(own_norms);
@@ -333,32 +309,33 @@ impl Updater {
 
     /// The loss scale that follows the update in flight, if the device chooses it.
     pub(super) fn next_scale(&self) -> Option<Tensor<1>> {
-        self.rule.next_scale.clone()
+        self.groups.next_scale.clone()
     }
 
     /// Waits for the update in flight.
     pub(super) fn verdict(&mut self) -> Result<Verdict> {
-        self.rule.next_scale = None;
+        self.groups.next_scale = None;
         let (norms, used) =
             self.in_flight.take().ok_or_else(|| Error::failed("no update is in flight"))?;
         let norms = norms.wait()?;
         let total = norms[used.len()];
         let norms = &norms[..used.len()];
+        self.groups.confirm(&used, total.is_finite());
         if total.is_finite() {
-            self.rule.confirm(&used);
             self.applied += 1;
             return Ok(Verdict::Applied { gradient_norm: total.sqrt() });
         }
         // Finite norms can still overflow in their sum; the largest is then to blame.
         let largest = || (0..norms.len()).max_by(|&a, &b| norms[a].total_cmp(&norms[b]));
         let culprit = norms.iter().position(|norm| !norm.is_finite()).or_else(largest).unwrap_or(0);
-        Ok(Verdict::Skipped(self.rule.paths[culprit].clone()))
+        Ok(Verdict::Skipped(self.groups.paths[culprit].clone()))
     }
 
     /// The parameters that have had no gradient since the last call.
     pub fn take_idle_paths(&mut self) -> BTreeSet<String> {
         let is_idle = |&index: &usize| !self.ever_used[index] && !self.used[index];
-        let idle = (0..self.used.len()).filter(is_idle).map(|index| self.rule.paths[index].clone());
+        let idle =
+            (0..self.used.len()).filter(is_idle).map(|index| self.groups.paths[index].clone());
         let idle = idle.collect();
         self.ever_used.fill(false);
         idle

@@ -50,7 +50,7 @@ impl Layout {
         Self { dtype: DType::F64, ..self }
     }
 
-    /// Of each tensor.
+    /// The shape of each tensor.
     pub fn shapes(&self) -> &[Shape] {
         &self.shapes
     }
@@ -60,19 +60,15 @@ impl Layout {
         self.dtype
     }
 
-    /// The layout of a run of its tensors.
-    pub fn part(&self, tensors: Range<usize>) -> Self {
-        Self { dtype: self.dtype, ..Self::new(self.shapes[tensors].iter().cloned()) }
+    /// The layout of the tensors at these indices.
+    pub fn part(&self, indices: impl IntoIterator<Item = usize>) -> Self {
+        let shapes = indices.into_iter().map(|index| self.shapes[index].clone());
+        Self { dtype: self.dtype, ..Self::new(shapes) }
     }
 
     /// The number of values in each tensor.
     pub fn sizes(&self) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator {
         self.ranges.iter().map(Range::len)
-    }
-
-    /// Where the tensor at this index starts, if there is one.
-    pub(crate) fn start_of(&self, index: usize) -> usize {
-        self.ranges.get(index).map_or(0, |range| range.start)
     }
 
     /// A flat tensor of zeros.

@@ -10,7 +10,7 @@ const COPIES: usize = 120;
 const COPY_BYTES: usize = 32768;
 
 #[derive(Clone, Copy, Default)]
-#[repr(C)] // `update.cu` declares the same fields.
+#[repr(C)] // `multi_tensor.cu` declares the same fields.
 struct Entry<'a> {
     from: Pointer<'a>,
     to: Pointer<'a>,
@@ -42,7 +42,12 @@ impl StreamScope {
                 };
                 blocks += from.bytes().div_ceil(COPY_BYTES);
             }
-            self.launch(Source::Update, "copy_all", blocks, &[&table, &(copies.len() as u32)])?;
+            self.launch(
+                Source::MultiTensor,
+                "copy_all",
+                blocks,
+                &[&table, &(copies.len() as u32)],
+            )?;
         }
         Ok(())
     }

@@ -67,7 +67,7 @@ impl Layout {
         Ok(parts.into_iter().map(|part| part.map(fit)).collect())
     }
 
-    fn route(&self, device: &Device) -> Route {
+    pub(super) fn route(&self, device: &Device) -> Route {
         if self.dtype == DType::F32 { Route::of(device) } else { Route::Plain }
     }
 }

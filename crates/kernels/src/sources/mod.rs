@@ -41,7 +41,7 @@ pub enum Source {
         dtype: FloatDType,
         tiling: Tiling,
     },
-    Update,
+    MultiTensor,
 }
 
 /// How a block of a Hopper convolution cuts the work.
@@ -70,6 +70,21 @@ impl Unit {
     }
 }
 
+/// The source of the kernel that runs an optimizer's `elementwise` function over many parameters. Its
+/// last parameters are a flat tensor for each of the `slots` of state, and then the `scalars`.
+pub fn elementwise_update(elementwise: &str, slots: usize, scalars: usize) -> String {
+    let list = |count, item: fn(usize) -> String| (0..count).map(item).collect::<String>();
+    format!(
+        "#define THREADS {THREADS}\n#define PARAMETERS {}{}\n#define STATES {}\n#define SCALARS {}\n{}{elementwise}{}",
+        list(slots, |n| format!(", float* state{n}")),
+        list(scalars, |n| format!(", float scalar{n}")),
+        list(slots, |n| format!("state{n}, ")),
+        list(scalars, |n| format!("scalar{n}, ")),
+        include_str!("table.cu"),
+        include_str!("elementwise_update.cu"),
+    )
+}
+
 impl Source {
     /// Of its elements.
     pub fn dtype(self) -> FloatDType {
@@ -79,7 +94,7 @@ impl Source {
             | Self::Spot { dtype }
             | Self::FpropDgrad { dtype, .. }
             | Self::Wgrad { dtype, .. } => dtype,
-            Self::Update => FloatDType::F32,
+            Self::MultiTensor => FloatDType::F32,
         }
     }
 
@@ -96,7 +111,9 @@ impl Source {
             Self::Spot { .. } => (include_str!("spot.cu"), 1, None),
             Self::FpropDgrad { tiling, .. } => (include_str!("fprop_dgrad.cu"), 8, Some(tiling)),
             Self::Wgrad { tiling, .. } => (include_str!("wgrad.cu"), 8, Some(tiling)),
-            Self::Update => (include_str!("update.cu"), 4, None),
+            Self::MultiTensor => {
+                (concat!(include_str!("table.cu"), include_str!("multi_tensor.cu")), 4, None)
+            }
         };
         let element = match self.dtype() {
             FloatDType::F16 => "f16",

@@ -32,7 +32,7 @@ impl Updater {
         (loss, weight): (Tensor<1>, usize),
         scope: Scope,
     ) -> Result<()> {
-        let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        let (_, params) = self.selection.find(task, &self.member, &self.groups.paths)?;
         sharding.begin_backward(weight as f64);
         let mut gradients = nilas_kernels::backward(&loss)?;
         let of_sharded = sharding.take_gradients(&mut gradients);
@@ -56,7 +56,7 @@ impl Updater {
     pub(in crate::step) fn collect_shards(&mut self, sharding: &Sharding) {
         let mut sums = sharding.take_sums();
         let mut parts = self.take_parts();
-        for ((path, part), used) in self.rule.paths.iter().zip(&mut parts).zip(&mut self.used) {
+        for ((path, part), used) in self.groups.paths.iter().zip(&mut parts).zip(&mut self.used) {
             if let Some(sum) = sums.remove(path.as_str()) {
                 (*part, *used) = (Some(sum), true);
             }
@@ -67,16 +67,17 @@ impl Updater {
     /// Sums the gradients of the parameters that are whole on every rank.
     pub(super) fn sum_whole_parts(&mut self, sharding: &Sharding) -> Result<()> {
         let mut parts = self.take_parts();
-        let rule = &self.rule;
+        let groups = &self.groups;
         let whole: Vec<_> =
-            (0..parts.len()).filter(|&index| !sharding.has(&rule.paths[index])).collect();
+            (0..parts.len()).filter(|&index| !sharding.has(&groups.paths[index])).collect();
         if !whole.is_empty() {
             let layout = layout_for(
-                whole.iter().map(|&index| rule.layout.shapes()[index].clone()),
-                rule.layout.dtype(),
+                whole.iter().map(|&index| groups.layout.shapes()[index].clone()),
+                groups.layout.dtype(),
             );
             let own = whole.iter().map(|&index| parts[index].take()).collect();
-            let transfers = vec![Transfer::sum(layout.accumulate(None, own, 1.0, &rule.device)?)];
+            let transfers =
+                vec![Transfer::sum(layout.accumulate(None, own, 1.0, &groups.device)?)];
             let sums = layout.split(self.ranks.0.start("gradients", transfers)?()?.remove(0))?;
             whole.into_iter().zip(sums).for_each(|(index, sum)| parts[index] = Some(sum));
         }
@@ -88,7 +89,7 @@ impl Updater {
     /// get the same.
     pub(super) fn whole_norms(&self, sharding: &Sharding, divisor: f64) -> Result<Vec<f64>> {
         let (parts, factor) =
-            self.gradient.clone().into_parts(&self.rule.layout, &self.rule.device)?;
+            self.gradient.clone().into_parts(&self.groups.layout, &self.groups.device)?;
         let mut found = squared_norms(parts.iter().flatten())?.into_iter();
         let own: Vec<_> = parts
             .iter()
@@ -100,7 +101,7 @@ impl Updater {
             all[..holders].iter().map(|norms| norms[index]).sum::<f64>()
                 * (factor / divisor).powi(2)
         };
-        let mut norms: Vec<_> = self.rule.paths.iter().enumerate().map(of_parameter).collect();
+        let mut norms: Vec<_> = self.groups.paths.iter().enumerate().map(of_parameter).collect();
         // The update itself squares in f32, where this much is infinite.
         let total: f64 = norms.iter().sum();
         norms.push(if total > f32::MAX.into() { f64::INFINITY } else { total });

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::Updater;
 use crate::optim::schedule::in_proportion;
-use crate::step::rule::Rule;
+use crate::step::groups::Groups;
 use crate::step::selection::Selection;
 use crate::step::shards::{Exported, Scalars};
 use crate::{Rates, Result, Weights, ensure};
@@ -43,7 +43,7 @@ struct Saved {
 impl Updater {
     /// Takes on the parameters that have been unfrozen. Those that were frozen keep their state.
     pub fn adopt_unfrozen(&mut self, task: &impl Module) -> Result<()> {
-        let known: HashSet<_> = self.rule.paths.iter().map(String::as_str).collect();
+        let known: HashSet<_> = self.groups.paths.iter().map(String::as_str).collect();
         let weights = Weights::listed(task).filter_floats(|path, weight| {
             self.member.accepts(path, weight) && (weight.is_require_grad() || known.contains(path))
         });
@@ -74,24 +74,22 @@ impl Updater {
             let data = if data.dtype().is_float() { data.convert_dtype(dtype) } else { data };
             source.insert_tensor(name, data);
         }
-        self.group_of = self.member.groups_of(weights);
-        let optimizers = self.member.of_groups(&self.group_of);
-        let Rule { device, shards, .. } = &self.rule;
-        self.rule = Rule::new(weights, &optimizers, &mut source, device, shards.ranks())?;
+        let Groups { device, shards, .. } = &self.groups;
+        self.groups = Groups::new(weights, &self.member, &mut source, device, shards.ranks())?;
         self.selection = Selection::default();
-        self.ever_used = vec![false; self.group_of.len()];
+        self.ever_used = vec![false; self.groups.paths.len()];
         self.clear_gradient();
         Ok(())
     }
 
     /// With sharded state all ranks call it, and those that `want` it get the tensors.
     fn export(&self, want: bool) -> Result<Exported> {
-        let own = self.rule.export(&self.member.of_groups(&self.group_of))?;
-        self.rule.shards.join_state(own, &self.rule.device, want)
+        let own = self.groups.export()?;
+        self.groups.shards.join_state(own, &self.groups.device, want)
     }
 
     pub fn is_sharded(&self) -> bool {
-        self.rule.shards.ranks().world_size() > 1
+        self.groups.shards.ranks().world_size() > 1
     }
 
     /// If it [is sharded](Self::is_sharded), all ranks call this, and rank 0 gets the tensors.
@@ -101,7 +99,7 @@ impl Updater {
         let mut rates = scheduled.map(|rates| (rates.lr, rates.momentum));
         let saved = Saved {
             applied: self.applied,
-            parameters: self.rule.paths.clone(),
+            parameters: self.groups.paths.clone(),
             scalars,
             rates: rates.next(),
             group_rates: rates.collect(),
@@ -154,8 +152,8 @@ impl Updater {
             return Ok(None);
         }
         let (parts, factor) =
-            self.gradient.clone().into_parts(&self.rule.layout, &self.rule.device)?;
-        let all = self.rule.paths.iter().zip(parts).zip(&self.used);
+            self.gradient.clone().into_parts(&self.groups.layout, &self.groups.device)?;
+        let all = self.groups.paths.iter().zip(parts).zip(&self.used);
         let used =
             all.filter_map(|((path, part), &used)| Some((path.clone(), part.filter(|_| used)?)));
         let (paths, tensors) = used.unzip();
@@ -164,7 +162,7 @@ impl Updater {
 
     /// Adds what [`pending_gradient`](Self::pending_gradient) gave.
     pub fn add_pending(&mut self, pending: PendingGradient, tensors: Vec<AnyTensor>) -> Result<()> {
-        let Rule { paths, layout, device, .. } = &self.rule;
+        let Groups { paths, layout, device, .. } = &self.groups;
         let mut by_path: HashMap<_, _> = pending.paths.iter().zip(tensors).collect();
         let part = |path| Some(by_path.remove(path)?.to_device(device).cast(layout.dtype().into()));
         let parts = paths.iter().map(part).collect();

@@ -18,7 +18,7 @@ impl Updater {
         weight: usize,
         factor: f64,
     ) -> Result<()> {
-        let (_, params) = self.selection.find(task, &self.member, &self.rule.paths)?;
+        let (_, params) = self.selection.find(task, &self.member, &self.groups.paths)?;
         self.weight = self.weight.saturating_add(weight);
         let mut all_reduce = self.take_all_reduce()?;
         all_reduce.expect(
@@ -74,7 +74,7 @@ impl Updater {
             return Ok(begun);
         }
         let earlier = std::mem::take(&mut self.gradient);
-        AllReduce::new(earlier, &self.rule.layout, &self.rule.device, &self.ranks, self.in_bf16)
+        AllReduce::new(earlier, &self.groups.layout, &self.groups.device, &self.ranks, self.in_bf16)
     }
 
     /// Starts what the backward pass hasn't of the sum over the ranks.

@@ -43,6 +43,8 @@ struct Known {
     functions: HashMap<Arc<str>, Function>,
 }
 
+static KNOWN: PerGpu<Known> = PerGpu::new();
+
 impl Default for Known {
     fn default() -> Self {
         Self { programs: LruCache::new(MOST_PROGRAMS), functions: HashMap::new() }
@@ -100,7 +102,6 @@ impl Program {
         graph_hash: u128,
         plan: impl FnOnce() -> Result<Plan>,
     ) -> Result<Arc<Self>> {
-        static KNOWN: PerGpu<Known> = PerGpu::new();
         let mut known = KNOWN.lock(gpu.index);
         let key = (graph_hash, options, tuning);
         if let Some(program) = known.programs.get(&key) {
@@ -123,6 +124,12 @@ impl Program {
         known.programs.put(key, program.clone());
         Ok(program)
     }
+}
+
+/// Compiles and loads one kernel that belongs to no plan.
+pub(super) fn load_function(gpu: &Gpu, source: Arc<str>) -> Result<Function> {
+    let plan = Plan { sources: vec![source], ..Plan::default() };
+    Ok(load(gpu, &plan, &mut KNOWN.lock(gpu.index).functions)?[0])
 }
 
 fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<Arc<str>, Function>) -> Result<Vec<Function>> {
