@@ -3,10 +3,9 @@
 
 use burn::tensor::module::interpolate;
 use burn::tensor::ops::{ConvOptions, InterpolateMode, InterpolateOptions};
-use burn::tensor::{Device, FloatDType, Shape, Tensor};
+use burn::tensor::{Device, FloatDType, Tensor};
 use nilas_core::Seed;
-use nilas_kernels::device::{AdamWRates, AdamWStep, Layout, Moments, adamw};
-use nilas_kernels::{AnyTensor, autocast, backward, compile, gpu, plain};
+use nilas_kernels::{autocast, backward, compile, gpu};
 use nilas_precision::nn;
 use nilas_tests::{Need, Place, Result, Suite, assert_fails, program, sanitized};
 use proptest::prelude::*;
@@ -21,7 +20,6 @@ pub fn register(suite: &mut Suite) {
         suite.test_with(&[Need::Gpu], norms_over_channels_match_the_cpu);
         suite.test_with(&[Need::Gpu], untimed_convolutions_match_the_cpu_for_every_tiling);
         suite.test_with(&[Need::Gpu], convolutions_of_one_sample_match_the_cpu_in_pieces);
-        suite.on_each_device(adamw_matches_its_twin);
     });
     suite.program(convolutions_on_a_gpu);
     suite.test_with(&[Need::Gpu, Need::Sanitizer], uneven_padding_needs_no_engine_of_its_own);
@@ -212,47 +210,6 @@ fn norms_over_channels_match_the_cpu() -> Result<()> {
             nn::silu(nn::rms_norm(x.clone(), flat(&weights[0]), 1, 1e-24)) + x
         })?;
     }
-    Ok(())
-}
-
-/// The weights and moments after three updates, of which the second has an infinite gradient.
-fn three_updates(device: &Device) -> Result<Vec<f32>> {
-    // More parts than one launch takes, and some of several blocks.
-    let lens: Vec<_> = (0..70).map(|index| 1 + index * index * 3).collect();
-    let layout = Layout::new(lens.iter().map(|&len| Shape::from([len])));
-    let mut rng = Seed(2).rng();
-    let mut draw = |gain: f32| {
-        lens.iter()
-            .map(|&len| AnyTensor::from(rng.normal_tensor([len], device) * gain))
-            .collect::<Vec<_>>()
-    };
-    let mut weights = draw(1.0);
-    let mut norms = Vec::new();
-    let mut moments = Moments { first: layout.zeros(device), second: layout.zeros(device) };
-    for (number, gain) in [(1, 8.0), (2, f32::INFINITY), (2, 0.1)] {
-        let gradient =
-            layout.accumulate(None, draw(gain).into_iter().map(Some).collect(), 2.0, device)?;
-        let some =
-            draw(1.0).into_iter().enumerate().map(|(index, part)| (index % 2 == 0).then_some(part));
-        let gradient = layout.accumulate(Some(gradient), some.collect(), 3.0, device)?;
-        let rates = AdamWRates::new(0.1, (0.9, 0.99), 1e-8, 0.05, number);
-        let mut step =
-            AdamWStep::new((0..lens.len()).map(|index| (index != 5).then_some(rates)).collect());
-        step.unscale = 0.25;
-        step.max_norm = 500.0;
-        let update = adamw(&layout, weights, gradient, moments, &step)?;
-        weights = update.weights;
-        moments = update.moments;
-        norms.push(update.squared_norms.wait()?[lens.len()].is_finite());
-    }
-    assert_eq!(norms, [true, false, true]);
-    let state = [layout.split(moments.first)?, layout.split(moments.second)?, weights].concat();
-    Ok(state.into_iter().flat_map(values).collect())
-}
-
-fn adamw_matches_its_twin(place: Place) -> Result<()> {
-    let twin = plain(|| three_updates(&Device::flex()))?;
-    assert_close("the state", &three_updates(&device(place)?.without_autodiff())?, &twin, 1e-5);
     Ok(())
 }
 

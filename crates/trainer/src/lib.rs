@@ -61,10 +61,10 @@ pub use {
 /// What most training programs use.
 pub mod prelude {
     pub use nilas_core::{
-        AdamW, BatchSource, Callback, Checkpoint, Compile, Context, Cosine, CsvLogger,
-        EarlyStopping, Error, FitReport, Image, Limit, LogDir, Mode, ModelCheckpoint, OneCycle,
-        Optimization, Optimizer, Predict, Result, Resume, Rng, Seed, Stage, Task, Warmup,
-        seed_everything,
+        Adam, AdamW, BatchSource, Callback, Checkpoint, Compile, Context, Cosine, CsvLogger,
+        EarlyStopping, Error, FitReport, Image, Limit, Lion, LogDir, Mode, ModelCheckpoint, Muon,
+        OneCycle, Optimization, Optimizer, Predict, Result, Resume, Rng, Seed, Sgd, Stage, Task,
+        Warmup, seed_everything,
     };
     pub use nilas_data::{DataLoader, Dataset, Padded};
     pub use nilas_distributed::Engine;

@@ -1,6 +1,6 @@
 //! The ways to train a model, which follow its name in a workload: `gpt+recompute+sgd`.
 
-use burn::optim::{MuonConfig, SgdConfig, momentum::MomentumConfig};
+use burn::optim::SgdConfig;
 use nilas_trainer::prelude::*;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,17 +46,14 @@ impl Variants {
 
     pub fn optimization(self) -> Optimization {
         let mut optimization = if self.sgd {
-            let momentum = MomentumConfig::new().with_dampening(0.0);
-            let sgd = SgdConfig::new().with_momentum(Some(momentum));
-            Optimization::new(Optimizer::burn(sgd.build(), 0.01))
+            Optimization::new(Sgd::new(0.01).momentum(0.9))
         } else {
             Optimization::new(AdamW::new(1e-4))
         };
         if self.muon {
             let is_hidden_matrix =
                 |path: &str| path.starts_with("model.blocks") && path.ends_with("weight");
-            let muon = Optimizer::burn(MuonConfig::new().build(), 0.01);
-            optimization = optimization.group(is_hidden_matrix, muon);
+            optimization = optimization.group(is_hidden_matrix, Muon::new(0.01));
         }
         if self.burn_sgd {
             let sgd = Optimizer::burn(SgdConfig::new().build(), 0.01);

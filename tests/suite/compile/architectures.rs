@@ -43,7 +43,7 @@ fn assert_compile(units: Vec<Unit>) -> Result<()> {
 fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
     let mut units = Vec::new();
     for (capability, _) in GPUS {
-        let mut sources = vec![Source::Update];
+        let mut sources = vec![Source::MultiTensor];
         for dtype in
             FLOATS.into_iter().filter(|&dtype| dtype != FloatDType::BF16 || capability >= (8, 0))
         {

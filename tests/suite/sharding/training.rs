@@ -128,7 +128,7 @@ fn the_bytes_sent_are_those_of_the_formula() -> Result<()> {
 
 fn what_sharding_cant_do_is_an_error() -> Result<()> {
     for (ranks, features, words) in [
-        (2, "sgd", "needs Nilas's AdamW"),
+        (2, "sgd", "needs one of Nilas's optimizers"),
         (3, "pairs", "doesn't divide 3 ranks"),
         (2, "replacement", "detour.weight is sharded, and a step has replaced"),
         (2, "saving apart", "all machines must share the run's folder"),

@@ -12,6 +12,7 @@ mod op;
 mod patterns;
 mod pointwise;
 mod print;
+mod rewire;
 mod simplify;
 mod verify;
 mod views;

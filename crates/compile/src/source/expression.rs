@@ -237,7 +237,7 @@ impl Evaluator<'_> {
     }
 }
 
-fn unary(function: Unary, x: &Value) -> String {
+pub(super) fn unary(function: Unary, x: &Value) -> String {
     let name = match function {
         Unary::Again | Unary::Anchor => "",
         Unary::Neg => "-",

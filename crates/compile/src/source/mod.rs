@@ -1,5 +1,6 @@
 //! Generates the CUDA source of kernels from a graph.
 
+mod elementwise;
 mod emitter;
 mod expression;
 mod geometry;

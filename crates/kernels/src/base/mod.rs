@@ -1,6 +1,5 @@
 //! The types and settings that every other module uses.
 
-pub mod adamw;
 pub mod any_tensor;
 pub mod autocast;
 pub mod description;
@@ -15,3 +14,4 @@ pub mod notice;
 pub mod pieces;
 pub mod report;
 pub mod tuning;
+pub mod update;

@@ -32,5 +32,5 @@ pub use max_pool::max_pool2d;
 pub use norm::{batch_norm, group_norm, layer_norm};
 pub use operand::{Outcome, serves};
 pub use rms_norm::rms_norm;
-pub(crate) use update::{accumulate, adamw, squared_norm};
+pub(crate) use update::{accumulate, make_contiguous, squared_norms, update_in_chunks};
 pub use window::Window;

@@ -35,7 +35,7 @@ fn storage<const D: usize>(tensor: &Tensor<D>) -> Option<FloatTensor<Flex>> {
     serves(tensor).then(|| flex(tensor.clone().into()))?
 }
 
-fn flex(tensor: AnyTensor) -> Option<FloatTensor<Flex>> {
+pub(super) fn flex(tensor: AnyTensor) -> Option<FloatTensor<Flex>> {
     match tensor.without_autodiff().0.into_dispatch().kind {
         DispatchTensorKind::Flex(BackendTensor::Float(own)) => Some(own),
         _ => None,
@@ -53,7 +53,7 @@ impl Dense {
             .map_or(Some(None), |tensor| Self::of(tensor).filter(|own| own.len() == len).map(Some))
     }
 
-    fn new(tensor: FloatTensor<Flex>) -> Self {
+    pub fn new(tensor: FloatTensor<Flex>) -> Self {
         Self(if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() })
     }
 

@@ -33,9 +33,11 @@ pub(super) const STAGES: &str = "nilas_stages";
 pub(super) const RESUME: &str = "nilas_resume";
 const PUBLISH: &str = "nilas_publish";
 const DROP: &str = "nilas_drop";
+/// Makes a tensor that has no memory, for code that is only traced.
+pub(super) const PLACEHOLDER: &str = "nilas_placeholder";
 
 pub(super) fn is_bridge_operation(operation: &OperationIr) -> bool {
-    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, RESUME, PUBLISH, DROP].contains(&&custom.id[..]) || custom.id.starts_with(nilas_compile::marker::PREFIX))
+    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, RESUME, PUBLISH, DROP, PLACEHOLDER].contains(&&custom.id[..]) || custom.id.starts_with(nilas_compile::marker::PREFIX))
 }
 
 pub(crate) fn index_of(device: &Device) -> Option<usize> {

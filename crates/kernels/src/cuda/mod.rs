@@ -24,26 +24,27 @@ mod imitation;
 mod kernel;
 mod known;
 mod locks;
+mod multi_tensor;
 mod padding;
 mod preflight;
 mod scope;
 mod staging;
 mod toolkit;
 mod transfer;
-mod update;
 mod upload_job;
 
 pub use bridge::drop_all;
 pub(crate) use bridge::index_of;
 pub use collective::{Nccl, NcclProgress, NcclTransfers};
 pub use compiled::Recomputation;
+pub(crate) use compiled::{CompiledUpdate, update};
 pub(crate) use compiled::{
     Handle, Recording, Session, Unfinished, install_fuser, report, start_report,
 };
 pub(crate) use gpu::{memory, open, reset_memory_peak, wait};
+pub(crate) use multi_tensor::{accumulate, split, squared_norms};
 pub(crate) use preflight::{count, describe, installed};
 pub(crate) use staging::PendingRead;
 pub(crate) use transfer::{
     PendingCopy, PendingUpload, reserve_for_copy, start_copy, start_read, start_upload,
 };
-pub(crate) use update::{accumulate, adamw, split, squared_norms};

@@ -21,6 +21,8 @@ mod segment;
 mod session;
 mod state;
 mod unfinished;
+mod update;
+mod update_program;
 
 pub(crate) use fuser::install_fuser;
 pub(crate) use handle::Handle;
@@ -29,3 +31,5 @@ pub(crate) use recording::Recording;
 pub(crate) use report::{report, start_report};
 pub(crate) use session::Session;
 pub(crate) use unfinished::Unfinished;
+pub(crate) use update::update;
+pub(crate) use update_program::CompiledUpdate;

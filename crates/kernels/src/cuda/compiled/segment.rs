@@ -22,9 +22,9 @@ use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
 use super::report::notes;
 use super::session::mark_resumption;
-use super::state::{Fetched, Run, open_step};
+use super::state::{Fetched, Run, Traced, open_step};
 use super::unfinished::Unfinished;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, ensure};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
 use crate::cuda::bridge::{LEASE, RESUME, STAGES, reshaped};
@@ -127,6 +127,11 @@ impl Segment {
             .map(|value| context.scalars[&ScalarId { value }])
             .collect();
         let sizes = self.sizes(gpu, context);
+        if let Some(step) = open_step(gpu).as_mut().filter(|step| step.only_traces) {
+            ensure!(step.is_ending, "its update reads a tensor, or waits for the device");
+            step.traced = Some(self.traced(context, &sizes, &scalars));
+            return Ok(());
+        }
         let variant = self.variant(gpu, device, &sizes, &scalars)?;
         let records = self.note(gpu, &variant);
         let Some(program) = &variant.program else {
@@ -198,6 +203,26 @@ impl Segment {
         }
         carry_on(gpu, &variant.outline, context);
         Ok(())
+    }
+
+    fn traced(
+        &self,
+        context: &Context<CubeFusionHandle>,
+        sizes: &Sizes,
+        scalars: &[ScalarIr],
+    ) -> Traced {
+        let constants = scalars.iter().copied().map(Some).collect();
+        let (outline, graph) = Outline::new(&self.operations, sizes, constants);
+        let tensor = |origin: &Origin| match origin {
+            Origin::Tensor(id) => Some(context.tensors[id].id),
+            Origin::Key | Origin::Operation(_) => None,
+        };
+        Traced {
+            graph,
+            inputs: outline.inputs.iter().map(tensor).collect(),
+            outputs: outline.outputs.iter().map(|id| context.tensors[id].id).collect(),
+            fallback: outline.fallback_names.first().cloned(),
+        }
     }
 
     fn sizes(&self, gpu: usize, context: &Context<CubeFusionHandle>) -> Sizes {

@@ -13,7 +13,7 @@ use super::fuser::installed;
 use super::handle::Handle;
 use super::recording::Recording;
 use super::report::notes;
-use super::state::{OpenStep, gpus_in_use, open_step};
+use super::state::{OpenStep, Traced, gpus_in_use, open_step};
 use super::unfinished::Unfinished;
 use crate::base::autocast::{Autocast, is_mixed_alone, with_scopes};
 use crate::base::error::{Error, Result};
@@ -88,6 +88,8 @@ fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result
         obstacle: reads_narrowed.then(|| "an earlier forward pass is unfinished".into()),
         unfinished: None,
         draws,
+        only_traces: false,
+        traced: None,
     });
     // No plan that Burn has made of its own begins with this, so none takes the step's start.
     mark(gpu, STEP);
@@ -148,6 +150,23 @@ impl Session {
     /// Whether this thread has a step open on `device`.
     pub fn is_open(device: &Device) -> bool {
         index_of(device).is_some_and(|gpu| open_step(gpu).is_some())
+    }
+
+    /// Returns the graph of the operations that `work` queues, without running them.
+    pub(super) fn trace<R>(
+        device: &Device,
+        work: impl FnOnce() -> R,
+    ) -> Result<(R, Option<Traced>)> {
+        let mut session = Self::begin(device, false)?
+            .ok_or_else(|| Error::Invalid("another compiled step is open".into()))?;
+        let gpu = session.gpu;
+        open_step(gpu).iter_mut().for_each(|step| step.only_traces = true);
+        let result = work();
+        session.is_closed = true;
+        open_step(gpu).iter_mut().for_each(|step| step.is_ending = true);
+        let drained = drain(gpu);
+        let step = open_step(gpu).take().expect("only its session closes a step");
+        step.failure.map_or(drained, Err).map(|()| (result, step.traced))
     }
 
     pub fn end(mut self) -> Result<()> {

@@ -31,6 +31,18 @@ pub(super) struct OpenStep {
     /// The last graph, if the step ends in stages.
     pub unfinished: Option<Unfinished>,
     pub draws: Draws,
+    /// Whether the operations are only turned into a graph, which is left in `traced`, and never run.
+    pub only_traces: bool,
+    pub traced: Option<Traced>,
+}
+
+/// A graph that hasn't been compiled, with the tensor that each of its inputs and outputs is.
+pub(super) struct Traced {
+    pub graph: nilas_compile::Graph,
+    pub inputs: Vec<Option<TensorId>>,
+    pub outputs: Vec<TensorId>,
+    /// The name of an operation in it that only Burn can run.
+    pub fallback: Option<String>,
 }
 
 /// One run of a program.
