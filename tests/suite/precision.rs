@@ -23,11 +23,14 @@ pub fn register(suite: &mut Suite) {
 
 /// In 16-mixed, with gradients that overflow on the last rank at these steps.
 pub fn overflowing(place: Place, ranks: usize, steps: &'static [u64]) -> TrainerBuilder<Toy> {
+    // A GPU computes products as small as the toy's in f32, so there the scaled gradient must leave
+    // the range of f32. The loss itself stays within it.
+    let gain = if place == Place::Gpu { 1e37 } else { 1e12 };
     let saboteur = script(move |hook, context, task: &mut Toy| {
         if hook == "on_train_batch_start" {
             let hit =
                 context.rank() == ranks - 1 && steps.contains(&context.progress().global_step);
-            task.gain = if hit { 1e12 } else { 1.0 };
+            task.gain = if hit { gain } else { 1.0 };
         }
     });
     let scaler = LossScaler::new().init_scale(256.0);

@@ -27,6 +27,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(stock_batch_norm_needs_no_edits);
     suite.on_each_device(stock_recurrent_layers_need_no_edits);
     suite.on_each_device(attention_with_a_mask_of_minus_a_billion_needs_no_edits);
+    suite.on_each_device(the_loss_scaler_backs_off_until_f16_gradients_fit);
     suite.on_each_device(a_custom_reparameterization_trains_in_half_precision_and_stays);
     suite.on_each_device(a_frozen_bf16_layer_trains_with_and_without_lora);
     suite.on_each_device(a_start_hook_can_attach_lora_in_half_precision);
@@ -229,6 +230,19 @@ fn stock_layers_need_no_edits_with_compile_off() -> Result<()> {
     let before = report();
     assert_learns_as_in_f32(|| quiet(Place::Gpu, 1).compile(Compile::Off), cnn)?;
     assert_eq!(report(), before, "something was compiled");
+    Ok(())
+}
+
+/// The first gradients are far beyond the range of `f16`, and well within that of `f32`.
+fn the_loss_scaler_backs_off_until_f16_gradients_fit(place: Place) -> Result<()> {
+    let scaler = LossScaler::new().init_scale(2_f32.powi(30));
+    let builder = quiet(place, 1).precision(PrecisionMode::F16Mixed).loss_scaler(scaler);
+    let mut trainer = builder.max_epochs(1).build()?;
+    let mut task = Classifier::new(|device| Body::Mlp(linear(device)), trainer.device());
+    let report = trainer.fit(&mut task, &mut squares(80), &mut squares(8))?;
+    let skipped = report.progress.skipped_updates;
+    assert!((5..20).contains(&skipped), "{skipped} updates were skipped");
+    assert!(report.metrics["val_loss"] < 0.3, "{:?}", report.metrics);
     Ok(())
 }
 
