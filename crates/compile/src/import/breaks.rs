@@ -41,10 +41,13 @@ pub(super) fn mark_narrow_outputs(
     }
     let operands: HashSet<_> =
         operations.iter().flat_map(OperationIr::inputs).map(|tensor| tensor.id).collect();
-    // A model's results and its loss lead to no further product.
+    // A model's results and its loss lead to no further product. But the exponentials in a
+    // cross-entropy, which are as large as the logits, are of interest only to autodiff.
     let leads_to_product = graph.leads_to_half_product();
-    let is_hidden =
-        |place: usize, id: Id| operands.contains(&tensors[place]) && leads_to_product[id];
+    let is_hidden = |place: usize, id: Id| {
+        operands.contains(&tensors[place])
+            && (leads_to_product[graph.base(id)] || graph.shifted_exponential(id).is_some())
+    };
     let outputs = graph.outputs.iter().take(tensors.len()).enumerate();
     let hidden = outputs.clone().filter(|&(place, output)| is_hidden(place, output.0)).count();
     // Without autodiff, the few hidden tensors that are alive are all held by the user.

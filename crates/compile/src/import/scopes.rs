@@ -88,8 +88,9 @@ pub(super) struct Precision {
 struct Views(HashMap<TensorId, (TensorId, bool)>);
 
 impl AutocastState {
-    /// Forgets the open scopes, so that they can be entered anew.
+    /// Forgets the open scopes and the latest backward pass, as a new step begins.
     pub fn leave_scopes(&mut self) {
+        self.is_backward_outside = false;
         self.scopes.clear();
     }
 

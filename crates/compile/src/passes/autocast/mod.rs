@@ -20,8 +20,7 @@ struct Demand {
     /// Whether anything needs it unrounded. A sum doesn't count, since a bias's gradient may be
     /// summed from the rounded values, as it is in PyTorch.
     is_exact_needed: bool,
-    /// Whether it is a factor of a product so short that it will be written out, as a rotary
-    /// embedding's is. That fuses with the factor, so rounding would gain nothing.
+    /// Whether it is a factor of a [short product](is_short_product).
     is_short_factor: bool,
 }
 
@@ -51,7 +50,9 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
             (Kind::Wide, Some(dtype)) if !demand.is_exact_needed => dtype,
             _ => DType::F32,
         };
-        let new = if node.half_product().is_some() {
+        let new = if is_short_product(graph, node) {
+            retyped(&mut builder, node, DType::F32, &new_ids, &kinds)
+        } else if node.half_product().is_some() {
             builder.copy(node, &rounded)
         } else if is_narrowed_input(graph, node) {
             new_ids[node.inputs[0]]
@@ -81,6 +82,14 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
         });
     }
     builder.finish(outputs)
+}
+
+/// Whether it is a product so short that it will be written out, as a rotary embedding's is. It then
+/// fuses with its neighbours, so rounding its factors or its result would gain nothing.
+fn is_short_product(graph: &Graph, node: &Node) -> bool {
+    node.op.is_matmul()
+        && node.half_product().is_some()
+        && graph[node.inputs[0]].shape.last() <= Some(&MOST_TERMS)
 }
 
 /// Whether the node adds a bias to a product. The library can do that if both have one type.
@@ -135,14 +144,13 @@ fn demands(graph: &Graph, narrow_types: &[Option<DType>]) -> Vec<Demand> {
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         for &input in &node.inputs {
             let is_mostly_viewed = 2 * viewed_len[input] >= graph[input].len();
-            let depth = graph[node.inputs[0]].shape.last();
             let mut own = Demand::default();
             match (&node.op, node.half_product()) {
+                // The view has the axes along which the rounded copy can be laid out.
+                (op, _) if op.is_view() && is_short_product(graph, &graph[input]) => {}
                 (op, _) if op.is_view() && is_mostly_viewed => own = demands[id],
                 (Op::Reduce(Reduction::Sum, _), _) => {}
-                (Op::Matmul(_), Some(_)) if depth <= Some(&MOST_TERMS) => {
-                    own.is_short_factor = true
-                }
+                _ if is_short_product(graph, node) => own.is_short_factor = true,
                 (_, Some(dtype)) => own.rounded = Some(dtype),
                 (_, None) => own.is_exact_needed = true,
             }
