@@ -44,6 +44,8 @@ impl Builder {
             Op::Reshape => self.reshape(inputs[0], &node.shape),
             Op::Permute(axes) => self.permute(inputs[0], axes),
             Op::Expand => self.expand(inputs[0], &node.shape),
+            // A pass may have put a value that is rounded already under the cast.
+            Op::Cast if is_half(node.dtype) => self.cast(inputs[0], node.dtype),
             Op::Unary(Unary::Again) => self.again(inputs[0]),
             Op::Window(strides) => self.window(inputs[0], strides, &node.shape),
             op => self.add(op.clone(), &inputs, &node.shape, node.dtype),

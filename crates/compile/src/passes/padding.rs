@@ -148,10 +148,17 @@ fn narrow(builder: &mut Builder, x: Id, axis: usize, kept: Range<usize>) -> Opti
             starts[axis] = shared.start - kept.start;
             let patch =
                 narrow(builder, node.inputs[1], axis, shared.start - start..shared.end - start)?;
-            let result = builder.overlay(base, patch, &starts);
+            if builder[patch].shape != node.shape {
+                return Some(builder.add(
+                    Op::Overlay(starts),
+                    &[base, patch],
+                    &node.shape,
+                    node.dtype,
+                ));
+            }
             // Without the overlay, a wider patch would be stored in its own type before it is rounded.
-            let has_type = builder[result].dtype == node.dtype;
-            Some(if has_type { result } else { builder.cast(result, node.dtype) })
+            let has_type = builder[patch].dtype == node.dtype;
+            Some(if has_type { patch } else { builder.cast(patch, node.dtype) })
         }
         Op::Convolve(Direction::InputGradient, settings) if (1..=3).contains(&axis) => {
             let filter = builder.shape(node.inputs[0]);
