@@ -301,7 +301,7 @@ impl<'a> Value<'a> {
         )))
     }
 
-    /// `pad` as autodiff spells it. `padding` has the lengths before and after, for each axis.
+    /// Assigns this to the inside of a constant tensor. `padding` has the lengths before and after, for each axis.
     pub fn pad(self, padding: &[(usize, usize)], value: f64) -> Self {
         let axes = self.shape().into_iter().zip(padding);
         let shape: Vec<_> = axes.map(|(len, (before, after))| before + len + after).collect();
