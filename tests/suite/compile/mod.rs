@@ -3,6 +3,7 @@
 mod architectures;
 mod autocast;
 mod autocast_steps;
+mod autoencoder;
 mod case;
 mod debugging;
 mod emulator;
@@ -30,6 +31,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     autocast::register(suite);
     autocast_steps::register(suite);
     debugging::register(suite);
+    autoencoder::register(suite);
     fp8::register(suite);
     layers::register(suite);
     near_misses::register(suite);

@@ -43,7 +43,8 @@ macro_rules! for_each_model {
         $function::<Decoder>($($argument),*)?;
         $function::<Residual>($($argument),*)?;
         $function::<Denoiser>($($argument),*)?;
-        $function::<Signals>($($argument),*)
+        $function::<Signals>($($argument),*)?;
+        $function::<super::autoencoder::Autoencoder>($($argument),*)
     }};
 }
 pub(super) use for_each_model;
