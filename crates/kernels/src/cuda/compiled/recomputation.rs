@@ -1,14 +1,17 @@
-//! Marks the two passes of a recomputed block in Burn's queue, for the importer and for [`Draws`].
-//!
-//! [`Draws`]: super::draws::Draws
+//! Marks the two passes of a recomputed block in Burn's queue, and makes a step's random draws.
 
 use burn::tensor::Device;
 use burn_cubecl::CubeBackend;
+use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation};
+use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::custom::{CustomOpIr, HandleContainer, Operation, OperationIr, StreamId};
+use burn_fusion::stream::Context;
 use burn_fusion::{ExecutionError, FusionHandle, FusionTensor, NoOp, get_client};
+use burn_ir::{FloatOperationIr, NumericOperationIr};
 use nilas_compile::marker;
 
-use super::draws::{Log, Pass};
+use super::draws::{Draw, Draws, Log, Pass, unrepeatable};
+use super::executor::draw_key;
 use super::state::open_step;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
@@ -79,12 +82,53 @@ impl Operation<Fusion> for Boundary {
         &self,
         _: &mut HandleContainer<FusionHandle<Fusion>>,
     ) -> std::result::Result<(), ExecutionError> {
-        if let Some(step) = &mut *open_step(self.gpu) {
-            match &self.begins {
-                Some(pass) => step.draws.passes.push(pass.clone()),
-                None => drop(step.draws.passes.pop()),
-            }
-        }
+        with_draws(self.gpu, |draws| match &self.begins {
+            Some(pass) => draws.passes.push(pass.clone()),
+            None => drop(draws.passes.pop()),
+        });
         Ok(())
     }
+}
+
+/// The step isn't locked while anything is drawn.
+fn with_draws<R>(gpu: usize, work: impl FnOnce(&mut Draws) -> R) -> R {
+    match &mut *open_step(gpu) {
+        Some(step) => work(&mut step.draws),
+        None => work(&mut Draws::default()),
+    }
+}
+
+/// The key for a graph's next random tensor, with a number that equal keys of a step share.
+pub(super) fn next_key(gpu: usize) -> Result<(CubeTensor, usize)> {
+    let (key, number) = match with_draws(gpu, Draws::repeat)? {
+        Some(Draw::Key(key, number)) => (key, number),
+        Some(Draw::Tensor(_)) => return Err(unrepeatable()),
+        None => (draw_key(gpu), with_draws(gpu, Draws::number_new_key)),
+    };
+    with_draws(gpu, |draws| draws.log(&Draw::Key(key.clone(), number)));
+    Ok((key, number))
+}
+
+/// Has Burn run an operation, unless that is a random one whose result a first pass has logged.
+pub(super) fn run_or_repeat(
+    gpu: usize,
+    context: &mut Context<CubeFusionHandle>,
+    (description, operation): (&OperationIr, &dyn FallbackOperation),
+) -> Result<()> {
+    let (OperationIr::Float(_, FloatOperationIr::Random(random))
+    | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(random))) = description
+    else {
+        operation.run(context);
+        return Ok(());
+    };
+    let id = context.tensors[&random.out.id].id;
+    match with_draws(gpu, Draws::repeat)? {
+        Some(Draw::Tensor(handle)) => context.handles.register_handle(id, handle),
+        Some(Draw::Key(..)) => return Err(unrepeatable()),
+        None => operation.run(context),
+    }
+    if let Some(handle) = context.handles.get_handle_ref(&id) {
+        with_draws(gpu, |draws| draws.log(&Draw::Tensor(handle.clone())));
+    }
+    Ok(())
 }
