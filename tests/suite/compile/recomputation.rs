@@ -263,13 +263,14 @@ fn recomputed_gradients_are_right_wherever_the_graph_breaks() -> Result<()> {
             .filter(|&place| custom_name(&case.operations[place]) == Some(name));
         places.nth(skipped).expect("the trace has that many")
     };
-    // They lie in a first pass, between the passes, in a second pass, in a nested one, and in a backward pass.
+    // The breaks lie in a first pass, between the passes, in a second pass, in a nested one, and in a
+    // backward pass. None cuts GELU's gradient, which would then keep Burn's approximation.
     let breaks = [
         after(marker::FIRST_PASS, 2) + 30,
         after(marker::SECOND_PASS, 0),
         after(marker::SECOND_PASS, 0) + 30,
         after(marker::SECOND_PASS, 3) + 8,
-        after(marker::BACKWARD, 4) + 20,
+        after(marker::BACKWARD, 5) + 20,
     ];
     let expected = emulate(&in_f32(load(Recomputed::Nothing)?), &[])?;
     assert_near("five breaks", &emulate(&case, &breaks)?, &expected, 1e-5);
