@@ -67,7 +67,8 @@ pub(super) fn schedule(graph: &Graph) -> Vec<Item> {
             }
             Op::Result(_) => ready[id] = ready[node.inputs[0]],
             Op::Input(_) => {}
-            Op::Unary(Unary::Again) => not_before[id] = items.len(),
+            // It may still join the latest kernel, as a norm's gain joins that of its statistics.
+            Op::Unary(Unary::Again) => not_before[id] = items.len().saturating_sub(1),
             _ if node.op.is_inline() => not_before[id] = of_inputs,
             _ => {
                 items.push(Item::Call(id));

@@ -15,11 +15,11 @@ use lru::LruCache;
 use nilas_compile::plan::Fallback;
 use nilas_compile::{Ending, Origin};
 
-use super::draws::{next_key, run_or_repeat};
 use super::executor::start;
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
+use super::recomputation::{next_key, run_or_repeat};
 use super::report::notes;
 use super::session::mark_resumption;
 use super::state::{Fetched, Run, Traced, open_step};
