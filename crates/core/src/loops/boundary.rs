@@ -215,7 +215,7 @@ pub(super) fn after_failure<T: Task>(run: &mut Run<T>) -> Result<()> {
     let context = &mut run.context;
     context.metrics.discard_unchecked();
     context.outbox.requests = Default::default();
-    let counted = context.stepper.count_verdict(&mut context.position.progress);
+    let counted = context.stepper.count_update(&mut context.position.progress);
     context.stepper.restore_buffers_of_skipped_update(run.task);
     let mut files = FileRequests::default();
     if counted.is_ok() && run.hook(Hook::Exception).is_ok() {

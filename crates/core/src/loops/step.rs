@@ -36,8 +36,8 @@ struct Window {
     has_failed: bool,
     /// Whether a manual optimizer's state is no longer that of a step boundary.
     is_mid_step: bool,
-    /// Whether anyone could tell if the verdict on the update came late.
-    needs_verdict: bool,
+    /// Whether the host must wait for the overflow check before the next step.
+    must_wait: bool,
     /// Whether anyone's `on_before_optimizer_step` might fail.
     checks_update: bool,
 }
@@ -94,7 +94,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
             || (window.samples > 0 && (had_gradient || context.stepper.has_gradient())));
     window.has_failed = run.failure.is_some();
     window.checks_update = run.listeners.before_optimizer_step;
-    window.needs_verdict = !runs_ahead(context.device())
+    window.must_wait = !runs_ahead(context.device())
         || run.listeners.update_applied
         || (context.stepper.precision().adapts()
             && context.stepper.buffers_may_have_changed(run.task))
@@ -121,7 +121,7 @@ pub(super) fn train_step<T: Task>(run: &mut Run<T>, feed: &mut Feed<T::Batch>) -
         let progress = &mut context.position.progress;
         context
             .stepper
-            .update(run.task, 0, &all.gradient, all.needs_verdict, progress)
+            .update(run.task, 0, &all.gradient, all.must_wait, progress)
             .map_err(here)?;
     }
     if all.batches == 0 {
@@ -314,7 +314,7 @@ impl Window {
             gradient: self.gradient.merge(other.gradient),
             has_failed: self.has_failed || other.has_failed,
             is_mid_step: self.is_mid_step || other.is_mid_step,
-            needs_verdict: self.needs_verdict || other.needs_verdict,
+            must_wait: self.must_wait || other.must_wait,
             checks_update: self.checks_update || other.checks_update,
         }
     }

@@ -1,13 +1,12 @@
 //! The sum of one update's gradient over the ranks, in buckets that leave as they fill.
 //!
 //! Every rank sends every bucket once, from the last parameters to the first, whatever its backward
-//! pass did. A term that comes after its bucket has left goes in a second round.
+//! pass did.
 
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, FloatDType};
 use nilas_kernels::AnyTensor;
-use nilas_kernels::autodiff::GradientSink;
 use nilas_kernels::device::Layout;
 
 use super::gradient::{Gradient, Parts};
@@ -29,14 +28,10 @@ pub(super) struct AllReduce {
     earlier: (Parts, f64),
     /// The same for the backward pass under way.
     fresh: (Parts, f64),
-    /// The parameters that a bucket waits for.
+    /// The parameters whose gradients have yet to arrive.
     awaited: Vec<bool>,
-    /// Those that have had a term.
-    pub received: Vec<bool>,
     sent: usize,
     pending: Vec<Pending>,
-    /// From the middle of a backward pass, which is left to end.
-    failure: Option<crate::Error>,
 }
 
 impl AllReduce {
@@ -71,10 +66,8 @@ impl AllReduce {
             },
             fresh: (vec![None; count], 1.0),
             awaited: vec![false; count],
-            received: vec![false; count],
             sent: 0,
             pending: Vec::new(),
-            failure: None,
         })
     }
 
@@ -84,23 +77,27 @@ impl AllReduce {
         self.fresh.1 = weight;
     }
 
+    /// Takes the gradient of the parameter at `index`.
+    pub fn receive(&mut self, index: usize, gradient: AnyTensor) {
+        self.awaited[index] = false;
+        self.fresh.0[index] = Some(gradient);
+    }
+
+    /// Sends the next buckets, up to the first that still waits for a gradient.
+    pub fn send_full_buckets(&mut self) -> Result<()> {
+        let is_full =
+            |(range, _): &&(Range<usize>, Layout)| !self.awaited[range.clone()].contains(&true);
+        let full = self.buckets[self.sent..].iter().take_while(is_full).count();
+        self.send_up_to(self.sent + full)
+    }
+
     pub fn send_rest(&mut self) -> Result<()> {
-        self.failure.take().map_or(Ok(()), Err)?;
         self.send_up_to(self.buckets.len())
     }
 
-    /// The buckets that got a term after they had left.
-    pub fn late(&self) -> Vec<usize> {
-        let is_late = |&bucket: &usize| {
-            self.fresh.0[self.buckets[bucket].0.clone()].iter().any(Option::is_some)
-        };
-        (0..self.sent).filter(is_late).collect()
-    }
-
-    /// The sum. `late` has the buckets that are late on any rank.
-    pub fn finish(mut self, late: &[usize]) -> Result<Gradient> {
+    /// Waits for the sum.
+    pub fn finish(mut self) -> Result<Gradient> {
         self.send_rest()?;
-        self.start(late.iter().copied())?;
         let mut flats = Vec::new();
         for pending in self.pending {
             flats.extend(pending()?);
@@ -109,25 +106,17 @@ impl AllReduce {
             true => AnyTensor::from(flat).widen().flatten(),
             false => flat,
         };
-        let mut flats: Vec<_> = flats.into_iter().map(widen).collect();
-        for (&bucket, more) in late.iter().zip(flats.split_off(self.buckets.len())) {
-            flats[bucket] = flats[bucket].clone() + more;
-        }
         let mut parts = Vec::new();
         for ((_, layout), flat) in self.buckets.iter().zip(flats).rev() {
-            parts.extend(layout.split(flat)?.into_iter().map(Some));
+            parts.extend(layout.split(widen(flat))?.into_iter().map(Some));
         }
         Ok(Gradient::Lone(parts, 1.0))
     }
 
     fn send_up_to(&mut self, end: usize) -> Result<()> {
         let first = std::mem::replace(&mut self.sent, end);
-        self.start(first..end)
-    }
-
-    fn start(&mut self, buckets: impl Iterator<Item = usize>) -> Result<()> {
         let mut transfers = Vec::new();
-        for (range, layout) in buckets.map(|bucket| &self.buckets[bucket]) {
+        for (range, layout) in &self.buckets[first..end] {
             let mut sum = None;
             for (parts, weight) in [&mut self.earlier, &mut self.fresh] {
                 let parts: Parts = parts[range.clone()].iter_mut().map(Option::take).collect();
@@ -143,31 +132,5 @@ impl AllReduce {
             self.pending.push(self.ranks.0.start(PURPOSE, transfers)?);
         }
         Ok(())
-    }
-}
-
-impl GradientSink for AllReduce {
-    fn receive(&mut self, index: usize, gradient: AnyTensor) {
-        self.received[index] = true;
-        let slot = &mut self.fresh.0[index];
-        *slot = Some(match slot.take() {
-            Some(earlier) => gradient.map_flat(|values| values + earlier.flatten()),
-            None => gradient,
-        });
-    }
-
-    fn held(&self) -> usize {
-        let unsent = self.buckets.get(self.sent).map_or(0, |(range, _)| range.end);
-        self.fresh.0[..unsent].iter().flatten().map(|part| part.shape().num_elements()).sum()
-    }
-
-    fn send(&mut self) {
-        let is_full = |(range, _): &&(Range<usize>, Layout)| {
-            range.clone().all(|index| self.received[index] || !self.awaited[index])
-        };
-        let full = self.buckets[self.sent..].iter().take_while(is_full).count();
-        if self.failure.is_none() {
-            self.failure = self.send_up_to(self.sent + full).err();
-        }
     }
 }

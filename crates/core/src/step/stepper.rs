@@ -9,7 +9,7 @@ use nilas_kernels::compile::{Scope, Unfinished};
 use nilas_kernels::device::{Layout, Readback};
 
 use super::batch_statistics::Rounds;
-use super::updater::{Contribution, Updater, Verdict};
+use super::updater::{Contribution, OverflowCheck, Updater};
 use crate::api::weights::Buffers;
 use crate::base::notice::warn;
 use crate::sharding::Sharding;
@@ -18,7 +18,7 @@ use crate::{Error, NonFinite, Precision, Progress, Ranks, Result, ensure};
 /// Makes backward passes and updates.
 ///
 /// A GPU checks a gradient and skips or applies its update by itself, so the host needn't wait for
-/// the verdict. Each method that depends on one waits for it first.
+/// the overflow check. Each method that depends on one waits for it first.
 pub(crate) struct Stepper {
     precision: Box<dyn Precision>,
     updaters: Vec<Updater>,
@@ -32,19 +32,19 @@ pub(crate) struct Stepper {
     ranks: Ranks,
     pub rounds: Rounds,
     pub sharding: Option<Sharding>,
-    /// Of the latest backward pass.
+    /// The scale of the latest backward pass.
     loss_scale: f32,
-    /// Of the latest update that was applied.
+    /// The norm of the latest gradient that was applied.
     gradient_norm: Option<f64>,
     has_warned_of_half_loss: bool,
 }
 
 enum State {
-    /// Nothing has happened since the last verdict.
+    /// Nothing has happened since the last overflow check.
     Idle,
     /// With the losses whose gradients have been added since.
     Accumulating(Vec<Tensor<1>>),
-    /// An update is queued, and its verdict hasn't been read.
+    /// An update is queued, and its overflow check hasn't been read.
     InFlight { optimizer: usize, step: u64, losses: Vec<Tensor<1>> },
 }
 
@@ -126,7 +126,7 @@ impl Stepper {
         }
     }
 
-    /// What has become of the updates whose verdicts were read since the last call.
+    /// What has become of the updates whose overflow checks were read since the last call.
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
     }
@@ -188,8 +188,7 @@ impl Stepper {
     ) -> Result<()> {
         // A compiled step reaches the device only at the scope's end, so nothing waits before that
         // unless it must. Otherwise the forward pass is queued, and the device has work meanwhile.
-        let sends_meanwhile = sends && !scope.is_unbroken();
-        if !scope.is_active() || sends_meanwhile {
+        if !scope.is_active() {
             self.settle(progress)?;
         }
         if weight == 0 {
@@ -210,9 +209,6 @@ impl Stepper {
             if self.is_manual { f64::from(self.precision.loss_scale()).recip() } else { 1.0 };
         if let Some(sharding) = &self.sharding {
             self.updaters[optimizer].backward_sharded(sharding, task, (loss, weight), scope)?;
-        } else if sends_meanwhile {
-            self.updaters[optimizer].backward_and_send(task, loss, weight, factor)?;
-            scope.end()?;
         } else {
             let parts = self.updaters[optimizer].gradients(task, loss)?;
             if scope.is_active() {
@@ -327,7 +323,7 @@ impl Stepper {
     /// What this rank has for the automatic optimizer's update. If it `sends`, the rest of its
     /// gradient leaves now.
     pub fn contribute(&mut self, sends: bool, progress: &mut Progress) -> Result<Contribution> {
-        // A rank that had no batch hasn't heard the last verdict yet.
+        // A rank that had no batch hasn't heard the last overflow check yet.
         self.settle(progress)?;
         if self.is_manual {
             return Ok(Contribution::default());
@@ -405,7 +401,7 @@ impl Stepper {
         self.put_back(&self.buffers, task);
     }
 
-    /// After a run has failed: takes back the buffers of an update whose verdict came late.
+    /// After a run has failed: takes back the buffers of an update whose overflow check came late.
     pub fn restore_buffers_of_skipped_update(&self, task: &mut impl Module) {
         if self.events.last() == Some(&Event::Skipped) && !self.precision.adapts() {
             self.put_back(self.buffers_before_update.as_ref().unwrap_or(&self.buffers), task);
@@ -418,7 +414,7 @@ impl Stepper {
         buffers.put_back(task, |path| trained.contains(path));
     }
 
-    /// Queues an optimizer's update. If it `waits`, the verdict is read at once, and a skipped
+    /// Queues an optimizer's update. If it `waits`, the overflow check is read at once, and a skipped
     /// update takes the buffers back; it must whenever they may have changed and the run can go on.
     pub fn update(
         &mut self,
@@ -473,9 +469,9 @@ impl Stepper {
         }
     }
 
-    /// Counts the verdict on the update in flight without a word to the other ranks, and returns
+    /// Counts the update in flight as applied or skipped, without telling the other ranks. Returns
     /// the path of a parameter that made it skip, its step and its losses.
-    pub fn count_verdict(
+    pub fn count_update(
         &mut self,
         progress: &mut Progress,
     ) -> Result<Option<(String, u64, Vec<Tensor<1>>)>> {
@@ -485,14 +481,14 @@ impl Stepper {
         let losses = std::mem::take(losses);
         self.state = State::Idle;
         self.ranks.note(progress.global_step, "the wait for the device");
-        match self.updaters[optimizer].verdict()? {
-            Verdict::Applied { gradient_norm } => {
+        match self.updaters[optimizer].wait_for_check()? {
+            OverflowCheck::Applied { gradient_norm } => {
                 self.buffers_before_update = None;
                 self.gradient_norm = Some(gradient_norm);
                 self.events.push(Event::Applied);
                 self.precision.record(None).map(|()| None)
             }
-            Verdict::Skipped(parameter) => {
+            OverflowCheck::Skipped(parameter) => {
                 progress.applied_updates -= 1;
                 progress.skipped_updates += 1;
                 self.events.push(Event::Skipped);
@@ -501,12 +497,12 @@ impl Stepper {
         }
     }
 
-    /// Waits for the verdict on the update in flight, if there is one, and acts on it.
+    /// Waits for the overflow check of the update in flight, if there is one, and acts on it.
     ///
     /// After a skipped update this communicates. Every rank gets here between the same two other
-    /// collective calls, and all have the same verdict, since they reduced to the same gradient.
+    /// collective calls, and all have the same result, since they reduced to the same gradient.
     fn settle(&mut self, progress: &mut Progress) -> Result<()> {
-        let Some((parameter, step, losses)) = self.count_verdict(progress)? else { return Ok(()) };
+        let Some((parameter, step, losses)) = self.count_update(progress)? else { return Ok(()) };
         let is_finite = Readback::start(losses)?.wait()?.into_iter().all(f64::is_finite);
         let are_finite = self.ranks.gather("an overflow's cause", is_finite)?;
         let culprit = are_finite.iter().position(|is_finite| !is_finite);

@@ -58,7 +58,7 @@ pub(crate) struct Updater {
     current: Vec<Optimizer>,
 }
 
-pub(super) enum Verdict {
+pub(super) enum OverflowCheck {
     Applied {
         gradient_norm: f64,
     },
@@ -73,17 +73,12 @@ pub(crate) struct Contribution {
     pub weight: usize,
     /// The positions of the parameters that got no gradient.
     unused: Vec<usize>,
-    /// The buckets that need a second round.
-    late: Vec<usize>,
 }
 
 impl Contribution {
     pub fn merge(mut self, other: Self) -> Self {
         self.weight = self.weight.saturating_add(other.weight);
         self.unused.retain(|index| other.unused.binary_search(index).is_ok());
-        self.late.extend(other.late);
-        self.late.sort_unstable();
-        self.late.dedup();
         self
     }
 }
@@ -214,7 +209,7 @@ impl Updater {
 
     pub(super) fn discard_gradient(&mut self) -> Result<()> {
         if let Some(begun) = self.all_reduce.take() {
-            begun.finish(&[])?;
+            begun.finish()?;
         }
         self.clear_gradient();
         Ok(())
@@ -263,7 +258,7 @@ impl Updater {
     }
 
     /// Queues an update by the gradient, which is `scale` times too large.
-    /// [`verdict`](Self::verdict) must follow before the next.
+    /// [`wait_for_check`](Self::wait_for_check) must follow before the next.
     pub(super) fn update(
         &mut self,
         task: &mut impl Module,
@@ -313,7 +308,7 @@ impl Updater {
     }
 
     /// Waits for the update in flight.
-    pub(super) fn verdict(&mut self) -> Result<Verdict> {
+    pub(super) fn wait_for_check(&mut self) -> Result<OverflowCheck> {
         self.groups.next_scale = None;
         let (norms, used) =
             self.in_flight.take().ok_or_else(|| Error::failed("no update is in flight"))?;
@@ -323,12 +318,12 @@ impl Updater {
         self.groups.confirm(&used, total.is_finite());
         if total.is_finite() {
             self.applied += 1;
-            return Ok(Verdict::Applied { gradient_norm: total.sqrt() });
+            return Ok(OverflowCheck::Applied { gradient_norm: total.sqrt() });
         }
         // Finite norms can still overflow in their sum; the largest is then to blame.
         let largest = || (0..norms.len()).max_by(|&a, &b| norms[a].total_cmp(&norms[b]));
         let culprit = norms.iter().position(|norm| !norm.is_finite()).or_else(largest).unwrap_or(0);
-        Ok(Verdict::Skipped(self.groups.paths[culprit].clone()))
+        Ok(OverflowCheck::Skipped(self.groups.paths[culprit].clone()))
     }
 
     /// The parameters that have had no gradient since the last call.

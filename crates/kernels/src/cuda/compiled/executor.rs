@@ -13,7 +13,7 @@ use super::calls::Calls;
 use super::joined::Joined;
 use super::program::Program;
 use super::report::notes;
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::cuda::bridge::{self, Lease, cube_device};
 use crate::cuda::ffi::memory::DeviceSlice;
 use crate::cuda::locks::lock;
@@ -24,10 +24,6 @@ const ALIGNMENT: u64 = 32;
 
 pub(super) type FallBack<'a> =
     &'a mut dyn FnMut(&Fallback, Vec<CubeTensor>) -> Result<Vec<CubeTensor>>;
-
-pub(super) fn no_fallback(_: &Fallback, _: Vec<CubeTensor>) -> Result<Vec<CubeTensor>> {
-    Err(Error::Device("this graph can leave no operation to Burn".into()))
-}
 
 /// A key for a tensor of random numbers. It takes one draw from Burn's generator, as the tensor
 /// itself would, so seeding the device has its usual effect.
