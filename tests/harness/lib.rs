@@ -287,4 +287,7 @@ mod manual {
 
     #[doc = include_str!("../../docs/data.md")]
     struct Data;
+
+    #[doc = include_str!("../../docs/optimizers.md")]
+    struct Optimizers;
 }

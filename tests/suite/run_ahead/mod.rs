@@ -5,18 +5,23 @@ mod gate;
 use std::rc::Rc;
 use std::time::Duration;
 
+use burn::module::Module;
+use burn::nn::{Linear, LinearConfig};
+use burn::optim::AdamConfig;
+use burn::tensor::Tensor;
 use gate::Gate;
-use nilas_core::{Callback, Context, Seed};
+use nilas_core::{Callback, Context, Lion, Muon, Optimization, Optimizer, Seed, Task};
 use nilas_data::DataLoader;
 use nilas_models::{IceVaeConfig, IceVaeTask, Series, Training};
 use nilas_precision::{LossScaler, PrecisionMode};
 use nilas_tests::{Need, Place, Result, Suite};
 
 use crate::support::{quiet, values};
-use crate::toy::Notes;
+use crate::toy::{Batch, INPUTS, Notes, loader};
 
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], a_step_is_queued_while_the_gpu_stands_still);
+    suite.test_with(&[Need::Gpu], a_step_with_mixed_optimizers_is_queued_too);
     suite.test_with(&[Need::Gpu], a_hook_that_reads_the_loss_does_wait);
 }
 
@@ -80,5 +85,43 @@ fn a_step_is_queued_while_the_gpu_stands_still() -> Result<()> {
 /// Which shows that the gate does hold the GPU.
 fn a_hook_that_reads_the_loss_does_wait() -> Result<()> {
     assert_eq!(batches_that_ran_ahead(true, Duration::from_secs(1))?, [false; 4]);
+    Ok(())
+}
+
+#[derive(Module, Debug)]
+struct TwoLayers {
+    hidden: Linear,
+    out: Linear,
+}
+
+impl Task for TwoLayers {
+    type Batch = Batch;
+
+    fn training_step(
+        &mut self,
+        (inputs, ..): Batch,
+        _: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
+        Ok(self.out.forward(self.hidden.forward(inputs).tanh()).square().mean())
+    }
+
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok(Optimization::new(Lion::new(1e-3))
+            .group(|path| path == "hidden.weight", Muon::new(1e-3))
+            .group(|path| path == "out.weight", Optimizer::burn(AdamConfig::new().build(), 1e-3)))
+    }
+}
+
+/// One of the groups has one of Burn's optimizers.
+fn a_step_with_mixed_optimizers_is_queued_too() -> Result<()> {
+    let notes = Notes::default();
+    let patience = Duration::from_secs(10);
+    let keeper = Keeper { gate: None, notes: Rc::clone(&notes), reads_loss: false, patience };
+    let builder = quiet(Place::Gpu, 1).precision(PrecisionMode::F16Mixed).gradient_clip_val(1.0);
+    let mut trainer = builder.max_steps(WARM + 4).callback(keeper).build()?;
+    let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).init(trainer.device());
+    let mut task = TwoLayers { hidden: linear(INPUTS, 32), out: linear(32, 1) };
+    trainer.fit(&mut task, &mut loader(256, 8).num_workers(2).pin_memory(true), ())?;
+    assert_eq!(notes.take(), [true; 2]);
     Ok(())
 }
