@@ -202,10 +202,6 @@ impl Session {
         match self.0 {}
     }
 
-    pub fn is_unbroken(&self) -> bool {
-        match self.0 {}
-    }
-
     pub fn ready_after(&self, _: &Handle) -> usize {
         match self.0 {}
     }

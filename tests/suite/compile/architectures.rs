@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use nilas_compile::Options;
-use nilas_kernels::sources::{Source, Tiling, Unit};
+use nilas_compile::graph::{Binary, Builder, Op};
+use nilas_kernels::sources::{Source, Tiling, Unit, elementwise_update};
 use nilas_tests::{Need, Result, Suite, run};
 use serde_json::json;
 
@@ -40,6 +41,17 @@ fn assert_compile(units: Vec<Unit>) -> Result<()> {
     Ok(())
 }
 
+/// Returns the kernel of an optimizer that has one state and one scalar.
+fn update_kernel() -> String {
+    let mut builder = Builder::default();
+    let [weight, state, rate] = [Op::Input(1), Op::Input(3), Op::Scalar(0)]
+        .map(|op| builder.add(op, &[], &[8], DType::F32));
+    let new =
+        [weight, state].map(|old| (builder.binary(Binary::Div, old, rate, DType::F32), DType::F32));
+    let source = builder.finish(new.into()).elementwise_source().expect("it is elementwise");
+    elementwise_update(&source, 1, 1)
+}
+
 fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
     let mut units = Vec::new();
     for (capability, _) in GPUS {
@@ -56,6 +68,7 @@ fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
             }
         }
         units.extend(sources.into_iter().map(|source| source.unit(capability)));
+        units.push(Unit::generated(&update_kernel(), capability));
     }
     assert_compile(units)
 }

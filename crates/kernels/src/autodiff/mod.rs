@@ -2,9 +2,7 @@
 //! and may change in any release.
 
 mod custom;
-pub(crate) mod grad_hooks;
 mod primitive;
 
 pub use custom::backward;
 pub use custom::with_backward;
-pub use grad_hooks::{GradientSink, backward_into};

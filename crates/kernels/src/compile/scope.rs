@@ -26,11 +26,6 @@ impl Scope {
         self.0.is_some()
     }
 
-    /// Whether it is active, and nothing that it has recorded has run yet.
-    pub fn is_unbroken(&self) -> bool {
-        self.0.as_ref().is_some_and(Session::is_unbroken)
-    }
-
     /// As [`end`](Self::end), but the caller queues the kernels.
     pub fn end_in_stages(self) -> Result<Unfinished> {
         self.0.map_or(Ok(None), Session::end_in_stages).map(Unfinished)

@@ -178,10 +178,6 @@ impl Session {
         Ok(self.close()?.unfinished)
     }
 
-    pub fn is_unbroken(&self) -> bool {
-        open_step(self.gpu).as_ref().is_some_and(|step| step.obstacle.is_none())
-    }
-
     /// Ends the step, and gives its recording or the reason why it has none.
     pub fn record(
         mut self,
