@@ -15,7 +15,7 @@ pub struct Error {
     /// It stays with the rank that made the error.
     #[serde(skip)]
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
-    /// Where the user's code made it, until the message says so.
+    /// Where in the user's code it arose, such as `at src/main.rs:7`, until the message says so.
     #[serde(skip)]
     line: Option<String>,
 }
@@ -24,13 +24,19 @@ pub struct Error {
 impl UnwindSafe for Error {}
 impl RefUnwindSafe for Error {}
 
-/// Whether `file` is neither the standard library's, nor a downloaded crate's, nor one of Nilas's.
+/// Whether `file` is Rust code that is neither the standard library's, a downloaded crate's nor Nilas's.
 pub(crate) fn is_users_file(file: &str) -> bool {
-    let own_crates =
-        Path::new(file!()).ancestors().nth(4).filter(|folder| *folder != Path::new(""));
-    let is_foreign = ["/rustc/", "/rustlib/", "/registry/src/", "/git/checkouts/"];
-    !is_foreign.iter().any(|part| file.contains(part))
-        && !own_crates.is_some_and(|folder| Path::new(file).starts_with(folder))
+    // A panic's location may be relative to the workspace, while debug info has absolute paths.
+    let relative = Path::new(file!()).ancestors().nth(4).filter(|folder| *folder != Path::new(""));
+    let absolute = Path::new(env!("CARGO_MANIFEST_DIR")).parent();
+    let is_ours =
+        relative.into_iter().chain(absolute).any(|crates| Path::new(file).starts_with(crates));
+    let is_downloaded = file.contains("/registry/src/") || file.contains("/git/checkouts/");
+    file.ends_with(".rs") && !is_ours && !is_downloaded && !is_standard_library_file(file)
+}
+
+pub(crate) fn is_standard_library_file(file: &str) -> bool {
+    ["/rustc/", "/rustlib/", "/rust/deps/"].iter().any(|part| file.contains(part))
 }
 
 /// Whose fault an [`Error`] is.
@@ -106,7 +112,7 @@ impl Error {
 
     /// Notes `location` as the user's line, if it is theirs and none is known yet.
     pub(crate) fn at(self, location: &Location) -> Self {
-        let line = || format!("{}:{}", location.file(), location.line());
+        let line = || format!("at {}:{}", location.file(), location.line());
         self.at_line(is_users_file(location.file()).then(line))
     }
 
@@ -117,7 +123,7 @@ impl Error {
     /// Puts the user's line after the message, if it is known.
     pub(crate) fn showing_line(mut self) -> Self {
         match self.line.take() {
-            Some(line) => self.followed_by(format!(" (at {line})")),
+            Some(line) => self.followed_by(format!(" ({line})")),
             None => self,
         }
     }
@@ -144,14 +150,31 @@ impl Error {
         }
     }
 
-    /// What `catch_unwind` caught.
+    /// Makes an error of what `catch_unwind` caught.
     pub fn from_panic(payload: Box<dyn std::any::Any + Send>) -> Self {
+        Self::from_failure(payload, None)
+    }
+
+    /// As [`from_panic`](Self::from_panic), naming the `operation` that failed.
+    pub(crate) fn from_failure(
+        payload: Box<dyn std::any::Any + Send>,
+        operation: Option<String>,
+    ) -> Self {
         if let Some(error) = payload.downcast_ref::<Self>() {
-            return error.clone();
+            return match operation {
+                // An error that has a line was explained when it was first caught.
+                Some(operation) if error.line.is_none() => error.clone().context(operation),
+                _ => error.clone(),
+            };
         }
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Self::failed(format!("panicked: {}", text.split_whitespace().collect::<Vec<_>>().join(" ")))
+        let text = text.trim_start().trim_start_matches("=== Tensor Operation Error ===");
+        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        match operation {
+            Some(operation) => Self::failed(format!("{operation} panicked: {text}")),
+            None => Self::failed(format!("panicked: {text}")),
+        }
     }
 
     /// Puts where it happened before the message.
