@@ -1,7 +1,8 @@
 //! A language model of two LSTM layers.
 
-use burn::nn::{Embedding, Linear, Lstm, LstmConfig};
+use burn::nn::{Embedding, Linear, LstmConfig};
 use burn::prelude::*;
+use nilas_trainer::precision::nn::Lstm;
 use nilas_trainer::prelude::*;
 
 use super::layers::{linear, table};
@@ -10,6 +11,7 @@ use super::task::{Tokens, task};
 #[derive(Module, Debug)]
 pub struct LstmModel {
     words: Embedding,
+    /// The drop-in layer is faster than Burn's, since its gates share one product.
     layers: [Lstm; 2],
     head: Linear,
 }
@@ -18,7 +20,7 @@ impl LstmModel {
     pub fn new([vocabulary, width]: [usize; 2], device: &Device) -> Self {
         Self {
             words: table(vocabulary, width, device),
-            layers: [(); 2].map(|()| LstmConfig::new(width, width, true).init(device)),
+            layers: [(); 2].map(|()| LstmConfig::new(width, width, true).init(device).into()),
             head: linear(width, vocabulary, device),
         }
     }
