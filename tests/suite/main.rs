@@ -9,6 +9,7 @@ mod examples;
 mod faults;
 mod fine_tuning;
 mod golden;
+mod gpu_failures;
 mod hooks;
 mod installation;
 mod invariants;
@@ -31,6 +32,7 @@ mod toy;
 mod trainer;
 mod workers;
 mod workspace;
+mod zoo;
 
 fn main() -> std::process::ExitCode {
     let mut suite = nilas_tests::Suite::default();
@@ -44,6 +46,7 @@ fn main() -> std::process::ExitCode {
         faults::register,
         fine_tuning::register,
         golden::register,
+        gpu_failures::register,
         hooks::register,
         invariants::register,
         kernels::register,
@@ -64,6 +67,7 @@ fn main() -> std::process::ExitCode {
         trainer::register,
         workers::register,
         workspace::register,
+        zoo::register,
     ] {
         register(&mut suite);
     }

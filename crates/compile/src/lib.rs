@@ -48,8 +48,10 @@ pub struct Options {
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// Generated kernels count elements in 32 bits.
-    #[error("a tensor of shape {0:?} is above the compiler's limit of 2^31 elements")]
-    TooLarge(Vec<usize>),
+    #[error(
+        "{0} has a tensor of shape {1:?}, which is above the compiler's limit of 2^31 elements"
+    )]
+    TooLarge(String, Vec<usize>),
     /// The verifier found a bug in the compiler.
     #[error("the compiler's pass {pass:?} made an invalid graph: {problem}")]
     #[allow(missing_docs)]

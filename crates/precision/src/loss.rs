@@ -13,6 +13,7 @@ mod cross_entropy;
 
 use burn::tensor::activation::log_sigmoid;
 use burn::tensor::{Int, Tensor};
+use nilas_core::internal::raise;
 
 pub use self::cross_entropy::CrossEntropy;
 use crate::cast::cast_to;
@@ -39,7 +40,7 @@ pub fn l1<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
 /// The cross-entropy of `[batch, classes]` logits against each sample's class. Samples of class -100
 /// are left out. [`CrossEntropy`] has the options.
 pub fn cross_entropy(logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
-    CrossEntropy::new().compute(logits, classes)
+    CrossEntropy::new().forward(logits, classes).unwrap_or_else(|error| raise(error))
 }
 
 /// The binary cross-entropy of logits against probabilities.

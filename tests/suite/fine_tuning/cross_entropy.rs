@@ -62,7 +62,16 @@ fn odd_classes_and_settings_are_never_guessed_at(place: Place) -> Result<()> {
     };
     assert_eq!(loss([-100, -100]), 0.0);
     assert!((loss([-100, 2]) - 4_f32.ln()).abs() < 1e-6);
-    assert!(loss([4, 0]).is_nan() && loss([-1, 0]).is_nan());
+    for class in [4, -1] {
+        let (logits, classes) =
+            (Tensor::ones([2, 4], &device), Tensor::from_ints([class, 0], &device));
+        match place {
+            Place::Cpu => {
+                assert_fails(CrossEntropy::new().forward(logits, classes), &["out of range"])
+            }
+            Place::Gpu => assert!(loss([class, 0]).is_nan()),
+        }
+    }
     assert_fails(ours(place, &CrossEntropy::new().class_weights([1.0, 2.0])), &["2", "4"]);
     assert_fails(ours(place, &CrossEntropy::new().label_smoothing(1.5)), &["1.5"]);
     Ok(())

@@ -16,7 +16,7 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
     for node in graph.nodes.iter().filter(is_ours) {
         let mut tensors = node.inputs.iter().map(|&input| &graph[input]).chain([node]);
         if let Some(large) = tensors.find(|tensor| tensor.len() > MOST_ELEMENTS) {
-            return Err(Error::TooLarge(large.shape.clone()));
+            return Err(Error::TooLarge(node.op.to_string(), large.shape.clone()));
         }
     }
     let items = schedule(graph);

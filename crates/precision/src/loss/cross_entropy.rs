@@ -1,5 +1,5 @@
 use burn::tensor::activation::log_softmax;
-use burn::tensor::{Int, Tensor, TensorData};
+use burn::tensor::{Device, Int, Tensor, TensorData};
 use nilas_core::{Result, ensure};
 use nilas_kernels::cpu;
 
@@ -63,13 +63,22 @@ impl CrossEntropy {
     }
 
     /// The loss of `[batch, classes]` logits. It is 0 if no sample counts, where PyTorch's is NaN.
-    /// It doesn't wait for the device, so a class that the logits don't have can only make it NaN.
+    /// A class that the logits don't have is an error on a CPU. It makes the loss NaN on a GPU, which
+    /// isn't waited for.
     pub fn forward(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Result<Tensor<1>> {
         self.check()?;
         let ([rows, columns], [samples]) = (logits.dims(), classes.dims());
         ensure!(rows == samples, "cross-entropy got {rows} rows of logits and {samples} classes");
         let weights = self.class_weights.as_ref().map_or(columns, Vec::len);
         ensure!(weights == columns, "there are {weights} class weights for {columns} classes");
+        if classes.device() == Device::flex() {
+            for class in classes.to_data().iter::<i64>() {
+                ensure!(
+                    class == self.ignore_index || (0..columns as i64).contains(&class),
+                    "class {class} is out of range for logits of {columns} classes"
+                );
+            }
+        }
         Ok(self.compute(logits, classes))
     }
 
@@ -103,7 +112,7 @@ impl CrossEntropy {
         Ok(())
     }
 
-    pub(super) fn compute(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
+    fn compute(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
         let logits = widen(logits);
         let is_plain = self.class_weights.is_none() && self.label_smoothing == 0.0;
         let tuned = is_plain.then(|| cpu::cross_entropy(&logits, &classes, self.ignore_index));

@@ -6,6 +6,7 @@ mod captured;
 mod carried;
 mod draws;
 mod executor;
+mod fallback;
 mod fuser;
 mod handle;
 mod joined;

@@ -12,6 +12,7 @@ use nilas_compile::marker;
 
 use super::draws::{Draw, Draws, Log, Pass, unrepeatable};
 use super::executor::draw_key;
+use super::fallback::run_with_burn;
 use super::state::open_step;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
@@ -118,14 +119,13 @@ pub(super) fn run_or_repeat(
     let (OperationIr::Float(_, FloatOperationIr::Random(random))
     | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(random))) = description
     else {
-        operation.run(context);
-        return Ok(());
+        return run_with_burn(context, description, operation);
     };
     let id = context.tensors[&random.out.id].id;
     match with_draws(gpu, Draws::repeat)? {
         Some(Draw::Tensor(handle)) => context.handles.register_handle(id, handle),
         Some(Draw::Key(..)) => return Err(unrepeatable()),
-        None => operation.run(context),
+        None => run_with_burn(context, description, operation)?,
     }
     if let Some(handle) = context.handles.get_handle_ref(&id) {
         with_draws(gpu, |draws| draws.log(&Draw::Tensor(handle.clone())));

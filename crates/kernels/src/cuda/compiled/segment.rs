@@ -16,6 +16,7 @@ use nilas_compile::plan::Fallback;
 use nilas_compile::{Ending, Origin};
 
 use super::executor::start;
+use super::fallback::run_with_burn;
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
@@ -390,7 +391,7 @@ fn run_fallback(
         }
         register(context, operand.id, tensor);
     }
-    operation.run(context);
+    run_with_burn(context, description, operation)?;
     let outputs: Vec<_> = description.outputs().map(|output| output.id).collect();
     let results = step.results.iter().map(|&(place, _)| tensor(context, outputs[place])).collect();
     for id in lent.iter().chain(&outputs) {
