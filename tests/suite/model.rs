@@ -16,7 +16,7 @@ mod dropout;
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(chunks_give_the_whole_series_result);
     suite.also_sanitized(|suite| {
-        suite.on_each_device(recomputation_changes_no_bit);
+        suite.on_each_device(recomputation_keeps_outputs_and_gradients);
         suite.test_with(&[Need::Gpu], cuda_graphs_change_no_bit);
     });
     suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
@@ -245,12 +245,17 @@ fn tune(graphs: bool) {
     tuning.install();
 }
 
-fn recomputation_changes_no_bit(place: Place) -> Result<()> {
+fn recomputation_keeps_outputs_and_gradients(place: Place) -> Result<()> {
     tune(false);
     let device = device(place)?;
     let model = four_levels(&device, 0.2)?;
     let kept = outputs_and_gradients(&model, &[1], &device)?;
-    assert!(kept == outputs_and_gradients(&model.recompute(true), &[1], &device)?);
+    let found = outputs_and_gradients(&model.recompute(true), &[1], &device)?;
+    // On a GPU the two steps have different plans, which round different intermediate values to `f16`.
+    let tolerance = if place == Place::Gpu { 2e-3 } else { 0.0 };
+    let outputs = 2 * 5 * 16 * 24;
+    assert_close("the outputs", &found[..outputs], &kept[..outputs], tolerance);
+    assert_close("the gradients", &found[outputs..], &kept[outputs..], tolerance);
     Ok(())
 }
 

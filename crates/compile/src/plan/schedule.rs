@@ -93,7 +93,7 @@ fn place(
     // A small one goes early, so that no large one has to wait for it.
     let is_small = newcomer.len <= SMALL;
     let first = match is_small {
-        true => earliest,
+        true => earliest.max(not_before),
         false => earliest.max(not_before).max(items.len().saturating_sub(REACH)),
     };
     let mut candidates = (first..items.len()).filter_map(|place| {
