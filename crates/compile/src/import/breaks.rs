@@ -10,7 +10,7 @@ use burn_std::DType;
 
 use super::recomputation::marker::FIRST_PASS;
 use crate::HashSet;
-use crate::graph::{Graph, Id, Op, UNDECIDED, is_half};
+use crate::graph::{Binary, Graph, Id, Op, Reduction, UNDECIDED, is_half};
 
 /// Smaller tensors save too little memory.
 const LEAST_LEN: usize = 1 << 18;
@@ -41,12 +41,15 @@ pub(super) fn mark_narrow_outputs(
     }
     let operands: HashSet<_> =
         operations.iter().flat_map(OperationIr::inputs).map(|tensor| tensor.id).collect();
-    // A model's results and its loss lead to no further product. But the exponentials in a
-    // cross-entropy, which are as large as the logits, are of interest only to autodiff.
+    // A model's results and its loss lead to no further product. But only autodiff wants the logits
+    // minus their maximum, which a cross-entropy saves.
     let leads_to_product = graph.leads_to_half_product();
+    let is_shifted = |id: Id| {
+        let shift = graph.operands(id, Binary::Sub).map(|[_, shift]| &graph[graph.base(shift)].op);
+        matches!(shift, Some(Op::Reduce(Reduction::Max, _)))
+    };
     let is_hidden = |place: usize, id: Id| {
-        operands.contains(&tensors[place])
-            && (leads_to_product[graph.base(id)] || graph.shifted_exponential(id).is_some())
+        operands.contains(&tensors[place]) && (leads_to_product[graph.base(id)] || is_shifted(id))
     };
     let outputs = graph.outputs.iter().take(tensors.len()).enumerate();
     let hidden = outputs.clone().filter(|&(place, output)| is_hidden(place, output.0)).count();

@@ -20,8 +20,6 @@ struct Demand {
     /// Whether anything needs it unrounded. A sum doesn't count, since a bias's gradient may be
     /// summed from the rounded values, as it is in PyTorch.
     is_exact_needed: bool,
-    /// Whether it is a factor of a [short product](is_short_product).
-    is_short_factor: bool,
 }
 
 pub(crate) fn choose_types(graph: &Graph) -> Graph {
@@ -44,14 +42,13 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
         let demand = demands[id];
         let dtype = match (kinds[id], demand.rounded) {
             _ if node.dtype != UNDECIDED => node.dtype,
-            _ if demand.is_short_factor && demand.rounded.is_none() => DType::F32,
             // What leads to no product is a result, a loss or a parameter's gradient.
             (Kind::Half(dtype), _) if leads_to_product[id] || adds_bias(graph, node) => dtype,
             (Kind::Wide, Some(dtype)) if !demand.is_exact_needed => dtype,
             _ => DType::F32,
         };
         let new = if is_short_product(graph, node) {
-            retyped(&mut builder, node, DType::F32, &new_ids, &kinds)
+            retyped(&mut builder, node, DType::F32, &rounded, &kinds)
         } else if node.half_product().is_some() {
             builder.copy(node, &rounded)
         } else if is_narrowed_input(graph, node) {
@@ -85,7 +82,7 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
 }
 
 /// Whether it is a product so short that it will be written out, as a rotary embedding's is. It then
-/// fuses with its neighbours, so rounding its factors or its result would gain nothing.
+/// fuses with its neighbours, so rounding its result would gain nothing.
 fn is_short_product(graph: &Graph, node: &Node) -> bool {
     node.op.is_matmul()
         && node.half_product().is_some()
@@ -150,7 +147,6 @@ fn demands(graph: &Graph, narrow_types: &[Option<DType>]) -> Vec<Demand> {
                 (op, _) if op.is_view() && is_short_product(graph, &graph[input]) => {}
                 (op, _) if op.is_view() && is_mostly_viewed => own = demands[id],
                 (Op::Reduce(Reduction::Sum, _), _) => {}
-                _ if is_short_product(graph, node) => own.is_short_factor = true,
                 (_, Some(dtype)) => own.rounded = Some(dtype),
                 (_, None) => own.is_exact_needed = true,
             }
@@ -158,7 +154,6 @@ fn demands(graph: &Graph, narrow_types: &[Option<DType>]) -> Vec<Demand> {
             // Nested scopes may want one value in both half types. The layout then adds a copy.
             all.rounded = all.rounded.or(own.rounded);
             all.is_exact_needed |= own.is_exact_needed;
-            all.is_short_factor |= own.is_short_factor;
         }
     }
     demands
@@ -173,7 +168,10 @@ fn narrow_output_types(graph: &Graph, kinds: &[Kind]) -> Vec<Option<DType>> {
         _ if graph[id].dtype != UNDECIDED => false,
         Op::Cast => kinds[id] == Kind::Neutral,
         // A stream with its mean taken away may still be too large for `f16`.
-        Op::Binary(Binary::Sub) => half == Some(DType::BF16) && is_statistic(graph[id].inputs[1]),
+        Op::Binary(Binary::Sub) => {
+            let has_range = half == Some(DType::BF16) || matches!(kinds[id], Kind::Half(_));
+            has_range && is_statistic(graph[id].inputs[1])
+        }
         Op::Unary(Unary::Exp) => {
             graph.shifted_exponential(id).is_some_and(|[_, shift]| kinds[shift] == Kind::Wide)
         }
