@@ -161,14 +161,17 @@ fn a_narrowed_activation_is_right_for_whoever_uses_it() -> Result<()> {
     let by_burn = |x: &Tensor<2>| [square(x), x.clone().inner().cumsum(1)].map(Tensor::into_data);
     by_burn(&x);
 
-    let (hidden, read, computed) = compile::step(&device, || {
+    let (hidden, read, shared, computed) = compile::step(&device, || {
         let hidden = autocast(BF16, || model.forward(x.clone()));
         let read = hidden[1].to_data();
+        let elsewhere = || hidden[4].clone().inner().abs().into_data();
+        let shared = std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap());
         let computed = [by_burn(&hidden[1]), by_burn(&hidden[2])];
-        (hidden, read, computed)
+        (hidden, read, shared, computed)
     })?;
     assert!(hidden.iter().all(|tensor| tensor.to_data().dtype() == DType::F32));
     assert_eq!(numbers(&read), numbers(&hidden[1].to_data()));
+    assert_eq!(shared, hidden[4].clone().abs().into_data());
     for (tensor, computed) in hidden[1..].iter().zip(computed) {
         assert!(computed.iter().all(|data| data.dtype() == DType::F32));
         let [found, expected] = [computed, by_burn(tensor)].map(|all| all.map(|x| numbers(&x)));

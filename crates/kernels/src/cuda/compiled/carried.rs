@@ -94,13 +94,20 @@ impl Narrowed {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+}
 
-    pub fn widen(&self, handles: &mut HandleContainer<CubeFusionHandle>) {
-        for (&id, shape) in &self.0 {
-            let Some(handle) = handles.get_handle_ref(&id).cloned() else { continue };
-            let tensor = CubeBackend::float_tensor(TensorHandle { handle, shape: shape.clone() });
-            handles.register_handle(id, CubeBackend::cast_float(tensor, DType::F32));
-        }
+fn widen(handles: &mut HandleContainer<CubeFusionHandle>, id: TensorId, shape: &Shape) {
+    let is_half = |handle: &&CubeFusionHandle| matches!(handle.dtype, DType::F16 | DType::BF16);
+    if let Some(handle) = handles.get_handle_ref(&id).filter(is_half).cloned() {
+        let tensor = CubeBackend::float_tensor(TensorHandle { handle, shape: shape.clone() });
+        handles.register_handle(id, CubeBackend::cast_float(tensor, DType::F32));
+    }
+}
+
+/// Widens the narrowed tensors of a segment that Burn is about to run.
+pub(super) fn widen_inputs(context: &mut Context<CubeFusionHandle>) {
+    for tensor in context.tensors.values().filter(|tensor| tensor.dtype == DType::F32) {
+        widen(&mut context.handles, tensor.id, &tensor.shape);
     }
 }
 
@@ -109,7 +116,7 @@ impl Operation<Fusion> for Narrowed {
         &self,
         handles: &mut HandleContainer<CubeFusionHandle>,
     ) -> Result<(), ExecutionError> {
-        self.widen(handles);
+        self.0.iter().for_each(|(&id, shape)| widen(handles, id, shape));
         Ok(())
     }
 }

@@ -52,7 +52,8 @@ impl OptimizationProvider for Provider {
     }
 }
 
-/// Takes every operation while its thread has a step open, and otherwise none.
+/// Takes every operation while its thread has a step open. It also does while another thread's step
+/// has narrowed tensors, so that the segment can widen them for Burn.
 #[derive(Clone)]
 struct Fuser {
     gpu: Option<usize>,
@@ -63,7 +64,8 @@ struct Fuser {
 impl OperationFuser<CubeOptimization> for Fuser {
     fn fuse(&mut self, operation: &OperationIr) {
         if self.operations.is_empty() {
-            self.is_closed |= self.gpu.is_none_or(|gpu| open_step(gpu).is_none());
+            let step = self.gpu.map(open_step);
+            self.is_closed |= step.is_none_or(|step| step.is_none() && !step.has_any_narrowed());
         }
         if !self.is_closed {
             self.operations.push(operation.clone());

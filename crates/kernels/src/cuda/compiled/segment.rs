@@ -15,14 +15,15 @@ use lru::LruCache;
 use nilas_compile::plan::Fallback;
 use nilas_compile::{Ending, Origin};
 
+use super::carried::widen_inputs;
 use super::executor::start;
 use super::fallback::run_with_burn;
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
+use super::queue::mark_resumption;
 use super::recomputation::{next_key, run_or_repeat};
 use super::report::notes;
-use super::session::mark_resumption;
 use super::state::{Fetched, Run, Traced, open_step};
 use super::unfinished::Unfinished;
 use crate::base::error::{Error, Result, ensure};
@@ -114,6 +115,7 @@ impl Segment {
     }
 
     fn run_unfused(&self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
+        widen_inputs(context);
         (0..self.operations.len()).for_each(|place| operations(place).run(context));
     }
 
@@ -136,9 +138,7 @@ impl Segment {
         let variant = self.variant(gpu, device, &sizes, &scalars)?;
         let records = self.note(gpu, &variant);
         let Some(program) = &variant.program else {
-            if let Some(step) = &mut *open_step(gpu) {
-                std::mem::take(&mut step.carried.narrowed).widen(&mut context.handles);
-            }
+            widen_inputs(context);
             for (place, description) in self.operations.iter().enumerate() {
                 run_or_repeat(gpu, context, (description, &*operations(place)))?;
             }

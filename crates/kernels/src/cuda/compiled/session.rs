@@ -1,16 +1,16 @@
 //! Opens and closes a compiled step, on the thread that runs its code.
 
-use std::sync::{Once, mpsc};
-use std::time::Duration;
+use std::sync::Once;
 
 use burn::tensor::Device;
 use burn_cubecl::CubeBackend;
 use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
-use burn_fusion::{NoOp, get_client};
+use burn_fusion::get_client;
 use nilas_compile::{SCOPE_EXIT, scope_entry};
 
 use super::fuser::installed;
 use super::handle::Handle;
+use super::queue::{drain, mark};
 use super::recording::Recording;
 use super::report::notes;
 use super::state::{OpenStep, Traced, gpus_in_use, open_step};
@@ -19,7 +19,7 @@ use crate::base::autocast::{Autocast, is_mixed_alone, with_scopes};
 use crate::base::error::{Error, Result};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{RESUME, STAGES, STEP, cube_device, index_of};
+use crate::cuda::bridge::{STAGES, STEP, cube_device, index_of};
 
 const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a product of two bf16 \
     matrices whose three lengths are all multiples of 16, and at least 512";
@@ -27,41 +27,6 @@ const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a produc
 pub(crate) struct Session {
     gpu: usize,
     is_closed: bool,
-}
-
-/// Has Burn run all that this thread has queued.
-fn drain(gpu: usize) -> Result<()> {
-    let outcome = get_client::<CubeBackend>(&cube_device(gpu)).try_sync(|| ());
-    outcome.map_err(|error| Error::from_burn(format!("{error:?}")))
-}
-
-/// Queues an operation that does nothing.
-fn mark(gpu: usize, name: &'static str) {
-    let marker = OperationIr::Custom(CustomOpIr::new(name, &[], &[]));
-    get_client::<CubeBackend>(&cube_device(gpu)).register(
-        StreamId::current(),
-        marker,
-        NoOp::<CubeBackend>::new(),
-    );
-}
-
-/// Puts a marker at the head of Burn's queue after a graph break. Burn keeps the plans that it has made
-/// outside steps, and one of them could otherwise take the step's next operations.
-///
-/// The caller is Burn's fusion thread, which can't queue an operation itself. The step's own thread is
-/// waiting for it, so the marker precedes whatever that thread queues next.
-pub(super) fn mark_resumption(gpu: usize) {
-    /// Other threads may have filled Burn's channel, which empties only once the caller has returned.
-    const PATIENCE: Duration = Duration::from_millis(200);
-    let stream = StreamId::current();
-    let (sender, receiver) = mpsc::channel::<()>();
-    let queue_marker = move || {
-        stream.executes(|| mark(gpu, RESUME));
-        drop(sender);
-    };
-    if std::thread::Builder::new().spawn(queue_marker).is_ok() {
-        let _ = receiver.recv_timeout(PATIENCE);
-    }
 }
 
 fn has_explicit_step(gpu: usize) -> bool {
@@ -157,6 +122,7 @@ impl Session {
         device: &Device,
         work: impl FnOnce() -> R,
     ) -> Result<(R, Option<Traced>)> {
+        Self::end_implicit(device)?;
         let mut session = Self::begin(device, false)?
             .ok_or_else(|| Error::Invalid("another compiled step is open".into()))?;
         let gpu = session.gpu;
