@@ -15,6 +15,7 @@ mod matmul;
 mod outline;
 mod plans_ahead;
 mod program;
+mod queue;
 mod recomputation;
 mod recording;
 mod report;
