@@ -203,7 +203,7 @@ fn products_really_run_in_half_precision(place: Place) -> Result<()> {
             let product = self.linear.forward(x.clone());
             assert_eq!(product.dtype(), context.compute_dtype().into());
             context.log("product", product.clone().sum());
-            let region = full_precision(|| (x * self.linear.weight.val().transpose()).sum());
+            let region = full_precision(|| self.linear.forward(x).sum());
             context.log("region", region);
             Ok(product.sum() * 0.0)
         }
@@ -212,11 +212,15 @@ fn products_really_run_in_half_precision(place: Place) -> Result<()> {
         }
     }
     for mode in [PrecisionMode::F16Mixed, PrecisionMode::Bf16Mixed] {
-        let mut trainer = quiet(place, 1).precision(mode).max_steps(2).build()?;
+        let mut trainer = quiet(place, 1).precision(mode).tf32(false).max_steps(2).build()?;
         let device = trainer.device();
-        let weight = burn::module::Param::from_data([[1.0 + 1.0 / 4096.0], [1.0]], device);
-        let mut batches =
-            FixedBatches::new([(Tensor::from_floats([[4096.0, -4096.0]], device), 1)]);
+        // The zeros make the product long enough. The compiler writes a very short one out in f32.
+        let mut weight = [[1.0]; 16];
+        weight[0] = [1.0 + 1.0 / 4096.0];
+        let mut input = [0.0; 16];
+        input[..2].copy_from_slice(&[4096.0, -4096.0]);
+        let weight = burn::module::Param::from_data(weight, device);
+        let mut batches = FixedBatches::new([(Tensor::from_floats([input], device), 1)]);
         let metrics = trainer
             .fit(&mut Probe { linear: Linear { weight, bias: None } }, &mut batches, ())?
             .metrics;

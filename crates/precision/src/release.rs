@@ -37,11 +37,14 @@ pub fn release<M: Module>(model: &mut M, mode: PrecisionMode) {
     });
 }
 
+/// A parameter of any rank, and its adapter's factors if it has any.
+type Original = (Box<dyn Any>, Vec<Param<Tensor<2>>>);
+
 /// As a mapper, it takes the parameters out. As a reparameterizer, it puts them back.
 struct Swap {
     ids: HashSet<ParamId>,
-    /// Each parameter that was taken out, with its adapter's factors, in the order of the fields.
-    originals: VecDeque<(Box<dyn Any>, Vec<Param<Tensor<2>>>)>,
+    /// The parameters that were taken out, in the order of the fields.
+    originals: VecDeque<Original>,
     is_in_adapter: bool,
 }
 

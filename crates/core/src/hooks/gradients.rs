@@ -25,12 +25,12 @@ impl Context {
         let square =
             |(path, gradient): (String, AnyTensor)| (path, gradient.flatten().square().sum());
         let mut squares: Vec<_> = self.gradients()?.into_iter().map(square).collect();
-        if let Some(sharding) = &self.stepper.sharding {
-            if squares.iter().any(|(path, _)| sharding.has(path)) {
-                // This checks that the hook is one that all ranks reach.
-                self.ranks()?;
-                sharding.sum_over_shards(&mut squares)?;
-            }
+        if let Some(sharding) = &self.stepper.sharding
+            && squares.iter().any(|(path, _)| sharding.has(path))
+        {
+            // This checks that the hook is one that all ranks reach.
+            self.ranks()?;
+            sharding.sum_over_shards(&mut squares)?;
         }
         Ok(squares.into_iter().map(|(path, square)| (path, square.sqrt())).collect())
     }
