@@ -84,14 +84,6 @@ impl BurnGroups {
         self.parameters.is_empty()
     }
 
-    /// Whether these updates may be queued before the overflow check is known, so that the host needn't
-    /// wait. The old state is then kept for a while, which costs too much memory for most of a model.
-    pub fn may_run_ahead(&self, layout: &Layout) -> bool {
-        let size = |parameter: &Parameter| layout.shapes()[parameter.index].num_elements();
-        let own: usize = self.parameters.iter().map(size).sum();
-        !self.is_empty() && 2 * own <= layout.sizes().sum()
-    }
-
     /// Updates its parameters among the `weights`, and hands the gradient's `norms` back. It waits for
     /// those, unless the GPU has the gradient's factor.
     pub fn apply(

@@ -42,6 +42,9 @@ pub(super) struct Groups {
     /// These have sharded parameters, but an update that needs them whole.
     gathered: Vec<GatheredGroup>,
     burn: BurnGroups,
+    /// Whether Burn's updates are queued before the overflow check is known, so that the host needn't wait.
+    /// The old state is then kept for a while, which would cost too much memory for most of a model.
+    burn_runs_ahead: bool,
 }
 
 /// What to do with a gradient.
@@ -82,18 +85,20 @@ impl Groups {
         let paths: Vec<_> = weights.iter().map(|(path, _)| path.to_owned()).collect();
         let group_of = member.groups_of(weights);
         let mut steps = vec![0; paths.len()];
-        let mut state_values = 0;
+        let (mut state_values, mut burn_values) = (0, 0);
         check_host_memory(&layout, state_values, &device)?;
         let mut burn = BurnGroups::new(member.max_value());
         let (mut flat, mut gathered) = (Vec::new(), Vec::new());
         for (number, optimizer) in member.optimizers().enumerate() {
-            let own: Vec<_> = shards.own().filter(|&index| group_of[index] == number).collect();
+            let all = (0..paths.len()).filter(|&index| group_of[index] == number);
+            let own: Vec<_> = all.clone().filter(|index| shards.own().contains(index)).collect();
             if let Kind::Burn(code) = &optimizer.kind {
+                // Other ranks' parameters count too, so that sharding changes no bit.
+                burn_values += layout.part(all).sizes().sum::<usize>();
                 burn.add(number, code, &own, (&paths, &layout), source, &device)?;
                 continue;
             }
             // Every rank checks all of the group's parameters, so that they fail together.
-            let all = (0..paths.len()).filter(|&index| group_of[index] == number);
             let all = all.map(|index| (&paths[index][..], &layout.shapes()[index][..]));
             let function = checked_function(optimizer, member, all)?;
             state_values +=
@@ -121,18 +126,19 @@ impl Groups {
         }
         burn.note_narrowed_state(&paths, &layout);
         let flat = FlatOptimizer::new(layout.clone(), shards.own(), flat, &device);
-        let (next_scale, known_memory) = (None, None);
+        let burn_runs_ahead = !burn.is_empty() && 2 * burn_values <= layout.sizes().sum::<usize>();
         Ok(Self {
             paths,
             layout,
             device,
             shards,
-            next_scale,
-            known_memory,
+            next_scale: None,
+            known_memory: None,
             steps,
             flat,
             gathered,
             burn,
+            burn_runs_ahead,
         })
     }
 
@@ -174,7 +180,7 @@ impl Groups {
             unscale: weight / request.divisor,
             max_norm: request.max_norm,
             next_scales: request.next_scales,
-            wants_factor: self.burn.may_run_ahead(&self.layout),
+            wants_factor: self.burn_runs_ahead,
         };
         let updated = self.flat.update(weights, gradient, &args)?;
         self.next_scale = updated.next_scale;

@@ -61,8 +61,17 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn current(gpu: usize, dynamic_sizes: bool) -> Result<Self> {
+        Self::new(gpu, Tuning::current(), dynamic_sizes)
+    }
+
+    /// Every rank updates its own copy of the weights, and all must get the same bits. So an
+    /// optimizer's library calls aren't chosen by timing, and its sums have a fixed order.
+    pub fn for_updates(gpu: usize) -> Result<Self> {
+        Self::new(gpu, Tuning { deterministic: true, fp8: false, ..Tuning::current() }, false)
+    }
+
+    fn new(gpu: usize, mut tuning: Tuning, dynamic_sizes: bool) -> Result<Self> {
         let gpu = Gpu::for_compiled_steps(gpu)?;
-        let mut tuning = Tuning::current();
         // Sizes that keep changing would be timed, and captured, for ever.
         tuning.benchmark &= !dynamic_sizes;
         tuning.graphs &= !dynamic_sizes;

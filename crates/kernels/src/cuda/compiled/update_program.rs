@@ -69,8 +69,7 @@ impl CompiledUpdate {
                 None => by_shape.push((shape, vec![member])),
             }
         }
-        let mut settings = Settings::current(gpu.index, false)?;
-        settings.options.least_fp8_len = None;
+        let settings = Settings::for_updates(gpu.index)?;
         let mut batches = Vec::new();
         for (shape, members) in by_shape {
             let most = (MOST_STACKED_VALUES / shape.num_elements()).max(1);
