@@ -21,7 +21,7 @@ use crate::toy::{Batch, INPUTS, Points, Toy, script};
 type Outcome = nilas_tests::Result<()>;
 
 pub fn register(suite: &mut Suite) {
-    suite.test(icevae_sends_most_gradients_during_its_last_backward_pass_only);
+    suite.test(gradients_are_sent_once_and_only_by_the_last_micro_batch);
     suite.test(drifting_statistics_agree_and_the_saved_model_gives_the_logged_metric);
     suite.test(hooks_communicate_only_where_all_ranks_meet);
     suite.test(ranks_that_differ_fail_before_step_0);
@@ -289,7 +289,7 @@ fn pooled_statistics_are_the_joined_batchs(group: &Group) -> Outcome {
     Ok(())
 }
 
-fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
+fn gradients_are_sent_once_and_only_by_the_last_micro_batch() -> Outcome {
     let device = Device::flex().autodiff();
     let events = Arc::new(Mutex::new(Vec::new()));
     // A clip's gradient is the last thing that a backward pass makes, and is noted as 0.
@@ -326,12 +326,9 @@ fn icevae_sends_most_gradients_during_its_last_backward_pass_only() -> Outcome {
     let events = events.lock().unwrap();
     let sent: Vec<usize> =
         events.split(|values| *values == 0).map(|between| between.iter().sum()).collect();
-    let [0, 0, during, after] = sent[..] else { panic!("{events:?}") };
+    let [0, 0, 0, last] = sent[..] else { panic!("{events:?}") };
     let parameters = task.num_params();
-    assert!(
-        during > 3 * after && (parameters..parameters * 11 / 10).contains(&(during + after)),
-        "{events:?} of {parameters}"
-    );
+    assert!((parameters..parameters * 11 / 10).contains(&last), "{events:?} of {parameters}");
     Ok(())
 }
 
