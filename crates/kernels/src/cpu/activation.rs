@@ -1,15 +1,15 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::hint::select_unpredictable;
 
-use burn::tensor::Tensor;
 use rayon::prelude::*;
 
 use super::math::{exp, sigmoid};
 use super::operand::{Dense, Outcome, result};
 use super::parallel::{TASK, mapped, on_pool, vectorized, zeros};
+use crate::base::any_tensor::AnyTensor;
 
 /// As Burn's `gelu`, to an absolute 1e-7 times the input.
-pub fn gelu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
+pub fn gelu(input: &AnyTensor) -> Outcome {
     pointwise(
         input,
         #[inline(always)]
@@ -27,7 +27,7 @@ pub fn gelu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
 }
 
 /// As Burn's `silu`.
-pub fn silu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
+pub fn silu(input: &AnyTensor) -> Outcome {
     pointwise(
         input,
         #[inline(always)]
@@ -39,11 +39,11 @@ pub fn silu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
 }
 
 /// As Burn's `relu`, which keeps a NaN and its gradient.
-pub fn relu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
+pub fn relu(input: &AnyTensor) -> Outcome {
     let passed = |value: f32, x: f32| select_unpredictable(x <= 0.0, 0.0, value);
     let x = Dense::of(input)?;
     let y = on_pool(x.len(), || mapped(&x, |x| passed(x, x)));
-    result((y, input.dims()), [Some(input.clone().into())], move |dy, _| {
+    result((y, input.shape()), [Some(input.clone())], move |dy, _| {
         let dx = dy.changed(TASK, |number, dy| {
             dy.iter_mut().zip(&x[number * TASK..]).for_each(|(dy, x)| *dy = passed(*dy, *x));
         });
@@ -52,10 +52,10 @@ pub fn relu<const D: usize>(input: &Tensor<D>) -> Outcome<Tensor<D>> {
 }
 
 /// `function` gives a value and its slope. The backward pass calls it again, so only the input is kept.
-fn pointwise<const D: usize>(
-    input: &Tensor<D>,
+fn pointwise(
+    input: &AnyTensor,
     function: impl Fn(f32) -> (f32, f32) + Send + Sync + 'static,
-) -> Outcome<Tensor<D>> {
+) -> Outcome {
     let x = Dense::of(input)?;
     let y = on_pool(x.len(), || {
         let mut y = zeros(x.len());
@@ -71,7 +71,7 @@ fn pointwise<const D: usize>(
         });
         y
     });
-    result((y, input.dims()), [Some(input.clone().into())], move |dy, _| {
+    result((y, input.shape()), [Some(input.clone())], move |dy, _| {
         let dx = dy.changed(TASK, |task, dy| {
             let x = &x[task * TASK..];
             vectorized(

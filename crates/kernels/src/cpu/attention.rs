@@ -47,7 +47,7 @@ impl Hidden {
 }
 
 /// Each tensor is batch, heads, places and channels.
-pub fn attention([query, key, value]: [&Tensor<4>; 3], settings: Attention) -> Outcome<Tensor<4>> {
+pub fn attention([query, key, value]: [&Tensor<4>; 3], settings: Attention) -> Outcome {
     let [batch, heads, queries, width] = query.dims();
     let [.., keys, value_width] = value.dims();
     if key.dims() != [batch, heads, keys, width] || value.dims()[..2] != [batch, heads] {

@@ -7,11 +7,7 @@ use super::parallel::{TASK, vectorized, zeros};
 
 /// The mean loss of the samples whose class isn't `ignored`, or 0 if there are none. It doesn't
 /// apply to a class that the logits don't have.
-pub fn cross_entropy(
-    logits: &Tensor<2>,
-    classes: &Tensor<1, Int>,
-    ignored: i64,
-) -> Outcome<Tensor<1>> {
+pub fn cross_entropy(logits: &Tensor<2>, classes: &Tensor<1, Int>, ignored: i64) -> Outcome {
     let [rows, columns] = logits.dims();
     let x = Dense::of(logits).filter(|_| classes.dims() == [rows])?;
     let place = |class: i64| match class == ignored {

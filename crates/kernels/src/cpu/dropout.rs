@@ -3,6 +3,7 @@ use rayon::prelude::*;
 
 use super::operand::{Dense, Outcome, result};
 use super::parallel::{TASK, vectorized};
+use crate::base::any_tensor::AnyTensor;
 
 /// Decides by a hash of each value's place, so that the backward pass can decide again.
 #[derive(Clone, Copy)]
@@ -59,10 +60,10 @@ fn scramble(mut x: u32) -> u32 {
 }
 
 /// As Burn's dropout in training, with other draws from the device's generator.
-pub fn dropout<const D: usize>(input: &Tensor<D>, probability: f64) -> Outcome<Tensor<D>> {
+pub fn dropout(input: &AnyTensor, probability: f64) -> Outcome {
     let x = Dense::of(input)?;
     let mask = Mask::draw(probability, &input.device())?;
-    result((mask.applied(&x), input.dims()), [Some(input.clone().into())], move |dy, _| {
+    result((mask.applied(&x), input.shape()), [Some(input.clone())], move |dy, _| {
         vec![Some(mask.applied(&dy))]
     })
 }

@@ -5,18 +5,15 @@ use super::gemm::{DEPTH, Matrix, Packed};
 use super::math::sum_rows;
 use super::operand::{Dense, Matrices, Outcome, result};
 use super::parallel::{add_to, on_pool, zeros};
+use crate::base::any_tensor::AnyTensor;
 
 /// The rows of a product that make one task: whole tiles on every processor.
 pub(super) const ROWS: usize = 48;
 
 /// As Burn's `linear`: `weight` is inputs by outputs.
-pub fn linear<const D: usize>(
-    input: &Tensor<D>,
-    weight: &Tensor<2>,
-    bias: Option<&Tensor<1>>,
-) -> Outcome<Tensor<D>> {
+pub fn linear(input: &AnyTensor, weight: &Tensor<2>, bias: Option<&Tensor<1>>) -> Outcome {
     let [inputs, outputs] = weight.dims();
-    let mut dims = input.dims();
+    let mut dims = input.shape().as_slice().to_vec();
     if std::mem::replace(dims.last_mut()?, outputs) != inputs {
         return None;
     }
@@ -25,8 +22,7 @@ pub fn linear<const D: usize>(
     let y = on_pool(rows * outputs, || {
         product(Matrix::new(&x, inputs), w.at(&[]), [rows, inputs, outputs], b.as_deref())
     });
-    let leaves =
-        [Some(input.clone().into()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
+    let leaves = [Some(input.clone()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
     result((y, dims), leaves, move |dy, [for_x, for_w, for_b]| {
         let dy = &*dy;
         let [x_rows, dy_rows] = [Matrix::new(&x, inputs), Matrix::new(dy, outputs)];

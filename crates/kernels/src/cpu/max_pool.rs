@@ -9,7 +9,7 @@ use super::window::Window;
 
 /// As Burn's `max_pool2d`: the first of equal values wins, and a NaN over any number. Each window
 /// must have a pixel that isn't padding.
-pub fn max_pool2d(input: &Tensor<4>, kernel: [usize; 2], window: Window<2>) -> Outcome<Tensor<4>> {
+pub fn max_pool2d(input: &Tensor<4>, kernel: [usize; 2], window: Window<2>) -> Outcome {
     let [batch, channels, rows, columns] = input.dims();
     let grid @ [down, across] = window.outputs([rows, columns], kernel)?;
     let pads_less =

@@ -3,6 +3,9 @@
 //! A layer is one operation of autodiff, and keeps Burn's order of axes. It returns `None` unless its
 //! tensors are `f32`, on the CPU, not empty and of shapes that fit. The caller then runs Burn's own
 //! code. Work is divided by shape alone, so the number of threads never changes a result.
+//!
+//! No kernel is generic over the rank. It would then be compiled with its caller's crate, which may
+//! not be optimized.
 
 mod activation;
 mod allocator;

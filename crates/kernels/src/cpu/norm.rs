@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use super::math::{dot, sum, sum_in_order, sum_pairs};
 use super::operand::{Dense, Outcome, result};
 use super::parallel::{TASK, vectorized, zeros};
+use crate::base::any_tensor::AnyTensor;
 
 /// The statistics of the values that are normalized together.
 #[derive(Clone, Copy)]
@@ -52,24 +53,24 @@ impl Moments {
 }
 
 /// As Burn's, along the last axis.
-pub fn layer_norm<const D: usize>(
-    input: &Tensor<D>,
+pub fn layer_norm(
+    input: &AnyTensor,
     gamma: &Tensor<1>,
     beta: Option<&Tensor<1>>,
     epsilon: f64,
-) -> Outcome<Tensor<D>> {
+) -> Outcome {
     normalize_rows(input, gamma, beta, epsilon, true)
 }
 
 /// A layer norm if it `centers` each row, and otherwise an RMS norm.
-pub(super) fn normalize_rows<const D: usize>(
-    input: &Tensor<D>,
+pub(super) fn normalize_rows(
+    input: &AnyTensor,
     gamma: &Tensor<1>,
     beta: Option<&Tensor<1>>,
     epsilon: f64,
     centers: bool,
-) -> Outcome<Tensor<D>> {
-    let width = *input.dims().last()?;
+) -> Outcome {
+    let width = *input.shape().as_slice().last()?;
     let gains = Dense::of_optional(Some(gamma), width)??.to_vec();
     let shifts = Dense::of_optional(beta, width)?.map_or(vec![0.0; width], |beta| beta.to_vec());
     let x = Dense::of(input)?;
@@ -91,9 +92,8 @@ pub(super) fn normalize_rows<const D: usize>(
         )
     });
     let moments: Vec<_> = tasks.collect();
-    let leaves =
-        [Some(input.clone().into()), Some(gamma.clone().into()), beta.cloned().map(Into::into)];
-    result((y, input.dims()), leaves, move |dy, _| {
+    let leaves = [Some(input.clone()), Some(gamma.clone().into()), beta.cloned().map(Into::into)];
+    result((y, input.shape()), leaves, move |dy, _| {
         let mut dx = zeros(x.len());
         let tasks = (dx.par_chunks_mut(task), x.par_chunks(task), dy.par_chunks(task), &moments);
         let sums = tasks.into_par_iter().map(|(dx, x, dy, moments)| {
@@ -137,25 +137,25 @@ pub(super) fn normalize_rows<const D: usize>(
 }
 
 /// As Burn's, for a tensor of samples, channels and any further axes.
-pub fn group_norm<const D: usize>(
-    input: &Tensor<D>,
+pub fn group_norm(
+    input: &AnyTensor,
     affine: [&Tensor<1>; 2],
     groups: usize,
     epsilon: f64,
-) -> Outcome<Tensor<D>> {
-    let &[samples, channels] = input.dims().first_chunk()?;
+) -> Outcome {
+    let &[samples, channels] = input.shape().as_slice().first_chunk()?;
     let size = channels.checked_div(groups).filter(|size| size * groups == channels)?;
     let sets = Sets { count: samples * groups, planes: size, spacing: [size, 1] };
     Some(of_planes(input, affine, sets, epsilon)?.map(|(output, _)| output))
 }
 
 /// As Burn's in training. It also gives each channel's mean and variance.
-pub fn batch_norm<const D: usize>(
-    input: &Tensor<D>,
+pub fn batch_norm(
+    input: &AnyTensor,
     affine: [&Tensor<1>; 2],
     epsilon: f64,
-) -> Outcome<(Tensor<D>, [TensorData; 2])> {
-    let &[samples, channels] = input.dims().first_chunk()?;
+) -> Outcome<(AnyTensor, [TensorData; 2])> {
+    let &[samples, channels] = input.shape().as_slice().first_chunk()?;
     let sets = Sets { count: channels, planes: samples, spacing: [1, channels] };
     Some(of_planes(input, affine, sets, epsilon)?.map(|(output, moments)| {
         let (means, variances) = moments.iter().map(|own| (own.mean, own.variance)).unzip();
@@ -195,13 +195,13 @@ impl Sets {
     }
 }
 
-fn of_planes<const D: usize>(
-    input: &Tensor<D>,
+fn of_planes(
+    input: &AnyTensor,
     [gamma, beta]: [&Tensor<1>; 2],
     sets: Sets,
     epsilon: f64,
-) -> Outcome<(Tensor<D>, Vec<Moments>)> {
-    let channels = input.dims()[1];
+) -> Outcome<(AnyTensor, Vec<Moments>)> {
+    let channels = input.shape()[1];
     let gains = Dense::of_optional(Some(gamma), channels)??;
     let shifts = Dense::of_optional(Some(beta), channels)??;
     let x = Dense::of(input)?;
@@ -239,8 +239,8 @@ fn of_planes<const D: usize>(
     });
 
     let kept = moments.clone();
-    let leaves = [input.clone().into(), gamma.clone().into(), beta.clone().into()].map(Some);
-    let output = result((y, input.dims()), leaves, move |dy, _| {
+    let leaves = [input.clone(), gamma.clone().into(), beta.clone().into()].map(Some);
+    let output = result((y, input.shape()), leaves, move |dy, _| {
         let gains = &*gains;
         let tasks = x.par_chunks(task).zip(dy.par_chunks(task)).enumerate();
         // For each plane, those of the gradient and of its products with the normalized values.

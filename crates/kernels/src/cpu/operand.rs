@@ -13,7 +13,7 @@ use crate::base::error::Result;
 use crate::route::Route;
 
 /// `None` where a layer doesn't apply.
-pub type Outcome<T> = Option<Result<T>>;
+pub type Outcome<T = AnyTensor> = Option<Result<T>>;
 
 /// The gradient of each of an operation's tensors, if it is wanted.
 pub(super) type Gradients = Vec<Option<Vec<f32>>>;
@@ -25,14 +25,13 @@ pub(super) struct Dense(FloatTensor<Flex>);
 pub(super) struct Matrices(FloatTensor<Flex>);
 
 /// Whether the layers take a tensor like this.
-pub fn serves<const D: usize>(tensor: &Tensor<D>) -> bool {
-    tensor.dtype() == DType::F32
-        && !tensor.dims().contains(&0)
-        && Route::of(&tensor.device()) == Route::Cpu
+pub fn serves(tensor: &(impl Clone + Into<AnyTensor>)) -> bool {
+    let tensor: AnyTensor = tensor.clone().into();
+    tensor.dtype() == DType::F32 && tensor.len() > 0 && Route::of(&tensor.device()) == Route::Cpu
 }
 
-fn storage<const D: usize>(tensor: &Tensor<D>) -> Option<FloatTensor<Flex>> {
-    serves(tensor).then(|| flex(tensor.clone().into()))?
+fn storage(tensor: &(impl Clone + Into<AnyTensor>)) -> Option<FloatTensor<Flex>> {
+    if serves(tensor) { flex(tensor.clone().into()) } else { None }
 }
 
 pub(super) fn flex(tensor: AnyTensor) -> Option<FloatTensor<Flex>> {
@@ -43,7 +42,7 @@ pub(super) fn flex(tensor: AnyTensor) -> Option<FloatTensor<Flex>> {
 }
 
 impl Dense {
-    pub fn of<const D: usize>(tensor: &Tensor<D>) -> Option<Self> {
+    pub fn of(tensor: &(impl Clone + Into<AnyTensor>)) -> Option<Self> {
         storage(tensor).map(Self::new)
     }
 
@@ -108,11 +107,11 @@ impl Matrices {
 
 /// The tensor of `values`, which were computed from the `leaves` that are there. `differentiate` is
 /// given its gradient, and whether each leaf needs one.
-pub(super) fn result<const D: usize, const N: usize>(
-    (values, dims): (Vec<f32>, [usize; D]),
+pub(super) fn result<const N: usize>(
+    (values, dims): (Vec<f32>, impl Into<Shape>),
     leaves: [Option<AnyTensor>; N],
     differentiate: impl FnOnce(Dense, [bool; N]) -> Gradients + Send + 'static,
-) -> Outcome<Tensor<D>> {
+) -> Outcome {
     super::allocator::keep_freed_memory();
     let is_wanted = leaves.each_ref().map(|leaf| leaf.as_ref().is_some_and(AnyTensor::is_tracked));
     let shapes = leaves.each_ref().map(|leaf| leaf.as_ref().map(AnyTensor::shape));
@@ -127,7 +126,7 @@ pub(super) fn result<const D: usize, const N: usize>(
         Ok(tensors(gradients, shapes, &device))
     };
     let outputs = with_backward(leaves.into_iter().flatten().collect(), vec![output], backward);
-    Some(outputs.and_then(|mut outputs| outputs.remove(0).into_tensor()))
+    Some(outputs.map(|mut outputs| outputs.remove(0)))
 }
 
 fn tensors<const N: usize>(

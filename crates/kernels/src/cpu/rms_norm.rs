@@ -7,25 +7,21 @@ use super::math::{dot, sum_in_order};
 use super::norm::normalize_rows;
 use super::operand::{Dense, Outcome, result};
 use super::parallel::{TASK, on_pool, vectorized, zeros};
+use crate::base::any_tensor::AnyTensor;
 
 /// A task reduces the channels of at most this many neighbouring pixels.
 const PIXELS: usize = 1024;
 
 /// `input / √(mean(input²) + epsilon) · gamma`, where the mean is along `axis`.
-pub fn rms_norm<const D: usize>(
-    input: &Tensor<D>,
-    gamma: &Tensor<1>,
-    axis: usize,
-    epsilon: f64,
-) -> Outcome<Tensor<D>> {
-    let dims = input.dims();
-    if axis + 1 == D {
+pub fn rms_norm(input: &AnyTensor, gamma: &Tensor<1>, axis: usize, epsilon: f64) -> Outcome {
+    let dims = input.shape();
+    if axis + 1 == dims.num_dims() {
         return normalize_rows(input, gamma, None, epsilon, false);
     }
-    let channels = *dims.get(axis)?;
+    let channels = *dims.as_slice().get(axis)?;
     let gains = Dense::of_optional(Some(gamma), channels)??;
     let x = Dense::of(input)?;
-    let planes = Planes { channels, area: dims[axis + 1..].iter().product() };
+    let planes = Planes { channels, area: dims.as_slice()[axis + 1..].iter().product() };
     // For each pixel, one over its root mean square.
     let mut shrinks = vec![0.0; x.len() / channels];
     let y = on_pool(x.len(), || {
@@ -41,7 +37,7 @@ pub fn rms_norm<const D: usize>(
                 |y, start, channel, pixel| {
                     let gain = gains[channel];
                     for ((y, x), shrink) in y.iter_mut().zip(&x[start..]).zip(&shrinks[pixel..]) {
-                        *y = x * shrink * gain;
+                        *y = x * (shrink * gain);
                     }
                 },
             );
@@ -49,7 +45,7 @@ pub fn rms_norm<const D: usize>(
         y
     });
 
-    let leaves = [Some(input.clone().into()), Some(gamma.clone().into())];
+    let leaves = [Some(input.clone()), Some(gamma.clone().into())];
     result((y, dims), leaves, move |dy, _| {
         // For each pixel, the part of the gradient that lies along its normalized values.
         let mut means = vec![0.0; shrinks.len()];

@@ -5,7 +5,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 use nilas_core::internal::{pool_statistics, pools_statistics, raise};
 use nilas_kernels::cpu;
 
-use super::functions::or_stock;
+use super::functions::{any, or_stock};
 use super::wrapper::Tuned;
 use crate::cast;
 
@@ -33,7 +33,8 @@ fn update_statistics(layer: &BatchNorm, latest: [Tensor<1>; 2]) {
 
 fn on_cpu<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor<D> {
     let device = input.device();
-    let tuned = cpu::batch_norm(&input, [&layer.gamma.val(), &layer.beta.val()], layer.epsilon);
+    let tuned =
+        cpu::batch_norm(&any(&input), [&layer.gamma.val(), &layer.beta.val()], layer.epsilon);
     let finish = |(output, latest): (_, [TensorData; 2])| {
         update_statistics(
             layer,

@@ -3,11 +3,24 @@
 use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
 use burn::tensor::{Bool, Tensor, activation, module};
 use nilas_core::internal::raise;
+use nilas_kernels::AnyTensor;
 use nilas_kernels::cpu::{self, Attention, Outcome};
 
-/// The result of a tuned operation, or where that doesn't apply, of the `stock` code.
-pub(crate) fn or_stock<T>(tuned: Outcome<T>, stock: impl FnOnce() -> T) -> T {
-    tuned.map_or_else(stock, |outcome| outcome.unwrap_or_else(|error| raise(error.into())))
+/// The result of a CPU kernel, or where that doesn't apply, of the `stock` code.
+pub(crate) fn or_stock<const D: usize>(
+    tuned: Outcome,
+    stock: impl FnOnce() -> Tensor<D>,
+) -> Tensor<D> {
+    or_none(tuned).unwrap_or_else(stock)
+}
+
+/// The result of a CPU kernel, if it applies.
+pub(super) fn or_none<const D: usize>(tuned: Outcome) -> Option<Tensor<D>> {
+    Some(tuned?.and_then(AnyTensor::into_tensor).unwrap_or_else(|error| raise(error.into())))
+}
+
+pub(super) fn any<const D: usize>(tensor: &Tensor<D>) -> AnyTensor {
+    tensor.clone().into()
 }
 
 /// As Burn's `linear`, and faster on the CPU. `weight` is inputs by outputs.
@@ -16,7 +29,9 @@ pub fn linear<const D: usize>(
     weight: Tensor<2>,
     bias: Option<Tensor<1>>,
 ) -> Tensor<D> {
-    or_stock(cpu::linear(&input, &weight, bias.as_ref()), || module::linear(input, weight, bias))
+    or_stock(cpu::linear(&any(&input), &weight, bias.as_ref()), || {
+        module::linear(input, weight, bias)
+    })
 }
 
 /// As Burn's `conv3d`, and faster on the CPU. It also takes uneven padding, as a causal convolution has.
@@ -26,8 +41,9 @@ pub fn conv3d(
     bias: Option<Tensor<1>>,
     mut options: ConvOptions<3>,
 ) -> Tensor<5> {
-    if let Some(outcome) = cpu::convolution(&input, &weight, bias.as_ref(), &options) {
-        return outcome.unwrap_or_else(|error| raise(error.into()));
+    let tuned = cpu::convolution(&any(&input), &any(&weight), bias.as_ref(), &options);
+    if let Some(output) = or_none(tuned) {
+        return output;
     }
     if options.is_asymmetric() {
         let mut uneven = [(0, 0); 5];
@@ -59,7 +75,7 @@ pub fn rms_norm<const D: usize>(
     axis: usize,
     epsilon: f64,
 ) -> Tensor<D> {
-    or_stock(cpu::rms_norm(&input, &gamma, axis, epsilon), || {
+    or_stock(cpu::rms_norm(&any(&input), &gamma, axis, epsilon), || {
         let rms = (input.clone().square().mean_dim(axis) + epsilon).sqrt();
         let mut dims = [1; D];
         dims[axis] = input.dims()[axis];
@@ -69,17 +85,17 @@ pub fn rms_norm<const D: usize>(
 
 /// As Burn's `gelu`, and faster on the CPU.
 pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    or_stock(cpu::gelu(&input), || activation::gelu(input))
+    or_stock(cpu::gelu(&any(&input)), || activation::gelu(input))
 }
 
 /// As Burn's `relu`, and faster on the CPU.
 pub fn relu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    or_stock(cpu::relu(&input), || activation::relu(input))
+    or_stock(cpu::relu(&any(&input)), || activation::relu(input))
 }
 
 /// As Burn's `silu`, and faster on the CPU.
 pub fn silu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    or_stock(cpu::silu(&input), || activation::silu(input))
+    or_stock(cpu::silu(&any(&input)), || activation::silu(input))
 }
 
 /// As Burn's `attention`, and faster on the CPU unless it has a bias or a soft cap.

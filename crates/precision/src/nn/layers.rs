@@ -11,7 +11,7 @@ use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Tensor, TensorData};
 use nilas_kernels::cpu::{self, Window};
 
-use super::functions::{conv3d, linear, or_stock, rms_norm};
+use super::functions::{any, conv3d, linear, or_stock, rms_norm};
 use super::wrapper::Tuned;
 use crate::cast;
 
@@ -31,7 +31,10 @@ impl Tuned<Conv2d> {
         let options =
             ConvOptions::new_with_padding(self.stride, padding, self.dilation, self.groups);
         let bias = self.bias.as_ref().map(Param::val);
-        or_stock(cpu::convolution(&input, &self.weight.val(), bias.as_ref(), &options), stock)
+        or_stock(
+            cpu::convolution(&any(&input), &any(&self.weight.val()), bias.as_ref(), &options),
+            stock,
+        )
     }
 }
 
@@ -97,7 +100,12 @@ impl Tuned<GroupNorm> {
             .zip(self.beta.as_ref())
             .filter(|_| self.affine && cpu::serves(&input));
         let tuned = affine.and_then(|(gamma, beta)| {
-            cpu::group_norm(&input, [&gamma.val(), &beta.val()], self.num_groups, self.epsilon)
+            cpu::group_norm(
+                &any(&input),
+                [&gamma.val(), &beta.val()],
+                self.num_groups,
+                self.epsilon,
+            )
         });
         or_stock(tuned, || GroupNorm::forward(self, input))
     }
@@ -158,7 +166,7 @@ pub(super) fn dense<const D: usize>(layer: &Linear, input: Tensor<D>) -> Tensor<
 pub(super) fn layer_norm<const D: usize>(layer: &LayerNorm, input: Tensor<D>) -> Tensor<D> {
     let tuned = cpu::serves(&input).then(|| {
         let beta = layer.beta.as_ref().map(Param::val);
-        cpu::layer_norm(&input, &layer.gamma.val(), beta.as_ref(), epsilon(layer, &input))
+        cpu::layer_norm(&any(&input), &layer.gamma.val(), beta.as_ref(), epsilon(layer, &input))
     });
     or_stock(tuned.flatten(), || layer.forward(input))
 }
@@ -183,6 +191,6 @@ pub(super) fn probability<const D: usize>(layer: &Dropout, input: &Tensor<D>) ->
 pub(super) fn dropout<const D: usize>(layer: &Dropout, input: Tensor<D>) -> Tensor<D> {
     match probability(layer, &input) {
         0.0 => input,
-        probability => or_stock(cpu::dropout(&input, probability), || layer.forward(input)),
+        probability => or_stock(cpu::dropout(&any(&input), probability), || layer.forward(input)),
     }
 }

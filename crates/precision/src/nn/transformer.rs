@@ -6,7 +6,7 @@ use burn::nn::transformer::{TransformerEncoder, TransformerEncoderLayer};
 use burn::tensor::{Bool, Tensor};
 use nilas_kernels::cpu::{self, Attention};
 
-use super::functions::{gelu, or_stock};
+use super::functions::{gelu, or_none};
 use super::layers::{dense, dropout, layer_norm, probability};
 use super::wrapper::Tuned;
 use crate::cast;
@@ -50,8 +50,7 @@ fn self_attention(
         is_causal: false,
         dropout: probability(&layer.dropout, &x),
     };
-    let mixed =
-        or_stock(cpu::attention(heads.each_ref(), settings).map(|mixed| mixed.map(Some)), || None)?;
+    let mixed: Tensor<4> = or_none(cpu::attention(heads.each_ref(), settings))?;
     Some(dense(&layer.output, mixed.swap_dims(1, 2).flatten(2, 3)))
 }
 

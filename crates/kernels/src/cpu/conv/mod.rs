@@ -13,26 +13,35 @@ use winograd::Winograd;
 use super::operand::{Dense, Outcome, result};
 use super::parallel::on_pool;
 use super::window::Window;
+use crate::base::any_tensor::AnyTensor;
 
-/// Burn's `conv2d` or `conv3d` with one group, where `D` is `N + 2`. The padding may be uneven.
-pub fn convolution<const D: usize, const N: usize>(
-    input: &Tensor<D>,
-    weight: &Tensor<D>,
+/// Burn's `conv2d` or `conv3d` with one group. The padding may be uneven.
+pub fn convolution<const N: usize>(
+    input: &AnyTensor,
+    weight: &AnyTensor,
     bias: Option<&Tensor<1>>,
     options: &ConvOptions<N>,
-) -> Outcome<Tensor<D>> {
-    const { assert!(N <= 3 && D == N + 2) };
+) -> Outcome {
     if options.groups != 1 {
         return None;
     }
-    let (w, x) = (Dense::of(weight)?, Dense::of(input)?);
     let window = Window {
         stride: with_three_axes(&options.stride, 1),
         dilation: with_three_axes(&options.dilation, 1),
         padding: with_three_axes(&options.padding, (0, 0)),
     };
-    let [input_dims, weight_dims] = [input.dims(), weight.dims()].map(|dims| {
-        let [frames, rows, columns] = with_three_axes(&dims[2..], 1);
+    convolve(input, weight, bias, window)
+}
+
+fn convolve(
+    input: &AnyTensor,
+    weight: &AnyTensor,
+    bias: Option<&Tensor<1>>,
+    window: Window<3>,
+) -> Outcome {
+    let (w, x) = (Dense::of(weight)?, Dense::of(input)?);
+    let [input_dims, weight_dims] = [input.shape(), weight.shape()].map(|dims| {
+        let [frames, rows, columns] = with_three_axes(&dims.as_slice()[2..], 1);
         [dims[0], dims[1], frames, rows, columns]
     });
     let shape = Shape::new(input_dims, weight_dims, window)?;
@@ -42,9 +51,9 @@ pub fn convolution<const D: usize, const N: usize>(
             Some(mut winograd) => (winograd.forward(b.as_deref()), Some(winograd)),
             None => (shape.forward(&x, &w, b.as_deref()), None),
         });
-    let dims = std::array::from_fn(|axis| shape.output[if axis < 2 { axis } else { axis + 3 - N }]);
-    let leaves =
-        [Some(input.clone().into()), Some(weight.clone().into()), bias.cloned().map(Into::into)];
+    let spatial_axes = input.shape().num_dims() - 2;
+    let dims = [&shape.output[..2], &shape.output[5 - spatial_axes..]].concat();
+    let leaves = [Some(input.clone()), Some(weight.clone()), bias.cloned().map(Into::into)];
     result((y, dims), leaves, move |dy, [for_x, for_w, for_b]| {
         let dy = &*dy;
         let (dx, dw) = match winograd {

@@ -5,7 +5,6 @@
 use std::ops::Range;
 
 use crate::cpu::gemm::{Line, WIDTH};
-use crate::cpu::parallel::vectorized;
 
 /// Frames, rows and columns.
 pub(super) const AXES: [usize; 3] = [0, 1, 2];
@@ -38,8 +37,8 @@ pub(super) struct Reads {
 struct Run {
     /// Where the line's first pixel would read.
     start: i32,
-    /// All bits set, or none for a pixel of another run.
-    mask: [u32; WIDTH],
+    /// One bit for each of the line's pixels, which is set for those of this run.
+    lanes: u32,
 }
 
 impl Patches<'_> {
@@ -57,68 +56,53 @@ impl Patches<'_> {
     }
 
     pub fn reads(&self, pixels: Range<usize>) -> Reads {
-        vectorized(
-            #[inline(always)]
-            || self.find_reads(pixels),
-        )
-    }
-
-    #[inline(always)]
-    fn find_reads(&self, pixels: Range<usize>) -> Reads {
-        let [_, channels, frames, rows, columns] = self.dims.map(|len| len as i32);
+        let [_, channels, frames, rows, columns] = self.dims.map(|len| len as isize);
+        let flatten = |[frame, row, column]: [isize; 3]| (frame * rows + row) * columns + column;
+        let step = self.step[2] as isize;
         let count = pixels.len().div_ceil(WIDTH) * self.taps.len();
         let (mut runs, mut firsts) = (Vec::with_capacity(count), Vec::with_capacity(count + 1));
-        let flatten = |sample: i32, [frame, row, column]: [i32; 3]| {
-            let frame = (sample * channels * frames).wrapping_add(frame);
-            frame.wrapping_mul(rows).wrapping_add(row).wrapping_mul(columns).wrapping_add(column)
-        };
         let mut sample = pixels.start / self.area();
-        let [mut frame, mut row, mut column] = position(pixels.start % self.area(), self.grid);
-        let offsets: [_; WIDTH] = std::array::from_fn(|lane| (lane * self.step[2]) as i32);
-        let mut evens = Vec::new();
+        let mut pixel = position(pixels.start % self.area(), self.grid);
+        let mut segments = Vec::new();
         for first in pixels.clone().step_by(WIDTH) {
-            let [mut bases, mut zs, mut xs] = [[0; WIDTH]; 3];
-            let mut ys = [i32::MIN / 2; WIDTH];
-            for lane in 0..WIDTH.min(pixels.end - first) {
-                zs[lane] = (frame * self.step[0]) as i32;
-                ys[lane] = (row * self.step[1]) as i32;
-                xs[lane] = (column * self.step[2]) as i32;
-                bases[lane] = flatten(sample as i32, [zs[lane], ys[lane], xs[lane]]);
-                column += 1;
-                if column == self.grid[2] {
-                    (row, column) = (row + 1, 0);
-                    if row == self.grid[1] {
-                        (frame, row) = (frame + 1, 0);
-                        if frame == self.grid[0] {
-                            (sample, frame) = (sample + 1, 0);
-                        }
+            // Each segment of the line lies in one row. It has its lanes, and where its first pixel reads.
+            segments.clear();
+            let (mut lane, len) = (0, WIDTH.min(pixels.end - first));
+            while lane < len {
+                let end = len.min(lane + self.grid[2] - pixel[2]);
+                let origin = AXES.map(|axis| (pixel[axis] * self.step[axis]) as isize);
+                let base = flatten([sample as isize * channels * frames, 0, 0]) + flatten(origin);
+                segments.push((lane..end, origin, base - lane as isize * step));
+                pixel[2] += end - lane;
+                lane = end;
+                for axis in [2, 1, 0] {
+                    if pixel[axis] == self.grid[axis] {
+                        pixel[axis] = 0;
+                        *(if axis > 0 { &mut pixel[axis - 1] } else { &mut sample }) += 1;
                     }
                 }
             }
-            // Under any tap, neighbours lie evenly if their windows' starts do.
-            evens.clear();
-            for lane in 0..WIDTH.min(pixels.end - first) {
-                let start = bases[lane].wrapping_sub(offsets[lane]);
-                if evens.last().is_none_or(|run: &Run| run.start != start) {
-                    evens.push(Run { start, mask: [0; WIDTH] });
-                }
-                evens.last_mut().into_iter().for_each(|run| run.mask[lane] = !0);
-            }
-            for tap in &self.taps {
-                let [later, down, across] = tap.map(|reach| reach as i32);
-                let mut inside = [0; WIDTH];
-                for lane in 0..WIDTH {
-                    // A negative place is a large one without its sign.
-                    let is_inside = (((zs[lane] + later) as u32) < frames as u32)
-                        & (((ys[lane] + down) as u32) < rows as u32)
-                        & (((xs[lane] + across) as u32) < columns as u32);
-                    inside[lane] = if is_inside { !0 } else { 0 };
-                }
-                let offset = flatten(0, [later, down, across]);
-                firsts.push(runs.len() as u32);
-                for &Run { start, mut mask } in &evens {
-                    mask.iter_mut().zip(inside).for_each(|(own, inside)| *own &= inside);
-                    runs.push(Run { start: start.wrapping_add(offset), mask });
+            for &tap in &self.taps {
+                let first_run = runs.len();
+                firsts.push(first_run as u32);
+                for (lanes, origin, base) in &segments {
+                    let [frame, row, column] = AXES.map(|axis| origin[axis] + tap[axis]);
+                    let mut inside = 0;
+                    if (0..frames).contains(&frame) && (0..rows).contains(&row) {
+                        // The bits of the lanes that read before the column `bound`.
+                        let before = |bound: isize| {
+                            let room = (bound - column).max(0) as usize;
+                            let count = if step == 1 { room } else { room.div_ceil(self.step[2]) };
+                            (1u32 << lanes.end.min(lanes.start + count)) - 1
+                        };
+                        inside = before(columns) & !before(0);
+                    }
+                    let start = (base + flatten(tap)) as i32;
+                    match runs[first_run..].last_mut() {
+                        Some(Run { start: own, lanes }) if *own == start => *lanes |= inside,
+                        Some(_) if inside == 0 => {}
+                        _ => runs.push(Run { start, lanes: inside }),
+                    }
                 }
             }
         }
@@ -165,7 +149,11 @@ impl Patches<'_> {
         (first_plane, area): (usize, usize),
         (lines, gap): (&mut [Line], usize),
     ) {
-        let (pictures, mask) = (self.pictures, run.mask);
+        let pictures = self.pictures;
+        let mut mask = [0; WIDTH];
+        for (lane, mask) in mask.iter_mut().enumerate() {
+            *mask = if run.lanes & (1 << lane) == 0 { 0 } else { u32::MAX };
+        }
         let (mut start, mut place) = (first_plane.wrapping_add_signed(run.start as isize), 0);
         while let Some(line) = lines.get_mut(place) {
             let mut bits: [u32; WIDTH] = if IS_FIRST { [0; WIDTH] } else { bytemuck::cast(*line) };
@@ -189,7 +177,7 @@ impl Patches<'_> {
     #[cold]
     #[inline(never)]
     fn gather(&self, run: &Run, start: usize, line: &mut Line) {
-        for lane in (0..WIDTH).filter(|&lane| run.mask[lane] != 0) {
+        for lane in (0..WIDTH).filter(|&lane| run.lanes & (1 << lane) != 0) {
             line.0[lane] = self.pictures[start.wrapping_add(lane * self.step[2])];
         }
     }
