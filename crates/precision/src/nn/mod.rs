@@ -1,8 +1,8 @@
 //! Drop-in replacements for Burn's layers and functions, with the same weights under the same names.
 //!
 //! No model needs them for mixed precision. They are for speed on a CPU, where Burn fuses nothing, and
-//! for `sync_batchnorm`. On a GPU they run the stock code, except that an [`Lstm`] joins the products
-//! of its gates everywhere. Make each layer from the stock one, with `.into()`.
+//! for `sync_batchnorm`. On a GPU they run the stock code, except for [`Lstm`] and [`zero_pad`], which
+//! are faster there too. Make each layer from the stock one, with `.into()`.
 //!
 //! ```
 //! use burn::nn::conv::Conv2dConfig;
@@ -29,8 +29,6 @@ pub(crate) use functions::or_stock;
 pub use functions::{attention, conv3d, gelu, linear, relu, rms_norm, silu, zero_pad};
 pub(crate) use wrapper::SYNCHRONIZED;
 pub use wrapper::Tuned;
-#[doc(hidden)]
-pub use wrapper::Tuned as Adapted;
 
 /// Faster on the CPU. Under `sync_batchnorm`, it pools its statistics over the ranks.
 pub type BatchNorm = Tuned<burn::nn::BatchNorm>;
