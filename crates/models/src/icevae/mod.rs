@@ -20,7 +20,9 @@ use layers::{Maker, causal_conv};
 use nilas_core::internal::check_memory;
 use nilas_core::{Result, Seed, ensure};
 use nilas_kernels::Autocast;
+use nilas_kernels::compile::Scope;
 use nilas_kernels::device::runs_ahead;
+use nilas_precision::nn::zero_pad;
 use nilas_precision::widen;
 pub use state::Carry;
 use state::State;
@@ -31,7 +33,7 @@ const MAX_F16_LATENT: f32 = 4096.0;
 /// A causal 3D autoencoder: the function of diffusers' `AutoencoderKLWan`, in one pass over a clip.
 ///
 /// Clips and latents are `[batch, channels, days, rows, columns]`. The model is ordinary Burn code,
-/// which a GPU compiles. A clip of any size is padded to fit: with zeros in space, and with its last
+/// which a GPU compiles, even outside a trainer. A clip of any size is padded to fit: with zeros in space, and with its last
 /// day in time.
 #[derive(Module, Debug)]
 pub struct IceVae {
@@ -200,13 +202,16 @@ impl IceVae {
         carry: Option<&mut Carry>,
     ) -> Result<Posterior> {
         check_input("clip", &clip, self.config.in_channels)?;
+        let scope = Scope::unless_in_step(&clip.device());
         let mut state = self.state(dropout_seed, carry);
         let clip = self.pad(self.like_weights(clip), state.is_at_start());
         let moments = widen(causal_conv(&self.quant_conv, self.encoder.forward(clip, &mut state)?));
         state.finish();
         let z_dim = self.config.z_dim;
         let mu = moments.clone().narrow(1, 0, z_dim);
-        Ok(Posterior { mu, log_var: moments.narrow(1, z_dim, z_dim) })
+        let log_var = moments.narrow(1, z_dim, z_dim);
+        scope.end()?;
+        Ok(Posterior { mu, log_var })
     }
 
     /// The result is cropped to `size`, if that is given.
@@ -218,6 +223,7 @@ impl IceVae {
         carry: Option<&mut Carry>,
     ) -> Result<Tensor<5>> {
         check_input("latent", &z, self.config.z_dim)?;
+        let scope = Scope::unless_in_step(&z.device());
         if Autocast::current().products == FloatDType::F16 {
             z = z.clamp(-MAX_F16_LATENT, MAX_F16_LATENT);
         }
@@ -230,6 +236,7 @@ impl IceVae {
                 recon = recon.narrow(axis, 0, len);
             }
         }
+        scope.end()?;
         Ok(widen(recon))
     }
 
@@ -245,7 +252,7 @@ impl IceVae {
             clip = Tensor::cat(vec![clip, last], 2);
         }
         if below + right > 0 {
-            clip = clip.pad([(0, 0), (0, 0), (0, 0), (0, below), (0, right)], 0.0);
+            clip = zero_pad(clip, [(0, 0), (0, 0), (0, 0), (0, below), (0, right)]);
         }
         clip
     }
