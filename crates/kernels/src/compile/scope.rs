@@ -1,8 +1,10 @@
 use burn::tensor::Device;
 
 use super::stages::Unfinished;
+use crate::base::autocast::{is_mixed_alone, with_scopes};
 use crate::base::error::Result;
 use crate::cuda::Session;
+use crate::route::runs_ahead;
 
 /// While it lives, this thread's operations on one GPU are compiled. It is no part of the API.
 #[derive(Default)]
@@ -19,6 +21,23 @@ impl Scope {
     /// [`autocast`](crate::autocast) has begun.
     pub fn uncompiled(device: &Device) -> Result<Self> {
         Session::end_implicit(device).map(|()| Self(None))
+    }
+
+    /// Compiles a library's model that is called outside any step, where Burn's own kernels would be
+    /// slow. Under autodiff the compiling goes on to the end of the backward pass, as `autocast`'s does.
+    pub fn unless_in_step(device: &Device) -> Self {
+        let is_managed = with_scopes(|scopes| scopes.iter().any(|scope| scope.is_managed));
+        if !runs_ahead(device) || is_managed || is_mixed_alone() {
+            return Self(None);
+        }
+        if device.is_autodiff() {
+            Session::begin_implicit();
+        }
+        if Session::is_open(device) {
+            return Self(None);
+        }
+        // If the program used the GPU before it opened it, there is no compiler, and Burn runs the model.
+        Self::begin(device).unwrap_or_default()
     }
 
     /// Whether it does anything.

@@ -53,10 +53,16 @@ impl Carried {
     }
 
     /// Takes in what a segment has done, and forgets the tensors that are gone.
-    pub fn update(&mut self, outline: &Outline, context: &Context<CubeFusionHandle>) {
+    pub fn update(
+        &mut self,
+        outline: &Outline,
+        context: &Context<CubeFusionHandle>,
+        is_implicit: bool,
+    ) {
         let mut factors = std::mem::take(&mut self.autocast.factors);
         self.autocast = outline.autocast.without_tensors();
-        if !self.autocast.is_mixed() {
+        // An implicit step lasts while saved tensors live, even in `f32`.
+        if !self.autocast.is_mixed() && !is_implicit {
             return;
         }
         for (placeholder, own) in &outline.autocast.factors {

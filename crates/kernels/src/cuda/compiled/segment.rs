@@ -344,7 +344,7 @@ impl Segment {
 fn carry_on(gpu: usize, outline: &Outline, context: &Context<CubeFusionHandle>) {
     let mut slot = open_step(gpu);
     let Some(step) = &mut *slot else { return };
-    step.carried.update(outline, context);
+    step.carried.update(outline, context, step.is_implicit);
     if !step.is_implicit {
         return;
     }
