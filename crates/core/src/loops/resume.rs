@@ -361,7 +361,7 @@ pub(super) fn begin<T: Task>(
     if let Some((_, line)) = resumed {
         notify(line);
     }
-    // Weights, and AdamW's two moments.
+    // There is room for the weights and for two states of each, which most optimizers need at most.
     let values: usize =
         Weights::listed(run.task).iter().map(|(_, weight)| weight.shape().num_elements()).sum();
     Ok(HostCopy::reserve(3 * size_of::<f32>() * values, &run.runner.device)?)
