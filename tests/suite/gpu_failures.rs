@@ -74,6 +74,6 @@ fn make_a_tensor_above_the_limit() -> Result<()> {
 fn a_tensor_above_the_compilers_limit_names_its_operation() -> Result<()> {
     let outcome = run(&mut program(make_a_tensor_above_the_limit))?;
     println!("{outcome}");
-    assert!(outcome.stderr.contains("has a tensor of shape [65536, 32768]"), "{outcome}");
+    assert!(outcome.stderr.contains("Add has a tensor of shape [65536, 32768]"), "{outcome}");
     Ok(())
 }
