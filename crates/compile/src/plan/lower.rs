@@ -13,7 +13,10 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
     // Only Burn may touch a larger tensor. Whatever else reads or writes one would miscount.
     let is_ours =
         |node: &&Node| !matches!(node.op, Op::Input(_) | Op::Result(_) | Op::Fallback(..));
-    for node in graph.nodes.iter().filter(is_ours) {
+    let mut nodes: Vec<_> = graph.nodes.iter().filter(is_ours).collect();
+    // The error should name an operation that the user wrote, and not a broadcast for it.
+    nodes.sort_by_key(|node| node.op.is_view());
+    for node in nodes {
         let mut tensors = node.inputs.iter().map(|&input| &graph[input]).chain([node]);
         if let Some(large) = tensors.find(|tensor| tensor.len() > MOST_ELEMENTS) {
             return Err(Error::TooLarge(node.op.to_string(), large.shape.clone()));
