@@ -88,12 +88,22 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
     // This copy has running statistics of its own, as they are before the first pass.
     let copy = needs_backward.then(|| block.valid());
     let inputs = inputs.with(given.iter().map(|input| input.clone().into_leaf(false)))?;
-    let (passes, first) = Passes::run_first(&device, || {
-        with_whole(sharding.as_ref(), &mut block.clone().no_grad(), |block| {
-            forward(block, inputs.clone())
-        })
-    });
-    let (outputs, _) = first?;
+    let run_first = |block: M| {
+        let (passes, outcome) = Passes::run_first(&device, || {
+            with_whole(sharding.as_ref(), &mut block.no_grad(), |block| {
+                forward(block, inputs.clone())
+            })
+        });
+        outcome.map(|(outputs, _)| (passes, outputs))
+    };
+    let (mut passes, mut outputs) = run_first(block.clone())?;
+    // Outside a trainer, an `autocast` in the block may have started the compiler halfway. The second
+    // pass couldn't repeat those draws, so the first one runs again, now compiled from its start.
+    if let (Passes::Seeded(..), Some(copy)) = (&passes, &copy)
+        && is_compiling(&device)
+    {
+        (passes, outputs) = run_first(BlockMode::of(block).restore(copy.valid()).0)?;
+    }
     let constants = outputs.list();
     ensure!(
         !constants.iter().any(AnyTensor::is_tracked),
@@ -104,9 +114,9 @@ pub fn recompute_many<M: Module + 'static, I: Tensors, O: Tensors>(
 
     let sources = mode.trainable.iter().cloned().chain(given).collect();
     let autocast = Autocast::current();
-    let is_compiled = is_compiling(&device);
+    let is_compiled = matches!(passes, Passes::Compiled(_));
     let differentiate = move |output_gradients| -> Result<Vec<Option<AnyTensor>>> {
-        let passes = if is_compiled { passes } else { passes.without_compiled_draws() };
+        let passes = passes.for_second_pass();
         let (mut block, weights) = mode.restore(copy);
         let leaves = inputs.list().into_iter().zip(tracked);
         let leaves: Vec<_> = leaves.map(|(input, tracked)| input.into_leaf(tracked)).collect();
@@ -167,7 +177,7 @@ impl Passes {
 
     /// A compiled pass can't repeat the draws of an uncompiled one, since equal seeds give it other
     /// numbers. So if the second pass is compiled, it gets an empty log, and any draw is an error.
-    fn without_compiled_draws(self) -> Self {
+    fn for_second_pass(self) -> Self {
         match &self {
             Self::Seeded(device, _) => Recomputation::new(device).map_or(self, Self::Compiled),
             Self::Compiled(_) => self,

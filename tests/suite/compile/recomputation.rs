@@ -35,6 +35,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], recompute_gives_the_plain_steps_gradients_in_one_graph);
     suite.test_with(&[Need::Gpu], recompute_gives_the_plain_steps_gradients_across_graph_breaks);
     suite.test_with(&[Need::Gpu], a_second_pass_repeats_the_draws_that_burn_makes);
+    suite.test_with(&[Need::Gpu], a_block_that_starts_autocast_repeats_its_draws);
     suite.test_with(&[Need::Gpu], a_second_pass_with_more_draws_is_an_error);
     suite.test_with(&[Need::Gpu], a_step_with_recompute_is_replayed_with_new_draws);
     #[cfg(feature = "cuda")]
@@ -372,6 +373,22 @@ fn a_second_pass_repeats_the_draws_that_burn_makes() -> Result<()> {
     let output = values(output);
     assert!(output.contains(&0.0) && output.contains(&4.0) && output.contains(&14.0));
     assert_eq!(values(x.grad(&gradients).expect("it has a gradient")), output);
+    Ok(())
+}
+
+/// No step is open, so the compiler starts between the block's two dropouts.
+fn a_block_that_starts_autocast_repeats_its_draws() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let dropout = DropoutConfig::new(0.5).init();
+    let x = Tensor::<1>::ones([256], &device).require_grad();
+    let forward = |dropout: &Dropout, x: Tensor<1>| {
+        let x = dropout.forward(x);
+        autocast(FloatDType::BF16, || dropout.forward(x))
+    };
+    let output = recompute(&dropout, recompute(&dropout, x.clone(), forward)?, forward)?;
+    let gradient = values(x.grad(&output.clone().sum().backward()).expect("it has a gradient"));
+    assert_eq!(gradient, values(output));
+    assert!(gradient.contains(&0.0) && gradient.contains(&16.0));
     Ok(())
 }
 
