@@ -348,7 +348,7 @@ fn carry_on(gpu: usize, outline: &Outline, context: &Context<CubeFusionHandle>) 
     if !step.is_implicit {
         return;
     }
-    if !step.carried.is_unfinished() {
+    if !step.carried.is_unfinished() && step.draws.passes.is_empty() {
         *slot = None;
     }
     drop(slot);
