@@ -118,8 +118,8 @@ impl Pair {
     fn filter_gradient(&self, builder: &mut Builder, node: &Node, small: Id, dy: Id) -> Id {
         let mut shape = node.shape.clone();
         shape.swap(0, 4);
-        for axis in 1..=3 {
-            shape[axis] += self.factors[axis - 1] - 1;
+        for (taps, factor) in shape.iter_mut().zip(self.of_each_axis()) {
+            *taps += factor - 1;
         }
         let op = Op::Convolve(Direction::FilterGradient, self.strided);
         let mut gradient = builder.add(op, &[dy, small], &shape, node.dtype);
