@@ -24,6 +24,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_fully_masked_row_stays_finite_in_f16);
     suite.on_each_device(a_cast_to_half_and_back_rounds_once);
     suite.on_each_device(an_overflow_in_f16_reaches_the_weights_gradient);
+    suite.on_each_device(ones_in_full_precision_start_no_backward_pass);
     suite.test(a_frozen_half_weight_is_never_widened);
     suite.test(each_gradient_has_the_type_of_its_forward_product);
     suite.test(saved_activations_cross_a_graph_break_in_half_precision);
@@ -108,6 +109,17 @@ fn an_overflow_in_f16_reaches_the_weights_gradient(place: Place) -> Result<()> {
     Ok(())
 }
 
+/// `W · Wᵀ` looks like the gradient of `x · W`, as an orthogonality penalty has it.
+fn ones_in_full_precision_start_no_backward_pass(place: Place) -> Result<()> {
+    let [penalty] = run(place, BF16, |script| {
+        let weight = filled(script, 1.0 + 1.0 / 1024.0);
+        filled(script, 1.0).matmul(weight).keep();
+        script.autocast(F32, || [weight.like(Ones) * -16.0 + weight.matmul(weight.swap(0, 1))])
+    })?;
+    assert!(penalty.iter().all(|value| (value - 0.031265).abs() < 1e-5), "{penalty:?}");
+    Ok(())
+}
+
 fn product_types(plan: &Plan) -> Vec<DType> {
     let dtype = |step: &Step| match step {
         Step::Matmul(step) => Some(step.product.dtype),
@@ -177,7 +189,7 @@ fn each_gradient_has_the_type_of_its_forward_product() -> Result<()> {
             }
         });
         let backward = || {
-            let seed = weight.like(Ones);
+            let seed = script.input(&[1, 1]).like(Ones);
             operands.map(|[x, a, b]| {
                 let gradients = [(x, weight), (a, b)].map(|(left, right)| {
                     let gradient = seed * filled(&script, 1.0);

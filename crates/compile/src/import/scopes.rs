@@ -184,9 +184,13 @@ impl AutocastState {
                     return true;
                 }
             }
-            // Burn begins each backward pass with a tensor of ones.
-            OperationIr::BaseFloat(Base::Ones(_)) => match self.scopes.last_mut() {
-                Some(scope) => scope.is_backward = true,
+            // Burn begins each backward pass with ones in the shape of the loss. Other ones, as of an
+            // identity matrix, must not let a product in `full_precision` pass for a gradient.
+            OperationIr::BaseFloat(Base::Ones(ones)) => match self.scopes.last_mut() {
+                Some(scope) => {
+                    scope.is_backward |=
+                        is_half(scope.products) || ones.out.shape.num_elements() == 1;
+                }
                 None => self.is_backward_outside = true,
             },
             _ => {}

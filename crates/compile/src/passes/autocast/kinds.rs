@@ -64,24 +64,49 @@ pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> 
     kinds
 }
 
-/// Whether it is a wide value divided by its own statistics, with any gain and bias after that. This
-/// is how a norm and a softmax end.
+/// Whether it is the wide output of a norm. Unlike a softmax's, or a rescaled batch, that is near 1.
 pub(super) fn is_normalized(graph: &Graph, id: Id, kinds: &[Kind]) -> bool {
     let node = &graph[id];
     if kinds[id] != Kind::Wide || node.dtype != UNDECIDED || node.op.is_view() {
         return false;
     }
-    let &[x, other] = &node.inputs[..] else { return false };
-    if broadcast_source(graph, other).is_none() {
-        return false;
-    }
-    match (&node.op, kinds[other]) {
-        (_, Kind::Wide) => graph.quotient(id).is_some(),
-        (Op::Binary(Binary::Mul | Binary::Add), Kind::Exact) => {
-            is_normalized(graph, graph.base(x), kinds)
+    match graph.operands(id, Binary::Add) {
+        Some([x, bias]) => {
+            broadcast_source(graph, bias).is_some_and(varies_by_channel) && ends_norm(graph, x)
         }
-        _ => false,
+        None => ends_norm(graph, id),
     }
+}
+
+/// Whether it is a value divided by a broadcast root, with any gains after that.
+fn ends_norm(graph: &Graph, id: Id) -> bool {
+    let id = graph.base(id);
+    if let Some([_, divisor]) = graph.quotient(id)
+        && graph[divisor].len() < graph[id].len()
+    {
+        let divisor = graph.base(divisor);
+        let root = graph.floored(divisor).map_or(divisor, |floored| graph.base(floored.value));
+        return graph.operand(root, Unary::Call("sqrtf")).is_some();
+    }
+    graph.operands(id, Binary::Mul).is_some_and(|[x, gain]| {
+        let is_gain = graph[gain].constant().is_some()
+            || broadcast_source(graph, gain).is_some_and(varies_by_channel);
+        is_gain && ends_norm(graph, x)
+    })
+}
+
+/// Whether it is a product or the sum of two, as a recurrent layer's gate is.
+fn is_product(graph: &Graph, id: Id) -> bool {
+    let is_one = |id: Id| graph[graph.base(id)].half_product().is_some();
+    is_one(id)
+        || graph
+            .operands(graph.base(id), Binary::Add)
+            .is_some_and(|terms| terms.map(is_one) == [true; 2])
+}
+
+/// A bias or a gain does, unlike a table of positions or a target for each sample.
+fn varies_by_channel(source: &Node) -> bool {
+    source.shape[0] == 1 && source.shape.iter().filter(|&&len| len > 1).count() <= 1
 }
 
 /// Whether the node reads an activation that was narrowed at a graph break.
@@ -131,7 +156,7 @@ fn combined(graph: &Graph, node: &Node, kinds: &[Kind]) -> Kind {
             _ => kinds[input],
         };
         match broadcast_source(graph, input) {
-            Some(source) if is_scale_or_shift(&node.op, source, kind) => side = side.join(kind),
+            Some(source) if is_scale_or_shift(graph, node, source, kind) => side = side.join(kind),
             _ => main = main.join(kind),
         }
     }
@@ -160,14 +185,16 @@ pub(super) fn broadcast_source(graph: &Graph, mut id: Id) -> Option<&Node> {
 
 /// Whether a broadcast operand leaves a half value half. PyTorch has biases, gains and a norm's
 /// statistics inside its layers, where they promote nothing. Here they are separate operations.
-fn is_scale_or_shift(op: &Op, source: &Node, kind: Kind) -> bool {
-    match (kind, op) {
+fn is_scale_or_shift(graph: &Graph, node: &Node, source: &Node, kind: Kind) -> bool {
+    match (kind, &node.op) {
         (Kind::Large, _) => false,
         (_, Op::Binary(Binary::Mul | Binary::Div)) => true,
-        // A bias varies by channel alone, unlike a table of positions or a target for each sample.
-        (Kind::Exact, _) => {
-            source.shape[0] == 1 && source.shape.iter().filter(|&&len| len > 1).count() <= 1
+        // Any other addend is no layer's bias. It may be the mean of the targets, such as 1013.25.
+        (Kind::Exact, Op::Binary(Binary::Add)) => {
+            let takes_bias = |&x: &Id| is_product(graph, x) || ends_norm(graph, x);
+            varies_by_channel(source) && node.inputs.iter().any(takes_bias)
         }
+        (Kind::Exact, _) => varies_by_channel(source),
         // The logarithm of a softmax ends with such a shift.
         _ => source.op != Op::Unary(Unary::Log),
     }

@@ -211,4 +211,53 @@ mod tests {
         });
         check("autocast", &before);
     }
+
+    /// Returns the type of the value that `build` makes from a product's result and a row of channels.
+    /// Both a product and a logarithm then read that value.
+    fn type_of(build: fn(&mut Builder, Id, Id) -> Id) -> DType {
+        const SHAPE: &[usize] = &[16, 16];
+        let before = graph([(F32, SHAPE), (F32, &[1, 16][..])], |b, [x, channels]| {
+            let product = b.add(Op::Matmul(BF16), &[x, x], SHAPE, BF16);
+            let value = build(b, product, channels);
+            let logarithm = b.unary(Unary::Log, value, F32);
+            vec![logarithm, b.add(Op::Matmul(BF16), &[value, x], SHAPE, BF16)]
+        });
+        let after = choose_types(&before);
+        after[after[after.outputs[0].0].inputs[0]].dtype
+    }
+
+    /// The logarithm of a probability that was rounded to `f16` may be infinite.
+    #[test]
+    fn a_softmax_stays_f32_for_its_other_users() {
+        let softmax = type_of(|b, logits, _| {
+            let powers = b.unary(Unary::Exp, logits, UNDECIDED);
+            let sum = b.reduce(Reduction::Sum, powers, &[1]);
+            b.binary(Binary::Div, powers, sum, UNDECIDED)
+        });
+        assert_eq!(softmax, F32);
+    }
+
+    #[test]
+    fn a_bias_leaves_a_value_half_but_the_mean_of_the_targets_does_not() {
+        let with_bias = type_of(|b, x, bias| b.binary(Binary::Add, x, bias, UNDECIDED));
+        let with_norm = type_of(|b, x, channels| {
+            let squares = b.binary(Binary::Mul, x, x, UNDECIDED);
+            let sum = b.reduce(Reduction::Sum, squares, &[1]);
+            let root = b.unary(Unary::Call("sqrtf"), sum, UNDECIDED);
+            let normalized = b.binary(Binary::Div, x, root, UNDECIDED);
+            let scaled = b.binary(Binary::Mul, normalized, channels, UNDECIDED);
+            b.binary(Binary::Add, scaled, channels, UNDECIDED)
+        });
+        let [shifted, scaled_and_shifted] = [
+            type_of(|b, x, mean| {
+                let x = b.binary(Binary::Add, x, mean, UNDECIDED);
+                b.binary(Binary::Add, x, mean, UNDECIDED)
+            }),
+            type_of(|b, x, mean| {
+                let x = b.binary(Binary::Mul, x, mean, UNDECIDED);
+                b.binary(Binary::Add, x, mean, UNDECIDED)
+            }),
+        ];
+        assert_eq!([with_bias, with_norm, shifted, scaled_and_shifted], [BF16, BF16, F32, F32]);
+    }
 }
