@@ -293,12 +293,12 @@ impl Model for Denoiser {
     }
 }
 
-/// Convolutions of one and of three axes, and an LSTM.
+/// Convolutions of one and of three axes, and the drop-in LSTM, which has one product for all gates.
 #[derive(Module, Debug)]
 pub struct Signals {
     volume: Conv3d,
     line: Conv1d,
-    memory: Lstm,
+    memory: nilas_precision::nn::Lstm,
 }
 
 impl Model for Signals {
@@ -310,7 +310,7 @@ impl Model for Signals {
                 .with_padding(PaddingConfig3d::Explicit(0, 1, 1))
                 .init(device),
             line: Conv1dConfig::new(8, 6, 5).with_stride(12).with_dilation(2).init(device),
-            memory: LstmConfig::new(6, 8, true).init(device),
+            memory: LstmConfig::new(6, 8, true).init(device).into(),
         }
     }
 
