@@ -44,7 +44,7 @@ impl GatheredGroup {
 
     pub fn new(shards: Group, shape: Shape, table: &Arc<Table>, device: &Device) -> Self {
         let count = shards.parameters.len();
-        let layout = layout_for(vec![shape.clone(); count].into_iter(), shards.layout.dtype());
+        let layout = layout_for(vec![shape.clone(); count], shards.layout.dtype());
         let group = Group {
             number: shards.number,
             function: shards.function.clone(),
@@ -112,7 +112,7 @@ impl GatheredGroup {
             let whole = Some(whole).filter(|_| !cut.values.is_empty())?;
             let values = whole.flatten().slice([cut.values.clone()]);
             let zeros = Tensor::<1>::zeros([cut.shape[0]], (&self.device, values.dtype()));
-            let padded = zeros.slice_assign([0..cut.values.len()], values);
+            let padded = zeros.slice_assign(0..cut.values.len(), values);
             Some(AnyTensor::from(padded).reshape(cut.shape.clone()))
         };
         self.join(wholes.into_iter().map(shard).collect())
