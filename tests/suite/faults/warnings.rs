@@ -130,10 +130,7 @@ fn convolve_wrong_channels() -> Result<()> {
 
 fn a_tuned_layer_that_fails_alone_says_why() -> Result<()> {
     let outcome = run(&mut program(convolve_wrong_channels))?;
-    assert!(
-        outcome.status == 101 && outcome.stderr.contains("3 channels was given 5"),
-        "{outcome}"
-    );
+    assert!(outcome.status == 101 && outcome.stderr.contains("got: 5, expected: 3"), "{outcome}");
     Ok(())
 }
 
