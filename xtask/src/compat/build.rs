@@ -46,6 +46,10 @@ pub fn build(commit: &str, version: &str, crates: Crates, target: &Path) -> Resu
 
     if crates == Crates::Todays {
         apply_upgrade_steps(commit, &tree)?;
+        // The release's tests aren't built, but cargo still resolves the hidden feature that they name.
+        let tests = tree.join("tests/Cargo.toml");
+        let text = std::fs::read_to_string(&tests)?;
+        std::fs::write(tests, text.replace("internal-lowering", "internal-sources"))?;
     }
 
     // With a version of their own, cargo doesn't take these crates' artifacts for today's.
