@@ -50,6 +50,7 @@ impl Kind {
 
 /// The kind of each node. `operand_types` has the half type in which a product takes it, if one does.
 pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> {
+    let users = graph.users();
     let mut kinds = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
         kinds.push(kind_of(graph, node, &kinds));
@@ -60,8 +61,21 @@ pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> 
         {
             kinds[id] = Kind::Half(dtype);
         }
+        if operand_types[id].is_none() && is_sum_of_gates(graph, node, &users[id]) {
+            kinds[id] = kinds[id].widened();
+        }
     }
     kinds
+}
+
+/// Whether it is a sum of two matrices that is only read in slices, as a recurrent cell's gates are.
+/// In `f32` it needs no store of its own, and the cell's state doesn't gather rounding errors.
+fn is_sum_of_gates(graph: &Graph, node: &Node, users: &[Id]) -> bool {
+    node.op == Op::Binary(Binary::Add)
+        && node.shape.len() == 2
+        && node.inputs.iter().all(|&term| broadcast_source(graph, term).is_none())
+        && users.len() > 1
+        && users.iter().all(|&user| matches!(graph[user].op, Op::Window(_)))
 }
 
 /// Whether it is the wide output of a norm. Unlike a softmax's, or a rescaled batch, that is near 1.

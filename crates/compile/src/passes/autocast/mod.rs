@@ -48,13 +48,13 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
             _ => DType::F32,
         };
         let new = if is_short_product(graph, node) {
-            retyped(&mut builder, node, DType::F32, &rounded, &kinds)
+            retyped(&mut builder, graph, id, DType::F32, &rounded, &kinds)
         } else if node.half_product().is_some() {
             builder.copy(node, &rounded)
         } else if is_narrowed_input(graph, node) {
             new_ids[node.inputs[0]]
         } else {
-            retyped(&mut builder, node, dtype, &new_ids, &kinds)
+            retyped(&mut builder, graph, id, dtype, &new_ids, &kinds)
         };
         new_ids.push(new);
         rounded.push(match demand.rounded {
@@ -97,14 +97,27 @@ fn adds_bias(graph: &Graph, node: &Node) -> bool {
 }
 
 /// Adds a copy of the node that has this type.
-fn retyped(builder: &mut Builder, node: &Node, dtype: DType, new_ids: &[Id], kinds: &[Kind]) -> Id {
+fn retyped(
+    builder: &mut Builder,
+    graph: &Graph,
+    id: Id,
+    dtype: DType,
+    new_ids: &[Id],
+    kinds: &[Kind],
+) -> Id {
+    let node = &graph[id];
     let mut inputs: Vec<_> = node.inputs.iter().map(|&input| new_ids[input]).collect();
     match node.op {
         ref op if op.is_view() => builder.copy(node, new_ids),
-        // One side may be a stored, and so rounded, copy of the other, as a max pool's result is.
+        // One side may be a stored, and so rounded, copy of the other, as in a max pool or an argmax.
         Op::Binary(Binary::Equal) => {
             let half = inputs.iter().map(|&x| builder[x].dtype).find(|&dtype| is_half(dtype));
-            let may_round = |&x: &Id| matches!(kinds[x], Kind::Half(_) | Kind::Neutral);
+            let may_round = |&x: &Id| {
+                let base = &graph[graph.base(x)];
+                let is_extreme = matches!(base.op, Op::Reduce(Reduction::Max | Reduction::Min, _));
+                let source = if is_extreme { base.inputs[0] } else { x };
+                matches!(kinds[source], Kind::Half(_) | Kind::Neutral)
+            };
             let has_zero = inputs.iter().any(|&x| builder[x].constant() == Some(0.0));
             if let Some(half) = half
                 && node.inputs.iter().all(may_round)
@@ -259,5 +272,22 @@ mod tests {
             }),
         ];
         assert_eq!([with_bias, with_norm, shifted, scaled_and_shifted], [BF16, BF16, F32, F32]);
+    }
+
+    /// Otherwise an argmax could compare stored values with the maximum of unrounded ones, and miss.
+    #[test]
+    fn a_value_and_its_maximum_are_rounded_alike_before_they_are_compared() {
+        const SHAPE: &[usize] = &[16, 16];
+        let after = choose_types(&graph([(F32, SHAPE)], |b, [x]| {
+            let product = b.add(Op::Matmul(BF16), &[x, x], SHAPE, BF16);
+            let hidden = b.unary(Unary::Sigmoid, product, UNDECIDED);
+            let largest = b.reduce(Reduction::Max, hidden, &[0]);
+            let is_largest = b.binary(Binary::Equal, hidden, largest, Builder::BOOL);
+            vec![is_largest, b.add(Op::Matmul(BF16), &[hidden, x], SHAPE, BF16)]
+        }));
+        for &side in &after[after.outputs[0].0].inputs {
+            let side = &after[after.base(side)];
+            assert_eq!((&side.op, side.dtype), (&Op::Cast, BF16));
+        }
     }
 }
