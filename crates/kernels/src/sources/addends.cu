@@ -1,5 +1,5 @@
 // Adds a bias and a residual to cuDNN's result, in place. Either may be null. Counts are in packs.
-KERNEL add_addends(u32 count, Pack* y, const Floats* bias, const Pack* residual, u32 channels) {
+KERNEL(THREADS) add_addends(u32 count, Pack* y, const Floats* bias, const Pack* residual, u32 channels) {
     u32 index = thread_index();
     if (index >= count) return;
     Floats sum = widen(y[index]);

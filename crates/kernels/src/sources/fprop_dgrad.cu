@@ -123,7 +123,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void fprop_dgrad(const __grid_co
                         u32 shift = patch / ACROSS * 8 * PITCH + (patch % ACROSS * 8 + across) * ROW + 32 * half;
                         multiply<0>(sums[patch], left + shift / 16, right + (across * TAP_BYTES + 32 * half) / 16);
                     }
-                    end_products();
+                    end_run();
                     release(used_pixels), release(used_weights);
                     used_pixels = down == 2 ? pixel_ring.free() : 0, used_weights = weight_ring.free();
                     weight_ring.advance();

@@ -73,11 +73,9 @@ INLINE u64 matrix(u32 address, u32 chunk_gap, u32 eight_gap) {
     return (address & 0x3ffff) >> 4 | (u64)(chunk_gap >> 4) << 16 | (u64)(eight_gap >> 4) << 32 | 2ull << 62;
 }
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-// Returns when all earlier runs of products are done.
-INLINE void end_products() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+// Ends a run of products, and returns when all earlier runs are done.
+INLINE void end_run() {
+    end_products();
     asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
@@ -90,7 +88,7 @@ INLINE void pin(float (&sums)[COUNT][LEN]) {
 
 template <u32 COUNT>
 INLINE void await_sums(float (&sums)[COUNT][COLUMNS / 2]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    await_products();
     pin(sums);
 }
 

@@ -126,7 +126,7 @@ impl Source {
             format!("-DWIDTH={width}"),
             format!("-DTHREADS={THREADS}"),
         ];
-        let mut text = include_str!("common.cu").to_owned();
+        let mut text = [INTRINSICS, include_str!("common.cu")].concat();
         if let Some(Tiling { channels, pixels: [rows, columns] }) = tiling {
             options.push(format!("-DCOLUMNS={channels}"));
             if matches!(self, Self::FpropDgrad { .. }) {

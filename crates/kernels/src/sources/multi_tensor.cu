@@ -1,6 +1,6 @@
 // Sums, norms and copies of many tensors in one launch. `table.cu` precedes it.
 
-KERNEL accumulate(Table table, float weight) {
+KERNEL(THREADS) accumulate(Table table, float weight) {
     LOCATE(table)
     if (!part.gradient) return;
     EACH_FOUR(i) {
@@ -10,7 +10,7 @@ KERNEL accumulate(Table table, float weight) {
     }
 }
 
-KERNEL square_blocks(Table table, float* of_blocks, float unscale) {
+KERNEL(THREADS) square_blocks(Table table, float* of_blocks, float unscale) {
     LOCATE(table)
     float sum = 0.0f;
     EACH_FOUR(i) {
@@ -29,14 +29,14 @@ INLINE void sum_into(float* total, const float* values, u32 count) {
 }
 
 // It takes one block for each part.
-KERNEL sum_parts(Table table, const float* of_blocks, float* of_parts) {
+KERNEL(THREADS) sum_parts(Table table, const float* of_blocks, float* of_parts) {
     Part part = table.parts[blockIdx.x];
     sum_into(of_parts + blockIdx.x, of_blocks + part.first_block, (part.len + BLOCK_LEN - 1) / BLOCK_LEN);
 }
 
 // One block writes the total after the parts' sums, and the factor that unscales and clips the gradient.
 // The factor is NaN if the update must be skipped. `next_scale` may be null.
-KERNEL check_total(float* of_parts, u32 count, float* factor, float unscale, float max_norm, float* next_scale, float if_finite, float otherwise) {
+KERNEL(THREADS) check_total(float* of_parts, u32 count, float* factor, float unscale, float max_norm, float* next_scale, float if_finite, float otherwise) {
     sum_into(of_parts + count, of_parts, count);
     if (threadIdx.x > 0) return;
     const float total = of_parts[count];
@@ -50,7 +50,7 @@ constexpr u32 COPY_BYTES = 32768;
 struct Copy { const char* from; char* to; u64 bytes, first_block; };
 struct Copies { Copy at[COPIES]; };
 
-KERNEL copy_all(Copies copies, u32 count) {
+KERNEL(THREADS) copy_all(Copies copies, u32 count) {
     u32 index = 0;
     for (u32 gap = 64; gap > 0; gap /= 2)
         if (index + gap < count && copies.at[index + gap].first_block <= blockIdx.x) index += gap;

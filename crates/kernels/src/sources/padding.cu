@@ -2,7 +2,7 @@
 struct Window { int from[3], to[3], shift[3]; };
 
 // Pads with zeros, or crops. `count` and `channels` are in packs.
-KERNEL copy_window(u32 count, const Pack* from, Pack* to, Window window, u32 channels) {
+KERNEL(THREADS) copy_window(u32 count, const Pack* from, Pack* to, Window window, u32 channels) {
     u32 index = thread_index(), rest = index / channels, place = index % channels, pitch = channels;
     if (index >= count) return;
     bool inside = true;
@@ -19,7 +19,7 @@ KERNEL copy_window(u32 count, const Pack* from, Pack* to, Window window, u32 cha
 }
 
 // All lengths are in packs.
-KERNEL copy_rows(u32 count, u32 width, const Pack* from, u32 from_pitch, Pack* to, u32 to_pitch) {
+KERNEL(THREADS) copy_rows(u32 count, u32 width, const Pack* from, u32 from_pitch, Pack* to, u32 to_pitch) {
     u32 index = thread_index(), row = index / width, column = index % width;
     if (index < count) to[row * to_pitch + column] = from[row * from_pitch + column];
 }

@@ -9,9 +9,9 @@ INLINE u32 scramble(u64 x) {
 }
 
 // Small enough that no sum leaves half precision.
-KERNEL fill_with_noise(u32 count, ELEMENT* x, u64 seed) {
+KERNEL(THREADS) fill_with_noise(u32 count, ELEMENT* x, u64 seed) {
     u32 index = thread_index();
-    if (index < count) store(x[index], (scramble((seed << 32) + index) * 0x1p-32f - 0.5f) * 0.5f);
+    if (index < count) narrow(x[index], (scramble((seed << 32) + index) * 0x1p-32f - 0.5f) * 0.5f);
 }
 
 // The first and the last element, then any.
@@ -19,7 +19,7 @@ INLINE u32 spot(u32 count) {
     return blockIdx.x < 2 ? blockIdx.x * (count - 1) : scramble(blockIdx.x * 0x9e3779b97f4a7c15ull) % count;
 }
 
-KERNEL read_spots(u32 count, const ELEMENT* values, float* found) {
+KERNEL(THREADS) read_spots(u32 count, const ELEMENT* values, float* found) {
     if (threadIdx.x == 0) found[blockIdx.x] = widen(values[spot(count)]);
 }
 
@@ -42,7 +42,7 @@ INLINE int partner(const Geometry& g, u32 pixel, u32 tap, bool forward) {
 }
 
 // One block for each spot of the result: 0 for the input's gradient, 1 the filter's, 2 the output.
-KERNEL compute_spots(u32 count, u32 result, Geometry g, const ELEMENT* x, const ELEMENT* filter, const ELEMENT* y,
+KERNEL(THREADS) compute_spots(u32 count, u32 result, Geometry g, const ELEMENT* x, const ELEMENT* filter, const ELEMENT* y,
                      float* expected) {
     u32 inputs = g.input[4], outputs = g.output[4], taps = g.kernel[0] * g.kernel[1] * g.kernel[2], at = spot(count);
     u32 group_inputs = inputs / g.groups, group_outputs = outputs / g.groups;
@@ -68,6 +68,6 @@ KERNEL compute_spots(u32 count, u32 result, Geometry g, const ELEMENT* x, const 
 }
 
 // Gives the host time to queue what follows, so that its launches aren't timed.
-KERNEL spin(u32 cycles) {
+KERNEL(THREADS) spin(u32 cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
 }

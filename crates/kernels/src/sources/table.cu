@@ -1,8 +1,5 @@
 // Lets one launch work on many tensors. `multi_tensor.rs` declares the same constants and structs.
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
-
 constexpr int PARTS = 88;
 constexpr u32 BLOCK_LEN = 4096;
 

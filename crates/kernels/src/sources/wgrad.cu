@@ -66,7 +66,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void wgrad(const __grid_constant
             EACH(own, 4) multiply<1>(sums[own], left + (group ? shift(8 - own, 0) : shift(own, 0)) + shift(0, pair), right + pair * ROW);
             multiply<1>(centre[0], left + shift(4, pair), right + centre_start / CHUNK * DY_CHUNK / 16 + pair * ROW);
         }
-        end_products();
+        end_run();
         release(used);
         used = ring.free();
         ring.advance();
@@ -94,5 +94,5 @@ extern "C" __global__ void gather_filter(u32 count, const float4* partials, Geom
         sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
     }
     filter += ((output * g.depth + job.shift[plane] + g.before) * 9 + at / 16 / COLUMNS) * g.source_channels + input;
-    store(filter[0], sum.x), store(filter[1], sum.y), store(filter[2], sum.z), store(filter[3], sum.w);
+    narrow(filter[0], sum.x), narrow(filter[1], sum.y), narrow(filter[2], sum.z), narrow(filter[3], sum.w);
 }

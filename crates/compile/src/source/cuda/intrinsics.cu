@@ -7,6 +7,9 @@
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) char name[]
 
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
 

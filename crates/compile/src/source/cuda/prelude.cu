@@ -75,14 +75,6 @@ INLINE float uniform(unsigned first_key, unsigned second_key, unsigned place) {
     return __uint_as_float(0x3f800000u | x >> 9) - 0.99999994f;
 }
 
-// The upper half of SplitMix64's draw at `place`, as a pass's dropout has it on every device.
-INLINE long long split_mix(long long seed, long long place) {
-    unsigned long long x = seed + (place + 1) * 0x9e3779b97f4a7c15ull;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-    return x >> 32;
-}
-
 // Gives the result to each of the `ACROSS` threads of a row: a power of two, or whole warps. The next
 // call must have other `of_warps`, since a slow thread may still be reading these.
 template <int ACROSS, class T, class Combine>
