@@ -11,7 +11,7 @@ use super::ffi::launch::Argument;
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::{ConvGeometry, ConvShape, volume};
-use crate::sources::{Source, THREADS};
+use crate::sources::Source;
 
 const SPOTS: usize = 256;
 /// Far above bf16's rounding, and far below the effect of one misplaced tap.
@@ -98,8 +98,8 @@ impl Autotuner {
 
     fn fill(&self, scope: &mut StreamScope, index: usize) -> Result<()> {
         let buffer @ &Buffer { len, dtype, .. } = &self.buffers[index];
-        let arguments: [&dyn Argument; 3] = [&(len as u32), &buffer.pointer(), &(index as u64 + 1)];
-        scope.launch(Source::Spot { dtype }, "fill_with_noise", len.div_ceil(THREADS), &arguments)
+        let arguments: [&dyn Argument; 2] = [&buffer.pointer(), &(index as u64 + 1)];
+        scope.launch_each(Source::Spot { dtype }, "fill_with_noise", len, &arguments)
     }
 }
 

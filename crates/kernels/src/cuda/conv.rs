@@ -10,12 +10,13 @@ use super::conv_problem::{Addends, Direction, Operands, Problem};
 use super::cudnn_plans::{Plan, Planner};
 use super::ffi::cudnn::Cudnn;
 use super::ffi::driver;
+use super::ffi::launch::Argument;
 use super::gpu::Gpu;
 use super::padding::Padding;
 use super::scope::StreamScope;
 use crate::base::error::{Error, Result};
 use crate::base::geometry::volume;
-use crate::sources::{Source, THREADS, Tiling};
+use crate::sources::{Source, Tiling};
 
 enum Algorithm {
     Cudnn(Box<Plan>),
@@ -46,18 +47,8 @@ impl Convolutions {
         Ok(())
     }
 
+    /// The `problem` must have been [prepared](Self::prepare).
     pub fn run(
-        &mut self,
-        scope: &mut StreamScope,
-        problem: Problem,
-        buffers: Operands,
-        addends: Addends,
-    ) -> Result<()> {
-        self.prepare(scope, problem)?;
-        self.run_prepared(scope, problem, buffers, addends)
-    }
-
-    fn run_prepared(
         &self,
         scope: &mut StreamScope,
         problem: Problem,
@@ -84,7 +75,7 @@ impl Convolutions {
         buffers: Operands,
     ) -> Result<()> {
         pieces.run(scope, buffers, |scope, piece, buffers| {
-            self.run_prepared(scope, piece, buffers, Addends::default())
+            self.run(scope, piece, buffers, Addends::default())
         })
     }
 
@@ -193,13 +184,8 @@ impl Convolutions {
 /// A convolution has addends only if its channels are a multiple of a pack's.
 fn add(scope: &mut StreamScope, y: &Buffer, addends: Addends, channels: usize) -> Result<()> {
     const PACK: usize = 8;
-    let [count, channels] = [y.len, channels].map(|len| (len / PACK) as u32);
     let [bias, residual] = [addends.bias, addends.residual].map(pointer_or_null);
-    let blocks = (count as usize).div_ceil(THREADS);
-    scope.launch(
-        Source::Addends { dtype: y.dtype },
-        "add_addends",
-        blocks,
-        &[&count, &y.pointer(), &bias, &residual, &channels],
-    )
+    let arguments: [&dyn Argument; 4] =
+        [&y.pointer(), &bias, &residual, &((channels / PACK) as u32)];
+    scope.launch_each(Source::Addends { dtype: y.dtype }, "add_addends", y.len / PACK, &arguments)
 }

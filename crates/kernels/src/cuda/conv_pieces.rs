@@ -2,11 +2,12 @@
 
 use super::buffer::{Buffer, bytes};
 use super::conv_problem::{Direction, Operands, Problem};
+use super::ffi::launch::Argument;
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::volume;
 use crate::base::pieces::{Piece, pieces};
-use crate::sources::{Source, THREADS};
+use crate::sources::Source;
 
 /// The elements that `copy_rows` moves at once.
 const PACK: usize = 8;
@@ -77,12 +78,15 @@ fn copy_rows(
     (to, to_pitch): (&Buffer, usize),
     [rows, width]: [usize; 2],
 ) -> Result<()> {
-    let [count, width, from_pitch, to_pitch] =
-        [rows * width, width, from_pitch, to_pitch].map(|len| (len / PACK) as u32);
-    scope.launch(
+    let count = rows * width / PACK;
+    let [width, from_pitch, to_pitch] =
+        [width, from_pitch, to_pitch].map(|len| (len / PACK) as u32);
+    let arguments: [&dyn Argument; 5] =
+        [&width, &from.pointer(), &from_pitch, &to.pointer(), &to_pitch];
+    scope.launch_each(
         Source::Padding { dtype: to.dtype, width: PACK },
         "copy_rows",
-        (count as usize).div_ceil(THREADS),
-        &[&count, &width, &from.pointer(), &from_pitch, &to.pointer(), &to_pitch],
+        count,
+        &arguments,
     )
 }

@@ -8,11 +8,10 @@ use nilas_compile::Convolution;
 use super::buffer::pointer_or_null;
 use super::conv_problem::{Addends, Direction, Operands, Problem};
 use super::ffi::launch::{Argument, TensorMap};
-use super::kernel::Launch;
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::Dims;
-use crate::sources::{Source, THREADS, Tiling};
+use crate::sources::{Source, Tiling};
 
 /// The channels in a row of shared memory, and its bytes.
 const CHUNK: usize = 32;
@@ -175,11 +174,10 @@ impl StreamScope {
             * problem.shape.taps()
             * read[4].next_multiple_of(CHUNK);
         let arranged = self.allocate(len, problem.dtype)?;
-        let packs = len / 8;
         let mirrored = u32::from(problem.direction == Direction::InputGradient);
-        let arguments: [&dyn Argument; 5] =
-            [&(packs as u32), &filter.pointer(), &arranged.pointer(), &geometry, &mirrored];
-        self.launch(source, "arrange_filter", packs.div_ceil(THREADS), &arguments)?;
+        let arguments: [&dyn Argument; 4] =
+            [&filter.pointer(), &arranged.pointer(), &geometry, &mirrored];
+        self.launch_each(source, "arrange_filter", len / 8, &arguments)?;
 
         let units = [1, 1, rows, columns, tiling.channels];
         let tiles: usize =
@@ -187,16 +185,12 @@ impl StreamScope {
         let map = TensorMap::new(&from.memory, read, [rows + 2, columns + 2, CHUNK])?;
         let stages = 3 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
             + 4 * 3 * tiling.channels * ROW;
-        let launch = Launch {
-            blocks: tiles.min(self.gpu.multiprocessors),
-            threads: 384,
-            shared_bytes: stages + 1024,
-        };
+        let sizes = [tiles.min(self.gpu.multiprocessors), 384, stages + 1024];
         let taken = self.gpu.counter.pointer();
         self.launch_as(
             source,
             "fprop_dgrad",
-            launch,
+            sizes,
             &[
                 &map,
                 &geometry,
@@ -222,12 +216,11 @@ impl StreamScope {
         let dy = TensorMap::new(&dy.memory, problem.shape.output, [rows, columns, CHUNK])?;
         let stage = 2 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
             + tiling.channels / CHUNK * rows * columns * ROW;
-        let launch = Launch { blocks, threads: 256, shared_bytes: 4 * stage + 1024 };
-        self.launch_as(source, "wgrad", launch, &[&x, &dy, &geometry, &jobs, &partials.pointer()])?;
-        let threads = count * partial / 4;
-        let arguments: [&dyn Argument; 5] =
-            [&(threads as u32), &partials.pointer(), &geometry, &jobs, &filter.pointer()];
-        self.launch(source, "gather_filter", threads.div_ceil(THREADS), &arguments)
+        let sizes = [blocks, 256, 4 * stage + 1024];
+        self.launch_as(source, "wgrad", sizes, &[&x, &dy, &geometry, &jobs, &partials.pointer()])?;
+        let arguments: [&dyn Argument; 4] =
+            [&partials.pointer(), &geometry, &jobs, &filter.pointer()];
+        self.launch_each(source, "gather_filter", count * partial / 4, &arguments)
     }
 }
 

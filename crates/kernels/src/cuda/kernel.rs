@@ -11,14 +11,6 @@ use crate::base::description::Description;
 use crate::base::error::Result;
 use crate::sources::{Source, Unit};
 
-#[derive(Clone, Copy)]
-pub(super) struct Launch {
-    pub blocks: usize,
-    pub threads: usize,
-    /// The same at each launch of one kernel.
-    pub shared_bytes: usize,
-}
-
 #[derive(Default)]
 pub(super) struct Kernels {
     modules: HashMap<Source, Module>,

@@ -6,7 +6,7 @@ use super::ffi::launch::Argument;
 use super::scope::StreamScope;
 use crate::base::error::Result;
 use crate::base::geometry::{Dims, volume};
-use crate::sources::{Source, THREADS};
+use crate::sources::Source;
 
 #[derive(Clone, Copy)]
 pub(super) struct Padding {
@@ -62,13 +62,10 @@ fn copy_window(
     shift: [i32; 3],
 ) -> Result<()> {
     let width = if to_dims[4].is_multiple_of(8) { 8 } else { 1 };
-    let [count, channels] = [volume(&to_dims), to_dims[4]].map(|len| (len / width) as u32);
+    let [count, channels] = [volume(&to_dims), to_dims[4]].map(|len| len / width);
     let lens = |dims: Dims| [1, 2, 3].map(|axis| dims[axis] as i32);
     let window = Window([lens(from_dims), lens(to_dims), shift]);
-    scope.launch(
-        Source::Padding { dtype: to.dtype, width },
-        "copy_window",
-        (count as usize).div_ceil(THREADS),
-        &[&count, &from.pointer(), &to.pointer(), &window, &channels],
-    )
+    let arguments: [&dyn Argument; 4] =
+        [&from.pointer(), &to.pointer(), &window, &(channels as u32)];
+    scope.launch_each(Source::Padding { dtype: to.dtype, width }, "copy_window", count, &arguments)
 }

@@ -6,10 +6,9 @@ use super::arena::Arena;
 use super::bridge::{self, Lease};
 use super::buffer::{Buffer, bytes};
 use super::ffi::driver;
-use super::ffi::launch::{Argument, Function};
+use super::ffi::launch::Argument;
 use super::ffi::memory::DeviceSlice;
 use super::gpu::{Gpu, State};
-use super::kernel::Launch;
 use super::known;
 use super::locks::lock;
 use super::upload_job::UploadJob;
@@ -101,30 +100,36 @@ impl StreamScope {
         blocks: usize,
         arguments: &[&dyn Argument],
     ) -> Result<()> {
-        self.launch_as(
-            source,
-            name,
-            Launch { blocks, threads: THREADS, shared_bytes: 0 },
-            arguments,
-        )
+        self.launch_as(source, name, [blocks, THREADS, 0], arguments)
     }
 
+    /// Launches a thread for each of `count` items. The kernel takes that count before the `arguments`.
+    pub(super) fn launch_each(
+        &mut self,
+        source: Source,
+        name: &'static str,
+        count: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        let first = count as u32;
+        let arguments = [&[&first as &dyn Argument], arguments].concat();
+        self.launch(source, name, count.div_ceil(THREADS), &arguments)
+    }
+
+    /// The `sizes` are the blocks, their threads and their bytes of dynamic shared memory.
     pub(super) fn launch_as(
         &mut self,
         source: Source,
         name: &'static str,
-        launch: Launch,
+        sizes: [usize; 3],
         arguments: &[&dyn Argument],
     ) -> Result<()> {
-        let [blocks, threads, shared_bytes] =
-            [launch.blocks, launch.threads, launch.shared_bytes].map(|count| count as u32);
+        let sizes @ [blocks, _, shared_bytes] = sizes.map(|count| count as u32);
         let function = self.state.kernels.get(source, name, shared_bytes, &self.gpu.description)?;
         if blocks == 0 {
             return Ok(());
         }
-        let queue =
-            if source.waits_by_itself() { Function::launch_early } else { Function::launch };
-        queue(function, &self.gpu.stream, [blocks, threads, shared_bytes], arguments)
+        function.early_if(source.waits_by_itself()).launch(&self.gpu.stream, sizes, arguments)
     }
 
     /// Keeps the stream busy while the host queues what is to be timed.

@@ -14,7 +14,7 @@ use crate::base::error::Result;
 use crate::cuda::buffer::Buffer;
 use crate::cuda::conv_problem::Addends;
 use crate::cuda::ffi::cublas_lt::Operands;
-use crate::cuda::ffi::launch::{Argument, Function};
+use crate::cuda::ffi::launch::Argument;
 use crate::cuda::ffi::memory::{DeviceSlice, Pointer};
 use crate::cuda::scope::StreamScope;
 
@@ -112,16 +112,8 @@ impl Calls<'_> {
         });
         let sizes = [launch.blocks, launch.threads, launch.shared_bytes].map(|count| count as u32);
         let gpu = self.program.gpu;
-        let queue = if gpu.description.capability.0 >= 9 {
-            Function::launch_early
-        } else {
-            Function::launch
-        };
-        queue(
-            self.program.functions[launch.source],
-            &gpu.stream,
-            sizes,
-            &arguments.collect::<Vec<_>>(),
-        )
+        let function = self.program.functions[launch.source];
+        let function = function.early_if(gpu.description.capability.0 >= 9);
+        function.launch(&gpu.stream, sizes, &arguments.collect::<Vec<_>>())
     }
 }

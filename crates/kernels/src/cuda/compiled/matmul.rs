@@ -9,7 +9,7 @@ use nilas_compile::plan::Product;
 use crate::base::error::{Error, Result};
 use crate::base::tuning::Tuning;
 use crate::cuda::cache;
-use crate::cuda::ffi::cublas_lt::{Algorithm, CublasLt, Described, Operands};
+use crate::cuda::ffi::cublas_lt::{Algorithm, CublasLt, Described, Operands, version};
 use crate::cuda::ffi::memory::DeviceSlice;
 use crate::cuda::gpu::Gpu;
 
@@ -35,7 +35,7 @@ impl Matmuls {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let library = CublasLt::new(DeviceSlice::allocate(&gpu.stream, WORKSPACE_BYTES)?)?;
         let versions =
-            format!("{:?}{}cuBLASLt {}", gpu.description, gpu.multiprocessors, library.version());
+            format!("{:?}{}cuBLASLt {}", gpu.description, gpu.multiprocessors, version()?);
         Ok(Self { library, versions, known: LruCache::new(MOST_PRODUCTS) })
     }
 

@@ -148,11 +148,6 @@ impl CublasLt {
         Ok(Self { api, handle, workspace })
     }
 
-    pub fn version(&self) -> usize {
-        // SAFETY: the call takes nothing.
-        unsafe { (self.api.cublasLtGetVersion)() }
-    }
-
     pub fn describe(&self, product: Product, tf32: bool) -> Result<Described> {
         let api = self.api;
         let is_f32 = product.dtype.size() == 4;

@@ -16,7 +16,10 @@ use crate::cuda::imitation::{Imitation, OLDER_SHARED_BYTES};
 pub struct Module(sys::CUmodule);
 
 #[derive(Clone, Copy)]
-pub struct Function(sys::CUfunction);
+pub struct Function {
+    handle: sys::CUfunction,
+    is_early: bool,
+}
 
 // SAFETY: the handles are valid on any thread that has the context current.
 unsafe impl Send for Module {}
@@ -101,7 +104,7 @@ impl Module {
             // SAFETY: the function is loaded.
             unsafe { sys::cuFuncSetAttribute(function, most, shared_bytes as i32) }.result()?;
         }
-        Ok(Function(function))
+        Ok(Function { handle: function, is_early: false })
     }
 }
 
@@ -146,42 +149,23 @@ impl<'a> TensorMap<'a> {
 }
 
 impl Function {
+    /// If it `is_early`, the kernel may start before the one ahead of it has ended. It must then wait
+    /// for that by itself, which needs compute capability 9.0.
+    pub fn early_if(self, is_early: bool) -> Self {
+        Self { is_early, ..self }
+    }
+
     /// The sizes are the blocks, their threads and their bytes of dynamic shared memory.
     pub fn launch(
         self,
         stream: &CudaStream,
-        sizes: [u32; 3],
-        arguments: &[&dyn Argument],
-    ) -> Result<()> {
-        self.launch_with(stream, sizes, arguments, &mut [])
-    }
-
-    /// As [`launch`](Self::launch), but it may start before the kernel ahead of it has ended. It must
-    /// wait for that by itself, which needs compute capability 9.0.
-    pub fn launch_early(
-        self,
-        stream: &CudaStream,
-        sizes: [u32; 3],
+        [blocks, threads, shared_bytes]: [u32; 3],
         arguments: &[&dyn Argument],
     ) -> Result<()> {
         let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
         value.programmaticStreamSerializationAllowed = 1;
         let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        self.launch_with(
-            stream,
-            sizes,
-            arguments,
-            &mut [sys::CUlaunchAttribute { id, pad: [0; 4], value }],
-        )
-    }
-
-    fn launch_with(
-        self,
-        stream: &CudaStream,
-        [blocks, threads, shared_bytes]: [u32; 3],
-        arguments: &[&dyn Argument],
-        attributes: &mut [sys::CUlaunchAttribute],
-    ) -> Result<()> {
+        let mut early = sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let pointer =
             |argument: &&dyn Argument| std::ptr::from_ref(*argument).cast::<c_void>().cast_mut();
         let mut pointers: Vec<_> = arguments.iter().map(pointer).collect();
@@ -194,13 +178,13 @@ impl Function {
             blockDimZ: 1,
             sharedMemBytes: shared_bytes,
             hStream: stream.cu_stream(),
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
+            attrs: &raw mut early,
+            numAttrs: u32::from(self.is_early),
         };
         // SAFETY: each call site passes the parameters that its kernel declares, and the driver
         // copies them and the attributes before it returns.
         let status = unsafe {
-            sys::cuLaunchKernelEx(&config, self.0, pointers.as_mut_ptr(), std::ptr::null_mut())
+            sys::cuLaunchKernelEx(&config, self.handle, pointers.as_mut_ptr(), std::ptr::null_mut())
         };
         Ok(status.result()?)
     }
