@@ -17,16 +17,16 @@ pub(crate) struct Piece {
 /// Of one sample, with no dilation. There are none unless it has frames of padding and a stride of 1.
 pub(crate) fn pieces(whole: ConvShape, direction: Direction) -> Vec<Piece> {
     let [inputs, taps, outputs] = [whole.input[1], whole.kernel[0], whole.output[1]];
-    let (before, after) = whole.geometry.padding[0];
+    let (before, after) = whole.settings.padding[0];
     // With fewer frames, a part of the result would be in no piece.
     let is_long = inputs > after && outputs > before.max(after) && before.max(after) < taps;
-    if whole.input[0] > 1 || whole.geometry.stride[0] > 1 || before + after == 0 || !is_long {
+    if whole.input[0] > 1 || whole.settings.stride[0] > 1 || before + after == 0 || !is_long {
         return Vec::new();
     }
     let piece = |frames: [Range<usize>; 3], padding| {
         let mut shape = whole;
         [shape.input[1], shape.kernel[0], shape.output[1]] = frames.each_ref().map(Range::len);
-        shape.geometry.padding[0] = (padding, padding);
+        shape.settings.padding[0] = (padding, padding);
         Piece { shape, starts: frames.map(|frames| frames.start) }
     };
     // An output's frame plus a tap is an input's frame plus `before`.
@@ -75,15 +75,30 @@ fn runs(
 
 #[cfg(test)]
 mod tests {
+    use nilas_compile::Convolution;
+
     use super::*;
-    use crate::base::geometry::ConvGeometry;
+
+    /// A convolution along the frames alone. `None` if the taps don't fit, or its padding is too long.
+    fn along_frames(
+        frames: usize,
+        taps: usize,
+        (before, after): (usize, usize),
+    ) -> Option<ConvShape> {
+        let outputs = (before + frames + after).checked_sub(taps)? + 1;
+        let padding = [(before, after), (0, 0), (0, 0)];
+        let settings = Convolution { stride: [1; 3], padding, dilation: [1; 3], groups: 1 };
+        let [input, output] = [frames, outputs].map(|frames| [1, frames, 1, 1, 1]);
+        let shape = ConvShape { input, output, kernel: [taps, 1, 1], settings };
+        (before.max(after) < taps).then_some(shape)
+    }
 
     /// The frames of the input, the filter and the output that meet.
     fn products(Piece { shape, starts }: &Piece) -> Vec<[usize; 3]> {
         let pairs = (0..shape.output[1])
             .flat_map(|output| (0..shape.kernel[0]).map(move |tap| (output, tap)));
         let product = |(output, tap): (usize, usize)| {
-            let input = (output + tap).checked_sub(shape.geometry.padding[0].0)?;
+            let input = (output + tap).checked_sub(shape.settings.padding[0].0)?;
             (input < shape.input[1]).then_some([
                 input + starts[0],
                 tap + starts[1],
@@ -99,11 +114,7 @@ mod tests {
         for number in 0..8 * 5 * 5 * 5 {
             let [frames, taps, before, after] =
                 [number / 125 + 1, number / 25 % 5 + 1, number / 5 % 5, number % 5];
-            let geometry = ConvGeometry::new([1; 3], [(before, after), (0, 0), (0, 0)]);
-            let Ok(shape) = ConvShape::new([1, frames, 1, 1, 1], [1, 1, taps, 1, 1], geometry)
-            else {
-                continue;
-            };
+            let Some(shape) = along_frames(frames, taps, (before, after)) else { continue };
             let mut expected = products(&Piece { shape, starts: [0; 3] });
             expected.sort_unstable();
             for direction in
@@ -129,8 +140,8 @@ mod tests {
                 );
                 for Piece { shape, .. } in pieces {
                     let again =
-                        ConvShape::new(shape.input, [1, 1, shape.kernel[0], 1, 1], shape.geometry);
-                    assert_eq!(again.ok(), Some(shape));
+                        along_frames(shape.input[1], shape.kernel[0], shape.settings.padding[0]);
+                    assert_eq!(again, Some(shape));
                 }
             }
         }

@@ -4,13 +4,14 @@
 
 use burn::tensor::FloatDType;
 use cudarc::driver::sys::CUevent_flags;
+use nilas_compile::Convolution;
 
 use super::buffer::Buffer;
 use super::conv_problem::{Operands, Problem};
 use super::ffi::launch::Argument;
 use super::scope::StreamScope;
 use crate::base::error::Result;
-use crate::base::geometry::{ConvGeometry, ConvShape, volume};
+use crate::base::geometry::{ConvShape, volume};
 use crate::sources::Source;
 
 const SPOTS: usize = 256;
@@ -39,8 +40,9 @@ pub(super) struct Autotuner {
 impl Autotuner {
     pub fn new(
         scope: &mut StreamScope,
-        Problem { direction, shape, dilation, groups, dtype, .. }: Problem,
+        Problem { direction, shape, dtype, .. }: Problem,
     ) -> Result<Self> {
+        let Convolution { stride, padding, dilation, groups } = shape.settings;
         let filter = shape.outputs() * shape.taps() * shape.inputs() / groups;
         let output = volume(&shape.output);
         let margin = overrun(&shape).max(SPOTS);
@@ -52,8 +54,7 @@ impl Autotuner {
         let mut autotuner = Self { buffers, margin, result, expected: Vec::new() };
         (0..3).try_for_each(|index| autotuner.fill(scope, index))?;
 
-        let stride = shape.geometry.stride;
-        let padding = shape.geometry.padding.map(|pad| pad.0);
+        let padding = padding.map(|pad| pad.0);
         let geometry = Geometry {
             tensors: [shape.input, shape.output].map(|dims| dims.map(|len| len as u32)),
             groups: groups as u32,
@@ -120,7 +121,7 @@ fn spots(
 
 /// The elements that the output gains if each axis is padded evenly, as some engines assume it is.
 fn overrun(shape: &ConvShape) -> usize {
-    let ConvGeometry { stride, padding } = shape.geometry;
+    let Convolution { stride, padding, .. } = shape.settings;
     let mut even = shape.output;
     for (axis, (before, after)) in padding.into_iter().enumerate() {
         even[axis + 1] += before.abs_diff(after).div_ceil(stride[axis]);

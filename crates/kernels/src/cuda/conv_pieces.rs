@@ -24,7 +24,7 @@ impl Pieces {
         let is_aligned = [&shape.input, &shape.output]
             .iter()
             .all(|dims| bytes(volume(&dims[2..]), whole.dtype).is_multiple_of(32));
-        let is_plain = (whole.dilation[0], whole.groups) == (1, 1);
+        let is_plain = (shape.settings.dilation[0], shape.settings.groups) == (1, 1);
         let pieces = pieces(shape, whole.direction);
         (is_aligned && is_plain && shape.inputs().is_multiple_of(PACK) && pieces.len() > 1)
             .then_some(Self { whole, pieces })

@@ -11,8 +11,6 @@ use crate::base::tuning::Tuning;
 pub(super) struct Problem {
     pub direction: Direction,
     pub shape: ConvShape,
-    pub dilation: [usize; 3],
-    pub groups: usize,
     /// Whether a forward one has [`Addends`], which cost cuDNN a pass of their own.
     pub has_addends: bool,
     pub dtype: FloatDType,

@@ -7,6 +7,7 @@ use cudarc::cudnn::sys::{
     cudnnBackendBehaviorNote_t as Behaviour, cudnnBackendHeurMode_t as Heuristic,
     cudnnBackendNumericalNote_t as Numerics, cudnnConvolutionMode_t, cudnnDataType_t,
 };
+use nilas_compile::Convolution;
 
 use super::autotuner::Autotuner;
 use super::buffer::{Buffer, bytes, pointer_or_null};
@@ -204,13 +205,12 @@ impl Planner {
     /// The operation graph, and the descriptors that it refers to.
     fn graph(
         &self,
-        Problem { direction, shape, dilation, groups, dtype, .. }: Problem,
+        Problem { direction, shape, dtype, .. }: Problem,
     ) -> Result<(Descriptor, Vec<Descriptor>)> {
         let kernel = shape.kernel;
-        let geometry = shape.geometry;
+        let Convolution { stride, padding, dilation, groups } = shape.settings;
         // Frames that don't mix are a batch of images, for which cuDNN has more engines.
-        let first_axis =
-            usize::from(kernel[0] == 1 && geometry.stride[0] == 1 && geometry.padding[0] == (0, 0));
+        let first_axis = usize::from(kernel[0] == 1 && stride[0] == 1 && padding[0] == (0, 0));
         let filter = [shape.outputs(), kernel[0], kernel[1], kernel[2], shape.inputs() / groups];
         let x = tensor(IDS[0], shape.input, first_axis, dtype)?;
         let w = tensor(IDS[1], filter, first_axis, dtype)?;
@@ -232,17 +232,14 @@ impl Planner {
                 (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Setting::Integers(&[3 - first_axis as i64])),
                 (
                     CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS,
-                    Setting::Integers(&spatial(geometry.padding.map(|pad| pad.0))),
+                    Setting::Integers(&spatial(padding.map(|pad| pad.0))),
                 ),
                 (
                     CUDNN_ATTR_CONVOLUTION_POST_PADDINGS,
-                    Setting::Integers(&spatial(geometry.padding.map(|pad| pad.1))),
+                    Setting::Integers(&spatial(padding.map(|pad| pad.1))),
                 ),
                 (CUDNN_ATTR_CONVOLUTION_DILATIONS, Setting::Integers(&spatial(dilation))),
-                (
-                    CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES,
-                    Setting::Integers(&spatial(geometry.stride)),
-                ),
+                (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Setting::Integers(&spatial(stride))),
             ],
         )?;
         let (kind, names) = match direction {

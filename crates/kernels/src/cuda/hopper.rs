@@ -3,7 +3,6 @@
 //! the residual as they store.
 
 use burn::tensor::FloatDType;
-use nilas_compile::Convolution;
 
 use super::buffer::pointer_or_null;
 use super::conv_problem::{Addends, Direction, Operands, Problem};
@@ -52,14 +51,9 @@ impl Argument for Jobs {}
 
 impl Problem {
     fn suits_hopper(&self) -> bool {
-        let Self { shape, dilation, groups, .. } = *self;
-        let [frames, rows, columns] = shape.kernel;
-        let geometry = shape.geometry;
-        Convolution { stride: geometry.stride, padding: geometry.padding, dilation, groups }
-            .suits_hopper(
-                &[shape.outputs(), frames, rows, columns, shape.inputs()],
-                self.dtype.into(),
-            )
+        let [frames, rows, columns] = self.shape.kernel;
+        let filter = [self.shape.outputs(), frames, rows, columns, self.shape.inputs()];
+        self.shape.settings.suits_hopper(&filter, self.dtype.into())
     }
 
     /// The tensor that is read in shifted windows, and the other.
@@ -73,7 +67,7 @@ impl Problem {
     fn geometry(&self) -> Geometry {
         let (source, other) = self.sides();
         let depth = self.shape.kernel[0];
-        let before = self.shape.geometry.padding[0].0;
+        let before = self.shape.settings.padding[0].0;
         let [batch, frames, rows, columns, channels] = other.map(|len| len as u32);
         Geometry {
             batch,
@@ -231,7 +225,7 @@ fn plan_jobs(problem: Problem, tiling: Tiling, multiprocessors: usize) -> (Jobs,
     let shape = problem.shape;
     let [pairs, widths] = problem.job_counts(tiling.channels);
     let chunks = shape.inputs().div_ceil(CHUNK);
-    let before = shape.geometry.padding[0].0;
+    let before = shape.settings.padding[0].0;
     let mut all = Jobs([Job::default(); MAX_JOBS]);
     let jobs = &mut all.0[..pairs * widths];
     for (number, job) in jobs.iter_mut().enumerate() {

@@ -27,9 +27,9 @@ impl Padding {
     pub fn of(problem: Problem) -> Option<Self> {
         let mut even = problem;
         let mut before = [0; 3];
-        for (axis, (front, back)) in problem.shape.geometry.padding.into_iter().enumerate() {
+        for (axis, (front, back)) in problem.shape.settings.padding.into_iter().enumerate() {
             let both = front.min(back);
-            even.shape.geometry.padding[axis] = (both, both);
+            even.shape.settings.padding[axis] = (both, both);
             even.shape.input[axis + 1] += front.abs_diff(back);
             before[axis] = (front - both) as i32;
         }

@@ -7,7 +7,7 @@ use nilas_compile::plan::{Convolve, Plan, Step};
 
 use super::matmul::Matmuls;
 use crate::base::error::Result;
-use crate::base::geometry::{ConvGeometry, ConvShape};
+use crate::base::geometry::ConvShape;
 use crate::base::tuning::Tuning;
 use crate::cuda::conv::Convolutions;
 use crate::cuda::conv_problem::Problem;
@@ -45,17 +45,9 @@ impl Libraries {
 
 pub(super) fn problem(plan: &Plan, step: &Convolve, tuning: Tuning) -> Problem {
     let [input, [_, kernel @ .., _], output] = step.shapes;
-    let settings = step.convolution;
     Problem {
         direction: step.direction,
-        shape: ConvShape {
-            input,
-            output,
-            kernel,
-            geometry: ConvGeometry::new(settings.stride, settings.padding),
-        },
-        dilation: settings.dilation,
-        groups: settings.groups,
+        shape: ConvShape { input, output, kernel, settings: step.convolution },
         has_addends: step.bias.or(step.residual).is_some(),
         dtype: plan.buffers[step.operands[0]].dtype.into(),
         tuning,
