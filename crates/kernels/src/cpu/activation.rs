@@ -60,28 +60,22 @@ fn pointwise(
     let y = on_pool(x.len(), || {
         let mut y = zeros(x.len());
         y.par_chunks_mut(TASK).zip(x.par_chunks(TASK)).for_each(|(y, x)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (y, x) in y.iter_mut().zip(x) {
-                        *y = function(*x).0;
-                    }
-                },
-            );
+            vectorized!({
+                for (y, x) in y.iter_mut().zip(x) {
+                    *y = function(*x).0;
+                }
+            });
         });
         y
     });
     result((y, input.shape()), [Some(input.clone())], move |dy, _| {
         let dx = dy.changed(TASK, |task, dy| {
             let x = &x[task * TASK..];
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (dy, x) in dy.iter_mut().zip(x) {
-                        *dy *= function(*x).1;
-                    }
-                },
-            );
+            vectorized!({
+                for (dy, x) in dy.iter_mut().zip(x) {
+                    *dy *= function(*x).1;
+                }
+            });
         });
         vec![Some(dx)]
     })

@@ -76,10 +76,7 @@ pub fn attention([query, key, value]: [&Tensor<4>; 3], settings: Attention) -> O
     // A head's weights after dropout.
     let kept = move |number: usize, weights: &[f32]| {
         let mut kept = dropout.map(|_| weights.to_vec())?;
-        vectorized(
-            #[inline(always)]
-            || dropout.map(|mask| mask.apply(number * area, &mut kept)),
-        )?;
+        vectorized!(dropout.map(|mask| mask.apply(number * area, &mut kept)))?;
         Some(kept)
     };
 
@@ -90,22 +87,15 @@ pub fn attention([query, key, value]: [&Tensor<4>; 3], settings: Attention) -> O
         let place @ [sample, head] = [number / heads, number % heads];
         right.pack(k.at(&place).transposed(), width, keys);
         right.add_product(q.at(&place), weights);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (query, row) in weights.chunks_mut(keys).enumerate() {
-                    row.iter_mut().for_each(|score| *score *= scale);
-                    hidden.fill(
-                        row,
-                        [sample, head, query],
-                        [settings.hidden_score, f32::NEG_INFINITY],
-                    );
-                    let total = exponentiate(row).1;
-                    let shrink = if total == 0.0 { 0.0 } else { total.recip() };
-                    row.iter_mut().for_each(|weight| *weight *= shrink);
-                }
-            },
-        );
+        vectorized!({
+            for (query, row) in weights.chunks_mut(keys).enumerate() {
+                row.iter_mut().for_each(|score| *score *= scale);
+                hidden.fill(row, [sample, head, query], [settings.hidden_score, f32::NEG_INFINITY]);
+                let total = exponentiate(row).1;
+                let shrink = if total == 0.0 { 0.0 } else { total.recip() };
+                row.iter_mut().for_each(|weight| *weight *= shrink);
+            }
+        });
         right.pack(v.at(&place), keys, value_width);
         right
             .add_product(Matrix::new(kept(number, weights).as_deref().unwrap_or(weights), keys), y);
@@ -136,23 +126,20 @@ pub fn attention([query, key, value]: [&Tensor<4>; 3], settings: Attention) -> O
                 let mut d_scores = vec![0.0; area];
                 right.pack(v.at(&place).transposed(), value_width, keys);
                 right.add_product(dy, &mut d_scores);
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        if let Some(mask) = dropout {
-                            mask.apply(number * area, &mut d_scores);
-                        }
-                        for (query, (row, weights)) in
-                            d_scores.chunks_mut(keys).zip(weights.chunks(keys)).enumerate()
-                        {
-                            let mean = dot(row, weights);
-                            row.iter_mut().zip(weights).for_each(|(slope, weight)| {
-                                *slope = (*slope - mean) * weight * scale
-                            });
-                            hidden.fill(row, [sample, head, query], [0.0; 2]);
-                        }
-                    },
-                );
+                vectorized!({
+                    if let Some(mask) = dropout {
+                        mask.apply(number * area, &mut d_scores);
+                    }
+                    for (query, (row, weights)) in
+                        d_scores.chunks_mut(keys).zip(weights.chunks(keys)).enumerate()
+                    {
+                        let mean = dot(row, weights);
+                        row.iter_mut()
+                            .zip(weights)
+                            .for_each(|(slope, weight)| *slope = (*slope - mean) * weight * scale);
+                        hidden.fill(row, [sample, head, query], [0.0; 2]);
+                    }
+                });
                 right.pack(k.at(&place), keys, width);
                 right.add_product(Matrix::new(&d_scores, keys), dq);
                 right.pack(q.at(&place), queries, width);

@@ -21,17 +21,14 @@ pub fn cross_entropy(logits: &Tensor<2>, classes: &Tensor<1, Int>, ignored: i64)
     let samples = slopes.par_chunks_mut(columns).zip(x.par_chunks(columns)).zip(&classes);
     let losses = samples.with_min_len(TASK.div_ceil(columns)).map(|((slopes, x), class)| {
         let Some(class) = *class else { return 0.0 };
-        vectorized(
-            #[inline(always)]
-            || {
-                slopes.copy_from_slice(x);
-                let (top, total) = exponentiate(slopes);
-                let gain = share / total;
-                slopes.iter_mut().for_each(|slope| *slope *= gain);
-                slopes[class] -= share;
-                f64::from(total.ln() - (x[class] - top))
-            },
-        )
+        vectorized!({
+            slopes.copy_from_slice(x);
+            let (top, total) = exponentiate(slopes);
+            let gain = share / total;
+            slopes.iter_mut().for_each(|slope| *slope *= gain);
+            slopes[class] -= share;
+            f64::from(total.ln() - (x[class] - top))
+        })
     });
     let loss = losses.collect::<Vec<_>>().iter().sum::<f64>() as f32 * share;
     result((vec![loss], [1]), [Some(logits.clone().into())], move |dy, _| {

@@ -1,5 +1,4 @@
 use burn::tensor::{DType, Device, Distribution, Tensor};
-use rayon::prelude::*;
 
 use super::operand::{Dense, Outcome, result};
 use super::parallel::{TASK, vectorized};
@@ -38,16 +37,8 @@ impl Mask {
         }
     }
 
-    fn applied(self, values: &[f32]) -> Vec<f32> {
-        let mut values = values.to_vec();
-        let tasks = values.par_chunks_mut(TASK).enumerate();
-        tasks.for_each(|(task, values)| {
-            vectorized(
-                #[inline(always)]
-                || self.apply(task * TASK, values),
-            )
-        });
-        values
+    fn applied(self, values: Dense) -> Vec<f32> {
+        values.changed(TASK, |task, values| vectorized!(self.apply(task * TASK, values)))
     }
 }
 
@@ -63,7 +54,7 @@ fn scramble(mut x: u32) -> u32 {
 pub fn dropout(input: &AnyTensor, probability: f64) -> Outcome {
     let x = Dense::of(input)?;
     let mask = Mask::draw(probability, &input.device())?;
-    result((mask.applied(&x), input.shape()), [Some(input.clone())], move |dy, _| {
-        vec![Some(mask.applied(&dy))]
+    result((mask.applied(x), input.shape()), [Some(input.clone())], move |dy, _| {
+        vec![Some(mask.applied(dy))]
     })
 }

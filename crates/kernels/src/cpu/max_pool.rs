@@ -23,10 +23,7 @@ pub fn max_pool2d(input: &Tensor<4>, kernel: [usize; 2], window: Window<2>) -> O
         let mut y = zeros(places.len());
         let planes = (y.par_chunks_mut(pooled), places.par_chunks_mut(pooled), x.par_chunks(area));
         planes.into_par_iter().with_min_len(TASK.div_ceil(area)).for_each(|(y, places, x)| {
-            vectorized(
-                #[inline(always)]
-                || phases.pool(x, y, places),
-            );
+            vectorized!(phases.pool(x, y, places));
         });
         y
     });

@@ -77,19 +77,16 @@ pub(super) fn normalize_rows(
     let task = TASK.next_multiple_of(width);
     let mut y = zeros(x.len());
     let tasks = y.par_chunks_mut(task).zip(x.par_chunks(task)).map(|(y, x)| {
-        vectorized(
-            #[inline(always)]
-            || {
-                let mut all = Vec::with_capacity(task / width);
-                for (y, x) in y.chunks_mut(width).zip(x.chunks(width)) {
-                    let moments = *all.push_mut(Moments::of([x].into_iter(), epsilon, centers));
-                    for (((y, x), gain), shift) in y.iter_mut().zip(x).zip(&gains).zip(&shifts) {
-                        *y = moments.normalize(*x) * gain + shift;
-                    }
+        vectorized!({
+            let mut all = Vec::with_capacity(task / width);
+            for (y, x) in y.chunks_mut(width).zip(x.chunks(width)) {
+                let moments = *all.push_mut(Moments::of([x].into_iter(), epsilon, centers));
+                for (((y, x), gain), shift) in y.iter_mut().zip(x).zip(&gains).zip(&shifts) {
+                    *y = moments.normalize(*x) * gain + shift;
                 }
-                all
-            },
-        )
+            }
+            all
+        })
     });
     let moments: Vec<_> = tasks.collect();
     let leaves = [Some(input.clone()), Some(gamma.clone().into()), beta.cloned().map(Into::into)];
@@ -97,38 +94,32 @@ pub(super) fn normalize_rows(
         let mut dx = zeros(x.len());
         let tasks = (dx.par_chunks_mut(task), x.par_chunks(task), dy.par_chunks(task), &moments);
         let sums = tasks.into_par_iter().map(|(dx, x, dy, moments)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    let mut sums = vec![0.0; 2 * width];
-                    let (d_gamma, d_beta) = sums.split_at_mut(width);
-                    let mut normed = vec![0.0; width];
-                    for (((dx, x), dy), moments) in
-                        dx.chunks_mut(width).zip(x.chunks(width)).zip(dy.chunks(width)).zip(moments)
-                    {
-                        normed
-                            .iter_mut()
-                            .zip(x)
-                            .for_each(|(normed, x)| *normed = moments.normalize(*x));
-                        dx.iter_mut()
-                            .zip(dy)
-                            .zip(&gains)
-                            .for_each(|((dx, dy), gain)| *dx = dy * gain);
-                        d_gamma
-                            .iter_mut()
-                            .zip(dy)
-                            .zip(&normed)
-                            .for_each(|((sum, dy), normed)| *sum += dy * normed);
-                        d_beta.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
-                        let total = if centers { sum(dx) } else { 0.0 };
-                        let means = [total / width as f32, dot(dx, &normed) / width as f32];
-                        dx.iter_mut()
-                            .zip(x)
-                            .for_each(|(dx, x)| *dx = moments.differentiate(*dx, *x, means));
-                    }
-                    sums
-                },
-            )
+            vectorized!({
+                let mut sums = vec![0.0; 2 * width];
+                let (d_gamma, d_beta) = sums.split_at_mut(width);
+                let mut normed = vec![0.0; width];
+                for (((dx, x), dy), moments) in
+                    dx.chunks_mut(width).zip(x.chunks(width)).zip(dy.chunks(width)).zip(moments)
+                {
+                    normed
+                        .iter_mut()
+                        .zip(x)
+                        .for_each(|(normed, x)| *normed = moments.normalize(*x));
+                    dx.iter_mut().zip(dy).zip(&gains).for_each(|((dx, dy), gain)| *dx = dy * gain);
+                    d_gamma
+                        .iter_mut()
+                        .zip(dy)
+                        .zip(&normed)
+                        .for_each(|((sum, dy), normed)| *sum += dy * normed);
+                    d_beta.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
+                    let total = if centers { sum(dx) } else { 0.0 };
+                    let means = [total / width as f32, dot(dx, &normed) / width as f32];
+                    dx.iter_mut()
+                        .zip(x)
+                        .for_each(|(dx, x)| *dx = moments.differentiate(*dx, *x, means));
+                }
+                sums
+            })
         });
         let mut d_gamma = sum_in_order(sums.collect());
         let d_beta = d_gamma.split_off(width);
@@ -210,10 +201,7 @@ fn of_planes(
     let values = &*x;
     let of_set = |set| {
         let runs = sets.members(set).map(|plane| &values[plane * area..][..area]);
-        vectorized(
-            #[inline(always)]
-            || Moments::of(runs, epsilon, true),
-        )
+        vectorized!(Moments::of(runs, epsilon, true))
     };
     let moments: Vec<_> = (0..sets.count)
         .into_par_iter()
@@ -224,18 +212,13 @@ fn of_planes(
     let task = least * area;
     y.par_chunks_mut(task).zip(x.par_chunks(task)).enumerate().for_each(|(number, (y, x))| {
         let (gains, shifts) = (&*gains, &*shifts);
-        vectorized(
-            #[inline(always)]
-            || {
-                let planes = y.chunks_mut(area).zip(x.chunks(area));
-                for ((y, x), (set, channel)) in
-                    planes.zip(sets.planes_from(number * least, channels))
-                {
-                    let (own, gain, shift) = (moments[set], gains[channel], shifts[channel]);
-                    y.iter_mut().zip(x).for_each(|(y, x)| *y = own.normalize(*x) * gain + shift);
-                }
-            },
-        );
+        vectorized!({
+            let planes = y.chunks_mut(area).zip(x.chunks(area));
+            for ((y, x), (set, channel)) in planes.zip(sets.planes_from(number * least, channels)) {
+                let (own, gain, shift) = (moments[set], gains[channel], shifts[channel]);
+                y.iter_mut().zip(x).for_each(|(y, x)| *y = own.normalize(*x) * gain + shift);
+            }
+        });
     });
 
     let kept = moments.clone();
@@ -246,26 +229,23 @@ fn of_planes(
         // For each plane, those of the gradient and of its products with the normalized values.
         let mut sums = vec![[0.0; 2]; x.len() / area];
         sums.par_chunks_mut(least).zip(tasks).for_each(|(sums, (number, (x, dy)))| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    let planes = sums.iter_mut().zip(x.chunks(area).zip(dy.chunks(area)));
-                    for ((sums, (x, dy)), (set, _)) in
-                        planes.zip(sets.planes_from(number * least, channels))
-                    {
-                        let own = moments[set];
-                        *sums = [
-                            sum(dy),
-                            sum_pairs(
-                                dy,
-                                x,
-                                #[inline(always)]
-                                |dy, x| dy * own.normalize(x),
-                            ),
-                        ];
-                    }
-                },
-            );
+            vectorized!({
+                let planes = sums.iter_mut().zip(x.chunks(area).zip(dy.chunks(area)));
+                for ((sums, (x, dy)), (set, _)) in
+                    planes.zip(sets.planes_from(number * least, channels))
+                {
+                    let own = moments[set];
+                    *sums = [
+                        sum(dy),
+                        sum_pairs(
+                            dy,
+                            x,
+                            #[inline(always)]
+                            |dy, x| dy * own.normalize(x),
+                        ),
+                    ];
+                }
+            });
         });
         let mut means = vec![[0.0; 2]; sets.count];
         let [mut d_beta, mut d_gamma] = [(); 2].map(|()| vec![0.0; channels]);
@@ -279,20 +259,17 @@ fn of_planes(
             d_gamma[channel] += own[1];
         }
         let dx = dy.changed(task, |number, dy| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    let planes = dy.chunks_mut(area).zip(x[number * task..].chunks(area));
-                    for ((dy, x), (set, channel)) in
-                        planes.zip(sets.planes_from(number * least, channels))
-                    {
-                        let (own, gain, means) = (moments[set], gains[channel], means[set]);
-                        for (dy, x) in dy.iter_mut().zip(x) {
-                            *dy = own.differentiate(*dy * gain, *x, means);
-                        }
+            vectorized!({
+                let planes = dy.chunks_mut(area).zip(x[number * task..].chunks(area));
+                for ((dy, x), (set, channel)) in
+                    planes.zip(sets.planes_from(number * least, channels))
+                {
+                    let (own, gain, means) = (moments[set], gains[channel], means[set]);
+                    for (dy, x) in dy.iter_mut().zip(x) {
+                        *dy = own.differentiate(*dy * gain, *x, means);
                     }
-                },
-            );
+                }
+            });
         });
         vec![Some(dx), Some(d_gamma), Some(d_beta)]
     });

@@ -5,10 +5,21 @@ use rayon::prelude::*;
 /// About this many elements make a task that is worth handing to another thread.
 pub(super) const TASK: usize = 16 * 1024;
 
-/// Compiles an `#[inline(always)]` closure for each instruction set, and runs the best. Without
-/// the `FnOnce` bound, the closure is called through a shim that has only the baseline's.
+/// Compiles a block for each instruction set, and runs the best. What it calls must be inlined.
+macro_rules! vectorized {
+    ($work:expr) => {
+        $crate::cpu::parallel::dispatch(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+pub(super) use vectorized;
+
+/// Without the `FnOnce` bound, the closure is called through a shim that has only the baseline's
+/// instructions.
 #[inline(always)]
-pub(super) fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+pub(super) fn dispatch<R>(work: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(work)
 }
 

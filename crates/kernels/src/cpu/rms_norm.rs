@@ -77,17 +77,14 @@ fn find_shrinks<'a>(
     channels: usize,
     epsilon: f32,
 ) {
-    vectorized(
-        #[inline(always)]
-        || {
-            for x in strips {
-                shrinks.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * x);
-            }
-            for sum in shrinks {
-                *sum = (*sum / channels as f32 + epsilon).sqrt().recip();
-            }
-        },
-    );
+    vectorized!({
+        for x in strips {
+            shrinks.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * x);
+        }
+        for sum in shrinks {
+            *sum = (*sum / channels as f32 + epsilon).sqrt().recip();
+        }
+    });
 }
 
 /// Writes the mean over the channels of `dy · gain · x · shrink`, and returns these pixels' share of
@@ -98,24 +95,21 @@ fn project<'a>(
     shrinks: &[f32],
     means: &mut [f32],
 ) -> Vec<f32> {
-    vectorized(
-        #[inline(always)]
-        || {
-            let mut normed = vec![0.0; means.len()];
-            let mut d_gamma = Vec::with_capacity(gains.len());
-            for ((x, dy), gain) in strips.zip(gains) {
-                let share = gain / gains.len() as f32;
-                for ((normed, x), shrink) in normed.iter_mut().zip(x).zip(shrinks) {
-                    *normed = x * shrink;
-                }
-                for ((mean, normed), dy) in means.iter_mut().zip(&normed).zip(dy) {
-                    *mean += dy * normed * share;
-                }
-                d_gamma.push(dot(&normed, &dy[..normed.len()]));
+    vectorized!({
+        let mut normed = vec![0.0; means.len()];
+        let mut d_gamma = Vec::with_capacity(gains.len());
+        for ((x, dy), gain) in strips.zip(gains) {
+            let share = gain / gains.len() as f32;
+            for ((normed, x), shrink) in normed.iter_mut().zip(x).zip(shrinks) {
+                *normed = x * shrink;
             }
-            d_gamma
-        },
-    )
+            for ((mean, normed), dy) in means.iter_mut().zip(&normed).zip(dy) {
+                *mean += dy * normed * share;
+            }
+            d_gamma.push(dot(&normed, &dy[..normed.len()]));
+        }
+        d_gamma
+    })
 }
 
 /// A tensor as `[samples, channels, area]`. A plane is one channel of one sample.
@@ -162,14 +156,11 @@ impl Planes {
         work: impl Fn(&mut [f32], usize, usize, usize),
     ) {
         let first = task * self.task_len() / self.area;
-        vectorized(
-            #[inline(always)]
-            || {
-                for (plane, values) in (first..).zip(values.chunks_mut(self.area)) {
-                    let pixel = plane / self.channels * self.area;
-                    work(values, plane * self.area, plane % self.channels, pixel);
-                }
-            },
-        );
+        vectorized!({
+            for (plane, values) in (first..).zip(values.chunks_mut(self.area)) {
+                let pixel = plane / self.channels * self.area;
+                work(values, plane * self.area, plane % self.channels, pixel);
+            }
+        });
     }
 }

@@ -82,12 +82,7 @@ pub(crate) fn squared_norms(tensors: &[&AnyTensor], are_on_cpu: bool) -> Result<
     for_each(values, tensors.iter().zip(&mut norms), |(&tensor, norm)| {
         let tensor = tensor.clone().without_autodiff().widen();
         *norm = match tensor.dtype() {
-            DType::F32 => tensor.read(|values| {
-                vectorized(
-                    #[inline(always)]
-                    || sum_of_squares(values),
-                )
-            })?,
+            DType::F32 => tensor.read(|values| vectorized!(sum_of_squares(values)))?,
             _ => tensor.into_data()?.iter::<f64>().map(|value| value * value).sum(),
         };
         Ok(())

@@ -30,15 +30,6 @@ pub fn convolution<const N: usize>(
         dilation: with_three_axes(&options.dilation, 1),
         padding: with_three_axes(&options.padding, (0, 0)),
     };
-    convolve(input, weight, bias, window)
-}
-
-fn convolve(
-    input: &AnyTensor,
-    weight: &AnyTensor,
-    bias: Option<&Tensor<1>>,
-    window: Window<3>,
-) -> Outcome {
     let (w, x) = (Dense::of(weight)?, Dense::of(input)?);
     let [input_dims, weight_dims] = [input.shape(), weight.shape()].map(|dims| {
         let [frames, rows, columns] = with_three_axes(&dims.as_slice()[2..], 1);

@@ -81,19 +81,16 @@ fn multiply(
     for first_row in (0..depth).step_by(most) {
         let rows = first_row..depth.min(first_row + most);
         let mut panels: Vec<_> = right.panels(rows.len(), pixels.len()).collect();
-        vectorized(
-            #[inline(always)]
-            || {
-                // The processor reads ahead in only so many planes at once.
-                let step = 16 * patches.taps.len();
-                for first in rows.clone().step_by(step) {
-                    for (line, panel) in panels.iter_mut().enumerate() {
-                        let target = (&mut panel[first - first_row..], 1);
-                        patches.read((&reads, line), first..rows.end.min(first + step), target);
-                    }
+        vectorized!({
+            // The processor reads ahead in only so many planes at once.
+            let step = 16 * patches.taps.len();
+            for first in rows.clone().step_by(step) {
+                for (line, panel) in panels.iter_mut().enumerate() {
+                    let target = (&mut panel[first - first_row..], 1);
+                    patches.read((&reads, line), first..rows.end.min(first + step), target);
                 }
-            },
-        );
+            }
+        });
         right.add_product(filters.from(0, first_row), &mut block);
     }
     block
@@ -174,14 +171,11 @@ fn add_rows(
     // One line more keeps the rows from sharing the cache's sets.
     const LINES: usize = DEPTH / WIDTH + 1;
     left.resize(left.len().max(rows.len() * LINES), Line::default());
-    vectorized(
-        #[inline(always)]
-        || {
-            for line in 0..reads.lines {
-                patches.read((reads, line), rows.clone(), (&mut left[line..], LINES));
-            }
-        },
-    );
+    vectorized!({
+        for line in 0..reads.lines {
+            patches.read((reads, line), rows.clone(), (&mut left[line..], LINES));
+        }
+    });
     right.add_product(Matrix::new(bytemuck::cast_slice(left), LINES * WIDTH), sums);
 }
 

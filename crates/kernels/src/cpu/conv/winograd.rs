@@ -200,25 +200,22 @@ impl<const ROWS: usize> Mixing<ROWS> {
         });
         let padding = vec![0.0; self.columns];
         tasks.collect::<Vec<_>>().into_par_iter().for_each(|(whole, mut parts)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (number, plane) in whole.chunks(area).enumerate() {
-                        for tile in 0..self.tiles {
-                            let mut rows = [&padding[..]; ROWS];
-                            for (row, values) in rows.iter_mut().enumerate() {
-                                if let Some(start) = self.start(tile, row) {
-                                    *values = &plane[start..];
-                                }
-                            }
-                            let start = number * part_area + tile * self.columns;
-                            for (part, shares) in parts.iter_mut().zip(&self.shares) {
-                                add_mixture(&mut part[start..][..self.columns], &rows, shares);
+            vectorized!({
+                for (number, plane) in whole.chunks(area).enumerate() {
+                    for tile in 0..self.tiles {
+                        let mut rows = [&padding[..]; ROWS];
+                        for (row, values) in rows.iter_mut().enumerate() {
+                            if let Some(start) = self.start(tile, row) {
+                                *values = &plane[start..];
                             }
                         }
+                        let start = number * part_area + tile * self.columns;
+                        for (part, shares) in parts.iter_mut().zip(&self.shares) {
+                            add_mixture(&mut part[start..][..self.columns], &rows, shares);
+                        }
                     }
-                },
-            );
+                }
+            });
         });
         parts
     }
@@ -230,27 +227,24 @@ impl<const ROWS: usize> Mixing<ROWS> {
         let shares: [_; ROWS] = std::array::from_fn(|row| self.shares.map(|shares| shares[row]));
         let mut whole = zeros(parts[0].len() / part_area * area);
         whole.par_chunks_mut(planes * area).enumerate().for_each(|(task, whole)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (number, plane) in (task * planes..).zip(whole.chunks_mut(area)) {
-                        if let Some(bias) = bias {
-                            plane.fill(bias[number % bias.len()]);
+            vectorized!({
+                for (number, plane) in (task * planes..).zip(whole.chunks_mut(area)) {
+                    if let Some(bias) = bias {
+                        plane.fill(bias[number % bias.len()]);
+                    }
+                    for tile in 0..self.tiles {
+                        let mut rows = [&[][..]; PARTS];
+                        for (values, part) in rows.iter_mut().zip(parts) {
+                            *values = &part[number * part_area + tile * self.columns..];
                         }
-                        for tile in 0..self.tiles {
-                            let mut rows = [&[][..]; PARTS];
-                            for (values, part) in rows.iter_mut().zip(parts) {
-                                *values = &part[number * part_area + tile * self.columns..];
-                            }
-                            for (row, shares) in shares.iter().enumerate() {
-                                if let Some(start) = self.start(tile, row) {
-                                    add_mixture(&mut plane[start..][..self.columns], &rows, shares);
-                                }
+                        for (row, shares) in shares.iter().enumerate() {
+                            if let Some(start) = self.start(tile, row) {
+                                add_mixture(&mut plane[start..][..self.columns], &rows, shares);
                             }
                         }
                     }
-                },
-            );
+                }
+            });
         });
         whole
     }
