@@ -1,9 +1,9 @@
-//! Shows a pass to Burn's autodiff.
+//! Shows Burn's autodiff an operation that has a backward pass of our own.
 //!
-//! A Burn operation has one output and a fixed number of inputs, and a pass has any number of
-//! each. So it enters the graph as a chain with one link for each input, whose end feeds one node
-//! for each output. Going backward, the output nodes collect their gradients, the first link
-//! reached runs the tape, and each link hands one gradient on. Nothing lies behind a parameter, so
+//! A Burn operation has one output and a fixed number of inputs, and ours has any number of each. So
+//! it enters the graph as a chain with one link for each input, whose end feeds one node for each
+//! output. Going backward, the output nodes collect their gradients, the first link reached computes
+//! those of the inputs, and each link hands one gradient on. Nothing lies behind a parameter, so
 //! those need no links of their own: that first link hands all of theirs on.
 
 use std::cell::Cell;
@@ -23,6 +23,7 @@ use burn_autodiff::{Autodiff, NodeId, grads};
 use super::primitive::{from_primitive, into_primitive};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result, ensure};
+use crate::route::runs_ahead;
 
 thread_local! {
     static CATCHING_ERRORS: Cell<bool> = const { Cell::new(false) };
@@ -74,21 +75,14 @@ pub fn with_backward(
             |output: AnyTensor| output.0.autodiff().with_gradient_checkpointing_strategy(strategy);
         return Ok(outputs.into_iter().map(constant).map(AnyTensor).collect());
     }
-    let balanced = strategy == GradientCheckpointingStrategy::Balanced;
-    #[cfg(feature = "cuda")]
-    if crate::cuda::index_of(&leaves[0].device()).is_some() {
-        use burn::backend::Cube;
-        let chain = if balanced {
-            chain::<Cube, BalancedCheckpointing>
-        } else {
-            chain::<Cube, NoCheckpointing>
-        };
-        return chain(leaves, outputs, differentiate);
-    }
-    let chain = if balanced {
-        chain::<Flex, BalancedCheckpointing>
-    } else {
-        chain::<Flex, NoCheckpointing>
+    let is_balanced = strategy == GradientCheckpointingStrategy::Balanced;
+    let chain = match (runs_ahead(&leaves[0].device()), is_balanced) {
+        #[cfg(feature = "cuda")]
+        (true, true) => chain::<burn::backend::Cube, BalancedCheckpointing>,
+        #[cfg(feature = "cuda")]
+        (true, false) => chain::<burn::backend::Cube, NoCheckpointing>,
+        (_, true) => chain::<Flex, BalancedCheckpointing>,
+        (_, false) => chain::<Flex, NoCheckpointing>,
     };
     chain(leaves, outputs, differentiate)
 }

@@ -4,5 +4,4 @@
 mod custom;
 mod primitive;
 
-pub use custom::backward;
-pub use custom::with_backward;
+pub use custom::{backward, with_backward};

@@ -23,11 +23,20 @@ impl Description {
 
     /// Checks that the GPU can compute in `dtype`.
     pub fn require(&self, dtype: FloatDType) -> Result<()> {
-        let (type_name, needed, remedy) = match dtype {
-            FloatDType::BF16 => ("bf16", (8, 0), "16-mixed"),
-            FloatDType::F16 => ("f16", (5, 3), "32-true"),
-            _ => return Ok(()),
-        };
+        match dtype {
+            FloatDType::BF16 => self.require_capability("bf16", (8, 0), "16-mixed"),
+            FloatDType::F16 => self.require_capability("f16", (5, 3), "32-true"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks that the GPU can multiply matrices in FP8.
+    #[doc(hidden)]
+    pub fn require_fp8(&self) -> Result<()> {
+        self.require_capability("FP8", (8, 9), "bf16-mixed")
+    }
+
+    fn require_capability(&self, type_name: &str, needed: (u32, u32), remedy: &str) -> Result<()> {
         let name = &self.name;
         let (major, minor) = self.capability;
         ensure!(
@@ -36,19 +45,6 @@ impl Description {
              needs {}.{}; use the precision {remedy}",
             needed.0,
             needed.1
-        );
-        Ok(())
-    }
-
-    /// Checks that the GPU can multiply matrices in FP8.
-    #[doc(hidden)]
-    pub fn require_fp8(&self) -> Result<()> {
-        let (major, minor) = self.capability;
-        ensure!(
-            self.capability >= (8, 9),
-            "{} (compute capability {major}.{minor}) has no FP8 arithmetic, which needs 8.9; use the \
-             precision bf16-mixed",
-            self.name
         );
         Ok(())
     }

@@ -16,7 +16,7 @@ pub struct Tuning {
     /// Whether several kernels are timed for each new shape, as they are by default. Otherwise
     /// the first that works is taken: ours where one applies, or else one of cuDNN's.
     pub benchmark: bool,
-    /// Whether a pass or a compiled step of many small operations that keeps recurring runs as a CUDA
+    /// Whether a compiled step of many small operations that keeps recurring runs as a CUDA
     /// graph, as it does by default. Such graphs keep their memory, up to about 2 GiB in all.
     pub graphs: bool,
     /// Whether a compiled step's large `bf16` matrix products run in FP8. A trainer sets it by its

@@ -1,4 +1,4 @@
-//! Work on a device outside a pass, for the other Nilas crates: flat tensors and their update,
+//! Work on a device outside a step, for the other Nilas crates: flat tensors and their update,
 //! copies to and from the host, and NCCL. It is no part of the API, and may change in any release.
 
 mod flat;

@@ -97,7 +97,7 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // Any thread may drop a tape. A failure here means a dead context, which the next call reports.
+        // Any thread may drop a buffer. A failure here means a dead context, which the next call reports.
         let _ = self.stream.context().bind_to_thread();
         // SAFETY: only work queued earlier on this stream uses the memory.
         let _ = unsafe { result::free_async(self.address, self.stream.cu_stream()) };
