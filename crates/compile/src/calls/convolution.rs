@@ -96,12 +96,7 @@ fn as_product(step: &Convolve, dtype: DType) -> Option<Matmul> {
         rows,
         columns,
         depth,
-        factors: factors.map(|(_, pitch, is_transposed)| Matrices {
-            offset: 0,
-            stride: 0,
-            pitch,
-            is_transposed,
-        }),
+        factors: factors.map(|(_, pitch, is_transposed)| Matrices::single(pitch, is_transposed)),
         dtype,
         fp8: None,
         result_dtype: dtype,

@@ -52,12 +52,8 @@ impl Call for MatmulCall {
         let (factors, scales) = match bases.map(|base| graph[base].op.as_fused::<Quantize>()) {
             [Some(left), Some(right)] => {
                 product.fp8 = Some([left.0, right.0]);
-                product.factors = [false, true].map(|is_transposed| Matrices {
-                    offset: 0,
-                    stride: 0,
-                    pitch: product.depth,
-                    is_transposed,
-                });
+                product.factors = [false, true]
+                    .map(|is_transposed| Matrices::single(product.depth, is_transposed));
                 let find = |name, side: usize| lowering.companions[&(name, bases[side])];
                 let copy = |side| find(quantize::COPIES[copy_for(graph, id, side)], side);
                 ([0, 1].map(copy), Some([0, 1].map(|side| find(quantize::SCALE, side))))

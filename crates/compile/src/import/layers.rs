@@ -7,126 +7,86 @@ use super::convolution::Settings;
 use super::pooling::Pooling;
 use crate::graph::{Binary, Builder, Direction, Id, Reduction, Stride, Unary};
 
-/// The settings of any of Burn's poolings, which name them alike.
-macro_rules! pooling {
-    ($op:ident, $axes:expr, $is_plain:expr) => {
-        Pooling::new(
-            [$op.kernel_size, $op.stride, $op.padding].map($axes),
-            $is_plain && !$op.ceil_mode,
-        )?
+/// A `match` in which several variants may share an arm, although their operands have different types.
+/// Burn has a variant for each number of axes, and names their fields alike. Ordinary arms follow the `;`.
+macro_rules! match_layer {
+    ($operation:expr, $($($variant:ident)|+ ($op:ident) => $result:expr,)+ ; $($others:tt)+) => {
+        match $operation {
+            $($(Layer::$variant($op) => $result,)+)+
+            $($others)+
+        }
     };
+}
+
+/// The settings of any of Burn's poolings. It is plain only if this `$field` is `$plain` along each axis.
+macro_rules! pooling {
+    ($op:ident, $field:ident == $plain:literal $(|| $otherwise:expr)?) => {{
+        let is_plain = $op.$field.per_axis().iter().all(|&len| len == $plain) $(|| $otherwise)?;
+        let lens = [$op.kernel_size, $op.stride, $op.padding].map(PerAxis::per_axis);
+        Pooling::new(lens, is_plain && !$op.ceil_mode)?
+    }};
+}
+
+/// Burn gives a pooling of one axis numbers, and one of two axes arrays.
+trait PerAxis {
+    fn per_axis(self) -> Vec<usize>;
+}
+
+impl PerAxis for usize {
+    fn per_axis(self) -> Vec<usize> {
+        vec![self]
+    }
+}
+
+impl PerAxis for [usize; 2] {
+    fn per_axis(self) -> Vec<usize> {
+        self.to_vec()
+    }
 }
 
 impl Importer {
     pub(super) fn layer(&mut self, operation: &Layer, out: &TensorIr) -> Option<Vec<Id>> {
-        let line = |len: usize| vec![len];
-        let plane = |lens: [usize; 2]| lens.to_vec();
-        let result = match operation {
-            Layer::Conv1d(op) => {
+        let result = match_layer! { operation,
+            Conv1d | Conv2d | Conv3d(op) => {
                 self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out)
-            }
-            Layer::Conv2d(op) => {
-                self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out)
-            }
-            Layer::Conv3d(op) => {
-                self.convolve(&op.x, &op.weight, &op.bias, (&op.options).into(), out)
-            }
-            Layer::Conv1dXBackward(op) => {
+            },
+            Conv1dXBackward | Conv2dXBackward | Conv3dXBackward(op) => {
                 self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out)
-            }
-            Layer::Conv2dXBackward(op) => {
-                self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out)
-            }
-            Layer::Conv3dXBackward(op) => {
-                self.input_gradient(&op.weight, &op.output_grad, (&op.options).into(), out)
-            }
-            Layer::Conv1dWeightBackward(op) => self.convolution(
-                Direction::FilterGradient,
-                [&op.x, &op.output_grad],
-                (&op.options).into(),
-                out,
-            ),
-            Layer::Conv2dWeightBackward(op) => self.convolution(
-                Direction::FilterGradient,
-                [&op.x, &op.output_grad],
-                (&op.options).into(),
-                out,
-            ),
-            Layer::Conv3dWeightBackward(op) => self.convolution(
-                Direction::FilterGradient,
-                [&op.x, &op.output_grad],
-                (&op.options).into(),
-                out,
-            ),
-            Layer::Conv1dBiasBackward(op) => self.bias_gradient(&op.output_grad, out),
-            Layer::Conv2dBiasBackward(op) => self.bias_gradient(&op.output_grad, out),
-            Layer::Conv3dBiasBackward(op) => self.bias_gradient(&op.output_grad, out),
-            Layer::ConvTranspose1d(op) => {
+            },
+            Conv1dWeightBackward | Conv2dWeightBackward | Conv3dWeightBackward(op) => {
+                let operands = [&op.x, &op.output_grad];
+                self.convolution(Direction::FilterGradient, operands, (&op.options).into(), out)
+            },
+            Conv1dBiasBackward | Conv2dBiasBackward | Conv3dBiasBackward(op) => {
+                self.bias_gradient(&op.output_grad, out)
+            },
+            ConvTranspose1d | ConvTranspose2d | ConvTranspose3d(op) => {
                 let own = &op.options;
                 let settings = Settings::even(&own.stride, &own.padding, &own.dilation, own.groups);
                 self.convolve_transposed(&op.x, &op.weight, &op.bias, settings, out)?
-            }
-            Layer::ConvTranspose2d(op) => {
-                let own = &op.options;
-                let settings = Settings::even(&own.stride, &own.padding, &own.dilation, own.groups);
-                self.convolve_transposed(&op.x, &op.weight, &op.bias, settings, out)?
-            }
-            Layer::ConvTranspose3d(op) => {
-                let own = &op.options;
-                let settings = Settings::even(&own.stride, &own.padding, &own.dilation, own.groups);
-                self.convolve_transposed(&op.x, &op.weight, &op.bias, settings, out)?
-            }
-            Layer::MaxPool1d(op) => {
-                self.max_pool(&op.x, &pooling!(op, line, op.dilation == 1), out)
-            }
-            Layer::MaxPool2d(op) => {
-                self.max_pool(&op.x, &pooling!(op, plane, op.dilation == [1; 2]), out)
-            }
-            Layer::MaxPool1dWithIndices(op) => {
-                let pooling = pooling!(op, line, op.dilation == 1);
+            },
+            MaxPool1d | MaxPool2d(op) => self.max_pool(&op.x, &pooling!(op, dilation == 1), out),
+            MaxPool1dWithIndices | MaxPool2dWithIndices(op) => {
+                let pooling = pooling!(op, dilation == 1);
                 return Some(self.max_pool_with_indices(&op.x, &pooling, [out, &op.out_indices]));
-            }
-            Layer::MaxPool2dWithIndices(op) => {
-                let pooling = pooling!(op, plane, op.dilation == [1; 2]);
-                return Some(self.max_pool_with_indices(&op.x, &pooling, [out, &op.out_indices]));
-            }
-            Layer::MaxPool1dWithIndicesBackward(op) => self.max_pool_gradient(
-                &op.grad,
-                &op.indices,
-                &pooling!(op, line, op.dilation == 1),
-                out,
-            ),
-            Layer::MaxPool2dWithIndicesBackward(op) => self.max_pool_gradient(
-                &op.grad,
-                &op.indices,
-                &pooling!(op, plane, op.dilation == [1; 2]),
-                out,
-            ),
-            Layer::AvgPool1d(op) => self.average_pool(
-                &op.x,
-                &pooling!(op, line, op.count_include_pad || op.padding == 0),
-                out,
-            ),
-            Layer::AvgPool2d(op) => self.average_pool(
-                &op.x,
-                &pooling!(op, plane, op.count_include_pad || op.padding == [0; 2]),
-                out,
-            ),
-            Layer::AvgPool1dBackward(op) => self.average_pool_gradient(
-                &op.grad,
-                &pooling!(op, line, op.count_include_pad || op.padding == 0),
-                out,
-            ),
-            Layer::AvgPool2dBackward(op) => {
-                let pooling = pooling!(op, plane, op.count_include_pad || op.padding == [0; 2]);
+            },
+            MaxPool1dWithIndicesBackward | MaxPool2dWithIndicesBackward(op) => {
+                self.max_pool_gradient(&op.grad, &op.indices, &pooling!(op, dilation == 1), out)
+            },
+            AvgPool1d | AvgPool2d(op) => {
+                self.average_pool(&op.x, &pooling!(op, padding == 0 || op.count_include_pad), out)
+            },
+            AvgPool1dBackward | AvgPool2dBackward(op) => {
+                let pooling = pooling!(op, padding == 0 || op.count_include_pad);
                 self.average_pool_gradient(&op.grad, &pooling, out)
-            }
-            Layer::AdaptiveAvgPool1d(op) => self.block_means(&op.x, out)?,
-            Layer::AdaptiveAvgPool2d(op) => self.block_means(&op.x, out)?,
-            Layer::AdaptiveAvgPool3d(op) => self.block_means(&op.x, out)?,
-            Layer::AdaptiveAvgPool1dBackward(op) => self.block_means_gradient(&op.grad, out)?,
-            Layer::AdaptiveAvgPool2dBackward(op) => self.block_means_gradient(&op.grad, out)?,
-            Layer::AdaptiveAvgPool3dBackward(op) => self.block_means_gradient(&op.grad, out)?,
+            },
+            AdaptiveAvgPool1d | AdaptiveAvgPool2d | AdaptiveAvgPool3d(op) => {
+                self.block_means(&op.x, out)?
+            },
+            AdaptiveAvgPool1dBackward | AdaptiveAvgPool2dBackward | AdaptiveAvgPool3dBackward(op) => {
+                self.block_means_gradient(&op.grad, out)?
+            },
+            ;
             Layer::Interpolate(op) if op.options.mode == InterpolateModeIr::Nearest => {
                 self.repeat_values(&op.x, out)?
             }

@@ -100,17 +100,7 @@ impl Importer {
                 builder.choose(is_hit, sum, base, dtype)
             }
             Base::SelectAssign(op) if op.update == IndexingUpdateOp::Add && dtype.is_float() => {
-                let [base, indices, value] =
-                    [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
-                let builder = &mut self.builder;
-                let [base, value] = [base, value].map(|x| builder.swap(x, 0, op.dim));
-                let sum = builder.add(
-                    Op::AddRows,
-                    &[base, indices, value],
-                    &builder.shape(base),
-                    DType::F32,
-                );
-                builder.swap(sum, 0, op.dim)
+                self.add_rows([&op.tensor, &op.indices, &op.value], op.dim)
             }
             Base::Equal(op) => self.compare(Binary::Equal, &op.lhs, &op.rhs),
             Base::EqualElem(op) => self.compare_with(Binary::Equal, &op.lhs, op.rhs, false)?,
@@ -137,11 +127,18 @@ impl Importer {
         if !op.tensor.dtype.is_float() || *op.indices.shape != lines || *op.value.shape != lines {
             return None;
         }
-        let operands = [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
+        Some(self.add_rows([&op.tensor, &op.indices, &op.value], op.dim))
+    }
+
+    /// The `operands` are the table, the indices along `axis` and the addends.
+    fn add_rows(&mut self, operands: [&TensorIr; 3], axis: usize) -> Id {
+        let operands = operands.map(|x| self.value(x));
         let builder = &mut self.builder;
-        let operands = operands.map(|x| builder.swap(x, 0, op.dim));
+        // A list of row numbers has no other axis.
+        let operands =
+            operands.map(|x| if builder[x].shape.len() > 1 { builder.swap(x, 0, axis) } else { x });
         let sum = builder.add(Op::AddRows, &operands, &builder.shape(operands[0]), DType::F32);
-        Some(builder.swap(sum, 0, op.dim))
+        builder.swap(sum, 0, axis)
     }
 
     pub(super) fn on(

@@ -126,10 +126,7 @@ fn store_as(builder: &mut Builder, old: &Graph, [base, view]: [Id; 2], x: Id, dt
         (id != base).then(|| old[id].inputs[0])
     }));
     views.pop();
-    let viewed = views.iter().rev().fold(x, |x, &view| match &old[view].op {
-        Op::Permute(axes) => builder.permute(x, axes),
-        _ => builder.reshape(x, &old[view].shape),
-    });
+    let viewed = views.iter().rev().fold(x, |x, &view| builder.copy_onto(&old[view], x));
     let stored = store(builder, viewed, dtype);
     views.iter().fold(stored, |x, &view| match &old[view].op {
         Op::Permute(axes) => builder.unpermute(x, axes),

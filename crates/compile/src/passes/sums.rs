@@ -124,10 +124,7 @@ fn rearrangements(graph: &Graph, mut id: Id) -> (Vec<Id>, Id) {
 }
 
 fn rearranged(builder: &mut Builder, views: &[Id], x: Id) -> Id {
-    views.iter().fold(x, |x, &view| match builder[view].op.clone() {
-        Op::Permute(axes) => builder.permute(x, &axes),
-        _ => builder.reshape(x, &builder.shape(view)),
-    })
+    views.iter().fold(x, |x, &view| builder.copy_onto(&builder[view].clone(), x))
 }
 
 /// Whether `spread`, under the `views`, shows each value of `mean` along that value's own line.

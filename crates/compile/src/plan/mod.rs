@@ -189,6 +189,13 @@ pub struct Fallback {
     pub results: Vec<(usize, BufferId)>,
 }
 
+impl Matrices {
+    /// One matrix at the start of its buffer.
+    pub(crate) fn single(pitch: usize, is_transposed: bool) -> Self {
+        Self { offset: 0, stride: 0, pitch, is_transposed }
+    }
+}
+
 impl Buffer {
     /// Its size.
     pub fn bytes(&self) -> usize {
