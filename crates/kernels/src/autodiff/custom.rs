@@ -20,7 +20,6 @@ use burn_autodiff::checkpoint::strategy::{
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 use burn_autodiff::{Autodiff, NodeId, grads};
 
-use super::primitive::{from_primitive, into_primitive};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::{Error, Result, ensure};
 use crate::route::runs_ahead;
@@ -221,4 +220,20 @@ where
             }
         }
     }
+}
+
+fn into_primitive<B: Backend>(tensor: AnyTensor) -> Result<FloatTensor<B>>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let tensor = DispatchTensor::try_into_backend(tensor.0.into_dispatch());
+    Ok(tensor.map_err(Error::Invalid)?.float())
+}
+
+fn from_primitive<B: Backend>(tensor: FloatTensor<B>) -> AnyTensor
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let tensor = DispatchTensor::from_backend(burn::backend::BackendTensor::<B>::Float(tensor));
+    AnyTensor(Tensor::from_dispatch(tensor))
 }

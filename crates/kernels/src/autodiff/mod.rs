@@ -2,6 +2,5 @@
 //! and may change in any release.
 
 mod custom;
-mod primitive;
 
 pub use custom::{backward, with_backward};
