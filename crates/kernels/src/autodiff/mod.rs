@@ -2,7 +2,5 @@
 //! and may change in any release.
 
 mod custom;
-mod primitive;
 
-pub use custom::backward;
-pub use custom::with_backward;
+pub use custom::{backward, with_backward};
