@@ -29,6 +29,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], changing_rates_compile_nothing_and_work_with_replay);
     suite.on_each_device(an_update_that_cant_be_compiled_still_works);
     suite.test(bad_settings_and_bad_tensor_code_are_errors);
+    suite.test(mistakes_that_one_update_would_hide_are_errors);
 }
 
 const STEPS: usize = 40;
@@ -322,4 +323,56 @@ fn bad_settings_and_bad_tensor_code_are_errors() -> Result<()> {
         assert_fails(after_steps(Place::Cpu, optimization), words);
     }
     Ok(())
+}
+
+/// An optimizer that is a function.
+struct Own {
+    is_elementwise: bool,
+    update: fn(Tensor<3>, Tensor<3>, &UpdateContext) -> Tensor<3>,
+}
+
+impl UpdateRule for Own {
+    fn lr(&self) -> f64 {
+        0.05
+    }
+
+    fn is_elementwise(&self) -> bool {
+        self.is_elementwise
+    }
+
+    fn update(&self, weight: Tensor<3>, gradient: Tensor<3>, context: &UpdateContext) -> Tensor<3> {
+        (self.update)(weight, gradient, context)
+    }
+}
+
+fn mistakes_that_one_update_would_hide_are_errors() -> Result<()> {
+    /// The mask's mean is over the whole stack. It is 1 in the first update.
+    fn cautious(weight: Tensor<3>, gradient: Tensor<3>, context: &UpdateContext) -> Tensor<3> {
+        let mean = context.state("mean") * 0.9 + gradient.clone() * 0.1;
+        context.set_state("mean", mean.clone());
+        let mask = (mean.clone() * gradient).greater_elem(0.0).float();
+        let share = mask.clone().mean().clamp_min(1e-3).reshape([1; 3]);
+        weight - mean * mask / share * context.scalar(|now| now.lr)
+    }
+    /// The norms are over the whole stack, and the steps are tiny beside the weights.
+    fn lars(weight: Tensor<3>, gradient: Tensor<3>, context: &UpdateContext) -> Tensor<3> {
+        let norm = |x: &Tensor<3>| x.clone().square().sum().sqrt().reshape([1; 3]);
+        let trust = norm(&weight) / norm(&gradient) * 1e-4;
+        weight - gradient * trust * context.scalar(|now| now.lr)
+    }
+    fn constant() -> Optimization {
+        let update = |weight, gradient: Tensor<3>, _: &UpdateContext| weight - gradient * 0.05;
+        Optimization::new(Own { is_elementwise: true, update })
+    }
+    let cases: [(Make, &str); 5] = [
+        (|| Optimization::new(Own { is_elementwise: false, update: cautious }), "mixes"),
+        (|| Optimization::new(Own { is_elementwise: true, update: cautious }), "is_elementwise"),
+        (|| Optimization::new(Own { is_elementwise: false, update: lars }), "mixes"),
+        (|| Optimization::new(Own { is_elementwise: true, update: lars }), "is_elementwise"),
+        (|| constant().schedule(Cosine::new()), "ignores the schedule"),
+    ];
+    for (optimization, words) in cases {
+        assert_fails(after_steps(Place::Cpu, optimization), &[words]);
+    }
+    after_steps(Place::Cpu, constant).map(drop)
 }

@@ -250,9 +250,10 @@ fn checked_function<'a>(
         rule.check_shape(shape).map_err(|error| error.context(format!("the parameter {path}")))?;
         ranks.insert(if function.is_elementwise { 1 } else { shape.len() });
     }
+    let is_scheduled = member.schedule.is_some() && optimizer.lr > 0.0;
     for axes in ranks {
         let in_optimizer = |error: crate::Error| error.context(format!("in {}", optimizer.name));
-        try_out(&mut function, axes).map_err(in_optimizer)?;
+        try_out(&mut function, axes, is_scheduled).map_err(in_optimizer)?;
     }
     Ok(function)
 }
