@@ -258,10 +258,10 @@ impl StepPrecision {
     }
 
     /// Burn attaches no adapter to a weight that is prepared, so a start hook gets the plain model.
-    /// After `setup`, converted weights stay prepared, so that a hook can run the model in `f32`.
+    /// After `setup`, a model with weights of other types than `f32` stays prepared, since a hook
+    /// couldn't run it otherwise.
     fn release_for_hook<T: Task>(self, task: &mut T, is_setup: bool) -> bool {
-        let releases =
-            self.mode != PrecisionMode::F32 && (is_setup || !self.mode.converts_weights());
+        let releases = self.mode != PrecisionMode::F32 && (is_setup || has_only_f32_weights(task));
         if releases {
             release(task, self.mode);
         }

@@ -30,6 +30,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(the_loss_scaler_backs_off_until_f16_gradients_fit);
     suite.on_each_device(a_custom_reparameterization_trains_in_half_precision_and_stays);
     suite.on_each_device(a_frozen_bf16_layer_trains_with_and_without_lora);
+    suite.test(a_start_hook_can_run_a_model_with_frozen_bf16_weights);
     suite.on_each_device(a_start_hook_can_attach_lora_in_half_precision);
     suite.on_each_device(a_target_arrives_exactly_in_every_precision);
     suite.on_each_device(a_loop_of_ones_own_needs_only_autocast);
@@ -306,6 +307,18 @@ fn a_frozen_bf16_layer_trains_with_and_without_lora(place: Place) -> Result<()> 
         assert!(weights.iter().all(|(_, weight)| weight.dtype() == DType::BF16));
         let (loss, _) = train(quiet(place, 1), mode, with_lora)?;
         assert!(loss < 0.3, "{mode} with LoRA: {loss}");
+    }
+    Ok(())
+}
+
+fn a_start_hook_can_run_a_model_with_frozen_bf16_weights() -> Result<()> {
+    for hook in ["on_fit_start", "on_train_start", "on_train_epoch_start"] {
+        let (watcher, dtypes) = watch(hook, |context, task: &mut Classifier| {
+            task.body.features(Tensor::ones([1, SIDE, SIDE], context.device())).dtype()
+        });
+        let builder = quiet(Place::Cpu, 1).callback(watcher);
+        train(builder, PrecisionMode::Bf16Mixed, |device| Body::Mlp(frozen_bf16(device)))?;
+        assert_eq!(dtypes.take(), [DType::F32], "{hook}");
     }
     Ok(())
 }
