@@ -4,7 +4,8 @@ use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use nilas_core::{Seed, Weights, files};
 use nilas_kernels::compile;
-use nilas_models::{IceVae, IceVaeConfig};
+use nilas_models::{Carry, IceVae, IceVaeConfig};
+use nilas_precision::{PrecisionMode, prepare, release};
 use nilas_tests::{Need, Place, Result, Suite, assert_fails, python};
 
 use crate::golden::Golden;
@@ -20,6 +21,8 @@ pub fn register(suite: &mut Suite) {
         suite.test_with(&[Need::Gpu], cuda_graphs_change_no_bit);
     });
     suite.on_each_device(a_clip_of_any_size_keeps_it_and_its_past);
+    suite.test(a_carry_refuses_a_chunk_of_another_series);
+    suite.test(converted_weights_compute_in_f32_after_the_fit);
     suite.test(attention_and_dropout_are_where_the_settings_put_them);
     suite.test(dropout_masks_are_fair_and_independent);
     suite.test_with(&[Need::Gpu], a_seed_gives_the_same_dropout_on_a_gpu_in_one_graph);
@@ -300,7 +303,7 @@ fn chunks_give_the_whole_series_result(place: nilas_tests::Place) -> Result<()> 
         let clip: Tensor<5> = Seed(4).rng().normal_tensor([2, 1, 4 * each + 2, 10, 16], &device);
         let tolerance = 10.0 * crate::support::rounding(place, dtype);
         nilas_precision::autocast(dtype, || {
-            let [mut encoded, mut decoded] = <[nilas_models::Carry; 2]>::default();
+            let [mut encoded, mut decoded] = <[Carry; 2]>::default();
             let whole = model.encode(clip.clone())?.mu;
             let days = clip.clone().split_with_sizes(vec![1, each, 3 * each, 1], 2).into_iter();
             let latent = days
@@ -325,6 +328,36 @@ fn chunks_give_the_whole_series_result(place: nilas_tests::Place) -> Result<()> 
             assert_eq!(model.encode_next(clip, &mut encoded).is_err(), each > 1);
             Result::<()>::Ok(())
         })?;
+    }
+    Ok(())
+}
+
+fn a_carry_refuses_a_chunk_of_another_series() -> Result<()> {
+    let device = Device::flex();
+    let model = small().init(Seed(1), &device)?;
+    let mut carry = Carry::default();
+    let latent = model.encode_next(clip([1, 1, 1, 8, 8], &device), &mut carry)?.mu;
+    // Padding would give the last of these the first chunk's size.
+    for dims in [[2, 1, 4, 8, 8], [1, 1, 4, 16, 8], [1, 1, 4, 7, 8]] {
+        let outcome = model.encode_next(clip(dims, &device), &mut carry);
+        assert_fails(outcome, &["Carry", &format!("{dims:?}")]);
+    }
+    assert_fails(model.decode_next(latent, &mut carry), &["Carry", "latent"]);
+    model.encode_next(clip([1, 1, 4, 8, 8], &device), &mut carry)?;
+    Ok(())
+}
+
+fn converted_weights_compute_in_f32_after_the_fit() -> Result<()> {
+    let device = Device::flex();
+    let clip = clip([1, 1, 5, 10, 12], &device);
+    for mode in [PrecisionMode::Bf16True, PrecisionMode::F64] {
+        let mut model = small().init(Seed(1), &device)?;
+        prepare(&mut model, mode)?;
+        let expected = model.forward(clip.clone(), Seed(2))?.recon;
+        release(&mut model, mode);
+        let found = model.forward(clip.clone(), Seed(2))?.recon;
+        assert_eq!(found.dtype(), burn::tensor::DType::F32, "{mode}");
+        assert_close(&mode.to_string(), &values(found), &values(expected), 0.0);
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ use burn::nn::{PaddingConfig2d, PaddingConfig3d};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_core::{Rng, Seed};
+use nilas_precision::cast;
 use nilas_precision::nn::{conv3d, rms_norm};
 
 /// Makes layers. It draws on the host, so a seed gives the same weights on every device.
@@ -80,12 +81,17 @@ impl Maker {
     }
 }
 
+/// Reads a weight in the compute type. A fit in `bf16-true` or `64-true` leaves it stored in another.
+fn read<const D: usize>(weight: &Param<Tensor<D>>) -> Tensor<D> {
+    cast(weight.val())
+}
+
 /// Applies `conv` after putting this many frames of zeros before `x`. Rows and columns keep their number.
 pub(super) fn conv_after_zeros(conv: &Conv3d, x: Tensor<5>, zero_frames: usize) -> Tensor<5> {
     let [_, rows, columns] = conv.kernel_size.map(|size| (size / 2, size / 2));
     let padding = [(zero_frames, 0), rows, columns];
     let options = ConvOptions::new_with_padding(conv.stride, padding, [1; 3], 1);
-    conv3d(x, conv.weight.val(), conv.bias.as_ref().map(Param::val), options)
+    conv3d(x, read(&conv.weight), conv.bias.as_ref().map(read), options)
 }
 
 /// Applies `conv` so that each frame sees only itself and earlier ones. Zeros stand for the frames
@@ -102,7 +108,7 @@ pub(super) fn conv_each_frame(conv: &Conv2d, x: Tensor<5>) -> Tensor<5> {
     let padding = (zeros / 2, zeros - zeros / 2);
     let options =
         ConvOptions::new_with_padding([1, stride, stride], [(0, 0), padding, padding], [1; 3], 1);
-    conv3d(x, conv.weight.val().unsqueeze_dim(2), conv.bias.as_ref().map(Param::val), options)
+    conv3d(x, read(&conv.weight).unsqueeze_dim(2), conv.bias.as_ref().map(read), options)
 }
 
 /// An RMS norm over the channels. `D` is the number of axes that diffusers stores `gamma` with.
@@ -115,7 +121,7 @@ impl<const D: usize> Norm<D> {
     pub fn forward(&self, x: Tensor<5>) -> Tensor<5> {
         // PyTorch's `normalize` never divides by a length under 1e-12. This epsilon has that effect.
         const MIN_LENGTH: f64 = 1e-12;
-        let gamma = self.gamma.val();
+        let gamma = read(&self.gamma);
         let channels = gamma.dims()[0];
         rms_norm(x, gamma.reshape([channels]), 1, MIN_LENGTH * MIN_LENGTH / channels as f64)
     }

@@ -23,7 +23,7 @@ use nilas_kernels::Autocast;
 use nilas_kernels::compile::Scope;
 use nilas_kernels::device::runs_ahead;
 use nilas_precision::nn::zero_pad;
-use nilas_precision::widen;
+use nilas_precision::{cast, widen};
 pub use state::Carry;
 use state::State;
 
@@ -189,22 +189,16 @@ impl IceVae {
         State::new(dropout, self.recompute, carry)
     }
 
-    /// `64-true` converts the weights, and the inputs must follow them.
-    fn like_weights(&self, input: Tensor<5>) -> Tensor<5> {
-        let dtype = self.quant_conv.weight.val().dtype();
-        if input.dtype() == dtype { input } else { input.cast(dtype) }
-    }
-
     fn encode_with(
         &self,
         clip: Tensor<5>,
         dropout_seed: Option<Seed>,
-        carry: Option<&mut Carry>,
+        mut carry: Option<&mut Carry>,
     ) -> Result<Posterior> {
-        check_input("clip", &clip, self.config.in_channels)?;
+        check_input("clip", &clip, self.config.in_channels, &mut carry)?;
         let scope = Scope::unless_in_step(&clip.device());
         let mut state = self.state(dropout_seed, carry);
-        let clip = self.pad(self.like_weights(clip), state.is_at_start());
+        let clip = self.pad(cast(clip), state.is_at_start());
         let moments = widen(causal_conv(&self.quant_conv, self.encoder.forward(clip, &mut state)?));
         state.finish();
         let z_dim = self.config.z_dim;
@@ -220,15 +214,15 @@ impl IceVae {
         mut z: Tensor<5>,
         size: Option<[usize; 5]>,
         dropout_seed: Option<Seed>,
-        carry: Option<&mut Carry>,
+        mut carry: Option<&mut Carry>,
     ) -> Result<Tensor<5>> {
-        check_input("latent", &z, self.config.z_dim)?;
+        check_input("latent", &z, self.config.z_dim, &mut carry)?;
         let scope = Scope::unless_in_step(&z.device());
         if Autocast::current().products == FloatDType::F16 {
             z = z.clamp(-MAX_F16_LATENT, MAX_F16_LATENT);
         }
         let mut state = self.state(dropout_seed, carry);
-        let z = causal_conv(&self.post_quant_conv, self.like_weights(z));
+        let z = causal_conv(&self.post_quant_conv, cast(z));
         let mut recon = self.decoder.forward(z, &mut state)?;
         state.finish();
         for (axis, len) in size.into_iter().flatten().enumerate().skip(2) {
@@ -258,11 +252,16 @@ impl IceVae {
     }
 }
 
-fn check_input(name: &str, tensor: &Tensor<5>, channels: usize) -> Result<()> {
+fn check_input(
+    name: &'static str,
+    tensor: &Tensor<5>,
+    channels: usize,
+    carry: &mut Option<&mut Carry>,
+) -> Result<()> {
     let dims = tensor.dims();
     ensure!(
         dims[1] == channels && !dims.contains(&0),
         "this model takes a {name} of the shape [batch, {channels}, days, rows, columns], not {dims:?}"
     );
-    Ok(())
+    carry.as_mut().map_or(Ok(()), |carry| carry.check_chunk(name, dims))
 }

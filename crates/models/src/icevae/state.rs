@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::nn::conv::Conv3d;
 use burn::tensor::Tensor;
-use nilas_core::{Result, recompute};
+use nilas_core::{Result, ensure, recompute};
 
 use super::dropout::Dropout;
 use super::layers::{causal_conv, conv_after_zeros};
@@ -17,6 +17,8 @@ pub struct Carry {
     frames: Vec<Option<Tensor<5>>>,
     /// The number of chunks so far.
     chunks: usize,
+    /// Whether the first chunk was a clip or a latent, and its shape.
+    first: Option<(&'static str, [usize; 5])>,
     /// Whether a chunk was padded in time, which only the last may be.
     pub(super) has_ended: bool,
 }
@@ -24,6 +26,17 @@ pub struct Carry {
 impl Carry {
     pub(super) fn is_fresh(&self) -> bool {
         self.chunks == 0
+    }
+
+    /// Fails unless a chunk is of the first one's `kind`, and differs from it only in its frames.
+    pub(super) fn check_chunk(&mut self, kind: &'static str, dims: [usize; 5]) -> Result<()> {
+        let (first_kind, first) = *self.first.get_or_insert((kind, dims));
+        ensure!(
+            kind == first_kind && dims[..2] == first[..2] && dims[3..] == first[3..],
+            "this Carry began with a {first_kind} of the shape {first:?}, so it can't continue with \
+             a {kind} of the shape {dims:?}; use a new one for each series, and another for decoding"
+        );
+        Ok(())
     }
 }
 
