@@ -250,6 +250,13 @@ impl<'a, T: Task> Run<'a, T> {
             Err(nilas_kernels::Error::Unavailable(cause)) => {
                 if self.course.warned.insert(cause.clone()) {
                     warn(cause);
+                    let precision = self.context.stepper.precision();
+                    if precision.compute_dtype() != FloatDType::F32 {
+                        warn(format!(
+                            "{} needs a compiled step, so this run computes in f32",
+                            precision.name()
+                        ));
+                    }
                 }
                 Ok(Scope::default())
             }
