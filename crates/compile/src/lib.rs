@@ -98,9 +98,22 @@ const PASSES: &[Pass] = &[
 
 /// Runs the passes and makes the plan.
 pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
-    let skipped = std::env::var("NILAS_SKIP_PASSES").unwrap_or_default();
-    let skipped: Vec<_> = skipped.split([',', ' ']).filter(|name| !name.is_empty()).collect();
-    compile_without(graph, options, &skipped)
+    compile_without(graph, options, &skipped_passes()?)
+}
+
+/// The passes that `NILAS_SKIP_PASSES` names.
+pub fn skipped_passes() -> Result<Vec<&'static str>, Error> {
+    let names = std::env::var("NILAS_SKIP_PASSES").unwrap_or_default();
+    let optional = optional_passes();
+    let find = |name: &str| {
+        optional.iter().copied().find(|&pass| pass == name).ok_or_else(|| {
+            let optional = optional.join(", ");
+            Error::Switch(format!(
+                "NILAS_SKIP_PASSES: {name:?} can't be skipped; these can: {optional}"
+            ))
+        })
+    };
+    names.split([',', ' ']).filter(|name| !name.is_empty()).map(find).collect()
 }
 
 /// The names of the passes that can be skipped.
@@ -114,13 +127,6 @@ pub fn compile_without(
     options: Options,
     skipped: &[&str],
 ) -> Result<plan::Plan, Error> {
-    let optional = optional_passes();
-    if let Some(name) = skipped.iter().find(|name| !optional.contains(name)) {
-        let optional = optional.join(", ");
-        return Err(Error::Switch(format!(
-            "the pass {name:?} can't be skipped; these can: {optional}"
-        )));
-    }
     let mut inspector = debugging::Inspector::new();
     inspector.graph("import", graph)?;
     let mut graph = Cow::Borrowed(graph);

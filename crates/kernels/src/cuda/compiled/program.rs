@@ -71,6 +71,8 @@ impl Settings {
     }
 
     fn new(gpu: usize, mut tuning: Tuning, dynamic_sizes: bool) -> Result<Self> {
+        // A mistyped name must fail the step. Leaving it to Burn would hide the bug that is looked for.
+        nilas_compile::skipped_passes().map_err(|error| Error::Invalid(error.to_string()))?;
         let gpu = Gpu::for_compiled_steps(gpu)?;
         // Sizes that keep changing would be timed, and captured, for ever.
         tuning.benchmark &= !dynamic_sizes;
