@@ -26,7 +26,10 @@ fn assert_learns(arguments: &str, ranks: usize) -> Result<()> {
         outcome.stdout.contains(&format!("All {ranks} ranks hold identical weights")),
         "{outcome}"
     );
-    assert!(!outcome.stderr.contains("WARN"), "{outcome}");
+    // A CPU says once that it computes a mixed mode in `f32`. No other warning may come.
+    let on_cpu = usize::from(outcome.stderr.contains("in 16-mixed on the CPU"));
+    assert_eq!(outcome.stderr.matches("This run computes in f32").count(), on_cpu, "{outcome}");
+    assert_eq!(outcome.stderr.matches("WARN").count(), on_cpu, "{outcome}");
     let errors = column("run", "val_l1_loss")?;
     assert!(errors.len() == 6 && errors[5] < 0.8 * errors[0], "{errors:?}");
     for name in ["epoch", "step", "loss", "l1_loss", "kl_loss"] {
