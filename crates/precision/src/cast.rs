@@ -14,7 +14,7 @@ pub fn cast<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     cast_to(tensor, compute_dtype())
 }
 
-/// As [`cast`], except that an `f64` tensor stays `f64`.
+/// It works like [`cast`], except that an `f64` tensor stays `f64`.
 pub fn widen<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     if tensor.dtype() == DType::F64 { tensor } else { cast(tensor) }
 }

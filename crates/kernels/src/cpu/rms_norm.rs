@@ -22,7 +22,7 @@ pub fn rms_norm(input: &AnyTensor, gamma: &Tensor<1>, axis: usize, epsilon: f64)
     let gains = Dense::of_optional(Some(gamma), channels)??;
     let x = Dense::of(input)?;
     let planes = Planes { channels, area: dims.as_slice()[axis + 1..].iter().product() };
-    // For each pixel, one over its root mean square.
+    // This holds the inverse of each pixel's root mean square.
     let mut shrinks = vec![0.0; x.len() / channels];
     let y = on_pool(x.len(), || {
         planes.for_pixels(&mut shrinks, |sample, first, shrinks| {

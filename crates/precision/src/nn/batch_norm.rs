@@ -10,7 +10,7 @@ use super::wrapper::Tuned;
 use crate::cast;
 
 impl Tuned<BatchNorm> {
-    /// As the stock layer's. Under `sync_batchnorm`, the batch is that of all ranks.
+    /// It gives the stock layer's result. Under `sync_batchnorm`, the batch is that of all ranks.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let input = cast(input);
         let trains = input.device().is_autodiff() && self.training.is_enabled();

@@ -16,7 +16,7 @@ use super::wrapper::Tuned;
 use crate::cast;
 
 impl Tuned<Conv2d> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward(&self, input: Tensor<4>) -> Tensor<4> {
         let input = cast(input);
         let stock = || self.0.forward(input.clone());
@@ -39,7 +39,7 @@ impl Tuned<Conv2d> {
 }
 
 impl Tuned<Conv3d> {
-    /// As the stock layer's. For uneven padding, call [`conv3d`] with its weights.
+    /// It gives the stock layer's result. For uneven padding, call [`conv3d`] with its weights.
     pub fn forward(&self, input: Tensor<5>) -> Tensor<5> {
         let input = cast(input);
         let [_, _, size @ ..] = input.dims();
@@ -71,28 +71,28 @@ fn same_padding<const N: usize>(
 }
 
 impl Tuned<RmsNorm> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         rms_norm(cast(input), self.gamma.val(), D - 1, self.epsilon)
     }
 }
 
 impl Tuned<Linear> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         dense(self, cast(input))
     }
 }
 
 impl Tuned<LayerNorm> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         layer_norm(self, input)
     }
 }
 
 impl Tuned<GroupNorm> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let affine = self
             .gamma
@@ -112,7 +112,7 @@ impl Tuned<GroupNorm> {
 }
 
 impl Tuned<MaxPool2d> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward(&self, input: Tensor<4>) -> Tensor<4> {
         let padding = match self.padding {
             _ if self.ceil_mode => None,
@@ -134,26 +134,26 @@ impl Tuned<MaxPool2d> {
 }
 
 impl Tuned<Dropout> {
-    /// As the stock layer's, with other random numbers.
+    /// It matches the stock layer, but draws other numbers.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         dropout(self, input)
     }
 }
 
 impl Tuned<PositionalEncoding> {
-    /// As the stock layer's. In `64-true` it computes in `f32`.
+    /// It gives the stock layer's result. In `64-true` it computes in `f32`.
     pub fn forward(&self, input: Tensor<3>) -> Tensor<3> {
         self.in_f32(input, PositionalEncoding::forward)
     }
 }
 
 impl Tuned<RotaryEncoding> {
-    /// As the stock layer's. In `64-true` it computes in `f32`.
+    /// It gives the stock layer's result. In `64-true` it computes in `f32`.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         self.in_f32(input, RotaryEncoding::forward)
     }
 
-    /// As the stock layer's. In `64-true` it computes in `f32`.
+    /// It gives the stock layer's result. In `64-true` it computes in `f32`.
     pub fn apply<const D: usize>(&self, input: Tensor<D>, start: usize) -> Tensor<D> {
         self.in_f32(input, |encoding, input| encoding.apply(input, start))
     }

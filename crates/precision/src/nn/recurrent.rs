@@ -8,14 +8,14 @@ use super::wrapper::{Tuned, without_f64};
 use crate::cast;
 
 impl Tuned<Gru> {
-    /// As the stock layer's. In `64-true` it computes in `f32`.
+    /// It gives the stock layer's result. In `64-true` it computes in `f32`.
     pub fn forward(&self, input: Tensor<3>, state: Option<Tensor<2>>) -> Tensor<3> {
         self.in_f32(input, |gru, input| gru.forward(input, state.map(cast)))
     }
 }
 
 impl Tuned<Rnn> {
-    /// As the stock layer's. In `64-true` it computes in `f32`, and so its state is `f32`.
+    /// It gives the stock layer's result. In `64-true` it computes in `f32`, and so its state is `f32`.
     pub fn forward(
         &self,
         input: Tensor<3>,
@@ -29,7 +29,7 @@ impl Tuned<Rnn> {
 }
 
 impl Tuned<Lstm> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward(
         &self,
         input: Tensor<3>,
@@ -42,7 +42,7 @@ impl Tuned<Lstm> {
 }
 
 impl Tuned<BiLstm> {
-    /// As the stock layer's.
+    /// It gives the stock layer's result.
     pub fn forward(
         &self,
         input: Tensor<3>,

@@ -12,7 +12,7 @@ use super::wrapper::Tuned;
 use crate::cast;
 
 impl Tuned<TransformerEncoder> {
-    /// As the stock layer's, with other random numbers. It takes the parts of a `TransformerEncoderInput`,
+    /// It matches the stock layer, but draws other numbers. It takes the parts of a `TransformerEncoderInput`,
     /// whose fields are private.
     pub fn forward(
         &self,
