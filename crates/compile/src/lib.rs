@@ -78,6 +78,7 @@ const PASSES: &[Pass] = &[
     // It follows each pass that matches gradients by their forward operation, which may be dead.
     ("anchors", |graph, _| passes::drop_anchors(graph)),
     ("rectifiers", |graph, _| passes::reuse_rectified(graph)),
+    ("windows", |graph, _| passes::fold_windows(graph)),
     // An upsampling is seen only once the padding is gone, and its gradient only before `unrolling`.
     ("padding", |graph, _| passes::fold_padding(graph)),
     ("upsampling", |graph, _| passes::fuse_upsampling(graph)),

@@ -30,6 +30,7 @@ const GPUS: [((u32, u32), usize); 7] = [
 pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Python], handwritten_kernels_compile_for_every_gpu);
     suite.test_with(&[Need::Python], generated_kernels_compile_for_every_gpu);
+    suite.test_with(&[Need::Python], kernels_of_each_operation_compile);
 }
 
 fn assert_compile(units: Vec<Unit>) -> Result<()> {
@@ -71,6 +72,17 @@ fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
         units.push(Unit::generated(&update_kernel(), capability));
     }
     assert_compile(units)
+}
+
+/// Each kernel goes to one of the GPUs, since none of them depends on the generation.
+fn kernels_of_each_operation_compile() -> Result<()> {
+    let mut sources = BTreeSet::new();
+    for case in super::operations::examples() {
+        let plan = Compiled::new(case, Options::default())?.plan;
+        sources.extend(plan.sources.iter().map(ToString::to_string));
+    }
+    let paired = sources.iter().zip(GPUS.iter().cycle());
+    assert_compile(paired.map(|(source, gpu)| Unit::generated(source, gpu.0)).collect())
 }
 
 /// Those of the test models in half precision, and of some random graphs.

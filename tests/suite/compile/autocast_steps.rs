@@ -158,7 +158,9 @@ fn a_narrowed_activation_is_right_for_whoever_uses_it() -> Result<()> {
     let (model, x) = (Perceptron::new(&device), batch(&device));
     // Burn makes a plan of its own for what follows the break below.
     let square = |x: &Tensor<2>| x.clone().inner() * x.clone().inner();
-    let by_burn = |x: &Tensor<2>| [square(x), x.clone().inner().cumsum(1)].map(Tensor::into_data);
+    // The compiler leaves `f64` to Burn.
+    let through_f64 = |x: &Tensor<2>| x.clone().inner().cast(DType::F64).cast(DType::F32);
+    let by_burn = |x: &Tensor<2>| [square(x), through_f64(x)].map(Tensor::into_data);
     by_burn(&x);
 
     let (hidden, read, shared, computed) = compile::step(&device, || {

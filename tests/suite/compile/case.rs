@@ -4,7 +4,10 @@ use std::collections::HashMap;
 
 use burn::backend::Flex;
 use burn::tensor::{DType, TensorData};
-use burn_ir::{BackendIr, CustomOpIr, GraphIr, OperationIr, TensorId, TensorIr, TensorStatus};
+use burn_ir::{
+    BackendIr, BaseOperationIr, CustomOpIr, GraphIr, HandleKind, OperationIr, TensorId, TensorIr,
+    TensorStatus,
+};
 use burn_router::TensorInterpreter;
 use nilas_compile::{SCOPE_EXIT, scope_entry};
 use nilas_kernels::autocast;
@@ -92,8 +95,20 @@ fn queue<B: BackendIr>(
         match dtypes.find(|&dtype| scope_entry(dtype) == name) {
             Some(dtype) => autocast(dtype.into(), || queue(operations, interpreter)),
             None if name == SCOPE_EXIT => return,
-            None => interpreter.register_op(operation.clone()),
+            None => register(operation, interpreter),
         }
+    }
+}
+
+/// Burn's interpreter lacks casts between integers.
+fn register<B: BackendIr>(operation: &OperationIr, interpreter: &mut TensorInterpreter<B>) {
+    if let OperationIr::BaseInt(BaseOperationIr::Cast(op)) = operation
+        && let HandleKind::Int(input) = interpreter.get_tensor(&op.input)
+    {
+        let output = HandleKind::Int(B::int_cast(input, op.out.dtype.into()));
+        interpreter.register_tensor_to_device(op.out.id, output);
+    } else {
+        interpreter.register_op(operation.clone());
     }
 }
 

@@ -6,7 +6,7 @@ use burn::prelude::*;
 use burn::tensor::module::conv3d;
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, TensorData};
-use burn_ir::{OperationIr, ScalarIr};
+use burn_ir::{IrVisitorMut, OperationIr, ScalarIr};
 use nilas_compile::plan::{Argument, BufferId, Convolve, Launch, Matmul, Place, Plan, Step};
 use nilas_compile::{Graph, Options, Origin, Trace};
 use nilas_core::Seed;
@@ -36,6 +36,22 @@ impl Compiled {
         let trace = Trace::new(&case.operations);
         let plan = nilas_compile::compile(&trace.graph, options)?;
         Ok(Self { case, trace, plan, scalars: Vec::new() })
+    }
+
+    /// Makes each scalar an argument of its kernel, as one that changes from step to step is.
+    pub fn with_scalar_arguments(case: Case, options: Options) -> Result<Self> {
+        struct Placeholders(Vec<ScalarIr>);
+        impl IrVisitorMut for Placeholders {
+            fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
+                self.0.push(std::mem::replace(scalar, ScalarIr::UInt(self.0.len() as u64)));
+            }
+        }
+        let mut placeholders = Placeholders(Vec::new());
+        let mut operations = case.operations.clone();
+        operations.iter_mut().for_each(|operation| operation.visit_mut(&mut placeholders));
+        let trace = Trace::new(&operations);
+        let plan = nilas_compile::compile(&trace.graph, options)?;
+        Ok(Self { case, trace, plan, scalars: placeholders.0 })
     }
 
     /// The `n`-th key is the same in every run.
@@ -139,8 +155,11 @@ impl<'a> Memory<'a> {
     }
 
     fn write(&mut self, buffer: BufferId, data: TensorData) {
-        let range = self.range(buffer);
-        let data = data_of(numbers(&data), &[data.num_elements()], self.plan.buffers[buffer].dtype);
+        let (range, dtype) = (self.range(buffer), self.plan.buffers[buffer].dtype);
+        let data = match data.dtype() == dtype {
+            true => data,
+            false => data_of(numbers(&data), &[data.num_elements()], dtype),
+        };
         self.bytes[range].copy_from_slice(data.as_bytes());
     }
 
@@ -164,10 +183,10 @@ impl<'a> Memory<'a> {
 
     fn read(&self, buffer: BufferId, shape: &[usize]) -> TensorData {
         let dtype = self.plan.buffers[buffer].dtype;
-        match self.range(buffer) {
-            range if range.is_empty() => data_of(Vec::new(), shape, dtype),
-            range => TensorData::from_bytes_vec(self.bytes[range].to_vec(), shape.to_vec(), dtype),
+        if shape.contains(&0) {
+            return data_of(Vec::new(), shape, dtype);
         }
+        TensorData::from_bytes_vec(self.bytes[self.range(buffer)].to_vec(), shape.to_vec(), dtype)
     }
 
     fn numbers(&self, buffer: BufferId) -> Vec<f64> {
@@ -190,7 +209,9 @@ impl<'a> Memory<'a> {
             Argument::Int(value) => value as u64,
             Argument::Float(value) => value.to_bits().into(),
             Argument::FloatScalar(place) => scalars[place].elem::<f32>().to_bits().into(),
-            Argument::IntegerScalar(place) => scalars[place].elem::<i64>() as u64,
+            Argument::IntegerScalar(place) => {
+                nilas_compile::plan::integer_bits(scalars[place]) as u64
+            }
         };
         let arguments: Vec<_> = launch.arguments.iter().map(word).collect();
         kernels.launch(

@@ -63,7 +63,10 @@ static unsigned __ballot_sync(unsigned, bool own) {
 }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
-static void atomicAdd(float* to, float x) { *to += x; }
+template <class T> static void atomicAdd(T* to, T x) { *to += x; }
+template <class T> static void atomicMax(T* to, T x) { *to = std::max(*to, x); }
+template <class T> static void atomicMin(T* to, T x) { *to = min(*to, x); }
+static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 #define __expf expf
 static float __fdividef(float a, float b) { return a / b; }

@@ -12,6 +12,7 @@ mod host_kernels;
 mod layers;
 mod models;
 mod near_misses;
+mod operations;
 mod patterns;
 mod properties;
 mod random_convolutions;
@@ -35,6 +36,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     fp8::register(suite);
     layers::register(suite);
     near_misses::register(suite);
+    operations::register(suite);
     properties::register(suite);
     random_convolutions::register(suite);
     recomputation::register(suite);

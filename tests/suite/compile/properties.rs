@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::Context;
 use burn::tensor::DType;
-use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId};
-use nilas_compile::{Options, Trace, operation_name};
+use burn_ir::{OperationIr, TensorId};
+use nilas_compile::{Options, operation_name};
 use nilas_tests::{Need, Place, Result, Suite, program, sanitized};
 
 use super::case::{Case, Values, numbers};
@@ -92,23 +92,8 @@ fn random_graphs_stay_within_their_error_bounds_under_autocast(place: Place) -> 
 }
 
 fn random_graphs_match_with_sizes_and_scalars_as_arguments() -> Result<()> {
-    struct Placeholders(Vec<ScalarIr>);
-    impl IrVisitorMut for Placeholders {
-        fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
-            self.0.push(std::mem::replace(scalar, ScalarIr::UInt(self.0.len() as u64)));
-        }
-    }
-    emulate(seeds(150..220)?, |case| {
-        let mut placeholders = Placeholders(Vec::new());
-        let mut operations = case.operations.clone();
-        operations.iter_mut().for_each(|operation| operation.visit_mut(&mut placeholders));
-        let trace = Trace::new(&operations);
-        let plan = nilas_compile::compile(
-            &trace.graph,
-            Options { dynamic_sizes: true, ..Options::default() },
-        )?;
-        Ok(Compiled { case, trace, plan, scalars: placeholders.0 })
-    })
+    let options = Options { dynamic_sizes: true, ..Options::default() };
+    emulate(seeds(150..220)?, |case| Compiled::with_scalar_arguments(case, options))
 }
 
 /// Each case's results, on the emulator with these `options` or on a GPU with its own.

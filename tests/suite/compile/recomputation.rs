@@ -357,14 +357,15 @@ fn recompute_gives_the_plain_steps_gradients_across_graph_breaks() -> Result<()>
     Ok(())
 }
 
-/// The compiler leaves random integers to Burn.
+/// The compiler draws the random integers, but leaves a draw in `f64` to Burn.
 fn a_second_pass_repeats_the_draws_that_burn_makes() -> Result<()> {
     let device = gpu::open(0)?.autodiff();
     let dropout = DropoutConfig::new(0.5).init();
     let x = Tensor::<1>::ones([256], &device).require_grad();
     let noisy = |dropout: &Dropout, x: Tensor<1>| {
         let factors = Tensor::<1, Int>::random([256], Distribution::Uniform(1.0, 9.0), &x.device());
-        dropout.forward(x * factors.float())
+        let in_f64 = Tensor::<1>::random([256], Distribution::Default, (&x.device(), DType::F64));
+        dropout.forward(x * factors.float()).mask_fill(in_f64.lower_scalar(0.1), 0.0)
     };
     let (output, gradients) = compile::step(&device, || {
         let output = recompute(&dropout, x.clone(), noisy).unwrap();

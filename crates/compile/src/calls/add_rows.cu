@@ -1,5 +1,5 @@
 // Adds each row of `addends` to the row of `table` that its index names. A block takes one index and
-// some of the columns. If the sum is ORDERED, the first of equal indices adds the rows of them all.
+// some of the columns. The first of equal indices adds the rows of them all, so the sums have a fixed order.
 
 KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ addends, int rows, int width, int count) {
     BEGIN;
@@ -8,13 +8,6 @@ KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMEN
     const INDEX row = indices[own];
     if (row < 0 || row >= rows) return;
     table += row * width;
-    if (!ORDERED) {
-        EACH(i, COLUMNS) {
-            const int column = first + i * THREADS;
-            if (column < width) atomicAdd(table + column, widen(addends[own * width + column]));
-        }
-        return;
-    }
     bool is_repeated = false;
     UNROLL(8) for (int other = threadIdx.x; other < own; other += THREADS) is_repeated |= indices[other] == row;
     if (__syncthreads_or(is_repeated)) return;

@@ -3,15 +3,18 @@
 //! The importer makes products, convolutions, row sums and fallbacks, and many passes match them, so
 //! they have variants of their own in [`Op`]. A fused kernel needs none. Its file also has the pass
 //! that puts it in place of plain nodes, and those nodes are its reference: with that pass skipped,
-//! the same graph must give the same values.
+//! the same graph must give the same values. Scans, scatters and sorts are fused kernels that the
+//! importer makes, since plain nodes would take quadratic time.
 
-mod add_rows;
 pub(crate) mod attention;
 mod convolution;
 pub(crate) mod depthwise;
 mod fallback;
 mod matmul;
 pub(crate) mod quantize;
+pub(crate) mod scan;
+pub(crate) mod scatter;
+pub(crate) mod sort;
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -20,7 +23,7 @@ use std::sync::Arc;
 
 use burn_std::DType;
 
-use crate::graph::{Graph, Id, Node, Op};
+use crate::graph::{Graph, Id, Node, Op, Reduction};
 use crate::plan::Lowering;
 
 /// An operation that reads its operands from memory and writes its results to memory.
@@ -46,6 +49,37 @@ pub(crate) enum Need {
     AlignedRows,
     /// Any strides will do.
     Strided,
+}
+
+/// The type in which to read a value. Floats that are yet to be computed needn't be rounded on their way.
+fn unrounded_type(graph: &Graph, id: Id) -> DType {
+    let is_computed = graph[graph.base(id)].op.is_inline();
+    if is_computed && graph[id].dtype.is_float() { DType::F32 } else { graph[id].dtype }
+}
+
+/// A dense tensor as `[outer, len, inner]`, whose lines run along the middle axis.
+#[derive(Clone, Copy)]
+struct Lines {
+    outer: usize,
+    len: usize,
+    inner: usize,
+}
+
+impl Lines {
+    fn along(shape: &[usize], axis: usize) -> Self {
+        let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|lens| lens.iter().product());
+        Self { outer, len: shape[axis], inner }
+    }
+
+    fn count(self) -> usize {
+        self.outer * self.inner
+    }
+}
+
+impl std::fmt::Display for Lines {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}×{}×{}", self.outer, self.len, self.inner)
+    }
 }
 
 /// A fused kernel with its settings. Two are equal if their `Debug` texts are.
@@ -94,7 +128,7 @@ impl Op {
             &Self::Convolve(direction, settings) => {
                 Arc::new(convolution::ConvolutionCall(direction, settings))
             }
-            Self::AddRows => Arc::new(add_rows::AddRows),
+            Self::AddRows => Arc::new(scatter::Scatter { update: Reduction::Sum, axis: 0 }),
             Self::Fallback(number, dtypes) => Arc::new(fallback::BurnCall(*number, dtypes.clone())),
             Self::Fused(fused) => fused.call.clone(),
             _ => return None,

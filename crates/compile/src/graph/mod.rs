@@ -7,6 +7,7 @@
 #![allow(missing_docs)]
 
 mod builder;
+mod indexing;
 mod mixed;
 mod op;
 mod patterns;

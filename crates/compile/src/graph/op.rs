@@ -112,6 +112,7 @@ impl Stride {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     Sum,
+    Product,
     Max,
     Min,
     /// `Σ(x − mean x)²` in one pass, by Welford's method. Only `passes::sums` makes it.
@@ -123,6 +124,7 @@ impl Reduction {
     pub fn combine(self) -> Option<Binary> {
         match self {
             Self::Sum => Some(Binary::Add),
+            Self::Product => Some(Binary::Mul),
             Self::Max => Some(Binary::Max),
             Self::Min => Some(Binary::Min),
             Self::SquaredDeviations => None,
@@ -133,6 +135,7 @@ impl Reduction {
     pub fn identity(self) -> f64 {
         match self {
             Self::Sum | Self::SquaredDeviations => 0.0,
+            Self::Product => 1.0,
             Self::Max => f64::NEG_INFINITY,
             Self::Min => f64::INFINITY,
         }

@@ -26,8 +26,8 @@ impl std::fmt::Debug for Number {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     Float,
-    Int,
-    Long,
+    /// Each integer type is computed in itself, so that it wraps around as Burn's does.
+    Integer(DType),
     Bool,
 }
 
@@ -36,8 +36,7 @@ impl Class {
     pub fn of(dtype: DType) -> Option<Self> {
         match dtype {
             DType::F32 | DType::F16 | DType::BF16 | super::UNDECIDED => Some(Self::Float),
-            DType::I32 => Some(Self::Int),
-            DType::I64 => Some(Self::Long),
+            _ if dtype.is_int() || dtype.is_uint() => Some(Self::Integer(dtype)),
             DType::Bool(_) => Some(Self::Bool),
             _ => None,
         }

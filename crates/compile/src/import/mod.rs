@@ -1,11 +1,16 @@
 //! From Burn's operations to a graph. Whatever has no translation becomes a fallback.
 
+mod activations;
 mod breaks;
 mod convolution;
+mod empty;
+mod indexing;
 mod layers;
 mod numeric;
 mod pooling;
+mod random;
 pub(crate) mod recomputation;
+mod reductions;
 mod scopes;
 mod structure;
 
@@ -14,9 +19,10 @@ use burn_ir::{GraphIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::DType;
 
 pub use self::breaks::Ending;
+use self::empty::is_empty;
 use self::scopes::Precision;
 pub use self::scopes::{AutocastState, SCOPE_EXIT, scope_entry};
-use crate::graph::{Builder, Class, Graph, Id, MOST_ELEMENTS, Op, UNDECIDED};
+use crate::graph::{Binary, Builder, Class, Graph, Id, MOST_ELEMENTS, Op, UNDECIDED};
 
 /// A run of Burn's operations as a graph, and how the two are joined.
 #[derive(Clone, Debug)]
@@ -113,15 +119,18 @@ impl Importer {
         if matches!(operation, OperationIr::Drop(_) | OperationIr::Init(_)) {
             return;
         }
-        let is_known = |tensor: &TensorIr| {
-            Class::of(tensor.dtype).is_some()
-                && tensor.dtype != UNDECIDED
-                && tensor.shape.num_elements() > 0
-        };
-        let is_supported = operation.nodes().into_iter().all(is_known)
+        let has_known_type =
+            |tensor: &TensorIr| Class::of(tensor.dtype).is_some() && tensor.dtype != UNDECIDED;
+        let is_supported = operation.nodes().into_iter().all(has_known_type)
             && !operation.inputs().any(|tensor| self.is_too_large_to_read(tensor));
-        let translated = is_supported.then(|| self.translate(&precision.apply(operation)));
-        let results = match translated.flatten() {
+        let translated = if !is_supported {
+            None
+        } else if operation.nodes().into_iter().any(is_empty) {
+            self.translate_with_empty(operation)
+        } else {
+            self.translate(&precision.apply(operation))
+        };
+        let results = match translated {
             Some(results) => results,
             None if operation.inputs().next().is_none() => {
                 return self.inputs.push(Origin::Operation(place));
@@ -129,7 +138,14 @@ impl Importer {
             None => self.fall_back(place, operation),
         };
         for (tensor, result) in operation.outputs().zip(results) {
-            assert_eq!(self.builder[result].shape, *tensor.shape, "{}", operation_name(operation));
+            if !is_empty(tensor) {
+                assert_eq!(
+                    self.builder[result].shape,
+                    *tensor.shape,
+                    "{}",
+                    operation_name(operation)
+                );
+            }
             self.values.insert(tensor.id, result);
         }
     }
@@ -146,18 +162,23 @@ impl Importer {
         let out = operation.outputs().next()?;
         let result = match operation {
             OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {
-                self.structural(op, out)
+                self.structural(op, out)?
             }
             OperationIr::NumericFloat(_, op) | OperationIr::NumericInt(_, op) => {
-                return self.numeric(op, out);
+                return Some(self.numeric(op, out));
             }
-            OperationIr::Float(_, op) => self.float(op, out),
+            OperationIr::Float(_, op) => self.float(op, out)?,
             OperationIr::Int(op) => self.integer(op, out),
             OperationIr::Bool(op) => self.boolean(op, out),
             OperationIr::Module(op) => return self.layer(op, out),
-            _ => None,
+            OperationIr::Activation(op) => self.activation(op, out),
+            // Only Burn can run these, or there is nothing to run.
+            OperationIr::Custom(_)
+            | OperationIr::Distributed(_)
+            | OperationIr::Init(_)
+            | OperationIr::Drop(_) => return None,
         };
-        Some(vec![result?])
+        Some(vec![result])
     }
 
     fn fall_back(&mut self, place: usize, operation: &OperationIr) -> Vec<Id> {
@@ -198,25 +219,36 @@ impl Importer {
         self.builder.cast(value, tensor.dtype)
     }
 
-    /// A scalar that broadcasts to `like`. `None` for an integer that a constant can't hold.
-    fn scalar(&mut self, scalar: ScalarIr, like: &TensorIr) -> Option<Id> {
+    /// A scalar that broadcasts to `like`.
+    fn scalar(&mut self, scalar: ScalarIr, like: &TensorIr) -> Id {
         self.scalar_of(scalar, &vec![1; like.shape.len()], like.dtype)
     }
 
-    fn scalar_of(&mut self, scalar: ScalarIr, shape: &[usize], dtype: DType) -> Option<Id> {
+    /// A tensor like `out` that has the scalar everywhere.
+    fn filled(&mut self, scalar: ScalarIr, out: &TensorIr) -> Id {
+        let value = self.scalar(scalar, out);
+        self.builder.expand(value, &out.shape)
+    }
+
+    fn scalar_of(&mut self, scalar: ScalarIr, shape: &[usize], dtype: DType) -> Id {
         let value = match scalar {
             ScalarIr::UInt(number) => {
-                return Some(self.builder.add(Op::Scalar(number as usize), &[], shape, dtype));
+                return self.builder.add(Op::Scalar(number as usize), &[], shape, dtype);
             }
-            ScalarIr::Int(value) if value.unsigned_abs() > 1 << f64::MANTISSA_DIGITS => {
-                return None;
+            // A constant is an `f64`, which holds only each half of such an integer exactly.
+            ScalarIr::Int(value)
+                if value.unsigned_abs() > 1 << f64::MANTISSA_DIGITS && !dtype.is_float() =>
+            {
+                let [high, low] = [value >> 32 << 32, value & 0xffff_ffff]
+                    .map(|half| self.builder.constant(half as f64, shape, dtype));
+                return self.builder.binary(Binary::Or, high, low, dtype);
             }
             ScalarIr::Int(value) => value as f64,
             ScalarIr::Float(value) => value,
             ScalarIr::Bool(value) => value.into(),
         };
         let value = if dtype.is_float() { value } else { value.trunc() };
-        Some(self.builder.constant(value, shape, dtype))
+        self.builder.constant(value, shape, dtype)
     }
 }
 
@@ -231,6 +263,7 @@ pub fn operation_name(operation: &OperationIr) -> String {
         OperationIr::Int(op) => format!("{op:?}"),
         OperationIr::Bool(op) => format!("{op:?}"),
         OperationIr::Module(op) => format!("{op:?}"),
+        OperationIr::Activation(op) => format!("{op:?}"),
         OperationIr::Custom(op) => op.id.clone(),
         other => format!("{other:?}"),
     };

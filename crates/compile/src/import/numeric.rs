@@ -1,50 +1,57 @@
-//! Arithmetic, reductions and random numbers.
+//! The operations on floats, integers and booleans, and the translation of their arithmetic.
 
 use burn_ir::{
-    BinaryOpIr, BoolOperationIr as Bool, FloatOperationIr as Float, IntOperationIr as Int,
-    NumericOperationIr as Numeric, PadModeIr, ScalarIr, ScalarOpIr, TensorIr,
+    BinaryOpIr, BoolOperationIr as Bool, ClampOpIr, CrossOpIr, FloatOperationIr as Float,
+    IntOperationIr as Int, MatmulOpIr, NumericOperationIr as Numeric, ScalarIr, ScalarOpIr,
+    TensorIr,
 };
-use burn_std::{DType, Distribution};
+use burn_std::DType;
 
-use super::{Importer, Origin};
-use crate::graph::{Binary, Builder, Id, Op, Reduction, Unary};
+use super::Importer;
+use crate::graph::{Binary, Builder, Id, MOST_ELEMENTS, Op, Reduction, Stride, Unary};
+
+/// These are functions of the kernels' prelude.
+const INTEGER_POWER: Binary = Binary::Call("integer_power");
+const SHIFT_LEFT: Binary = Binary::Call("shifted_left");
+const SHIFT_RIGHT: Binary = Binary::Call("shifted_right");
 
 impl Importer {
-    pub(super) fn numeric(&mut self, operation: &Numeric, out: &TensorIr) -> Option<Vec<Id>> {
+    pub(super) fn numeric(&mut self, operation: &Numeric, out: &TensorIr) -> Vec<Id> {
         let dtype = out.dtype;
         let all = |tensor: &TensorIr| (0..tensor.shape.len()).collect::<Vec<_>>();
         let result = match operation {
-            Numeric::Full(op) => {
-                let value = self.scalar(op.value, out)?;
-                self.builder.expand(value, &out.shape)
-            }
+            Numeric::Full(op) => self.filled(op.value, out),
             Numeric::Add(op) => self.binary(Binary::Add, op),
             Numeric::Sub(op) => self.binary(Binary::Sub, op),
             Numeric::Mul(op) => self.binary(Binary::Mul, op),
             Numeric::Div(op) => self.binary(Binary::Div, op),
-            Numeric::AddScalar(op) => self.with_scalar(Binary::Add, op)?,
-            Numeric::SubScalar(op) => self.with_scalar(Binary::Sub, op)?,
-            Numeric::MulScalar(op) => self.with_scalar(Binary::Mul, op)?,
-            Numeric::DivScalar(op) => self.with_scalar(Binary::Div, op)?,
-            Numeric::ClampMin(op) => self.with_scalar(Binary::Max, op)?,
-            Numeric::ClampMax(op) => self.with_scalar(Binary::Min, op)?,
+            Numeric::AddScalar(op) => self.with_scalar(Binary::Add, op),
+            Numeric::SubScalar(op) => self.with_scalar(Binary::Sub, op),
+            Numeric::MulScalar(op) => self.with_scalar(Binary::Mul, op),
+            Numeric::DivScalar(op) => self.with_scalar(Binary::Div, op),
+            Numeric::ClampMin(op) => self.with_scalar(Binary::Max, op),
+            Numeric::ClampMax(op) => self.with_scalar(Binary::Min, op),
             Numeric::Rem(op) => {
                 let [a, b] = [&op.lhs, &op.rhs].map(|tensor| self.rounded(tensor));
                 self.builder.binary(Binary::Rem, a, b, dtype)
             }
             Numeric::RemScalar(op) => {
-                let divisor = self.scalar(op.rhs, out)?;
+                let divisor = self.scalar(op.rhs, out);
                 let x = self.rounded(&op.lhs);
                 self.builder.binary(Binary::Rem, x, divisor, dtype)
             }
-            Numeric::PowiScalar(op) if dtype.is_float() => self.power(op)?,
-            Numeric::Clamp(op) => {
-                let [low, high] = [self.scalar(op.min, out)?, self.scalar(op.max, out)?];
-                self.on(&op.tensor, |builder, x| {
-                    let raised = builder.binary(Binary::Max, x, low, dtype);
-                    builder.binary(Binary::Min, raised, high, dtype)
-                })
+            Numeric::Powi(op) if dtype.is_float() => {
+                let [base, exponent] = [&op.lhs, &op.rhs].map(|tensor| self.value(tensor));
+                let exponent = self.builder.cast(exponent, dtype);
+                self.builder.binary(Binary::Call("powf"), base, exponent, dtype)
             }
+            Numeric::Powi(op) => self.binary(INTEGER_POWER, op),
+            Numeric::PowiScalar(op) if dtype.is_float() => self.power(op),
+            Numeric::PowiScalar(op) => {
+                let exponent = self.scalar_of(op.rhs, &vec![1; out.shape.len()], DType::U32);
+                self.on(&op.lhs, |builder, x| builder.binary(INTEGER_POWER, x, exponent, dtype))
+            }
+            Numeric::Clamp(op) => self.clamp(op),
             Numeric::Abs(op) => self.unary(Unary::Abs, &op.input, dtype),
             Numeric::Neg(op) => self.unary(Unary::Neg, &op.input, dtype),
             Numeric::Sign(op) => self.stepwise(Unary::Sign, &op.input, dtype),
@@ -52,13 +59,13 @@ impl Importer {
             Numeric::LowerEqual(op) => self.compare(Binary::LessOrEqual, &op.lhs, &op.rhs),
             Numeric::Greater(op) => self.compare(Binary::Less, &op.rhs, &op.lhs),
             Numeric::GreaterEqual(op) => self.compare(Binary::LessOrEqual, &op.rhs, &op.lhs),
-            Numeric::LowerElem(op) => self.compare_with(Binary::Less, &op.lhs, op.rhs, false)?,
-            Numeric::GreaterElem(op) => self.compare_with(Binary::Less, &op.lhs, op.rhs, true)?,
+            Numeric::LowerElem(op) => self.compare_with(Binary::Less, &op.lhs, op.rhs, false),
+            Numeric::GreaterElem(op) => self.compare_with(Binary::Less, &op.lhs, op.rhs, true),
             Numeric::LowerEqualElem(op) => {
-                self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, false)?
+                self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, false)
             }
             Numeric::GreaterEqualElem(op) => {
-                self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, true)?
+                self.compare_with(Binary::LessOrEqual, &op.lhs, op.rhs, true)
             }
             Numeric::Sum(op) => self.reduce(Reduction::Sum, &op.input, &all(&op.input), out),
             Numeric::Max(op) => self.reduce(Reduction::Max, &op.input, &all(&op.input), out),
@@ -67,6 +74,10 @@ impl Importer {
             Numeric::SumDims(op) => self.reduce(Reduction::Sum, &op.input, &op.axes, out),
             Numeric::MaxDim(op) => self.reduce(Reduction::Max, &op.input, &[op.axis], out),
             Numeric::MinDim(op) => self.reduce(Reduction::Min, &op.input, &[op.axis], out),
+            Numeric::Prod(op) => self.reduce(Reduction::Product, &op.input, &all(&op.input), out),
+            Numeric::ProdDim(op) => self.reduce(Reduction::Product, &op.input, &[op.axis], out),
+            Numeric::MaxAbs(op) => self.max_abs(&op.input, &all(&op.input), out),
+            Numeric::MaxAbsDim(op) => self.max_abs(&op.input, &[op.axis], out),
             Numeric::Mean(op) => self.mean(&op.input, &all(&op.input), out),
             Numeric::MeanDim(op) => self.mean(&op.input, &[op.axis], out),
             Numeric::ArgMax(op) => self.locate(Reduction::Max, &op.input, op.axis, dtype),
@@ -74,30 +85,30 @@ impl Importer {
             Numeric::MaxDimWithIndices(op) | Numeric::MinDimWithIndices(op) => {
                 let is_max = matches!(operation, Numeric::MaxDimWithIndices(_));
                 let reduction = if is_max { Reduction::Max } else { Reduction::Min };
-                return Some(vec![
+                return vec![
                     self.reduce(reduction, &op.tensor, &[op.dim], out),
                     self.locate(reduction, &op.tensor, op.dim, op.out_indices.dtype),
-                ]);
+                ];
             }
-            // Burn spells `arange` as the running sum of ones.
-            Numeric::CumSum(op) if !dtype.is_float() => {
-                let x = self.value(&op.input);
-                let builder = &mut self.builder;
-                let step = builder[x].constant()?;
-                let places = builder.iota(op.axis, &out.shape, dtype);
-                let counts = builder.with_constant(Binary::Add, places, 1.0, dtype);
-                builder.with_constant(Binary::Mul, counts, step, dtype)
+            Numeric::CumSum(op) => self.scan(Reduction::Sum, op),
+            Numeric::CumProd(op) => self.scan(Reduction::Product, op),
+            Numeric::CumMin(op) => self.scan(Reduction::Min, op),
+            Numeric::CumMax(op) => self.scan(Reduction::Max, op),
+            Numeric::TopK(op) => self.sorted(&op.input, op.axis, true, out, DType::I32)[0],
+            Numeric::ArgTopK(op) => self.sorted(&op.input, op.axis, true, out, dtype)[1],
+            Numeric::TopKWithIndices(op) => {
+                return self.sorted(&op.tensor, op.dim, true, out, op.out_indices.dtype).into();
             }
-            Numeric::Pad(op) if op.padding.len() == out.shape.len() => {
-                let PadModeIr::Constant(value) = op.mode else { return None };
-                let value = self.scalar(value, out)?;
-                let base = self.builder.expand(value, &out.shape);
-                let starts: Vec<_> = op.padding.iter().map(|pad| pad.0).collect();
-                self.on(&op.input, |builder, x| builder.overlay(base, x, &starts))
+            Numeric::Sort(op) => self.sorted(&op.input, op.dim, op.descending, out, DType::I32)[0],
+            Numeric::ArgSort(op) => self.sorted(&op.input, op.dim, op.descending, out, dtype)[1],
+            Numeric::SortWithIndices(op) => {
+                let index_type = op.out_indices.dtype;
+                return self.sorted(&op.input, op.dim, op.descending, out, index_type).into();
             }
-            _ => return None,
+            Numeric::Pad(op) => self.padded(op),
+            Numeric::IntRandom(op) => self.random(op.distribution, out),
         };
-        Some(vec![result])
+        vec![result]
     }
 
     pub(super) fn float(&mut self, operation: &Float, out: &TensorIr) -> Option<Id> {
@@ -131,35 +142,45 @@ impl Importer {
             Float::ArcTan2(op) => self.binary(Binary::Call("atan2f"), op),
             Float::Hypot(op) => self.binary(Binary::Call("hypotf"), op),
             Float::Powf(op) => self.binary(Binary::Call("powf"), op),
-            Float::PowfScalar(op) => self.power(op)?,
+            Float::PowfScalar(op) => self.power(op),
             Float::IntoInt(op) => {
                 let x = self.rounded(&op.input);
                 self.builder.cast(x, dtype)
             }
+            // Burn's fusion also records a product of integers as this.
+            Float::Matmul(op) if !dtype.is_float() => self.integer_matmul(op),
             Float::Matmul(op) => {
                 let [a, b] = [&op.lhs, &op.rhs].map(|tensor| self.value(tensor));
                 self.matmul(a, b, dtype)
             }
             Float::Random(op) => self.random(op.distribution, out),
-            _ => return None,
+            Float::Cross(op) => self.cross(op),
+            Float::GridSample2d(_) => return None,
+            Float::Quantize(_) | Float::Dequantize(_) => return None,
         })
     }
 
-    pub(super) fn integer(&mut self, operation: &Int, out: &TensorIr) -> Option<Id> {
-        Some(match operation {
+    pub(super) fn integer(&mut self, operation: &Int, out: &TensorIr) -> Id {
+        match operation {
             Int::IntoFloat(op) => self.on(&op.input, |builder, x| builder.cast(x, out.dtype)),
             Int::BitwiseAnd(op) => self.binary(Binary::And, op),
             Int::BitwiseOr(op) => self.binary(Binary::Or, op),
             Int::BitwiseXor(op) => self.binary(Binary::Xor, op),
-            Int::BitwiseAndScalar(op) => self.with_scalar(Binary::And, op)?,
-            Int::BitwiseOrScalar(op) => self.with_scalar(Binary::Or, op)?,
-            Int::BitwiseXorScalar(op) => self.with_scalar(Binary::Xor, op)?,
-            _ => return None,
-        })
+            Int::BitwiseAndScalar(op) => self.with_scalar(Binary::And, op),
+            Int::BitwiseOrScalar(op) => self.with_scalar(Binary::Or, op),
+            Int::BitwiseXorScalar(op) => self.with_scalar(Binary::Xor, op),
+            Int::BitwiseNot(op) => self
+                .on(&op.input, |builder, x| builder.with_constant(Binary::Xor, x, -1.0, out.dtype)),
+            Int::BitwiseLeftShift(op) => self.binary(SHIFT_LEFT, op),
+            Int::BitwiseRightShift(op) => self.binary(SHIFT_RIGHT, op),
+            Int::BitwiseLeftShiftScalar(op) => self.with_scalar(SHIFT_LEFT, op),
+            Int::BitwiseRightShiftScalar(op) => self.with_scalar(SHIFT_RIGHT, op),
+            Int::Matmul(op) => self.integer_matmul(op),
+        }
     }
 
-    pub(super) fn boolean(&mut self, operation: &Bool, out: &TensorIr) -> Option<Id> {
-        Some(match operation {
+    pub(super) fn boolean(&mut self, operation: &Bool, out: &TensorIr) -> Id {
+        match operation {
             Bool::IntoFloat(op) | Bool::IntoInt(op) => {
                 self.on(&op.input, |builder, x| builder.cast(x, out.dtype))
             }
@@ -167,7 +188,7 @@ impl Importer {
             Bool::And(op) => self.binary(Binary::And, op),
             Bool::Or(op) => self.binary(Binary::Or, op),
             Bool::Xor(op) => self.binary(Binary::Xor, op),
-        })
+        }
     }
 
     /// Broadcasts the leading axes. Matrices that share their right factor are one matrix.
@@ -203,92 +224,80 @@ impl Importer {
         self.builder.binary(function, a, b, op.out.dtype)
     }
 
-    fn with_scalar(&mut self, function: Binary, op: &ScalarOpIr) -> Option<Id> {
-        let scalar = self.scalar(op.rhs, &op.lhs)?;
-        Some(self.on(&op.lhs, |builder, x| builder.binary(function, x, scalar, op.out.dtype)))
+    fn with_scalar(&mut self, function: Binary, op: &ScalarOpIr) -> Id {
+        let scalar = self.scalar(op.rhs, &op.lhs);
+        self.on(&op.lhs, |builder, x| builder.binary(function, x, scalar, op.out.dtype))
     }
 
-    fn power(&mut self, op: &ScalarOpIr) -> Option<Id> {
+    fn power(&mut self, op: &ScalarOpIr) -> Id {
         let dtype = op.out.dtype;
         let exponent = match op.rhs {
             ScalarIr::Int(exponent @ -4..=4) => exponent,
             ScalarIr::Float(exponent @ -4.0..=4.0) if exponent.fract() == 0.0 => exponent as i64,
             _ => return self.with_scalar(Binary::Call("powf"), op),
         };
-        Some(self.on(&op.lhs, |builder, x| {
+        self.on(&op.lhs, |builder, x| {
             let x = if exponent < 0 { builder.unary(Unary::Recip, x, dtype) } else { x };
             let one = builder.constant(1.0, &op.out.shape, dtype);
             (0..exponent.abs())
                 .fold(one, |product, _| builder.binary(Binary::Mul, product, x, dtype))
-        }))
+        })
     }
 
-    fn reduce(
-        &mut self,
-        reduction: Reduction,
-        input: &TensorIr,
-        axes: &[usize],
-        out: &TensorIr,
-    ) -> Id {
-        let result = self.on(input, |builder, x| builder.reduce(reduction, x, axes));
-        self.builder.reshape(result, &out.shape)
+    /// An integer's bounds may lie beyond its type's range, where they mustn't wrap around.
+    fn clamp(&mut self, op: &ClampOpIr) -> Id {
+        let dtype = op.out.dtype;
+        let wide = if dtype.is_float() || dtype.size() == 8 { dtype } else { DType::I64 };
+        let shape = vec![1; op.out.shape.len()];
+        let [low, high] = [op.min, op.max].map(|bound| self.scalar_of(bound, &shape, wide));
+        self.on(&op.tensor, |builder, x| {
+            let x = if wide == dtype { x } else { builder.cast(x, wide) };
+            let raised = builder.binary(Binary::Max, x, low, wide);
+            let clamped = builder.binary(Binary::Min, raised, high, wide);
+            if wide == dtype { clamped } else { builder.cast(clamped, dtype) }
+        })
     }
 
-    fn mean(&mut self, input: &TensorIr, axes: &[usize], out: &TensorIr) -> Id {
-        let sum = self.reduce(Reduction::Sum, input, axes, out);
-        let count = input.shape.num_elements() / out.shape.num_elements();
-        let dtype = self.builder[sum].dtype;
-        self.builder.with_constant(Binary::Div, sum, count as f64, dtype)
+    /// Component `i` is `a[i + 1] · b[i + 2] − a[i + 2] · b[i + 1]`, counted modulo 3.
+    fn cross(&mut self, op: &CrossOpIr) -> Id {
+        let [a, b] = [&op.lhs, &op.rhs].map(|tensor| self.value(tensor));
+        let (builder, dtype) = (&mut self.builder, op.out.dtype);
+        let [plus, minus] = [[1, 2], [2, 1]].map(|shifts| {
+            let [a, b] = [(a, shifts[0]), (b, shifts[1])].map(|(x, shift)| {
+                let own = builder.iota(0, &[3], DType::I32);
+                let shifted = builder.with_constant(Binary::Add, own, shift.into(), DType::I32);
+                let positions = builder.with_constant(Binary::Rem, shifted, 3.0, DType::I32);
+                builder.take(x, op.dim, positions, dtype)
+            });
+            builder.binary(Binary::Mul, a, b, dtype)
+        });
+        builder.binary(Binary::Sub, plus, minus, dtype)
     }
 
-    /// The first position of the extreme value, or of a NaN.
-    fn locate(&mut self, reduction: Reduction, input: &TensorIr, axis: usize, dtype: DType) -> Id {
-        let x = self.value(input);
-        let builder = &mut self.builder;
-        let extreme = builder.reduce(reduction, x, &[axis]);
-        let [x, extreme] = [x, extreme].map(|value| builder.cast(value, input.dtype));
-        let mut is_hit = builder.binary(Binary::Equal, x, extreme, Builder::BOOL);
-        if input.dtype.is_float() {
-            let is_nan = builder.unary(Unary::IsNan, x, Builder::BOOL);
-            is_hit = builder.binary(Binary::Or, is_hit, is_nan, Builder::BOOL);
+    /// cuBLASLt has no such product, so it is a reduction. The terms are never stored, but a kernel
+    /// must be able to count them, so a large product goes in parts.
+    fn integer_matmul(&mut self, op: &MatmulOpIr) -> Id {
+        let [a, b] = [&op.lhs, &op.rhs].map(|tensor| self.value(tensor));
+        let (builder, dtype) = (&mut self.builder, op.out.dtype);
+        let inner = op.out.shape.len() - 1;
+        let depth = op.lhs.shape[inner];
+        let part_depth = (MOST_ELEMENTS / 2 / op.out.shape.num_elements()).max(1);
+        let mut parts = Vec::new();
+        for start in (0..depth).step_by(part_depth) {
+            // Both get the axes `[.., rows, depth, columns]`.
+            let [a, b] = [(a, inner + 1), (b, inner - 1)].map(|(x, new_axis)| {
+                let mut shape = builder.shape(x);
+                shape.insert(new_axis, 1);
+                let x = builder.reshape(x, &shape);
+                let mut strides = vec![Stride::WHOLE; shape.len()];
+                strides[inner] = Stride::new(start, 1);
+                shape[inner] = part_depth.min(depth - start);
+                builder.window(x, &strides, &shape)
+            });
+            let terms = builder.binary(Binary::Mul, a, b, dtype);
+            parts.push(builder.reduce(Reduction::Sum, terms, &[inner]));
         }
-        let places = builder.iota(axis, &input.shape, dtype);
-        let last = builder.constant_for((input.shape[axis] - 1) as f64, places);
-        let hits = builder.choose(is_hit, places, last, dtype);
-        builder.reduce(Reduction::Min, hits, &[axis])
-    }
-
-    fn uniform(&mut self, shape: &[usize]) -> Id {
-        let key = self.input(Origin::Key, &[2], DType::I32);
-        self.builder.add(Op::Uniform, &[key], shape, DType::F32)
-    }
-
-    fn random(&mut self, distribution: Distribution, out: &TensorIr) -> Id {
-        const F32: DType = DType::F32;
-        let draw = self.uniform(&out.shape);
-        let (draw, scale, shift) = match distribution {
-            Distribution::Default => (draw, 1.0, 0.0),
-            Distribution::Uniform(low, high) => (draw, high - low, low),
-            Distribution::Bernoulli(chance) => {
-                let is_hit = self.builder.with_constant(Binary::Less, draw, chance, Builder::BOOL);
-                return self.builder.cast(is_hit, out.dtype);
-            }
-            // By Box and Muller's method.
-            Distribution::Normal(mean, deviation) => {
-                let turns = self.uniform(&out.shape);
-                let builder = &mut self.builder;
-                let angle = builder.with_constant(Binary::Mul, turns, std::f64::consts::TAU, F32);
-                let cosine = builder.unary(Unary::Call("cosf"), angle, F32);
-                let logarithm = builder.unary(Unary::Log, draw, F32);
-                let square = builder.with_constant(Binary::Mul, logarithm, -2.0, F32);
-                let radius = builder.unary(Unary::Call("sqrtf"), square, F32);
-                (builder.binary(Binary::Mul, radius, cosine, F32), deviation, mean)
-            }
-        };
-        let mut draw = self.builder.with_constant(Binary::Mul, draw, scale, F32);
-        if shift != 0.0 {
-            draw = self.builder.with_constant(Binary::Add, draw, shift, F32);
-        }
-        self.builder.cast(draw, out.dtype)
+        let sum = builder.fold(Binary::Add, &parts, dtype);
+        builder.reshape(sum, &op.out.shape)
     }
 }

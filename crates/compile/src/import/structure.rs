@@ -1,7 +1,6 @@
 //! Operations that make, rearrange, pick or compare values of any kind.
 
-use burn_ir::{BaseOperationIr as Base, ScalarIr, ScatterOpIr, TensorIr};
-use burn_std::ops::IndexingUpdateOp;
+use burn_ir::{BaseOperationIr as Base, PadModeIr, PadOpIr, ScalarIr, TensorIr, UnfoldOpIr};
 use burn_std::{DType, Slice};
 
 use super::Importer;
@@ -38,10 +37,8 @@ impl Importer {
             }
             Base::SliceAssign(op) => {
                 let strides = strides(&op.ranges, shape);
-                let start = |stride: &Stride| (stride.step == 1).then_some(stride.offset);
-                let starts = strides.iter().map(start).collect::<Option<Vec<_>>>()?;
                 let patch = self.value(&op.value);
-                self.on(&op.tensor, |builder, base| builder.overlay(base, patch, &starts))
+                self.on(&op.tensor, |builder, base| builder.overlay_strided(base, patch, &strides))
             }
             Base::Cat(op) if op.tensors.len() <= MOST_PARTS => {
                 let mut whole = self.builder.constant(0.0, shape, dtype);
@@ -52,6 +49,8 @@ impl Importer {
                 }
                 whole
             }
+            Base::Cat(_) => return None,
+            Base::Unfold(op) => self.on(&op.input, |builder, x| unfold(builder, x, op)),
             Base::RepeatDim(op) => self.on(&op.tensor, |builder, x| {
                 let mut split = op.tensor.shape.to_vec();
                 split.insert(op.dim, 1);
@@ -65,80 +64,67 @@ impl Importer {
                 self.builder.choose(mask, yes, no, dtype)
             }
             Base::MaskFill(op) => {
-                let yes = self.scalar(op.value, out)?;
+                let yes = self.scalar(op.value, out);
                 let [mask, no] = [&op.mask, &op.tensor].map(|x| self.value(x));
                 self.builder.choose(mask, yes, no, dtype)
             }
             Base::Gather(op) => {
-                let inputs = [&op.tensor, &op.indices].map(|x| self.value(x));
+                let inputs = [self.value(&op.tensor), self.signed_indices(&op.indices)];
                 self.builder.add(Op::Gather(op.dim), &inputs, shape, dtype)
             }
             Base::Select(op) => {
-                let [x, indices] = [&op.tensor, &op.indices].map(|x| self.value(x));
-                let mut along = vec![1; shape.len()];
-                along[op.dim] = shape[op.dim];
-                let indices = self.builder.reshape(indices, &along);
-                let indices = self.builder.expand(indices, shape);
-                self.builder.add(Op::Gather(op.dim), &[x, indices], shape, dtype)
+                let [x, indices] = [self.value(&op.tensor), self.signed_indices(&op.indices)];
+                self.builder.take(x, op.dim, indices, dtype)
             }
-            Base::Scatter(op) if op.update == IndexingUpdateOp::Add && !dtype.is_bool() => {
-                let mut lines = shape.to_vec();
-                lines[op.dim] = 1;
-                if *op.indices.shape != lines || *op.value.shape != lines {
-                    return self.scatter_floats(op);
-                }
-                // With one index for each line, no two meet.
-                let [base, indices, value] =
-                    [&op.tensor, &op.indices, &op.value].map(|x| self.value(x));
-                let builder = &mut self.builder;
-                let places = builder.iota(op.dim, shape, op.indices.dtype);
-                let is_hit = builder.binary(Binary::Equal, places, indices, Builder::BOOL);
-                let sum = match builder[base].constant() {
-                    Some(0.0) => value,
-                    _ => builder.binary(Binary::Add, base, value, dtype),
-                };
-                builder.choose(is_hit, sum, base, dtype)
-            }
-            Base::SelectAssign(op) if op.update == IndexingUpdateOp::Add && dtype.is_float() => {
-                self.add_rows([&op.tensor, &op.indices, &op.value], op.dim)
-            }
+            Base::GatherNd(op) => self.gather_nd(op),
+            Base::Scatter(op) => self.scatter_elements(op),
+            Base::ScatterNd(op) => self.scatter_nd(op),
+            Base::SelectAssign(op) => self.select_assign(op)?,
             Base::Equal(op) => self.compare(Binary::Equal, &op.lhs, &op.rhs),
-            Base::EqualElem(op) => self.compare_with(Binary::Equal, &op.lhs, op.rhs, false)?,
+            Base::EqualElem(op) => self.compare_with(Binary::Equal, &op.lhs, op.rhs, false),
             Base::NotEqual(op) => {
                 let equal = self.compare(Binary::Equal, &op.lhs, &op.rhs);
                 self.builder.unary(Unary::Not, equal, Builder::BOOL)
             }
             Base::NotEqualElem(op) => {
-                let equal = self.compare_with(Binary::Equal, &op.lhs, op.rhs, false)?;
+                let equal = self.compare_with(Binary::Equal, &op.lhs, op.rhs, false);
                 self.builder.unary(Unary::Not, equal, Builder::BOOL)
             }
             Base::Any(op) => self.quantify(Reduction::Max, &op.input, None, out),
             Base::All(op) => self.quantify(Reduction::Min, &op.input, None, out),
             Base::AnyDim(op) => self.quantify(Reduction::Max, &op.input, Some(op.axis), out),
             Base::AllDim(op) => self.quantify(Reduction::Min, &op.input, Some(op.axis), out),
-            _ => return None,
         })
     }
 
-    /// A sum in `f32`, as the gradient of a parameter that is gathered needs.
-    fn scatter_floats(&mut self, op: &ScatterOpIr) -> Option<Id> {
-        let mut lines = op.tensor.shape.to_vec();
-        lines[op.dim] = op.indices.shape[op.dim];
-        if !op.tensor.dtype.is_float() || *op.indices.shape != lines || *op.value.shape != lines {
-            return None;
+    pub(super) fn padded(&mut self, op: &PadOpIr) -> Id {
+        const I32: DType = DType::I32;
+        if let PadModeIr::Constant(value) = op.mode {
+            let base = self.filled(value, &op.out);
+            let starts: Vec<_> = op.padding.iter().map(|pad| pad.0).collect();
+            return self.on(&op.input, |builder, x| builder.overlay(base, x, &starts));
         }
-        Some(self.add_rows([&op.tensor, &op.indices, &op.value], op.dim))
-    }
-
-    /// The `operands` are the table, the indices along `axis` and the addends.
-    fn add_rows(&mut self, operands: [&TensorIr; 3], axis: usize) -> Id {
-        let operands = operands.map(|x| self.value(x));
+        let mut x = self.value(&op.input);
         let builder = &mut self.builder;
-        // A list of row numbers has no other axis.
-        let operands =
-            operands.map(|x| if builder[x].shape.len() > 1 { builder.swap(x, 0, axis) } else { x });
-        let sum = builder.add(Op::AddRows, &operands, &builder.shape(operands[0]), DType::F32);
-        builder.swap(sum, 0, axis)
+        for (axis, &(before, after)) in op.padding.iter().enumerate() {
+            if before + after == 0 {
+                continue;
+            }
+            let padded = builder.iota(0, &[op.out.shape[axis]], I32);
+            let shifted = builder.with_constant(Binary::Sub, padded, before as f64, I32);
+            let last = builder.constant_for((op.input.shape[axis] - 1) as f64, shifted);
+            let positions = if op.mode == PadModeIr::Reflect {
+                let from_first = builder.unary(Unary::Abs, shifted, I32);
+                let to_last = builder.binary(Binary::Sub, last, from_first, I32);
+                let from_last = builder.unary(Unary::Abs, to_last, I32);
+                builder.binary(Binary::Sub, last, from_last, I32)
+            } else {
+                let raised = builder.with_constant(Binary::Max, shifted, 0.0, I32);
+                builder.binary(Binary::Min, raised, last, I32)
+            };
+            x = builder.take(x, axis, positions, op.out.dtype);
+        }
+        x
     }
 
     pub(super) fn on(
@@ -162,33 +148,37 @@ impl Importer {
         tensor: &TensorIr,
         scalar: ScalarIr,
         is_swapped: bool,
-    ) -> Option<Id> {
-        let scalar = self.scalar(scalar, tensor)?;
+    ) -> Id {
+        let scalar = self.scalar(scalar, tensor);
         // Only `f16` is narrow enough for rounding to give a zero.
         let [a, b] = match self.builder[scalar].constant() {
             Some(0.0) if tensor.dtype != DType::F16 => [self.value(tensor), scalar],
             _ => [self.rounded(tensor), self.builder.cast(scalar, tensor.dtype)],
         };
         let [a, b] = if is_swapped { [b, a] } else { [a, b] };
-        Some(self.builder.binary(relation, a, b, Builder::BOOL))
+        self.builder.binary(relation, a, b, Builder::BOOL)
     }
+}
 
-    fn quantify(
-        &mut self,
-        reduction: Reduction,
-        x: &TensorIr,
-        axis: Option<usize>,
-        out: &TensorIr,
-    ) -> Id {
-        let axes: Vec<_> = axis.map_or_else(|| (0..x.shape.len()).collect(), |axis| vec![axis]);
-        let x = self.rounded(x);
-        let builder = &mut self.builder;
-        let truth = builder.cast(x, Builder::BOOL);
-        let counts = builder.cast(truth, DType::I32);
-        let found = builder.reduce(reduction, counts, &axes);
-        let found = builder.cast(found, Builder::BOOL);
-        builder.reshape(found, &out.shape)
-    }
+/// Lays the windows one after another along their axis, and then moves their positions to a last axis.
+fn unfold(builder: &mut Builder, x: Id, op: &UnfoldOpIr) -> Id {
+    const I32: DType = DType::I32;
+    let windows = [op.out.shape[op.dim], op.size];
+    let mut shape = op.input.shape.to_vec();
+    shape[op.dim] = windows[0] * op.size;
+    let joined = if op.step == op.size || windows[0] == 1 {
+        builder.window(x, &vec![Stride::WHOLE; shape.len()], &shape)
+    } else {
+        let [numbers, offsets] = [0, 1].map(|axis| builder.iota(axis, &windows, I32));
+        let starts = builder.with_constant(Binary::Mul, numbers, op.step as f64, I32);
+        let positions = builder.binary(Binary::Add, starts, offsets, I32);
+        builder.take(x, op.dim, positions, op.out.dtype)
+    };
+    shape.splice(op.dim..=op.dim, windows);
+    let split = builder.reshape(joined, &shape);
+    let mut axes: Vec<_> = (0..shape.len()).collect();
+    axes[op.dim + 1..].rotate_left(1);
+    builder.permute(split, &axes)
 }
 
 fn strides(ranges: &[Slice], shape: &[usize]) -> Vec<Stride> {

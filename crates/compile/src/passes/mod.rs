@@ -24,6 +24,7 @@ mod storage;
 mod sums;
 mod unrolling;
 mod upsampling;
+mod windows;
 
 pub(crate) use addends::fuse_addends;
 pub(crate) use alignment::align_calls;
@@ -39,3 +40,4 @@ pub(crate) use rectifiers::reuse_rectified;
 pub(crate) use sums::simplify_sums;
 pub(crate) use unrolling::unroll_short_sums;
 pub(crate) use upsampling::fuse_upsampling;
+pub(crate) use windows::fold_windows;

@@ -30,7 +30,7 @@ pub(super) fn reduce_in_stages(
     let stages = stages(&mut factors, axes, is_partial);
     let ordered = order.apply(builder, x);
     let result = match reduction {
-        Reduction::Sum | Reduction::Max | Reduction::Min => {
+        Reduction::Sum | Reduction::Product | Reduction::Max | Reduction::Min => {
             stages.iter().fold(ordered, |x, stage| stage.apply(builder, reduction, x))
         }
         Reduction::SquaredDeviations if stages.iter().all(Stage::has_equal_chunks) => {

@@ -9,6 +9,7 @@ mod schedule;
 
 use std::sync::Arc;
 
+use burn_ir::ScalarIr;
 use burn_std::DType;
 pub(crate) use lower::{Lowering, build};
 pub(crate) use schedule::{Kernel, Kind};
@@ -108,6 +109,14 @@ pub enum Argument {
     FloatScalar(usize),
     /// The run's scalar of this number, as a `long long`.
     IntegerScalar(usize),
+}
+
+/// The value of an [`Argument::IntegerScalar`]. A `u64` keeps its bits, even if an `i64` can't hold it.
+pub fn integer_bits(scalar: ScalarIr) -> i64 {
+    match scalar {
+        ScalarIr::UInt(value) => value as i64,
+        _ => scalar.elem(),
+    }
 }
 
 /// Strided matrices in a buffer, counted in elements.

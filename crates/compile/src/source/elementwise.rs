@@ -2,7 +2,7 @@
 
 use super::emitter::Value;
 use super::expression::{binary, unary};
-use super::{computed_type, float_literal, stored_type};
+use super::{computed_type, converted, literal, stored_type};
 use crate::graph::{Graph, Op, is_half};
 
 impl Graph {
@@ -15,15 +15,15 @@ impl Graph {
             let value = match &node.op {
                 Op::Input(number) => format!("inputs[{number}]"),
                 Op::Scalar(number) => format!("scalars[{number}]"),
-                Op::Constant(number) if node.dtype.is_float() => float_literal(number.get() as f32),
-                Op::Constant(number) => (number.get() as i64).to_string(),
+                Op::Constant(number) => literal(number.get(), node.dtype),
                 Op::Unary(function) => unary(*function, &input(0)),
                 Op::Binary(function) => binary(*function, &input(0), &input(1)),
                 Op::Where => format!("{} ? {} : {}", input(0), input(1), input(2)),
                 Op::Cast if is_half(node.dtype) => {
                     format!("rounded<{}>({})", stored_type(node.dtype), input(0))
                 }
-                Op::Cast | Op::Reshape => input(0).text,
+                Op::Cast => converted(&input(0).text, self[node.inputs[0]].dtype, node.dtype),
+                Op::Reshape => input(0).text,
                 Op::Expand if self[node.inputs[0]].len() == 1 => input(0).text,
                 _ => return None,
             };

@@ -7,8 +7,8 @@ use crate::HashMap;
 use burn_std::DType;
 
 use super::geometry::Geometry;
-use super::{Parameter, computed_type, float_literal, stored_type};
-use crate::graph::Id;
+use super::{Parameter, computed_type, literal, stored_type};
+use crate::graph::{Class, Id};
 use crate::index::{Atom, Digit, Index};
 use crate::plan::Argument;
 
@@ -147,18 +147,15 @@ impl Emitter {
 
     /// A constant, which may come from the shapes too.
     pub fn constant(&mut self, value: f64, dtype: DType) -> String {
-        match computed_type(dtype) {
-            "float"
-                if self.has_dynamic_sizes
-                    && value.is_finite()
-                    && ![0.0, 1.0].contains(&value.abs()) =>
-            {
+        let is_argument = self.has_dynamic_sizes && ![0.0, 1.0].contains(&value.abs());
+        match Class::of(dtype) {
+            Some(Class::Float) if is_argument && value.is_finite() => {
                 self.parameter("float", Parameter::Value(Argument::Float(value as f32)))
             }
-            "float" => float_literal(value as f32),
-            "int" => format!("((int){})", self.size((value as i32).into())),
-            "long long" => format!("((long long){}ull)", value as i64 as u64),
-            _ => (value != 0.0).to_string(),
+            Some(Class::Integer(_)) if is_argument && value.abs() <= i32::MAX.into() => {
+                format!("(({}){})", computed_type(dtype), self.size(value as i64))
+            }
+            _ => literal(value, dtype),
         }
     }
 

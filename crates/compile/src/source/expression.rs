@@ -4,7 +4,7 @@ use crate::HashMap;
 use burn_std::DType;
 
 use super::emitter::{Emitter, Pack, Value, Varies};
-use super::{Parameter, computed_type, stored_type};
+use super::{Parameter, computed_type, converted, stored_type};
 use crate::graph::{Binary, Graph, Id, Op, Unary, is_half};
 use crate::index::{Index, flatten, overlaid, through_view};
 use crate::plan::Argument;
@@ -129,8 +129,9 @@ impl Evaluator<'_> {
             }
             Op::Cast => {
                 let x = input(0);
-                let converted = self.emitter.name(kind, Value::of(format!("({kind}){x}"), [&x]));
-                return self.rounded(converted, node.dtype);
+                let text = converted(&x.text, graph[node.inputs[0]].dtype, node.dtype);
+                let value = self.emitter.name(kind, Value::of(text, [&x]));
+                return self.rounded(value, node.dtype);
             }
             Op::Overlay(starts) => {
                 return self.overlay(id, overlaid(position, starts), position, guard);

@@ -190,6 +190,7 @@ impl Writer<'_> {
         let Op::Reduce(reduction, _) = node.op else { unreachable!("the member is a reduction") };
         let combine = match reduction {
             Reduction::Sum | Reduction::SquaredDeviations => "Sum()",
+            Reduction::Product => "Product()",
             Reduction::Max => "Max()",
             Reduction::Min => "Min()",
         };

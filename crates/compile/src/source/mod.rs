@@ -6,7 +6,7 @@ mod expression;
 mod geometry;
 mod kernel;
 
-use burn_std::DType;
+use burn_std::{BoolStore, DType};
 pub(crate) use geometry::has_thread_for_each_pack;
 pub(crate) use kernel::generate;
 
@@ -45,23 +45,53 @@ impl Parameter {
 
 /// The C++ type that elements are stored as.
 pub(crate) fn stored_type(dtype: DType) -> &'static str {
-    match (dtype, dtype.size()) {
-        (DType::F32, _) => "float",
-        (DType::F16, _) => "f16",
-        (DType::BF16, _) => "bf16",
-        (_, 1) => "unsigned char",
-        (_, 4) => "int",
-        _ => "long long",
+    match dtype {
+        DType::F16 => "f16",
+        DType::BF16 => "bf16",
+        DType::I8 => "signed char",
+        DType::I16 => "short",
+        DType::I32 => "int",
+        DType::I64 => "long long",
+        DType::U8 | DType::Bool(BoolStore::U8 | BoolStore::Native) => "unsigned char",
+        DType::U16 => "unsigned short",
+        DType::U32 | DType::Bool(BoolStore::U32) => "unsigned",
+        DType::U64 => "unsigned long long",
+        _ => "float",
     }
 }
 
 /// The C++ type that they are computed in.
 fn computed_type(dtype: DType) -> &'static str {
     match Class::of(dtype) {
-        Some(Class::Int) => "int",
-        Some(Class::Long) => "long long",
+        Some(Class::Integer(dtype)) => stored_type(dtype),
         Some(Class::Bool) => "bool",
         Some(Class::Float) | None => "float",
+    }
+}
+
+/// A constant of the type that `dtype` is computed in. An integer wraps around, and an infinity
+/// stands for its type's limit.
+pub(crate) fn literal(value: f64, dtype: DType) -> String {
+    let kind = computed_type(dtype);
+    match Class::of(dtype) {
+        Some(Class::Integer(_)) if value == f64::INFINITY => format!("largest<{kind}>()"),
+        Some(Class::Integer(_)) if value == f64::NEG_INFINITY => format!("smallest<{kind}>()"),
+        Some(Class::Integer(_)) if value.abs() <= i32::MAX.into() => {
+            format!("(({kind}){})", value as i32)
+        }
+        Some(Class::Integer(_)) => format!("(({kind}){}ull)", value as i128 as u64),
+        Some(Class::Bool) => (value != 0.0).to_string(),
+        Some(Class::Float) | None => float_literal(value as f32),
+    }
+}
+
+/// Converts `x`, which has the type `from`, to the type that `to` is computed in.
+fn converted(x: &str, from: DType, to: DType) -> String {
+    match Class::of(to) {
+        Some(Class::Integer(_)) if from.is_float() => {
+            format!("saturated<{}>({x})", computed_type(to))
+        }
+        _ => format!("({}){x}", computed_type(to)),
     }
 }
 

@@ -3,7 +3,7 @@
 
 use burn_std::DType;
 
-use crate::graph::{Binary, Graph, Id, Node, Op, UNDECIDED, Unary};
+use crate::graph::{Binary, Graph, Id, Node, Op, Reduction, UNDECIDED, Unary};
 
 /// A larger constant, such as a mask's -1e9, may overflow `f16` or drown the digits of its partner.
 const LARGEST_NEUTRAL: f64 = 256.0;
@@ -143,6 +143,7 @@ fn kind_of(graph: &Graph, node: &Node, kinds: &[Kind]) -> Kind {
         Op::Constant(value) => return Kind::of_constant(value.get()),
         Op::Scalar(_) => return Kind::Large,
         op if op.is_view() => return first(),
+        Op::Reduce(Reduction::Product, _) => return first().widened(),
         Op::Reduce(..) => {
             let is_local = graph[node.inputs[0]].len() <= MOST_LOCAL_TERMS * node.len();
             return if is_local { first() } else { first().widened() };

@@ -10,6 +10,7 @@ use burn_std::DType;
 
 use self::kinds::{Kind, broadcast_source, is_narrowed_input, is_normalized};
 use super::unrolling::MOST_TERMS;
+use crate::calls::scan::Scan;
 use crate::graph::{Binary, Builder, Graph, Id, Node, Op, Reduction, UNDECIDED, Unary, is_half};
 
 /// What the users of a node, and of its views, need of it.
@@ -114,7 +115,8 @@ fn retyped(
             let half = inputs.iter().map(|&x| builder[x].dtype).find(|&dtype| is_half(dtype));
             let may_round = |&x: &Id| {
                 let base = &graph[graph.base(x)];
-                let is_extreme = matches!(base.op, Op::Reduce(Reduction::Max | Reduction::Min, _));
+                let is_extreme = matches!(base.op, Op::Reduce(Reduction::Max | Reduction::Min, _))
+                    || base.op.as_fused().is_some_and(Scan::is_extreme);
                 let source = if is_extreme { base.inputs[0] } else { x };
                 matches!(kinds[source], Kind::Half(_) | Kind::Neutral)
             };

@@ -61,7 +61,29 @@ INLINE T modulo(T a, T b) {
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// These are the limits of an integer type.
+template <class T> INLINE T largest() { return (T)(~0ull >> (64 - 8 * sizeof(T) + ((T)-1 < (T)1))); }
+template <class T> INLINE T smallest() { return (T)~largest<T>(); }
+
+// It converts as Rust's `as` does. C++ leaves the result undefined for a NaN, and beyond the type's range.
+template <class T>
+INLINE T saturated(float x) {
+    return x >= (float)largest<T>() ? largest<T>() : x > (float)smallest<T>() ? (T)x : x == x ? smallest<T>() : (T)0;
+}
+
+// As on Burn's CPU backend, a shift counts modulo the type's bits, and an exponent modulo 2^32.
+template <class T, class Count> INLINE T shifted_left(T x, Count count) { return (T)((unsigned long long)x << (count & 8 * sizeof(T) - 1)); }
+template <class T, class Count> INLINE T shifted_right(T x, Count count) { return x >> (count & 8 * sizeof(T) - 1); }
+
+template <class T>
+INLINE T integer_power(T base, unsigned exponent) {
+    unsigned long long power = 1, square = base;
+    for (; exponent > 0; exponent /= 2, square *= square) power *= exponent % 2 ? square : 1;
+    return (T)power;
+}
+
 struct Sum { template <class T> INLINE T operator()(T a, T b) const { return a + b; } };
+struct Product { template <class T> INLINE T operator()(T a, T b) const { return a * b; } };
 struct Max { template <class T> INLINE T operator()(T a, T b) const { return a > b || a != a ? a : b; } };
 struct Min { template <class T> INLINE T operator()(T a, T b) const { return a < b || a != a ? a : b; } };
 
@@ -79,7 +101,7 @@ INLINE float uniform(unsigned first_key, unsigned second_key, unsigned place) {
 // call must have other `of_warps`, since a slow thread may still be reading these.
 template <int ACROSS, class T, class Combine>
 INLINE T reduce_row(T x, Combine combine, T* of_warps) {
-    EACH(step, 5) if (1 << step < ACROSS) x = combine(x, __shfl_xor_sync(~0u, x, 1 << step));
+    EACH(step, 5) if (1 << step < ACROSS) x = combine(x, (T)__shfl_xor_sync(~0u, x, 1 << step));
     if (ACROSS <= 32) return x;
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = x;
     __syncthreads();

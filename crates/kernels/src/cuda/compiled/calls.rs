@@ -5,7 +5,7 @@ use std::time::Duration;
 use burn::tensor::FloatDType;
 use burn_ir::ScalarIr;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
-use nilas_compile::plan::{Argument as Planned, BufferId, Launch, Step};
+use nilas_compile::plan::{Argument as Planned, BufferId, Launch, Step, integer_bits};
 
 use super::libraries::{Libraries, problem};
 use super::program::Program;
@@ -101,7 +101,7 @@ impl Calls<'_> {
             Planned::Int(value) => Value::Int(value),
             Planned::Float(value) => Value::Float(value),
             Planned::FloatScalar(place) => Value::Float(self.scalars[place].elem()),
-            Planned::IntegerScalar(place) => Value::Long(self.scalars[place].elem()),
+            Planned::IntegerScalar(place) => Value::Long(integer_bits(self.scalars[place])),
         };
         let values: Vec<_> = launch.arguments.iter().map(value).collect();
         let arguments = values.iter().map(|value| match value {

@@ -19,7 +19,7 @@ pub(super) type Log = Arc<Mutex<Vec<Draw>>>;
 pub(super) enum Draw {
     /// The key from which generated kernels compute a random tensor, and its number in the step.
     Key(CubeTensor, usize),
-    /// A random tensor that Burn has made, such as one of integers.
+    /// A random tensor that Burn has made, such as one in `f64`.
     Tensor(CubeFusionHandle),
 }
 

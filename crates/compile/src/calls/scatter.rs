@@ -1,0 +1,177 @@
+//! The kernels that combine values with a table at given indices, as the gradient of a gather does.
+
+use burn_std::DType;
+
+use super::sort::Sorting;
+use super::{Call, Lines, Need, Operand, unrounded_type};
+use crate::graph::{Graph, Id, Node, Op, Reduction};
+use crate::plan::{Argument, Lowering};
+use crate::source::{Invocation, Parameter, stored_type, with_defines};
+
+const THREADS: usize = 256;
+/// As `add_rows.cu` and `scatter.cu` have it.
+const BLOCK_VALUES: usize = 4 * THREADS;
+
+/// The inputs are the table, the indices and the values. There is an index for each value, or one for
+/// each position along the axis. A value whose index is out of range is dropped.
+///
+/// The table has the node's type, which is `f32` or an integer of at least 32 bits.
+#[derive(Debug)]
+pub(crate) struct Scatter {
+    pub update: Reduction,
+    pub axis: usize,
+}
+
+/// How the values that have equal indices are kept from racing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Method {
+    /// A thread takes a whole line.
+    Serial,
+    /// A block takes one row, and searches the indices for equal ones.
+    Rows,
+    /// The updates are atomic, and have no fixed order.
+    Atomic,
+    /// The indices are sorted first, and a thread takes each run of equal ones.
+    Sorted,
+}
+
+impl Call for Scatter {
+    fn operands(&self, graph: &Graph, node: &Node) -> Vec<Operand> {
+        vec![
+            Operand("table", Need::Dense, node.dtype),
+            Operand("indices", Need::Dense, graph[node.inputs[1]].dtype),
+            Operand("values", Need::Dense, unrounded_type(graph, node.inputs[2])),
+        ]
+    }
+
+    /// It works in place, or on a copy if anything else needs the table as it was.
+    fn lower(&self, lowering: &mut Lowering, id: Id) {
+        let graph = lowering.graph;
+        let [table, indices, values] = [0, 1, 2].map(|place| graph[id].inputs[place]);
+        if may_overwrite_table(lowering, id) {
+            lowering.overwrite(table, id);
+        } else {
+            lowering.launch(copy_table(graph, id), &[]);
+        }
+
+        let Lines { outer, len: rows, inner } = Lines::along(&graph[id].shape, self.axis);
+        let count = graph[values].len() / (outer * inner);
+        let lines = Lines { outer, len: count, inner };
+        let shares_indices = graph[indices].len() == count;
+        let method =
+            self.method(graph[id].dtype, lines, shares_indices, lowering.options.deterministic);
+        let mut defines = vec![
+            ("INDEX", stored_type(graph[indices].dtype).into()),
+            ("ELEMENT", stored_type(graph[values].dtype).into()),
+        ];
+        let mut operands = Vec::from([id, indices, values].map(|node| Parameter::Node(node, 0)));
+        let mut temporaries = Vec::new();
+        let (source, blocks) = if method == Method::Rows {
+            operands.extend([rows, inner, count].map(Parameter::int));
+            (include_str!("add_rows.cu"), count * inner.div_ceil(BLOCK_VALUES))
+        } else {
+            defines.extend([
+                ("TABLE", stored_type(graph[id].dtype).into()),
+                ("UPDATE", format!("Update::{:?}", self.update)),
+                ("METHOD", format!("Method::{method:?}")),
+                ("SHARES_INDICES", shares_indices.to_string()),
+            ]);
+            if method == Method::Sorted {
+                let lines =
+                    if shares_indices { Lines { outer: 1, inner: 1, ..lines } } else { lines };
+                let order = lowering.temporary(graph[indices].len(), DType::I32);
+                Sorting { lines, kept: count, descending: false }.launch(lowering, indices, order);
+                temporaries.push(order);
+                operands.push(Parameter::Temporary(0));
+            } else {
+                operands.push(Parameter::Value(Argument::Null));
+            }
+            operands.extend([outer, rows, count, inner].map(Parameter::int));
+            let blocks = match method {
+                Method::Serial => lines.count().div_ceil(THREADS),
+                _ => graph[values].len().div_ceil(BLOCK_VALUES),
+            };
+            (include_str!("scatter.cu"), blocks)
+        };
+        let invocation = Invocation {
+            label: format!("scatter {:?} of {lines} into {rows} rows", self.update),
+            source: with_defines(&defines, source),
+            blocks,
+            threads: THREADS,
+            shared_bytes: 0,
+            operands,
+        };
+        lowering.launch(invocation, &temporaries);
+    }
+}
+
+impl Scatter {
+    /// The `lines` are those of the values.
+    fn method(
+        &self,
+        dtype: DType,
+        lines: Lines,
+        shares_indices: bool,
+        deterministic: bool,
+    ) -> Method {
+        /// Each update of a line waits for the one before it.
+        const MOST_SERIAL: usize = 32;
+        // The search compares every pair of indices, which only wide rows make up for.
+        let most_searched = if lines.inner >= 32 { 1 << 15 } else { 1 << 12 };
+        let adds_rows =
+            self.update == Reduction::Sum && dtype.is_float() && shares_indices && lines.outer == 1;
+        // No instruction multiplies atomically, and retrying takes quadratic time for equal indices.
+        let needs_order = self.update == Reduction::Product || (deterministic && dtype.is_float());
+        if adds_rows && lines.len <= most_searched {
+            Method::Rows
+        } else if lines.len <= MOST_SERIAL {
+            Method::Serial
+        } else if needs_order {
+            Method::Sorted
+        } else {
+            Method::Atomic
+        }
+    }
+}
+
+/// Whether the table is the plan's own memory, and only this node reads it.
+fn may_overwrite_table(lowering: &Lowering, id: Id) -> bool {
+    let graph = lowering.graph;
+    let table = graph[id].inputs[0];
+    let base = graph.base(table);
+    let has_one_user = |node: Id| {
+        lowering.users[node].len() == 1 && graph.outputs.iter().all(|output| output.0 != node)
+    };
+    let mut views = std::iter::successors(Some(table), |&node| {
+        graph[node].op.is_view().then(|| graph[node].inputs[0])
+    });
+    let op = &graph[base].op;
+    (matches!(op, Op::Store | Op::AddRows) || op.as_fused::<Scatter>().is_some())
+        && views.all(has_one_user)
+        && graph[id].inputs[1..].iter().all(|&other| graph.base(other) != base)
+}
+
+/// Starts the result as a copy of the table.
+fn copy_table(graph: &Graph, id: Id) -> Invocation {
+    let len = graph[id].len();
+    let element = stored_type(graph[id].dtype);
+    let source = format!(
+        "KERNEL({THREADS}) kernel(const {element}* __restrict__ from, {element}* __restrict__ to, int len) {{
+BEGIN;
+const unsigned first = (blockIdx.x * {THREADS} + threadIdx.x) * 4;
+if (first + 4 <= len) *(Pack<{element}, 4>*)(to + first) = *(const Pack<{element}, 4>*)(from + first);
+else for (unsigned at = first; at < len; at++) to[at] = from[at];
+}}
+"
+    );
+    let operands =
+        vec![Parameter::Node(graph[id].inputs[0], 0), Parameter::Node(id, 0), Parameter::int(len)];
+    Invocation {
+        label: "copy".into(),
+        source,
+        blocks: len.div_ceil(4 * THREADS),
+        threads: THREADS,
+        shared_bytes: 0,
+        operands,
+    }
+}
