@@ -25,6 +25,7 @@ mod rounding;
 mod script;
 mod traces;
 mod training;
+mod without_reads;
 mod zoo;
 
 pub fn register(suite: &mut nilas_tests::Suite) {
@@ -46,5 +47,6 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     rounding::register(suite);
     traces::register(suite);
     training::register(suite);
+    without_reads::register(suite);
     zoo::register(suite);
 }

@@ -4,6 +4,9 @@
 //! for `sync_batchnorm`. On a GPU they run the stock code, except for [`Lstm`] and [`zero_pad`], which
 //! are faster there too. Make each layer from the stock one, with `.into()`.
 //!
+//! [`one_hot`], [`sort_with_indices`] and [`topk_with_indices`] replace functions of Burn's that read a
+//! tensor on the host, and so break a compiled step's graph.
+//!
 //! ```
 //! use burn::nn::conv::Conv2dConfig;
 //! use burn::tensor::{Device, Tensor};
@@ -23,10 +26,12 @@ mod functions;
 mod layers;
 mod recurrent;
 mod transformer;
+mod without_reads;
 mod wrapper;
 
 pub(crate) use functions::or_stock;
 pub use functions::{attention, conv3d, gelu, linear, relu, rms_norm, silu, zero_pad};
+pub use without_reads::{one_hot, sort_with_indices, topk_with_indices};
 pub(crate) use wrapper::SYNCHRONIZED;
 pub use wrapper::Tuned;
 
