@@ -18,10 +18,8 @@ pub fn describe(index: usize) -> Result<Description> {
     cuda::describe(index)
 }
 
-/// The Burn device for GPU `index`, after the checks of [`describe`]. Steps can be
-/// [compiled](crate::compile) only if this precedes the process's first GPU tensor.
+/// Returns the Burn device for GPU `index`, after the checks of [`describe`].
 pub fn open(index: usize) -> Result<Device> {
-    cuda::install_fuser();
     cuda::open(index).inspect(|_| cuda::Session::note_gpu(index))
 }
 

@@ -1,12 +1,24 @@
 //! Answers questions about GPUs in a build without the `cuda` feature.
 
-use burn::tensor::{Device, Tensor};
+use std::result::Result as Outcome;
+
+use burn::tensor::kind::Autodiff;
+use burn::tensor::{DType, Device, Shape, Tensor};
 
 use crate::base::any_tensor::AnyTensor;
 use crate::base::description::{Description, Memory};
 use crate::base::error::{Error, Result};
 use crate::base::installation::Finding;
+use crate::base::layout::Layout;
 use crate::base::report::Report;
+
+/// Declares methods of a type that only the `cuda` feature can make, so that nothing can call them.
+macro_rules! uncallable {
+    ($(fn $name:ident $(<$generic:ident>)? ($($argument:tt)*) -> $result:ty;)*) => {
+        $(#[allow(clippy::type_complexity)]
+        pub fn $name $(<$generic>)? ($($argument)*) -> $result { unreachable!() })*
+    };
+}
 
 fn unavailable<T>() -> Result<T> {
     Err(Error::Unavailable(
@@ -47,7 +59,7 @@ pub fn drop_all(_tensors: Vec<AnyTensor>) {}
 
 /// It takes the `cuda` feature to make one of these.
 #[derive(Clone)]
-pub struct Nccl(std::convert::Infallible);
+pub struct Nccl(());
 pub use {Nccl as NcclProgress, Nccl as NcclTransfers};
 
 #[allow(missing_docs)] // Those of the real types apply.
@@ -64,47 +76,20 @@ impl Nccl {
         unavailable()
     }
 
-    pub fn start(&mut self, _: Vec<(Tensor<1>, Option<usize>)>) -> Result<NcclTransfers> {
-        match self.0 {}
-    }
-
-    pub fn has_groups(&self, _: usize) -> bool {
-        match self.0 {}
-    }
-
-    pub fn form_groups(&mut self, _: usize, _: usize, _: [&[u8]; 2]) -> Result<()> {
-        match self.0 {}
-    }
-
-    pub fn start_sharded(&mut self, _: usize, _: Vec<(Tensor<1>, bool)>) -> Result<NcclTransfers> {
-        match self.0 {}
-    }
-
-    pub fn all_gather<E>(
-        &mut self,
-        _: &[u8],
-        _: impl FnMut() -> std::result::Result<(), E>,
-    ) -> std::result::Result<Vec<u8>, E> {
-        match self.0 {}
-    }
-
-    pub fn progress(&self) -> NcclProgress {
-        match self.0 {}
-    }
-
-    pub fn finish(self) -> Result<Vec<Tensor<1>>> {
-        match self.0 {}
-    }
-
-    pub fn is_done(&self) -> Result<bool> {
-        match self.0 {}
+    uncallable! {
+        fn start(&mut self, _: Vec<(Tensor<1>, Option<usize>)>) -> Result<NcclTransfers>;
+        fn has_groups(&self, _: usize) -> bool;
+        fn form_groups(&mut self, _: usize, _: usize, _: [&[u8]; 2]) -> Result<()>;
+        fn start_sharded(&mut self, _: usize, _: Vec<(Tensor<1>, bool)>) -> Result<NcclTransfers>;
+        fn all_gather<E>(&mut self, _: &[u8], _: impl FnMut() -> Outcome<(), E>) -> Outcome<Vec<u8>, E>;
+        fn progress(&self) -> NcclProgress;
+        fn finish(self) -> Result<Vec<Tensor<1>>>;
+        fn is_done(&self) -> Result<bool>;
     }
 }
 
-pub fn install_fuser() {}
-
 /// It takes the `cuda` feature to make one of these.
-pub struct Recomputation(std::convert::Infallible);
+pub struct Recomputation(());
 
 #[allow(missing_docs)] // Those of the real type apply.
 impl Recomputation {
@@ -112,16 +97,10 @@ impl Recomputation {
         None
     }
 
-    pub fn first_pass<R>(&self, _: impl FnOnce() -> R) -> R {
-        match self.0 {}
-    }
-
-    pub fn second_pass<R>(&self, _: impl FnOnce() -> R) -> R {
-        match self.0 {}
-    }
-
-    pub fn backward<R>(&self, _: &[AnyTensor], _: impl FnOnce() -> R) -> Result<R> {
-        match self.0 {}
+    uncallable! {
+        fn first_pass<R>(&self, _: impl FnOnce() -> R) -> R;
+        fn second_pass<R>(&self, _: impl FnOnce() -> R) -> R;
+        fn backward<R>(&self, _: &[AnyTensor], _: impl FnOnce() -> R) -> Result<R>;
     }
 }
 
@@ -133,7 +112,7 @@ pub fn start_report(_device: &Device, _times_kernels: bool) {}
 
 /// It takes the `cuda` feature to make one of these.
 #[derive(Clone)]
-pub struct Session(std::convert::Infallible);
+pub struct Session(());
 pub use {Session as Handle, Session as Recording, Session as Unfinished};
 
 impl Session {
@@ -155,58 +134,21 @@ impl Session {
         false
     }
 
-    pub fn end(self) -> Result<()> {
-        match self.0 {}
-    }
-
-    pub fn record(
-        self,
-        _: &[Handle],
-        _: &[Option<Handle>],
-    ) -> Result<std::result::Result<Recording, String>> {
-        match self.0 {}
-    }
-
-    pub fn of<const D: usize, K: burn::tensor::kind::Autodiff>(
-        _tensor: &Tensor<D, K>,
-    ) -> Option<Handle> {
+    pub fn of<const D: usize, K: Autodiff>(_tensor: &Tensor<D, K>) -> Option<Handle> {
         None
     }
 
-    pub fn kind(&self) -> (burn::tensor::Shape, burn::tensor::DType) {
-        match self.0 {}
-    }
-
-    pub fn id(&self) -> u64 {
-        match self.0 {}
-    }
-
-    pub fn reads_held_tensor(&self) -> bool {
-        match self.0 {}
-    }
-
-    pub fn difference(&self, _later: &Recording) -> Option<&'static str> {
-        match self.0 {}
-    }
-
-    #[allow(clippy::type_complexity)]
-    pub fn replay(
-        &self,
-        _: &[Handle],
-        _: Option<&crate::base::layout::Layout>,
-    ) -> Result<((Vec<Option<AnyTensor>>, Option<Tensor<1>>), Unfinished)> {
-        match self.0 {}
-    }
-
-    pub fn end_in_stages(self) -> Result<Option<Unfinished>> {
-        match self.0 {}
-    }
-
-    pub fn ready_after(&self, _: &Handle) -> usize {
-        match self.0 {}
-    }
-
-    pub fn queue_until(&mut self, _end: usize) -> Result<()> {
-        match self.0 {}
+    uncallable! {
+        fn end(self) -> Result<()>;
+        fn end_in_stages(self) -> Result<Option<Unfinished>>;
+        fn record(self, _: &[Handle], _: &[Option<Handle>]) -> Result<Outcome<Recording, String>>;
+        fn kind(&self) -> (Shape, DType);
+        fn id(&self) -> u64;
+        fn reads_held_tensor(&self) -> bool;
+        fn difference(&self, _: &Recording) -> Option<&'static str>;
+        fn replay(&self, _: &[Handle], _: Option<&Layout>)
+            -> Result<((Vec<Option<AnyTensor>>, Option<Tensor<1>>), Unfinished)>;
+        fn ready_after(&self, _: &Handle) -> usize;
+        fn queue_until(&mut self, _: usize) -> Result<()>;
     }
 }

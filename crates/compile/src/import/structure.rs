@@ -7,7 +7,7 @@ use burn_std::{DType, Slice};
 use super::Importer;
 use crate::graph::{Binary, Builder, Id, Op, Reduction, Stride, Unary};
 
-/// Every position of a concatenation tests each part, so Burn does one of more parts.
+/// Every position of a concatenation tests each part, so more parts than this are joined in groups.
 const MOST_PARTS: usize = 8;
 
 impl Importer {
@@ -43,15 +43,7 @@ impl Importer {
                 let patch = self.value(&op.value);
                 self.on(&op.tensor, |builder, base| builder.overlay(base, patch, &starts))
             }
-            Base::Cat(op) if op.tensors.len() <= MOST_PARTS => {
-                let mut whole = self.builder.constant(0.0, shape, dtype);
-                let mut starts = vec![0; shape.len()];
-                for part in &op.tensors {
-                    whole = self.on(part, |builder, part| builder.overlay(whole, part, &starts));
-                    starts[op.dim] += part.shape[op.dim];
-                }
-                whole
-            }
+            Base::Cat(op) => self.concatenate(&op.tensors, op.dim),
             Base::RepeatDim(op) => self.on(&op.tensor, |builder, x| {
                 let mut split = op.tensor.shape.to_vec();
                 split.insert(op.dim, 1);
@@ -118,6 +110,22 @@ impl Importer {
             Base::AllDim(op) => self.quantify(Reduction::Min, &op.input, Some(op.axis), out),
             _ => return None,
         })
+    }
+
+    fn concatenate(&mut self, parts: &[TensorIr], axis: usize) -> Id {
+        if let [only] = parts {
+            return self.value(only);
+        }
+        let mut shape = parts[0].shape.to_vec();
+        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+        let mut whole = self.builder.constant(0.0, &shape, parts[0].dtype);
+        let mut starts = vec![0; shape.len()];
+        for group in parts.chunks(MOST_PARTS.pow((parts.len() - 1).ilog(MOST_PARTS))) {
+            let part = self.concatenate(group, axis);
+            whole = self.builder.overlay(whole, part, &starts);
+            starts[axis] += self.builder[part].shape[axis];
+        }
+        whole
     }
 
     /// A sum in `f32`, as the gradient of a parameter that is gathered needs.

@@ -39,8 +39,7 @@ pub use crate::cuda::Recomputation;
 /// Runs `work`, and compiles the operations that it queues on `device`. On anything but a CUDA GPU
 /// it only runs it.
 ///
-/// Only the tensors that outlive `work` are stored, so it should hold the backward pass too. It is
-/// an error if the process made a GPU tensor before it called [`gpu::open`](crate::gpu::open).
+/// Only the tensors that outlive `work` are stored, so it should hold the backward pass too.
 pub fn step<R>(device: &Device, work: impl FnOnce() -> R) -> Result<R> {
     let scope = Scope::begin(device)?;
     let result = work();

@@ -36,7 +36,7 @@ impl Scope {
         if Session::is_open(device) {
             return Self(None);
         }
-        // If the program used the GPU before it opened it, there is no compiler, and Burn runs the model.
+        // It fails only on a GPU that has failed, which the model's own operations then report.
         Self::begin(device).unwrap_or_default()
     }
 

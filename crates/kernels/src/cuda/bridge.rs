@@ -13,7 +13,7 @@ use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::custom::{
     CustomOpIr, HandleContainer, Operation, OperationIr, OperationOutput, StreamId, TensorIr,
 };
-use burn_fusion::{ExecutionError, FusionBackend, FusionHandle, FusionTensor, NoOp, get_client};
+use burn_fusion::{ExecutionError, FusionBackend, FusionHandle, FusionTensor, get_client};
 use burn_ir::TensorId;
 
 use super::buffer::Buffer;
@@ -24,25 +24,68 @@ use crate::base::error::{Error, Result};
 
 pub(super) type Fusion = <CubeBackend as FusionBackend>::FusionRuntime;
 
-/// The names of our own operations in Burn's queue.
+/// The memory of each tensor that Burn has computed.
+pub(super) type Handles = HandleContainer<FusionHandle<Fusion>>;
+
+/// These name those of our own operations in Burn's queue that a segment looks for.
 pub(super) const LEASE: &str = "nilas_lease";
-pub(super) const STEP: &str = "nilas_step";
 /// Ends a step whose kernels are to be queued in stages.
 pub(super) const STAGES: &str = "nilas_stages";
 /// Begins the part of a step that follows a graph break.
 pub(super) const RESUME: &str = "nilas_resume";
-const PUBLISH: &str = "nilas_publish";
-const DROP: &str = "nilas_drop";
-/// Makes a tensor that has no memory, for code that is only traced.
-pub(super) const PLACEHOLDER: &str = "nilas_placeholder";
 
 pub(super) fn is_bridge_operation(operation: &OperationIr) -> bool {
-    matches!(operation, OperationIr::Custom(custom) if [LEASE, STEP, STAGES, RESUME, PUBLISH, DROP, PLACEHOLDER].contains(&&custom.id[..]) || custom.id.starts_with(nilas_compile::marker::PREFIX))
+    matches!(operation, OperationIr::Custom(custom) if custom.id.starts_with("nilas_"))
+}
+
+/// Queues an operation of our own on this thread's stream. Burn's fusion thread runs it by calling `work`.
+pub(super) fn enqueue(
+    gpu: usize,
+    name: &'static str,
+    [inputs, outputs]: [&[TensorIr]; 2],
+    work: impl Fn(&mut Handles) + Send + Sync + 'static,
+) -> Vec<FusionTensor<Fusion>> {
+    let description = OperationIr::Custom(CustomOpIr::new(name, inputs, outputs));
+    let client = get_client::<CubeBackend>(&cube_device(gpu));
+    client.register(StreamId::current(), description, Work(work))
+}
+
+struct Work<F>(F);
+
+impl<F> std::fmt::Debug for Work<F> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Nilas")
+    }
+}
+
+impl<F: Fn(&mut Handles) + Send + Sync> Operation<Fusion> for Work<F> {
+    fn execute(&self, handles: &mut Handles) -> std::result::Result<(), ExecutionError> {
+        (self.0)(handles);
+        Ok(())
+    }
+}
+
+/// Takes the next of Burn's tensor ids, which count up over all threads and GPUs.
+pub(super) fn new_id(gpu: usize) -> TensorId {
+    get_client::<CubeBackend>(&cube_device(gpu)).create_empty_handle()
+}
+
+/// Has Burn run all that this thread has queued.
+pub(super) fn drain(gpu: usize) -> Result<()> {
+    let outcome = get_client::<CubeBackend>(&cube_device(gpu)).try_sync(|| ());
+    outcome.map_err(|error| Error::from_burn(format!("{error:?}")))
+}
+
+pub(super) fn gpu_of(device: &CubeDevice) -> Option<usize> {
+    match device {
+        CubeDevice::Cuda(cuda) => Some(cuda.index),
+        _ => None,
+    }
 }
 
 pub(crate) fn index_of(device: &Device) -> Option<usize> {
     match device.clone().without_autodiff().as_dispatch() {
-        DispatchDevice::Cube(CubeDevice::Cuda(cuda)) => Some(cuda.index),
+        DispatchDevice::Cube(device) => gpu_of(device),
         _ => None,
     }
 }
@@ -87,18 +130,21 @@ pub(super) fn primitives(tensors: Vec<AnyTensor>) -> Result<Vec<FusionTensor<Fus
 
 /// The dense tensors under Burn's, of any kind.
 pub(super) fn resolve(tensors: Vec<FusionTensor<Fusion>>) -> Result<Vec<CubeTensor>> {
-    let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {
+    let Some(gpu) = tensors.first().and_then(|tensor| gpu_of(tensor.client.device())) else {
         return Ok(Vec::new());
     };
-
-    let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
-    let receipt = TensorIr::uninit(client.create_empty_handle(), [1].into(), DType::F32);
-    let operation = CustomOpIr::new(LEASE, &inputs, std::slice::from_ref(&receipt));
-    let resolved = Arc::default();
-    let resolve = Resolve { inputs, receipt, resolved: Arc::clone(&resolved) };
-    let receipt =
-        client.register(StreamId::current(), OperationIr::Custom(operation), resolve).output();
-    client.try_sync(|| ()).map_err(|error| Error::from_burn(format!("{error:?}")))?;
+    let inputs: Vec<_> = tensors.into_iter().map(FusionTensor::into_ir).collect();
+    let receipt = TensorIr::uninit(new_id(gpu), [1].into(), DType::F32);
+    let resolved = Arc::new(Mutex::new(Vec::new()));
+    let (wanted, receipt_id, found) = (inputs.clone(), receipt.id, resolved.clone());
+    let receipt = enqueue(gpu, LEASE, [&inputs, &[receipt]], move |handles| {
+        let dense = |input| into_contiguous(handles.get_float_tensor::<CubeBackend>(input));
+        *lock(&found) = wanted.iter().map(dense).collect();
+        let receipt = empty(cube_device(gpu), [1].into(), DType::F32);
+        handles.register_float_tensor::<CubeBackend>(&receipt_id, receipt);
+    })
+    .output();
+    drain(gpu)?;
 
     let tensors = std::mem::take(&mut *lock(&resolved));
     if tensors.is_empty() {
@@ -107,27 +153,6 @@ pub(super) fn resolve(tensors: Vec<FusionTensor<Fusion>>) -> Result<Vec<CubeTens
         return Err(Error::Device("Burn didn't compute a tensor".into()));
     }
     Ok(tensors)
-}
-
-#[derive(Debug)]
-struct Resolve {
-    inputs: Vec<TensorIr>,
-    receipt: TensorIr,
-    resolved: Arc<Mutex<Vec<CubeTensor>>>,
-}
-
-impl Operation<Fusion> for Resolve {
-    fn execute(
-        &self,
-        handles: &mut HandleContainer<FusionHandle<Fusion>>,
-    ) -> std::result::Result<(), ExecutionError> {
-        let dense = |input| into_contiguous(handles.get_float_tensor::<CubeBackend>(input));
-        let tensors: Vec<_> = self.inputs.iter().map(dense).collect();
-        let receipt = empty(tensors[0].device.clone(), [1].into(), DType::F32);
-        handles.register_float_tensor::<CubeBackend>(&self.receipt.id, receipt);
-        *lock(&self.resolved) = tensors;
-        Ok(())
-    }
 }
 
 pub(super) fn pin(tensors: Vec<CubeTensor>) -> Result<Vec<Arc<Lease>>> {
@@ -180,30 +205,20 @@ pub(super) fn publish_as(leases: &[Arc<Lease>], shapes: &[Shape]) -> Vec<AnyTens
 
 /// Hands them all to Burn as the results of one operation.
 pub(super) fn publish(tensors: Vec<CubeTensor>) -> Vec<FusionTensor<Fusion>> {
-    let Some(first) = tensors.first() else { return Vec::new() };
-    let client = get_client::<CubeBackend>(&first.device);
+    let Some(gpu) = tensors.first().and_then(|tensor| gpu_of(&tensor.device)) else {
+        return Vec::new();
+    };
+    let client = get_client::<CubeBackend>(&cube_device(gpu));
     let describe = |tensor: &CubeTensor| {
         TensorIr::uninit(client.create_empty_handle(), tensor.shape(), tensor.dtype)
     };
     let outputs: Vec<_> = tensors.iter().map(describe).collect();
-    let operation = OperationIr::Custom(CustomOpIr::new(PUBLISH, &[], &outputs));
-    let named = outputs.iter().map(|output| output.id).zip(tensors).collect();
-    client.register(StreamId::current(), operation, Publish(Mutex::new(named)))
-}
-
-#[derive(Debug)]
-struct Publish(Mutex<Vec<(TensorId, CubeTensor)>>);
-
-impl Operation<Fusion> for Publish {
-    fn execute(
-        &self,
-        handles: &mut HandleContainer<FusionHandle<Fusion>>,
-    ) -> std::result::Result<(), ExecutionError> {
-        for (id, tensor) in lock(&self.0).drain(..) {
+    let named = Mutex::new(Vec::from_iter(outputs.iter().map(|output| output.id).zip(tensors)));
+    enqueue(gpu, "nilas_publish", [&[], &outputs], move |handles| {
+        for (id, tensor) in lock(&named).drain(..) {
             handles.register_float_tensor::<CubeBackend>(&id, tensor);
         }
-        Ok(())
-    }
+    })
 }
 
 /// Drops the tensors. Those of one GPU go as the inputs of one operation.
@@ -211,9 +226,6 @@ pub fn drop_all(tensors: Vec<AnyTensor>) {
     let Some(gpu) = tensors.first().and_then(|tensor| index_of(&tensor.device())) else { return };
     let primitive = |tensor: AnyTensor| tensor.without_autodiff().0.try_into_primitive::<Cube>();
     let there = tensors.into_iter().filter(|tensor| index_of(&tensor.device()) == Some(gpu));
-    let tensors: Vec<_> = there.flat_map(primitive).collect();
-    let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else { return };
-    let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
-    let operation = OperationIr::Custom(CustomOpIr::new(DROP, &inputs, &[]));
-    client.register(StreamId::current(), operation, NoOp::<CubeBackend>::new());
+    let inputs: Vec<_> = there.flat_map(primitive).map(FusionTensor::into_ir).collect();
+    enqueue(gpu, "nilas_drop", [&inputs, &[]], |_| {});
 }

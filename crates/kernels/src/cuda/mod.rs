@@ -37,10 +37,8 @@ pub use bridge::drop_all;
 pub(crate) use bridge::index_of;
 pub use collective::{Nccl, NcclProgress, NcclTransfers};
 pub use compiled::Recomputation;
-pub(crate) use compiled::{CompiledUpdate, update};
-pub(crate) use compiled::{
-    Handle, Recording, Session, Unfinished, install_fuser, report, start_report,
-};
+pub(crate) use compiled::{CompiledUpdate, Handle, Recording, Session, Unfinished};
+pub(crate) use compiled::{report, start_report, update};
 pub(crate) use gpu::{memory, open, reset_memory_peak, wait};
 pub(crate) use multi_tensor::{accumulate, split, squared_norms};
 pub(crate) use preflight::{count, describe, installed};

@@ -14,6 +14,7 @@ use crate::base::notice::warn;
 use crate::cuda::arena::Arena;
 use crate::cuda::ffi::graph::Graph;
 use crate::cuda::ffi::memory::DeviceSlice;
+use crate::cuda::gpu::Gpu;
 use crate::cuda::imitation::Imitation;
 use crate::cuda::scope::StreamScope;
 
@@ -110,6 +111,16 @@ fn copied_bytes(plan: &Plan) -> usize {
         .sum()
 }
 
+/// Gives each of the plan's buffers memory from our own pool, even its inputs and outputs.
+pub(super) fn allocate_buffers(plan: &Plan, gpu: &Gpu) -> Result<Vec<Option<DeviceSlice>>> {
+    let arena = DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?;
+    let memory = plan.buffers.iter().map(|buffer| match buffer.place {
+        Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
+        _ => DeviceSlice::allocate(&gpu.stream, buffer.bytes()).map(Some),
+    });
+    memory.collect()
+}
+
 impl Captured {
     fn new(
         scope: &mut StreamScope,
@@ -118,12 +129,7 @@ impl Captured {
         queue: impl FnOnce(&mut StreamScope, Memory) -> Result<()>,
     ) -> Result<Self> {
         let gpu = scope.gpu;
-        let arena = DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?;
-        let memory = plan.buffers.iter().map(|buffer| match buffer.place {
-            Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
-            _ => DeviceSlice::allocate(&gpu.stream, buffer.bytes()).map(Some),
-        });
-        let memory = memory.collect::<Result<Vec<_>>>()?;
+        let memory = allocate_buffers(plan, gpu)?;
         let workspaces = Arena::new(gpu);
         scope.arena = Some(workspaces.clone());
         let graph = Graph::capture(&gpu.stream, || {

@@ -1,6 +1,6 @@
 //! Our entry in Burn's fusion registry.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once};
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{self, CubeFuser, CubeOptimization, OptimizationProvider};
@@ -8,30 +8,13 @@ use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::OperationIr;
 use burn_std::config::{BurnConfig, RuntimeConfig};
 
-use super::segment::{Segment, gpu_of};
+use super::segment::Segment;
 use super::state::{gpus_in_use, open_step};
-use crate::base::error::{Error, Result};
+use crate::cuda::bridge::gpu_of;
+use crate::cuda::ffi::before_main;
 
-/// Must precede the process's first operation on a GPU, which seals the registry.
-pub(crate) fn install_fuser() {
-    let _ = installed();
-}
-
-pub(super) fn installed() -> Result<()> {
-    static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
-    let install = || {
-        fusion::register(Provider).map_err(|_| {
-            Error::Unavailable(
-                "steps can't be compiled, since the program made a GPU tensor before it built its trainer or \
-                 called gpu::open"
-                    .into(),
-            )
-        })?;
-        search_one_block()
-            .map_err(|error| Error::Unavailable(format!("Burn's fusion can't be set up: {error}")))
-    };
-    OUTCOME.get_or_init(install).clone()
-}
+// The process's first operation on a GPU seals the registry, and a program may do that at any time.
+before_main!(fusion::register(Provider).expect("no tensor exists yet"));
 
 /// With more, Burn would offer a step in pieces. Its settings can be changed only through serde.
 fn search_one_block() -> serde_json::Result<()> {
@@ -47,13 +30,15 @@ impl OptimizationProvider for Provider {
     type Operation = Segment;
 
     fn fuser(&self, device: &CubeDevice) -> CubeFuser {
+        // Burn reads its settings right after this. Until now, the program was free to set them.
+        static ONCE: Once = Once::new();
+        ONCE.call_once(|| search_one_block().expect("Burn can read the settings that it wrote"));
         gpus_in_use().extend(gpu_of(device));
         CubeFuser::new(Fuser { gpu: gpu_of(device), operations: Vec::new(), is_closed: false })
     }
 }
 
-/// Takes every operation while its thread has a step open. It also does while another thread's step
-/// has narrowed tensors, so that the segment can widen them for Burn.
+/// Takes every operation while its thread has a step open.
 #[derive(Clone)]
 struct Fuser {
     gpu: Option<usize>,
@@ -64,8 +49,7 @@ struct Fuser {
 impl OperationFuser<CubeOptimization> for Fuser {
     fn fuse(&mut self, operation: &OperationIr) {
         if self.operations.is_empty() {
-            let step = self.gpu.map(open_step);
-            self.is_closed |= step.is_none_or(|step| step.is_none() && !step.has_any_narrowed());
+            self.is_closed |= self.gpu.is_none_or(|gpu| open_step(gpu).is_none());
         }
         if !self.is_closed {
             self.operations.push(operation.clone());

@@ -12,6 +12,7 @@ mod handle;
 mod joined;
 mod libraries;
 mod matmul;
+mod narrowed;
 mod outline;
 mod plans_ahead;
 mod program;
@@ -26,7 +27,6 @@ mod unfinished;
 mod update;
 mod update_program;
 
-pub(crate) use fuser::install_fuser;
 pub(crate) use handle::Handle;
 pub use recomputation::Recomputation;
 pub(crate) use recording::Recording;

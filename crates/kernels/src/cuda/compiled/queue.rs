@@ -1,46 +1,42 @@
-//! Marks and empties Burn's queue of operations.
+//! Puts markers in Burn's queue of operations.
 
 use std::sync::mpsc;
 use std::time::Duration;
 
-use burn_cubecl::CubeBackend;
-use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
-use burn_fusion::{NoOp, get_client};
+use burn_fusion::custom::StreamId;
 
-use crate::base::error::{Error, Result};
-use crate::cuda::bridge::{RESUME, cube_device};
-
-/// Has Burn run all that this thread has queued.
-pub(super) fn drain(gpu: usize) -> Result<()> {
-    let outcome = get_client::<CubeBackend>(&cube_device(gpu)).try_sync(|| ());
-    outcome.map_err(|error| Error::from_burn(format!("{error:?}")))
-}
+use super::state::open_step;
+use crate::cuda::bridge::{RESUME, enqueue};
 
 /// Queues an operation that does nothing.
 pub(super) fn mark(gpu: usize, name: &'static str) {
-    let marker = OperationIr::Custom(CustomOpIr::new(name, &[], &[]));
-    get_client::<CubeBackend>(&cube_device(gpu)).register(
-        StreamId::current(),
-        marker,
-        NoOp::<CubeBackend>::new(),
-    );
+    enqueue(gpu, name, [&[]; 2], |_| {});
 }
 
-/// Puts a marker at the head of Burn's queue after a graph break. Burn keeps the plans that it has made
-/// outside steps, and one of them could otherwise take the step's next operations.
+/// Queues what must follow a graph break, and returns whether that was done in time.
+///
+/// A marker goes to the head of the step's queue. Burn keeps the plans that it has made outside steps,
+/// and one of them could otherwise take the step's next operations. If the step `hides` its narrowed
+/// tensors, that happens on a stream with no step, where Burn runs it as soon as it has served the read.
 ///
 /// The caller is Burn's fusion thread, which can't queue an operation itself. The step's own thread is
-/// waiting for it, so the marker precedes whatever that thread queues next.
-pub(super) fn mark_resumption(gpu: usize) {
+/// waiting for it, so both precede whatever that thread queues next.
+pub(super) fn follow_break(gpu: usize, hides: bool) -> bool {
     /// Other threads may have filled Burn's channel, which empties only once the caller has returned.
     const PATIENCE: Duration = Duration::from_millis(200);
+    const IDLE_STREAM: StreamId = StreamId { value: u64::MAX };
     let stream = StreamId::current();
-    let (sender, receiver) = mpsc::channel::<()>();
-    let queue_marker = move || {
+    let (sender, receiver) = mpsc::channel();
+    let queue_both = move || {
+        let hide = move |handles: &mut _| {
+            let mut step = stream.executes(|| open_step(gpu));
+            step.iter_mut().for_each(|step| step.carried.narrowed.hide(handles));
+        };
+        if hides {
+            IDLE_STREAM.executes(|| enqueue(gpu, "nilas_hide", [&[]; 2], hide));
+        }
         stream.executes(|| mark(gpu, RESUME));
-        drop(sender);
+        let _ = sender.send(());
     };
-    if std::thread::Builder::new().spawn(queue_marker).is_ok() {
-        let _ = receiver.recv_timeout(PATIENCE);
-    }
+    std::thread::Builder::new().spawn(queue_both).is_ok() && receiver.recv_timeout(PATIENCE).is_ok()
 }

@@ -1,13 +1,11 @@
 //! Marks the two passes of a recomputed block in Burn's queue, and makes a step's random draws.
 
 use burn::tensor::Device;
-use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation};
 use burn_cubecl::tensor::CubeTensor;
-use burn_fusion::custom::{CustomOpIr, HandleContainer, Operation, OperationIr, StreamId};
+use burn_fusion::FusionTensor;
 use burn_fusion::stream::Context;
-use burn_fusion::{ExecutionError, FusionHandle, FusionTensor, NoOp, get_client};
-use burn_ir::{FloatOperationIr, NumericOperationIr};
+use burn_ir::{FloatOperationIr, NumericOperationIr, OperationIr};
 use nilas_compile::marker;
 
 use super::draws::{Draw, Draws, Log, Pass, unrepeatable};
@@ -16,7 +14,7 @@ use super::fallback::run_with_burn;
 use super::state::open_step;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
-use crate::cuda::bridge::{self, Fusion, cube_device, index_of};
+use crate::cuda::bridge::{enqueue, index_of, primitives};
 
 /// One call of `recompute` in a compiled step.
 pub struct Recomputation {
@@ -44,50 +42,20 @@ impl Recomputation {
     /// Runs the backward pass that starts from these `outputs` of the second pass.
     pub fn backward<R>(&self, outputs: &[AnyTensor], backward: impl FnOnce() -> R) -> Result<R> {
         let outputs = outputs.iter().map(|output| output.clone().without_autodiff());
-        let outputs = bridge::primitives(outputs.collect())?;
-        self.mark(marker::BACKWARD, outputs, NoOp::<CubeBackend>::new());
+        let outputs = primitives(outputs.collect())?.into_iter().map(FusionTensor::into_ir);
+        enqueue(self.gpu, marker::BACKWARD, [&Vec::from_iter(outputs), &[]], |_| {});
         let result = backward();
-        self.mark(marker::BACKWARD_END, Vec::new(), NoOp::<CubeBackend>::new());
+        enqueue(self.gpu, marker::BACKWARD_END, [&[]; 2], |_| {});
         Ok(result)
     }
 
     fn pass<R>(&self, name: &'static str, pass: Pass, forward: impl FnOnce() -> R) -> R {
-        self.mark(name, Vec::new(), Boundary { gpu: self.gpu, begins: Some(pass) });
+        let gpu = self.gpu;
+        enqueue(gpu, name, [&[]; 2], move |_| with_draws(gpu, |own| own.passes.push(pass.clone())));
         let result = forward();
-        self.mark(marker::PASS_END, Vec::new(), Boundary { gpu: self.gpu, begins: None });
+        let end = move |_: &mut _| with_draws(gpu, |own| drop(own.passes.pop()));
+        enqueue(gpu, marker::PASS_END, [&[]; 2], end);
         result
-    }
-
-    fn mark(
-        &self,
-        name: &'static str,
-        inputs: Vec<FusionTensor<Fusion>>,
-        operation: impl Operation<Fusion> + 'static,
-    ) {
-        let inputs: Vec<_> = inputs.into_iter().map(FusionTensor::into_ir).collect();
-        let description = OperationIr::Custom(CustomOpIr::new(name, &inputs, &[]));
-        let client = get_client::<CubeBackend>(&cube_device(self.gpu));
-        client.register(StreamId::current(), description, operation);
-    }
-}
-
-/// Begins a pass, or else ends the innermost one.
-#[derive(Debug)]
-struct Boundary {
-    gpu: usize,
-    begins: Option<Pass>,
-}
-
-impl Operation<Fusion> for Boundary {
-    fn execute(
-        &self,
-        _: &mut HandleContainer<FusionHandle<Fusion>>,
-    ) -> std::result::Result<(), ExecutionError> {
-        with_draws(self.gpu, |draws| match &self.begins {
-            Some(pass) => draws.passes.push(pass.clone()),
-            None => drop(draws.passes.pop()),
-        });
-        Ok(())
     }
 }
 

@@ -15,21 +15,20 @@ use lru::LruCache;
 use nilas_compile::plan::Fallback;
 use nilas_compile::{Ending, Origin};
 
-use super::carried::widen_inputs;
 use super::executor::start;
 use super::fallback::run_with_burn;
 use super::outline::{Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
-use super::queue::mark_resumption;
+use super::queue::follow_break;
 use super::recomputation::{next_key, run_or_repeat};
 use super::report::notes;
-use super::state::{Fetched, Run, Traced, open_step};
+use super::state::{Fetched, OpenStep, Run, Traced, open_step};
 use super::unfinished::Unfinished;
 use crate::base::error::{Error, Result, ensure};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{LEASE, RESUME, STAGES, reshaped};
+use crate::cuda::bridge::{LEASE, RESUME, STAGES, gpu_of, reshaped};
 
 type Operations<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
@@ -55,13 +54,6 @@ struct Variant {
     operations_hash: OnceLock<u128>,
 }
 
-pub(super) fn gpu_of(device: &CubeDevice) -> Option<usize> {
-    match device {
-        CubeDevice::Cuda(cuda) => Some(cuda.index),
-        _ => None,
-    }
-}
-
 impl FusedOperation for Segment {
     const NAME: &'static str = "nilas";
     type State = Vec<OperationIr>;
@@ -72,19 +64,28 @@ impl FusedOperation for Segment {
 
     fn run(&mut self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
         let open = self.gpu.and_then(|gpu| {
-            let step = open_step(gpu);
-            step.as_ref().map(|step| (gpu, step.device.clone(), step.is_ending))
+            let mut step = open_step(gpu);
+            let step = step.as_mut()?;
+            step.carried.narrowed.reveal(&mut context.handles);
+            Some((gpu, step.device.clone(), step.is_ending))
         });
         let Some((gpu, device, is_ending)) = open else {
-            return self.run_unfused(context, operations);
+            return (0..self.operations.len()).for_each(|place| operations(place).run(context));
         };
-        if !is_ending {
-            mark_resumption(gpu);
+        // With nothing to compute, Burn is likely here for the memory of a narrowed tensor.
+        let is_empty = self.operations.len() == 1 && self.ends_with(RESUME);
+        let outcome = match is_empty {
+            true => Ok(()),
+            false => self.run_compiled(gpu, &device, context, operations),
+        };
+        let hides = open_step(gpu).as_ref().is_some_and(|step| !step.carried.narrowed.is_empty());
+        let goes_on = !is_ending && follow_break(gpu, hides);
+        // Whatever another thread does from here on comes after the hiding.
+        let is_alone = |step: &mut OpenStep| step.carried.is_alone(gpu, context);
+        if !(goes_on && open_step(gpu).as_mut().is_some_and(is_alone)) || is_empty {
+            widen_all(gpu, context);
         }
-        if self.operations.len() == 1 && self.ends_with(RESUME) {
-            return;
-        }
-        if let Err(error) = self.run_compiled(gpu, &device, context, operations) {
+        if let Err(error) = outcome {
             if let Some(step) = &mut *open_step(gpu) {
                 step.failure.get_or_insert(error.clone());
             }
@@ -114,11 +115,6 @@ impl Segment {
         }
     }
 
-    fn run_unfused(&self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
-        widen_inputs(context);
-        (0..self.operations.len()).for_each(|place| operations(place).run(context));
-    }
-
     fn run_compiled(
         &mut self,
         gpu: usize,
@@ -138,7 +134,7 @@ impl Segment {
         let variant = self.variant(gpu, device, &sizes, &scalars)?;
         let records = self.note(gpu, &variant);
         let Some(program) = &variant.program else {
-            widen_inputs(context);
+            widen_all(gpu, context);
             for (place, description) in self.operations.iter().enumerate() {
                 run_or_repeat(gpu, context, (description, &*operations(place)))?;
             }
@@ -338,6 +334,11 @@ impl Segment {
         self.variants.put(sizes.clone(), variant.clone());
         Ok(variant)
     }
+}
+
+fn widen_all(gpu: usize, context: &mut Context<CubeFusionHandle>) {
+    let narrowed = open_step(gpu).as_mut().map(|step| std::mem::take(&mut step.carried.narrowed));
+    narrowed.unwrap_or_default().widen(&mut context.handles);
 }
 
 /// Hands on to the step's next segment what this one has done, or ends an implicit step.

@@ -3,14 +3,11 @@
 use std::sync::Once;
 
 use burn::tensor::Device;
-use burn_cubecl::CubeBackend;
-use burn_fusion::custom::{CustomOpIr, OperationIr, StreamId};
-use burn_fusion::get_client;
 use nilas_compile::{SCOPE_EXIT, scope_entry};
 
-use super::fuser::installed;
+use super::carried::Carried;
 use super::handle::Handle;
-use super::queue::{drain, mark};
+use super::queue::mark;
 use super::recording::Recording;
 use super::report::notes;
 use super::state::{OpenStep, Traced, gpus_in_use, open_step};
@@ -19,7 +16,7 @@ use crate::base::autocast::{Autocast, is_mixed_alone, with_scopes};
 use crate::base::error::{Error, Result};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{STAGES, STEP, cube_device, index_of};
+use crate::cuda::bridge::{STAGES, drain, index_of};
 
 const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a product of two bf16 \
     matrices whose three lengths are all multiples of 16, and at least 512";
@@ -35,11 +32,10 @@ fn has_explicit_step(gpu: usize) -> bool {
 
 /// Opens a step. It takes over from an implicit one, whose backward pass may still be to come.
 fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result<()> {
-    installed()?;
     gpus_in_use().insert(gpu);
     drain(gpu)?;
     let earlier = open_step(gpu).take().map(|earlier| (earlier.carried, earlier.draws));
-    let (mut carried, draws) = earlier.unwrap_or_default();
+    let (mut carried, draws) = earlier.unwrap_or_else(|| (Carried::new(gpu), Default::default()));
     carried.autocast.leave_scopes();
     // A replay would be given `f32` tensors in place of the narrowed ones.
     let reads_narrowed = !carried.narrowed.is_empty();
@@ -57,7 +53,7 @@ fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result
         traced: None,
     });
     // No plan that Burn has made of its own begins with this, so none takes the step's start.
-    mark(gpu, STEP);
+    mark(gpu, "nilas_step");
     for scope in with_scopes(|scopes| scopes.clone()) {
         mark(gpu, scope_entry(scope.types.products.into()));
     }
@@ -81,15 +77,10 @@ impl Session {
 
     /// Compiles this thread's operations for `autocast`, on each GPU where no session does.
     pub fn begin_implicit() {
-        let begin = || {
-            installed()?;
-            let gpus = gpus_in_use().clone();
-            (gpus.into_iter().filter(|&gpu| !has_explicit_step(gpu)))
-                .try_for_each(|gpu| open(gpu, &Device::cuda(gpu), true, false))
-        };
-        if let Err(error) = begin() {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| warn(format!("autocast computes in f32 on the GPU: {error}")));
+        let gpus = gpus_in_use().clone();
+        for gpu in gpus.into_iter().filter(|&gpu| !has_explicit_step(gpu)) {
+            // It fails only on a GPU that has failed, which the next read reports.
+            let _ = open(gpu, &Device::cuda(gpu), true, false);
         }
     }
 
@@ -156,15 +147,8 @@ impl Session {
     fn close(&mut self) -> Result<OpenStep> {
         self.is_closed = true;
         open_step(self.gpu).iter_mut().for_each(|step| step.is_ending = true);
-        let mut drained = drain(self.gpu);
+        let drained = drain(self.gpu);
         let mut step = open_step(self.gpu).take().expect("only its session closes a step");
-        let narrowed = std::mem::take(&mut step.carried.narrowed);
-        if !narrowed.is_empty() {
-            let widen = OperationIr::Custom(CustomOpIr::new("nilas_widen", &[], &[]));
-            let client = get_client::<CubeBackend>(&cube_device(self.gpu));
-            client.register(StreamId::current(), widen, narrowed);
-            drained = drained.and(drain(self.gpu));
-        }
         // The session may be inside a scope of `autocast`, which goes on.
         if is_mixed_alone() {
             Self::begin_implicit();

@@ -76,13 +76,6 @@ pub(super) fn open_step(gpu: usize) -> StepSlot {
     StepSlot(STEPS.lock(gpu), StreamId::current())
 }
 
-impl StepSlot {
-    /// Whether the step of any thread has narrowed tensors, which it may share with this one.
-    pub fn has_any_narrowed(&self) -> bool {
-        self.0.values().flatten().any(|step| !step.carried.narrowed.is_empty())
-    }
-}
-
 impl Deref for StepSlot {
     type Target = Option<OpenStep>;
 

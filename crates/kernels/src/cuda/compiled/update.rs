@@ -9,6 +9,7 @@ use burn_ir::ScalarIr;
 use nilas_compile::plan::Place;
 
 use super::calls::Calls;
+use super::captured::allocate_buffers;
 use super::program::Program;
 use super::update_program::{Batch, Code, CompiledUpdate};
 use crate::base::any_tensor::AnyTensor;
@@ -232,13 +233,7 @@ impl Job<'_> {
         factor: &Buffer,
     ) -> Result<()> {
         let plan = &program.plan;
-        let allocate = |bytes| DeviceSlice::allocate(&program.gpu.stream, bytes);
-        let arena = allocate(plan.arena_bytes)?;
-        let memory = plan.buffers.iter().map(|buffer| match buffer.place {
-            Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
-            _ => allocate(buffer.bytes()).map(Some),
-        });
-        let memory = memory.collect::<Result<Vec<_>>>()?;
+        let memory = allocate_buffers(plan, program.gpu)?;
         let scalars: Vec<_> = self.scalars.iter().map(|&x| ScalarIr::Float(x.into())).collect();
         let bytes = self.parameters[0].target.bytes();
         let stacked = |buffer: usize, place: usize| {

@@ -7,9 +7,7 @@ use std::sync::Arc;
 
 use burn::backend::Cube;
 use burn::tensor::{DType, Device, Shape, Tensor};
-use burn_cubecl::CubeBackend;
-use burn_fusion::custom::{CustomOpIr, OperationIr, OperationOutput, StreamId, TensorIr};
-use burn_fusion::{NoOp, get_client};
+use burn_fusion::custom::{OperationOutput, TensorIr};
 use burn_ir::TensorId;
 use nilas_compile::Graph;
 use nilas_compile::graph::Op;
@@ -19,7 +17,7 @@ use super::program::{Program, Settings, load_function};
 use super::session::Session;
 use crate::base::error::{Error, Result};
 use crate::base::update::{Formula, Group, UpdateFunction, stack_dims};
-use crate::cuda::bridge::{PLACEHOLDER, cube_device};
+use crate::cuda::bridge::{enqueue, new_id};
 use crate::cuda::ffi::launch::Function;
 use crate::cuda::gpu::Gpu;
 use crate::sources::elementwise_update;
@@ -92,13 +90,12 @@ fn trace(
     shape: &[usize],
     device: &Device,
 ) -> Result<(Graph, Vec<Formula>)> {
-    let client = get_client::<CubeBackend>(&cube_device(Gpu::of(device)?.index));
+    let gpu = Gpu::of(device)?.index;
     let roles = RefCell::new(HashMap::<TensorId, Op>::new());
     let placeholder = |dims: [usize; 3], role: Op| {
-        let tensor = TensorIr::uninit(client.create_empty_handle(), dims.into(), DType::F32);
+        let tensor = TensorIr::uninit(new_id(gpu), dims.into(), DType::F32);
         roles.borrow_mut().insert(tensor.id, role);
-        let operation = OperationIr::Custom(CustomOpIr::new(PLACEHOLDER, &[], &[tensor]));
-        let made = client.register(StreamId::current(), operation, NoOp::<CubeBackend>::new());
+        let made = enqueue(gpu, "nilas_placeholder", [&[], &[tensor]], |_| {});
         Tensor::<3>::from_primitive::<Cube>(made.output())
     };
     let formulas = RefCell::new(Vec::new());

@@ -14,5 +14,18 @@ pub mod memory;
 pub mod nccl;
 pub mod pinned;
 
+/// Runs `$work` as the process starts. It must only change statics, since Rust's runtime isn't set up yet.
+macro_rules! before_main {
+    ($work:expr) => {
+        ctor::declarative::ctor! {
+            #[ctor(unsafe)]
+            fn before_main() {
+                $work
+            }
+        }
+    };
+}
+pub(super) use before_main;
+
 /// An address in device memory.
 type Address = u64;
