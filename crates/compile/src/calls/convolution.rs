@@ -60,21 +60,12 @@ impl Call for ConvolutionCall {
 
 /// A convolution that takes each pixel alone is a matrix product, which is quicker to plan and to queue.
 fn as_product(step: &Convolve, dtype: DType) -> Option<Matmul> {
-    let Convolve {
-        direction,
-        convolution,
-        operands: [x, filter, y],
-        shapes,
-        bias: None,
-        residual: None,
-    } = *step
-    else {
-        return None;
-    };
+    let Convolve { direction, convolution, operands: [x, filter, y], shapes, .. } = *step;
     let [outputs, taps @ .., inputs] = shapes[1];
     if [taps, convolution.stride] != [[1; 3]; 2]
         || convolution.padding != [(0, 0); 3]
         || convolution.groups > 1
+        || step.bias.or(step.residual).is_some()
     {
         return None;
     }
@@ -102,11 +93,6 @@ fn as_product(step: &Convolve, dtype: DType) -> Option<Matmul> {
         result_dtype: dtype,
         has_bias: false,
     };
-    Some(Matmul {
-        product,
-        factors: factors.map(|factor| factor.0),
-        scales: None,
-        bias: None,
-        result,
-    })
+    let factors = factors.map(|factor| factor.0);
+    Some(Matmul { product, factors, scales: None, bias: None, result })
 }

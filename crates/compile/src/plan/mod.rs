@@ -1,5 +1,8 @@
 //! What a device is to do, step by step.
 
+// It is public only for `nilas-kernels`, and most of its names say all there is to say.
+#![allow(missing_docs)]
+
 mod arena;
 mod in_place;
 mod lower;
@@ -21,9 +24,7 @@ pub type BufferId = usize;
 /// The steps that compute a graph, and the memory that they use.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// In the order that they run.
     pub steps: Vec<Step>,
-    /// All that the steps read and write.
     pub buffers: Vec<Buffer>,
     /// The buffer of each of the graph's outputs. Several may have the same, which may be an input's.
     pub outputs: Vec<BufferId>,
@@ -40,11 +41,8 @@ pub struct Plan {
 /// Dense memory, aligned to at least 16 bytes.
 #[derive(Clone, Debug)]
 pub struct Buffer {
-    /// Where it is.
     pub place: Place,
-    /// Of its elements.
     pub dtype: DType,
-    /// Of its elements.
     pub len: usize,
     /// The last step that uses it.
     pub last_use: usize,
@@ -63,33 +61,25 @@ pub enum Place {
     Result,
 }
 
-/// One call.
+/// A kernel's launch, a call of cuBLASLt or cuDNN, or an operation that Burn runs.
 #[derive(Clone, Debug)]
 pub enum Step {
-    /// Of one of the plan's kernels.
     Launch(Launch),
-    /// Of cuBLASLt.
     Matmul(Matmul),
-    /// Of cuDNN, or of a kernel that stands in for it.
     Convolve(Convolve),
-    /// Of Burn.
     Fallback(Fallback),
 }
 
 /// A kernel's launch.
 #[derive(Clone, Debug)]
 pub struct Launch {
-    /// What it does, for reports.
     pub label: String,
     /// Its place in [`Plan::sources`].
     pub source: usize,
-    /// In its grid.
     pub blocks: usize,
-    /// In each block.
     pub threads: usize,
-    /// Of dynamic shared memory. Every launch of one source has the same.
+    /// Every launch of one source has the same dynamic shared memory.
     pub shared_bytes: usize,
-    /// One for each of its parameters.
     pub arguments: Vec<Argument>,
 }
 
@@ -98,11 +88,8 @@ pub struct Launch {
 pub enum Argument {
     /// The address of this element of a buffer.
     Memory(BufferId, usize),
-    /// A null pointer.
     Null,
-    /// An `int`.
     Int(i32),
-    /// A `float`.
     Float(f32),
     /// The run's scalar of this number, as a `float`.
     FloatScalar(usize),
@@ -113,11 +100,10 @@ pub enum Argument {
 /// Strided matrices in a buffer, counted in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrices {
-    /// Of the first element.
     pub offset: usize,
-    /// From one matrix to the next.
+    /// The distance from one matrix to the next.
     pub stride: usize,
-    /// From one row to the next, or from column to column if it `is_transposed`.
+    /// The distance between rows, or between columns if it `is_transposed`.
     pub pitch: usize,
     /// Whether the elements of a column are neighbours, and not those of a row.
     pub is_transposed: bool,
@@ -126,51 +112,40 @@ pub struct Matrices {
 /// All that tells one matrix product from another, apart from its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
-    /// How many there are.
     pub batch: usize,
-    /// Of the result.
     pub rows: usize,
-    /// Of the result.
     pub columns: usize,
     /// The length of each sum.
     pub depth: usize,
-    /// The left one and the right one.
     pub factors: [Matrices; 2],
-    /// Of the bias, and of the factors unless they are in FP8.
+    /// The type of the bias, and of the factors unless they are in FP8.
     pub dtype: DType,
     /// The factors' formats, if they are. Each sum then runs along memory in both.
     pub fp8: Option<[Fp8; 2]>,
-    /// Of the result, which is dense.
     pub result_dtype: DType,
-    /// Whether a value is added to each column.
     pub has_bias: bool,
 }
 
 /// A batch of matrix products.
 #[derive(Clone, Copy, Debug)]
 pub struct Matmul {
-    /// Its shapes.
     pub product: Product,
-    /// The left one and the right one.
     pub factors: [BufferId; 2],
     /// For factors in FP8, the `f32` that each is multiplied by.
     pub scales: Option<[BufferId; 2]>,
     /// A value for each column.
     pub bias: Option<BufferId>,
-    /// Where it goes.
     pub result: BufferId,
 }
 
 /// A convolution, or one of its gradients.
 #[derive(Clone, Copy, Debug)]
 pub struct Convolve {
-    /// Which operand is written.
     pub direction: Direction,
-    /// Its settings.
     pub convolution: Convolution,
     /// The input, the filter and the output, or their gradients.
     pub operands: [BufferId; 3],
-    /// Theirs, channels last.
+    /// The operands' shapes, with the channels last.
     pub shapes: [[usize; 5]; 3],
     /// An `f32` for each channel, which is added to the output.
     pub bias: Option<BufferId>,
@@ -183,7 +158,6 @@ pub struct Convolve {
 pub struct Fallback {
     /// Its place in [`Trace::fallbacks`](crate::Trace::fallbacks).
     pub number: usize,
-    /// One for each of the operation's inputs.
     pub inputs: Vec<BufferId>,
     /// Those of its outputs that are needed, each with its place among them.
     pub results: Vec<(usize, BufferId)>,
@@ -197,14 +171,12 @@ impl Matrices {
 }
 
 impl Buffer {
-    /// Its size.
     pub fn bytes(&self) -> usize {
         self.len * self.dtype.size()
     }
 }
 
 impl Step {
-    /// What it does, for reports.
     pub fn label(&self) -> String {
         let by = |lens: &[usize]| lens.iter().map(usize::to_string).collect::<Vec<_>>().join("×");
         match self {

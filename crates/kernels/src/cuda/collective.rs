@@ -52,7 +52,7 @@ impl Nccl {
     pub fn join(id: &[u8], rank: usize, ranks: usize, device: &Device) -> Result<Self> {
         // NCCL takes the GPU whose context is current. Its few blocks go ahead of the many that wait.
         let stream = Gpu::of(device)?.context.new_stream_with_priority(-1)?;
-        let communicator = Communicator::join(unique_id(id)?, rank, ranks)?;
+        let communicator = Communicator::join(unique_id(id)?, rank, ranks, stream.clone())?;
         Ok(Self { communicator, groups: HashMap::new(), stream, device: device.clone() })
     }
 
@@ -60,23 +60,25 @@ impl Nccl {
     /// ranks. They run beside a pass that goes on without a switch to Burn.
     pub fn start(&mut self, transfers: Vec<(Tensor<1>, Option<usize>)>) -> Result<NcclTransfers> {
         let (tensors, roots): (Vec<_>, Vec<_>) = transfers.into_iter().unzip();
-        tensors.iter().try_for_each(|tensor| check_device(&tensor.device(), &self.device))?;
-        let mut scope = StreamScope::begin(&self.device)?;
-        let tensors = tensors.into_iter().map(|tensor| AnyTensor::from(tensor).without_autodiff());
-        let leases = scope.borrow(tensors.collect())?.into_iter();
+        let (mut scope, leases) = self.borrow(tensors)?;
+        let leases = leases.into_iter();
         let leases = leases.map(|lease| scope.writable(lease)).collect::<Result<Vec<_>>>()?;
         self.stream.wait(&scope.gpu.stream.record_event(None)?)?;
         for (lease, root) in leases.iter().zip(roots) {
-            let dtype = lease.tensor.dtype.into();
             match root {
-                None => self.communicator.all_reduce(&self.stream, &lease.memory, dtype)?,
-                Some(root) => {
-                    self.communicator.broadcast(&self.stream, &lease.memory, dtype, root)?
-                }
+                None => self.communicator.all_reduce(&lease.buffer())?,
+                Some(root) => self.communicator.broadcast(&lease.buffer(), root)?,
             }
         }
         let progress = self.progress()?;
         Ok(NcclTransfers { leases, _inputs: Vec::new(), progress, device: self.device.clone() })
+    }
+
+    fn borrow(&self, tensors: Vec<Tensor<1>>) -> Result<(StreamScope, Vec<Arc<Lease>>)> {
+        tensors.iter().try_for_each(|tensor| check_device(&tensor.device(), &self.device))?;
+        let mut scope = StreamScope::begin(&self.device)?;
+        let tensors = tensors.into_iter().map(|tensor| AnyTensor::from(tensor).without_autodiff());
+        scope.borrow(tensors.collect()).map(|leases| (scope, leases))
     }
 
     /// Follows all the transfers that have been queued so far.
@@ -94,16 +96,11 @@ impl Nccl {
     }
 
     /// Joins this rank's run of `group` ranks, and then the ranks at its place in the other runs.
-    pub fn form_groups(
-        &mut self,
-        group: usize,
-        rank: usize,
-        [within, across]: [&[u8]; 2],
-    ) -> Result<()> {
+    pub fn form_groups(&mut self, group: usize, rank: usize, ids: [&[u8]; 2]) -> Result<()> {
         Gpu::of(&self.device)?;
-        let within = Communicator::join(unique_id(within)?, rank % group, group)?;
-        let across =
-            Communicator::join(unique_id(across)?, rank / group, self.communicator.ranks / group)?;
+        let join = |id, rank, ranks| Communicator::join(id, rank, ranks, self.stream.clone());
+        let within = join(unique_id(ids[0])?, rank % group, group)?;
+        let across = join(unique_id(ids[1])?, rank / group, self.communicator.ranks / group)?;
         self.groups.insert(group, [within, across]);
         Ok(())
     }
@@ -116,18 +113,12 @@ impl Nccl {
         transfers: Vec<(Tensor<1>, bool)>,
     ) -> Result<NcclTransfers> {
         let (tensors, gathers): (Vec<_>, Vec<_>) = transfers.into_iter().unzip();
-        tensors.iter().try_for_each(|tensor| check_device(&tensor.device(), &self.device))?;
-        let lens: Vec<_> = tensors.iter().map(|tensor| tensor.dims()[0]).collect();
-        let mut scope = StreamScope::begin(&self.device)?;
-        let inputs = scope.borrow(
-            tensors.into_iter().map(|tensor| AnyTensor::from(tensor).without_autodiff()).collect(),
-        )?;
+        let (mut scope, inputs) = self.borrow(tensors)?;
         let mut leases = Vec::new();
-        for ((input, len), &is_gather) in inputs.iter().zip(lens).zip(&gathers) {
-            leases.push(scope.output(
-                [if is_gather { len * group } else { len / group }].into(),
-                input.tensor.dtype,
-            )?);
+        for (input, &is_gather) in inputs.iter().zip(&gathers) {
+            let len = input.buffer().len;
+            let len = if is_gather { len * group } else { len / group };
+            leases.push(scope.output([len].into(), input.tensor.dtype)?);
         }
         self.stream.wait(&scope.gpu.stream.record_event(None)?)?;
         let (within, mut across) = match self.groups.get_mut(&group) {
@@ -136,13 +127,12 @@ impl Nccl {
         };
         for ((input, output), is_gather) in inputs.iter().zip(&leases).zip(gathers) {
             if is_gather {
-                within.gather_shards(&self.stream, &input.memory, &output.memory)?;
+                within.gather_shards(&input.memory, &output.memory)?;
                 continue;
             }
-            let dtype = input.tensor.dtype.into();
-            within.reduce_scatter(&self.stream, &input.memory, &output.memory, dtype)?;
+            within.reduce_scatter(&input.memory, &output.buffer())?;
             if let Some(across) = &mut across {
-                across.all_reduce(&self.stream, &output.memory, dtype)?;
+                across.all_reduce(&output.buffer())?;
             }
         }
         let progress = self.progress()?;
@@ -157,11 +147,9 @@ impl Nccl {
         mut check: impl FnMut() -> std::result::Result<(), E>,
     ) -> std::result::Result<Vec<u8>, E> {
         let mut queue = || -> Result<_> {
-            let stream = &self.stream;
-            let communicator = &mut self.communicator;
-            let from = stream.clone_htod(own)?;
-            let mut to = stream.alloc_zeros::<u8>(own.len() * communicator.ranks)?;
-            communicator.all_gather(stream, &from, &mut to)?;
+            let from = self.stream.clone_htod(own)?;
+            let mut to = self.stream.alloc_zeros::<u8>(own.len() * self.communicator.ranks)?;
+            self.communicator.all_gather(&from, &mut to)?;
             Ok((to, self.progress()?))
         };
         let (all, progress) = queue()?;

@@ -3,9 +3,11 @@
 use burn::tensor::FloatDType;
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
+use cudarc::cudnn::sys::cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
+use cudarc::cudnn::sys::cudnnDataType_t::*;
 use cudarc::cudnn::sys::{
     cudnnBackendBehaviorNote_t as Behaviour, cudnnBackendHeurMode_t as Heuristic,
-    cudnnBackendNumericalNote_t as Numerics, cudnnConvolutionMode_t, cudnnDataType_t,
+    cudnnBackendNumericalNote_t as Numerics,
 };
 use nilas_compile::Convolution;
 
@@ -61,23 +63,16 @@ impl Planner {
     }
 
     fn call(&self, scope: &mut StreamScope, plan: &Plan, buffers: Operands) -> Result<()> {
-        let workspace = (plan.workspace > 0)
+        let room = (plan.workspace > 0)
             .then(|| scope.allocate(plan.workspace.div_ceil(4), FloatDType::F32))
             .transpose()?;
-        let buffers = Descriptor::new(
-            CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
-            &[
-                (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Setting::Integers(&IDS)),
-                (
-                    CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,
-                    Setting::Pointers(&buffers.map(Buffer::pointer)),
-                ),
-                (
-                    CUDNN_ATTR_VARIANT_PACK_WORKSPACE,
-                    Setting::Pointers(&[pointer_or_null(workspace.as_ref())]),
-                ),
-            ],
-        )?;
+        let (buffers, workspace) = (buffers.map(Buffer::pointer), [pointer_or_null(room.as_ref())]);
+        let settings = [
+            (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Setting::Integers(&IDS)),
+            (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Setting::Pointers(&buffers)),
+            (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Setting::Pointers(&workspace)),
+        ];
+        let buffers = Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &settings)?;
         self.cudnn.execute(&plan.plan, &buffers)
     }
 
@@ -218,30 +213,17 @@ impl Planner {
         let spatial = |values: [usize; 3]| {
             values[first_axis..].iter().map(|&value| value as i64).collect::<Vec<_>>()
         };
-        let conv = Descriptor::new(
-            CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
-            &[
-                (
-                    CUDNN_ATTR_CONVOLUTION_COMP_TYPE,
-                    Setting::DataType(cudnnDataType_t::CUDNN_DATA_FLOAT),
-                ),
-                (
-                    CUDNN_ATTR_CONVOLUTION_CONV_MODE,
-                    Setting::Mode(cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION),
-                ),
-                (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Setting::Integers(&[3 - first_axis as i64])),
-                (
-                    CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS,
-                    Setting::Integers(&spatial(padding.map(|pad| pad.0))),
-                ),
-                (
-                    CUDNN_ATTR_CONVOLUTION_POST_PADDINGS,
-                    Setting::Integers(&spatial(padding.map(|pad| pad.1))),
-                ),
-                (CUDNN_ATTR_CONVOLUTION_DILATIONS, Setting::Integers(&spatial(dilation))),
-                (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Setting::Integers(&spatial(stride))),
-            ],
-        )?;
+        let [before, after] = [padding.map(|pad| pad.0), padding.map(|pad| pad.1)].map(spatial);
+        let settings = [
+            (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, Setting::DataType(CUDNN_DATA_FLOAT)),
+            (CUDNN_ATTR_CONVOLUTION_CONV_MODE, Setting::Mode(CUDNN_CROSS_CORRELATION)),
+            (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Setting::Integers(&[3 - first_axis as i64])),
+            (CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, Setting::Integers(&before)),
+            (CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, Setting::Integers(&after)),
+            (CUDNN_ATTR_CONVOLUTION_DILATIONS, Setting::Integers(&spatial(dilation))),
+            (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Setting::Integers(&spatial(stride))),
+        ];
+        let conv = Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR, &settings)?;
         let (kind, names) = match direction {
             Direction::Forward => (
                 CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
@@ -282,13 +264,11 @@ impl Planner {
             .into_iter()
             .chain([1.0, 0.0].map(Setting::Float));
         let operation = Descriptor::new(kind, &names.into_iter().zip(values).collect::<Vec<_>>())?;
-        let graph = Descriptor::new(
-            CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
-            &[
-                (CUDNN_ATTR_OPERATIONGRAPH_OPS, Setting::Descriptor(&operation)),
-                (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Setting::Handle(&self.cudnn)),
-            ],
-        )?;
+        let settings = [
+            (CUDNN_ATTR_OPERATIONGRAPH_OPS, Setting::Descriptor(&operation)),
+            (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Setting::Handle(&self.cudnn)),
+        ];
+        let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, &settings)?;
         Ok((graph, vec![operation, conv, x, w, y]))
     }
 }
@@ -299,14 +279,9 @@ fn suggestions(graph: &Descriptor, heuristic: Heuristic) -> Vec<Descriptor> {
         (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, Setting::Descriptor(graph)),
         (CUDNN_ATTR_ENGINEHEUR_MODE, Setting::Heuristic(heuristic)),
     ];
+    let kind = CUDNN_BACKEND_ENGINECFG_DESCRIPTOR;
     Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &settings)
-        .and_then(|heuristic| {
-            heuristic.children(
-                CUDNN_ATTR_ENGINEHEUR_RESULTS,
-                CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
-                64,
-            )
-        })
+        .and_then(|heuristic| heuristic.children(CUDNN_ATTR_ENGINEHEUR_RESULTS, kind, 64))
         .inspect_err(|error| tracing::debug!(%error, "a cuDNN heuristic failed"))
         .unwrap_or_default()
 }
@@ -321,18 +296,16 @@ fn tensor(id: i64, mut dims: Dims, first_axis: usize, dtype: FloatDType) -> Resu
     let axes: Vec<_> = [0, 4].into_iter().chain(1 + first_axis..4).collect();
     let pick = |values: Dims| axes.iter().map(|&axis| values[axis] as i64).collect::<Vec<_>>();
     let data_type = match dtype {
-        FloatDType::F16 => cudnnDataType_t::CUDNN_DATA_HALF,
-        FloatDType::BF16 => cudnnDataType_t::CUDNN_DATA_BFLOAT16,
-        _ => cudnnDataType_t::CUDNN_DATA_FLOAT,
+        FloatDType::F16 => CUDNN_DATA_HALF,
+        FloatDType::BF16 => CUDNN_DATA_BFLOAT16,
+        _ => CUDNN_DATA_FLOAT,
     };
-    Descriptor::new(
-        CUDNN_BACKEND_TENSOR_DESCRIPTOR,
-        &[
-            (CUDNN_ATTR_TENSOR_DATA_TYPE, Setting::DataType(data_type)),
-            (CUDNN_ATTR_TENSOR_DIMENSIONS, Setting::Integers(&pick(dims))),
-            (CUDNN_ATTR_TENSOR_STRIDES, Setting::Integers(&pick(dense_strides(dims)))),
-            (CUDNN_ATTR_TENSOR_UNIQUE_ID, Setting::Integers(&[id])),
-            (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Setting::Integers(&[32])),
-        ],
-    )
+    let settings = [
+        (CUDNN_ATTR_TENSOR_DATA_TYPE, Setting::DataType(data_type)),
+        (CUDNN_ATTR_TENSOR_DIMENSIONS, Setting::Integers(&pick(dims))),
+        (CUDNN_ATTR_TENSOR_STRIDES, Setting::Integers(&pick(dense_strides(dims)))),
+        (CUDNN_ATTR_TENSOR_UNIQUE_ID, Setting::Integers(&[id])),
+        (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Setting::Integers(&[32])),
+    ];
+    Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR, &settings)
 }

@@ -68,6 +68,7 @@ impl Problem {
         let (source, other) = self.sides();
         let depth = self.shape.kernel[0];
         let before = self.shape.settings.padding[0].0;
+        let is_mirrored = self.direction == Direction::InputGradient;
         let [batch, frames, rows, columns, channels] = other.map(|len| len as u32);
         Geometry {
             batch,
@@ -78,11 +79,7 @@ impl Problem {
             source_channels: source[4] as u32,
             channels,
             depth: depth as u32,
-            before: if self.direction == Direction::InputGradient {
-                depth - 1 - before
-            } else {
-                before
-            } as u32,
+            before: if is_mirrored { depth - 1 - before } else { before } as u32,
         }
     }
 
@@ -105,19 +102,14 @@ impl StreamScope {
         }
         // The widest that wastes the least.
         let width = |choices: &[usize]| {
-            choices
-                .iter()
-                .copied()
-                .min_by_key(|&width| channels.next_multiple_of(width))
-                .unwrap_or(CHUNK)
+            let padded = |&width: &usize| channels.next_multiple_of(width);
+            choices.iter().copied().min_by_key(padded).unwrap_or(CHUNK)
         };
         if problem.direction == Direction::FilterGradient {
             let tiling = Tiling { channels: width(&[96, 64, 32]), pixels: [16, 8] };
             let jobs: usize = problem.job_counts(tiling.channels).iter().product();
-            return [tiling]
-                .into_iter()
-                .filter(|_| jobs <= self.gpu.multiprocessors.min(MAX_JOBS))
-                .collect();
+            let fits = jobs <= self.gpu.multiprocessors.min(MAX_JOBS);
+            return if fits { vec![tiling] } else { Vec::new() };
         }
         // The registers hold 49,152 sums. Less than that makes more tiles, for a small tensor.
         let narrow = width(&[96, 64, 32]);
@@ -180,22 +172,12 @@ impl StreamScope {
         let stages = 3 * ((rows + 2) * (columns + 2) * ROW).next_multiple_of(512)
             + 4 * 3 * tiling.channels * ROW;
         let sizes = [tiles.min(self.gpu.multiprocessors), 384, stages + 1024];
-        let taken = self.gpu.counter.pointer();
-        self.launch_as(
-            source,
-            "fprop_dgrad",
-            sizes,
-            &[
-                &map,
-                &geometry,
-                &(tiles as u32),
-                &taken,
-                &arranged.pointer(),
-                &pointer_or_null(bias),
-                &pointer_or_null(residual),
-                &to.pointer(),
-            ],
-        )
+        let (tiles, taken) = (tiles as u32, self.gpu.counter.pointer());
+        let [filter, bias, residual, to] =
+            [Some(&arranged), bias, residual, Some(to)].map(pointer_or_null);
+        let arguments: [&dyn Argument; 8] =
+            [&map, &geometry, &tiles, &taken, &filter, &bias, &residual, &to];
+        self.launch_as(source, "fprop_dgrad", sizes, &arguments)
     }
 
     fn wgrad(&mut self, problem: Problem, tiling: Tiling, [x, filter, dy]: Operands) -> Result<()> {

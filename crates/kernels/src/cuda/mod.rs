@@ -42,7 +42,4 @@ pub(crate) use compiled::{report, start_report, update};
 pub(crate) use gpu::{memory, open, reset_memory_peak, wait};
 pub(crate) use multi_tensor::{accumulate, split, squared_norms};
 pub(crate) use preflight::{count, describe, installed};
-pub(crate) use staging::PendingRead;
-pub(crate) use transfer::{
-    PendingCopy, PendingUpload, reserve_for_copy, start_copy, start_read, start_upload,
-};
+pub(crate) use transfer::{PendingCopy, PendingUpload, reserve_for_copy, start_copy, start_upload};

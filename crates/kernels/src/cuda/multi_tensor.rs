@@ -11,7 +11,7 @@ use super::ffi::launch::Argument;
 use super::ffi::memory::Pointer;
 use super::known::{self, Known};
 use super::scope::StreamScope;
-use super::staging::PendingRead;
+use super::transfer::PendingCopy;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
 use crate::base::geometry::check_len;
@@ -163,7 +163,7 @@ pub(super) fn sum_squares(
 }
 
 /// Queues the squared norms of `f32` tensors on `device`, and their copy to the host.
-pub(crate) fn squared_norms(tensors: Vec<AnyTensor>, device: &Device) -> Result<PendingRead> {
+pub(crate) fn squared_norms(tensors: Vec<AnyTensor>, device: &Device) -> Result<PendingCopy> {
     let mut scope = StreamScope::begin(device)?;
     let parts: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| Some(lease.buffer())).collect();
     let norms = scope.allocate(parts.len(), FloatDType::F32)?;

@@ -17,7 +17,6 @@ pub(super) struct StagingPool {
 pub(super) struct Staging {
     pool: &'static StagingPool,
     pinned: Option<Pinned>,
-    bytes: usize,
 }
 
 impl StagingPool {
@@ -33,7 +32,7 @@ impl StagingPool {
             Some(index) => spare.swap_remove(index),
             None => Pinned::new(&self.context, capacity)?,
         };
-        Ok(Staging { pool: self, pinned: Some(pinned), bytes })
+        Ok(Staging { pool: self, pinned: Some(pinned) })
     }
 }
 
@@ -46,14 +45,5 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         lock(&self.pool.spare).extend(self.pinned.take());
-    }
-}
-
-pub(crate) struct PendingRead(pub(super) Staging);
-
-impl PendingRead {
-    pub fn wait(mut self) -> Result<Vec<f32>> {
-        let len = self.0.bytes;
-        Ok(bytemuck::pod_collect_to_vec(&self.0.pinned().bytes()?[..len]))
     }
 }

@@ -9,29 +9,10 @@ use super::buffer::Buffer;
 use super::gpu::Gpu;
 use super::locks::lock;
 use super::scope::StreamScope;
-use super::staging::{PendingRead, Staging};
+use super::staging::Staging;
 use super::upload_job::UploadJob;
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
-
-impl StreamScope {
-    /// Queues a copy of `f32` buffers to the host.
-    pub(super) fn read(&mut self, buffers: &[Buffer]) -> Result<PendingRead> {
-        let mut staging = self.gpu.staging.take(buffers.iter().map(Buffer::bytes).sum())?;
-        let mut offset = 0;
-        for buffer in buffers {
-            staging.pinned().receive(&self.gpu.stream, &buffer.memory, offset)?;
-            offset += buffer.bytes();
-        }
-        Ok(PendingRead(staging))
-    }
-}
-
-pub(crate) fn start_read(tensors: Vec<AnyTensor>, device: &Device) -> Result<PendingRead> {
-    let mut scope = StreamScope::begin(device)?;
-    let buffers: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
-    scope.read(&buffers)
-}
 
 pub(crate) struct PendingUpload {
     job: Arc<Mutex<UploadJob>>,
@@ -89,11 +70,27 @@ fn each_piece(
 }
 
 fn pieces(gpu: &'static Gpu, bytes: usize) -> Result<Vec<Staging>> {
-    (0..bytes.div_ceil(PIECE)).map(|_| gpu.staging.take(PIECE)).collect()
+    (0..bytes.div_ceil(PIECE)).map(|_| gpu.staging.take(bytes.min(PIECE))).collect()
 }
 
 pub(crate) fn reserve_for_copy(bytes: usize, device: &Device) -> Result<()> {
     pieces(Gpu::of(device)?, bytes).map(drop)
+}
+
+impl StreamScope {
+    /// Queues a copy of the buffers to the host.
+    pub(super) fn read(&mut self, buffers: &[Buffer]) -> Result<PendingCopy> {
+        let mut end = 0;
+        let mut pieces = pieces(self.gpu, buffers.iter().map(Buffer::bytes).sum())?;
+        for buffer in buffers {
+            each_piece(&mut end, buffer.bytes(), |[piece, place, done, len]| {
+                let part = buffer.memory.part(done, len);
+                pieces[piece].pinned().receive(&self.gpu.stream, &part, place)
+            })?;
+        }
+        let tensors = buffers.iter().map(|own| ([own.len].into(), own.dtype.into())).collect();
+        Ok(PendingCopy { tensors, pieces })
+    }
 }
 
 /// There is at least one tensor, and all are on one GPU.
@@ -101,15 +98,7 @@ pub(crate) fn start_copy(tensors: Vec<AnyTensor>) -> Result<PendingCopy> {
     let mut scope = StreamScope::begin(&tensors[0].device())?;
     let kinds = tensors.iter().map(|tensor| (tensor.shape(), tensor.dtype())).collect();
     let buffers: Vec<_> = scope.borrow(tensors)?.iter().map(|lease| lease.buffer()).collect();
-    let gpu = scope.gpu;
-    let mut end = 0;
-    let mut pieces = pieces(gpu, buffers.iter().map(Buffer::bytes).sum())?;
-    for buffer in buffers {
-        each_piece(&mut end, buffer.bytes(), |[piece, place, done, len]| {
-            pieces[piece].pinned().receive(&gpu.stream, &buffer.memory.part(done, len), place)
-        })?;
-    }
-    Ok(PendingCopy { tensors: kinds, pieces })
+    Ok(PendingCopy { tensors: kinds, ..scope.read(&buffers)? })
 }
 
 impl PendingCopy {
@@ -124,5 +113,11 @@ impl PendingCopy {
             Ok(TensorData::from_bytes_vec(bytes, shape, dtype))
         };
         self.tensors.into_iter().map(collect).collect()
+    }
+
+    /// Waits for the values of tensors that are all `f32`, and joins them.
+    pub fn wait(self) -> Result<Vec<f32>> {
+        let values = |data: &TensorData| bytemuck::pod_collect_to_vec::<_, f32>(data.as_bytes());
+        Ok(self.finish()?.iter().flat_map(values).collect())
     }
 }

@@ -13,7 +13,7 @@ pub struct Readback(Arrival);
 enum Arrival {
     Ready(Vec<f64>),
     #[cfg(feature = "cuda")]
-    Pending(crate::cuda::PendingRead),
+    Pending(crate::cuda::PendingCopy),
 }
 
 impl Readback {
@@ -26,7 +26,7 @@ impl Readback {
             && Route::of(&device) == Route::Cuda
             && tensors.iter().all(|tensor| tensor.device() == device && tensor.dtype().size() == 4)
         {
-            return crate::cuda::start_read(tensors, &device).map(Self::pending);
+            return crate::cuda::start_copy(tensors).map(Self::pending);
         }
         let mut values = Vec::new();
         for tensor in tensors {
@@ -55,7 +55,7 @@ impl Readback {
     }
 
     #[cfg(feature = "cuda")]
-    pub(crate) fn pending(read: crate::cuda::PendingRead) -> Self {
+    pub(crate) fn pending(read: crate::cuda::PendingCopy) -> Self {
         Self(Arrival::Pending(read))
     }
 }

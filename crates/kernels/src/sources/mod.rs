@@ -16,31 +16,16 @@ pub struct Unit {
     pub options: Vec<String>,
 }
 
-/// A file of handwritten kernels, for one element type and size.
+/// A file of handwritten kernels, for one element type and size. `Padding` moves `width` channels at
+/// once. The two with a `tiling` need compute capability 9.0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)] // Each is named after its file.
 pub enum Source {
-    Addends {
-        dtype: FloatDType,
-    },
-    /// `width` channels move at once.
-    Padding {
-        dtype: FloatDType,
-        width: usize,
-    },
-    Spot {
-        dtype: FloatDType,
-    },
-    /// For compute capability 9.0 alone.
-    FpropDgrad {
-        dtype: FloatDType,
-        tiling: Tiling,
-    },
-    /// For compute capability 9.0 alone.
-    Wgrad {
-        dtype: FloatDType,
-        tiling: Tiling,
-    },
+    Addends { dtype: FloatDType },
+    Padding { dtype: FloatDType, width: usize },
+    Spot { dtype: FloatDType },
+    FpropDgrad { dtype: FloatDType, tiling: Tiling },
+    Wgrad { dtype: FloatDType, tiling: Tiling },
     MultiTensor,
 }
 

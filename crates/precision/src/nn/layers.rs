@@ -31,10 +31,8 @@ impl Tuned<Conv2d> {
         let options =
             ConvOptions::new_with_padding(self.stride, padding, self.dilation, self.groups);
         let bias = self.bias.as_ref().map(Param::val);
-        or_stock(
-            cpu::convolution(&any(&input), &any(&self.weight.val()), bias.as_ref(), &options),
-            stock,
-        )
+        let weight = any(&self.weight.val());
+        or_stock(cpu::convolution(&any(&input), &weight, bias.as_ref(), &options), stock)
     }
 }
 
@@ -94,19 +92,13 @@ impl Tuned<LayerNorm> {
 impl Tuned<GroupNorm> {
     /// It gives the stock layer's result.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let affine = self
-            .gamma
-            .as_ref()
-            .zip(self.beta.as_ref())
-            .filter(|_| self.affine && cpu::serves(&input));
-        let tuned = affine.and_then(|(gamma, beta)| {
-            cpu::group_norm(
-                &any(&input),
-                [&gamma.val(), &beta.val()],
-                self.num_groups,
-                self.epsilon,
-            )
-        });
+        let tuned = match (&self.gamma, &self.beta) {
+            (Some(gamma), Some(beta)) if self.affine && cpu::serves(&input) => {
+                let affine = [&gamma.val(), &beta.val()];
+                cpu::group_norm(&any(&input), affine, self.num_groups, self.epsilon)
+            }
+            _ => None,
+        };
         or_stock(tuned, || GroupNorm::forward(self, input))
     }
 }
@@ -123,11 +115,8 @@ impl Tuned<MaxPool2d> {
             }
         };
         let tuned = padding.and_then(|padding| {
-            cpu::max_pool2d(
-                &input,
-                self.kernel_size,
-                Window { stride: self.stride, dilation: self.dilation, padding },
-            )
+            let window = Window { stride: self.stride, dilation: self.dilation, padding };
+            cpu::max_pool2d(&input, self.kernel_size, window)
         });
         or_stock(tuned, || MaxPool2d::forward(self, input))
     }

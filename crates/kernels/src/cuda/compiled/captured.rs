@@ -55,12 +55,8 @@ impl Capture {
             Step::Matmul(_) | Step::Convolve(_) => true,
             Step::Fallback(_) => false,
         };
-        let moved: usize = plan
-            .steps
-            .iter()
-            .flat_map(Step::buffers)
-            .map(|buffer| plan.buffers[buffer].bytes())
-            .sum();
+        let used = plan.steps.iter().flat_map(Step::buffers);
+        let moved: usize = used.map(|buffer| plan.buffers[buffer].bytes()).sum();
         let steps = plan.steps.len();
         let is_worth_it =
             steps >= LEAST_STEPS && moved + 2 * copied_bytes(plan) <= steps * MOST_BYTES_A_STEP;
@@ -96,19 +92,13 @@ impl Capture {
 
 fn warn_of_failure(error: &Error) {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        warn(format!(
-            "a CUDA graph can't be made, so its kernels are launched one by one ({error})"
-        ))
-    });
+    let problem = "a CUDA graph can't be made, so its kernels are launched one by one";
+    ONCE.call_once(|| warn(format!("{problem} ({error})")));
 }
 
 fn copied_bytes(plan: &Plan) -> usize {
-    plan.buffers
-        .iter()
-        .filter(|buffer| !matches!(buffer.place, Place::Arena(_)))
-        .map(|buffer| buffer.bytes())
-        .sum()
+    let copied = plan.buffers.iter().filter(|buffer| !matches!(buffer.place, Place::Arena(_)));
+    copied.map(|buffer| buffer.bytes()).sum()
 }
 
 /// Gives each of the plan's buffers memory from our own pool, even its inputs and outputs.

@@ -51,14 +51,9 @@ impl Matmuls {
             if algorithms.is_empty() {
                 return Err(Error::Device(format!("cuBLASLt has no algorithm for {product:?}")));
             }
-            let recall = || {
-                algorithms.get(
-                    cache::read_text(&key(&self.versions, product, tuning))?
-                        .parse::<usize>()
-                        .ok()?,
-                )
-            };
-            if let Some(&chosen) = tuning.times().then(recall).flatten() {
+            let recall = || cache::read_text(&key(&self.versions, product, tuning))?.parse().ok();
+            let place: Option<usize> = tuning.times().then(recall).flatten();
+            if let Some(&chosen) = place.and_then(|place| algorithms.get(place)) {
                 algorithms = vec![chosen];
             }
             Ok(Choice { described, algorithms })
@@ -86,11 +81,8 @@ impl Matmuls {
             (0..3).try_for_each(|_| run(algorithm))?;
             Ok(start.elapsed_ms(&gpu.stream.record_event(Some(CU_EVENT_DEFAULT))?)?)
         };
-        let times: Vec<_> = choice
-            .algorithms
-            .iter()
-            .map(|algorithm| time(algorithm).unwrap_or(f32::INFINITY))
-            .collect();
+        let times = choice.algorithms.iter().map(|own| time(own).unwrap_or(f32::INFINITY));
+        let times: Vec<_> = times.collect();
         let best = (0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0);
         run(&choice.algorithms[best])?;
         choice.algorithms = vec![choice.algorithms[best]];

@@ -7,8 +7,8 @@ use burn::backend::Cube;
 use burn::tensor::{Device, Shape, Tensor};
 use burn_cubecl::ops::into_data_sync;
 use burn_cubecl::tensor::CubeTensor;
-
 use burn_ir::{ScalarIr, TensorId};
+use nilas_compile::plan::Step;
 
 use super::executor::{Execution, Operand, draw_key};
 use super::handle::Handle;
@@ -64,13 +64,7 @@ impl Recording {
         step.obstacle.map_or(Ok(()), Err)?;
         let [run] = <[Run; 1]>::try_from(step.runs.unwrap_or_default())
             .map_err(|_| "it isn't one graph")?;
-        if run
-            .program
-            .plan
-            .steps
-            .iter()
-            .any(|step| matches!(step, nilas_compile::plan::Step::Fallback(_)))
-        {
+        if run.program.plan.steps.iter().any(|step| matches!(step, Step::Fallback(_))) {
             return Err("it replaces weights".into());
         }
         let given: HashMap<_, _> =

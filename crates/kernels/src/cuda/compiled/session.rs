@@ -116,14 +116,9 @@ impl Session {
         Self::end_implicit(device)?;
         let mut session = Self::begin(device, false)?
             .ok_or_else(|| Error::Invalid("another compiled step is open".into()))?;
-        let gpu = session.gpu;
-        open_step(gpu).iter_mut().for_each(|step| step.only_traces = true);
+        open_step(session.gpu).iter_mut().for_each(|step| step.only_traces = true);
         let result = work();
-        session.is_closed = true;
-        open_step(gpu).iter_mut().for_each(|step| step.is_ending = true);
-        let drained = drain(gpu);
-        let step = open_step(gpu).take().expect("only its session closes a step");
-        step.failure.map_or(drained, Err).map(|()| (result, step.traced))
+        session.close().map(|step| (result, step.traced))
     }
 
     pub fn end(mut self) -> Result<()> {
@@ -153,10 +148,10 @@ impl Session {
         if is_mixed_alone() {
             Self::begin_implicit();
         }
-        notes(self.gpu).report.steps += 1;
+        notes(self.gpu).report.steps += u64::from(!step.only_traces);
         let warning = notes(self.gpu).warning.take();
         warning.into_iter().for_each(warn);
-        if Tuning::current().fp8 && !notes(self.gpu).has_run_fp8 {
+        if Tuning::current().fp8 && !step.only_traces && !notes(self.gpu).has_run_fp8 {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| warn(NO_FP8));
         }

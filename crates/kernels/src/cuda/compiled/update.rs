@@ -25,12 +25,12 @@ use crate::cuda::multi_tensor::{
     Part, Table, buffers_of, publish_weights, sum_squares, take_present,
 };
 use crate::cuda::scope::StreamScope;
-use crate::cuda::staging::PendingRead;
+use crate::cuda::transfer::PendingCopy;
 use crate::sources::{Source, THREADS};
 
 /// `Updated` describes these.
 pub(crate) struct Outcome {
-    pub squared_norms: PendingRead,
+    pub squared_norms: PendingCopy,
     pub next_scale: Option<Tensor<1>>,
     pub factor: Option<Tensor<1>>,
     pub known: Option<Arc<Known>>,

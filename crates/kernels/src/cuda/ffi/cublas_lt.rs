@@ -6,7 +6,8 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use burn::tensor::DType;
-use cudarc::cublas::sys::{cublasComputeType_t as Compute, cublasOperation_t, cudaDataType};
+use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+use cudarc::cublas::sys::{cublasComputeType_t as Compute, cudaDataType};
 use cudarc::driver::{CudaStream, sys::CUstream};
 use nilas_compile::Fp8;
 use nilas_compile::plan::{Matrices, Product};
@@ -18,6 +19,7 @@ use crate::base::error::{Error, Result};
 
 type Opaque = *mut c_void;
 type Setter = unsafe extern "C" fn(Opaque, u32, *const c_void, usize) -> c_int;
+type Destructor = unsafe extern "C" fn(Opaque) -> c_int;
 
 // The variable may also name cuBLAS itself, through which these functions are found.
 api! {
@@ -63,13 +65,12 @@ pub struct Algorithm([u64; 12]);
 
 impl Api {
     fn check(&self, status: c_int) -> Result<()> {
-        // SAFETY: the library returns a static C string for any status.
-        let text = || unsafe { message((self.cublasLtGetStatusString)(status)) };
         if status == 0 {
-            Ok(())
-        } else {
-            Err(Error::Device(format!("cuBLASLt failed: {}", text())))
+            return Ok(());
         }
+        // SAFETY: the library returns a static C string for any status.
+        let text = unsafe { message((self.cublasLtGetStatusString)(status)) };
+        Err(Error::Device(format!("cuBLASLt failed: {text}")))
     }
 }
 
@@ -78,22 +79,18 @@ struct Descriptor {
     api: &'static Api,
     handle: Opaque,
     set: Setter,
-    destroy: unsafe extern "C" fn(Opaque) -> c_int,
+    destroy: Destructor,
 }
 
 // SAFETY: a descriptor may move between threads, and its owner's lock keeps its calls apart.
 unsafe impl Send for Descriptor {}
 
 impl Descriptor {
-    fn new(
-        create: impl FnOnce(*mut Opaque) -> c_int,
-        set: Setter,
-        destroy: unsafe extern "C" fn(Opaque) -> c_int,
-    ) -> Result<Self> {
+    fn new(create: impl Fn(*mut Opaque) -> c_int, calls: (Setter, Destructor)) -> Result<Self> {
         let api = Api::get()?;
         let mut handle = null_mut();
         api.check(create(&mut handle))?;
-        Ok(Self { api, handle, set, destroy })
+        Ok(Self { api, handle, set: calls.0, destroy: calls.1 })
     }
 
     fn set<T: Copy>(&self, attribute: u32, value: T) -> Result<()> {
@@ -160,18 +157,11 @@ impl CublasLt {
         let create = |handle| unsafe {
             (api.cublasLtMatmulDescCreate)(handle, compute, cudaDataType::CUDA_R_32F)
         };
-        let operation = Descriptor::new(
-            create,
-            api.cublasLtMatmulDescSetAttribute,
-            api.cublasLtMatmulDescDestroy,
-        )?;
+        let calls = (api.cublasLtMatmulDescSetAttribute, api.cublasLtMatmulDescDestroy);
+        let operation = Descriptor::new(create, calls)?;
         let [left, right] = product.factors;
         for (attribute, factor) in TRANSPOSES.into_iter().zip([right, left]) {
-            let kind = if factor.is_transposed {
-                cublasOperation_t::CUBLAS_OP_T
-            } else {
-                cublasOperation_t::CUBLAS_OP_N
-            };
+            let kind = if factor.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
             operation.set(attribute, kind as i32)?;
         }
         if product.has_bias {
@@ -189,27 +179,15 @@ impl CublasLt {
             // As in Transformer Engine, only the forward pass may sum with fewer digits.
             operation.set(FAST_ACCUMULATION, i8::from(formats == [Fp8::E4M3; 2]))?;
         }
-        let layout = |matrices: Matrices,
-                      [rows, columns]: [usize; 2],
-                      kind: cudaDataType|
-         -> Result<Descriptor> {
-            let [inner, outer] =
-                if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
+        let layout = |matrices: Matrices, [rows, columns]: [usize; 2], kind| -> Result<_> {
+            let lens = if matrices.is_transposed { [rows, columns] } else { [columns, rows] };
+            let ([inner, outer], pitch) = (lens.map(|len| len as u64), matrices.pitch as i64);
             // SAFETY: the call writes one handle.
             let create = |handle| unsafe {
-                (api.cublasLtMatrixLayoutCreate)(
-                    handle,
-                    kind,
-                    inner as u64,
-                    outer as u64,
-                    matrices.pitch as i64,
-                )
+                (api.cublasLtMatrixLayoutCreate)(handle, kind, inner, outer, pitch)
             };
-            let layout = Descriptor::new(
-                create,
-                api.cublasLtMatrixLayoutSetAttribute,
-                api.cublasLtMatrixLayoutDestroy,
-            )?;
+            let calls = (api.cublasLtMatrixLayoutSetAttribute, api.cublasLtMatrixLayoutDestroy);
+            let layout = Descriptor::new(create, calls)?;
             if product.batch > 1 {
                 layout.set(BATCH_COUNT, product.batch as i32)?;
                 layout.set(BATCH_STRIDE, matrices.stride as i64)?;
@@ -233,11 +211,8 @@ impl CublasLt {
         let api = self.api;
         // SAFETY: the call writes one handle.
         let create = |handle| unsafe { (api.cublasLtMatmulPreferenceCreate)(handle) };
-        let wishes = Descriptor::new(
-            create,
-            api.cublasLtMatmulPreferenceSetAttribute,
-            api.cublasLtMatmulPreferenceDestroy,
-        )?;
+        let calls = (api.cublasLtMatmulPreferenceSetAttribute, api.cublasLtMatmulPreferenceDestroy);
+        let wishes = Descriptor::new(create, calls)?;
         wishes.set(WORKSPACE_BYTES, self.workspace.bytes() as u64)?;
         wishes.set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE)?;
         let Product { factors: [left, right], dtype, .. } = described.product;

@@ -1,16 +1,18 @@
 //! NCCL's collectives.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use burn::tensor::{DType, FloatDType};
+use burn::tensor::FloatDType;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, sys::CUstream};
-use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
+use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint8};
+use cudarc::nccl::sys::ncclRedOp_t::{self, ncclSum};
 
 use super::Address;
 use super::library::{api, message};
 use super::memory::DeviceSlice;
 use crate::base::error::{Error, Result};
+use crate::cuda::buffer::Buffer;
 use crate::cuda::locks::lock;
 
 #[derive(Clone, Copy)]
@@ -75,6 +77,7 @@ pub fn unique_id() -> Result<UniqueId> {
 pub struct Communicator {
     api: &'static Api,
     handle: *mut c_void,
+    stream: Arc<CudaStream>,
     pub ranks: usize,
 }
 
@@ -119,135 +122,76 @@ unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// Joins on the GPU whose context is current.
-    pub fn join(id: UniqueId, rank: usize, ranks: usize) -> Result<Self> {
+    pub fn join(id: UniqueId, rank: usize, ranks: usize, stream: Arc<CudaStream>) -> Result<Self> {
         let api = Api::get()?;
         let mut handle = std::ptr::null_mut();
         // SAFETY: the call writes one handle.
         let status =
             unsafe { (api.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int) };
         Health(api, handle).settle("start-up", status)?;
-        Ok(Self { api, handle, ranks })
+        Ok(Self { api, handle, stream, ranks })
     }
 
     pub fn health(&self) -> Health {
         Health(self.api, self.handle)
     }
 
-    pub fn all_gather(
-        &mut self,
-        stream: &CudaStream,
-        from: &CudaSlice<u8>,
-        to: &mut CudaSlice<u8>,
-    ) -> Result<()> {
-        let bytes = from.len();
-        assert_eq!(to.len(), bytes * self.ranks);
-        let (from, _read) = from.device_ptr(stream);
-        let (to, _written) = to.device_ptr_mut(stream);
-        let byte = ncclDataType_t::ncclUint8;
-        // SAFETY: the handles are live, `from` holds `bytes`, and `to` as many for each rank.
-        let status = unsafe {
-            (self.api.ncclAllGather)(from, to, bytes, byte, self.handle, stream.cu_stream())
-        };
-        self.health().settle("all-gather", status)
+    /// Queues a collective. `call` gets the library, the communicator and the stream.
+    fn queue(&self, name: &str, call: impl Fn(&Api, *mut c_void, CUstream) -> c_int) -> Result<()> {
+        self.health().settle(name, call(self.api, self.handle, self.stream.cu_stream()))
     }
 
-    pub fn gather_shards(
-        &mut self,
-        stream: &CudaStream,
-        shard: &DeviceSlice,
-        whole: &DeviceSlice,
-    ) -> Result<()> {
-        assert_eq!(whole.bytes(), shard.bytes() * self.ranks);
-        let byte = ncclDataType_t::ncclUint8;
-        // SAFETY: the handles are live, and `whole` holds a shard for each rank.
-        let status = unsafe {
-            (self.api.ncclAllGather)(
-                shard.address,
-                whole.address,
-                shard.bytes(),
-                byte,
-                self.handle,
-                stream.cu_stream(),
-            )
-        };
-        self.health().settle("all-gather", status)
+    pub fn all_gather(&mut self, from: &CudaSlice<u8>, to: &mut CudaSlice<u8>) -> Result<()> {
+        let lens = [from.len(), to.len()];
+        let (from, _read) = from.device_ptr(&self.stream);
+        let (to, _written) = to.device_ptr_mut(&self.stream);
+        self.gather_bytes([from, to], lens)
     }
 
-    pub fn reduce_scatter(
-        &mut self,
-        stream: &CudaStream,
-        whole: &DeviceSlice,
-        shard: &DeviceSlice,
-        dtype: FloatDType,
-    ) -> Result<()> {
+    pub fn gather_shards(&mut self, shard: &DeviceSlice, whole: &DeviceSlice) -> Result<()> {
+        self.gather_bytes([shard.address, whole.address], [shard.bytes(), whole.bytes()])
+    }
+
+    fn gather_bytes(&self, [from, to]: [Address; 2], [own, all]: [usize; 2]) -> Result<()> {
+        assert_eq!(all, own * self.ranks);
+        // SAFETY: the handles are live, and both callers give the lengths of the two buffers.
+        self.queue("all-gather", |api, handle, stream| unsafe {
+            (api.ncclAllGather)(from, to, own, ncclUint8, handle, stream)
+        })
+    }
+
+    pub fn reduce_scatter(&mut self, whole: &DeviceSlice, shard: &Buffer) -> Result<()> {
         assert_eq!(whole.bytes(), shard.bytes() * self.ranks);
-        let count = shard.bytes() / DType::from(dtype).size();
+        let (at, count, kind) = describe(shard);
         // SAFETY: the handles are live, `shard` holds `count` floats, and `whole` as many for each rank.
-        let status = unsafe {
-            (self.api.ncclReduceScatter)(
-                whole.address,
-                shard.address,
-                count,
-                data_type(dtype),
-                ncclRedOp_t::ncclSum,
-                self.handle,
-                stream.cu_stream(),
-            )
-        };
-        self.health().settle("reduce-scatter", status)
+        self.queue("reduce-scatter", |api, handle, stream| unsafe {
+            (api.ncclReduceScatter)(whole.address, at, count, kind, ncclSum, handle, stream)
+        })
     }
 
-    pub fn all_reduce(
-        &mut self,
-        stream: &CudaStream,
-        memory: &DeviceSlice,
-        dtype: FloatDType,
-    ) -> Result<()> {
-        let count = memory.bytes() / DType::from(dtype).size();
+    pub fn all_reduce(&mut self, buffer: &Buffer) -> Result<()> {
+        let (at, count, kind) = describe(buffer);
         // SAFETY: the handles are live, and the buffer holds `count` floats.
-        let status = unsafe {
-            (self.api.ncclAllReduce)(
-                memory.address,
-                memory.address,
-                count,
-                data_type(dtype),
-                ncclRedOp_t::ncclSum,
-                self.handle,
-                stream.cu_stream(),
-            )
-        };
-        self.health().settle("all-reduce", status)
+        self.queue("all-reduce", |api, handle, stream| unsafe {
+            (api.ncclAllReduce)(at, at, count, kind, ncclSum, handle, stream)
+        })
     }
 
-    pub fn broadcast(
-        &mut self,
-        stream: &CudaStream,
-        memory: &DeviceSlice,
-        dtype: FloatDType,
-        root: usize,
-    ) -> Result<()> {
-        let count = memory.bytes() / DType::from(dtype).size();
+    pub fn broadcast(&mut self, buffer: &Buffer, root: usize) -> Result<()> {
+        let (at, count, kind) = describe(buffer);
         // SAFETY: the handles are live, and the buffer holds `count` floats.
-        let status = unsafe {
-            (self.api.ncclBroadcast)(
-                memory.address,
-                memory.address,
-                count,
-                data_type(dtype),
-                root as c_int,
-                self.handle,
-                stream.cu_stream(),
-            )
-        };
-        self.health().settle("broadcast", status)
+        self.queue("broadcast", |api, handle, stream| unsafe {
+            (api.ncclBroadcast)(at, at, count, kind, root as c_int, handle, stream)
+        })
     }
 }
 
-fn data_type(dtype: FloatDType) -> ncclDataType_t {
-    match dtype {
+fn describe(buffer: &Buffer) -> (Address, usize, ncclDataType_t) {
+    let kind = match buffer.dtype {
         FloatDType::F64 => ncclDataType_t::ncclFloat64,
         FloatDType::F16 => ncclDataType_t::ncclFloat16,
         FloatDType::BF16 => ncclDataType_t::ncclBfloat16,
         _ => ncclDataType_t::ncclFloat32,
-    }
+    };
+    (buffer.memory.address, buffer.len, kind)
 }
