@@ -21,6 +21,7 @@ use super::traces::OPTIONS;
 
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_batch_keeps_its_digits_beside_a_product);
+    suite.on_each_device(the_mean_of_the_targets_is_added_to_a_prediction_in_f32);
     suite.on_each_device(a_fully_masked_row_stays_finite_in_f16);
     suite.on_each_device(a_cast_to_half_and_back_rounds_once);
     suite.on_each_device(an_overflow_in_f16_reaches_the_weights_gradient);
@@ -46,6 +47,20 @@ fn run<const N: usize>(
 
 fn filled(script: &Script, value: f64) -> Value<'_> {
     script.data(&SQUARE, F32, |_| value)
+}
+
+/// The last layer has no bias, so the mean is where one would be.
+fn the_mean_of_the_targets_is_added_to_a_prediction_in_f32(place: Place) -> Result<()> {
+    let [error, prediction] = run(place, BF16, |script| {
+        let mean = script.data(&[1, 16], F32, |_| 1013.25);
+        let predict = |x| filled(script, x).matmul(filled(script, 1.0 / 16.0)) + mean;
+        let error = predict(1.0) - filled(script, 1014.0);
+        // A weight's gradient reads the error in the same way.
+        error.matmul(error).keep();
+        [error, predict(2.0)]
+    })?;
+    assert_eq!([error[0], prediction[0]], [0.25, 1015.25]);
+    Ok(())
 }
 
 /// A forecast of air pressure adds a small change to its input. In `bf16`, 1013.25 would be 1012.

@@ -17,6 +17,9 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], autocast_alone_compiles_until_the_backward_pass_has_run);
     suite.test_with(&[Need::Gpu], a_step_that_reads_its_loss_saves_activations_in_half);
     suite.test_with(&[Need::Gpu], a_narrowed_activation_is_right_for_whoever_uses_it);
+    suite.test_with(&[Need::Gpu], another_thread_gets_a_narrowed_activation_in_f32);
+    #[cfg(feature = "cuda")]
+    suite.test_with(&[Need::Gpu], steps_are_compiled_even_if_the_gpu_was_used_first);
     suite.test_with(&[Need::Gpu], an_indexed_parameters_gradient_is_summed_in_f32);
 }
 
@@ -183,6 +186,41 @@ fn a_narrowed_activation_is_right_for_whoever_uses_it() -> Result<()> {
         &[exact.iter().map(|value| value * value).collect()],
     )[0];
     assert!(error < 16.0 / 256.0, "{error}");
+    Ok(())
+}
+
+/// Burn has a plan of its own for the thread's operations, which would misread half-precision memory.
+fn another_thread_gets_a_narrowed_activation_in_f32() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let (model, x) = (Perceptron::new(&device), batch(&device));
+    let square = |x: &Tensor<2>| (x.clone().inner() * x.clone().inner()).into_data();
+    let share = |x: &Tensor<2>| {
+        let work = || (x.to_data(), square(x), x.clone());
+        std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+    };
+    share(&x);
+    for reads_loss_first in [false, true] {
+        let (hidden, (read, squared, kept), read_again) = compile::step(&device, || {
+            let hidden = autocast(BF16, || model.forward(x.clone()));
+            if reads_loss_first {
+                first(hidden[7].clone().mean());
+            }
+            let shared = share(&hidden[3]);
+            (hidden[3].clone(), shared, hidden[4].to_data())
+        })?;
+        assert_eq!([read.dtype(), read_again.dtype()], [DType::F32; 2]);
+        assert_eq!([read, kept.into_data()], [hidden.to_data(), hidden.to_data()]);
+        assert_eq!(squared, square(&hidden));
+    }
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+fn steps_are_compiled_even_if_the_gpu_was_used_first() -> Result<()> {
+    gpu::count()?;
+    let x = Tensor::<2>::full([16, 16], 1.0 + 1.0 / 1024.0, &Device::cuda(0));
+    first(x.clone().sum());
+    assert_eq!(first(autocast(BF16, || x.clone().matmul(x))), 16.0);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use burn::tensor::Device;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
-use super::bridge::index_of;
+use super::bridge::{enqueue, index_of};
 use super::ffi::memory::{DeviceSlice, Pool};
 use super::kernel::Kernels;
 use super::locks::lock;
@@ -121,6 +121,8 @@ impl Gpu {
 
 /// The bytes that Burn uses, and those that it has reserved.
 fn burn_memory(device: &Device) -> (u64, u64) {
+    // Asking empties Burn's queue. With nothing in it, an open step would widen its narrowed tensors.
+    index_of(device).map(|gpu| enqueue(gpu, "nilas_usage", [&[]; 2], |_| {}));
     let usage = device.memory_pool_usage();
     usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
 }
@@ -138,8 +140,8 @@ pub fn wait(device: &Device) -> Result<()> {
 pub fn memory(device: &Device) -> Result<Option<Memory>> {
     let Some(index) = index_of(device) else { return Ok(None) };
     let gpu = Gpu::get(index)?;
-    device.sync().map_err(Error::from_burn)?;
     let (burn_in_use, burn_reserved) = burn_memory(device);
+    gpu.context.synchronize()?;
     let in_use = burn_in_use + gpu.pool.in_use()?;
     let peak = lock(&gpu.state).peak_memory.as_ref().map_or(0, |peak| peak.total).max(in_use);
     Ok(Some(Memory { in_use, peak, reserved: burn_reserved + gpu.pool.reserved()? }))

@@ -51,6 +51,7 @@ impl Kind {
 /// The kind of each node. `operand_types` has the half type in which a product takes it, if one does.
 pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> {
     let users = graph.users();
+    let is_prediction = predictions(graph, &users);
     let mut kinds = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
         kinds.push(kind_of(graph, node, &kinds));
@@ -61,11 +62,28 @@ pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> 
         {
             kinds[id] = Kind::Half(dtype);
         }
-        if operand_types[id].is_none() && is_sum_of_gates(graph, node, &users[id]) {
+        // A prediction's last addend looks like a bias, but it may be the mean of the targets.
+        let has_offset = is_prediction[id] && node.op == Op::Binary(Binary::Add);
+        if operand_types[id].is_none() && (has_offset || is_sum_of_gates(graph, node, &users[id])) {
             kinds[id] = kinds[id].widened();
         }
     }
     kinds
+}
+
+/// For each node, whether it is a final result, or is compared with values that came from no product.
+fn predictions(graph: &Graph, users: &[Vec<Id>]) -> Vec<bool> {
+    let [mut is_prediction, mut has_product] = [(); 2].map(|()| vec![false; graph.nodes.len()]);
+    for (id, node) in graph.nodes.iter().enumerate() {
+        has_product[id] =
+            node.half_product().is_some() || node.inputs.iter().any(|&x| has_product[x]);
+        is_prediction[graph.base(id)] |= users[id].is_empty();
+        if let Some([a, b]) = graph.operands(id, Binary::Sub) {
+            is_prediction[graph.base(a)] |= !has_product[b];
+            is_prediction[graph.base(b)] |= !has_product[a];
+        }
+    }
+    is_prediction
 }
 
 /// Whether it is a sum of two matrices that is only read in slices, as a recurrent cell's gates are.
