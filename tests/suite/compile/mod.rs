@@ -18,6 +18,8 @@ mod random_convolutions;
 mod random_graphs;
 mod random_networks;
 mod recomputation;
+#[cfg(feature = "cuda")]
+mod recorder;
 mod replay;
 mod rewrites;
 mod rounding;

@@ -440,34 +440,14 @@ fn a_step_with_recompute_is_replayed_with_new_draws() -> Result<()> {
 /// `NILAS_TEST_BODY=compile::recomputation::record` after a change of the model, the markers or Burn.
 #[cfg(feature = "cuda")]
 fn record() -> Result<()> {
-    use std::sync::{Arc, Mutex};
-
-    use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
-
-    /// Keeps the last block that runs, which is the whole step.
-    #[derive(Default)]
-    struct Recorder(Mutex<Vec<OperationIr>>);
-
-    impl FusionObserver for Recorder {
-        fn registered(&self, _: &OperationIr) {}
-
-        fn block_starts(&self, block: BlockOperations<'_>) {
-            *self.0.lock().unwrap() = block.iter().cloned().collect();
-        }
-
-        fn block_ran(&self) {}
-    }
-
     let device = gpu::open(0)?.autodiff();
     let mut stack = Stack::new(Recomputed::Nothing, &device);
     let x = input(&device);
-    let recorder = Arc::new(Recorder::default());
-    let _observation = FusionObservation::new(recorder.clone());
     for recomputed in [Recomputed::Nothing, Recomputed::Blocks, Recomputed::Nested] {
         stack.recomputed = recomputed;
         let step = || stack.gradients(autocast(FloatDType::BF16, || stack.loss(x.clone())));
-        let _gradients = compile::step(&device, step)??;
-        std::fs::write(file(recomputed), rmp_serde::to_vec(&*recorder.0.lock().unwrap())?)?;
+        let operations = super::recorder::record_step(|| compile::step(&device, step)?)?;
+        std::fs::write(file(recomputed), rmp_serde::to_vec(&operations)?)?;
     }
     Ok(())
 }

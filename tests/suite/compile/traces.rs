@@ -251,42 +251,16 @@ fn attention_with_another_gradient_is_not_fused() -> Result<()> {
 /// `NILAS_TEST_BODY=compile::traces::record` after a change of the models or of Burn.
 #[cfg(feature = "cuda")]
 fn record() -> Result<()> {
-    use std::sync::{Arc, Mutex};
-
-    use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
-
-    /// Keeps the longest block that runs.
-    #[derive(Default)]
-    struct Recorder(Mutex<Vec<OperationIr>>);
-
-    impl FusionObserver for Recorder {
-        fn registered(&self, _: &OperationIr) {}
-
-        fn block_starts(&self, block: BlockOperations<'_>) {
-            let mut longest = self.0.lock().unwrap();
-            if block.iter().len() > longest.len() {
-                let is_kept = |operation: &&OperationIr| match operation {
-                    OperationIr::Custom(custom) => custom.id.starts_with("nilas_autocast"),
-                    _ => !matches!(operation, OperationIr::Init(_)),
-                };
-                *longest = block.iter().filter(is_kept).cloned().collect();
-            }
-        }
-
-        fn block_ran(&self) {}
-    }
-
     fn write<M: Model>(device: &burn::tensor::Device) -> Result<()> {
-        let recorder = Arc::new(Recorder::default());
         let model = M::new(device);
-        let _observation = FusionObservation::new(recorder.clone());
-        super::layers::gradients(
-            &model,
-            nilas_precision::PrecisionMode::Bf16Mixed,
-            device,
-            |model| model.loss(device),
-        )?;
-        Ok(std::fs::write(file::<M>(), rmp_serde::to_vec(&*recorder.0.lock().unwrap())?)?)
+        let mode = nilas_precision::PrecisionMode::Bf16Mixed;
+        let step = || super::layers::gradients(&model, mode, device, |model| model.loss(device));
+        let mut operations = super::recorder::record_step(step)?;
+        operations.retain(|operation| match operation {
+            OperationIr::Custom(custom) => custom.id.starts_with("nilas_autocast"),
+            _ => !matches!(operation, OperationIr::Init(_)),
+        });
+        Ok(std::fs::write(file::<M>(), rmp_serde::to_vec(&operations)?)?)
     }
     for_each_model!(write(&nilas_core::gpu::open(0)?.autodiff()))
 }
