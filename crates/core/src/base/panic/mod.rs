@@ -4,8 +4,9 @@
 //! and the code that catches the panic looks for the user's frames in it. A healthy step pays nothing
 //! for that.
 
-mod origin;
 #[allow(unsafe_code)]
+mod ffi;
+mod origin;
 mod waiting_thread;
 
 use std::cell::{Cell, RefCell};
