@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_wrong_schedule_length_is_flagged_before_step_0);
     suite.test(endless_overflow_ends_at_a_floor_and_none_keeps_the_scale_finite);
     suite.test(a_loss_that_isnt_finite_is_reported_as_such);
+    suite.test(a_loss_refuses_a_target_of_another_shape);
     suite.on_each_device(large_variances_sums_and_means_survive_16_mixed);
 }
 
@@ -139,6 +140,18 @@ fn a_loss_that_isnt_finite_is_reported_as_such() -> Result<()> {
             trainer.fit(&mut task, &mut loader(8, 2), ()),
             &["the loss is not finite on rank 0"],
         );
+    }
+    Ok(())
+}
+
+fn a_loss_refuses_a_target_of_another_shape() -> Result<()> {
+    let ones = |dims: [usize; 2]| Tensor::<2>::ones(dims, &burn::tensor::Device::flex());
+    for criterion in [loss::mse::<2>, loss::l1, loss::binary_cross_entropy_with_logits] {
+        for (output, target) in [([8, 1], [1, 8]), ([8, 3], [8, 1]), ([1, 3], [8, 3])] {
+            let outcome =
+                nilas_core::internal::guarded(|| Ok(criterion(ones(output), ones(target))));
+            assert_fails(outcome, &[&format!("{output:?}"), &format!("{target:?}")]);
+        }
     }
     Ok(())
 }

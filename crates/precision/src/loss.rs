@@ -1,5 +1,5 @@
 //! Losses that take any float type and compute in `f32` or wider, as under PyTorch's autocast.
-//! Each is the mean over the batch.
+//! Each is the mean over the batch, and fails on an output and a target of different shapes.
 //!
 //! ```
 //! use burn::tensor::{DType, Device, FloatDType, Tensor};
@@ -13,16 +13,20 @@ mod cross_entropy;
 
 use burn::tensor::activation::log_sigmoid;
 use burn::tensor::{Int, Tensor};
-use nilas_core::internal::raise;
+use nilas_core::{Error, internal::raise};
 
 pub use self::cross_entropy::CrossEntropy;
 use crate::cast::cast_to;
 use crate::widen;
 
 fn both<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> (Tensor<D>, Tensor<D>) {
+    let (ours, theirs) = (output.dims(), target.dims());
+    if ours != theirs {
+        let shapes = format!("the output's shape is {ours:?}, but the target's is {theirs:?}");
+        raise(Error::invalid(shapes));
+    }
     let output = widen(output);
-    let target = cast_to(target, output.dtype());
-    (output, target)
+    (output.clone(), cast_to(target, output.dtype()))
 }
 
 /// The squared error.

@@ -79,7 +79,10 @@ impl CrossEntropy {
                 );
             }
         }
-        Ok(self.compute(logits, classes))
+        let logits = widen(logits);
+        let is_plain = self.class_weights.is_none() && self.label_smoothing == 0.0;
+        let tuned = is_plain.then(|| cpu::cross_entropy(&logits, &classes, self.ignore_index));
+        Ok(or_stock(tuned.flatten(), || self.compose(logits, classes)))
     }
 
     /// The number of samples that count, or with class weights a multiple of their total weight.
@@ -110,13 +113,6 @@ impl CrossEntropy {
             ensure!(weights.iter().any(|weight| *weight > 0.0), "no class has a weight above 0");
         }
         Ok(())
-    }
-
-    fn compute(&self, logits: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<1> {
-        let logits = widen(logits);
-        let is_plain = self.class_weights.is_none() && self.label_smoothing == 0.0;
-        let tuned = is_plain.then(|| cpu::cross_entropy(&logits, &classes, self.ignore_index));
-        or_stock(tuned.flatten(), || self.compose(logits, classes))
     }
 
     /// Computes the loss with Burn's operations.
