@@ -3,7 +3,7 @@
 use burn::nn::{Dropout, DropoutConfig};
 use burn::prelude::*;
 use ndarray::{Array1, Array3};
-use nilas_core::{Compile, OneCycle, compile};
+use nilas_core::{Compile, OneCycle, Profiler, compile};
 use nilas_data::from_fn;
 use nilas_precision::LossScaler;
 use nilas_tests::{Need, Place, Suite, assert_fails, program, run};
@@ -25,6 +25,7 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], two_ranks_give_what_one_gives_with_twice_the_accumulation);
     suite.test_with(&[Need::Gpu], a_replayed_run_resumes);
     suite.test_with(&[Need::Gpu], a_failed_compile_warns_once_and_leaves_the_step_to_burn);
+    suite.test_with(&[Need::Gpu], the_profiler_reports_only_training_steps);
     suite.program(print_what_a_run_changes);
     suite.program(print_the_loss_of_a_short_run);
     suite.test_with(&[Need::WholeGpu], a_step_too_large_for_the_gpu_is_a_clear_error);
@@ -185,6 +186,26 @@ fn a_resnet_learns_alike_in_all_three_modes() -> Outcome {
         let mut task = Viewer::new(0.0, trainer.device());
         Ok(trainer.fit(&mut task, &mut stripes(200 * 32), &mut stripes(512))?.metrics["val_loss"])
     })
+}
+
+fn the_profiler_reports_only_training_steps() -> Outcome {
+    let counts = |validates: bool| -> Outcome<_> {
+        let profiler = Profiler::new();
+        let builder = trainer(Compile::Auto).num_sanity_val_steps(2).callback(profiler.clone());
+        let mut trainer = builder.max_epochs(3).build()?;
+        let mut task = Viewer::new(0.0, trainer.device());
+        if validates {
+            trainer.fit(&mut task, &mut stripes(4 * 32), &mut stripes(5 * 32))?;
+        } else {
+            trainer.fit(&mut task, &mut stripes(4 * 32), ())?;
+        }
+        let report = profiler.profile().compiled().clone();
+        Ok((report.steps, report.kernels.values().map(|(calls, _)| calls).sum::<u64>()))
+    };
+    let (steps, calls) = counts(true)?;
+    assert!(steps == 3 * 4 - 1 && calls > 0, "{steps} steps, {calls} calls");
+    assert_eq!((steps, calls), counts(false)?);
+    Ok(())
 }
 
 /// The weights and the logged values after two epochs whose last batches are short, and the replays.

@@ -16,7 +16,7 @@ const OTHER: usize = 5;
 /// It waits for the device at each boundary, which slows a step on a GPU. The first step, which
 /// compiles and tunes, is left out. With manual optimization, `forward` is all of `training_step`.
 /// A compiled step runs as a whole, so `forward` is its tracing, `backward` has all its work on the
-/// GPU, and a second table divides that by kernel.
+/// GPU, and a second table divides that by kernel. Neither table includes validation.
 ///
 /// ```
 /// let profiler = nilas_core::Profiler::new();
@@ -47,7 +47,8 @@ impl Profile {
         PARTS.into_iter().zip(self.totals.map(|total| total.div_f64(self.steps.max(1) as f64)))
     }
 
-    /// The kernels of the compiled steps by time, the breaks in their graphs, and what was left to Burn.
+    /// The kernels of the compiled training steps by time, the breaks in their graphs, and what was left
+    /// to Burn.
     pub fn compiled(&self) -> &compile::Report {
         &self.compiled
     }
@@ -97,12 +98,36 @@ impl Profiler {
         Ok(())
     }
 
+    /// Adds what the compiler has reported of the latest training steps, and stops timing kernels.
+    fn collect_report(&self, context: &Context) {
+        if self.has_stepped {
+            add_report(&mut self.profile.borrow_mut().compiled, compile::report(context.device()));
+        }
+        compile::start_report(context.device(), false);
+    }
+
     fn switch(&mut self, part: Option<usize>) {
         let now = Instant::now();
         if let Some((ended, start)) = self.current {
             self.profile.borrow_mut().totals[ended] += now - start;
         }
         self.current = part.map(|part| (part, now));
+    }
+}
+
+fn add_report(total: &mut compile::Report, more: compile::Report) {
+    total.steps += more.steps;
+    total.replays += more.replays;
+    total.plans += more.plans;
+    for (name, (calls, time)) in more.kernels {
+        let sum = total.kernels.entry(name).or_default();
+        *sum = (sum.0 + calls, sum.1 + time);
+    }
+    for (sums, counts) in [(&mut total.breaks, more.breaks), (&mut total.fallbacks, more.fallbacks)]
+    {
+        for (name, count) in counts {
+            *sums.entry(name).or_default() += count;
+        }
     }
 }
 
@@ -172,11 +197,16 @@ impl<T> Callback<T> for Profiler {
     }
 
     fn on_validation_start(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.begin(context, None)
+        self.begin(context, None)?;
+        self.collect_report(context);
+        Ok(())
     }
 
     fn on_validation_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        self.begin(context, (!context.sanity_checking()).then_some(OTHER))
+        self.begin(context, (!context.sanity_checking()).then_some(OTHER))?;
+        // This discards what the validation steps have reported.
+        compile::start_report(context.device(), self.has_stepped);
+        Ok(())
     }
 
     fn on_train_epoch_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
@@ -184,9 +214,8 @@ impl<T> Callback<T> for Profiler {
     }
 
     fn on_fit_end(&mut self, context: &mut Context, _: &mut T) -> Result<()> {
-        let mut profile = self.profile.borrow_mut();
-        profile.compiled = compile::report(context.device());
-        compile::start_report(context.device(), false);
+        self.collect_report(context);
+        let profile = self.profile.borrow();
         if context.rank() == 0 || profile.loader_is_the_bottleneck() {
             notify(format!("Rank {}: {profile}", context.rank()));
         }
