@@ -3,14 +3,14 @@
 use burn::module::{Module, Param};
 use burn::nn::conv::Conv3dConfig;
 use burn::tensor::{Device, Tensor};
-use nilas_core::{Context, Cosine, Error, Optimization, Task};
+use nilas_core::{Context, Cosine, Error, Optimization, Sgd, Task};
 use nilas_data::{DataLoader, from_fn};
 use nilas_precision::nn;
 use nilas_tests::{Outcome, Place, Result, Suite, program, run};
 
 use super::experiment::{attempt, command};
 use super::walker::{numbers, scalar, sgd};
-use crate::support::{quiet, variable};
+use crate::support::{all_weights, quiet, variable};
 use crate::toy::watch;
 
 pub fn register(suite: &mut Suite) {
@@ -20,6 +20,8 @@ pub fn register(suite: &mut Suite) {
     suite.test(a_manual_schedule_ends_at_its_floor_or_says_why_not);
     suite.test(a_tuned_layer_that_fails_alone_says_why);
     suite.test(an_uncompiled_half_precision_run_says_once_that_it_computes_in_f32);
+    suite.on_each_device(a_non_finite_loss_with_a_finite_gradient_is_told_once);
+    suite.program(train_with_a_non_finite_loss);
     suite.program(train_sparingly);
     suite.program(convolve_wrong_channels);
 }
@@ -139,6 +141,51 @@ fn an_uncompiled_half_precision_run_says_once_that_it_computes_in_f32() -> Resul
         let spec = format!("ranks=2 .precision='{precision}' .enable_checkpointing=false");
         let outcome = attempt("", &spec)?.succeeded();
         assert_eq!(outcome.stderr.matches("This run computes in f32").count(), count, "{outcome}");
+    }
+    Ok(())
+}
+
+/// Its gradient is 1 whatever the batch is.
+#[derive(Module, Debug)]
+struct Offset {
+    weight: Param<Tensor<1>>,
+}
+
+impl Task for Offset {
+    type Batch = Tensor<1>;
+
+    fn training_step(
+        &mut self,
+        batch: Tensor<1>,
+        _: &mut Context,
+    ) -> nilas_core::Result<Tensor<1>> {
+        Ok(self.weight.val() + batch)
+    }
+
+    fn configure_optimizers(&self) -> nilas_core::Result<Optimization> {
+        Ok(Optimization::new(Sgd::new(1.0)))
+    }
+}
+
+/// The loss is `LOSS` from the batch `FIRST` on.
+fn train_with_a_non_finite_loss() -> Result<()> {
+    let place = if variable("GPU", false) { Place::Gpu } else { Place::Cpu };
+    let mut trainer = quiet(place, 1).max_epochs(1).accumulate_grad_batches(2).build()?;
+    let mut task = Offset { weight: scalar(0.0, trainer.device()) };
+    let mut samples = vec![0f32; 12];
+    samples[variable("FIRST", 0)..].fill(variable("LOSS", 0.0));
+    trainer.fit(&mut task, &mut DataLoader::new(samples), ())?;
+    assert_eq!(all_weights(&task), [-6.0]);
+    Ok(())
+}
+
+fn a_non_finite_loss_with_a_finite_gradient_is_told_once(place: Place) -> Result<()> {
+    for (loss, first, step) in [("NaN", "5", 2), ("inf", "11", 5)] {
+        let variables =
+            [("LOSS", loss), ("FIRST", first), ("GPU", &(place == Place::Gpu).to_string())];
+        let outcome = run(program(train_with_a_non_finite_loss).envs(variables))?;
+        assert_eq!(outcome.stderr.matches("the training loss is").count(), 1, "{outcome}");
+        assert_warns(outcome, &[&format!("is {loss} in step {step} "), "NonFiniteGuard"]);
     }
     Ok(())
 }

@@ -4,8 +4,9 @@ use crate::{Callback, Context, Error, Result};
 
 /// Fails at the first training loss or reduced metric that isn't finite, and names it.
 ///
-/// Without it, a loss that isn't finite ends a run too, except under a loss scaler, which skips
-/// updates until its scale reaches the floor.
+/// Without it, a gradient that isn't finite ends a run too, except under a loss scaler, which skips
+/// updates until its scale reaches the floor. A loss that isn't finite but has a finite gradient only
+/// gives a warning.
 #[derive(Default)]
 pub struct NonFiniteGuard {
     patience: u32,

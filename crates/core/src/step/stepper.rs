@@ -6,6 +6,7 @@ mod gradients;
 mod update;
 
 use burn::tensor::Tensor;
+use nilas_kernels::device::Readback;
 
 use super::batch_statistics::Rounds;
 use super::updater::Updater;
@@ -35,6 +36,7 @@ pub(crate) struct Stepper {
     /// The norm of the latest gradient that was applied.
     gradient_norm: Option<f64>,
     has_warned_of_half_loss: bool,
+    has_warned_of_non_finite_loss: bool,
 }
 
 enum State {
@@ -43,7 +45,7 @@ enum State {
     /// With the losses whose gradients have been added since.
     Accumulating(Vec<Tensor<1>>),
     /// An update is queued, and its overflow check hasn't been read.
-    InFlight { optimizer: usize, step: u64, losses: Vec<Tensor<1>> },
+    InFlight { optimizer: usize, step: u64, losses: Readback },
 }
 
 /// What has become of an update.
@@ -69,6 +71,7 @@ impl Stepper {
             sharding: None,
             gradient_norm: None,
             has_warned_of_half_loss: false,
+            has_warned_of_non_finite_loss: false,
         }
     }
 

@@ -1,7 +1,6 @@
 //! Queues updates, and acts on their overflow checks.
 
 use burn::module::Module;
-use burn::tensor::Tensor;
 use nilas_kernels::device::Readback;
 
 use super::{Event, State, Stepper};
@@ -22,11 +21,9 @@ impl Stepper {
     ) -> Result<()> {
         self.ranks.note(progress.global_step, "the update");
         let scales = (self.gradient_scale(), self.precision.next_scales().filter(|_| !waits));
+        // This copy is queued first, so it has arrived by the time that the overflow check has.
+        let losses = Readback::start(self.losses().to_vec())?;
         self.updaters[optimizer].update(task, scales, all)?;
-        let losses = match std::mem::replace(&mut self.state, State::Idle) {
-            State::Accumulating(losses) => losses,
-            State::Idle | State::InFlight { .. } => Vec::new(),
-        };
         self.buffers_before_update = None;
         self.state = State::InFlight { optimizer, step: progress.global_step, losses };
         progress.applied_updates += 1;
@@ -66,19 +63,23 @@ impl Stepper {
     }
 
     /// Counts the update in flight as applied or skipped, without telling the other ranks. Returns
-    /// the path of a parameter that made it skip, its step and its losses.
-    pub fn count_update(
-        &mut self,
-        progress: &mut Progress,
-    ) -> Result<Option<(String, u64, Vec<Tensor<1>>)>> {
-        let State::InFlight { optimizer, step, losses } = &mut self.state else { return Ok(None) };
-        let optimizer = *optimizer;
-        let step = *step;
-        let losses = std::mem::take(losses);
-        self.state = State::Idle;
+    /// the path of a parameter that made it skip, its step, and whether this rank's losses were finite.
+    pub fn count_update(&mut self, progress: &mut Progress) -> Result<Option<(String, u64, bool)>> {
+        let (optimizer, step, losses) = match std::mem::replace(&mut self.state, State::Idle) {
+            State::InFlight { optimizer, step, losses } => (optimizer, step, losses),
+            other => {
+                self.state = other;
+                return Ok(None);
+            }
+        };
         self.ranks.note(progress.global_step, "the wait for the device");
-        match self.updaters[optimizer].wait_for_check()? {
+        let check = self.updaters[optimizer].wait_for_check()?;
+        let non_finite_loss = losses.wait()?.into_iter().find(|loss| !loss.is_finite());
+        match check {
             OverflowCheck::Applied { gradient_norm } => {
+                if let Some(loss) = non_finite_loss {
+                    self.warn_of_non_finite_loss(loss, step);
+                }
                 self.buffers_before_update = None;
                 self.gradient_norm = Some(gradient_norm);
                 self.events.push(Event::Applied);
@@ -88,8 +89,20 @@ impl Stepper {
                 progress.applied_updates -= 1;
                 progress.skipped_updates += 1;
                 self.events.push(Event::Skipped);
-                Ok(Some((parameter, step, losses)))
+                Ok(Some((parameter, step, non_finite_loss.is_none())))
             }
+        }
+    }
+
+    /// The overflow check sees only the gradient, which may be finite although the loss isn't.
+    fn warn_of_non_finite_loss(&mut self, loss: f64, step: u64) {
+        if !std::mem::replace(&mut self.has_warned_of_non_finite_loss, true) {
+            warn(format!(
+                "the training loss is {loss} in step {step} on rank {}. Its gradient is finite, so \
+                 training continues, and this warning isn't repeated. To end the run at such a loss, \
+                 add the callback NonFiniteGuard",
+                self.ranks.rank()
+            ));
         }
     }
 
@@ -98,8 +111,9 @@ impl Stepper {
     /// After a skipped update this communicates. Every rank gets here between the same two other
     /// collective calls, and all have the same result, since they reduced to the same gradient.
     pub(super) fn settle(&mut self, progress: &mut Progress) -> Result<()> {
-        let Some((parameter, step, losses)) = self.count_update(progress)? else { return Ok(()) };
-        let is_finite = Readback::start(losses)?.wait()?.into_iter().all(f64::is_finite);
+        let Some((parameter, step, is_finite)) = self.count_update(progress)? else {
+            return Ok(());
+        };
         let are_finite = self.ranks.gather("an overflow's cause", is_finite)?;
         let culprit = are_finite.iter().position(|is_finite| !is_finite);
         let fault = culprit.map_or(NonFinite::Gradient(parameter), NonFinite::Loss);
