@@ -25,6 +25,8 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(weights_in_bf16_and_f64_follow_those_in_f32);
     suite.on_each_device(sharded_state_and_parameters_give_the_same_weights);
     suite.test(mixed_groups_resume_to_the_bit);
+    #[cfg(target_env = "gnu")]
+    suite.test(an_update_on_a_cpu_reuses_its_memory);
     suite.test(another_optimizers_state_starts_afresh);
     suite.test_with(&[Need::Gpu], changing_rates_compile_nothing_and_work_with_replay);
     suite.on_each_device(an_update_that_cant_be_compiled_still_works);
@@ -201,6 +203,23 @@ fn sharded_state_and_parameters_give_the_same_weights(place: Place) -> Result<()
     let limit = if place == Place::Cpu { 1e-4 } else { 3e-2 };
     assert_moved_alike("sharded state", &start(), [&run([true, false])?, &expected], limit);
     assert_moved_alike("sharded parameters", &start(), [&run([false, true])?, &expected], limit);
+    Ok(())
+}
+
+/// Faulting fresh pages in takes longer than the arithmetic of a small model's update does.
+#[cfg(target_env = "gnu")]
+fn an_update_on_a_cpu_reuses_its_memory() -> Result<()> {
+    fn minor_page_faults() -> u64 {
+        let status = std::fs::read_to_string("/proc/self/stat").unwrap();
+        status.rsplit_once(") ").unwrap().1.split(' ').nth(7).unwrap().parse().unwrap()
+    }
+    let (first, before) = watch("on_before_optimizer_step", |_, _| minor_page_faults());
+    let (second, after) = watch("on_step_end", |_, _| minor_page_faults());
+    let task = |device: &Device| Bowl::new(|| Optimization::new(AdamW::new(0.02)), device);
+    train(quiet(Place::Cpu, 1).callback(first).callback(second), task, counting(STEPS))?;
+    let mut faults: Vec<_> = after.take().iter().zip(before.take()).map(|(a, b)| a - b).collect();
+    faults.sort();
+    assert!(faults[STEPS / 2] < 8, "page faults in each update: {faults:?}");
     Ok(())
 }
 

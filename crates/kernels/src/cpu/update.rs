@@ -12,7 +12,6 @@ use crate::base::layout::Layout;
 use crate::base::update::{Group, StepValues, UpdateArgs, UpdateFunction};
 
 /// Burn runs an update one operation at a time. With this many values, its tensors stay in the cache.
-/// They also stay below the size at which glibc maps fresh pages for an allocation.
 const CHUNK: usize = 24 * 1024;
 
 fn values(flat: Tensor<1>) -> Result<Vec<f32>> {
@@ -122,6 +121,8 @@ pub(crate) fn update_in_chunks(
     args: &UpdateArgs,
     factor: f64,
 ) -> Result<()> {
+    // Otherwise glibc gives a chunk's tensors back to the system, and each update faults them in again.
+    super::allocator::keep_freed_memory();
     let device = Device::flex();
     let dense = |tensor: AnyTensor| flex(tensor.widen()).map(Dense::new);
     // Each parameter that is to be updated has its old weight, and its gradient in memory of its own.
@@ -155,9 +156,8 @@ pub(crate) fn update_in_chunks(
             chunk.pieces.push(Piece { weight, written });
         }
     }
-    for_each(group.layout.len, chunks.into_iter(), |chunk| {
-        update_chunk(&group.function, chunk, factor as f32, &device)
-    })?;
+    let update = |chunk| update_chunk(&group.function, chunk, factor as f32);
+    for_each(group.layout.len, chunks.into_iter(), update)?;
 
     drop(parts);
     for (&index, parameter) in group.parameters.iter().zip(parameters) {
@@ -169,16 +169,12 @@ pub(crate) fn update_in_chunks(
     Ok(())
 }
 
-fn update_chunk(
-    function: &UpdateFunction,
-    Chunk { values, len, mut pieces }: Chunk,
-    factor: f32,
-    device: &Device,
-) -> Result<()> {
+fn update_chunk(function: &UpdateFunction, chunk: Chunk, factor: f32) -> Result<()> {
+    let Chunk { values, len, mut pieces } = chunk;
     let gather = |append: &dyn Fn(&mut Vec<f32>, &Piece)| {
         let mut all = Vec::with_capacity(len);
         pieces.iter().for_each(|piece| append(&mut all, piece));
-        AnyTensor::from_vec(all, [len].into(), device).with_dims([1, len, 1])
+        AnyTensor::from_vec(all, [len].into(), &Device::flex()).with_dims([1, len, 1])
     };
     let weight = gather(&|all, piece| all.extend_from_slice(piece.weight));
     let gradient = gather(&|all, piece| all.extend(piece.written[0].iter().map(|x| x * factor)));
