@@ -14,6 +14,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = Suite::default();
     suite.on_each_device(a_mistake_names_its_operation_and_line_in_every_kind_of_step);
     suite.on_each_device(a_missing_backward_pass_names_its_operation);
+    suite.on_each_device(a_common_mistake_comes_with_its_remedy);
     suite.test(an_index_out_of_range_names_its_line_on_a_cpu);
     suite.test(an_error_names_the_callers_of_its_line_within_the_step);
     suite.test(a_panic_in_the_users_own_code_names_no_operation);
@@ -54,9 +55,10 @@ fn line_of(mistake: Mistake, is_caller: bool) -> String {
     format!("tests/mistakes/model.rs:{}", index + 1)
 }
 
-/// The lines that a message ends with, without their folders up to the workspace's.
+/// The lines that a message names, without their folders up to the workspace's.
 fn lines_in(message: &str) -> Vec<&str> {
-    let lines = message.rsplit_once("(at ").map_or("", |(_, lines)| lines.trim_end_matches(')'));
+    let lines =
+        message.rsplit_once("(at ").and_then(|(_, rest)| rest.split(')').next()).unwrap_or("");
     let lines = lines.split(", called from ");
     lines.map(|line| &line[line.find("tests/mistakes/").unwrap_or(0)..]).collect()
 }
@@ -78,7 +80,7 @@ fn a_mistake_names_its_operation_and_line_in_every_kind_of_step(place: Place) ->
         (Mistake::LinearWidth, "Linear::forward"),
         (Mistake::ConvChannels, "Conv2d::forward"),
         (Mistake::Types, "Tensor::mul"),
-        (Mistake::TargetShape, "mse"),
+        (Mistake::TargetShape, "mse: the output's shape is [4, 4], but the target's is [4, 1]"),
         (Mistake::DropInLinear, "Tuned::forward"),
         (Mistake::DropInNorm, "Tuned::forward"),
         (Mistake::InHelper, "Linear::forward"),
@@ -101,6 +103,21 @@ fn a_missing_backward_pass_names_its_operation(place: Place) -> Result<()> {
     let operation =
         if place == Place::Gpu { "InterpolateBackward" } else { "Interpolate::backward" };
     assert!(message.contains(operation) && !message.contains("main.rs"), "{message}");
+    Ok(())
+}
+
+fn a_common_mistake_comes_with_its_remedy(place: Place) -> Result<()> {
+    for (mistake, remedy) in [
+        (Mistake::OwnBackward, "Don't call backward on the loss that training_step returns"),
+        (Mistake::ContextBackward, "only return the loss from training_step"),
+        (Mistake::Detached, "went through detach"),
+        (Mistake::Types, "remove that cast"),
+    ] {
+        let message = message(mistake, Stage::Fit, place);
+        assert!(message.contains(remedy), "{message}");
+    }
+    let message = message(Mistake::Sum, Stage::Fit, place);
+    assert!(!message.contains("remove that cast"), "{message}");
     Ok(())
 }
 

@@ -33,6 +33,9 @@ pub enum Mistake {
     InRecompute,
     OwnIndex,
     NoBackward,
+    OwnBackward,
+    ContextBackward,
+    Detached,
 }
 
 #[derive(Module, Debug)]
@@ -103,7 +106,8 @@ impl Model {
 
         let classes = Tensor::full([4], if is(Mistake::Class) { 4 } else { 3 }, &device);
         let first = loss::cross_entropy(x.clone(), classes); // Class
-        let second = loss::mse(x, ones(4, width(Mistake::TargetShape))); // TargetShape
+        let target = ones(4, if is(Mistake::TargetShape) { 1 } else { 4 });
+        let second = loss::mse(x, target); // TargetShape
         Ok(first + second)
     }
 }
@@ -120,8 +124,15 @@ fn lanczos() -> InterpolateOptions {
 impl Task for Model {
     type Batch = Tensor<2>;
 
-    fn training_step(&mut self, x: Tensor<2>, _: &mut Context) -> Result<Tensor<1>> {
-        self.loss(x)
+    fn training_step(&mut self, x: Tensor<2>, context: &mut Context) -> Result<Tensor<1>> {
+        let loss = self.loss(x)?;
+        match self.mistake {
+            Mistake::OwnBackward => drop(loss.backward()),
+            Mistake::ContextBackward => context.backward(self, "main", &loss)?,
+            Mistake::Detached => return Ok(loss.detach()),
+            _ => {}
+        }
+        Ok(loss)
     }
 
     fn validation_step(&mut self, x: Tensor<2>, context: &mut Context) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod bowl;
 mod rules;
+mod trial;
 
 use burn::module::{Module, Param};
 use burn::nn::{
@@ -22,6 +23,7 @@ use crate::toy::{Batch, RATE, Toy, loader, script, watch};
 
 pub fn register(suite: &mut Suite) {
     rules::register(suite);
+    trial::register(suite);
     suite.on_each_device(clipped_adamw_is_the_same_in_f32_and_f64);
     suite.test(groups_have_their_own_rates_and_must_select_something);
     suite.test(frozen_parameters_stay_until_they_are_unfrozen);

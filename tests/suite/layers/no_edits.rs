@@ -31,6 +31,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_custom_reparameterization_trains_in_half_precision_and_stays);
     suite.on_each_device(a_frozen_bf16_layer_trains_with_and_without_lora);
     suite.test(a_start_hook_can_run_a_model_with_frozen_bf16_weights);
+    suite.on_each_device(running_bf16_weights_in_setup_names_the_hook_to_use);
     suite.on_each_device(a_start_hook_can_attach_lora_in_half_precision);
     suite.on_each_device(a_target_arrives_exactly_in_every_precision);
     suite.on_each_device(a_loop_of_ones_own_needs_only_autocast);
@@ -319,6 +320,19 @@ fn a_start_hook_can_run_a_model_with_frozen_bf16_weights() -> Result<()> {
         let builder = quiet(Place::Cpu, 1).callback(watcher);
         train(builder, PrecisionMode::Bf16Mixed, |device| Body::Mlp(frozen_bf16(device)))?;
         assert_eq!(dtypes.take(), [DType::F32], "{hook}");
+    }
+    Ok(())
+}
+
+fn running_bf16_weights_in_setup_names_the_hook_to_use(place: Place) -> Result<()> {
+    let frozen: fn(&Device) -> Body = |device| Body::Mlp(frozen_bf16(device));
+    let plain: fn(&Device) -> Body = |device| Body::Mlp(linear(device));
+    for (mode, body) in [(PrecisionMode::Bf16Mixed, frozen), (PrecisionMode::Bf16True, plain)] {
+        let (watcher, _) = watch("setup", |context, task: &mut Classifier| {
+            task.body.features(Tensor::ones([1, SIDE, SIDE], context.device()))
+        });
+        let outcome = train(quiet(place, 1).callback(watcher), mode, body);
+        nilas_tests::assert_fails(outcome, &["stored in bf16 can't run in setup", "on_fit_start"]);
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use nilas_kernels::compile::Access;
 
 use super::run::Run;
 use crate::api::weights::note_drawn;
-use crate::base::panic::{catch_panic, guarded};
+use crate::base::panic::{catch_panic, guarded, is_half_type_mismatch};
 use crate::hooks::task::{Hook, identity};
 use crate::report::metrics::Scope;
 use crate::{Context, Effect, Error, ErrorKind, Result, Stage, Task};
@@ -97,7 +97,10 @@ impl<T: Task> Run<'_, T> {
             }
         };
         let outcome = outcome.and_then(|()| context.metrics.check());
-        outcome.map_err(|error| error.showing_line().context(hook.name()))?;
+        outcome.map_err(|error| {
+            let has_stored_weights = was_released && hook == Hook::Setup;
+            with_setup_advice(error.showing_line(), has_stored_weights).context(hook.name())
+        })?;
         let has_body = context.outbox.ran_default_hook != Some(own);
         let may_change_task = match callee {
             Callee::Task => has_body,
@@ -155,10 +158,29 @@ impl<T: Task> Run<'_, T> {
     }
 }
 
-/// Burn panics when two float types meet, which can happen in the precisions that convert a model.
-fn with_type_advice(panic: Error, precision: &str) -> Error {
+/// Burn allows a weight only one reparameterization. So that `setup` can attach LoRA, it gets the
+/// weights without the one that reads `bf16` as `f32`.
+fn with_setup_advice(error: Error, has_stored_weights: bool) -> Error {
+    if !has_stored_weights || !is_half_type_mismatch(&error) {
+        return error;
+    }
+    error.followed_by(
+        ". A model whose weights are stored in bf16 can't run in setup, which gets them as they are \
+         so that it can attach LoRA; run it in on_fit_start or a later hook",
+    )
+}
+
+/// Burn panics when two float types meet. That comes from a precision that converts the model, or from
+/// the user's own cast.
+fn with_type_advice(mut panic: Error, precision: &str) -> Error {
     if panic.kind() != ErrorKind::Failed {
         return panic;
+    }
+    if precision != "64-true" && is_half_type_mismatch(&panic) {
+        panic = panic.followed_by(
+            ". If your code casts a tensor to f16 or bf16, remove that cast: a step's tensors are \
+             f32, and the precision setting chooses the half types",
+        );
     }
     match precision {
         "64-true" => panic.followed_by(

@@ -17,7 +17,7 @@ use super::gradient::Gradient;
 use super::shards::{Exported, Shards};
 use crate::base::memory::check_memory;
 use crate::base::notice::warn;
-use crate::base::panic::guarded;
+use crate::base::panic::{guarded, guarded_quietly};
 use crate::optim::optimization::Member;
 use crate::optim::optimizer::Kind;
 use crate::optim::trial::try_out;
@@ -69,7 +69,9 @@ impl Groups {
         device: &Device,
         sharers: &Ranks,
     ) -> Result<Self> {
-        Autocast::OFF.run(|| Self::build(weights, member, source, device, sharers))
+        // A GPU traces the update here, and reports a panic in it by itself.
+        let build = || guarded_quietly(|| Self::build(weights, member, source, device, sharers));
+        Autocast::OFF.run(build)
     }
 
     fn build(
@@ -236,25 +238,23 @@ fn check_host_memory(layout: &Layout, state_values: usize, device: &Device) -> R
 /// Returns an optimizer's tensor code, once it has accepted these paths and shapes and has been tried.
 fn checked_function<'a>(
     optimizer: &Optimizer,
-    member: &Member,
+    member: &'a Member,
     parameters: impl Iterator<Item = (&'a str, &'a [usize])>,
 ) -> Result<UpdateFunction> {
     let function = optimizer.function(member.schedule.is_some(), member.max_value());
     let (Kind::Rule(rule), Some(mut function)) = (&optimizer.kind, function) else {
         unreachable!("Burn's optimizers have no tensor code")
     };
-    let mut ranks = BTreeSet::new();
+    let mut shapes = BTreeSet::new();
     for (path, shape) in parameters {
         let whole = member.shard_table.as_ref().and_then(|table| table.whole_shape(path));
         let shape = whole.map_or(shape, |whole| &whole[..]);
         rule.check_shape(shape).map_err(|error| error.context(format!("the parameter {path}")))?;
-        ranks.insert(if function.is_elementwise { 1 } else { shape.len() });
+        shapes.insert(shape);
     }
     let is_scheduled = member.schedule.is_some() && optimizer.lr > 0.0;
-    for axes in ranks {
-        let in_optimizer = |error: crate::Error| error.context(format!("in {}", optimizer.name));
-        try_out(&mut function, axes, is_scheduled).map_err(in_optimizer)?;
-    }
+    try_out(rule.as_ref(), &mut function, shapes, is_scheduled)
+        .map_err(|error| error.context(format!("in {}", optimizer.name)))?;
     Ok(function)
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::Tensor;
 
 use super::any_tensor::AnyTensor;
 use super::error::{Result, ensure};
@@ -24,13 +24,15 @@ pub struct StepValues {
 }
 
 pub(crate) type Formula = Box<dyn Fn(StepValues) -> f64 + Send + Sync>;
-pub(crate) type NamedState = Vec<(&'static str, Tensor<3>)>;
+type NamedState = Vec<(&'static str, Tensor<3>)>;
+type WeightAndState = (Tensor<3>, NamedState);
 
 /// Gives an optimizer's update its state, and the numbers that change from step to step.
 pub struct UpdateContext<'a> {
     shape: &'a [usize],
     has_momentum: bool,
     state: RefCell<NamedState>,
+    names_read: RefCell<Vec<&'static str>>,
     zeros: &'a dyn Fn() -> Tensor<3>,
     scalar: &'a dyn Fn(Formula) -> Tensor<3>,
 }
@@ -38,6 +40,7 @@ pub struct UpdateContext<'a> {
 impl UpdateContext<'_> {
     /// Returns the state of this name, which has the weight's shape and starts as zeros.
     pub fn state(&self, name: &'static str) -> Tensor<3> {
+        self.names_read.borrow_mut().push(name);
         let state = self.state.borrow();
         let found = state.iter().find(|(own, _)| *own == name);
         found.map_or_else(self.zeros, |(_, tensor)| tensor.clone())
@@ -88,11 +91,9 @@ impl UpdateFunction {
         [weight, gradient]: [Tensor<3>; 2],
         state: Vec<Tensor<3>>,
         values: StepValues,
-    ) -> Result<(Tensor<3>, NamedState)> {
+    ) -> Result<WeightAndState> {
         let (device, dtype) = (weight.device(), weight.dtype());
-        let scalar = |formula: Formula| {
-            Tensor::from_data(TensorData::from([[[formula(values)]]]), (&device, dtype))
-        };
+        let scalar = |formula: Formula| Tensor::full([1; 3], formula(values), (&device, dtype));
         self.run_with(shape, [weight, gradient], state, &scalar)
     }
 
@@ -103,17 +104,21 @@ impl UpdateFunction {
         [weight, mut gradient]: [Tensor<3>; 2],
         state: Vec<Tensor<3>>,
         scalar: &dyn Fn(Formula) -> Tensor<3>,
-    ) -> Result<(Tensor<3>, NamedState)> {
+    ) -> Result<WeightAndState> {
         let (dims, device, dtype) = (weight.dims(), weight.device(), weight.dtype());
-        let zeros = || Tensor::zeros(dims, (&device, dtype));
+        let zeros = &|| Tensor::zeros(dims, (&device, dtype));
         let state = RefCell::new(self.state_names.iter().copied().zip(state).collect());
-        let has_momentum = self.has_momentum;
-        let context = UpdateContext { shape, has_momentum, state, zeros: &zeros, scalar };
+        let (has_momentum, names_read) = (self.has_momentum, RefCell::default());
+        let context = UpdateContext { shape, has_momentum, state, names_read, zeros, scalar };
         if let Some(limit) = self.max_value {
             gradient = gradient.clamp(-limit, limit);
         }
         let weight = (self.code)(weight, gradient, &context);
         let state = context.state.into_inner();
+        for name in context.names_read.into_inner() {
+            let is_set = state.iter().any(|(own, _)| *own == name);
+            ensure!(is_set, "its update reads the state {name:?}, but never calls set_state on it");
+        }
         for (name, tensor) in state.iter().map(|(name, x)| (*name, x)).chain([("weight", &weight)])
         {
             ensure!(
@@ -127,10 +132,7 @@ impl UpdateFunction {
     }
 
     /// Lists what [`run`](Self::run) returned: the weight, and then each of the known states.
-    pub(crate) fn results(
-        &self,
-        (weight, state): (Tensor<3>, NamedState),
-    ) -> Result<Vec<Tensor<3>>> {
+    pub(crate) fn results(&self, (weight, state): WeightAndState) -> Result<Vec<Tensor<3>>> {
         ensure!(
             state.len() == self.state_names.len(),
             "the optimizer sets the state {:?} for some sizes of parameter only",

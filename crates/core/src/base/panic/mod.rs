@@ -4,6 +4,7 @@
 //! and the code that catches the panic looks for the user's frames in it. A healthy step pays nothing
 //! for that.
 
+mod advice;
 #[allow(unsafe_code)]
 mod ffi;
 mod origin;
@@ -13,6 +14,7 @@ use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, PanicHookInfo, catch_unwind};
 use std::sync::Once;
 
+pub(crate) use self::advice::is_half_type_mismatch;
 use self::origin::Stack;
 use self::waiting_thread::Registration;
 use super::error::{Error, Result};
@@ -20,7 +22,11 @@ use super::error::{Error, Result};
 #[derive(Clone, Copy, PartialEq)]
 enum Catcher {
     Nobody,
+    /// It finds the user's line, and the panic is printed too.
     Reporting,
+    /// It finds the user's line, and nothing is printed.
+    Quiet,
+    /// It discards the panic.
     Silent,
 }
 
@@ -34,7 +40,7 @@ thread_local! {
 }
 
 fn record_stack(panic: &PanicHookInfo) {
-    if CATCHER.get() == Catcher::Reporting {
+    if matches!(CATCHER.get(), Catcher::Reporting | Catcher::Quiet) {
         STACK.set(Some(Stack::capture(panic.location())));
     } else if rayon::current_thread_index().is_some() {
         waiting_thread::record_stack(Stack::capture(panic.location()));
@@ -51,6 +57,8 @@ fn install_hook() {
         std::panic::set_hook(Box::new(move |panic| {
             if CATCHER.get() != Catcher::Silent {
                 record_stack(panic);
+            }
+            if matches!(CATCHER.get(), Catcher::Nobody | Catcher::Reporting) {
                 earlier(panic);
             }
         }));
@@ -76,7 +84,8 @@ fn catch<R>(
     outcome.map_err(|payload| {
         let stack = stack.or_else(|| registration?.take_stack());
         let origin = stack.map(|stack| stack.origin(BOUNDARY.get())).unwrap_or_default();
-        Error::from_failure(payload, origin.operation).at_line(origin.line)
+        advice::explain_second_backward(Error::from_failure(payload, origin.operation))
+            .at_line(origin.line)
     })
 }
 
@@ -91,6 +100,11 @@ pub fn guarded<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     catch(Catcher::Reporting, None, work).flatten()
 }
 
+/// As [`guarded`], but doesn't print the panic, nor any that `work` catches by itself.
+pub(crate) fn guarded_quietly<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    catch(Catcher::Quiet, None, work).flatten()
+}
+
 /// Tries the user's code on made-up input, where a panic is no fault and isn't printed.
 pub(crate) fn try_quietly<R>(work: impl FnOnce() -> R) -> Option<R> {
     catch(Catcher::Silent, None, work).ok()
@@ -102,7 +116,7 @@ pub(crate) fn try_quietly<R>(work: impl FnOnce() -> R) -> Option<R> {
 pub fn raise(error: Error) -> ! {
     match CATCHER.get() {
         Catcher::Nobody => panic!("{error}"),
-        Catcher::Reporting => STACK.set(Some(Stack::capture(None))),
+        Catcher::Reporting | Catcher::Quiet => STACK.set(Some(Stack::capture(None))),
         Catcher::Silent => {}
     }
     std::panic::resume_unwind(Box::new(error))

@@ -56,7 +56,8 @@ impl Context {
     fn manual_optimizer(&self, name: &str) -> Result<usize> {
         ensure!(
             self.stepper.is_manual(),
-            "backward and step need Optimization::manual in configure_optimizers"
+            "backward and step need Optimization::manual in configure_optimizers. Otherwise only \
+             return the loss from training_step, and the trainer does both"
         );
         ensure!(
             self.metrics.scope == Scope::TrainBatch && self.position.loss.is_none(),

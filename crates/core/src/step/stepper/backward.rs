@@ -44,6 +44,7 @@ impl Stepper {
             scope.end()?;
             return self.settle(progress);
         }
+        check_is_tracked(&loss)?;
         self.ranks.note(progress.global_step, "the backward pass");
         let plain = loss.clone().without_autodiff();
         let loss = if scope.is_active() {
@@ -104,6 +105,7 @@ impl Stepper {
         task: &impl Module,
         scaled_loss: Tensor<1>,
     ) -> Result<Vec<Option<AnyTensor>>> {
+        check_is_tracked(&scaled_loss)?;
         self.updaters[0].gradients(task, scaled_loss)
     }
 
@@ -163,4 +165,13 @@ impl Stepper {
         }
         Ok(())
     }
+}
+
+fn check_is_tracked(loss: &Tensor<1>) -> Result<()> {
+    ensure!(
+        loss.is_tracked(),
+        "the loss depends on no trainable parameter. Check that neither it nor the model's output \
+         went through detach, without_autodiff or the host, as with into_scalar or to_data"
+    );
+    Ok(())
 }
