@@ -246,22 +246,7 @@ impl<'a, T: Task> Run<'a, T> {
         {
             return Ok(Scope::uncompiled(self.context.device())?);
         }
-        match Scope::begin(self.context.device()) {
-            Err(nilas_kernels::Error::Unavailable(cause)) => {
-                if self.course.warned.insert(cause.clone()) {
-                    warn(cause);
-                    let precision = self.context.stepper.precision();
-                    if precision.compute_dtype() != FloatDType::F32 {
-                        warn(format!(
-                            "{} needs a compiled step, so this run computes in f32",
-                            precision.name()
-                        ));
-                    }
-                }
-                Ok(Scope::default())
-            }
-            scope => Ok(scope?),
-        }
+        Ok(Scope::begin(self.context.device())?)
     }
 
     /// Whether the next `training_step` is to be replayed, or traced for that. The first isn't, so
