@@ -22,6 +22,7 @@ use super::traces::OPTIONS;
 pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_batch_keeps_its_digits_beside_a_product);
     suite.on_each_device(the_mean_of_the_targets_is_added_to_a_prediction_in_f32);
+    suite.on_each_device(a_concatenation_of_many_parts_keeps_their_order_and_digits);
     suite.on_each_device(a_fully_masked_row_stays_finite_in_f16);
     suite.on_each_device(a_cast_to_half_and_back_rounds_once);
     suite.on_each_device(an_overflow_in_f16_reaches_the_weights_gradient);
@@ -60,6 +61,20 @@ fn the_mean_of_the_targets_is_added_to_a_prediction_in_f32(place: Place) -> Resu
         [error, predict(2.0)]
     })?;
     assert_eq!([error[0], prediction[0]], [0.25, 1015.25]);
+    Ok(())
+}
+
+/// The parts are joined in groups of eight, and those in groups again.
+fn a_concatenation_of_many_parts_keeps_their_order_and_digits(place: Place) -> Result<()> {
+    let value = |part: usize| 1000.25 + part as f64;
+    let [nine, seventy] = run(place, BF16, |script| {
+        let part = |part| script.data(&[2, 1 + part % 3], F32, |_| value(part)) * 2.0;
+        [9, 70].map(|count| Value::cat(&Vec::from_iter((0..count).map(part)), 1))
+    })?;
+    for (found, count) in [(nine, 9), (seventy, 70)] {
+        let row = (0..count).flat_map(|part| vec![2.0 * value(part); 1 + part % 3]);
+        assert_eq!(found, Vec::from_iter(row).repeat(2));
+    }
     Ok(())
 }
 

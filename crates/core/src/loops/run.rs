@@ -15,7 +15,6 @@ use crate::AnyTensor;
 use crate::api::batches::Heartbeat;
 use crate::api::bookmark::Bookmarks;
 use crate::api::weights::Switches;
-use crate::base::notice::warn;
 use crate::base::random::seed_device;
 use crate::base::redact::recordable;
 use crate::persist::checkpoint::{Contents, Entries, Snapshot};
@@ -250,7 +249,7 @@ impl<'a, T: Task> Run<'a, T> {
     }
 
     /// Whether the next `training_step` is to be replayed, or traced for that. The first isn't, so
-    /// that it is known by then whether steps can be compiled at all.
+    /// that it is known by then whether this device's steps are compiled.
     pub fn replays(&self) -> bool {
         self.runner.options.compile == Compile::Replay
             && self.course.can_replay

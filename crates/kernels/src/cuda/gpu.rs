@@ -122,7 +122,7 @@ impl Gpu {
 /// The bytes that Burn uses, and those that it has reserved.
 fn burn_memory(device: &Device) -> (u64, u64) {
     // Asking empties Burn's queue. With nothing in it, an open step would widen its narrowed tensors.
-    index_of(device).map(|gpu| enqueue(gpu, "nilas_usage", [&[]; 2], |_| {}));
+    let _ = index_of(device).map(|gpu| enqueue(gpu, "nilas_usage", [&[]; 2], |_| {}));
     let usage = device.memory_pool_usage();
     usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
 }
