@@ -34,9 +34,9 @@ impl Importer {
             OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {
                 match op {
                     Base::Cat(op) => {
-                        let mut op = op.clone();
-                        op.tensors.retain(|part| !is_empty(part));
-                        return self.structural(&Base::Cat(op), out);
+                        let mut parts = op.tensors.clone();
+                        parts.retain(|part| !is_empty(part));
+                        return Some(self.concatenate(&parts, op.dim));
                     }
                     Base::SliceAssign(op) => return Some(self.value(&op.tensor)),
                     Base::SelectAssign(op) => return Some(self.value(&op.tensor)),

@@ -15,7 +15,6 @@ use crate::AnyTensor;
 use crate::api::batches::Heartbeat;
 use crate::api::bookmark::Bookmarks;
 use crate::api::weights::Switches;
-use crate::base::notice::warn;
 use crate::base::random::seed_device;
 use crate::base::redact::recordable;
 use crate::persist::checkpoint::{Contents, Entries, Snapshot};
@@ -246,26 +245,11 @@ impl<'a, T: Task> Run<'a, T> {
         {
             return Ok(Scope::uncompiled(self.context.device())?);
         }
-        match Scope::begin(self.context.device()) {
-            Err(nilas_kernels::Error::Unavailable(cause)) => {
-                if self.course.warned.insert(cause.clone()) {
-                    warn(cause);
-                    let precision = self.context.stepper.precision();
-                    if precision.compute_dtype() != FloatDType::F32 {
-                        warn(format!(
-                            "{} needs a compiled step, so this run computes in f32",
-                            precision.name()
-                        ));
-                    }
-                }
-                Ok(Scope::default())
-            }
-            scope => Ok(scope?),
-        }
+        Ok(Scope::begin(self.context.device())?)
     }
 
     /// Whether the next `training_step` is to be replayed, or traced for that. The first isn't, so
-    /// that it is known by then whether steps can be compiled at all.
+    /// that it is known by then whether this device's steps are compiled.
     pub fn replays(&self) -> bool {
         self.runner.options.compile == Compile::Replay
             && self.course.can_replay

@@ -35,6 +35,7 @@ pub fn views(t: &Example) {
     t.check(B::float_expand(t.floats(&[2, 1, 8]), [2, 3, 8].into()));
     t.check(B::float_repeat_dim(t.floats(&[2, 3, 4]), 2, 2));
     t.check(B::float_cat(vec![t.floats(&[2, 1, 8]), t.floats(&[2, 2, 8])], 1));
+    t.check(B::float_cat((0..19).map(|part| t.floats(&[2, 1 + part % 3])).collect(), 1));
     for (axis, size, step) in [(2, 3, 2), (2, 4, 4), (2, 2, 3), (1, 2, 1), (0, 2, 5)] {
         t.check(B::float_unfold(x(), axis, size, step));
     }

@@ -14,6 +14,7 @@ use crate::base::notice::warn;
 use crate::cuda::arena::Arena;
 use crate::cuda::ffi::graph::Graph;
 use crate::cuda::ffi::memory::DeviceSlice;
+use crate::cuda::gpu::Gpu;
 use crate::cuda::imitation::Imitation;
 use crate::cuda::scope::StreamScope;
 
@@ -54,12 +55,8 @@ impl Capture {
             Step::Matmul(_) | Step::Convolve(_) => true,
             Step::Fallback(_) => false,
         };
-        let moved: usize = plan
-            .steps
-            .iter()
-            .flat_map(Step::buffers)
-            .map(|buffer| plan.buffers[buffer].bytes())
-            .sum();
+        let used = plan.steps.iter().flat_map(Step::buffers);
+        let moved: usize = used.map(|buffer| plan.buffers[buffer].bytes()).sum();
         let steps = plan.steps.len();
         let is_worth_it =
             steps >= LEAST_STEPS && moved + 2 * copied_bytes(plan) <= steps * MOST_BYTES_A_STEP;
@@ -95,19 +92,23 @@ impl Capture {
 
 fn warn_of_failure(error: &Error) {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        warn(format!(
-            "a CUDA graph can't be made, so its kernels are launched one by one ({error})"
-        ))
-    });
+    let problem = "a CUDA graph can't be made, so its kernels are launched one by one";
+    ONCE.call_once(|| warn(format!("{problem} ({error})")));
 }
 
 fn copied_bytes(plan: &Plan) -> usize {
-    plan.buffers
-        .iter()
-        .filter(|buffer| !matches!(buffer.place, Place::Arena(_)))
-        .map(|buffer| buffer.bytes())
-        .sum()
+    let copied = plan.buffers.iter().filter(|buffer| !matches!(buffer.place, Place::Arena(_)));
+    copied.map(|buffer| buffer.bytes()).sum()
+}
+
+/// Gives each of the plan's buffers memory from our own pool, even its inputs and outputs.
+pub(super) fn allocate_buffers(plan: &Plan, gpu: &Gpu) -> Result<Vec<Option<DeviceSlice>>> {
+    let arena = DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?;
+    let memory = plan.buffers.iter().map(|buffer| match buffer.place {
+        Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
+        _ => DeviceSlice::allocate(&gpu.stream, buffer.bytes()).map(Some),
+    });
+    memory.collect()
 }
 
 impl Captured {
@@ -118,12 +119,7 @@ impl Captured {
         queue: impl FnOnce(&mut StreamScope, Memory) -> Result<()>,
     ) -> Result<Self> {
         let gpu = scope.gpu;
-        let arena = DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?;
-        let memory = plan.buffers.iter().map(|buffer| match buffer.place {
-            Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
-            _ => DeviceSlice::allocate(&gpu.stream, buffer.bytes()).map(Some),
-        });
-        let memory = memory.collect::<Result<Vec<_>>>()?;
+        let memory = allocate_buffers(plan, gpu)?;
         let workspaces = Arena::new(gpu);
         scope.arena = Some(workspaces.clone());
         let graph = Graph::capture(&gpu.stream, || {

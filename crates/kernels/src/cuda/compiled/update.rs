@@ -9,6 +9,7 @@ use burn_ir::ScalarIr;
 use nilas_compile::plan::Place;
 
 use super::calls::Calls;
+use super::captured::allocate_buffers;
 use super::program::Program;
 use super::update_program::{Batch, Code, CompiledUpdate};
 use crate::base::any_tensor::AnyTensor;
@@ -24,12 +25,12 @@ use crate::cuda::multi_tensor::{
     Part, Table, buffers_of, publish_weights, sum_squares, take_present,
 };
 use crate::cuda::scope::StreamScope;
-use crate::cuda::staging::PendingRead;
+use crate::cuda::transfer::PendingCopy;
 use crate::sources::{Source, THREADS};
 
 /// `Updated` describes these.
 pub(crate) struct Outcome {
-    pub squared_norms: PendingRead,
+    pub squared_norms: PendingCopy,
     pub next_scale: Option<Tensor<1>>,
     pub factor: Option<Tensor<1>>,
     pub known: Option<Arc<Known>>,
@@ -232,13 +233,7 @@ impl Job<'_> {
         factor: &Buffer,
     ) -> Result<()> {
         let plan = &program.plan;
-        let allocate = |bytes| DeviceSlice::allocate(&program.gpu.stream, bytes);
-        let arena = allocate(plan.arena_bytes)?;
-        let memory = plan.buffers.iter().map(|buffer| match buffer.place {
-            Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
-            _ => allocate(buffer.bytes()).map(Some),
-        });
-        let memory = memory.collect::<Result<Vec<_>>>()?;
+        let memory = allocate_buffers(plan, program.gpu)?;
         let scalars: Vec<_> = self.scalars.iter().map(|&x| ScalarIr::Float(x.into())).collect();
         let bytes = self.parameters[0].target.bytes();
         let stacked = |buffer: usize, place: usize| {
