@@ -10,7 +10,7 @@ use nilas_trainer::data::from_fn;
 use nilas_trainer::prelude::*;
 
 pub fn register(suite: &mut Suite) {
-    suite.test_with(&[Need::Gpu], a_backward_pass_that_burn_lacks_is_named_with_its_shapes);
+    suite.test_with(&[Need::Gpu], a_backward_pass_that_burn_lacks_is_compiled_or_named);
     suite.test_with(&[Need::Gpu], a_forward_operation_that_burn_cannot_run_is_named);
     suite.test_with(&[Need::WholeGpu], a_tensor_above_the_compilers_limit_names_its_operation);
     suite.program(make_a_tensor_above_the_limit);
@@ -34,19 +34,19 @@ impl Task for Resizer {
     }
 }
 
-fn a_backward_pass_that_burn_lacks_is_named_with_its_shapes() -> Result<()> {
-    for (mode, words) in [
-        (Compile::Auto, "InterpolateBackward(f32[2, 3, 5, 7], f32[2, 3, 10, 14])"),
-        (Compile::Replay, "InterpolateBackward(f32[2, 3, 5, 7], f32[2, 3, 10, 14])"),
-        (Compile::Off, "interpolate_backward"),
-    ] {
+fn a_backward_pass_that_burn_lacks_is_compiled_or_named() -> Result<()> {
+    for mode in [Compile::Auto, Compile::Replay, Compile::Off] {
         let builder = Trainer::builder().accelerator(Accelerator::Cuda).devices(1).max_steps(2);
         let mut trainer = builder.compile(mode).enable_checkpointing(false).build()?;
         let picture = Param::from_tensor(Tensor::ones([2, 3, 5, 7], trainer.device()));
         let mut loader = DataLoader::new(from_fn(4, |_, _| Ok([0.0f32])));
-        let error = trainer.fit(&mut Resizer { picture }, &mut loader, ()).unwrap_err();
-        println!("{mode:?}: {error}");
-        assert!(error.to_string().contains(words), "{mode:?}: {error}");
+        let outcome = trainer.fit(&mut Resizer { picture }, &mut loader, ());
+        if matches!(mode, Compile::Off) {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("interpolate_backward"), "{error}");
+        } else {
+            outcome?;
+        }
     }
     Ok(())
 }
@@ -55,7 +55,7 @@ fn a_forward_operation_that_burn_cannot_run_is_named() -> Result<()> {
     let device = gpu::open(0)?;
     let picture = Tensor::<4>::ones([1, 3, 5, 7], &device);
     let grid = Tensor::<4>::zeros([1, 2, 2, 2], &device);
-    let step = || picture.clone().grid_sample_2d(grid, InterpolateMode::Nearest).sum();
+    let step = || picture.clone().grid_sample_2d(grid, InterpolateMode::Bicubic).sum();
     let error = compile::step(&device, step).unwrap_err().to_string();
     assert!(error.contains("GridSample2d(f32[1, 3, 5, 7], f32[1, 2, 2, 2])"), "{error}");
     // The device still works.

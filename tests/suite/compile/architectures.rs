@@ -77,7 +77,7 @@ fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
 /// Each kernel goes to one of the GPUs, since none of them depends on the generation.
 fn kernels_of_each_operation_compile() -> Result<()> {
     let mut sources = BTreeSet::new();
-    for case in super::operations::examples() {
+    for case in [super::operations::examples(), super::operations::layers::examples()].concat() {
         let plan = Compiled::new(case, Options::default())?.plan;
         sources.extend(plan.sources.iter().map(ToString::to_string));
     }

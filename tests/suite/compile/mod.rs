@@ -25,6 +25,7 @@ mod replay;
 mod rewrites;
 mod rounding;
 mod script;
+mod stock_layers;
 mod traces;
 mod training;
 mod without_reads;
@@ -47,6 +48,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     replay::register(suite);
     rewrites::register(suite);
     rounding::register(suite);
+    stock_layers::register(suite);
     traces::register(suite);
     training::register(suite);
     without_reads::register(suite);

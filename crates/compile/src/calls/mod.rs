@@ -6,6 +6,7 @@
 //! the same graph must give the same values. Scans, scatters and sorts are fused kernels that the
 //! importer makes, since plain nodes would take quadratic time.
 
+pub(crate) mod alignments;
 pub(crate) mod attention;
 mod convolution;
 pub(crate) mod depthwise;

@@ -2,12 +2,10 @@
 
 mod activations;
 mod breaks;
-mod convolution;
 mod empty;
 mod indexing;
 mod layers;
 mod numeric;
-mod pooling;
 mod random;
 pub(crate) mod recomputation;
 mod reductions;
@@ -58,6 +56,7 @@ struct Importer {
     fallbacks: Vec<usize>,
     autocast: AutocastState,
     recomputation: recomputation::Recomputation,
+    filter_gradients: layers::FilterGradients,
 }
 
 impl Trace {
@@ -80,6 +79,7 @@ impl Trace {
             fallbacks: Vec::new(),
             autocast,
             recomputation: Default::default(),
+            filter_gradients: Default::default(),
         };
         // For each node, whether the autocast pass may choose its type.
         let mut is_mixed = Vec::new();
@@ -91,7 +91,7 @@ impl Trace {
             importer.import(place, operation, precision);
             is_mixed.resize(importer.builder.nodes.len(), precision.is_mixed);
         }
-        let Importer { builder, values, inputs, fallbacks, autocast, recomputation } = importer;
+        let Importer { builder, values, inputs, fallbacks, autocast, recomputation, .. } = importer;
         let dtypes: HashMap<_, _> = (operations.iter().flat_map(OperationIr::outputs))
             .map(|tensor| (tensor.id, tensor.dtype))
             .collect();
@@ -159,6 +159,9 @@ impl Importer {
 
     /// The operation's results, in the order of its outputs.
     fn translate(&mut self, operation: &OperationIr) -> Option<Vec<Id>> {
+        if let Some(gradient) = self.follow_filter_gradient(operation) {
+            return Some(vec![gradient]);
+        }
         let out = operation.outputs().next()?;
         let result = match operation {
             OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {

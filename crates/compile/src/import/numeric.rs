@@ -155,7 +155,7 @@ impl Importer {
             }
             Float::Random(op) => self.random(op.distribution, out),
             Float::Cross(op) => self.cross(op),
-            Float::GridSample2d(_) => return None,
+            Float::GridSample2d(op) => self.grid_sample(op)?,
             Float::Quantize(_) | Float::Dequantize(_) => return None,
         })
     }

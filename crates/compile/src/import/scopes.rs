@@ -277,19 +277,24 @@ impl Views {
     }
 }
 
-/// A convolution's gradients count as transposed convolutions, and the other way round. It gives
-/// `None` for any other layer.
+/// A convolution's gradients count as transposed convolutions, and the other way round. A linear layer
+/// counts as a convolution. It gives `None` for any other layer.
 fn is_transposed_convolution(layer: &Layer) -> Option<bool> {
     match layer {
         Layer::Conv1d(_)
         | Layer::Conv2d(_)
         | Layer::Conv3d(_)
+        | Layer::DeformableConv2d(_)
+        | Layer::Linear(_)
         | Layer::ConvTranspose1dWeightBackward(_)
         | Layer::ConvTranspose2dWeightBackward(_)
         | Layer::ConvTranspose3dWeightBackward(_) => Some(false),
         Layer::ConvTranspose1d(_)
         | Layer::ConvTranspose2d(_)
         | Layer::ConvTranspose3d(_)
+        | Layer::DeformableConv2dBackward(_)
+        | Layer::LinearXBackward(_)
+        | Layer::LinearWeightBackward(_)
         | Layer::Conv1dXBackward(_)
         | Layer::Conv2dXBackward(_)
         | Layer::Conv3dXBackward(_)

@@ -88,6 +88,16 @@ pub(crate) struct Access {
 
 /// All that computing `id` at `position` reads.
 pub(crate) fn accesses(graph: &Graph, id: Id, position: Vec<Index>) -> Vec<Access> {
+    follow(graph, id, position, false)
+}
+
+/// As [`accesses`], but as if each gather read at its own position. Neighbours usually gather neighbours,
+/// as in a resizing, so this tells in which order the reads are contiguous.
+pub(crate) fn likely_accesses(graph: &Graph, id: Id, position: Vec<Index>) -> Vec<Access> {
+    follow(graph, id, position, true)
+}
+
+fn follow(graph: &Graph, id: Id, position: Vec<Index>, gathers_nearby: bool) -> Vec<Access> {
     /// Numbers the variables that stand for gathered positions, apart from any loop's.
     const GATHERED: usize = 1 << 32;
     let mut found = Vec::new();
@@ -113,8 +123,10 @@ pub(crate) fn accesses(graph: &Graph, id: Id, position: Vec<Index>) -> Vec<Acces
             }
             Op::Gather(axis) => {
                 pending.push((node.inputs[1], position.clone()));
-                position[*axis] =
-                    Index::variable(GATHERED + id, graph[node.inputs[0]].shape[*axis]);
+                if !gathers_nearby {
+                    position[*axis] =
+                        Index::variable(GATHERED + id, graph[node.inputs[0]].shape[*axis]);
+                }
                 pending.push((node.inputs[0], position));
             }
             _ => pending.extend(node.inputs.iter().rev().map(|&input| (input, position.clone()))),

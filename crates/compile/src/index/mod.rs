@@ -3,5 +3,7 @@
 mod access;
 mod expression;
 
-pub(crate) use access::{Access, accesses, flatten, overlaid, through_view, unflatten};
+pub(crate) use access::{
+    Access, accesses, flatten, likely_accesses, overlaid, through_view, unflatten,
+};
 pub(crate) use expression::{Atom, Digit, Index};

@@ -1,7 +1,7 @@
 //! Finds the order in which to visit a value's elements so that its largest read is contiguous.
 
 use crate::graph::{Builder, Id};
-use crate::index::{Index, accesses};
+use crate::index::{Index, likely_accesses};
 
 /// A part of an axis. Each axis is the product of its factors.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ impl Order {
         const LEAST_SHARE: usize = 16;
         let node = &builder[x];
         let position = node.shape.iter().enumerate().map(|(axis, &len)| Index::variable(axis, len));
-        let mut reads = accesses(builder, x, position.collect());
+        let mut reads = likely_accesses(builder, x, position.collect());
         reads.retain(|read| builder[read.node].len() * LEAST_SHARE >= node.len());
         let bytes = |id: Id| builder[id].len().min(node.len()) * builder[id].dtype.size();
         let largest = reads.into_iter().rev().max_by_key(|read| bytes(read.node));

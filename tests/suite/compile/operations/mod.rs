@@ -1,6 +1,7 @@
 //! Each of Burn's tensor operations gives what it gives on the CPU, and so does its gradient.
 
 mod example;
+pub mod layers;
 mod pointwise;
 mod recorder;
 mod reductions;
@@ -27,6 +28,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(each_operation_has_an_example);
     suite.also_sanitized(|suite| suite.on_each_device(examples_give_the_cpus_results));
     suite.test(examples_match_when_deterministic_and_with_sizes_and_scalars_as_arguments);
+    layers::register(suite);
     rules::register(suite);
 }
 

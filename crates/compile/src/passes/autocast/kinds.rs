@@ -52,6 +52,7 @@ impl Kind {
 pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> {
     let users = graph.users();
     let is_prediction = predictions(graph, &users);
+    let is_coordinate = super::coordinates::find(graph);
     let mut kinds = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
         kinds.push(kind_of(graph, node, &kinds));
@@ -61,6 +62,9 @@ pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> 
             && is_normalized(graph, id, &kinds)
         {
             kinds[id] = Kind::Half(dtype);
+        }
+        if is_coordinate[id] && matches!(kinds[id], Kind::Half(_)) {
+            kinds[id] = Kind::Wide;
         }
         // A prediction's last addend looks like a bias, but it may be the mean of the targets.
         let has_offset = is_prediction[id] && node.op == Op::Binary(Binary::Add);

@@ -4,6 +4,7 @@
 //! This pass makes each of those half or `f32`, and rounds the products' other operands. Kernels
 //! compute in `f32` either way, so a node's type matters only if the node is stored.
 
+mod coordinates;
 mod kinds;
 
 use burn_std::DType;
