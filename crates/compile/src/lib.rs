@@ -72,6 +72,8 @@ const PASSES: &[Pass] = &[
     // Patterns come first, while the graph still has Burn's spelling.
     // GELU's slope is one function by the time that autocast judges its range.
     ("gelu", |graph, _| passes::raise_gelu(graph)),
+    // Autocast then gives the new products' operands their types.
+    ("low_rank", |graph, _| passes::reassociate_low_rank(graph)),
     // All later passes need to know the types.
     ("autocast", |graph, _| passes::choose_types(graph)),
     ("attention", passes::raise_attention),

@@ -1,6 +1,7 @@
 //! Small models of Burn's stock layers. Together they have each pattern that the compiler knows, in
 //! sizes that fit no tile.
 
+use burn::module::{Lora, ModuleMapper, Param};
 use burn::nn::conv::{
     Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, Conv3d, Conv3dConfig, ConvTranspose2d,
     ConvTranspose2dConfig,
@@ -44,6 +45,7 @@ macro_rules! for_each_model {
         $function::<Residual>($($argument),*)?;
         $function::<Denoiser>($($argument),*)?;
         $function::<Signals>($($argument),*)?;
+        $function::<Adapted>($($argument),*)?;
         $function::<super::autoencoder::Autoencoder>($($argument),*)
     }};
 }
@@ -318,5 +320,35 @@ impl Model for Signals {
         let x = self.volume.forward(noise([3, 2, 3, 4, 5], device)).tanh();
         let (x, _) = self.memory.forward(self.line.forward(x.flatten(2, 4)).swap_dims(1, 2), None);
         loss::mse(x, noise([3, 3, 8], device))
+    }
+}
+
+/// Two linear layers with Burn's LoRA adapters.
+#[derive(Module, Debug)]
+pub struct Adapted {
+    layers: [Linear; 2],
+}
+
+impl Model for Adapted {
+    const NAME: &'static str = "adapted";
+
+    fn new(device: &Device) -> Self {
+        /// An adapter's second factor starts as zeros, which would leave the first without a gradient.
+        struct Disturb;
+        impl ModuleMapper for Disturb {
+            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+                param.map(|old| {
+                    let new = noise(old.dims(), &old.device()) / 16.0;
+                    new.set_require_grad(old.is_require_grad())
+                })
+            }
+        }
+        let layers = [linear(88, 104, device), linear(104, 96, device)];
+        Self { layers }.apply_lora(Lora::new(8, 12.0)).map(&mut Disturb)
+    }
+
+    fn loss(&self, device: &Device) -> Tensor<1> {
+        let hidden = self.layers[0].forward(noise([2, 9, 88], device)).tanh();
+        loss::mse(self.layers[1].forward(hidden), noise([2, 9, 96], device))
     }
 }

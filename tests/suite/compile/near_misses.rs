@@ -30,7 +30,11 @@ pub struct Trial {
 }
 
 fn dtypes(pattern: &Pattern) -> &'static [DType] {
-    if pattern.needs_half { &[BF16, F16] } else { &[F32, BF16, F16] }
+    match pattern {
+        Pattern { needs_half: true, .. } => &[BF16, F16],
+        Pattern { needs_range: true, .. } => &[F32, BF16],
+        _ => &[F32, BF16, F16],
+    }
 }
 
 /// Besides 1, values that are subnormal, whose squares underflow or overflow, and that saturate a

@@ -14,6 +14,8 @@ pub struct Pattern {
     pub write: fn(&Script),
     /// Whether it is rewritten only in half precision.
     pub needs_half: bool,
+    /// Whether it is rewritten only in the types that have the range of `f32`.
+    pub needs_range: bool,
     /// Text that the plan has if it has been rewritten.
     pub marker: Option<&'static str>,
     /// How far the rewritten result is from Burn's on purpose.
@@ -28,15 +30,17 @@ macro_rules! pattern {
 
 impl Pattern {
     const fn new(name: &'static str, write: fn(&Script)) -> Self {
-        Self { name, write, needs_half: false, marker: None, slack: 0.0 }
+        Self { name, write, needs_half: false, needs_range: false, marker: None, slack: 0.0 }
     }
 }
 
 pub const ATTENTION: Option<&str> = Some("#define HAS_MASK");
 pub const ONE_PASS_VARIANCE: Option<&str> = Some("add_deviation(");
 const UPSAMPLING: Option<&str> = Some("stride: [1, 2, 2]");
+/// Only a reassociated LoRA multiplies its 20 tokens by a factor of rank 5.
+const REASSOCIATED: Option<&str> = Some("rows: 20, columns: 5,");
 
-pub const PATTERNS: [Pattern; 21] = [
+pub const PATTERNS: [Pattern; 23] = [
     pattern!(burns_attention, needs_half: true, marker: ATTENTION),
     pattern!(attention_with_dropout, needs_half: true, marker: ATTENTION),
     pattern!(bare_attention, needs_half: true, marker: ATTENTION),
@@ -59,6 +63,8 @@ pub const PATTERNS: [Pattern; 21] = [
     pattern!(expansion_before_a_convolution, needs_half: true, marker: UPSAMPLING),
     pattern!(residual_convolutions, needs_half: true, marker: Some("residual: Some")),
     pattern!(floored_norm),
+    pattern!(lora, needs_range: true, marker: REASSOCIATED),
+    pattern!(lora_of_a_transposed_weight, needs_range: true, marker: REASSOCIATED),
 ];
 
 const QUERIES: usize = 12;
@@ -321,4 +327,37 @@ fn floored_norm(script: &Script) {
     let of_squares = of_length.mask_fill(is_short, 0.0) * (squares.powf(-0.5) / 2.0);
     let through_square = x.like(Ones) * of_squares * x;
     (through_square + (through_square + direct)).keep();
+}
+
+/// Burn's LoRA in a linear layer. It returns the weight with its update, and the gradient of that sum.
+pub fn lora_layer<'a>(script: &'a Script, weight: Value<'a>, tokens: usize) -> [Value<'a>; 2] {
+    let [inputs, outputs] = weight.shape()[..] else { panic!("a weight is a matrix") };
+    let x = script.main_input(&[tokens, inputs]);
+    let [down, up] = [[inputs, 5], [5, outputs]].map(|shape| script.input(&shape));
+    let sum = weight + down.matmul(up) * 1.5;
+    let gradient = script.input(&x.matmul(sum).keep().shape());
+    gradient.matmul(sum.swap(0, 1)).keep();
+    let of_sum = x.swap(0, 1).matmul(gradient);
+    let of_update = of_sum * 1.5;
+    of_update.matmul(up.swap(0, 1)).keep();
+    down.swap(0, 1).matmul(of_update).keep();
+    [sum, of_sum]
+}
+
+fn lora(script: &Script) {
+    lora_layer(script, script.input(&[80, 88]), 20);
+}
+
+/// It has PyTorch's layout, and a batch that the weight is broadcast over.
+fn lora_of_a_transposed_weight(script: &Script) {
+    let x = script.main_input(&[2, 10, 80]);
+    let [down, up] = [[5, 80], [88, 5]].map(|shape| script.input(&shape));
+    let sum = up.matmul(down) + script.input(&[88, 80]);
+    let weight = sum.swap(0, 1).reshape(&[1, 80, 88]);
+    let gradient = script.input(&x.matmul(weight).keep().shape());
+    gradient.matmul(weight.swap(1, 2)).keep();
+    let of_weight = x.swap(1, 2).matmul(gradient).reduce(SumDim, 0);
+    let of_sum = of_weight.reshape(&[80, 88]).swap(0, 1);
+    of_sum.matmul(down.swap(0, 1)).keep();
+    up.swap(0, 1).matmul(of_sum).keep();
 }

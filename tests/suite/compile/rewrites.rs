@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_sum_of_scaled_squares_neither_overflows_nor_underflows);
     suite.on_each_device(a_one_pass_variance_is_exact_wherever_its_outlier_is);
     suite.on_each_device(simplified_arithmetic_stays_finite);
+    suite.test(lora_forms_only_the_large_matrices_that_are_needed_or_cheap);
     suite.test(only_burn_reads_a_table_of_over_2_31_elements);
     suite.test_with(&[Need::Gpu], rows_are_selected_from_a_table_of_over_2_31_elements);
 }
@@ -213,6 +214,39 @@ fn simplified_arithmetic_stays_finite(place: Place) -> Result<()> {
     for (found, expected) in results(place, &cases, OPTIONS)?.iter().zip(expected) {
         assert!(found.iter().all(|x| (x - expected).abs() < 1e-3), "{found:?}, not {expected}");
     }
+    Ok(())
+}
+
+fn lora_forms_only_the_large_matrices_that_are_needed_or_cheap() -> Result<()> {
+    const WEIGHT: [usize; 2] = [256, 384];
+    const TOKENS: usize = 1024;
+    // It gives the inner length of each product that is as large as the weight. The update's is its
+    // rank of 5, and the gradient's is the number of tokens.
+    let large_products = |[dtype, stored]: [DType; 2], tokens, kept: Option<usize>| -> Result<_> {
+        let script = Script::new(if dtype == F16 { F16 } else { F32 }, 1.0, None);
+        script.autocast(dtype, || {
+            let weight = script.data(&WEIGHT, stored, |_| 1.0).cast(script.dtype);
+            let matrices = patterns::lora_layer(&script, weight, tokens);
+            kept.map(|place| matrices[place].keep());
+        });
+        let plan = Compiled::new(script.finish(), OPTIONS)?.plan;
+        let depth = |step: &Step| match step {
+            Step::Matmul(step) if [step.product.rows, step.product.columns] == WEIGHT => {
+                Some(step.product.depth)
+            }
+            _ => None,
+        };
+        Ok(plan.steps.iter().filter_map(depth).collect::<Vec<_>>())
+    };
+    assert_eq!(large_products([F32, F32], TOKENS, None)?, [0; 0]);
+    assert_eq!(large_products([BF16, BF16], TOKENS, None)?, [0; 0]);
+    // The update joins the rounding of an `f32` weight, unless there are few tokens.
+    assert_eq!(large_products([BF16, F32], TOKENS, None)?, [5]);
+    assert_eq!(large_products([BF16, F32], 32, None)?, [0; 0]);
+    // The sum is used elsewhere, or the weight is trained too.
+    assert_eq!(large_products([BF16, BF16], TOKENS, Some(0))?, [5]);
+    assert_eq!(large_products([BF16, BF16], TOKENS, Some(1))?, [TOKENS]);
+    assert_eq!(large_products([F16, F16], TOKENS, None)?, [5, TOKENS]);
     Ok(())
 }
 

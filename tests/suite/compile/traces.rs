@@ -182,7 +182,7 @@ fn no_models_plan_has_more_steps_than_it_had() -> Result<()> {
     }
     let mut counts = Vec::new();
     for_each_model!(count(&mut counts))?;
-    let limits = [42, 38, 51, 51, 42, 42, 40];
+    let limits = [42, 38, 51, 51, 42, 42, 23, 40];
     assert!(counts.iter().zip(limits).all(|(&count, limit)| count <= limit), "{counts:?}");
     Ok(())
 }

@@ -12,9 +12,9 @@ const UNIT: usize = 16;
 
 /// A matrix as it lies in memory, and whether a product takes its transpose.
 #[derive(Clone, Copy)]
-struct Factor {
-    matrix: Id,
-    is_transposed: bool,
+pub(super) struct Factor {
+    pub matrix: Id,
+    pub is_transposed: bool,
 }
 
 pub(crate) fn quantize_factors(graph: &Graph, options: Options) -> Graph {
@@ -54,7 +54,7 @@ fn long_axes(shape: &[usize]) -> Vec<usize> {
 }
 
 /// Looks through transposes and axes of length 1, so that both passes of a layer share one FP8 copy.
-fn under_views(graph: &Graph, matrix: Id) -> Factor {
+pub(super) fn under_views(graph: &Graph, matrix: Id) -> Factor {
     let node = &graph[matrix];
     let turns = match &node.op {
         Op::Reshape if long_axes(&node.shape) == long_axes(&graph[node.inputs[0]].shape) => false,

@@ -32,7 +32,7 @@ pub(crate) fn simplify_sums(graph: &Graph) -> Graph {
 }
 
 /// A sum of matrix products over the whole batch is one product with a longer inner axis.
-fn sum_of_products(builder: &mut Builder, x: Id, shape: &[usize]) -> Option<Id> {
+pub(super) fn sum_of_products(builder: &mut Builder, x: Id, shape: &[usize]) -> Option<Id> {
     let product = builder[x].clone();
     let (batch, matrix) = shape.split_last_chunk::<2>()?;
     if !product.op.is_matmul()
