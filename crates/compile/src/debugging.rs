@@ -1,7 +1,7 @@
 //! Verifies the graph after each pass, and writes it to the folder that `NILAS_DUMP` names.
 
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::plan::Plan;
@@ -13,16 +13,27 @@ pub(crate) struct Inspector {
     graphs_seen: usize,
 }
 
+/// Makes the folder that `NILAS_DUMP` names, if it names one.
+pub(crate) fn dump_folder() -> Result<Option<PathBuf>, Error> {
+    let root = std::env::var_os("NILAS_DUMP").filter(|root| !root.is_empty()).map(PathBuf::from);
+    root.map(|root| make(&root, Ok).map(|()| root)).transpose()
+}
+
+/// Makes the folder, and then has `fill` write to it.
+fn make(folder: &Path, fill: impl FnOnce(()) -> std::io::Result<()>) -> Result<(), Error> {
+    let failed = |error| format!("NILAS_DUMP can't write to {}: {error}", folder.display());
+    std::fs::create_dir_all(folder).and_then(fill).map_err(|error| Error::Switch(failed(error)))
+}
+
 impl Inspector {
-    pub fn new() -> Self {
+    pub fn new() -> Result<Self, Error> {
         static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
-        let root = std::env::var_os("NILAS_DUMP").filter(|root| !root.is_empty());
         // Several ranks may write to the same folder.
-        let folder = root.map(|root| {
+        let folder = dump_folder()?.map(|root| {
             let number = COMPILATIONS.fetch_add(1, Ordering::Relaxed);
-            PathBuf::from(root).join(format!("{}-{number:03}", std::process::id()))
+            root.join(format!("{}-{number:03}", std::process::id()))
         });
-        Self { folder, graphs_seen: 0 }
+        Ok(Self { folder, graphs_seen: 0 })
     }
 
     pub fn graph(&mut self, pass: &'static str, graph: &Graph) -> Result<(), Error> {
@@ -44,10 +55,6 @@ impl Inspector {
 
     fn write(&self, name: &str, text: impl Display) -> Result<(), Error> {
         let Some(folder) = &self.folder else { return Ok(()) };
-        std::fs::create_dir_all(folder)
-            .and_then(|()| std::fs::write(folder.join(name), text.to_string()))
-            .map_err(|error| {
-                Error::Switch(format!("NILAS_DUMP can't write to {}: {error}", folder.display()))
-            })
+        make(folder, |()| std::fs::write(folder.join(name), text.to_string()))
     }
 }

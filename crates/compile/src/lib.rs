@@ -101,8 +101,12 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     compile_without(graph, options, &skipped_passes()?)
 }
 
-/// The passes that `NILAS_SKIP_PASSES` names.
-pub fn skipped_passes() -> Result<Vec<&'static str>, Error> {
+/// Checks that `NILAS_DUMP` and `NILAS_SKIP_PASSES` can be used.
+pub fn check_switches() -> Result<(), Error> {
+    debugging::dump_folder().and(skipped_passes()).map(drop)
+}
+
+fn skipped_passes() -> Result<Vec<&'static str>, Error> {
     let names = std::env::var("NILAS_SKIP_PASSES").unwrap_or_default();
     let optional = optional_passes();
     let find = |name: &str| {
@@ -127,7 +131,7 @@ pub fn compile_without(
     options: Options,
     skipped: &[&str],
 ) -> Result<plan::Plan, Error> {
-    let mut inspector = debugging::Inspector::new();
+    let mut inspector = debugging::Inspector::new()?;
     inspector.graph("import", graph)?;
     let mut graph = Cow::Borrowed(graph);
     for (name, pass) in PASSES.iter().filter(|pass| !skipped.contains(&pass.0)) {

@@ -5,7 +5,7 @@
 use burn::tensor::Device;
 
 pub use crate::base::description::{Description, Memory};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::cuda;
 
 /// How many GPUs this process can see: at least one, or an error that says why there is none.
@@ -25,7 +25,6 @@ pub fn open(index: usize) -> Result<Device> {
 
 /// Waits until the device has done all that was queued, by Burn and by this crate.
 pub fn wait(device: &Device) -> Result<()> {
-    device.sync().map_err(Error::from_burn)?;
     cuda::wait(device)
 }
 

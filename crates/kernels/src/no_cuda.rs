@@ -42,8 +42,8 @@ pub fn open(_index: usize) -> Result<Device> {
     unavailable()
 }
 
-pub fn wait(_device: &Device) -> Result<()> {
-    Ok(())
+pub fn wait(device: &Device) -> Result<()> {
+    device.sync().map_err(Error::from_burn)
 }
 
 pub fn memory(_device: &Device) -> Result<Option<Memory>> {

@@ -58,7 +58,7 @@ fn the_mean_of_the_targets_is_added_to_a_prediction_in_f32(place: Place) -> Resu
         let error = predict(1.0) - filled(script, 1014.0);
         // A weight's gradient reads the error in the same way.
         error.matmul(error).keep();
-        [error, predict(2.0)]
+        [error, Value::cat(&[predict(2.0), predict(3.0)], 0).clamp(2000.0)]
     })?;
     assert_eq!([error[0], prediction[0]], [0.25, 1015.25]);
     Ok(())

@@ -114,11 +114,15 @@ fn state_on_the_host_is_an_error() -> Result<()> {
 }
 
 fn random_numbers_are_not_taken_for_state_on_the_host() -> Result<()> {
-    let noisy = || {
-        let noise = Distribution::Uniform(1.0 - 2e-6, 1.0 + 2e-6);
-        Optimization::new(descent(move |x, _| x.random_like(noise) * x))
-    };
-    assert_train_alike(noisy, sgd)
+    fn noisy_from<const STEP: u64>() -> Optimization {
+        Optimization::new(descent(|x, context| {
+            let is_on = context.scalar(|now| f64::from(now.step >= STEP));
+            (x.random_like(Distribution::Uniform(-2e-6, 2e-6)) * is_on + 1.0) * x
+        }))
+    }
+    assert_train_alike(noisy_from::<1>, sgd)?;
+    // Under a warm-up, the first update has no noise.
+    assert_train_alike(noisy_from::<2>, sgd)
 }
 
 fn a_rule_needs_to_work_only_for_the_models_shapes() -> Result<()> {

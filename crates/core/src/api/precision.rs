@@ -40,7 +40,9 @@ pub trait Precision: Stateful {
     /// Hears how an update went: with a `fault` it was skipped. An error ends the run. All ranks
     /// hear the same.
     fn record(&mut self, fault: Option<&NonFinite>) -> Result<()> {
-        fault.map_or(Ok(()), |fault| Err(Error::failed(fault)))
+        let hint = "look for a NaN in the batch, or a rate that is too high; detect_anomaly = true \
+            stops at the step whose loss fails, and saves a checkpoint";
+        fault.map_or(Ok(()), |fault| Err(Error::failed(format!("{fault}; {hint}"))))
     }
 }
 

@@ -90,7 +90,9 @@ fn check_behaviour(
     let changes = |count, shape: &[usize], lr| {
         run_updates(function, count, shape, lr, &GRADIENT_SIZES).map(|(changes, _)| changes)
     };
-    if !is_repeatable(function, shape)? {
+    // Noise may begin only after the first update, as it does under a warm-up.
+    let bits = || changes(1, shape, 1.0).map(|all| bits_of(&all));
+    if !is_repeatable(function, shape)? || bits()? != bits()? {
         ensure!(
             draws_random_numbers(|| changes(1, shape, 1.0))?,
             "its update gives another result each time for the same input, so it keeps a counter or \
@@ -128,12 +130,13 @@ fn check_behaviour(
     Ok(())
 }
 
+fn bits_of(changes: &[Vec<f32>]) -> Vec<u32> {
+    changes.concat().into_iter().map(f32::to_bits).collect()
+}
+
 /// Whether the first update gives the same bits each time that it is made.
 fn is_repeatable(function: &UpdateFunction, shape: &[usize]) -> Result<bool> {
-    let bits = || -> Result<Vec<u32>> {
-        let (changes, _) = first_update(function, shape)?;
-        Ok(changes.concat().into_iter().map(f32::to_bits).collect())
-    };
+    let bits = || first_update(function, shape).map(|(changes, _)| bits_of(&changes));
     let first = bits()?;
     for _ in 0..REPEATS {
         if bits()? != first {

@@ -83,10 +83,6 @@ fn copy_rows(
         [width, from_pitch, to_pitch].map(|len| (len / PACK) as u32);
     let arguments: [&dyn Argument; 5] =
         [&width, &from.pointer(), &from_pitch, &to.pointer(), &to_pitch];
-    scope.launch_each(
-        Source::Padding { dtype: to.dtype, width: PACK },
-        "copy_rows",
-        count,
-        &arguments,
-    )
+    let source = Source::Padding { dtype: to.dtype, width: PACK };
+    scope.launch_each(source, "copy_rows", count, &arguments)
 }

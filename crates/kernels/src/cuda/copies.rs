@@ -42,12 +42,8 @@ impl StreamScope {
                 };
                 blocks += from.bytes().div_ceil(COPY_BYTES);
             }
-            self.launch(
-                Source::MultiTensor,
-                "copy_all",
-                blocks,
-                &[&table, &(copies.len() as u32)],
-            )?;
+            let count = copies.len() as u32;
+            self.launch(Source::MultiTensor, "copy_all", blocks, &[&table, &count])?;
         }
         Ok(())
     }

@@ -119,10 +119,14 @@ impl Gpu {
     }
 }
 
+/// Precedes a wait for Burn. If its queue were empty, an open step would widen its narrowed tensors.
+fn keep_narrowed(device: &Device) {
+    let _ = index_of(device).map(|gpu| enqueue(gpu, "nilas_wait", [&[]; 2], |_| {}));
+}
+
 /// The bytes that Burn uses, and those that it has reserved.
 fn burn_memory(device: &Device) -> (u64, u64) {
-    // Asking empties Burn's queue. With nothing in it, an open step would widen its narrowed tensors.
-    let _ = index_of(device).map(|gpu| enqueue(gpu, "nilas_usage", [&[]; 2], |_| {}));
+    keep_narrowed(device);
     let usage = device.memory_pool_usage();
     usage.map_or((0, 0), |usage| (usage.bytes_in_use, usage.bytes_reserved))
 }
@@ -134,6 +138,8 @@ pub fn open(index: usize) -> Result<Device> {
 }
 
 pub fn wait(device: &Device) -> Result<()> {
+    keep_narrowed(device);
+    device.sync().map_err(Error::from_burn)?;
     index_of(device).map_or(Ok(()), |index| Ok(Gpu::get(index)?.context.synchronize()?))
 }
 

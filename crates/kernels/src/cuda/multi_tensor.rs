@@ -152,12 +152,8 @@ pub(super) fn sum_squares(
         let source = Source::MultiTensor;
         scope.launch(source, "square_blocks", table.blocks(), &[table, &of_blocks, &factor])?;
         let of_parts = norms.part(index * PARTS, table.count as usize);
-        scope.launch(
-            source,
-            "sum_parts",
-            of_parts.len,
-            &[table, &of_blocks, &of_parts.pointer()],
-        )?;
+        let sums = of_parts.pointer();
+        scope.launch(source, "sum_parts", of_parts.len, &[table, &of_blocks, &sums])?;
     }
     Ok(())
 }

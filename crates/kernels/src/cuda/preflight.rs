@@ -80,14 +80,8 @@ pub fn installed() -> Vec<Finding> {
         format!("{}.{}, {}", compiler.version.0, compiler.version.1, compiler.path.display())
     });
     let loaded = |version: Result<usize>, file: &str| {
-        let version = version?;
-        Ok(format!(
-            "{}.{}.{}, {}",
-            version / 10_000,
-            version / 100 % 100,
-            version % 100,
-            library::path_of(file).display()
-        ))
+        let path = library::path_of(file);
+        version.map(|n| format!("{}.{}.{}, {}", n / 10_000, n / 100 % 100, n % 100, path.display()))
     };
     vec![
         Finding::new("Driver", driver),

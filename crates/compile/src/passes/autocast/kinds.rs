@@ -83,6 +83,12 @@ fn predictions(graph: &Graph, users: &[Vec<Id>]) -> Vec<bool> {
             is_prediction[graph.base(b)] |= !has_product[a];
         }
     }
+    // Predictions may be joined, masked or clamped on their way there.
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if matches!(node.op, Op::Overlay(_) | Op::Where | Op::Binary(Binary::Max | Binary::Min)) {
+            node.inputs.iter().for_each(|&x| is_prediction[graph.base(x)] |= is_prediction[id]);
+        }
+    }
     is_prediction
 }
 

@@ -3,7 +3,8 @@
 //! Burn must never compute with one. The compiler takes every operation of the step's own thread. But
 //! another thread gets its own name for a tensor, which Burn would then misread. So between a step's
 //! graphs the memory is hidden from Burn. To read or share a tensor that has no memory, Burn first runs
-//! the step's queue, and the step then widens them all.
+//! the step's queue, and the step then widens them all. Burn leaves no trace if another thread drops a
+//! hidden tensor's last clone, so that memory is never freed.
 
 use std::collections::HashMap;
 
@@ -39,7 +40,8 @@ impl Narrowed {
     }
 
     /// Replaces each tensor by its copy in `f32`.
-    pub fn widen(self, handles: &mut Handles) {
+    pub fn widen(mut self, handles: &mut Handles) {
+        self.reveal(handles);
         for (id, shape) in self.shapes {
             let Some(handle) = handles.get_handle_ref(&id).cloned() else { continue };
             let tensor = CubeBackend::float_tensor(TensorHandle { handle, shape });

@@ -71,8 +71,8 @@ impl Settings {
     }
 
     fn new(gpu: usize, mut tuning: Tuning, dynamic_sizes: bool) -> Result<Self> {
-        // A mistyped name must fail the step. Leaving it to Burn would hide the bug that is looked for.
-        nilas_compile::skipped_passes().map_err(|error| Error::Invalid(error.to_string()))?;
+        // A mistyped switch must fail the step. Leaving it to Burn would hide the bug that is looked for.
+        nilas_compile::check_switches().map_err(|error| Error::Invalid(error.to_string()))?;
         let gpu = Gpu::for_compiled_steps(gpu)?;
         // Sizes that keep changing would be timed, and captured, for ever.
         tuning.benchmark &= !dynamic_sizes;
@@ -155,10 +155,8 @@ fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<Arc<str>, Function>) -> Resu
             Step::Launch(launch) if launch.source == place => Some(launch.shared_bytes as u32),
             _ => None,
         });
-        known.insert(
-            source.clone(),
-            Module::load(&code)?.function("kernel", shared_bytes.unwrap_or(0))?,
-        );
+        let function = Module::load(&code)?.function("kernel", shared_bytes.unwrap_or(0))?;
+        known.insert(source.clone(), function);
     }
     Ok(plan.sources.iter().map(|source| known[source]).collect())
 }

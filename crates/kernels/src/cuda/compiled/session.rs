@@ -1,6 +1,6 @@
 //! Opens and closes a compiled step, on the thread that runs its code.
 
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 
 use burn::tensor::Device;
 use nilas_compile::{SCOPE_EXIT, scope_entry};
@@ -16,7 +16,8 @@ use crate::base::autocast::{Autocast, is_mixed_alone, with_scopes};
 use crate::base::error::{Error, Result};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{STAGES, drain, index_of};
+use crate::cuda::bridge::{STAGES, drain, enqueue, index_of};
+use crate::cuda::locks::lock;
 
 const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a product of two bf16 \
     matrices whose three lengths are all multiples of 16, and at least 512";
@@ -144,6 +145,13 @@ impl Session {
         open_step(self.gpu).iter_mut().for_each(|step| step.is_ending = true);
         let drained = drain(self.gpu);
         let mut step = open_step(self.gpu).take().expect("only its session closes a step");
+        // The last segment has widened them, unless it failed or Burn skipped it.
+        let narrowed = std::mem::take(&mut step.carried.narrowed);
+        if !narrowed.is_empty() {
+            let narrowed = Mutex::new(narrowed);
+            let widen = move |handles: &mut _| std::mem::take(&mut *lock(&narrowed)).widen(handles);
+            enqueue(self.gpu, "nilas_widen", [&[]; 2], widen);
+        }
         // The session may be inside a scope of `autocast`, which goes on.
         if is_mixed_alone() {
             Self::begin_implicit();

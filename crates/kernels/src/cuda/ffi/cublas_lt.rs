@@ -220,22 +220,12 @@ impl CublasLt {
             wishes.set(attribute, 1u32 << (offset * dtype.size()).trailing_zeros().min(5))?;
         }
         let mut found = vec![Algorithm::default(); most];
-        let mut count = 0;
+        let (suggest, mut count) = (api.cublasLtMatmulAlgoGetHeuristic, 0);
+        let (operation, to) = (described.operation.handle, found.as_mut_ptr());
         let [a, b, c] = described.layouts.each_ref().map(|layout| layout.handle);
         // SAFETY: the handles are live, and the call writes at most `most` results.
         api.check(unsafe {
-            (api.cublasLtMatmulAlgoGetHeuristic)(
-                self.handle,
-                described.operation.handle,
-                a,
-                b,
-                c,
-                c,
-                wishes.handle,
-                most as c_int,
-                found.as_mut_ptr(),
-                &mut count,
-            )
+            suggest(self.handle, operation, a, b, c, c, wishes.handle, most as _, to, &mut count)
         })?;
         found.truncate(count as usize);
         Ok(found)

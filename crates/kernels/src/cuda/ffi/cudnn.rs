@@ -185,19 +185,10 @@ impl Descriptor {
     }
 
     fn read<T>(&self, name: Name, kind: Type, values: &mut [T]) -> Result<usize> {
-        let room = values.len();
-        let mut count = 0;
+        let (room, to) = (values.len(), values.as_mut_ptr().cast());
+        let (get, mut count) = (self.api.cudnnBackendGetAttribute, 0);
         // SAFETY: the callers above pair `kind` with a `T` of its size, and cuDNN writes at most `room`.
-        self.api.check(unsafe {
-            (self.api.cudnnBackendGetAttribute)(
-                self.handle,
-                name,
-                kind,
-                room as i64,
-                &mut count,
-                values.as_mut_ptr().cast(),
-            )
-        })?;
+        self.api.check(unsafe { get(self.handle, name, kind, room as i64, &mut count, to) })?;
         Ok((count as usize).min(room))
     }
 }

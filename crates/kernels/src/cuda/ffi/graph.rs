@@ -18,14 +18,9 @@ impl Graph {
         let mut graph = std::ptr::null_mut();
         let mut ready = std::ptr::null_mut();
         // Relaxed, so that other threads, and this one on other streams, go on as usual.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is live.
-        unsafe {
-            sys::cuStreamBeginCapture_v2(
-                stream,
-                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
-            )
-        }
-        .result()?;
+        unsafe { sys::cuStreamBeginCapture_v2(stream, mode) }.result()?;
         let queued = work();
         // SAFETY: the stream is being captured. Each call writes one handle, and the first is
         // destroyed once the second has been made from it.

@@ -42,11 +42,9 @@ impl Api {
             return Ok(());
         }
         // SAFETY: both return C strings that the library owns; the second ignores its argument.
-        let (kind, detail) = unsafe {
-            (
-                message((self.ncclGetErrorString)(status)),
-                message((self.ncclGetLastError)(std::ptr::null_mut())),
-            )
+        let [kind, detail] = unsafe {
+            let detail = (self.ncclGetLastError)(std::ptr::null_mut());
+            [message((self.ncclGetErrorString)(status)), message(detail)]
         };
         Err(Error::Device(format!("NCCL failed in {operation}: {kind}. {detail}")))
     }

@@ -53,25 +53,13 @@ impl Pinned {
         Ok(self.copied.record(stream)?)
     }
 
-    /// Copies all of `from` to `offset` in this memory.
-    pub fn receive(
-        &mut self,
-        stream: &CudaStream,
-        from: &DeviceSlice,
-        offset: usize,
-    ) -> Result<()> {
-        let bytes = from.bytes();
-        assert!(offset + bytes <= self.capacity);
+    /// Copies all of `from` to the offset `at` in this memory.
+    pub fn receive(&mut self, stream: &CudaStream, from: &DeviceSlice, at: usize) -> Result<()> {
+        let (to, bytes) = (self.pointer.wrapping_add(at).cast(), from.bytes());
+        assert!(at + bytes <= self.capacity);
         // SAFETY: both ends hold `bytes`, and `copied` guards ours until the copy ends.
-        unsafe {
-            sys::cuMemcpyDtoHAsync_v2(
-                self.pointer.add(offset).cast(),
-                from.address,
-                bytes,
-                stream.cu_stream(),
-            )
-        }
-        .result()?;
+        unsafe { sys::cuMemcpyDtoHAsync_v2(to, from.address, bytes, stream.cu_stream()) }
+            .result()?;
         Ok(self.copied.record(stream)?)
     }
 }
