@@ -38,6 +38,8 @@ pub struct Options {
     /// The shared memory that a block may have, if the GPU has Ampere's matrix instructions.
     /// Without them attention isn't fused.
     pub attention_shared_bytes: Option<usize>,
+    /// Whether products in `f32` may round their factors to TF32. Without that, attention in `f32` isn't fused.
+    pub tf32: bool,
     /// If any `bf16` products are to run in FP8, the least that each of their three lengths must be.
     pub least_fp8_len: Option<usize>,
     /// Whether the GPU has convolutions that add a bias and a residual as they store.

@@ -10,6 +10,7 @@ pub(crate) const OPTIONS: Options = Options {
     deterministic: false,
     dynamic_sizes: false,
     attention_shared_bytes: Some(99 << 10),
+    tf32: false,
     least_fp8_len: Some(16),
     fuses_addends: true,
 };

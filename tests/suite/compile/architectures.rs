@@ -9,6 +9,7 @@ use nilas_kernels::sources::{Source, Tiling, Unit, elementwise_update};
 use nilas_tests::{Need, Result, Suite, run};
 use serde_json::json;
 
+use super::attention::with_learned_bias;
 use super::emulator::Compiled;
 use super::models::{Model, for_each_model};
 use super::properties::draw;
@@ -97,6 +98,15 @@ fn generated_kernels_compile_for_every_gpu() -> Result<()> {
             let case = with_floats(draw(seed).0, DType::BF16, dtype);
             sources
                 .extend(Compiled::new(case, options)?.plan.sources.iter().map(ToString::to_string));
+        }
+        if [(8, 0), (9, 0)].contains(&capability) {
+            // These are the widest heads that fit each one's shared memory.
+            let width = if capability == (9, 0) { 256 } else { 192 };
+            for (dtype, width) in [(DType::BF16, width), (DType::F32, width / 2)] {
+                let case = with_learned_bias(dtype, width, Some(-4.0));
+                let plan = Compiled::new(case, Options { tf32: true, ..options })?.plan;
+                sources.extend(plan.sources.iter().map(ToString::to_string));
+            }
         }
         if capability >= (8, 9) {
             sources.extend(super::fp8::layer([32; 3])?.1.sources.iter().map(ToString::to_string));

@@ -16,7 +16,7 @@ using std::min;
 #define INLINE inline
 #define UNROLL(times)
 #define EACH(i, count) for (int i = 0; i < (count); i++)
-#define DYNAMIC_SHARED(name) alignas(16) static char name[1 << 17]
+#define DYNAMIC_SHARED(name) alignas(16) static char name[227 << 10]
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
@@ -65,6 +65,7 @@ static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static void atomicAdd(float* to, float x) { *to += x; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 #define __expf expf
 static float __fdividef(float a, float b) { return a / b; }
 static float inverse(float x) { return 1 / x; }
@@ -124,6 +125,18 @@ static void multiply(Half, float (&sums)[4], const unsigned (&a)[4], unsigned b0
     EACH(i, 4) EACH(k, 16) {
         const int column = 2 * (lane % 4) + i % 2;
         sums[i] += widen(all[lane / 4 * 4 + k % 8 / 2].a[k / 8 * 2 + i / 2][k % 2]) * widen(all[4 * column + k % 8 / 2].b[k / 8][k % 2]);
+    }
+}
+
+// The layout is that of `mma.m16n8k8` for TF32.
+static void multiply(float, float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    struct Fragments { unsigned a[4], b[2]; } own = {{a[0], a[1], a[2], a[3]}, {b0, b1}};
+    const Fragments* all = exchange(own);
+    const int lane = threadIdx.x % 32;
+    auto truncated = [](unsigned bits) { return __uint_as_float(bits >> 13 << 13); };
+    EACH(i, 4) EACH(k, 8) {
+        const int column = 2 * (lane % 4) + i % 2;
+        sums[i] += truncated(all[lane / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2]) * truncated(all[4 * column + k % 4].b[k / 4]);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The compiler: its passes and its kernels' source on the CPU, and all of it on a GPU.
 
 mod architectures;
+mod attention;
 mod autocast;
 mod autocast_steps;
 mod autoencoder;
@@ -30,6 +31,7 @@ mod zoo;
 
 pub fn register(suite: &mut nilas_tests::Suite) {
     architectures::register(suite);
+    attention::register(suite);
     autocast::register(suite);
     autocast_steps::register(suite);
     debugging::register(suite);

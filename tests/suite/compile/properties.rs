@@ -114,7 +114,7 @@ fn random_graphs_match_with_sizes_and_scalars_as_arguments() -> Result<()> {
 /// Each case's results, on the emulator with these `options` or on a GPU with its own.
 pub fn run_compiled(place: Place, cases: &[Case], options: Options) -> Result<Vec<Values>> {
     if place == Place::Gpu {
-        return run_on_a_gpu(cases);
+        return run_on_a_gpu(cases, options.tf32);
     }
     let compiled = cases
         .iter()
@@ -125,13 +125,13 @@ pub fn run_compiled(place: Place, cases: &[Case], options: Options) -> Result<Ve
 }
 
 #[cfg(feature = "cuda")]
-fn run_on_a_gpu(cases: &[Case]) -> Result<Vec<Values>> {
+fn run_on_a_gpu(cases: &[Case], tf32: bool) -> Result<Vec<Values>> {
     use burn::backend::{Cube, DispatchDevice};
     use nilas_kernels::{Tuning, compile, gpu};
 
     let device = gpu::open(0)?;
     let mut tuning = Tuning::current();
-    tuning.tf32 = false;
+    tuning.tf32 = tf32;
     tuning.benchmark = false;
     tuning.install();
     let DispatchDevice::Cube(inner) = device.as_dispatch().clone() else {
@@ -151,14 +151,14 @@ fn run_on_a_gpu(cases: &[Case]) -> Result<Vec<Values>> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn run_on_a_gpu(_: &[Case]) -> Result<Vec<Values>> {
+fn run_on_a_gpu(_: &[Case], _: bool) -> Result<Vec<Values>> {
     anyhow::bail!("the tests were built without the `cuda` feature")
 }
 
 fn random_graphs_give_burns_results_on_a_gpu() -> Result<()> {
     let seeds = seeds(0..120)?;
     let (cases, errors): (Vec<_>, Vec<_>) = seeds.clone().map(draw).unzip();
-    for (place, (seed, found)) in seeds.zip(run_on_a_gpu(&cases)?).enumerate() {
+    for (place, (seed, found)) in seeds.zip(run_on_a_gpu(&cases, false)?).enumerate() {
         compare(seed, &cases[place], &errors[place], &found)?;
     }
     Ok(())

@@ -31,6 +31,7 @@ pub const OPTIONS: Options = Options {
     deterministic: false,
     dynamic_sizes: false,
     attention_shared_bytes: Some(99 << 10),
+    tf32: false,
     least_fp8_len: None,
     fuses_addends: true,
 };

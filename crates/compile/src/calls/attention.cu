@@ -6,12 +6,15 @@
 //
 //   pass      own                   others                results
 //   FORWARD   queries               keys, values          the output, and the softmax's statistics
-//   QUERIES   queries, gradient     keys, values          their gradient, and the terms for KEYS
+//   QUERIES   queries, gradient     keys, values          their gradient, the scores' gradient, and the terms for KEYS
 //   KEYS      keys, values          queries, gradient     their two gradients
 //
+// GIVES_FIRST and GIVES_SECOND say which of a backward pass's two gradients are wanted.
 // Without a bias, scores stay unscaled until they are exponentiated.
 
 enum { CLEAR, MIXED, MASKED };
+constexpr bool SAVES_SLOPES = PASS == QUERIES && GIVES_SECOND, MIXES_SECOND = PASS == KEYS && GIVES_SECOND;
+constexpr bool HAS_SLOPES = PASS != FORWARD && GIVES_FIRST;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 // What the backward pass knows of a query: the product of its output with that output's gradient, the
@@ -27,15 +30,20 @@ struct Stage { Tile tiles[2]; Terms terms[TILE]; };
 
 // A warp's rows pass through its part of a `spare` tile, so that each thread writes 16 bytes at once.
 INLINE void save_rows(ELEMENT* to, int stride, const Sums& sums, const float (&factors)[2], int first_row, int count, Tile& spare) {
+    constexpr int PIECES = WIDTH / PIECE;
     const int lane = threadIdx.x % 32;
     EACH(half, 2) EACH(eight, WIDTH / 8) {
         const float factor = factors[half], *two = &sums[eight / 8][eight % 8][2 * half];
+#if IS_F32
+        save(spare.piece(ROW % TILE, 8 * eight + lane % 4 / 2 * 4) + lane % 2 * 2, {two[0] * factor, two[1] * factor});
+#else
         *(unsigned*)(spare.piece(ROW % TILE, 8 * eight) + 2 * (lane % 4)) = pair(ELEMENT(), two[0] * factor, two[1] * factor);
+#endif
     }
     __syncwarp();
     EACH(i, STEPS) {
-        const int piece = 32 * i + lane, row = first_row / 16 * 16 + piece / (WIDTH / 8), column = piece % (WIDTH / 8) * 8;
-        if (piece < 2 * WIDTH && row < count) *(Pack<ELEMENT, 8>*)(to + row * stride + column) = *(Pack<ELEMENT, 8>*)spare.piece(row % TILE, column);
+        const int piece = 32 * i + lane, row = first_row / 16 * 16 + piece / PIECES, column = piece % PIECES * PIECE;
+        if (piece < 16 * PIECES && row < count) *(Pack<ELEMENT, PIECE>*)(to + row * stride + column) = *(Pack<ELEMENT, PIECE>*)spare.piece(row % TILE, column);
     }
 }
 
@@ -81,7 +89,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
         while (due == 0) {
             if ((window += 32) >= tiles) return tiles;
             const int state = summary_of(min(window + lane, tiles - 1))[2 * THREADS];
-            due = __ballot_sync(~0u, window + lane < tiles && (HAS_FINITE_FILL || state != MASKED));
+            due = __ballot_sync(~0u, window + lane < tiles && (HAS_FINITE_FILL || SAVES_SLOPES || state != MASKED));
             clear = __ballot_sync(~0u, state == CLEAR);
         }
         tile = window + __ffs(due) - 1;
@@ -133,10 +141,10 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
         __syncthreads();
         Scores scores, slopes;
         start_scores(scores, own[0], stage.tiles[0]);
-        if (PASS != FORWARD) start_scores(slopes, own[1], stage.tiles[1]);
+        if (HAS_SLOPES) start_scores(slopes, own[1], stage.tiles[1]);
         if (tile < tiles) fetch(stages[(turn + 1) % 2], tile);
         await(scores);
-        if (PASS != FORWARD) await(slopes);
+        if (HAS_SLOPES) await(slopes);
 
         if (!HAS_BIAS && !is_clear) EACH(half, 2) EACH_SCORE if (filled & BIT) scores AT = fill;
         if (HAS_BIAS) {
@@ -165,7 +173,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
                 const float decay = power_of_two((mosts[half] - row.most) * exponent);
                 mosts[half] = most;
                 totals[half] *= decay;
-                EACH(eight, 2 * STEPS) EACH(side, 2) sums[eight / 8][eight % 8][2 * half + side] *= decay;
+                EACH(eight, STEP * STEPS / 8) EACH(side, 2) sums[eight / 8][eight % 8][2 * half + side] *= decay;
                 EACH_SCORE {
                     const float power = weight(scores AT, row);
                     totals[half] += power;
@@ -179,16 +187,20 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
                 const Terms query = PASS == KEYS ? stage.terms[COLUMN] : known[half];
                 const float power = weight(scores AT, query);
                 const bool keeps = is_kept(ROW, COLUMN);
-                slopes AT = HAS_FINITE_FILL && filled & BIT ? 0.0f : power * fmaf(keeps ? slopes AT : 0.0f, gain, -query.delta);
+                const float slope = HAS_SLOPES ? power * fmaf(keeps ? slopes AT : 0.0f, gain, -query.delta) : 0.0f;
+                // A bias is added to the fill too, so it has a gradient where the products have none.
+                if (SAVES_SLOPES && ROW < queries && current * TILE + COLUMN < keys)
+                    narrow(second_result[(matrix * queries + ROW) * keys + current * TILE + COLUMN], slope);
+                slopes AT = HAS_FINITE_FILL && filled & BIT ? 0.0f : slope;
                 scores AT = keeps ? power : 0.0f;
             }
-            round_weights(weights, slopes);
-            if (PASS == KEYS) round_weights(second_weights, scores);
-            start_mix(sums, weights, stage.tiles[0]);
-            if (PASS == KEYS) start_mix(second_sums, second_weights, stage.tiles[1]);
+            if (HAS_SLOPES) round_weights(weights, slopes);
+            if (MIXES_SECOND) round_weights(second_weights, scores);
+            if (HAS_SLOPES) start_mix(sums, weights, stage.tiles[0]);
+            if (MIXES_SECOND) start_mix(second_sums, second_weights, stage.tiles[1]);
         }
-        EACH(panel, PANELS) await(sums[panel]);
-        if (PASS == KEYS) EACH(panel, PANELS) await(second_sums[panel]);
+        if (GIVES_FIRST) EACH(panel, SUM_PANELS) await(sums[panel]);
+        if (MIXES_SECOND) EACH(panel, SUM_PANELS) await(second_sums[panel]);
     }
 
     // If every tile was masked, the first copies are still under way.
@@ -203,6 +215,6 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
             statistics[2 * ROW + 1] = sum == 0.0f ? infinity() : log2f(sum);
         }
     }
-    save_rows(first_result + result_start, result_stride, sums, factors, first_row, own_count, own[0]);
-    if (PASS == KEYS) save_rows(second_result + result_start, result_stride, second_sums, {gain, gain}, first_row, own_count, own[1]);
+    if (GIVES_FIRST) save_rows(first_result + result_start, result_stride, sums, factors, first_row, own_count, own[0]);
+    if (MIXES_SECOND) save_rows(second_result + result_start, result_stride, second_sums, {gain, gain}, first_row, own_count, own[1]);
 }

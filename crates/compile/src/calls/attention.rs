@@ -13,7 +13,9 @@ const TILE: usize = 64;
 /// The words that `mask_summary.cu` writes for a tile.
 const SUMMARY_WORDS: usize = 257;
 const SOURCE: &str = concat!(include_str!("attention_tiles.cu"), include_str!("attention.cu"));
-const WIDEST: usize = 128;
+const WIDEST: usize = 256;
+/// For wider heads, the gradients of the keys and of the values don't both fit a thread's registers.
+const WIDEST_FOR_BOTH: usize = 128;
 /// Heads go in sections, whose keys have about this many elements. With their values they stay in the cache.
 const SECTION_LEN: usize = 3 << 21;
 /// The places of the temporaries: the summary of the mask, each query's terms of the backward pass,
@@ -50,7 +52,7 @@ impl Attention {
 }
 
 /// It takes the attention's inputs, its two results and the output's gradient. It gives the gradients
-/// of the queries, keys and values, laid out as the output is.
+/// of the queries, keys and values, laid out as the output is, and then that of the scores.
 #[derive(Debug)]
 pub(crate) struct AttentionGradient(pub Attention);
 
@@ -96,26 +98,27 @@ impl Call for AttentionGradient {
 enum Stage {
     Forward,
     Queries,
-    Keys,
+    /// It gives the keys' gradient, the values' gradient, or both.
+    Keys([bool; 2]),
 }
 
 /// Two stages, each of two tiles and of 16 bytes for each query, and the block's own tiles.
-fn shared_bytes(width: usize, stage: Stage) -> usize {
+fn shared_bytes(width: usize, dtype: DType, stage: Stage) -> usize {
     let tiles = if stage == Stage::Forward { 5 } else { 6 };
-    TILE * (tiles * width.next_multiple_of(64) * 2 + 2 * 16)
+    TILE * (tiles * (width * dtype.size()).next_multiple_of(128) + 2 * 16)
 }
 
 /// Whether the kernels cover heads of this width.
-pub(crate) fn attention_fits(width: usize, most_shared_bytes: usize) -> bool {
+pub(crate) fn attention_fits(width: usize, dtype: DType, most_shared_bytes: usize) -> bool {
     width.is_multiple_of(8)
         && width <= WIDEST
-        && shared_bytes(width, Stage::Keys) <= most_shared_bytes
+        && shared_bytes(width, dtype, Stage::Keys([true; 2])) <= most_shared_bytes
 }
 
 /// Launches the kernels of an attention or of its gradient.
 fn launch_all(lowering: &mut Lowering, id: Id, settings: &Attention) {
     let graph = lowering.graph;
-    let results = [0, 1, 2].map(|index| lowering.result(id, index));
+    let results = [0, 1, 2, 3].map(|index| lowering.result(id, index));
     let node = &graph[id];
     let mut rest = node.inputs[3..].iter().copied();
     let extras = settings.extras().map(|is_there| is_there.then(|| rest.next()).flatten());
@@ -130,6 +133,7 @@ fn launch_all(lowering: &mut Lowering, id: Id, settings: &Attention) {
         extras,
         sizes: [batch, heads, queries, keys],
         width,
+        saves_slopes: results[3].is_some(),
     };
     let result = |place: usize| {
         results[place]
@@ -147,16 +151,17 @@ fn launch_all(lowering: &mut Lowering, id: Id, settings: &Attention) {
     let [first, second, third] = match rest.collect::<Vec<_>>()[..] {
         [output, statistics, gradient] => {
             let saved = [output, statistics].map(|node| Parameter::Node(node, 0));
-            calls.push(problem.launch(
-                Stage::Queries,
-                gradient,
-                [saved[0], saved[1], Parameter::Temporary(TERMS), result(0), null],
-            ));
-            calls.push(problem.launch(
-                Stage::Keys,
-                gradient,
-                [null, null, Parameter::Temporary(TERMS), result(1), result(2)],
-            ));
+            let (terms, slopes) = (Parameter::Temporary(TERMS), results[3].map(|_| result(3)));
+            let memory = [saved[0], saved[1], terms, result(0), slopes.unwrap_or(null)];
+            calls.push(problem.launch(Stage::Queries, gradient, memory));
+            let launches: &[_] = match width <= WIDEST_FOR_BOTH {
+                true => &[[true; 2]],
+                false => &[[true, false], [false, true]],
+            };
+            for &gives in launches {
+                let memory = [null, null, terms, result(1), result(2)];
+                calls.push(problem.launch(Stage::Keys(gives), gradient, memory));
+            }
             [of_queries, of_keys, of_keys]
         }
         _ => {
@@ -191,6 +196,8 @@ struct Problem<'a> {
     /// The batch, the heads, the queries and the keys.
     sizes: [usize; 4],
     width: usize,
+    /// Whether anything reads the scores' gradient.
+    saves_slopes: bool,
 }
 
 impl Problem<'_> {
@@ -238,9 +245,19 @@ impl Problem<'_> {
         let unit = if settings.has_bias { 1.0 } else { settings.scale.get() };
         let fill = settings.fill.map(|fill| fill.get() / unit);
         let has_finite_fill = fill.is_some_and(f64::is_finite);
+        let (pass, name, [gives_first, gives_second]) = match stage {
+            Stage::Forward => (0, "attention", [true, false]),
+            Stage::Queries => (1, "attention's gradient for queries", [true, self.saves_slopes]),
+            Stage::Keys(gives @ [true, false]) => (2, "attention's gradient for keys", gives),
+            Stage::Keys(gives @ [false, _]) => (2, "attention's gradient for values", gives),
+            Stage::Keys(gives) => (2, "attention's gradient for keys and values", gives),
+        };
         let defines = [
             ("ELEMENT", stored_type(settings.dtype).to_owned()),
-            ("PASS", (stage as usize).to_string()),
+            ("IS_F32", u8::from(settings.dtype == DType::F32).to_string()),
+            ("PASS", pass.to_string()),
+            ("GIVES_FIRST", gives_first.to_string()),
+            ("GIVES_SECOND", gives_second.to_string()),
             ("WIDTH", self.width.to_string()),
             ("HAS_MASK", mask.is_some().to_string()),
             ("HAS_FINITE_FILL", has_finite_fill.to_string()),
@@ -264,7 +281,7 @@ impl Problem<'_> {
         };
         operands.extend([0, 1, 2, 3].map(stride).map(Parameter::int));
         operands.extend(memory);
-        let [own, others] = if stage == Stage::Keys { [keys, queries] } else { [queries, keys] };
+        let [own, others] = if pass == 2 { [keys, queries] } else { [queries, keys] };
         let sections = (batch * heads * others * self.width).div_ceil(SECTION_LEN).max(1);
         let section = (batch * heads).div_ceil(sections);
         operands.extend([heads, queries, keys, section].map(Parameter::int));
@@ -273,17 +290,12 @@ impl Problem<'_> {
         let keep = settings.keep.map_or(1.0, |keep| keep.get());
         let numbers = [settings.scale.get(), fill, keep, settings.gain.get(), settings.empty.get()];
         operands.extend(numbers.map(|number| Parameter::Value(Argument::Float(number as f32))));
-        let name = [
-            "attention",
-            "attention's gradient for queries",
-            "attention's gradient for keys and values",
-        ][stage as usize];
         Invocation {
             label: format!("{name} {batch}×{heads}×{queries}×{keys}×{}", self.width),
             source: with_defines(&defines, SOURCE),
             blocks: batch * heads * own.div_ceil(TILE),
             threads: 128,
-            shared_bytes: shared_bytes(self.width, stage),
+            shared_bytes: shared_bytes(self.width, settings.dtype, stage),
             operands,
         }
     }

@@ -33,6 +33,8 @@ enum Role {
     /// The keys' gradient, transposed.
     Keys,
     Values,
+    /// The scores' gradient, from which a bias's is summed. It is written only if something reads it.
+    Scores,
 }
 
 pub(crate) fn raise_attention(graph: &Graph, options: Options) -> Graph {
@@ -79,6 +81,7 @@ impl Match {
             Role::Queries => 0,
             Role::Keys => 1,
             Role::Values => 2,
+            Role::Scores => 3,
         };
         let statistics =
             builder.add(Op::Result(1), &[forward], &[shape[0], shape[2], shape[1], 2], DType::F32);
@@ -86,6 +89,10 @@ impl Match {
         inputs.extend([output, statistics, builder.unsqueeze(gradient, 4)]);
         let backward =
             builder.add(Op::fused(AttentionGradient(self.settings)), &inputs, &[], dtype);
+        if let Role::Scores = role {
+            let shape = [shape[0], shape[2], shape[1], builder[inputs[1]].shape[2]];
+            return builder.add(Op::Result(index), &[backward], &shape, dtype);
+        }
         let result =
             builder.add(Op::Result(index), &[backward], &like(builder, inputs[index]), dtype);
         let result = builder.swap(result, 1, 2);
@@ -173,6 +180,16 @@ fn is_moderate(factor: f64) -> bool {
     (1e-6..=1e6).contains(&factor)
 }
 
+/// All that depends on some nodes, short of a matrix product.
+#[derive(Default)]
+struct Reach {
+    inside: BTreeSet<Id>,
+    /// The products that read any of it.
+    products: BTreeSet<Id>,
+    /// Whether an output or another call needs any of it.
+    is_needed_elsewhere: bool,
+}
+
 struct Finder<'a> {
     graph: &'a Graph,
     users: Vec<Vec<Id>>,
@@ -187,19 +204,20 @@ impl Finder<'_> {
         let node = &graph[products];
         let dtype = node.dtype;
         let has_its_type = |id: Id| graph[id].op == Op::Matmul(dtype) && graph[id].dtype == dtype;
-        if !has_its_type(products) || !is_half(dtype) || !(3..=4).contains(&node.shape.len()) {
+        let has_tensor_cores = is_half(dtype) || (dtype == DType::F32 && self.options.tf32);
+        if !has_its_type(products) || !has_tensor_cores || !(3..=4).contains(&node.shape.len()) {
             return None;
         }
         let scores = self.read_scores(products)?;
-        let (_, exits) = self.reach(&[products])?;
+        let everything = self.reach(&[products], None)?;
         // Every other product is of the backward pass, and so comes later.
-        let output = *exits.first()?;
+        let output = *everything.products.first()?;
         let [weights, values] = graph[output].inputs[..] else { return None };
         let [queries, keys] = node.inputs[..] else { return None };
         let width = *graph[queries].shape.last()?;
         if graph[weights].shape != node.shape
             || graph[values].shape.last() != Some(&width)
-            || !attention_fits(width, self.options.attention_shared_bytes?)
+            || !attention_fits(width, dtype, self.options.attention_shared_bytes?)
         {
             return None;
         }
@@ -217,46 +235,56 @@ impl Finder<'_> {
         }
 
         let of_weights = self.weights_gradient(values, &node.shape, output);
-        let (inside, exits) =
-            self.reach(&Vec::from_iter([products].into_iter().chain(of_weights)))?;
-        if !exits.iter().copied().chain(of_weights).all(has_its_type) {
+        let mut later = everything.inside.iter().rev().copied();
+        let of_scores = later.find(|&id| softmax.gradient_of_weights(id).is_some());
+        let starts = Vec::from_iter([products].into_iter().chain(of_weights));
+        let up_to_scores = self.reach(&starts, of_scores)?;
+        if up_to_scores.is_needed_elsewhere || !of_weights.is_none_or(has_its_type) {
             return None;
         }
         let mut gradient = of_weights.map(|id| graph[id].inputs[0]);
-        let mut of_products = None;
         let mut roles = Vec::new();
-        for exit in exits {
-            let [left, right] = graph[exit].inputs[..] else { return None };
-            let (role, slot, value) = match [left, right].map(|side| inside.contains(&side)) {
-                [true, false] if exit == output => {
-                    roles.push((exit, Role::Output));
-                    continue;
-                }
-                [true, false] if self.is_transpose(left, weights) => {
-                    (Role::Values, &mut gradient, right)
-                }
-                [true, false] if self.is_transpose(right, keys) => {
-                    (Role::Queries, &mut of_products, left)
-                }
-                [false, true] if self.is_transpose(left, queries) => {
-                    (Role::Keys, &mut of_products, right)
-                }
-                _ => return None,
-            };
-            if *slot.get_or_insert(value) != value {
+        for &product in &up_to_scores.products {
+            let [left, right] = graph[product].inputs[..] else { return None };
+            if up_to_scores.inside.contains(&right) || !has_its_type(product) {
                 return None;
             }
-            roles.push((exit, role));
+            roles.push(match product == output {
+                true => (product, Role::Output),
+                false if self.is_transpose(left, weights) => (product, Role::Values),
+                false => return None,
+            });
+            if product != output && *gradient.get_or_insert(right) != right {
+                return None;
+            }
         }
-        if let Some(of_products) = of_products {
-            let outer = Factors::under(graph, of_products, dtype);
-            let inner = Factors::under(graph, softmax.gradient_of_weights(outer.operand)?, dtype);
-            if !outer.are(scores.scale, &scores.masks, None)
-                || !inner.are(gain, &BTreeSet::new(), dropout)
-                || inner.operand != of_weights?
-            {
+        if let Some(of_scores) = of_scores {
+            let inner = Factors::under(graph, softmax.gradient_of_weights(of_scores)?, dtype);
+            if !inner.are(gain, &BTreeSet::new(), dropout) || inner.operand != of_weights? {
                 return None;
             }
+            let is_of_products = |id: Id| {
+                let outer = Factors::under(graph, id, dtype);
+                outer.operand == of_scores && outer.are(scores.scale, &scores.masks, None)
+            };
+            let mut beyond = self.reach(&[of_scores], None)?;
+            for product in beyond.products {
+                let [left, right] = graph[product].inputs[..] else { return None };
+                if !has_its_type(product) {
+                    beyond.is_needed_elsewhere = true;
+                } else if is_of_products(left) && self.is_transpose(right, keys) {
+                    roles.push((product, Role::Queries));
+                } else if is_of_products(right) && self.is_transpose(left, queries) {
+                    roles.push((product, Role::Keys));
+                } else {
+                    beyond.is_needed_elsewhere = true;
+                }
+            }
+            // Only a bias's gradient is worth storing a value for each score.
+            if beyond.is_needed_elsewhere && scores.bias.is_none() {
+                return None;
+            }
+            roles.push((of_scores, Role::Scores));
         }
         // Each replacement is built from nodes that come before it.
         let needs = |role| match role {
@@ -315,28 +343,29 @@ impl Finder<'_> {
         (keeps_shape && is_moderate(found.scale)).then_some(Scores { id: scores, ..found })
     }
 
-    /// All that depends on `starts` short of a matrix product, and those products. `None` if any of
-    /// it is needed elsewhere.
-    fn reach(&self, starts: &[Id]) -> Option<(BTreeSet<Id>, BTreeSet<Id>)> {
-        /// Far above any softmax and its gradient.
-        const MOST_NODES: usize = 128;
-        let mut inside = BTreeSet::from_iter(starts.iter().copied());
-        let mut exits = BTreeSet::new();
+    /// What depends on `starts`, other than through `end`. `None` if that is too much to be attention.
+    fn reach(&self, starts: &[Id], end: Option<Id>) -> Option<Reach> {
+        /// This is far more than any softmax and its gradient have.
+        const MOST_NODES: usize = 256;
+        let mut found = Reach { inside: starts.iter().copied().collect(), ..Reach::default() };
         let mut pending = starts.to_vec();
         while let Some(id) = pending.pop() {
-            if self.is_output[id] || inside.len() > MOST_NODES {
+            if found.inside.len() > MOST_NODES {
                 return None;
             }
+            found.is_needed_elsewhere |= self.is_output[id];
             for &user in &self.users[id] {
                 match &self.graph[user].op {
-                    Op::Matmul(_) => drop(exits.insert(user)),
-                    op if !op.is_inline() && !matches!(op, Op::Reduce(..)) => return None,
-                    _ if inside.insert(user) => pending.push(user),
+                    Op::Matmul(_) => drop(found.products.insert(user)),
+                    op if !op.is_inline() && !matches!(op, Op::Reduce(..)) => {
+                        found.is_needed_elsewhere = true;
+                    }
+                    _ if found.inside.insert(user) && Some(user) != end => pending.push(user),
                     _ => {}
                 }
             }
         }
-        Some((inside, exits))
+        Some(found)
     }
 
     /// The product of something with the transposed values, after the output.

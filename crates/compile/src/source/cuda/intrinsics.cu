@@ -72,6 +72,13 @@ INLINE bool await_earlier_kernels() {
 HALF_TYPE(f16)
 HALF_TYPE(bf16)
 
+// Adds a product of 16 × 8 and 8 × 8 in TF32, which ignores the last 13 bits of each factor.
+INLINE void multiply(float, float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Four matrices of 8 × 8 from shared memory. Lane `i` names row `i % 8` of matrix `i / 8`.
 template <bool TRANSPOSED>
 INLINE void load_matrices(unsigned (&to)[4], const void* row) {

@@ -86,6 +86,7 @@ impl Settings {
             deterministic: tuning.deterministic,
             dynamic_sizes,
             attention_shared_bytes,
+            tf32: tuning.tf32,
             least_fp8_len: tuning.fp8.then_some(LEAST_FP8_LEN),
             fuses_addends: gpu.description.capability == (9, 0),
         };
