@@ -15,7 +15,7 @@ const SUMMARY_WORDS: usize = 257;
 const SOURCE: &str = concat!(include_str!("attention_tiles.cu"), include_str!("attention.cu"));
 const WIDEST: usize = 256;
 /// For wider heads, the gradients of the keys and of the values don't both fit a thread's registers.
-const WIDEST_FOR_BOTH: usize = 128;
+const MOST_BYTES_FOR_BOTH: usize = 256;
 /// Heads go in sections, whose keys have about this many elements. With their values they stay in the cache.
 const SECTION_LEN: usize = 3 << 21;
 /// The places of the temporaries: the summary of the mask, each query's terms of the backward pass,
@@ -154,7 +154,7 @@ fn launch_all(lowering: &mut Lowering, id: Id, settings: &Attention) {
             let (terms, slopes) = (Parameter::Temporary(TERMS), results[3].map(|_| result(3)));
             let memory = [saved[0], saved[1], terms, result(0), slopes.unwrap_or(null)];
             calls.push(problem.launch(Stage::Queries, gradient, memory));
-            let launches: &[_] = match width <= WIDEST_FOR_BOTH {
+            let launches: &[_] = match width * settings.dtype.size() <= MOST_BYTES_FOR_BOTH {
                 true => &[[true; 2]],
                 false => &[[true, false], [false, true]],
             };
