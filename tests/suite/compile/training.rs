@@ -200,6 +200,11 @@ fn the_profiler_reports_only_training_steps() -> Outcome {
             trainer.fit(&mut task, &mut stripes(4 * 32), ())?;
         }
         let report = profiler.profile().compiled().clone();
+        // A model this small is far from any limit of the hardware.
+        for (name, (_, time)) in &report.kernels {
+            let [moving, computing] = report.least_seconds[name];
+            assert!(moving > 0.0 && moving.max(computing) <= time.as_secs_f64() + 1e-6, "{report}");
+        }
         Ok((report.steps, report.kernels.values().map(|(calls, _)| calls).sum::<u64>()))
     };
     let (steps, calls) = counts(true)?;

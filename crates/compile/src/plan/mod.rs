@@ -4,6 +4,7 @@
 #![allow(missing_docs)]
 
 mod arena;
+mod cost;
 mod in_place;
 mod lower;
 mod order;

@@ -9,10 +9,7 @@ impl Display for Plan {
         let megabytes = |bytes: usize| bytes as f64 / 1e6;
         let [mut by_kernels, mut by_calls] = [0, 0];
         for (number, step) in self.steps.iter().enumerate() {
-            let mut buffers = step.buffers();
-            buffers.sort_unstable();
-            buffers.dedup();
-            let bytes: usize = buffers.iter().map(|&id| self.buffers[id].bytes()).sum();
+            let bytes = self.bytes_of(step);
             write!(f, "{number}: {}, {:.1} MB", step.label(), megabytes(bytes))?;
             if let Step::Launch(launch) = step {
                 by_kernels += bytes;
@@ -20,7 +17,7 @@ impl Display for Plan {
             } else {
                 by_calls += bytes;
             }
-            for id in buffers {
+            for id in self.touched_by(step) {
                 let buffer = &self.buffers[id];
                 let kind = match buffer.place {
                     Place::Input(_) => "input",

@@ -119,6 +119,10 @@ fn add_report(total: &mut compile::Report, more: compile::Report) {
     total.steps += more.steps;
     total.replays += more.replays;
     total.plans += more.plans;
+    for (name, seconds) in more.least_seconds {
+        let sums = total.least_seconds.entry(name).or_default();
+        *sums = [sums[0] + seconds[0], sums[1] + seconds[1]];
+    }
     for (name, (calls, time)) in more.kernels {
         let sum = total.kernels.entry(name).or_default();
         *sum = (sum.0 + calls, sum.1 + time);

@@ -17,6 +17,9 @@ pub struct Report {
     pub plans: u64,
     /// The calls of each kernel and their time on the GPU, if they were timed.
     pub kernels: BTreeMap<String, (u64, Duration)>,
+    /// The time that each kernel's calls would take at the memory's bandwidth, and at the peak arithmetic.
+    #[doc(hidden)]
+    pub least_seconds: BTreeMap<String, [f64; 2]>,
     /// How often each cause cut a step's graph in two.
     pub breaks: BTreeMap<String, u64>,
     /// How often Burn ran each operation itself.
@@ -46,11 +49,19 @@ impl fmt::Display for Report {
         }
         kernels.extend((all.0 > 0).then_some(("all kernels", all)));
         for (name, (calls, time)) in kernels {
+            let (seconds, calls) = (time.as_secs_f64(), calls as f64 / steps);
+            let percent = |least: f64| 100.0 * least / seconds;
+            let share = match self.least_seconds.get(name) {
+                Some(&[moving, computing]) if computing > moving => {
+                    format!("{:3.0}% of arithmetic", percent(computing))
+                }
+                Some(&[moving, _]) => format!("{:3.0}% of bandwidth", percent(moving)),
+                None => String::new(),
+            };
             write!(
                 f,
-                "\n  {:8.3} ms {:6.1} calls  {name}",
-                time.as_secs_f64() * 1e3 / steps,
-                calls as f64 / steps
+                "\n  {:8.3} ms {calls:6.1} calls  {share:18}  {name}",
+                seconds * 1e3 / steps
             )?;
         }
         for (cause, count) in &self.breaks {

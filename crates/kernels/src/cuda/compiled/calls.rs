@@ -14,6 +14,7 @@ use crate::base::error::Result;
 use crate::cuda::buffer::Buffer;
 use crate::cuda::conv_problem::Addends;
 use crate::cuda::ffi::cublas_lt::Operands;
+use crate::cuda::ffi::driver;
 use crate::cuda::ffi::launch::Argument;
 use crate::cuda::ffi::memory::{DeviceSlice, Pointer};
 use crate::cuda::scope::StreamScope;
@@ -44,9 +45,16 @@ impl Calls<'_> {
             marks.push(gpu.stream.record_event(Some(CU_EVENT_DEFAULT))?);
         }
         gpu.stream.synchronize()?;
-        let kernels = &mut notes(gpu.index).report.kernels;
+        let (plan, (bandwidth, peak)) = (&self.program.plan, driver::limits(&gpu.context)?);
+        let report = &mut notes(gpu.index).report;
         for (step, pair) in steps.iter().zip(marks.windows(2)) {
-            let (calls, time) = kernels.entry(step.label()).or_default();
+            let [moving, computing] = report.least_seconds.entry(step.label()).or_default();
+            *moving += plan.bytes_of(step) as f64 / bandwidth;
+            if let Some(((operations, size), peak)) = plan.arithmetic_of(step).zip(peak) {
+                // TF32 runs at half the rate of the half types, and FP8 at twice that rate.
+                *computing += operations as f64 * size as f64 / 2.0 / peak;
+            }
+            let (calls, time) = report.kernels.entry(step.label()).or_default();
             *calls += 1;
             *time += Duration::from_secs_f32(pair[0].elapsed_ms(&pair[1])?.max(0.0) / 1e3);
         }

@@ -85,6 +85,24 @@ pub fn shared_bytes(context: &CudaContext) -> Result<usize> {
     Ok(if Imitation::OlderGpu.is_on() { own.min(OLDER_SHARED_BYTES) } else { own })
 }
 
+/// The bytes that the memory can move in a second, and the operations that the tensor cores can do on
+/// half types at the highest clock. The latter is known only for the generations of data-centre GPUs.
+pub fn limits(context: &CudaContext) -> Result<(f64, Option<f64>)> {
+    let ask = |which| context.attribute(which).map(f64::from);
+    let transfers = 2e3 * ask(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+    let bandwidth = transfers * ask(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
+    let per_cycle = match context.compute_capability()? {
+        (7, 0) => 1024.0,
+        (8, 0) => 2048.0,
+        (9, 0) => 4096.0,
+        (10, 0) => 8192.0,
+        _ => return Ok((bandwidth, None)),
+    };
+    let cycles = 1e3 * ask(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?;
+    let multiprocessors = ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    Ok((bandwidth, Some(per_cycle * cycles * multiprocessors)))
+}
+
 /// Asks about a GPU without making a context on it.
 pub fn describe(index: usize) -> Result<Description> {
     let device = result::device::get(index as i32)?;
