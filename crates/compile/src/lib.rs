@@ -38,6 +38,8 @@ pub struct Options {
     /// The shared memory that a block may have, if the GPU has Ampere's matrix instructions.
     /// Without them attention isn't fused.
     pub attention_shared_bytes: Option<usize>,
+    /// Whether products in `f32` may round their factors to TF32. Without that, attention in `f32` isn't fused.
+    pub tf32: bool,
     /// If any `bf16` products are to run in FP8, the least that each of their three lengths must be.
     pub least_fp8_len: Option<usize>,
     /// Whether the GPU has convolutions that add a bias and a residual as they store.
@@ -104,8 +106,12 @@ pub fn compile(graph: &Graph, options: Options) -> Result<plan::Plan, Error> {
     compile_without(graph, options, &skipped_passes()?)
 }
 
-/// The passes that `NILAS_SKIP_PASSES` names.
-pub fn skipped_passes() -> Result<Vec<&'static str>, Error> {
+/// Checks that `NILAS_DUMP` and `NILAS_SKIP_PASSES` can be used.
+pub fn check_switches() -> Result<(), Error> {
+    debugging::dump_folder().and(skipped_passes()).map(drop)
+}
+
+fn skipped_passes() -> Result<Vec<&'static str>, Error> {
     let names = std::env::var("NILAS_SKIP_PASSES").unwrap_or_default();
     let optional = optional_passes();
     let find = |name: &str| {
@@ -130,7 +136,7 @@ pub fn compile_without(
     options: Options,
     skipped: &[&str],
 ) -> Result<plan::Plan, Error> {
-    let mut inspector = debugging::Inspector::new();
+    let mut inspector = debugging::Inspector::new()?;
     inspector.graph("import", graph)?;
     let mut graph = Cow::Borrowed(graph);
     for (name, pass) in PASSES.iter().filter(|pass| !skipped.contains(&pass.0)) {
