@@ -151,10 +151,9 @@ def experts(bench: Bench) -> Iterator[Row]:
     yield "moe, auto, against eager", "ms", ours["step_ms"], peer["step_ms"]
 
 
-# `deeplab` is missing, since Burn has no backward pass of bilinear resizing on a GPU.
 ZOO = [
     *("gpt", "encoder", "unet", "resnet", "llama", "convnext", "tabular", "lora", "graph", "long", "dlrm", "swin"),
-    *("unet3d", "lstm", "gpt+f32", "gpt+recompute", "resnet+sgd", "gpt+muon"),
+    *("unet3d", "lstm", "deeplab", "gpt+f32", "gpt+recompute", "resnet+sgd", "gpt+muon"),
 ]
 ON_GPU = {
     "full": full,

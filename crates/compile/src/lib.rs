@@ -21,7 +21,10 @@ use std::borrow::Cow;
 
 pub use graph::{Convolution, Direction, Fp8, Graph};
 pub use import::recomputation::marker;
-pub use import::{AutocastState, Ending, Origin, SCOPE_EXIT, Trace, operation_name, scope_entry};
+pub use import::{
+    AutocastState, Ending, Origin, SCOPE_EXIT, Trace, operation_name, scope_entry, take_parameters,
+};
+pub use import::{Binding, ScalarHistory, is_same_scalar};
 pub use line::points_between;
 pub use source::{INTRINSICS, PRELUDE};
 

@@ -33,16 +33,25 @@ fn workers() -> usize {
     if on_gpu() { 8 } else { 0 }
 }
 
-pub fn pictures([batch, channels, side]: [usize; 3]) -> Data<Pictures> {
+pub fn pictures(sizes: [usize; 3]) -> Data<Pictures> {
+    picture_batches(sizes, Pace::USUAL)
+}
+
+/// A step that keeps changing has this long to get the kernels that it needs.
+pub fn pictures_with_a_long_warm_up(sizes: [usize; 3]) -> Data<Pictures> {
+    picture_batches(sizes, Pace { warm_up: 50, lap: 10 })
+}
+
+fn picture_batches([batch, channels, side]: [usize; 3], pace: Pace) -> Data<Pictures> {
     let mut rng = Seed(0).rng();
     let pool: [_; 4] = std::array::from_fn(|_| {
         Array3::from_shape_simple_fn([channels, side, side], || rng.normal())
     });
     let sample =
         move |index: usize, _: &mut Rng| Ok((pool[index % 4].clone(), (index % CLASSES) as i64));
-    let loader = DataLoader::new(from_fn(batch * Pace::USUAL.steps(), sample)).batch_size(batch);
+    let loader = DataLoader::new(from_fn(batch * pace.steps(), sample)).batch_size(batch);
     let loader = loader.num_workers(workers()).pin_memory(on_gpu());
-    Data { loader: Box::new(loader), pace: Pace::USUAL }
+    Data { loader: Box::new(loader), pace }
 }
 
 pub fn tokens([batch, length]: [usize; 2], vocabulary: usize) -> Data<Tokens> {

@@ -8,8 +8,9 @@ use nilas_tests::{Place, Result, Suite};
 
 use super::case::{Case, numbers};
 use super::emulator::Compiled;
+use super::host_kernels::HostKernels;
 use super::layers::errors;
-use super::patterns::{differentiate_products, mix, softmax};
+use super::patterns::{attention_that_keeps, differentiate_products, mix, softmax};
 use super::properties::run_compiled;
 use super::script::{Script, Value};
 use super::traces::{OPTIONS, with_floats};
@@ -18,6 +19,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_learned_bias_gets_its_gradient_from_the_fused_kernel);
     suite.on_each_device(heads_of_up_to_256_channels_are_fused);
     suite.on_each_device(attention_in_f32_is_fused_with_the_precision_of_tf32);
+    suite.test(attention_stays_fused_while_its_dropout_rate_changes);
     suite.test(attention_is_not_fused_without_tf32_or_enough_shared_memory);
 }
 
@@ -101,6 +103,25 @@ fn heads_of_up_to_256_channels_are_fused(place: Place) -> Result<()> {
 fn attention_in_f32_is_fused_with_the_precision_of_tf32(place: Place) -> Result<()> {
     let cases = [plain(F32, 8), plain(F32, 104), with_learned_bias(F32, 64, Some(-4.0))];
     check(place, &cases, 2.0 / 2048.0)
+}
+
+fn attention_stays_fused_while_its_dropout_rate_changes() -> Result<()> {
+    let [earlier, case] = [0.5, 0.8].map(|chance| {
+        let script = Script::new(BF16, 1.0, None);
+        attention_that_keeps(&script, chance);
+        script.finish()
+    });
+    let both =
+        [Compiled::after(&earlier, case.clone(), ROOMY)?, Compiled::new(case.clone(), ROOMY)?];
+    assert!(both[0].trace.graph.to_string().contains("Scalar("));
+    assert!(!both[0].plan.steps.iter().any(|step| step.label().starts_with("matmul")));
+
+    let kernels = HostKernels::of(both.iter().map(|compiled| &compiled.plan))?;
+    let [found, expected] = [both[0].emulate(&kernels)?, both[1].emulate(&kernels)?]
+        .map(|all| Vec::from_iter(case.outputs().iter().map(|own| numbers(&all[&own.id]))));
+    let errors = errors(&found, &expected);
+    assert!(errors.iter().all(|&error| error < 1.0 / 256.0), "{errors:?}");
+    Ok(())
 }
 
 fn attention_is_not_fused_without_tf32_or_enough_shared_memory() -> Result<()> {

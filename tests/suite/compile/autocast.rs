@@ -186,7 +186,7 @@ fn run_with_a_break(case: &Case) -> Result<([Plan; 2], Values)> {
     let mut values = case.inputs.clone();
     let mut state = AutocastState::default();
     let mut run = |operations: Vec<OperationIr>, ending| -> Result<Plan> {
-        let trace = Trace::of_part(&operations, state.clone(), ending);
+        let trace = Trace::of_part(&operations, &[], state.clone(), ending);
         let plan = nilas_compile::compile(&trace.graph, OPTIONS)?;
         state = trace.autocast.clone();
         for (&id, &buffer) in trace.outputs.iter().zip(&plan.outputs) {

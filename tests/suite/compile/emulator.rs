@@ -8,7 +8,7 @@ use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, TensorData};
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr};
 use nilas_compile::plan::{Argument, BufferId, Convolve, Launch, Matmul, Place, Plan, Step};
-use nilas_compile::{Graph, Options, Origin, Trace};
+use nilas_compile::{Ending, Graph, Options, Origin, ScalarHistory, Trace, take_parameters};
 use nilas_core::Seed;
 use nilas_tests::Result;
 
@@ -40,18 +40,30 @@ impl Compiled {
 
     /// Makes each scalar an argument of its kernel, as one that changes from step to step is.
     pub fn with_scalar_arguments(case: Case, options: Options) -> Result<Self> {
-        struct Placeholders(Vec<ScalarIr>);
-        impl IrVisitorMut for Placeholders {
-            fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
-                self.0.push(std::mem::replace(scalar, ScalarIr::UInt(self.0.len() as u64)));
-            }
-        }
-        let mut placeholders = Placeholders(Vec::new());
         let mut operations = case.operations.clone();
-        operations.iter_mut().for_each(|operation| operation.visit_mut(&mut placeholders));
+        let scalars = replace_scalars(&mut operations, |place| ScalarIr::UInt(place as u64));
         let trace = Trace::new(&operations);
         let plan = nilas_compile::compile(&trace.graph, options)?;
-        Ok(Self { case, trace, plan, scalars: placeholders.0 })
+        Ok(Self { case, trace, plan, scalars })
+    }
+
+    /// Compiles it as a GPU does after an `earlier` step that had other scalars or rates.
+    pub fn after(earlier: &Case, case: Case, options: Options) -> Result<Self> {
+        let [before, scalars] = [earlier, &case].map(|case| {
+            let mut operations = case.operations.clone();
+            let scalars = replace_scalars(&mut operations, |_| ScalarIr::Int(0));
+            [scalars, take_parameters(&mut operations)].concat()
+        });
+        let mut history = ScalarHistory::default();
+        let first = history.bind(&before, []);
+        let bindings = history.bind(&scalars, [&first[..]]);
+        let resolve = |place: usize| bindings[place].resolve(place);
+        let mut operations = case.operations.clone();
+        let own = replace_scalars(&mut operations, resolve).len();
+        let parameters: Vec<_> = (own..scalars.len()).map(resolve).collect();
+        let trace = Trace::of_part(&operations, &parameters, Default::default(), Ending::Step);
+        let plan = nilas_compile::compile(&trace.graph, options)?;
+        Ok(Self { case, trace, plan, scalars })
     }
 
     /// The `n`-th key is the same in every run.
@@ -102,6 +114,22 @@ impl Compiled {
         values.extend(outputs.map(|(id, &buffer)| (*id, memory.read(buffer, &shapes[id]))));
         Ok(values)
     }
+}
+
+/// Replaces each scalar with what `new` gives for its place, and returns the old ones.
+fn replace_scalars(
+    operations: &mut [OperationIr],
+    new: impl Fn(usize) -> ScalarIr,
+) -> Vec<ScalarIr> {
+    struct Replacer<F>(Vec<ScalarIr>, F);
+    impl<F: Fn(usize) -> ScalarIr> IrVisitorMut for Replacer<F> {
+        fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
+            self.0.push(std::mem::replace(scalar, self.1(self.0.len())));
+        }
+    }
+    let mut replacer = Replacer(Vec::new(), new);
+    operations.iter_mut().for_each(|operation| operation.visit_mut(&mut replacer));
+    replacer.0
 }
 
 /// The outputs of a graph that leaves nothing to Burn.

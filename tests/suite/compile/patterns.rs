@@ -139,14 +139,20 @@ fn burns_attention(script: &Script) {
 
 /// As `MultiHeadAttention` has it, but with the softmax in `f32`.
 fn attention_with_dropout(script: &Script) {
+    attention_that_keeps(script, 0.5);
+}
+
+/// The dropout keeps each weight with this `chance`.
+pub fn attention_that_keeps(script: &Script, chance: f64) {
     let [q, k, v] = heads(script);
     let mask = scores_mask(script);
     let scores = (q.matmul(k.swap(2, 3)) / 3.0).mask_fill(mask, -1e4);
     let (weights, backward) = softmax(scores.cast(F32));
     let weights = weights.cast(script.dtype);
-    let is_kept = weights.bernoulli_like(0.5);
+    let is_kept = weights.bernoulli_like(chance);
+    let gain = chance.recip();
 
-    let gradient = mix(script, weights * is_kept * 2.0, v) * 2.0 * is_kept;
+    let gradient = mix(script, weights * is_kept * gain, v) * gain * is_kept;
     let gradient = backward(gradient.cast(F32)).cast(script.dtype);
     differentiate_products(gradient.mask_fill(mask, 0.0) * f64::from(1.0f32 / 3.0), q, k);
 }

@@ -4,6 +4,7 @@ use burn::tensor::DType::{self, BF16, F16, F32, I32};
 use burn::tensor::{Int, Tensor};
 use burn_ir::FloatOperationIr::{Exp, Log, Sqrt};
 use burn_ir::NumericOperationIr::{MaxDim, MeanDim, SumDim};
+use burn_ir::{AvgPool2dOpIr, ModuleOperationIr};
 use burn_ir::{BaseOperationIr, OperationIr, SelectOpIr, TensorId, TensorIr};
 use nilas_compile::graph::{Builder, Op, Stride};
 use nilas_compile::plan::Step;
@@ -26,7 +27,9 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_sum_of_scaled_squares_neither_overflows_nor_underflows);
     suite.on_each_device(a_one_pass_variance_is_exact_wherever_its_outlier_is);
     suite.on_each_device(simplified_arithmetic_stays_finite);
+    suite.on_each_device(argmax_finds_the_maximum_of_a_rewritten_product);
     suite.test(lora_forms_only_the_large_matrices_that_are_needed_or_cheap);
+    suite.test(a_wide_pool_of_a_large_tensor_is_compiled);
     suite.test(only_burn_reads_a_table_of_over_2_31_elements);
     suite.test_with(&[Need::Gpu], rows_are_selected_from_a_table_of_over_2_31_elements);
 }
@@ -217,6 +220,25 @@ fn simplified_arithmetic_stays_finite(place: Place) -> Result<()> {
     Ok(())
 }
 
+/// The first column wins each row, with a sum that `bf16` has to round.
+fn argmax_finds_the_maximum_of_a_rewritten_product(place: Place) -> Result<()> {
+    fn first_column_only<'a>(script: &'a Script, rows: usize, value: f64) -> Value<'a> {
+        script.data(&[rows, 96], BF16, |at| if at % 96 == 0 { value } else { 0.0 })
+    }
+    let lora = written(BF16, 1.0, |script| {
+        let update =
+            script.data(&[64, 2], BF16, |_| 1.0).matmul(first_column_only(script, 2, 1e-3));
+        let weight = first_column_only(script, 64, 1.0) + update * 2.0;
+        script.data(&[128, 64], BF16, |_| 1.1).matmul(weight).argmax(1).keep();
+    });
+    let short = written(BF16, 1.0, |script| {
+        let x = script.data(&[128, 3], BF16, |_| 1.1);
+        x.matmul(first_column_only(script, 3, 1.3)).argmax(1).keep();
+    });
+    assert_eq!(results(place, &[lora, short], OPTIONS)?, [[0.0; 128]; 2]);
+    Ok(())
+}
+
 fn lora_forms_only_the_large_matrices_that_are_needed_or_cheap() -> Result<()> {
     const WEIGHT: [usize; 2] = [256, 384];
     const TOKENS: usize = 1024;
@@ -251,6 +273,17 @@ fn lora_forms_only_the_large_matrices_that_are_needed_or_cheap() -> Result<()> {
 }
 
 const LARGE_TABLE: [usize; 2] = [(1 << 21) + 8, 1024];
+
+/// Its windows have over 2^31 taps in all.
+fn a_wide_pool_of_a_large_tensor_is_compiled() -> Result<()> {
+    let x = readable(&TensorIr::uninit(TensorId::new(0), [16, 64, 256, 256].into(), F32));
+    let id = || TensorId::new(1);
+    let pool = AvgPool2dOpIr::create(x, [33; 2], [1; 2], [16; 2], true, false, id);
+    let operations = vec![OperationIr::Module(ModuleOperationIr::AvgPool2d(pool))];
+    let plan = Compiled::new(Case { operations, ..Case::default() }, OPTIONS)?.plan;
+    assert!(plan.steps.iter().all(|step| matches!(step, Step::Launch(_))), "{:?}", plan.steps);
+    Ok(())
+}
 
 fn only_burn_reads_a_table_of_over_2_31_elements() -> Result<()> {
     let tensor = |id, shape: &[usize], dtype| {

@@ -241,6 +241,11 @@ impl<'a> Value<'a> {
         self.numeric(reduction(ReduceDimOpIr::create(self.ir(), axis, 1, self.id())))
     }
 
+    pub fn argmax(self, axis: usize) -> Self {
+        let operation = ReduceDimOpIr::create_arg(self.ir(), axis, 1, DType::I32, self.id());
+        self.numeric(Numeric::ArgMax(operation))
+    }
+
     /// As in `x.compare(Numeric::LowerElem, 0.0)`.
     pub fn compare(self, relation: fn(ScalarOpIr) -> Numeric, bound: f64) -> Self {
         let bound = ScalarIr::Float(bound);

@@ -37,11 +37,28 @@ pub(crate) struct Attention {
     pub fill: Option<Number>,
     pub has_bias: bool,
     /// The chance that a weight is kept, if any are dropped.
-    pub keep: Option<Number>,
+    pub keep: Option<Coefficient>,
     /// What the weights are multiplied by.
-    pub gain: Number,
+    pub gain: Coefficient,
     /// The output of a query whose scores are all minus infinity: 0 or NaN.
     pub empty: Number,
+}
+
+/// A number of the dropout, whose rate may follow a schedule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Coefficient {
+    Constant(Number),
+    /// It is the run's scalar of this number.
+    Scalar(usize),
+}
+
+impl Coefficient {
+    fn argument(self) -> Argument {
+        match self {
+            Self::Constant(number) => Argument::Float(number.get() as f32),
+            Self::Scalar(number) => Argument::FloatScalar(number),
+        }
+    }
 }
 
 impl Attention {
@@ -287,9 +304,10 @@ impl Problem<'_> {
         operands.extend([heads, queries, keys, section].map(Parameter::int));
         let fill =
             fill.map_or(0.0, |fill| if has_finite_fill { fill.max(f32::MIN.into()) } else { fill });
-        let keep = settings.keep.map_or(1.0, |keep| keep.get());
-        let numbers = [settings.scale.get(), fill, keep, settings.gain.get(), settings.empty.get()];
-        operands.extend(numbers.map(|number| Parameter::Value(Argument::Float(number as f32))));
+        let keep = settings.keep.map_or(Argument::Float(1.0), Coefficient::argument);
+        let [scale, fill, empty] = [settings.scale.get(), fill, settings.empty.get()]
+            .map(|number| Argument::Float(number as f32));
+        operands.extend([scale, fill, keep, settings.gain.argument(), empty].map(Parameter::Value));
         Invocation {
             label: format!("{name} {batch}×{heads}×{queries}×{keys}×{}", self.width),
             source: with_defines(&defines, SOURCE),

@@ -18,8 +18,12 @@ mod simplify;
 mod verify;
 mod views;
 
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+
 pub use builder::Builder;
 use burn_std::DType;
+use foldhash::fast::FixedState;
 pub(crate) use mixed::UNDECIDED;
 pub use op::{Convolution, Direction, Fp8, Op, Reduction, Stride};
 pub(crate) use pointwise::Class;
@@ -72,6 +76,18 @@ impl Graph {
     /// The shape and the type of each output.
     pub fn output_kinds(&self) -> impl Iterator<Item = (&[usize], DType)> {
         self.outputs.iter().map(|&(id, dtype)| (&self[id].shape[..], dtype))
+    }
+
+    /// A hash of its number of outputs and of the operations that occur in it. It stays the same when
+    /// sizes, constants, the order of operations or the length of a loop change.
+    pub fn family(&self) -> u64 {
+        let hash = |node: &Node| match &node.op {
+            Op::Unary(_) | Op::Binary(_) => FixedState::default().hash_one(&node.op),
+            op => FixedState::default().hash_one(std::mem::discriminant(op)),
+        };
+        let is_arithmetic = |node: &&Node| !node.op.is_view() && !node.inputs.is_empty();
+        let operations: BTreeSet<_> = self.nodes.iter().filter(is_arithmetic).map(hash).collect();
+        FixedState::default().hash_one((self.outputs.len(), operations))
     }
 
     /// For each node, those that have it as an input.

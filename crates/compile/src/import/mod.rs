@@ -9,6 +9,7 @@ mod numeric;
 mod random;
 pub(crate) mod recomputation;
 mod reductions;
+mod scalars;
 mod scopes;
 mod structure;
 
@@ -18,6 +19,8 @@ use burn_std::DType;
 
 pub use self::breaks::Ending;
 use self::empty::is_empty;
+pub use self::random::take_parameters;
+pub use self::scalars::{Binding, ScalarHistory, is_same_scalar};
 use self::scopes::Precision;
 pub use self::scopes::{AutocastState, SCOPE_EXIT, scope_entry};
 use crate::graph::{Binary, Builder, Class, Graph, Id, MOST_ELEMENTS, Op, UNDECIDED};
@@ -54,6 +57,8 @@ struct Importer {
     values: HashMap<TensorId, Id>,
     inputs: Vec<Origin>,
     fallbacks: Vec<usize>,
+    /// The parameters of each random tensor's distribution, if they were taken out of its operation.
+    parameters: HashMap<TensorId, [ScalarIr; 2]>,
     autocast: AutocastState,
     recomputation: recomputation::Recomputation,
     filter_gradients: layers::FilterGradients,
@@ -62,12 +67,14 @@ struct Importer {
 impl Trace {
     /// A `ScalarIr::UInt` in the operations is the number of a scalar that each run gives anew.
     pub fn new(operations: &[OperationIr]) -> Self {
-        Self::of_part(operations, AutocastState::default(), Ending::Step)
+        Self::of_part(operations, &[], AutocastState::default(), Ending::Step)
     }
 
     /// As [`new`](Self::new), for a part of a step that may begin or end at a graph break.
+    /// `parameters` stands for what [`take_parameters`] gave, and is empty if that wasn't called.
     pub fn of_part(
         operations: &[OperationIr],
+        parameters: &[ScalarIr],
         mut autocast: AutocastState,
         ending: Ending,
     ) -> Self {
@@ -77,6 +84,7 @@ impl Trace {
             values: HashMap::default(),
             inputs: Vec::new(),
             fallbacks: Vec::new(),
+            parameters: random::assign_parameters(operations, parameters),
             autocast,
             recomputation: Default::default(),
             filter_gradients: Default::default(),

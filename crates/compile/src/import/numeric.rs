@@ -106,7 +106,7 @@ impl Importer {
                 return self.sorted(&op.input, op.dim, op.descending, out, index_type).into();
             }
             Numeric::Pad(op) => self.padded(op),
-            Numeric::IntRandom(op) => self.random(op.distribution, out),
+            Numeric::IntRandom(op) => self.random(op),
         };
         vec![result]
     }
@@ -153,7 +153,7 @@ impl Importer {
                 let [a, b] = [&op.lhs, &op.rhs].map(|tensor| self.value(tensor));
                 self.matmul(a, b, dtype)
             }
-            Float::Random(op) => self.random(op.distribution, out),
+            Float::Random(op) => self.random(op),
             Float::Cross(op) => self.cross(op),
             Float::GridSample2d(op) => self.grid_sample(op)?,
             Float::Quantize(_) | Float::Dequantize(_) => return None,

@@ -1,22 +1,64 @@
 //! Random numbers.
 
-use burn_ir::TensorIr;
+use burn_ir::{FloatOperationIr, OperationIr, RandomOpIr, ScalarIr, TensorId, TensorIr};
 use burn_std::{DType, Distribution};
 
 use super::{Importer, Origin};
+use crate::HashMap;
 use crate::graph::{Binary, Builder, Id, Op, Unary};
 
 /// [`Op::Uniform`] gives one of 2^23 evenly spaced values.
 const BITS_IN_A_DRAW: u32 = 23;
 
+/// Moves the parameters of the floats' distributions out of the operations, two for each random tensor.
+///
+/// Burn counts them as part of an operation. Without them, steps that differ only in a dropout rate or
+/// a noise level have equal operations. [`Trace::of_part`](super::Trace::of_part) takes them back.
+pub fn take_parameters(operations: &mut [OperationIr]) -> Vec<ScalarIr> {
+    let mut parameters = Vec::new();
+    for operation in operations {
+        let OperationIr::Float(_, FloatOperationIr::Random(op)) = operation else { continue };
+        parameters.extend(parameters_of(op.distribution));
+        match &mut op.distribution {
+            Distribution::Default => {}
+            Distribution::Bernoulli(chance) => *chance = 0.0,
+            Distribution::Uniform(a, b) | Distribution::Normal(a, b) => (*a, *b) = (0.0, 0.0),
+        }
+    }
+    parameters
+}
+
+/// Assigns what [`take_parameters`] gave to each random tensor.
+pub(super) fn assign_parameters(
+    operations: &[OperationIr],
+    parameters: &[ScalarIr],
+) -> HashMap<TensorId, [ScalarIr; 2]> {
+    let tensors = operations.iter().filter_map(|operation| match operation {
+        OperationIr::Float(_, FloatOperationIr::Random(op)) => Some(op.out.id),
+        _ => None,
+    });
+    tensors.zip(parameters.as_chunks().0.iter().copied()).collect()
+}
+
+fn parameters_of(distribution: Distribution) -> [ScalarIr; 2] {
+    match distribution {
+        Distribution::Default => [0.0, 1.0],
+        Distribution::Bernoulli(chance) => [chance, 0.0],
+        Distribution::Uniform(a, b) | Distribution::Normal(a, b) => [a, b],
+    }
+    .map(ScalarIr::Float)
+}
+
 impl Importer {
-    pub(super) fn random(&mut self, distribution: Distribution, out: &TensorIr) -> Id {
+    pub(super) fn random(&mut self, RandomOpIr { out, distribution }: &RandomOpIr) -> Id {
         const F32: DType = DType::F32;
-        let is_float = out.dtype.is_float();
-        let (draw, scale, shift) = match distribution {
-            Distribution::Default if is_float => (self.uniform(&out.shape), 1.0, 0.0),
-            Distribution::Uniform(low, high) if is_float => {
-                (self.uniform(&out.shape), high - low, low)
+        let parameters = self.parameters.get(&out.id).copied();
+        let [first, second] = (parameters.unwrap_or(parameters_of(*distribution)))
+            .map(|parameter| self.scalar_of(parameter, &vec![1; out.shape.len()], F32));
+        let (draw, scale, shift) = match *distribution {
+            Distribution::Default | Distribution::Uniform(..) if out.dtype.is_float() => {
+                let width = self.builder.binary(Binary::Sub, second, first, F32);
+                (self.uniform(&out.shape), width, first)
             }
             // As on Burn's CPU backend, any value of the type may come.
             Distribution::Default => {
@@ -26,13 +68,13 @@ impl Importer {
             Distribution::Uniform(low, high) => {
                 return self.integers_between(low.trunc(), high.trunc(), out);
             }
-            Distribution::Bernoulli(chance) => {
+            Distribution::Bernoulli(_) => {
                 let draw = self.uniform(&out.shape);
-                let is_hit = self.builder.with_constant(Binary::Less, draw, chance, Builder::BOOL);
+                let is_hit = self.builder.binary(Binary::Less, draw, first, Builder::BOOL);
                 return self.builder.cast(is_hit, out.dtype);
             }
-            // By Box and Muller's method.
-            Distribution::Normal(mean, deviation) => {
+            // This is Box and Muller's method.
+            Distribution::Normal(..) => {
                 let [draw, turns] = [(); 2].map(|()| self.uniform(&out.shape));
                 let builder = &mut self.builder;
                 let angle = builder.with_constant(Binary::Mul, turns, std::f64::consts::TAU, F32);
@@ -40,12 +82,12 @@ impl Importer {
                 let logarithm = builder.unary(Unary::Log, draw, F32);
                 let square = builder.with_constant(Binary::Mul, logarithm, -2.0, F32);
                 let radius = builder.unary(Unary::Call("sqrtf"), square, F32);
-                (builder.binary(Binary::Mul, radius, cosine, F32), deviation, mean)
+                (builder.binary(Binary::Mul, radius, cosine, F32), second, first)
             }
         };
-        let mut draw = self.builder.with_constant(Binary::Mul, draw, scale, F32);
-        if shift != 0.0 {
-            draw = self.builder.with_constant(Binary::Add, draw, shift, F32);
+        let mut draw = self.builder.binary(Binary::Mul, draw, scale, F32);
+        if self.builder[shift].constant() != Some(0.0) {
+            draw = self.builder.binary(Binary::Add, draw, shift, F32);
         }
         self.builder.cast(draw, out.dtype)
     }

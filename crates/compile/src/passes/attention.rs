@@ -10,7 +10,7 @@ use burn_std::DType;
 
 use super::softmax::Softmax;
 use crate::Options;
-use crate::calls::attention::{Attention, AttentionGradient, attention_fits};
+use crate::calls::attention::{Attention, AttentionGradient, Coefficient, attention_fits};
 use crate::graph::{Binary, Builder, Graph, Id, Number, Op, is_half};
 
 /// The nodes of one attention in the old graph.
@@ -42,6 +42,10 @@ pub(crate) fn raise_attention(graph: &Graph, options: Options) -> Graph {
     let mut matches = Vec::new();
     let mut roles = HashMap::default();
     for (found, own) in (0..graph.nodes.len()).filter_map(|id| finder.find(id)) {
+        // If the scores are a sum of two products, each finds the other as its bias.
+        if roles.contains_key(&found.output) {
+            continue;
+        }
         roles.extend(own.into_iter().map(|(id, role)| (id, (matches.len(), role))));
         matches.push(found);
     }
@@ -115,19 +119,27 @@ struct Factors {
     /// What they are applied to.
     operand: Id,
     constant: f64,
+    /// The number of a further factor that changes from step to step.
+    scalar: Option<usize>,
     masks: BTreeSet<Id>,
     /// The draws, and the bound below which they keep a value.
-    dropout: Option<(Id, f64)>,
+    dropout: Option<(Id, Coefficient)>,
 }
 
 impl Factors {
     /// All that `id` ends with. Roundings to the attention's `dtype` may come between them.
     fn under(graph: &Graph, id: Id, dtype: DType) -> Self {
-        let mut found = Self { operand: id, constant: 1.0, masks: BTreeSet::new(), dropout: None };
+        let mut found = Self::of_scores(1.0, BTreeSet::new());
+        found.operand = id;
         while let Some(operand) = found.take_one(graph, dtype) {
             found.operand = operand;
         }
         found
+    }
+
+    /// The factors that a gradient meets between the scores and the products.
+    fn of_scores(constant: f64, masks: BTreeSet<Id>) -> Self {
+        Self { operand: 0, constant, scalar: None, masks, dropout: None }
     }
 
     fn take_one(&mut self, graph: &Graph, dtype: DType) -> Option<Id> {
@@ -149,6 +161,10 @@ impl Factors {
                 self.constant *= constant;
                 return Some(x);
             }
+            if let (None, &Op::Scalar(number)) = (self.scalar, &graph[graph.base(factor)].op) {
+                self.scalar = Some(number);
+                return Some(x);
+            }
             if self.dropout.is_none()
                 && let Some(dropout) = bernoulli(graph, factor)
             {
@@ -159,20 +175,40 @@ impl Factors {
         None
     }
 
-    fn are(&self, constant: f64, masks: &BTreeSet<Id>, dropout: Option<(Id, f64)>) -> bool {
+    /// Whether both multiply by the same, whatever their operands are.
+    fn are_like(&self, other: &Self) -> bool {
         // Autodiff rounds the inverse of a divisor to `f32`.
         let is_same_constant =
-            (self.constant / constant - 1.0).abs() <= 2.0 * f64::from(f32::EPSILON);
-        is_same_constant && self.masks == *masks && self.dropout == dropout
+            (self.constant / other.constant - 1.0).abs() <= 2.0 * f64::from(f32::EPSILON);
+        is_same_constant
+            && (self.scalar, &self.masks, self.dropout)
+                == (other.scalar, &other.masks, other.dropout)
+    }
+
+    /// What the kernels multiply the kept weights by, if they can.
+    fn gain(&self) -> Option<Coefficient> {
+        match (self.scalar, self.dropout) {
+            _ if !self.masks.is_empty() || !is_moderate(self.constant) => None,
+            (None, _) => Some(Coefficient::Constant(Number::new(self.constant))),
+            // A scalar's size can't be checked, so it is taken only as the gain of a changing rate.
+            (Some(number), Some((_, Coefficient::Scalar(_)))) if self.constant == 1.0 => {
+                Some(Coefficient::Scalar(number))
+            }
+            _ => None,
+        }
     }
 }
 
 /// The draws and the bound of `float(uniform < bound)`.
-fn bernoulli(graph: &Graph, id: Id) -> Option<(Id, f64)> {
+fn bernoulli(graph: &Graph, id: Id) -> Option<(Id, Coefficient)> {
     let id = graph.unrounded(id);
     let (Op::Cast, &[is_kept]) = (&graph[id].op, &graph[id].inputs[..]) else { return None };
     let [draws, bound] = graph.operands(is_kept, Binary::Less)?;
-    (graph[draws].op == Op::Uniform).then_some((draws, graph[bound].constant()?))
+    match (&graph[draws].op, &graph[graph.base(bound)].op) {
+        (Op::Uniform, &Op::Constant(bound)) => Some((draws, Coefficient::Constant(bound))),
+        (Op::Uniform, &Op::Scalar(number)) => Some((draws, Coefficient::Scalar(number))),
+        _ => None,
+    }
 }
 
 /// Whether the kernels can apply this scale or gain early or late, and stay in `f32`'s range.
@@ -223,14 +259,10 @@ impl Finder<'_> {
         }
         let of_softmax = Factors::under(graph, weights, dtype);
         let softmax = Softmax::find(graph, of_softmax.operand)?;
-        let Factors { constant: gain, dropout, .. } = of_softmax;
+        let (gain, dropout) = (of_softmax.gain()?, of_softmax.dropout);
         let is_below_floor =
             scores.fill.is_some_and(|fill| fill.is_finite() && fill < softmax.floor);
-        if softmax.scores != scores.id
-            || is_below_floor
-            || !of_softmax.masks.is_empty()
-            || !is_moderate(gain)
-        {
+        if softmax.scores != scores.id || is_below_floor {
             return None;
         }
 
@@ -260,12 +292,13 @@ impl Finder<'_> {
         }
         if let Some(of_scores) = of_scores {
             let inner = Factors::under(graph, softmax.gradient_of_weights(of_scores)?, dtype);
-            if !inner.are(gain, &BTreeSet::new(), dropout) || inner.operand != of_weights? {
+            if !inner.are_like(&of_softmax) || inner.operand != of_weights? {
                 return None;
             }
+            let expected = Factors::of_scores(scores.scale, scores.masks.clone());
             let is_of_products = |id: Id| {
                 let outer = Factors::under(graph, id, dtype);
-                outer.operand == of_scores && outer.are(scores.scale, &scores.masks, None)
+                outer.operand == of_scores && outer.are_like(&expected)
             };
             let mut beyond = self.reach(&[of_scores], None)?;
             for product in beyond.products {
@@ -303,8 +336,8 @@ impl Finder<'_> {
             scale: Number::new(scale),
             fill: fill.map(Number::new),
             has_bias: bias.is_some(),
-            keep: dropout.map(|(_, keep)| Number::new(keep)),
-            gain: Number::new(gain),
+            keep: dropout.map(|(_, keep)| keep),
+            gain,
             empty: Number::new(softmax.empty),
         };
         let key = dropout.map(|(uniform, _)| graph[uniform].inputs[0]);

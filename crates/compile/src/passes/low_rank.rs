@@ -164,12 +164,10 @@ impl Product<'_> {
                 update.is_transposed ^= true;
             }
             let terms = [self.beside(weight, self.other), self.thin_first(factors, update)];
-            Some(self.builder.binary(
-                Binary::Add,
-                terms[0],
-                terms[1],
-                self.builder[sum.matrix].dtype,
-            ))
+            let dtype = self.builder[sum.matrix].dtype;
+            let result = self.builder.binary(Binary::Add, terms[0], terms[1], dtype);
+            // The product was rounded. Its users must still agree on its value, as `argmax` needs.
+            Some(self.builder.cast(result, dtype))
         })
     }
 

@@ -25,7 +25,9 @@ pub(crate) fn unroll_short_sums(graph: &Graph) -> Graph {
             }
             _ => return None,
         };
-        Some(builder.fold(combine, &terms, node.dtype))
+        let result = builder.fold(combine, &terms, node.dtype);
+        // A product was rounded. Its users must still agree on its value, as `argmax` needs.
+        Some(if node.op.is_matmul() { builder.cast(result, node.dtype) } else { result })
     })
 }
 

@@ -119,6 +119,14 @@ impl Evaluator<'_> {
                 let x = input(0);
                 Value::of(unary(*function, &x), [&x])
             }
+            // Integers wrap around, as on the CPU. C++ promises that only for unsigned ones.
+            Op::Binary(function @ (Binary::Add | Binary::Sub | Binary::Mul))
+                if node.dtype.is_int() =>
+            {
+                let bits = if node.dtype.size() == 8 { "unsigned long long" } else { "unsigned" };
+                let [a, b] = [0, 1].map(input).map(|x| Value::of(format!("({bits}){x}"), [&x]));
+                Value::of(binary(*function, &a, &b), [&a, &b])
+            }
             Op::Binary(function) => {
                 let [a, b] = [0, 1].map(input);
                 Value::of(binary(*function, &a, &b), [&a, &b])

@@ -15,6 +15,8 @@ pub struct Report {
     pub replays: u64,
     /// The plans that were made.
     pub plans: u64,
+    /// The kernels that those plans needed, and that no earlier plan had.
+    pub generated_kernels: u64,
     /// The calls of each kernel and their time on the GPU, if they were timed.
     pub kernels: BTreeMap<String, (u64, Duration)>,
     /// The time that each kernel's calls would take at the memory's bandwidth, and at the peak arithmetic.
@@ -33,8 +35,8 @@ impl fmt::Display for Report {
         let steps = self.steps.max(1) as f64;
         write!(
             f,
-            "Mean of {} compiled steps, {} of them replayed; {} new plans",
-            self.steps, self.replays, self.plans
+            "Mean of {} compiled steps, {} of them replayed; {} new plans, with {} new kernels",
+            self.steps, self.replays, self.plans, self.generated_kernels
         )?;
         let total = |kernels: &[(&str, (u64, Duration))]| {
             kernels.iter().fold((0, Duration::ZERO), |sum, (_, own)| (sum.0 + own.0, sum.1 + own.1))

@@ -183,6 +183,9 @@ pub fn integer_arithmetic(t: &Example) {
                 .for_each(|function| keep(function(any())));
         }
     }
+    // A C++ compiler that rules out an overflow would test the factor's sign, not the product's.
+    let tripled = B::int_mul_scalar(t.given_integers(&[2], DType::I32, &[1e9, -1e9]), 3.into());
+    t.keep(B::int_lower_elem(tripled, 0.into(), BOOL));
     // An `f64` can't hold these scalars.
     let long = || t.any_integers(SHAPE, DType::I64);
     t.keep(B::int_mul_scalar(long(), 6_364_136_223_846_793_005_i64.into()));

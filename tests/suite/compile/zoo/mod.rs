@@ -1,5 +1,8 @@
 //! The benchmark's models, in their small sizes, against the CPU and against PyTorch's rounding.
 
+#[path = "../../../bench/zoo/changing.rs"]
+mod changing;
+mod changing_steps;
 #[path = "../../../bench/zoo/encoder.rs"]
 mod encoder;
 #[path = "../../../bench/zoo/gpt.rs"]
@@ -25,6 +28,7 @@ use super::layers::{errors, gradients, without_tf32};
 use crate::support::relative_error;
 
 pub fn register(suite: &mut Suite) {
+    changing_steps::register(suite);
     suite.test_with(&[Need::Gpu], in_f32_the_smooth_models_match_the_cpu);
     suite.test_with(&[Need::Gpu], in_f32_resnet_matches_the_cpu_where_no_relu_turns);
     suite.test_with(&[Need::Gpu], encoder_and_unet_round_no_more_than_pytorch);

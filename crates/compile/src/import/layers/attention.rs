@@ -6,8 +6,8 @@ use crate::graph::{Binary, Builder, Id, Reduction, Unary};
 use crate::import::Importer;
 
 impl Importer {
-    /// It uses the primitives that Burn uses under autodiff, from which a later pass raises it. It gives
-    /// `None` if the shapes don't fit together, and Burn then reports that.
+    /// Spells attention with the plain operations that Burn uses under autodiff, so that the pass
+    /// `attention` fuses both alike. It gives `None` if the shapes don't fit together, and Burn then reports that.
     pub(super) fn attention(&mut self, op: &AttentionOpIr) -> Option<Id> {
         // Autocast may have narrowed the result, and with it the two products.
         let [dtype, product_type] = [op.query.dtype, op.out.dtype];

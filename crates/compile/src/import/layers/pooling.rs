@@ -3,7 +3,7 @@
 use burn_std::DType::{self, F32, I32, I64};
 
 use super::resizing::{block_sums, repeat_values};
-use super::taps::{Stages, Table, Taps, for_changed_axes, sum_through, through};
+use super::taps::{Stages, Table, Taps, for_changed_axes, most_lines, sum_through, through};
 use super::term::{Composer, Term, fold};
 use crate::graph::{Binary, Reduction, Stride, Unary};
 
@@ -14,6 +14,8 @@ const MOST_VIEWS: usize = 49;
 #[derive(Clone, Copy)]
 struct Line {
     axis: usize,
+    /// How many such lines there are at most, over the other axes.
+    count: usize,
     kernel: usize,
     stride: usize,
     padding: usize,
@@ -51,7 +53,7 @@ impl Line {
         let starts = composer.count(self.outputs, [0, 2], I32) * self.stride - self.padding;
         let sources = starts + composer.count(self.kernel, [1, 2], I32) * self.dilation;
         let is_present = Some(sources.is_index_of(self.inputs));
-        Table { axis: self.axis, sources, is_present, weights: None }
+        Table { axis: self.axis, lines: self.count, sources, is_present, weights: None }
     }
 
     /// For each input, the windows that hold it.
@@ -65,7 +67,13 @@ impl Line {
         let is_start =
             starts.is_index_of(self.outputs * self.stride) & (starts % self.stride).equals(0);
         let is_present = Some(is_start & offsets.is_below(self.span()));
-        Table { axis: self.axis, sources: starts / self.stride, is_present, weights: None }
+        Table {
+            axis: self.axis,
+            lines: self.count,
+            sources: starts / self.stride,
+            is_present,
+            weights: None,
+        }
     }
 }
 
@@ -87,8 +95,8 @@ impl<'a> Taps<'a> for Windows<'a> {
     }
 }
 
-/// The windows near each input, as shifted views. Along an axis, view `back` shows the window that
-/// starts `back` windows before the last one to start at or before the input.
+/// The windows that may hold each input, as shifted views. Along an axis, view 0 shows the last window
+/// that starts at or before the input, view 1 the window before that, and so on.
 struct Owners<'a>(Pooling<'a>);
 
 impl<'a> Taps<'a> for Owners<'a> {
@@ -149,6 +157,7 @@ impl<'a> Pooling<'a> {
     ) -> Self {
         let line = |place: usize| Line {
             axis: place + 2,
+            count: most_lines([&input_shape, &output_shape], place + 2),
             kernel: kernel[place],
             stride: stride[place],
             padding: padding[place],
@@ -264,8 +273,8 @@ pub(super) fn adaptive_average<'a>(x: Term<'a>, shape: &[usize]) -> Term<'a> {
     }
 }
 
-/// `shape` is that of the forward pass's input. A bin holds an input exactly if the input's own bin
-/// among the outputs holds that bin, so the gradient is a sum over bins too.
+/// `shape` is that of the forward pass's input. Pooling from the outputs' size back to the inputs' size
+/// pairs the same inputs and outputs as the forward pass does, so the gradient is a sum over bins too.
 pub(super) fn adaptive_average_gradient<'a>(gradient: Term<'a>, shape: &[usize]) -> Term<'a> {
     match bin_sizes(gradient.composer, [shape, &gradient.shape()]) {
         Some(sizes) => bin_sums(gradient * sizes.unary(Unary::Recip), shape),
@@ -297,7 +306,8 @@ fn bin_sums<'a>(x: Term<'a>, shape: &[usize]) -> Term<'a> {
         let taps = (0..outputs).map(size).fold(1, usize::max);
         let [starts, ends] = bins(x.composer, inputs, outputs);
         let sources = starts + x.composer.count(taps, [1, 2], I64);
-        Table { axis, sources, is_present: Some(sources.is_below(ends)), weights: None }
+        let lines = most_lines([&from, shape], axis);
+        Table { axis, lines, sources, is_present: Some(sources.is_below(ends)), weights: None }
     };
     sum_through(&for_changed_axes([&from, shape], table), x)
 }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use burn_ir::{InterpolateModeIr as Mode, InterpolateOptionsIr};
 use burn_std::DType::{F32, I32, I64};
 
-use super::taps::{Table, for_changed_axes, sum_through};
+use super::taps::{Table, for_changed_axes, most_lines, sum_through};
 use super::term::{Composer, Term};
 use crate::graph::{Reduction, Stride, Unary};
 
@@ -17,7 +17,8 @@ pub(super) fn resize<'a>(x: Term<'a>, shape: &[usize], options: &InterpolateOpti
     }
     let table = |axis: usize| {
         let line = Line::new([from[axis], shape[axis]], options);
-        line.table(axis, x.composer.count(line.outputs, [0, 2], I64))
+        let outputs = x.composer.count(line.outputs, [0, 2], I64);
+        line.table([axis, most_lines([&from, shape], axis)], outputs)
     };
     sum_through(&for_changed_axes([&from, shape], table), x)
 }
@@ -33,7 +34,8 @@ pub(super) fn resize_gradient<'a>(
         return block_sums(gradient, shape);
     }
     let table = |axis: usize| {
-        Line::new([shape[axis], resized[axis]], options).transposed_table(axis, gradient.composer)
+        let line = Line::new([shape[axis], resized[axis]], options);
+        line.transposed_table([axis, most_lines([&resized, shape], axis)], gradient.composer)
     };
     sum_through(&for_changed_axes([&resized, shape], table), gradient)
 }
@@ -68,7 +70,8 @@ struct Line {
     step: usize,
     start: f64,
     unit: usize,
-    /// In these ranges, an output that lies exactly on an input takes the input before it.
+    /// In these ranges, an output that lies exactly on an input takes the input before it, because
+    /// Burn's CPU backend rounds so. See [`early_ties`].
     early_ties: Vec<RangeInclusive<usize>>,
 }
 
@@ -96,13 +99,13 @@ impl Line {
     }
 
     /// The taps of the outputs in this column.
-    fn table<'a>(&self, axis: usize, outputs: Term<'a>) -> Table<'a> {
+    fn table<'a>(&self, [axis, lines]: [usize; 2], outputs: Term<'a>) -> Table<'a> {
         let [taps, ahead] = self.taps();
         let mut place = outputs * self.step + self.start;
         if self.mode == Mode::Bilinear {
             place = place.max(0);
         }
-        // A place is above -1, and a quotient of integers is rounded towards 0.
+        // Integer division rounds towards 0, and a place may lie between -1 and 0. So this adds 1 first.
         let mut floor = (place + self.unit) / self.unit - 1;
         let rest = place - floor * self.unit;
         for range in &self.early_ties {
@@ -123,11 +126,11 @@ impl Line {
                 (Some(weights / weights.sum(&[1])), Some(is_present))
             }
         };
-        Table { axis, sources: sources.max(0).min(self.inputs - 1), is_present, weights }
+        Table { axis, lines, sources: sources.max(0).min(self.inputs - 1), is_present, weights }
     }
 
     /// The taps of the gradient: for each input, the run of outputs that read it.
-    fn transposed_table<'a>(&self, axis: usize, composer: Composer<'a>) -> Table<'a> {
+    fn transposed_table<'a>(&self, [axis, lines]: [usize; 2], composer: Composer<'a>) -> Table<'a> {
         let [taps, ahead] = self.taps();
         let step = self.step.max(1);
         // Bilinear resizing moves the outputs before the first input onto it, so the first runs are longer.
@@ -137,10 +140,13 @@ impl Line {
 
         let inputs = composer.count(self.inputs, [0, 2], I64);
         let least_place = (inputs - ahead) * self.unit;
-        let first = ((least_place - self.start).max(0) + (step - 1)) / step;
-        let outputs = first.only_if(least_place.is_above(0), 0) + composer.count(run, [1, 2], I64);
+        let mut first = ((least_place - self.start).max(0) + (step - 1)) / step;
+        if self.mode == Mode::Bilinear {
+            first = first.only_if(least_place.is_above(0), 0);
+        }
+        let outputs = first + composer.count(run, [1, 2], I64);
 
-        let forward = self.table(axis, outputs.along([0, 2]));
+        let forward = self.table([axis, lines], outputs.along([0, 2]));
         let by_input = |matrix: Term<'a>| matrix.reshape(&[self.inputs, run, taps]);
         let reads_input = by_input(forward.sources).equals(inputs.along([0, 3]));
         let over_taps = |x: Term<'a>, how| x.reduce(how, &[2]).reshape(&[self.inputs, run]);
@@ -150,7 +156,7 @@ impl Line {
             let own = by_input(weights).only_if(reads_input, 0);
             over_taps(own, Reduction::Sum).only_if(is_present, 0)
         });
-        Table { axis, sources: outputs, is_present: Some(is_present), weights }
+        Table { axis, lines, sources: outputs, is_present: Some(is_present), weights }
     }
 }
 

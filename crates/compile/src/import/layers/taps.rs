@@ -4,7 +4,7 @@
 use burn_std::DType::I32;
 
 use super::term::{Term, fold, with_len};
-use crate::graph::{Reduction, Stride};
+use crate::graph::{MOST_ELEMENTS, Reduction, Stride};
 
 /// A table's taps are written out in the kernel, up to this many. More become a reduction.
 const MOST_WRITTEN_OUT: usize = 16;
@@ -71,10 +71,17 @@ pub(super) fn for_changed_axes<'a>(
     axes.into_iter().map(|axis| Box::new(stage(axis)) as _).collect()
 }
 
+/// The most lines along an axis that a value can have, between a layer's input and its output.
+pub(super) fn most_lines([from, to]: [&[usize]; 2], axis: usize) -> usize {
+    (0..from.len()).filter(|&other| other != axis).map(|other| from[other].max(to[other])).product()
+}
+
 /// Taps along one axis, listed in small matrices with a row for each output and a column for each tap.
 /// The matrices are stored, so no kernel computes a coordinate for each pixel.
 pub(super) struct Table<'a> {
     pub axis: usize,
+    /// How many lines along the axis the table is applied to, at most. [`most_lines`] gives that.
+    pub lines: usize,
     /// The position of each tap's input.
     pub sources: Term<'a>,
     /// Which taps have an input, unless all do.
@@ -88,8 +95,9 @@ impl<'a> Table<'a> {
         self.sources.shape()[1]
     }
 
+    /// A reduction needs one node that holds all taps, and that must not exceed the limit on a node's size.
     fn is_written_out(&self) -> bool {
-        self.taps() <= MOST_WRITTEN_OUT
+        self.taps() <= MOST_WRITTEN_OUT || self.lines * self.sources.len() > MOST_ELEMENTS
     }
 
     /// Lays each column of a matrix along the axis, or else the whole matrix at once.

@@ -9,7 +9,7 @@ pub(super) fn find(graph: &Graph) -> Vec<bool> {
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         let rounds = match node.op {
             Op::Unary(Unary::Call(name)) => ["floorf", "ceilf", "rintf", "truncf"].contains(&name),
-            Op::Cast => node.dtype.is_int(),
+            Op::Cast => node.dtype.is_int() || node.dtype.is_uint(),
             _ => false,
         };
         if rounds || (leads[id] && node.op.is_inline() && node.dtype.is_float()) {

@@ -7,6 +7,7 @@ mod carried;
 mod draws;
 mod executor;
 mod fallback;
+mod families;
 mod fuser;
 mod handle;
 mod joined;
@@ -26,6 +27,7 @@ mod state;
 mod unfinished;
 mod update;
 mod update_program;
+mod variants;
 
 pub(crate) use handle::Handle;
 pub use recomputation::Recomputation;

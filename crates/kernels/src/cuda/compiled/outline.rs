@@ -2,7 +2,7 @@
 
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_std::Slice;
-use nilas_compile::{AutocastState, Ending, Graph, Origin, Trace, operation_name};
+use nilas_compile::{AutocastState, Binding, Ending, Graph, Origin, Trace, operation_name};
 
 use crate::base::tuning::Tuning;
 use crate::cuda::bridge::is_bridge_operation;
@@ -18,9 +18,17 @@ pub(super) struct Sizes {
     pub ending: Ending,
 }
 
+/// A segment's operations, with Burn's placeholders for tensors, sizes, scalars and ranges.
+#[derive(PartialEq, Hash)]
+pub(super) struct Operations {
+    pub list: Vec<OperationIr>,
+    /// How many parameters were taken out of their distributions. Those are the segment's last scalars.
+    pub parameters: usize,
+}
+
 pub(super) struct Outline {
-    /// Each scalar that the graph has as a constant.
-    pub constants: Vec<Option<ScalarIr>>,
+    /// One for each of the segment's scalars.
+    pub bindings: Vec<Binding>,
     pub inputs: Vec<Origin>,
     pub outputs: Vec<TensorId>,
     pub fallbacks: Vec<usize>,
@@ -31,17 +39,14 @@ pub(super) struct Outline {
 }
 
 impl Outline {
-    /// The `operations` have Burn's placeholders.
-    pub fn new(
-        operations: &[OperationIr],
-        sizes: &Sizes,
-        constants: Vec<Option<ScalarIr>>,
-    ) -> (Self, Graph) {
-        let mut operations = operations.to_vec();
-        let mut resolver = Resolver { sizes, constants: &constants };
+    pub fn new(operations: &Operations, sizes: &Sizes, bindings: Vec<Binding>) -> (Self, Graph) {
+        let places = bindings.len() - operations.parameters..bindings.len();
+        let parameters: Vec<_> = places.map(|place| bindings[place].resolve(place)).collect();
+        let mut operations = operations.list.clone();
+        let mut resolver = Resolver { sizes, bindings: &bindings };
         operations.iter_mut().for_each(|operation| operation.visit_mut(&mut resolver));
         let Trace { graph, inputs, outputs, fallbacks, autocast } =
-            Trace::of_part(&operations, sizes.autocast.clone(), sizes.ending);
+            Trace::of_part(&operations, &parameters, sizes.autocast.clone(), sizes.ending);
         let at_start = inputs.iter().filter_map(|origin| match origin {
             Origin::Operation(place) => Some(place),
             _ => None,
@@ -49,28 +54,14 @@ impl Outline {
         let left = at_start.chain(&fallbacks).map(|&place| &operations[place]);
         let fallback_names =
             left.filter(|operation| !is_bridge_operation(operation)).map(operation_name).collect();
-        (Self { constants, inputs, outputs, fallbacks, fallback_names, autocast }, graph)
-    }
-
-    /// The places of the `scalars` that differ from its constants.
-    pub fn changed<'a>(&'a self, scalars: &'a [ScalarIr]) -> impl Iterator<Item = usize> + 'a {
-        (0..scalars.len())
-            .filter(|&place| self.constants[place].is_some_and(|old| !is_same(old, scalars[place])))
-    }
-}
-
-/// Unlike `==`, it holds for two NaNs.
-pub(super) fn is_same(a: ScalarIr, b: ScalarIr) -> bool {
-    match (a, b) {
-        (ScalarIr::Float(a), ScalarIr::Float(b)) => a.to_bits() == b.to_bits(),
-        _ => a == b,
+        (Self { bindings, inputs, outputs, fallbacks, fallback_names, autocast }, graph)
     }
 }
 
 /// Replaces Burn's placeholders, apart from those of tensors and of scalars that vary.
 struct Resolver<'a> {
     sizes: &'a Sizes,
-    constants: &'a [Option<ScalarIr>],
+    bindings: &'a [Binding],
 }
 
 impl IrVisitorMut for Resolver<'_> {
@@ -81,10 +72,7 @@ impl IrVisitorMut for Resolver<'_> {
 
     fn visit_scalar_mut(&mut self, scalar: &mut ScalarIr) {
         let ScalarIr::UInt(place) = *scalar else { return };
-        *scalar = match self.constants[place as usize] {
-            Some(ScalarIr::UInt(value)) => i64::try_from(value).map_or(*scalar, ScalarIr::Int),
-            constant => constant.unwrap_or(*scalar),
-        };
+        *scalar = self.bindings[place as usize].resolve(place as usize);
     }
 
     fn visit_range_mut(&mut self, range: &mut Slice) {

@@ -8,13 +8,11 @@ use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use burn_ir::{OperationIr, ScalarIr};
 use burn_std::Slice;
-use nilas_compile::Options;
 use nilas_compile::plan::Plan;
-use nilas_compile::points_between;
+use nilas_compile::{Binding, Options, points_between};
 
-use super::outline::{Outline, Sizes};
+use super::outline::{Operations, Outline, Sizes};
 use super::program::hash_of;
 use crate::cuda::locks::lock;
 
@@ -55,8 +53,8 @@ impl PlansAhead {
     pub fn start(
         &self,
         seen: &[&Sizes],
-        operations: &Arc<[OperationIr]>,
-        constants: &[Option<ScalarIr>],
+        operations: &Arc<Operations>,
+        bindings: &[Binding],
         options: Options,
     ) {
         if seen.len() < LEAST_SEEN {
@@ -72,10 +70,10 @@ impl PlansAhead {
         }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         while state.threads < (cores / 2).clamp(1, MOST_THREADS).min(state.waiting.len()) {
-            let (shared, operations, constants) =
-                (self.0.clone(), operations.clone(), constants.to_vec());
+            let (shared, operations, bindings) =
+                (self.0.clone(), operations.clone(), bindings.to_vec());
             let thread = std::thread::Builder::new().name("nilas-planner".into());
-            if thread.spawn(move || work(&shared, &operations, &constants, options)).is_err() {
+            if thread.spawn(move || work(&shared, &operations, &bindings, options)).is_err() {
                 return;
             }
             state.threads += 1;
@@ -84,12 +82,7 @@ impl PlansAhead {
 }
 
 /// It calls none of NVIDIA's libraries, so the process may end at any time.
-fn work(
-    shared: &Mutex<State>,
-    operations: &[OperationIr],
-    constants: &[Option<ScalarIr>],
-    options: Options,
-) {
+fn work(shared: &Mutex<State>, operations: &Operations, bindings: &[Binding], options: Options) {
     let next = || {
         let mut state = lock(shared);
         state.threads -= usize::from(state.waiting.is_empty());
@@ -97,7 +90,7 @@ fn work(
     };
     while let Some(sizes) = next() {
         let plan = || {
-            let (outline, graph) = Outline::new(operations, &sizes, constants.to_vec());
+            let (outline, graph) = Outline::new(operations, &sizes, bindings.to_vec());
             let plan = nilas_compile::compile(&graph, options).ok()?;
             Some(Ready { outline, graph_hash: hash_of(&graph), plan })
         };

@@ -102,7 +102,16 @@ pub(super) fn hash_of(graph: &Graph) -> u128 {
 
 impl Program {
     pub fn of(settings: Settings, device: &Device, graph: &Graph) -> Result<Arc<Self>> {
-        Self::with_plan(settings, device, hash_of(graph), || {
+        Self::with_hash(settings, device, graph, hash_of(graph))
+    }
+
+    pub fn with_hash(
+        settings: Settings,
+        device: &Device,
+        graph: &Graph,
+        graph_hash: u128,
+    ) -> Result<Arc<Self>> {
+        Self::with_plan(settings, device, graph_hash, || {
             nilas_compile::compile(graph, settings.options)
                 .map_err(|error| Error::Invalid(error.to_string()))
         })
@@ -151,6 +160,7 @@ fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<Arc<str>, Function>) -> Resu
         compiled(Unit::generated(source, gpu.description.capability))
     };
     let codes = new.par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?;
+    notes(gpu.index).report.generated_kernels += codes.len() as u64;
     for ((place, source), code) in new.into_iter().zip(codes) {
         let shared_bytes = plan.steps.iter().find_map(|step| match step {
             Step::Launch(launch) if launch.source == place => Some(launch.shared_bytes as u32),

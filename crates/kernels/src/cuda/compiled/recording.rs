@@ -8,12 +8,12 @@ use burn::tensor::{Device, Shape, Tensor};
 use burn_cubecl::ops::into_data_sync;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{ScalarIr, TensorId};
+use nilas_compile::is_same_scalar;
 use nilas_compile::plan::Step;
 
 use super::executor::{Execution, Operand, draw_key};
 use super::handle::Handle;
 use super::joined::Joined;
-use super::outline::is_same;
 use super::program::Program;
 use super::report::notes;
 use super::state::{Fetched, OpenStep, Run};
@@ -111,7 +111,7 @@ impl Recording {
     /// How a later trace differs from this one.
     pub fn difference(&self, later: &Self) -> Option<&'static str> {
         let has_same_scalars = self.scalars.len() == later.scalars.len()
-            && self.scalars.iter().zip(&later.scalars).all(|(&a, &b)| is_same(a, b));
+            && self.scalars.iter().zip(&later.scalars).all(|(&a, &b)| is_same_scalar(a, b));
         if self.scalars.len() == later.scalars.len() && !has_same_scalars {
             return Some("a number in it differs from step to step");
         }

@@ -2,8 +2,7 @@
 //! breaks it. Burn keeps one for each sequence of operations, whatever their sizes and scalars.
 
 use std::collections::HashSet;
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
 use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation, FusedOperation};
@@ -11,72 +10,59 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::stream::{Context, ScalarId};
 use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorHandle, TensorId};
-use lru::LruCache;
 use nilas_compile::plan::Fallback;
-use nilas_compile::{Ending, Origin};
+use nilas_compile::{Binding, Ending, Origin, take_parameters};
 
 use super::executor::start;
 use super::fallback::run_with_burn;
-use super::outline::{Outline, Sizes};
-use super::plans_ahead::{PlansAhead, Ready};
-use super::program::{Program, Settings, hash_of};
+use super::outline::{Operations, Outline, Sizes};
+use super::program::hash_of;
 use super::queue::follow_break;
 use super::recomputation::{next_key, run_or_repeat};
 use super::report::notes;
 use super::state::{Fetched, OpenStep, Run, Traced, open_step};
 use super::unfinished::Unfinished;
+use super::variants::{Variant, Variants};
 use crate::base::error::{Error, Result, ensure};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
 use crate::cuda::bridge::{LEASE, RESUME, STAGES, gpu_of, reshaped};
+use crate::cuda::locks::lock;
 
-type Operations<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
-
-const MOST_VARIANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// Whole batches and an epoch's last one get kernels for their own sizes. Any others share theirs.
-const FIXED_SIZES: usize = 2;
+/// Gives the operation at a place, for Burn to run.
+type Runners<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
 pub(super) struct Segment {
     gpu: Option<usize>,
-    /// With Burn's placeholders for tensors, sizes, scalars and ranges.
-    operations: Arc<[OperationIr]>,
-    /// Which scalars have been seen to change from run to run. The others become constants.
-    is_varying: Vec<bool>,
-    variants: LruCache<Sizes, Arc<Variant>>,
-    ahead: PlansAhead,
-}
-
-struct Variant {
-    outline: Outline,
-    /// `None` if compiling failed.
-    program: Option<Arc<Program>>,
-    /// It is computed when a step is first recorded.
-    operations_hash: OnceLock<u128>,
+    operations: Arc<Operations>,
+    /// The parameters of the operations' distributions.
+    parameters: Vec<ScalarIr>,
+    variants: Arc<Mutex<Variants>>,
 }
 
 impl FusedOperation for Segment {
     const NAME: &'static str = "nilas";
-    type State = Vec<OperationIr>;
+    type State = (Vec<OperationIr>, Vec<ScalarIr>);
 
     fn num_ops_fused(&self) -> usize {
-        self.operations.len()
+        self.operations.list.len()
     }
 
-    fn run(&mut self, context: &mut Context<CubeFusionHandle>, operations: Operations) {
+    fn run(&mut self, context: &mut Context<CubeFusionHandle>, runners: Runners) {
         let open = self.gpu.and_then(|gpu| {
             let mut step = open_step(gpu);
             let step = step.as_mut()?;
             step.carried.narrowed.reveal(&mut context.handles);
-            Some((gpu, step.device.clone(), step.is_ending))
+            Some((gpu, step.device.clone(), step.number, step.is_ending))
         });
-        let Some((gpu, device, is_ending)) = open else {
-            return (0..self.operations.len()).for_each(|place| operations(place).run(context));
+        let Some((gpu, device, number, is_ending)) = open else {
+            return (0..self.operations.list.len()).for_each(|place| runners(place).run(context));
         };
         // With nothing to compute, Burn is likely here for the memory of a narrowed tensor.
-        let is_empty = self.operations.len() == 1 && self.ends_with(RESUME);
+        let is_empty = self.operations.list.len() == 1 && self.ends_with(RESUME);
         let outcome = match is_empty {
             true => Ok(()),
-            false => self.run_compiled(gpu, &device, context, operations),
+            false => self.run_compiled((gpu, &device, number), context, runners),
         };
         let hides = open_step(gpu).as_ref().is_some_and(|step| !step.carried.narrowed.is_empty());
         let goes_on = !is_ending && follow_break(gpu, hides);
@@ -95,35 +81,31 @@ impl FusedOperation for Segment {
     }
 
     fn to_state(&self) -> Self::State {
-        self.operations.to_vec()
+        (self.operations.list.clone(), self.parameters.clone())
     }
 
-    fn from_state(device: &CubeDevice, operations: Self::State) -> Self {
-        Self::new(gpu_of(device), operations)
+    fn from_state(device: &CubeDevice, (operations, parameters): Self::State) -> Self {
+        Self { parameters, ..Self::new(gpu_of(device), operations) }
     }
 }
 
 impl Segment {
-    pub fn new(gpu: Option<usize>, operations: Vec<OperationIr>) -> Self {
-        let variants = LruCache::sparse(MOST_VARIANTS);
-        Self {
-            gpu,
-            operations: operations.into(),
-            is_varying: Vec::new(),
-            variants,
-            ahead: PlansAhead::default(),
-        }
+    pub fn new(gpu: Option<usize>, mut list: Vec<OperationIr>) -> Self {
+        let parameters = take_parameters(&mut list);
+        let (operations, variants) =
+            Variants::of(gpu, Operations { list, parameters: parameters.len() });
+        Self { gpu, operations, parameters, variants }
     }
 
     fn run_compiled(
-        &mut self,
-        gpu: usize,
-        device: &Device,
+        &self,
+        step @ (gpu, device, _): (usize, &Device, u64),
         context: &mut Context<CubeFusionHandle>,
-        operations: Operations,
+        runners: Runners,
     ) -> Result<()> {
         let scalars: Vec<_> = (0..context.scalars.len() as u64)
             .map(|value| context.scalars[&ScalarId { value }])
+            .chain(self.parameters.iter().copied())
             .collect();
         let sizes = self.sizes(gpu, context);
         if let Some(step) = open_step(gpu).as_mut().filter(|step| step.only_traces) {
@@ -131,12 +113,12 @@ impl Segment {
             step.traced = Some(self.traced(context, &sizes, &scalars));
             return Ok(());
         }
-        let variant = self.variant(gpu, device, &sizes, &scalars)?;
+        let variant = lock(&self.variants).get(step, &sizes, &scalars)?;
         let records = self.note(gpu, &variant);
         let Some(program) = &variant.program else {
             widen_all(gpu, context);
-            for (place, description) in self.operations.iter().enumerate() {
-                run_or_repeat(gpu, context, (description, &*operations(place)))?;
+            for (place, description) in self.operations.list.iter().enumerate() {
+                run_or_repeat(gpu, context, (description, &*runners(place)))?;
             }
             carry_on(gpu, &variant.outline, context);
             return Ok(());
@@ -158,7 +140,7 @@ impl Segment {
                     (Some(key), Some(Fetched::Key(number)))
                 }
                 Origin::Operation(place) => {
-                    run_or_repeat(gpu, context, (&self.operations[place], &*operations(place)))?;
+                    run_or_repeat(gpu, context, (&self.operations.list[place], &*runners(place)))?;
                     (None, Some(Fetched::Nothing))
                 }
             };
@@ -167,7 +149,7 @@ impl Segment {
         }
         let mut fall_back = |step: &Fallback, inputs| {
             let place = variant.outline.fallbacks[step.number];
-            run_fallback(context, (&self.operations[place], &*operations(place)), step, inputs)
+            run_fallback(context, (&self.operations.list[place], &*runners(place)), step, inputs)
         };
         let (outputs, execution) = start(program, device, inputs, &scalars, &mut fall_back)?;
         let ids: Vec<_> = variant.outline.outputs.iter().map(|id| context.tensors[id].id).collect();
@@ -208,7 +190,7 @@ impl Segment {
         sizes: &Sizes,
         scalars: &[ScalarIr],
     ) -> Traced {
-        let constants = scalars.iter().copied().map(Some).collect();
+        let constants = scalars.iter().copied().map(Binding::Constant).collect();
         let (outline, graph) = Outline::new(&self.operations, sizes, constants);
         let tensor = |origin: &Origin| match origin {
             Origin::Tensor(id) => Some(context.tensors[id].id),
@@ -240,17 +222,20 @@ impl Segment {
     /// The hash of the graph in which no scalar is a constant. A program's own graph won't do, since
     /// the same step has another one once some scalar has been seen to change.
     fn operations_hash(&self, sizes: &Sizes, scalars: usize) -> u128 {
-        hash_of(&Outline::new(&self.operations, sizes, vec![None; scalars]).1)
+        hash_of(
+            &Outline::new(&self.operations, sizes, (0..scalars).map(Binding::Argument).collect()).1,
+        )
     }
 
     fn made_without_inputs(&self, context: &Context<CubeFusionHandle>) -> HashSet<TensorId> {
-        let makers = self.operations.iter().filter(|operation| operation.inputs().next().is_none());
+        let makers =
+            self.operations.list.iter().filter(|operation| operation.inputs().next().is_none());
         let made = makers.flat_map(OperationIr::outputs);
         made.filter_map(|tensor| Some(context.tensors.get(&tensor.id)?.id)).collect()
     }
 
     fn ends_with(&self, name: &str) -> bool {
-        matches!(self.operations.last(), Some(OperationIr::Custom(last)) if last.id == name)
+        matches!(self.operations.list.last(), Some(OperationIr::Custom(last)) if last.id == name)
     }
 
     /// Adds the run to the report. Returns whether the step is being recorded.
@@ -270,69 +255,6 @@ impl Segment {
             step.obstacle.get_or_insert_with(|| format!("Burn has to run {name}"));
         }
         step.runs.is_some()
-    }
-
-    fn variant(
-        &mut self,
-        gpu: usize,
-        device: &Device,
-        sizes: &Sizes,
-        scalars: &[ScalarIr],
-    ) -> Result<Arc<Variant>> {
-        self.is_varying.resize(scalars.len(), false);
-        if let Some(known) = self.variants.get(sizes)
-            && known.outline.changed(scalars).next().is_none()
-        {
-            return Ok(known.clone());
-        }
-        let stale = self.variants.pop(sizes);
-        // The same operations at another place in a step don't count as other sizes.
-        let is_at_same_place =
-            |seen: &&Sizes| seen.ending == sizes.ending && seen.autocast == sizes.autocast;
-        let mut seen: Vec<_> =
-            self.variants.iter().map(|(seen, _)| seen).filter(is_at_same_place).collect();
-        let dynamic_sizes = seen.len() >= FIXED_SIZES;
-        // Once sizes are kernels' arguments, so is each scalar that changes with them.
-        let latest = self.variants.peek_mru().filter(|_| dynamic_sizes).map(|(_, latest)| latest);
-        for known in stale.iter().chain(latest) {
-            known.outline.changed(scalars).for_each(|place| self.is_varying[place] = true);
-        }
-        let constant = |(&scalar, &is_varying): (&ScalarIr, &bool)| (!is_varying).then_some(scalar);
-        let constants: Vec<_> = scalars.iter().zip(&self.is_varying).map(constant).collect();
-
-        let settings = Settings::current(gpu, dynamic_sizes)?;
-        let ready =
-            self.ahead.take(sizes).filter(|ready| ready.outline.changed(scalars).next().is_none());
-        let (mut outline, program) = match ready {
-            Some(Ready { outline, graph_hash, plan }) => {
-                (outline, Program::with_plan(settings, device, graph_hash, || Ok(plan)))
-            }
-            None => {
-                if dynamic_sizes {
-                    seen.push(sizes);
-                    self.ahead.start(&seen, &self.operations, &constants, settings.options);
-                }
-                let (outline, graph) = Outline::new(&self.operations, sizes, constants);
-                (outline, Program::of(settings, device, &graph))
-            }
-        };
-        match &program {
-            Ok(_) => {}
-            Err(error @ Error::OutOfMemory(_)) => return Err(error.clone()),
-            Err(error) => {
-                static WARNED: Once = Once::new();
-                let mixed = if outline.autocast.is_mixed() { " and in f32" } else { "" };
-                let warning = format!(
-                    "a step can't be compiled, so Burn runs it, much more slowly{mixed}: {error}"
-                );
-                WARNED.call_once(|| notes(gpu).warning = Some(warning));
-                outline.fallback_names = vec!["a graph that failed to compile".into()];
-            }
-        }
-        let variant =
-            Arc::new(Variant { outline, program: program.ok(), operations_hash: OnceLock::new() });
-        self.variants.put(sizes.clone(), variant.clone());
-        Ok(variant)
     }
 }
 

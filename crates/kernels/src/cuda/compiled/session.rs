@@ -1,5 +1,6 @@
 //! Opens and closes a compiled step, on the thread that runs its code.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
 
 use burn::tensor::Device;
@@ -33,6 +34,7 @@ fn has_explicit_step(gpu: usize) -> bool {
 
 /// Opens a step. It takes over from an implicit one, whose backward pass may still be to come.
 fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result<()> {
+    static STEPS: AtomicU64 = AtomicU64::new(0);
     gpus_in_use().insert(gpu);
     drain(gpu)?;
     let earlier = open_step(gpu).take().map(|earlier| (earlier.carried, earlier.draws));
@@ -41,6 +43,7 @@ fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result
     // A replay would be given `f32` tensors in place of the narrowed ones.
     let reads_narrowed = !carried.narrowed.is_empty();
     *open_step(gpu) = Some(OpenStep {
+        number: STEPS.fetch_add(1, Relaxed),
         device: device.clone(),
         is_implicit,
         carried,

@@ -17,6 +17,8 @@ use crate::base::error::Error;
 use crate::cuda::locks::{PerGpu, lock};
 
 pub(super) struct OpenStep {
+    /// No other step of the process has the same.
+    pub number: u64,
     pub device: Device,
     /// Whether `autocast` has opened it. It then ends by itself, once no backward pass can follow.
     pub is_implicit: bool,

@@ -28,6 +28,8 @@ pub fn resizings(example: &Example) {
         (Bilinear, true, [1, 7], [4, 1]),
         (Bicubic, false, [5, 7], [8, 3]),
         (Bicubic, true, [2, 7], [21, 4]),
+        // The first outputs lie before the first input.
+        (Bicubic, false, [8, 5], [16, 20]),
     ] {
         let x = example.floats(&[2, 2, from[0], from[1]]);
         example.check(B::interpolate(x, to, options(mode, align_corners)));
@@ -68,7 +70,7 @@ pub fn resizings_that_the_cpu_lacks(example: &Example, is_for_cpu: bool) {
     let is_own = (0..pixels * pixels).map(|at| f64::from(at % (pixels + 1) == 0));
     let singles = plain(example.given(&[1, pixels, height, width], &is_own.collect::<Vec<_>>()));
     let x = plain(example.distinct(&[2, 2, height, width], -2.0, 2.0));
-    for align_corners in [false, true] {
+    for (align_corners, to) in [(false, to), (true, to), (false, [15, 14])] {
         let gradient = plain(example.distinct(&[2, 2, to[0], to[1]], -2.0, 2.0));
         let options = options(Lanczos3, align_corners);
         example.keep(if is_for_cpu {
