@@ -8,7 +8,6 @@
 #include <functional>
 #include <ucontext.h>
 #include <utility>
-#include <vector>
 using std::min;
 
 #define KERNEL(...) void
@@ -68,7 +67,6 @@ template <class T> static void atomicMax(T* to, T x) { *to = std::max(*to, x); }
 template <class T> static void atomicMin(T* to, T x) { *to = min(*to, x); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 #define __expf expf
 static float __fdividef(float a, float b) { return a / b; }
 static float inverse(float x) { return 1 / x; }
@@ -164,10 +162,12 @@ static void call(void (*kernel)(Parameters...), const uint64_t* arguments, std::
     kernel(*(const Parameters*)&arguments[PLACES]...);
 }
 
+// Each thread of a block has a stack. All kernels share them.
+constexpr size_t STACK = 1 << 16;
+static char stacks[1024 * STACK];
+
 template <class... Parameters>
 static void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned count, const uint64_t* arguments, bool has_barriers) {
-    constexpr size_t STACK = 1 << 16;
-    static std::vector<char> stacks(1024 * STACK);
     body = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>()); };
     gridDim.x = blocks;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {

@@ -45,7 +45,7 @@ impl HostKernels {
         std::fs::write(folder.path().join("kernels.cpp"), text)?;
         let options = "-std=c++17 -w -shared -fPIC -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error kernels.cpp -o kernels.so";
         run(Command::new("c++").args(options.split(' ')).current_dir(folder.path()))?.succeeded();
-        // SAFETY: it was built just now, and has no initializers but those of its vectors.
+        // SAFETY: it was built just now, and its initializers touch only its own variables.
         Ok(Self { library: unsafe { Library::new(folder.path().join("kernels.so")) }?, numbers })
     }
 

@@ -220,22 +220,21 @@ fn simplified_arithmetic_stays_finite(place: Place) -> Result<()> {
     Ok(())
 }
 
-/// The first column wins each row, with a sum that `bf16` has to round.
+/// Column 5 wins each row, with a sum that `bf16` has to round.
 fn argmax_finds_the_maximum_of_a_rewritten_product(place: Place) -> Result<()> {
-    fn first_column_only<'a>(script: &'a Script, rows: usize, value: f64) -> Value<'a> {
-        script.data(&[rows, 96], BF16, |at| if at % 96 == 0 { value } else { 0.0 })
+    fn one_column<'a>(script: &'a Script, rows: usize, value: f64) -> Value<'a> {
+        script.data(&[rows, 96], BF16, |at| if at % 96 == 5 { value } else { 0.0 })
     }
     let lora = written(BF16, 1.0, |script| {
-        let update =
-            script.data(&[64, 2], BF16, |_| 1.0).matmul(first_column_only(script, 2, 1e-3));
-        let weight = first_column_only(script, 64, 1.0) + update * 2.0;
+        let update = script.data(&[64, 2], BF16, |_| 1.0).matmul(one_column(script, 2, 1e-3));
+        let weight = one_column(script, 64, 1.0) + update * 2.0;
         script.data(&[128, 64], BF16, |_| 1.1).matmul(weight).argmax(1).keep();
     });
     let short = written(BF16, 1.0, |script| {
         let x = script.data(&[128, 3], BF16, |_| 1.1);
-        x.matmul(first_column_only(script, 3, 1.3)).argmax(1).keep();
+        x.matmul(one_column(script, 3, 1.3)).argmax(1).keep();
     });
-    assert_eq!(results(place, &[lora, short], OPTIONS)?, [[0.0; 128]; 2]);
+    assert_eq!(results(place, &[lora, short], OPTIONS)?, [[5.0; 128]; 2]);
     Ok(())
 }
 
