@@ -55,7 +55,7 @@ pub fn build(commit: &str, version: &str, crates: Crates, target: &Path) -> Resu
     // With a version of their own, cargo doesn't take these crates' artifacts for today's.
     let own_version = format!("0.0.0-{kind}.g{commit}");
     let mut manifest = String::new();
-    for line in std::fs::read_to_string(tree.join("Cargo.toml"))?.lines() {
+    for line in split_at_profiles(&tree)?.0.lines() {
         manifest += &match line.split_once(" = ") {
             Some(("version", _)) => line.replace(version, &own_version),
             Some(("members", _)) if crates == Crates::Released => {
@@ -75,6 +75,8 @@ pub fn build(commit: &str, version: &str, crates: Crates, target: &Path) -> Resu
         };
         manifest.push('\n');
     }
+    // With each release's own profiles, cargo would build today's crates again for each release.
+    manifest += &split_at_profiles(root())?.1;
     std::fs::write(tree.join("Cargo.toml"), manifest)?;
 
     // Today's lock file and features, so that Burn isn't built again.
@@ -83,6 +85,10 @@ pub fn build(commit: &str, version: &str, crates: Crates, target: &Path) -> Resu
     for name in ["cli", "datasets", "mlflow", "models", "pretrained", "s3", "trainer"] {
         features += &format!("nilas-{name}.path = {:?}\n", todays_crate(name));
     }
+    // Only some releases' tests turn this on, which would give each release its own build.
+    let kernels = todays_crate("kernels");
+    features +=
+        &format!("nilas-kernels = {{ path = {kernels:?}, features = [\"internal-sources\"] }}\n");
     features += &format!("finetune-gpt.path = {:?}\n", root().join("examples/finetune-gpt"));
     std::fs::create_dir(tree.join("features"))?;
     std::fs::write(tree.join("features/Cargo.toml"), features)?;
@@ -95,11 +101,21 @@ pub fn build(commit: &str, version: &str, crates: Crates, target: &Path) -> Resu
         let name = example?.file_name().display().to_string();
         if crates == Crates::Todays || STORING_EXAMPLES.contains(&name.as_str()) {
             targets.push(format!("--bin={name}"));
+            // An example runs for seconds here, so optimizing it would cost more than it saves.
+            command.arg(format!("--config=profile.dev.package.{name}.opt-level=0"));
         }
     }
     let targets: Vec<_> = targets.iter().map(String::as_str).collect();
     let built = cargo::build_with(command, &targets, cargo::Kind::Development)?;
     copy_programs(built, &tree.join("programs"))
+}
+
+/// Splits a workspace's manifest into the text before its profiles, and the profiles, which come last.
+fn split_at_profiles(workspace: &Path) -> Result<(String, String)> {
+    let mut manifest = std::fs::read_to_string(workspace.join("Cargo.toml"))?;
+    let start = manifest.find("[profile.").context("the workspace's manifest has no profiles")?;
+    let profiles = manifest.split_off(start);
+    Ok((manifest, profiles))
 }
 
 /// Applies the changelog's upgrade steps to a release's examples, if they need any.
