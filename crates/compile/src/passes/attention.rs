@@ -129,17 +129,16 @@ struct Factors {
 impl Factors {
     /// All that `id` ends with. Roundings to the attention's `dtype` may come between them.
     fn under(graph: &Graph, id: Id, dtype: DType) -> Self {
-        let mut found = Self::of_scores(1.0, BTreeSet::new());
-        found.operand = id;
+        let mut found = Self::none(id);
         while let Some(operand) = found.take_one(graph, dtype) {
             found.operand = operand;
         }
         found
     }
 
-    /// The factors that a gradient meets between the scores and the products.
-    fn of_scores(constant: f64, masks: BTreeSet<Id>) -> Self {
-        Self { operand: 0, constant, scalar: None, masks, dropout: None }
+    /// These leave the `operand` as it is.
+    fn none(operand: Id) -> Self {
+        Self { operand, constant: 1.0, scalar: None, masks: BTreeSet::new(), dropout: None }
     }
 
     fn take_one(&mut self, graph: &Graph, dtype: DType) -> Option<Id> {
@@ -295,7 +294,11 @@ impl Finder<'_> {
             if !inner.are_like(&of_softmax) || inner.operand != of_weights? {
                 return None;
             }
-            let expected = Factors::of_scores(scores.scale, scores.masks.clone());
+            let expected = Factors {
+                constant: scores.scale,
+                masks: scores.masks.clone(),
+                ..Factors::none(of_scores)
+            };
             let is_of_products = |id: Id| {
                 let outer = Factors::under(graph, id, dtype);
                 outer.operand == of_scores && outer.are_like(&expected)

@@ -300,13 +300,12 @@ fn bin_sizes<'a>(composer: Composer<'a>, [from, to]: [&[usize]; 2]) -> Option<Te
 
 fn bin_sums<'a>(x: Term<'a>, shape: &[usize]) -> Term<'a> {
     let from = x.shape();
-    let table = |axis: usize| {
+    let table = |axis: usize, lines| {
         let [inputs, outputs] = [from[axis], shape[axis]];
         let size = |bin: usize| ((bin + 1) * inputs).div_ceil(outputs) - bin * inputs / outputs;
         let taps = (0..outputs).map(size).fold(1, usize::max);
         let [starts, ends] = bins(x.composer, inputs, outputs);
         let sources = starts + x.composer.count(taps, [1, 2], I64);
-        let lines = most_lines([&from, shape], axis);
         Table { axis, lines, sources, is_present: Some(sources.is_below(ends)), weights: None }
     };
     sum_through(&for_changed_axes([&from, shape], table), x)

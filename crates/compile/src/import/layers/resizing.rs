@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use burn_ir::{InterpolateModeIr as Mode, InterpolateOptionsIr};
 use burn_std::DType::{F32, I32, I64};
 
-use super::taps::{Table, for_changed_axes, most_lines, sum_through};
+use super::taps::{Table, for_changed_axes, sum_through};
 use super::term::{Composer, Term};
 use crate::graph::{Reduction, Stride, Unary};
 
@@ -15,10 +15,9 @@ pub(super) fn resize<'a>(x: Term<'a>, shape: &[usize], options: &InterpolateOpti
     if only_repeats([&from, shape], options) {
         return repeat_values(x, shape);
     }
-    let table = |axis: usize| {
+    let table = |axis: usize, lines| {
         let line = Line::new([from[axis], shape[axis]], options);
-        let outputs = x.composer.count(line.outputs, [0, 2], I64);
-        line.table([axis, most_lines([&from, shape], axis)], outputs)
+        line.table([axis, lines], x.composer.count(line.outputs, [0, 2], I64))
     };
     sum_through(&for_changed_axes([&from, shape], table), x)
 }
@@ -33,9 +32,9 @@ pub(super) fn resize_gradient<'a>(
     if only_repeats([shape, &resized], options) {
         return block_sums(gradient, shape);
     }
-    let table = |axis: usize| {
+    let table = |axis: usize, lines| {
         let line = Line::new([shape[axis], resized[axis]], options);
-        line.transposed_table([axis, most_lines([&resized, shape], axis)], gradient.composer)
+        line.transposed_table([axis, lines], gradient.composer)
     };
     sum_through(&for_changed_axes([&resized, shape], table), gradient)
 }

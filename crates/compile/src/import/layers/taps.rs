@@ -61,14 +61,14 @@ pub(super) fn sum_through<'a>(stages: &Stages<'a>, x: Term<'a>) -> Term<'a> {
 }
 
 /// Makes a stage for each spatial axis whose length changes. The one that shrinks most comes first,
-/// so that the results between the stages are small.
+/// so that the results between the stages are small. `stage` gets a table's `axis` and `lines`.
 pub(super) fn for_changed_axes<'a>(
     [from, to]: [&[usize]; 2],
-    stage: impl Fn(usize) -> Table<'a>,
+    stage: impl Fn(usize, usize) -> Table<'a>,
 ) -> Stages<'a> {
     let mut axes: Vec<_> = (2..from.len()).filter(|&axis| from[axis] != to[axis]).collect();
     axes.sort_by(|&a, &b| (to[a] * from[b]).cmp(&(to[b] * from[a])));
-    axes.into_iter().map(|axis| Box::new(stage(axis)) as _).collect()
+    axes.into_iter().map(|axis| Box::new(stage(axis, most_lines([from, to], axis))) as _).collect()
 }
 
 /// The most lines along an axis that a value can have, between a layer's input and its output.
