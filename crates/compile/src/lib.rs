@@ -19,6 +19,7 @@ mod source;
 
 use std::borrow::Cow;
 
+pub use calls::recurrence::{Cell, Recurrence};
 pub use graph::{Convolution, Direction, Fp8, Graph};
 pub use import::recomputation::marker;
 pub use import::{

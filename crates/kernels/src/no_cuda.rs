@@ -104,6 +104,21 @@ impl Recomputation {
     }
 }
 
+/// What a recurrent layer computes in each time step.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)] // Those of the real type apply.
+pub enum Cell {
+    Lstm,
+    Gru,
+    Tanh,
+    Relu,
+}
+
+/// Only a GPU runs a recurrent layer's loop as one operation.
+pub fn recur(_: Cell, _is_reversed: bool, _: [AnyTensor; 5]) -> Option<Result<Vec<AnyTensor>>> {
+    None
+}
+
 pub fn report(_device: &Device) -> Report {
     Report::default()
 }

@@ -11,7 +11,7 @@ use super::task::{Tokens, task};
 #[derive(Module, Debug)]
 pub struct LstmModel {
     words: Embedding,
-    /// The drop-in layer is faster than Burn's, since its gates share one product.
+    /// The drop-in layer is faster than Burn's, since its loop is one operation.
     layers: [Lstm; 2],
     head: Linear,
 }

@@ -14,6 +14,7 @@ use super::emulator::Compiled;
 use super::models::{Model, for_each_model};
 use super::properties::draw;
 use super::traces::{load, with_floats};
+use super::{operations, recurrence};
 use crate::support::FLOATS;
 use burn::tensor::{DType, FloatDType};
 
@@ -78,7 +79,8 @@ fn handwritten_kernels_compile_for_every_gpu() -> Result<()> {
 /// Each kernel goes to one of the GPUs, since none of them depends on the generation.
 fn kernels_of_each_operation_compile() -> Result<()> {
     let mut sources = BTreeSet::new();
-    for case in [super::operations::examples(), super::operations::layers::examples()].concat() {
+    let cases = [operations::examples(), operations::layers::examples(), recurrence::examples()];
+    for case in cases.concat() {
         let plan = Compiled::new(case, Options::default())?.plan;
         sources.extend(plan.sources.iter().map(ToString::to_string));
     }

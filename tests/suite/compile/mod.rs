@@ -22,6 +22,7 @@ mod random_networks;
 mod recomputation;
 #[cfg(feature = "cuda")]
 mod recorder;
+mod recurrence;
 mod replay;
 mod rewrites;
 mod rounding;
@@ -47,6 +48,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     random_convolutions::register(suite);
     recomputation::register(suite);
     random_networks::register(suite);
+    recurrence::register(suite);
     replay::register(suite);
     rewrites::register(suite);
     rounding::register(suite);

@@ -13,6 +13,7 @@ pub(crate) mod depthwise;
 mod fallback;
 mod matmul;
 pub(crate) mod quantize;
+pub(crate) mod recurrence;
 pub(crate) mod scan;
 pub(crate) mod scatter;
 pub(crate) mod sort;

@@ -183,11 +183,11 @@ impl Importer {
             OperationIr::Bool(op) => self.boolean(op, out),
             OperationIr::Module(op) => return self.layer(op, out),
             OperationIr::Activation(op) => self.activation(op, out),
+            OperationIr::Custom(op) => return self.custom(op),
             // Only Burn can run these, or there is nothing to run.
-            OperationIr::Custom(_)
-            | OperationIr::Distributed(_)
-            | OperationIr::Init(_)
-            | OperationIr::Drop(_) => return None,
+            OperationIr::Distributed(_) | OperationIr::Init(_) | OperationIr::Drop(_) => {
+                return None;
+            }
         };
         Some(vec![result])
     }

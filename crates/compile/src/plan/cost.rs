@@ -2,7 +2,7 @@
 
 use burn_std::DType;
 
-use super::{BufferId, Matmul, Plan, Product, Step};
+use super::{BufferId, Launch, Matmul, Plan, Product, Step};
 
 impl Plan {
     /// The buffers that the step reads or writes, each once.
@@ -13,8 +13,11 @@ impl Plan {
         buffers
     }
 
-    /// The size of those buffers. A step that reads only a slice or some rows of one moves less.
+    /// What the step moves, if that is known, and otherwise the size of those buffers.
     pub fn bytes_of(&self, step: &Step) -> usize {
+        if let Step::Launch(Launch { moved_bytes: Some(bytes), .. }) = step {
+            return *bytes;
+        }
         self.touched_by(step).iter().map(|&id| self.buffers[id].bytes()).sum()
     }
 

@@ -154,7 +154,15 @@ impl Lowering<'_> {
             threads,
             shared_bytes,
             arguments,
+            moved_bytes: None,
         }));
+    }
+
+    /// Says how much the latest launch reads and writes, if it touches only parts of its buffers.
+    pub fn note_moved_bytes(&mut self, bytes: usize) {
+        if let Some(Step::Launch(launch)) = self.plan.steps.last_mut() {
+            launch.moved_bytes = Some(bytes);
+        }
     }
 
     pub fn push(&mut self, step: Step) {

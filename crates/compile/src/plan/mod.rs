@@ -83,6 +83,8 @@ pub struct Launch {
     /// Every launch of one source has the same dynamic shared memory.
     pub shared_bytes: usize,
     pub arguments: Vec<Argument>,
+    /// How much it reads and writes, if that is known to be less than its whole buffers.
+    pub moved_bytes: Option<usize>,
 }
 
 /// What a kernel is given.

@@ -34,7 +34,7 @@ use crate::base::error::Result;
 pub use crate::base::report::Report;
 use crate::cuda;
 #[doc(hidden)]
-pub use crate::cuda::Recomputation;
+pub use crate::cuda::{Cell, Recomputation, recur};
 
 /// Runs `work`, and compiles the operations that it queues on `device`. On anything but a CUDA GPU
 /// it only runs it.

@@ -45,9 +45,17 @@ pub(super) fn enqueue(
     [inputs, outputs]: [&[TensorIr]; 2],
     work: impl Fn(&mut Handles) + Send + Sync + 'static,
 ) -> Vec<FusionTensor<Fusion>> {
-    let description = OperationIr::Custom(CustomOpIr::new(name, inputs, outputs));
+    enqueue_described(gpu, CustomOpIr::new(name, inputs, outputs), work)
+}
+
+/// As [`enqueue`], for an operation whose name holds its settings.
+pub(super) fn enqueue_described(
+    gpu: usize,
+    description: CustomOpIr,
+    work: impl Fn(&mut Handles) + Send + Sync + 'static,
+) -> Vec<FusionTensor<Fusion>> {
     let client = get_client::<CubeBackend>(&cube_device(gpu));
-    client.register(StreamId::current(), description, Work(work))
+    client.register(StreamId::current(), OperationIr::Custom(description), Work(work))
 }
 
 struct Work<F>(F);

@@ -1,8 +1,8 @@
 //! Drop-in replacements for Burn's layers and functions, with the same weights under the same names.
 //!
 //! No model needs them for mixed precision. They are for speed on a CPU, where Burn fuses nothing, and
-//! for `sync_batchnorm`. On a GPU they run the stock code, except for [`Lstm`] and [`zero_pad`], which
-//! are faster there too. Make each layer from the stock one, with `.into()`.
+//! for `sync_batchnorm`. On a GPU they run the stock code, except for the recurrent layers and
+//! [`zero_pad`], which are faster there. Make each layer from the stock one, with `.into()`.
 //!
 //! [`one_hot`], [`sort_with_indices`] and [`topk_with_indices`] replace functions of Burn's that read a
 //! tensor on the host, and so break a compiled step's graph.
@@ -37,12 +37,16 @@ pub use wrapper::Tuned;
 
 /// Faster on the CPU. Under `sync_batchnorm`, it pools its statistics over the ranks.
 pub type BatchNorm = Tuned<burn::nn::BatchNorm>;
-/// Faster on any device, since its gates share one product. It also runs in `64-true`.
+/// Faster on any device, and far faster in a compiled step. It also runs in `64-true`.
 pub type Lstm = Tuned<burn::nn::Lstm>;
 /// Two of [`Lstm`].
 pub type BiLstm = Tuned<burn::nn::BiLstm>;
-/// The stock layer, made to run in `64-true`, where it computes in `f32`.
+/// Far faster in a compiled step. It also runs in `64-true`, where it computes in `f32`.
 pub type Gru = Tuned<burn::nn::Gru>;
+/// Two of [`Gru`].
+pub type BiGru = Tuned<burn::nn::BiGru>;
+/// Far faster in a compiled step. It also runs in `64-true`, where it computes in `f32`.
+pub type Rnn = Tuned<burn::nn::Rnn>;
 /// Faster on the CPU.
 pub type Conv2d = Tuned<burn::nn::conv::Conv2d>;
 /// Faster on the CPU.

@@ -6,6 +6,7 @@ mod ctc;
 mod deformable;
 mod filter_gradients;
 mod pooling;
+mod recurrent;
 mod resizing;
 mod sampling;
 mod simple;
@@ -14,7 +15,7 @@ mod term;
 
 use std::cell::RefCell;
 
-use burn_ir::{GridSample2dOpIr, ModuleOperationIr as Layer, TensorIr};
+use burn_ir::{CustomOpIr, GridSample2dOpIr, ModuleOperationIr as Layer, TensorIr};
 use burn_std::DType::{F32, I32};
 
 use self::convolution::{Settings, add_bias, bias_gradient};
@@ -24,6 +25,7 @@ use self::pooling::Pooling;
 use self::simple::rows;
 use self::term::{Composer, Term};
 use super::Importer;
+use crate::calls::recurrence::Recurrence;
 use crate::graph::{Direction, Id};
 
 /// A `match` in which several variants may share an arm, although their operands have different types.
@@ -59,6 +61,14 @@ impl Importer {
     pub(super) fn layer(&mut self, operation: &Layer, out: &TensorIr) -> Option<Vec<Id>> {
         let importer = RefCell::new(self);
         let results = translate(Composer(&importer), operation, out)?;
+        Some(results.into_iter().map(|result| result.id).collect())
+    }
+
+    /// It gives `None` for any custom operation but a recurrent layer's.
+    pub(super) fn custom(&mut self, op: &CustomOpIr) -> Option<Vec<Id>> {
+        let settings = Recurrence::from_name(&op.id)?;
+        let importer = RefCell::new(self);
+        let results = recurrent::recur(Composer(&importer), settings, &op.inputs);
         Some(results.into_iter().map(|result| result.id).collect())
     }
 

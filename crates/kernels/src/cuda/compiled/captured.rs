@@ -55,8 +55,7 @@ impl Capture {
             Step::Matmul(_) | Step::Convolve(_) => true,
             Step::Fallback(_) => false,
         };
-        let used = plan.steps.iter().flat_map(Step::buffers);
-        let moved: usize = used.map(|buffer| plan.buffers[buffer].bytes()).sum();
+        let moved: usize = plan.steps.iter().map(|step| plan.bytes_of(step)).sum();
         let steps = plan.steps.len();
         let is_worth_it =
             steps >= LEAST_STEPS && moved + 2 * copied_bytes(plan) <= steps * MOST_BYTES_A_STEP;
