@@ -153,7 +153,7 @@ def experts(bench: Bench) -> Iterator[Row]:
 
 ZOO = [
     *("gpt", "encoder", "unet", "resnet", "llama", "convnext", "tabular", "lora", "graph", "long", "dlrm", "swin"),
-    *("unet3d", "lstm", "deeplab", "gpt+f32", "gpt+recompute", "resnet+sgd", "gpt+muon"),
+    *("unet3d", "lstm", "deeplab", "ssm", "detector", "fno", "gpt+f32", "gpt+recompute", "resnet+sgd", "gpt+muon"),
 ]
 ON_GPU = {
     "full": full,

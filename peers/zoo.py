@@ -7,13 +7,16 @@ from zoo_harness import CUDA, Models, main, pictures, tokens, tokens_of_many_len
 from zoo_models.convnext import ConvNext
 from zoo_models.decoder import Decoder
 from zoo_models.deeplab import DeepLab
+from zoo_models.detector import Detector
 from zoo_models.dlrm import Dlrm
 from zoo_models.encoder import Encoder
+from zoo_models.fno import NeuralOperator
 from zoo_models.gpt import Gpt
 from zoo_models.graph import GraphNetwork
 from zoo_models.llama import Llama
 from zoo_models.lstm import LstmModel
 from zoo_models.resnet import ResNet
+from zoo_models.ssm import StateSpaceModel
 from zoo_models.swin import Swin
 from zoo_models.tabular import Tabular
 from zoo_models.unet import Unet
@@ -35,6 +38,9 @@ GPU: Models = {
     "unet3d": lambda: (Unet3d([32, 64, 128, 256, 320]), pictures(2, 128, 128)),
     "lstm": lambda: (LstmModel(10000, 512), tokens(64, 128, 10000)),
     "deeplab": lambda: (DeepLab(64), pictures(16, 3, 512)),
+    "ssm": lambda: (StateSpaceModel(32000, 768, 8), tokens(8, 1024, 32000)),
+    "detector": lambda: (Detector(64), pictures(16, 3, 512)),
+    "fno": lambda: (NeuralOperator(64, 16), pictures(32, 3, 256)),
     "llama": lambda: (Llama(32000, 2048, 1024, 2816, 12), tokens(4, 2048, 32000)),
     "llama-1b": lambda: (Llama(32000, 2048, 2048, 5632, 20), tokens(4, 2048, 32000)),
     "convnext": lambda: (ConvNext(96, [3, 3, 9, 3]), pictures(128, 3, 224)),
@@ -54,6 +60,9 @@ CPU: Models = {
     "unet3d": lambda: (Unet3d([8, 16]), pictures(2, 16, 16)),
     "lstm": lambda: (LstmModel(512, 128), tokens(16, 32, 512)),
     "deeplab": lambda: (DeepLab(8), pictures(2, 3, 96)),
+    "ssm": lambda: (StateSpaceModel(512, 64, 2), tokens(2, 128, 512)),
+    "detector": lambda: (Detector(8), pictures(2, 3, 64)),
+    "fno": lambda: (NeuralOperator(8, 4), pictures(2, 3, 32)),
     "llama": lambda: (Llama(512, 64, 512, 512, 1), tokens(2, 64, 512)),
     "convnext": lambda: (ConvNext(16, [1, 1, 1, 1]), pictures(4, 3, 64)),
 }

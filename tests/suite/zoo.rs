@@ -9,7 +9,7 @@ pub fn register(suite: &mut Suite) {
     suite.test(the_zoo_refuses_an_unknown_workload);
 }
 
-const MODELS: [&str; 20] = [
+const MODELS: [&str; 23] = [
     "gpt",
     "encoder",
     "resnet",
@@ -24,6 +24,9 @@ const MODELS: [&str; 20] = [
     "lstm",
     "moe",
     "deeplab",
+    "ssm",
+    "detector",
+    "fno",
     "llama",
     "convnext",
     "gpt-tuned",

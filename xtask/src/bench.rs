@@ -23,8 +23,8 @@ pub struct Flags {
     bundle: Option<PathBuf>,
     /// Any of full, bf16, small, overlap, cpu, cpu-zoo, loader, overhead, resume, all-reduce and sea-ice,
     /// or of the zoo's workloads: gpt, encoder, unet, resnet, llama, llama-1b, convnext, tabular, lora,
-    /// graph, long, dlrm, swin, unet3d, lstm, deeplab, moe, gpt-lengths, gpt+f32, gpt+recompute,
-    /// resnet+sgd and gpt+muon. The default is all that this machine can run.
+    /// graph, long, dlrm, swin, unet3d, lstm, deeplab, ssm, detector, fno, moe, gpt-lengths, gpt+f32,
+    /// gpt+recompute, resnet+sgd and gpt+muon. The default is all that this machine can run.
     benchmarks: Vec<String>,
 }
 
