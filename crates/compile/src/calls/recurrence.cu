@@ -5,7 +5,7 @@
 
 enum class Cell { Lstm, Gru, Tanh, Relu };
 constexpr bool IS_LSTM = CELL == Cell::Lstm, IS_GRU = CELL == Cell::Gru;
-constexpr int GATES = IS_LSTM ? 4 : IS_GRU ? 3 : 1, SUMS = GATES > 1 ? 4 : 1;
+constexpr int GATES = IS_LSTM ? 4 : IS_GRU ? 3 : 1, SAVED = GATES > 1 ? 4 : 1;
 
 // The sums are saved and not the gates, since a rounded gate near 1 would lose its slope.
 // A GRU's last two sums are the input's and the hidden state's parts of its new gate.
@@ -41,7 +41,7 @@ KERNEL(128) kernel(const ELEMENT* of_input, const float* of_hidden, const float*
     if (IS_LSTM) cell = gates[3] * earlier_cell + gates[0] * gates[2];
     if (IS_GRU) cell = (1.0f - gates[0]) * gates[2] + gates[0] * earlier_cell;
     const float output = IS_LSTM ? gates[1] * tanhf(cell) : cell;
-    EACH(sum, SUMS) narrow(saved[in_sequence(sum, SUMS)], sums[sum]);
+    EACH(sum, SAVED) narrow(saved[in_sequence(sum, SAVED)], sums[sum]);
     cells[in_sequence(0, 1)] = cell;
     narrow(outputs[in_sequence(0, 1)], output);
     narrow(hidden[own], output);
@@ -57,7 +57,7 @@ KERNEL(128) kernel(const ELEMENT* outputs, const float* through_hidden, const fl
     BEGIN;
     FIND_UNIT;
     float sums[4], gates[4], slopes[4];
-    EACH(sum, SUMS) sums[sum] = widen(saved[in_sequence(sum, SUMS)]);
+    EACH(sum, SAVED) sums[sum] = widen(saved[in_sequence(sum, SAVED)]);
     activate(gates, sums);
     const auto of_sigmoid = [&](int gate) { return gates[gate] * (1.0f - gates[gate]); };
     const auto of_tanh = [](float result) { return 1.0f - result * result; };
