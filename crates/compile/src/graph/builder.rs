@@ -1,16 +1,22 @@
 //! Builds a graph, sharing equal nodes and simplifying arithmetic as it goes.
 
-use crate::HashMap;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
 use burn_std::{BoolStore, DType};
 
 use super::{
     Binary, Class, Graph, Id, Node, Number, Op, Reduction, Unary, is_half, with_f32_range,
 };
+use crate::HashMap;
 
 #[derive(Default)]
 pub struct Builder {
     graph: Graph,
-    known: HashMap<Node, Id>,
+    /// Each node, by its hash. If that is taken, it is under the next free number.
+    known: HashMap<u64, Id>,
+    /// While this is set, the nodes are another graph's, and only so many of them count as built.
+    shared_len: Option<usize>,
 }
 
 impl std::ops::Deref for Builder {
@@ -28,12 +34,54 @@ impl Builder {
         Graph { nodes: self.graph.nodes, outputs }.pruned()
     }
 
+    /// Starts a rewrite of `graph`. Most passes change nothing in most graphs, so nothing is copied
+    /// until a node is added.
+    pub(super) fn sharing(graph: &Graph) -> Self {
+        let graph = Graph { nodes: graph.nodes.clone(), outputs: Vec::new() };
+        Self { graph, known: HashMap::default(), shared_len: Some(0) }
+    }
+
+    /// Counts the shared graph's next node as built. Returns false if the nodes are no longer shared.
+    pub(super) fn keep_shared(&mut self) -> bool {
+        self.shared_len.as_mut().map(|len| *len += 1).is_some()
+    }
+
+    pub(super) fn stop_sharing(&mut self) {
+        let Some(len) = self.shared_len.take() else { return };
+        let mut nodes = Vec::with_capacity(self.nodes.len());
+        nodes.extend_from_slice(&self.nodes[..len]);
+        self.known.reserve(nodes.capacity());
+        self.graph.nodes = nodes.into();
+        for id in 0..len {
+            let Node { op, inputs, shape, dtype } = &self[id];
+            if let Err(key) = self.find(op, inputs, shape, *dtype) {
+                self.known.insert(key, id);
+            }
+        }
+    }
+
+    /// The node that has these fields, or else the key for a new one.
+    fn find(&self, op: &Op, inputs: &[Id], shape: &[usize], dtype: DType) -> Result<Id, u64> {
+        let mut key = self.known.hasher().hash_one((op, inputs, shape));
+        while let Some(&id) = self.known.get(&key) {
+            let node = &self[id];
+            if node.op == *op && node.inputs == inputs && node.shape == shape && node.dtype == dtype
+            {
+                return Ok(id);
+            }
+            key = key.wrapping_add(1);
+        }
+        Err(key)
+    }
+
     /// The node as it is given.
     pub fn add(&mut self, op: Op, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
-        let node = Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype };
-        *self.known.entry(node).or_insert_with_key(|node| {
-            self.graph.nodes.push(node.clone());
-            self.graph.nodes.len() - 1
+        self.stop_sharing();
+        self.find(&op, inputs, shape, dtype).unwrap_or_else(|key| {
+            let nodes = Arc::make_mut(&mut self.graph.nodes);
+            self.known.insert(key, nodes.len());
+            nodes.push(Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype });
+            nodes.len() - 1
         })
     }
 

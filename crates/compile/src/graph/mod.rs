@@ -20,6 +20,7 @@ mod views;
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 pub use builder::Builder;
 use burn_std::DType;
@@ -59,7 +60,7 @@ impl Node {
 /// A computation. Equal graphs have the same plan.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Graph {
-    pub(crate) nodes: Vec<Node>,
+    pub(crate) nodes: Arc<Vec<Node>>,
     /// Each with the type that it must have.
     pub(crate) outputs: Vec<(Id, DType)>,
 }
@@ -128,11 +129,17 @@ impl Graph {
         &self,
         mut replace: impl FnMut(&mut Builder, Id, &[Id]) -> Option<Id>,
     ) -> Self {
-        let mut builder = Builder::default();
+        let mut builder = Builder::sharing(self);
         let mut new_ids = Vec::with_capacity(self.nodes.len());
         for (id, node) in self.nodes.iter().enumerate() {
-            let new = replace(&mut builder, id, &new_ids);
-            new_ids.push(new.unwrap_or_else(|| builder.copy(node, &new_ids)));
+            new_ids.push(match replace(&mut builder, id, &new_ids) {
+                Some(new) => {
+                    builder.stop_sharing();
+                    new
+                }
+                None if builder.keep_shared() => id,
+                None => builder.copy(node, &new_ids),
+            });
         }
         builder.finish(self.outputs.iter().map(|&(id, dtype)| (new_ids[id], dtype)).collect())
     }
@@ -146,15 +153,19 @@ impl Graph {
                 node.inputs.iter().for_each(|&input| is_needed[input] = true);
             }
         }
+        if !is_needed.contains(&false) {
+            return self;
+        }
         let mut new_ids = vec![0; self.nodes.len()];
-        let mut nodes = Vec::new();
-        for (id, mut node) in self.nodes.into_iter().enumerate().filter(|(id, _)| is_needed[*id]) {
+        let mut nodes = Vec::with_capacity(self.nodes.len());
+        let all = Arc::unwrap_or_clone(self.nodes).into_iter().enumerate();
+        for (id, mut node) in all.filter(|(id, _)| is_needed[*id]) {
             node.inputs.iter_mut().for_each(|input| *input = new_ids[*input]);
             new_ids[id] = nodes.len();
             nodes.push(node);
         }
         let outputs = self.outputs.into_iter().map(|(id, dtype)| (new_ids[id], dtype)).collect();
-        Self { nodes, outputs }
+        Self { nodes: nodes.into(), outputs }
     }
 }
 

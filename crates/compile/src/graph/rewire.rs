@@ -8,7 +8,7 @@ impl Graph {
     pub fn rewired(mut self, inputs: &[Option<Op>], outputs: &[usize]) -> Option<Self> {
         self.outputs = outputs.iter().map(|&number| self.outputs[number]).collect();
         let mut graph = self.pruned();
-        for node in &mut graph.nodes {
+        for node in std::sync::Arc::make_mut(&mut graph.nodes) {
             if let Op::Input(number) = node.op {
                 node.op = inputs[number].clone()?;
             }

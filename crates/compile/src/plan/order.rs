@@ -47,7 +47,7 @@ pub(super) fn with_early_outputs(graph: &Graph) -> Vec<Id> {
 /// For each node, the last one that it reads from memory, apart from the graph's inputs.
 fn last_reads(graph: &Graph) -> Vec<Id> {
     let mut last_read: Vec<Id> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
+    for node in graph.nodes.iter() {
         let of_input = |&input: &Id| match &graph[input].op {
             Op::Input(_) => 0,
             op if op.is_inline() => last_read[input],

@@ -111,6 +111,7 @@ fn retyped(
     let mut inputs: Vec<_> = node.inputs.iter().map(|&input| new_ids[input]).collect();
     match node.op {
         ref op if op.is_view() => builder.copy(node, new_ids),
+        Op::Cast if is_half(node.dtype) => builder.copy(node, new_ids),
         // One side may be a stored, and so rounded, copy of the other, as in a max pool or an argmax.
         Op::Binary(Binary::Equal) => {
             let half = inputs.iter().map(|&x| builder[x].dtype).find(|&dtype| is_half(dtype));
