@@ -63,6 +63,7 @@ static unsigned __ballot_sync(unsigned, bool own) {
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 template <class T> static void atomicAdd(T* to, T x) { *to += x; }
+static void add_four_atomically(float* to, const float (&x)[4]) { EACH(e, 4) to[e] += x[e]; }
 template <class T> static void atomicMax(T* to, T x) { *to = std::max(*to, x); }
 template <class T> static void atomicMin(T* to, T x) { *to = min(*to, x); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -1,7 +1,7 @@
 // Adds each row of `addends` to the row of `table` that its index names. A block takes one index and
 // some of the columns. The first of equal indices adds the rows of them all, so the sums have a fixed order.
 
-KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ addends, int rows, int width, int count) {
+KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ addends, int rows, int width, int count, int pitch) {
     BEGIN;
     constexpr int THREADS = 256, WARPS = THREADS / 32, COLUMNS = 4;
     const int own = blockIdx.x % count, first = blockIdx.x / count * COLUMNS * THREADS + threadIdx.x;
@@ -30,7 +30,7 @@ KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMEN
         if (is_equal) equal[place] = other;
         __syncthreads();
         UNROLL(8) for (int next = 0; next < found; next++)
-            EACH(i, COLUMNS) sums[i] += widen(addends[equal[next] * width + min(first + i * THREADS, width - 1)]);
+            EACH(i, COLUMNS) sums[i] += widen(addends[equal[next] * pitch + min(first + i * THREADS, width - 1)]);
     }
     EACH(i, COLUMNS) if (first + i * THREADS < width) table[first + i * THREADS] += sums[i];
 }

@@ -45,6 +45,11 @@ pub(crate) struct Operand(pub &'static str, pub Need, pub DType);
 #[derive(Clone, Copy)]
 pub(crate) enum Need {
     Dense,
+    /// A constant needn't be in memory at all.
+    DenseOrConstant,
+    /// Each slice along the first axis is dense. Unless the whole is dense too, each starts at a
+    /// multiple of eight elements.
+    Rows,
     /// Each matrix is stored by rows or by columns.
     Matrices,
     /// Each row starts at a multiple of 16 bytes.

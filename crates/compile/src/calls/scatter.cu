@@ -26,18 +26,20 @@ INLINE void limit_atomically(float* to, float value, bool is_max) {
     else limit_atomically((int*)to, (int)bits, is_max);
 }
 
+// The rows of the values are `pitch` apart. A thread takes LANES columns, which is 1 unless it adds floats atomically.
 // For `Method::Sorted`, `order` has each line's positions, by ascending index.
-KERNEL(256) kernel(TABLE* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ values, const int* __restrict__ order, int outer, int rows, int count, int inner) {
+KERNEL(256) kernel(TABLE* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ values, const int* __restrict__ order, int outer, int rows, int count, int inner, int pitch) {
     BEGIN;
     constexpr int TURNS = METHOD == Method::Serial ? 1 : 4;
     const unsigned threads_in_line = METHOD == Method::Serial ? 1 : count;
     EACH(turn, TURNS) {
         const unsigned own = (blockIdx.x * TURNS + turn) * 256 + threadIdx.x;
-        const unsigned column = own % inner, position = own / inner % threads_in_line, matrix = own / inner / threads_in_line;
+        const unsigned packs = inner / LANES, column = own % packs * LANES;
+        const unsigned position = own / packs % threads_in_line, matrix = own / packs / threads_in_line;
         if (matrix >= outer) return;
         const unsigned first = matrix * count * inner + column;
         const auto index_at = [&](int at) { return indices[SHARES_INDICES ? at : first + at * inner]; };
-        const auto value_at = [&](int at) { return (TABLE)widen(values[first + at * inner]); };
+        const auto value_at = [&](int at) { return (TABLE)widen(values[first + at * pitch]); };
         const auto is_inside = [&](INDEX row) { return row >= 0 && row < rows; };
         TABLE* const line = table + matrix * rows * inner + column;
 
@@ -47,6 +49,11 @@ KERNEL(256) kernel(TABLE* table, const INDEX* __restrict__ indices, const ELEMEN
                 const TABLE value = value_at(at);
                 if (is_inside(row)) line[row * inner] = updated(line[row * inner], value);
             }
+        } else if constexpr (LANES == 4) {
+            const INDEX row = index_at(position);
+            float four[4];
+            load(four, values + first + position * pitch, true);
+            if (is_inside(row)) add_four_atomically((float*)line + row * inner, four);
         } else if constexpr (METHOD == Method::Atomic) {
             const INDEX row = index_at(position);
             const TABLE value = value_at(position);

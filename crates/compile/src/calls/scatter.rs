@@ -5,8 +5,9 @@ use burn_std::DType;
 use super::sort::Sorting;
 use super::{Call, Lines, Need, Operand, unrounded_type};
 use crate::graph::{Graph, Id, Node, Op, Reduction};
+use crate::passes::strided;
 use crate::plan::{Argument, Lowering};
-use crate::source::{Invocation, Parameter, stored_type, with_defines};
+use crate::source::{Invocation, Parameter, literal, stored_type, with_defines};
 
 const THREADS: usize = 256;
 /// As `add_rows.cu` and `scatter.cu` have it.
@@ -37,10 +38,14 @@ enum Method {
 
 impl Call for Scatter {
     fn operands(&self, graph: &Graph, node: &Node) -> Vec<Operand> {
+        // The gradient of a concatenation is a window of a wider matrix, which needs no copy.
+        let has_rows = self.axis == 0 && graph[node.inputs[2]].shape[1..] == node.shape[1..];
+        let is_list = graph[node.inputs[1]].shape.len() == 1;
+        let need = if has_rows && is_list { Need::Rows } else { Need::Dense };
         vec![
-            Operand("table", Need::Dense, node.dtype),
+            Operand("table", Need::DenseOrConstant, node.dtype),
             Operand("indices", Need::Dense, graph[node.inputs[1]].dtype),
-            Operand("values", Need::Dense, unrounded_type(graph, node.inputs[2])),
+            Operand("values", need, unrounded_type(graph, node.inputs[2])),
         ]
     }
 
@@ -64,13 +69,25 @@ impl Call for Scatter {
             ("INDEX", stored_type(graph[indices].dtype).into()),
             ("ELEMENT", stored_type(graph[values].dtype).into()),
         ];
-        let mut operands = Vec::from([id, indices, values].map(|node| Parameter::Node(node, 0)));
+        let view = strided(graph, values).expect("the values have been laid out");
+        let is_window = graph[graph.base(values)].len() != graph[values].len();
+        let pitch = if is_window { view.strides[0] } else { inner };
+        let mut operands = vec![
+            Parameter::Node(id, 0),
+            Parameter::Node(indices, 0),
+            Parameter::Node(values, view.offset),
+        ];
         let mut temporaries = Vec::new();
         let (source, blocks) = if method == Method::Rows {
-            operands.extend([rows, inner, count].map(Parameter::int));
+            operands.extend([rows, inner, count, pitch].map(Parameter::int));
             (include_str!("add_rows.cu"), count * inner.div_ceil(BLOCK_VALUES))
         } else {
+            let adds_floats = self.update == Reduction::Sum && graph[id].dtype.is_float();
+            let has_packs =
+                method == Method::Atomic && adds_floats && shares_indices && inner % 4 == 0;
+            let lanes = if has_packs { 4 } else { 1 };
             defines.extend([
+                ("LANES", lanes.to_string()),
                 ("TABLE", stored_type(graph[id].dtype).into()),
                 ("UPDATE", format!("Update::{:?}", self.update)),
                 ("METHOD", format!("Method::{method:?}")),
@@ -86,10 +103,10 @@ impl Call for Scatter {
             } else {
                 operands.push(Parameter::Value(Argument::Null));
             }
-            operands.extend([outer, rows, count, inner].map(Parameter::int));
+            operands.extend([outer, rows, count, inner, pitch].map(Parameter::int));
             let blocks = match method {
                 Method::Serial => lines.count().div_ceil(THREADS),
-                _ => graph[values].len().div_ceil(BLOCK_VALUES),
+                _ => graph[values].len().div_ceil(lanes * BLOCK_VALUES),
             };
             (include_str!("scatter.cu"), blocks)
         };
@@ -117,7 +134,10 @@ impl Scatter {
         /// Each update of a line waits for the one before it.
         const MOST_SERIAL: usize = 32;
         // The search compares every pair of indices, which only wide rows make up for.
-        let most_searched = if lines.inner >= 32 { 1 << 15 } else { 1 << 12 };
+        let most_searched = match deterministic {
+            true if lines.inner >= 32 => 1 << 15,
+            _ => (32 * lines.inner).clamp(1 << 12, 1 << 15),
+        };
         let adds_rows =
             self.update == Reduction::Sum && dtype.is_float() && shares_indices && lines.outer == 1;
         // No instruction multiplies atomically, and retrying takes quadratic time for equal indices.
@@ -151,27 +171,19 @@ fn may_overwrite_table(lowering: &Lowering, id: Id) -> bool {
         && graph[id].inputs[1..].iter().all(|&other| graph.base(other) != base)
 }
 
-/// Starts the result as a copy of the table.
+/// Starts the result as a copy of the table, or fills it if the table is a constant.
 fn copy_table(graph: &Graph, id: Id) -> Invocation {
-    let len = graph[id].len();
-    let element = stored_type(graph[id].dtype);
-    let source = format!(
-        "KERNEL({THREADS}) kernel(const {element}* __restrict__ from, {element}* __restrict__ to, int len) {{
-BEGIN;
-const unsigned first = (blockIdx.x * {THREADS} + threadIdx.x) * 4;
-if (first + 4 <= len) *(Pack<{element}, 4>*)(to + first) = *(const Pack<{element}, 4>*)(from + first);
-else for (unsigned at = first; at < len; at++) to[at] = from[at];
-}}
-"
-    );
-    let operands =
-        vec![Parameter::Node(graph[id].inputs[0], 0), Parameter::Node(id, 0), Parameter::int(len)];
+    let (table, len) = (graph[id].inputs[0], graph[id].len());
+    let constant = graph[table].constant();
+    let mut defines = vec![("TABLE", stored_type(graph[id].dtype).into())];
+    defines.extend(constant.map(|value| ("CONSTANT", literal(value, graph[id].dtype))));
+    let from = constant.map_or(Parameter::Node(table, 0), |_| Parameter::Value(Argument::Null));
     Invocation {
-        label: "copy".into(),
-        source,
+        label: format!("{} {len}", if constant.is_some() { "fill" } else { "copy" }),
+        source: with_defines(&defines, include_str!("copy_table.cu")),
         blocks: len.div_ceil(4 * THREADS),
         threads: THREADS,
         shared_bytes: 0,
-        operands,
+        operands: vec![from, Parameter::Node(id, 0), Parameter::int(len)],
     }
 }

@@ -64,15 +64,17 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
                 &node.shape,
             ),
             Op::Matmul(_) if node.shape.len() != 3 => {
-                let batch = node.len() / node.shape.iter().rev().take(2).product::<usize>();
-                let of_three = |shape: &[usize]| [&[batch], &shape[shape.len() - 2..]].concat();
                 let mut inputs = inputs.clone();
                 inputs[..2]
                     .iter_mut()
-                    .for_each(|x| *x = builder.reshape(*x, &of_three(&builder[*x].shape)));
+                    .for_each(|x| *x = builder.reshape(*x, &with_three_axes(&builder[*x].shape)));
                 let inputs = operands(&mut builder, &inputs, &needs);
-                let product =
-                    builder.add(node.op.clone(), &inputs, &of_three(&node.shape), node.dtype);
+                let product = builder.add(
+                    node.op.clone(),
+                    &inputs,
+                    &with_three_axes(&node.shape),
+                    node.dtype,
+                );
                 builder.reshape(product, &node.shape)
             }
             op if !needs.is_empty() => {
@@ -86,21 +88,12 @@ pub(crate) fn lay_out(graph: &Graph) -> Graph {
             _ => builder.copy(node, &new_ids),
         };
         unstored.push(if node.op.is_view() { builder.copy(node, &unstored) } else { new });
-        let mut keep = |x: Id, dtype: DType, dense_view: Option<Id>| match dense_view {
-            Some(view) => store_as(&mut builder, graph, [id, view], x, dtype),
-            None => {
-                let order = Order::of(&builder, x);
-                let ordered = order.apply(&mut builder, x);
-                let stored = store(&mut builder, ordered, dtype);
-                order.undo(&mut builder, stored, &node.shape)
-            }
-        };
         let [kept, copy] = match storage[id] {
-            Some(Storage { dtype, dense_view }) if is_running_sum[id] && is_half(dtype) => {
-                let wide = keep(new, DType::F32, dense_view);
-                [wide, keep(wide, dtype, dense_view)]
+            Some(own) if is_running_sum[id] && is_half(own.dtype) => {
+                let wide = keep(&mut builder, graph, id, new, Storage { dtype: DType::F32, ..own });
+                [wide, keep(&mut builder, graph, id, wide, own)]
             }
-            Some(Storage { dtype, dense_view }) => [keep(new, dtype, dense_view); 2],
+            Some(own) => [keep(&mut builder, graph, id, new, own); 2],
             None if node.op.is_view() && inputs[0] != new_ids[node.inputs[0]] => {
                 [new, builder.copy(node, &rounded)]
             }
@@ -120,18 +113,74 @@ fn store(builder: &mut Builder, x: Id, dtype: DType) -> Id {
     builder.add(Op::Store, &[x], &builder.shape(x), dtype)
 }
 
-/// Stores `x`, which was `base` in the `old` graph, so that what was its `view` is dense.
-fn store_as(builder: &mut Builder, old: &Graph, [base, view]: [Id; 2], x: Id, dtype: DType) -> Id {
-    let mut views = Vec::from_iter(std::iter::successors(Some(view), |&id| {
-        (id != base).then(|| old[id].inputs[0])
-    }));
-    views.pop();
-    let viewed = views.iter().rev().fold(x, |x, &view| builder.copy_onto(&old[view], x));
-    let stored = store(builder, viewed, dtype);
-    views.iter().fold(stored, |x, &view| match &old[view].op {
-        Op::Permute(axes) => builder.unpermute(x, axes),
-        _ => builder.reshape(x, &old[old[view].inputs[0]].shape),
-    })
+/// The shape of a batch of matrices, with one axis for the batch.
+fn with_three_axes(shape: &[usize]) -> Vec<usize> {
+    let (batch, matrix) = shape.split_at(shape.len() - 2);
+    [&[batch.iter().product()], matrix].concat()
+}
+
+/// Stores `x`, which was `id` in the `old` graph. Unless a call needs another order, the store has
+/// the order of the largest value that it is computed from.
+fn keep(builder: &mut Builder, old: &Graph, id: Id, x: Id, storage: Storage) -> Id {
+    let Storage { dtype, dense_view, factor_view } = storage;
+    if let Some(view) = dense_view {
+        let views = Views::between(old, id, view);
+        let viewed = views.apply(builder, x);
+        let stored = store(builder, viewed, dtype);
+        return views.undo(builder, stored);
+    }
+    let order = Order::of(builder, x);
+    let ordered = order.apply(builder, x);
+    let stored = store(builder, ordered, dtype);
+    let stored = order.undo(builder, stored, &old[id].shape);
+    let Some(view) = factor_view else { return stored };
+
+    // A product would copy a factor whose batch axes have no common stride. Storing it in the product's
+    // order costs nothing, as long as the same axis stays contiguous.
+    let views = Views::between(old, id, view);
+    let factor = views.apply(builder, stored);
+    let matrices = builder.reshape(factor, &with_three_axes(&old[view].shape));
+    let (_, address) = address(builder, factor);
+    let last = old[view].shape.len() - 1;
+    let [by_rows, by_columns] =
+        [last, last - 1].map(|axis| address.at(axis, 1) - address.at(axis, 0) == 1);
+    if is_laid_out(builder, matrices, Need::Matrices, dtype) || !(by_rows || by_columns) {
+        return stored;
+    }
+    let orient = |builder: &mut Builder, x| if by_rows { x } else { builder.transpose(x) };
+    let factor = views.apply(builder, x);
+    let factor = orient(builder, factor);
+    let stored = store(builder, factor, dtype);
+    let stored = orient(builder, stored);
+    views.undo(builder, stored)
+}
+
+/// Reshapes and permutations of the old graph, from the outermost.
+struct Views<'a> {
+    old: &'a Graph,
+    ids: Vec<Id>,
+}
+
+impl<'a> Views<'a> {
+    fn between(old: &'a Graph, base: Id, mut view: Id) -> Self {
+        let mut ids = Vec::new();
+        while view != base {
+            ids.push(view);
+            view = old[view].inputs[0];
+        }
+        Self { old, ids }
+    }
+
+    fn apply(&self, builder: &mut Builder, x: Id) -> Id {
+        self.ids.iter().rev().fold(x, |x, &view| builder.copy_onto(&self.old[view], x))
+    }
+
+    fn undo(&self, builder: &mut Builder, x: Id) -> Id {
+        self.ids.iter().fold(x, |x, &view| match &self.old[view].op {
+            Op::Permute(axes) => builder.unpermute(x, axes),
+            _ => builder.reshape(x, &self.old[self.old[view].inputs[0]].shape),
+        })
+    }
 }
 
 fn operands(builder: &mut Builder, inputs: &[Id], needs: &[Operand]) -> Vec<Id> {
@@ -144,16 +193,27 @@ fn operands(builder: &mut Builder, inputs: &[Id], needs: &[Operand]) -> Vec<Id> 
 
 /// `x` if it is in memory as it is needed, and otherwise a dense copy.
 fn operand(builder: &mut Builder, x: Id, need: Need, dtype: DType) -> Id {
+    if is_laid_out(builder, x, need, dtype) { x } else { store(builder, x, dtype) }
+}
+
+fn is_laid_out(builder: &Builder, x: Id, need: Need, dtype: DType) -> bool {
     let base = &builder[builder.base(x)];
     let is_stored = !base.op.is_inline() && base.dtype == dtype;
     let shape = &builder[x].shape;
+    if matches!(need, Need::DenseOrConstant) && builder[x].constant().is_some() {
+        return true;
+    }
+    let is_dense_from = |first: usize, view: &Strided| {
+        (first..shape.len()).all(|axis| {
+            shape[axis] == 1 || view.strides[axis] == shape[axis + 1..].iter().product::<usize>()
+        })
+    };
+    let is_dense = |view: &Strided| base.len() == builder[x].len() && is_dense_from(0, view);
     let fits = |view: Strided| match need {
-        Need::Dense => {
-            let mut axes = shape.iter().zip(&view.strides).enumerate();
-            base.len() == builder[x].len()
-                && axes.all(|(axis, (&len, &stride))| {
-                    len == 1 || stride == shape[axis + 1..].iter().product::<usize>()
-                })
+        Need::Dense | Need::DenseOrConstant => is_dense(&view),
+        Need::Rows => {
+            let is_aligned = view.strides[0].is_multiple_of(8) && view.offset.is_multiple_of(8);
+            is_dense(&view) || (is_aligned && is_dense_from(1, &view))
         }
         Need::Matrices => {
             let runs_along = |inner: usize, outer: usize| {
@@ -169,11 +229,6 @@ fn operand(builder: &mut Builder, x: Id, need: Need, dtype: DType) -> Id {
         Need::Strided => true,
     };
     // What Burn has made and only Burn reads may be empty, or of any type.
-    if is_stored
-        && (!builder[x].op.is_view() && matches!(need, Need::Dense)
-            || strided(builder, x).is_some_and(fits))
-    {
-        return x;
-    }
-    store(builder, x, dtype)
+    let is_whole = !builder[x].op.is_view() && matches!(need, Need::Dense);
+    is_stored && (is_whole || strided(builder, x).is_some_and(fits))
 }

@@ -6,11 +6,19 @@ use crate::calls::{self, Need, Operand};
 use crate::graph::{Binary, Graph, Id, Op, Unary};
 
 /// How a value is to be stored.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(super) struct Storage {
     pub dtype: DType,
     /// A view of it that a user needs to be dense.
     pub dense_view: Option<Id>,
+    /// A view of it that is a factor of a matrix product.
+    pub factor_view: Option<Id>,
+}
+
+impl Storage {
+    fn of(dtype: DType) -> Self {
+        Self { dtype, dense_view: None, factor_view: None }
+    }
 }
 
 /// What computing a value inline takes.
@@ -30,9 +38,13 @@ pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
     /// Work that is done again for another user, or for every place that a value is broadcast to.
     const MOST_REPEATED_WORK: usize = 64;
     const MOST_BROADCAST_WORK: usize = 2;
+    /// A mask or a table of positions that reads nothing is cheaper to compute than to load, unlike
+    /// the sines of a rotary embedding.
+    const MOST_WORK_WITHOUT_READS: usize = 15;
+    const MOST_GATHERED_WORK: usize = 4;
 
     let mut storage = required(graph);
-    let [uses, spread] = usage(graph);
+    let [uses, spread, gathered] = usage(graph);
     let mut costs: Vec<Cost> = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
         let mut cost = Cost { reads: Vec::new(), work: work_of(&node.op) };
@@ -52,13 +64,14 @@ pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
         let is_dear =
             read >= 2 * node.len() * node.dtype.size().max(2) || cost.work > MOST_REPEATED_WORK;
         if node.op.is_inline() && !node.op.is_view() && storage[id].is_none() {
-            if spread[id] > 4 * node.len()
-                && cost.work > MOST_BROADCAST_WORK
-                && !cost.reads.is_empty()
-            {
+            let most_work =
+                if cost.reads.is_empty() { MOST_WORK_WITHOUT_READS } else { MOST_BROADCAST_WORK };
+            let is_gathered_often = gathered[id] >= 2 * node.len() && !cost.reads.is_empty();
+            if spread[id] > 4 * node.len() && cost.work > most_work {
                 let dtype = if node.dtype.is_float() { DType::F32 } else { node.dtype };
-                storage[id] = Some(Storage { dtype, dense_view: None });
+                storage[id] = Some(Storage::of(dtype));
             } else if (uses[id] > 1 && is_dear)
+                || (is_gathered_often && cost.work > MOST_GATHERED_WORK)
                 || cost.work > MOST_WORK
                 || cost.reads.len() > MOST_READS
             {
@@ -66,7 +79,7 @@ pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
                 let is_small =
                     node.dtype.is_float() && cost.reads.iter().all(|&(_, size)| size == 4);
                 let dtype = if is_small { DType::F32 } else { node.dtype };
-                storage[id] = Some(Storage { dtype, dense_view: None });
+                storage[id] = Some(Storage::of(dtype));
             }
         }
         // An activation's mask is tested where its operand is read anyway.
@@ -98,7 +111,9 @@ fn required(graph: &Graph) -> Vec<Option<Storage>> {
         while matches!(graph[base].op, Op::Reshape | Op::Permute(_)) {
             base = graph[base].inputs[0];
         }
-        let dense_view = matches!(need, Need::Dense).then_some(operand);
+        let is_dense = matches!(need, Need::Dense | Need::DenseOrConstant | Need::Rows);
+        let dense_view = is_dense.then_some(operand);
+        let is_factor = matches!(need, Need::Matrices) && !graph[base].op.is_view();
         if dense_view.is_none() {
             base = graph.base(base);
         }
@@ -106,7 +121,8 @@ fn required(graph: &Graph) -> Vec<Option<Storage>> {
         if node.op.is_inline() && !node.op.is_view() && node.constant().is_none() {
             // Another user may need the digits that this one drops.
             let dtype = if node.dtype.size() > dtype.size() { node.dtype } else { dtype };
-            let known = storage[base].get_or_insert(Storage { dtype, dense_view });
+            let known = storage[base].get_or_insert(Storage::of(dtype));
+            known.factor_view = known.factor_view.or(is_factor.then_some(operand));
             known.dense_view = known.dense_view.or(dense_view);
             if dtype.size() > known.dtype.size() {
                 known.dtype = dtype;
@@ -116,11 +132,16 @@ fn required(graph: &Graph) -> Vec<Option<Storage>> {
     storage
 }
 
-/// How often each node is used, counting through views, and the most elements that a view of it has.
-fn usage(graph: &Graph) -> [Vec<usize>; 2] {
+/// How often each node is used, the most elements that a view of it has, and how many of its elements
+/// are gathered in all. Each counts through views.
+fn usage(graph: &Graph) -> [Vec<usize>; 3] {
+    let mut gathered = vec![0; graph.nodes.len()];
     let mut uses = vec![0; graph.nodes.len()];
     let mut spread = vec![0; graph.nodes.len()];
     for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if let Op::Gather(_) = node.op {
+            gathered[graph.base(node.inputs[0])] += node.len();
+        }
         for (place, &input) in node.inputs.iter().enumerate() {
             if node.op.is_view() {
                 uses[input] += uses[id];
@@ -130,7 +151,7 @@ fn usage(graph: &Graph) -> [Vec<usize>; 2] {
             }
         }
     }
-    [uses, spread]
+    [uses, spread, gathered]
 }
 
 fn work_of(op: &Op) -> usize {

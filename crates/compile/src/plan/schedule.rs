@@ -162,13 +162,21 @@ impl Kernel {
         self.reads.iter().map(|read| read.node).filter(move |node| !is_member(node))
     }
 
-    /// Whether all that it reads lies together down a column, and far apart along a row of this `width`.
-    pub fn transposes(&self, width: usize) -> bool {
-        self.reads.iter().all(|read| {
-            let [down, along] =
-                [width as i64, 1].map(|next| read.address.at(0, next) - read.address.at(0, 0));
-            down == 1 && along >= 8
-        })
+    /// If a large read takes neighbouring elements from far apart, as a change of layout does, the
+    /// length of the rows for which that read is contiguous down a column.
+    pub fn transposing_width(&self, graph: &Graph) -> Option<usize> {
+        /// So many half values fill half a sector of the cache.
+        const LEAST_RUN: i64 = 8;
+        let is_large = |read: &&Access| 4 * graph[read.node].len() >= self.len;
+        let widths = self.reads.iter().filter(is_large).filter_map(|Access { node, address }| {
+            let step = |to: i64| address.at(0, to) - address.at(0, 0);
+            let mut digits = address.digits().into_iter();
+            let run = digits.find(|digit| {
+                digit.variable.number == 0 && digit.base >= LEAST_RUN && step(digit.unit) == 1
+            })?;
+            (step(1) >= LEAST_RUN).then_some((graph[*node].len(), run.unit as usize))
+        });
+        widths.max().map(|(_, width)| width)
     }
 
     /// Whether each thread reads only the elements of `source` that are at its own places.

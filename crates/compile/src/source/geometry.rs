@@ -34,12 +34,21 @@ pub(crate) fn has_thread_for_each_pack(width: usize) -> bool {
 impl Geometry {
     /// Sizes that keep changing get few geometries, since each takes a kernel of its own.
     pub fn of(graph: &Graph, kernel: &Kernel, has_dynamic_sizes: bool) -> Self {
-        let width =
-            kernel.width.unwrap_or_else(|| natural_width(&graph[kernel.members[0].node].shape));
+        let transposing_width = match kernel.width.is_none() && !has_dynamic_sizes {
+            true => kernel.transposing_width(graph).filter(|&width| width / lanes(width) >= 4),
+            false => None,
+        };
+        let natural_width = || natural_width(&graph[kernel.members[0].node].shape);
+        let width = kernel.width.or(transposing_width).unwrap_or_else(natural_width);
         let rows = kernel.len / width;
         let packs = width / lanes(width);
         let reduces_rows = kernel.count(Kind::RowReduction) > 0;
+        let has_many_odd_rows = lanes(width) < 4 && kernel.len >= 1 << 20 && !has_dynamic_sizes;
         let mut across = match packs {
+            // A thread then takes several packs, since one is too little work for a reduction's shuffles.
+            ..=4096 if reduces_rows && has_many_odd_rows && kernel.chunk.is_none() => {
+                (width / 16).next_power_of_two()
+            }
             ..=32 if reduces_rows => packs.next_power_of_two(),
             _ if reduces_rows && has_dynamic_sizes && rows < 8 => MOST_THREADS,
             _ if reduces_rows => packs.next_multiple_of(32).min(MOST_THREADS),
@@ -47,7 +56,7 @@ impl Geometry {
             _ if has_dynamic_sizes => packs.next_power_of_two().min(32),
             _ if rows < 8 => packs.min(THREADS),
             // A warp then reads runs of eight rows.
-            4.. if kernel.chunk.is_none() && rows >= THREADS && kernel.transposes(width) => 4,
+            _ if transposing_width.is_some() => (THREADS / rows.next_power_of_two()).max(4),
             ..=64 => packs,
             _ => (16..=64).rfind(|&across| packs.is_multiple_of(across)).unwrap_or(32),
         };

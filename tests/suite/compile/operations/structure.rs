@@ -144,6 +144,13 @@ pub fn long_scatters(t: &Example) {
         Add,
     ));
     t.check(B::float_scatter(0, draw(&[7, 2]), t.indices(&[4500, 2], 6), draw(&[4500, 2]), Add));
+    // The values are columns of a wider matrix, which each method of scattering reads where they are.
+    for (count, columns) in [(4200, 8..12), (4200, 8..11), (4200, 3..7), (90, 8..20)] {
+        let slices = [(0..count).into(), columns.clone().into()];
+        let values = B::float_slice(draw(&[count, 24]), &slices);
+        let zeros = B::float_zeros([50, columns.len()].into(), &Tape, DType::F32.into());
+        t.check(B::float_select_assign(zeros, 0, t.indices(&[count], 49), values, Add));
+    }
     // The second scatter works in place, but the third must leave its table to be an output.
     let mut table = draw(&[2, 41]);
     for (update, is_output) in [(Max, false), (Add, true), (Min, true)] {

@@ -34,6 +34,14 @@ INLINE float inverse(float x) {
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+INLINE void add_four_atomically(float* to, const float (&x)[4]) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+#else
+    EACH(e, 4) atomicAdd(to + e, x[e]);
+#endif
+}
+
 // The compiler moves nothing that depends on the result out of a loop.
 INLINE int opaque(int x) {
     asm volatile("" : "+r"(x));
