@@ -94,7 +94,14 @@ impl Upload {
                 low >= !most && high <= most,
                 "integers from {low} to {high} don't fit the device's {dtype:?}"
             );
-            data = data_i64.convert_dtype(dtype);
+            // Burn's own conversion takes longer for a large batch of ids than a step does.
+            data = match dtype {
+                DType::I32 => {
+                    let narrowed = values.iter().map(|&x| x as i32).collect();
+                    TensorData::new(narrowed, data_i64.shape().clone())
+                }
+                _ => data_i64.convert_dtype(dtype),
+            };
         }
         let upload = |departure| Self { departure, device: device.clone(), axes, floats };
         #[cfg(feature = "cuda")]
