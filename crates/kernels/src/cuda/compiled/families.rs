@@ -1,7 +1,8 @@
 //! Notices steps whose operations keep changing, as they do with a loop of varying length.
 //!
 //! Burn gives such a step a new segment each time, so no segment can tell that it happens. Graphs with
-//! the same [family](Graph::family) are therefore counted together.
+//! the same [family](Graph::family) are therefore counted together. And once sizes depend on the data,
+//! as those of a mixture of experts do, the rest of the step is taken to change too.
 
 use std::collections::{HashMap, HashSet};
 
@@ -20,13 +21,29 @@ struct Family {
     steps: HashSet<u64>,
 }
 
+#[derive(Default)]
+struct Families {
+    by_hash: HashMap<u64, Family>,
+    /// The latest step in which a segment ran that has had many different sizes.
+    changing_step: Option<u64>,
+}
+
+static FAMILIES: PerGpu<Families> = PerGpu::new();
+
+/// Notes that the sizes in this step keep changing. Burn gives the same operations another segment
+/// whenever two of their sizes happen to be equal, so new segments keep coming.
+pub(super) fn note_changing_sizes(gpu: usize, step: u64) {
+    FAMILIES.lock(gpu).changing_step = Some(step);
+}
+
 /// Whether a new segment's graph gets kernels for its own sizes and constants. Otherwise it shares
 /// kernels that take them as arguments.
 pub(super) fn gets_own_kernels(gpu: usize, step: u64, graph: &Graph, graph_hash: u128) -> bool {
-    static FAMILIES: PerGpu<HashMap<u64, Family>> = PerGpu::new();
     let mut families = FAMILIES.lock(gpu);
-    let Family { graphs, steps } = families.entry(graph.family()).or_default();
-    if (steps.len() < MOST_STEPS || steps.contains(&step)) && graphs.insert(graph_hash) {
+    let is_changing = families.changing_step == Some(step);
+    let Family { graphs, steps } = families.by_hash.entry(graph.family()).or_default();
+    let has_room = steps.len() < MOST_STEPS || steps.contains(&step);
+    if has_room && !is_changing && graphs.insert(graph_hash) {
         steps.insert(step);
     }
     graphs.contains(&graph_hash)

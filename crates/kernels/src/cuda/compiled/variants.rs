@@ -9,7 +9,7 @@ use burn_ir::ScalarIr;
 use lru::LruCache;
 use nilas_compile::{Binding, ScalarHistory};
 
-use super::families::gets_own_kernels;
+use super::families::{gets_own_kernels, note_changing_sizes};
 use super::outline::{Operations, Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings, hash_of};
@@ -20,6 +20,8 @@ use crate::cuda::locks::PerGpu;
 const MOST_VARIANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Whole batches and an epoch's last one get kernels for their own sizes. Any others share theirs.
 const FIXED_SIZES: usize = 2;
+/// A model that runs one block at several resolutions has fewer sets of sizes than this.
+const MANY_SIZES: usize = 8;
 /// So many dropout rates or noise levels are constants of programs of their own, as a sweep's are.
 const FIXED_RATES: usize = 4;
 /// By so many rates, Burn's copies of a large step take a gigabyte.
@@ -100,6 +102,9 @@ impl Variants {
         sizes: &Sizes,
         scalars: &[ScalarIr],
     ) -> Result<Arc<Variant>> {
+        if self.by_sizes.len() >= MANY_SIZES {
+            note_changing_sizes(gpu, step);
+        }
         let fits = |outline: &Outline| Binding::all_hold(&outline.bindings, scalars);
         if let Some(known) = self.by_sizes.get(sizes).filter(|known| fits(&known.outline)) {
             return Ok(known.clone());
