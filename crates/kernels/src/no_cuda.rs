@@ -155,6 +155,7 @@ impl Session {
 
     uncallable! {
         fn end(self) -> Result<()>;
+        fn end_joined(self, _: &[Handle], _: &Layout) -> Result<Option<Tensor<1>>>;
         fn end_in_stages(self) -> Result<Option<Unfinished>>;
         fn record(self, _: &[Handle], _: &[Option<Handle>]) -> Result<Outcome<Recording, String>>;
         fn kind(&self) -> (Shape, DType);

@@ -1,9 +1,11 @@
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 
 use super::stages::Unfinished;
+use crate::base::any_tensor::AnyTensor;
 use crate::base::autocast::{is_mixed_alone, with_scopes};
 use crate::base::error::Result;
-use crate::cuda::Session;
+use crate::base::layout::Layout;
+use crate::cuda::{Handle, Session};
 use crate::route::runs_ahead;
 
 /// While it lives, this thread's operations on one GPU are compiled. It is no part of the API.
@@ -48,6 +50,21 @@ impl Scope {
     /// As [`end`](Self::end), but the caller queues the kernels.
     pub fn end_in_stages(self) -> Result<Unfinished> {
         self.0.map_or(Ok(None), Session::end_in_stages).map(Unfinished)
+    }
+
+    /// As [`end`](Self::end). If it can, it has the `parts` written side by side and gives the tensor
+    /// that holds them, which spares the host several microseconds for each of them.
+    pub fn end_joined(
+        self,
+        parts: &[Option<AnyTensor>],
+        layout: &Layout,
+    ) -> Result<Option<Tensor<1>>> {
+        let handles: Option<Vec<_>> =
+            parts.iter().map(|part| Handle::of(&part.as_ref()?.0)).collect();
+        match (self.0, handles) {
+            (Some(session), Some(parts)) => session.end_joined(&parts, layout),
+            (session, _) => Self(session).end().map(|()| None),
+        }
     }
 
     /// Queues on the GPU all that has been recorded.

@@ -25,16 +25,24 @@ impl Known {
         known
     }
 
+    pub(super) fn latest(gpu: usize) -> Option<Arc<Self>> {
+        LATEST.lock(gpu).upgrade()
+    }
+
+    pub(super) fn get(&self, id: TensorId) -> Option<Arc<Lease>> {
+        self.0.get(&id).cloned()
+    }
+
     /// The lease of each of the `tensors` that is known, and then all the others.
     #[allow(clippy::type_complexity)]
     pub(super) fn sort(
         gpu: usize,
         tensors: Vec<FusionTensor<Fusion>>,
     ) -> (Vec<Option<Arc<Lease>>>, Vec<FusionTensor<Fusion>>) {
-        let latest = LATEST.lock(gpu).upgrade();
+        let latest = Self::latest(gpu);
         let mut others = Vec::new();
         let look_up = |tensor: FusionTensor<Fusion>| {
-            let lease = latest.as_ref().and_then(|known| known.0.get(&tensor.id).cloned());
+            let lease = latest.as_ref().and_then(|known| known.get(tensor.id));
             others.extend(lease.is_none().then_some(tensor));
             lease
         };

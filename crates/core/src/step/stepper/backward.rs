@@ -4,7 +4,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use nilas_kernels::AnyTensor;
 use nilas_kernels::compile::{Scope, Unfinished};
-use nilas_kernels::device::Layout;
+use nilas_kernels::device::{Layout, drop_all};
 
 use super::{State, Stepper};
 use crate::base::notice::warn;
@@ -72,8 +72,17 @@ impl Stepper {
                     progress,
                 )?;
             } else {
-                scope.end()?;
-                self.updaters[optimizer].add_batch(parts, weight, factor)?;
+                let joined = match self.layout_to_join().filter(|_| !self.is_manual) {
+                    Some(layout) => scope.end_joined(&parts, layout)?,
+                    None => scope.end().map(|()| None)?,
+                };
+                if let Some(joined) = joined {
+                    // The update overwrites the joined gradient once no part shares its memory.
+                    drop_all(parts.into_iter().flatten().collect());
+                    self.updaters[optimizer].add_joined(joined, weight);
+                } else {
+                    self.updaters[optimizer].add_batch(parts, weight, factor)?;
+                }
             }
         }
         self.note_loss(plain, progress)
@@ -109,7 +118,7 @@ impl Stepper {
         self.updaters[0].gradients(task, scaled_loss)
     }
 
-    /// How a replay may join the gradients, if they go straight to the update.
+    /// How a compiled step may join the gradients, if they go straight to the update.
     pub fn layout_to_join(&self) -> Option<&Layout> {
         self.updaters[0].layout_to_join().filter(|_| self.ranks.world_size() == 1)
     }

@@ -1,5 +1,6 @@
 //! Runs a program's steps on our stream, and hands over to Burn around each of its fallbacks.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device};
@@ -33,16 +34,9 @@ pub(super) fn draw_key(gpu: usize) -> CubeTensor {
 
 /// Starts a run, and gives the program's outputs, in no particular shape. Nothing may read one before
 /// the execution has queued the steps that write it.
-pub(super) fn start(
-    program: &Arc<Program>,
-    device: &Device,
-    inputs: Vec<Option<CubeTensor>>,
-    scalars: &[ScalarIr],
-    fall_back: FallBack,
-) -> Result<(Vec<CubeTensor>, Execution)> {
+pub(super) fn start(run: &mut Execution, fall_back: FallBack) -> Result<Vec<CubeTensor>> {
+    let program = run.program.clone();
     let plan = &program.plan;
-    let inputs = inputs.into_iter().map(|input| input.map_or(Operand::Nothing, Operand::Tensor));
-    let mut run = Execution::new(program, device, inputs.collect(), scalars)?;
     for (place, step) in plan.steps.iter().enumerate() {
         let Step::Fallback(step) = step else { continue };
         let buffers = run.locate_until(place)?;
@@ -57,7 +51,7 @@ pub(super) fn start(
         }
     }
     run.locate_until(plan.steps.len())?;
-    Ok((plan.outputs.iter().map(|&output| run.tensor(output)).collect(), run))
+    Ok(plan.outputs.iter().map(|&output| run.tensor(output)).collect())
 }
 
 /// One of a program's inputs.
@@ -87,6 +81,8 @@ pub(super) struct Execution {
     done: usize,
     /// Buffers that are copied after the last step, each with its target.
     copies: Vec<(BufferId, DeviceSlice)>,
+    /// The tensor that joined outputs are written in, and the element at which each starts.
+    joined: Option<(Arc<Lease>, HashMap<BufferId, usize>)>,
 }
 
 impl Execution {
@@ -119,10 +115,11 @@ impl Execution {
             new_leases: None,
             done: 0,
             copies: Vec::new(),
+            joined: None,
         })
     }
 
-    /// Makes the tensor that the `joined` outputs are written in. They have none of their own.
+    /// Makes the tensor that the `joined` outputs are written in.
     pub fn join(&mut self, joined: &Joined) -> Result<CubeTensor> {
         let whole = bridge::allocate(&self.device, [joined.len].into(), DType::F32)?;
         let buffers = &self.program.plan.buffers;
@@ -132,6 +129,7 @@ impl Execution {
             self.memory[id] = Some(part(id, start));
         }
         self.copies = joined.copies.iter().map(|&(id, start)| (id, part(id, start))).collect();
+        self.joined = Some((whole.clone(), joined.starts.clone()));
         Ok(whole.tensor.clone())
     }
 
@@ -167,6 +165,12 @@ impl Execution {
     }
 
     pub fn tensor(&self, buffer: BufferId) -> CubeTensor {
+        if let Some((whole, starts)) = &self.joined
+            && let Some(start) = starts.get(&buffer)
+        {
+            let shape = [self.program.plan.buffers[buffer].len].into();
+            return whole.part(start * size_of::<f32>(), shape, DType::F32).tensor;
+        }
         self.tensors[buffer].clone().expect("a plan writes a buffer before it reads it")
     }
 

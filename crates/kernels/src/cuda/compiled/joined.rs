@@ -18,10 +18,14 @@ pub(super) struct Joined {
 }
 
 impl Joined {
-    /// `None` unless the plan computes each of the `buffers`, with the length that `layout` has for it.
-    pub fn new(plan: &Plan, buffers: &[BufferId], layout: &Layout) -> Option<Self> {
+    /// Joins the plan's outputs at these `places`. It gives `None` unless the plan computes each of them,
+    /// with the length that `layout` has for it, and none of them is also another output.
+    pub fn new(plan: &Plan, places: &[usize], layout: &Layout) -> Option<Self> {
         let mut joined = Self { len: layout.len, starts: HashMap::new(), copies: Vec::new() };
-        for (&id, range) in buffers.iter().zip(&layout.ranges) {
+        let mut is_joined = vec![false; plan.outputs.len()];
+        for (&place, range) in places.iter().zip(&layout.ranges) {
+            is_joined[place] = true;
+            let id = plan.outputs[place];
             let buffer = &plan.buffers[id];
             let fits = (buffer.place, buffer.dtype, buffer.len)
                 == (Place::Tensor, DType::F32, range.len());
@@ -30,6 +34,7 @@ impl Joined {
                 joined.copies.push((id, range.start));
             }
         }
-        Some(joined)
+        let is_apart = |(id, is_joined)| is_joined || !joined.starts.contains_key(id);
+        plan.outputs.iter().zip(is_joined).all(is_apart).then_some(joined)
     }
 }

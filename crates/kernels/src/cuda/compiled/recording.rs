@@ -145,17 +145,17 @@ impl Recording {
 
     /// Where the last results go in a flat tensor, if they all can.
     fn joined(&self, layout: &Layout) -> Option<Joined> {
-        let plan = &self.program.plan;
-        let buffer = |result: &Option<(Target, Shape)>| match result {
-            Some((Target::Output(place), _)) => Some(plan.outputs[*place]),
+        let place = |result: &Option<(Target, Shape)>| match result {
+            Some((Target::Output(place), _)) => Some(*place),
             _ => None,
         };
         let (others, last) =
             self.results.split_at(self.results.len().checked_sub(layout.ranges.len())?);
-        let buffers = last.iter().map(buffer).collect::<Option<Vec<_>>>()?;
-        Joined::new(plan, &buffers, layout).filter(|joined| {
-            !others.iter().filter_map(buffer).any(|id| joined.starts.contains_key(&id))
-        })
+        let places = last.iter().map(place).collect::<Option<Vec<_>>>()?;
+        if others.iter().filter_map(place).any(|other| places.contains(&other)) {
+            return None;
+        }
+        Joined::new(&self.program.plan, &places, layout)
     }
 
     /// With a `layout` of the last results, it may give one flat tensor in their place.

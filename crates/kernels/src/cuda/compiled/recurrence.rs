@@ -7,7 +7,7 @@ use burn_fusion::FusionTensor;
 use burn_ir::{CustomOpIr, OperationIr, TensorIr};
 use nilas_compile::{Cell, Origin, Recurrence, Trace};
 
-use super::executor::start;
+use super::executor::{Execution, Operand, start};
 use super::program::{Program, Settings};
 use super::state::open_step;
 use crate::autodiff::with_backward;
@@ -94,9 +94,9 @@ fn run_alone(gpu: usize, operation: &OperationIr, handles: &mut Handles) -> Resu
         .map(|input| (Origin::Tensor(input.id), handles.get_float_tensor::<CubeBackend>(input)))
         .collect();
     let find = |origin: &Origin| Some(given.iter().find(|own| own.0 == *origin)?.1.clone());
-    let inputs = inputs.iter().map(find).collect();
-    let (results, execution) =
-        start(&program, &device, inputs, &[], &mut |_, _| unreachable!("it has no fallback"))?;
+    let inputs = inputs.iter().filter_map(find).map(Operand::Tensor).collect();
+    let mut execution = Execution::new(&program, &device, inputs, &[])?;
+    let results = start(&mut execution, &mut |_, _| unreachable!("it has no fallback"))?;
     execution.finish()?;
     for ((id, result), (shape, _)) in outputs.iter().zip(results).zip(graph.output_kinds()) {
         handles.register_float_tensor::<CubeBackend>(id, reshaped(result, &shape.to_vec().into()));

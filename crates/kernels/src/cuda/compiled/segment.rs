@@ -1,7 +1,7 @@
 //! The operations between two points at which Burn empties its queue: a whole step, unless something
 //! breaks it. Burn keeps one for each sequence of operations, whatever their sizes and scalars.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
@@ -10,11 +10,12 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::stream::{Context, ScalarId};
 use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorHandle, TensorId};
-use nilas_compile::plan::Fallback;
+use nilas_compile::plan::{Fallback, Plan};
 use nilas_compile::{Binding, Ending, Origin, take_parameters};
 
-use super::executor::start;
+use super::executor::{Execution, Operand, start};
 use super::fallback::run_with_burn;
+use super::joined::Joined;
 use super::outline::{Operations, Outline, Sizes};
 use super::program::hash_of;
 use super::queue::follow_break;
@@ -27,6 +28,7 @@ use crate::base::error::{Error, Result, ensure};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
 use crate::cuda::bridge::{LEASE, RESUME, STAGES, gpu_of, reshaped};
+use crate::cuda::known::Known;
 use crate::cuda::locks::lock;
 
 /// Gives the operation at a place, for Burn to run.
@@ -126,6 +128,7 @@ impl Segment {
 
         let mut inputs = Vec::new();
         let mut fetched = Vec::new();
+        let known = Known::latest(gpu).filter(|_| variant.outline.fallbacks.is_empty());
         for origin in &variant.outline.inputs {
             let (input, record) = match *origin {
                 Origin::Tensor(id) => {
@@ -133,26 +136,31 @@ impl Segment {
                     let record = records.then(|| {
                         Fetched::Tensor(context.tensors[&id].id, Box::new(tensor.clone()))
                     });
-                    (Some(tensor), record)
+                    let lease = known.as_ref().and_then(|known| known.get(context.tensors[&id].id));
+                    (lease.map_or(Operand::Tensor(tensor), Operand::Leased), record)
                 }
                 Origin::Key => {
                     let (key, number) = next_key(gpu)?;
-                    (Some(key), Some(Fetched::Key(number)))
+                    (Operand::Tensor(key), Some(Fetched::Key(number)))
                 }
                 Origin::Operation(place) => {
                     run_or_repeat(gpu, context, (&self.operations.list[place], &*runners(place)))?;
-                    (None, Some(Fetched::Nothing))
+                    (Operand::Nothing, Some(Fetched::Nothing))
                 }
             };
             inputs.push(input);
             fetched.extend(record);
         }
+        let ids: Vec<_> = variant.outline.outputs.iter().map(|id| context.tensors[id].id).collect();
+        let mut execution = Execution::new(program, device, inputs, &scalars)?;
+        let joined =
+            joined(gpu, &program.plan, &ids).filter(|_| variant.outline.fallbacks.is_empty());
+        let joined = joined.map(|joined| execution.join(&joined)).transpose()?;
         let mut fall_back = |step: &Fallback, inputs| {
             let place = variant.outline.fallbacks[step.number];
             run_fallback(context, (&self.operations.list[place], &*runners(place)), step, inputs)
         };
-        let (outputs, execution) = start(program, device, inputs, &scalars, &mut fall_back)?;
-        let ids: Vec<_> = variant.outline.outputs.iter().map(|id| context.tensors[id].id).collect();
+        let outputs = start(&mut execution, &mut fall_back)?;
         let unfinished = if self.ends_with(STAGES) {
             Some(Unfinished::new(
                 execution,
@@ -176,6 +184,7 @@ impl Segment {
         });
         if let Some(step) = &mut *open_step(gpu) {
             step.unfinished = unfinished;
+            step.joined = joined;
             if let Some(runs) = &mut step.runs {
                 runs.extend(run);
             }
@@ -258,6 +267,14 @@ impl Segment {
     }
 }
 
+/// Where the `outputs` go in one tensor, if the step's end asks for that and they include all its parts.
+fn joined(gpu: usize, plan: &Plan, outputs: &[TensorId]) -> Option<Joined> {
+    let (parts, layout) = open_step(gpu).as_mut().filter(|step| step.is_ending)?.to_join.take()?;
+    let places: HashMap<_, _> = outputs.iter().zip(0..).collect();
+    let places = parts.iter().map(|id| places.get(id).copied()).collect::<Option<Vec<_>>>()?;
+    Joined::new(plan, &places, &layout)
+}
+
 fn widen_all(gpu: usize, context: &mut Context<CubeFusionHandle>) {
     let narrowed = open_step(gpu).as_mut().map(|step| std::mem::take(&mut step.carried.narrowed));
     narrowed.unwrap_or_default().widen(&mut context.handles);
@@ -267,7 +284,10 @@ fn widen_all(gpu: usize, context: &mut Context<CubeFusionHandle>) {
 fn carry_on(gpu: usize, outline: &Outline, context: &Context<CubeFusionHandle>) {
     let mut slot = open_step(gpu);
     let Some(step) = &mut *slot else { return };
-    step.carried.update(outline, context, step.is_implicit);
+    // Nothing follows an explicit step's last segment, but for the widening of its narrowed tensors.
+    if step.is_implicit || !step.is_ending || !step.carried.narrowed.is_empty() {
+        step.carried.update(outline, context, step.is_implicit);
+    }
     if !step.is_implicit {
         return;
     }

@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
 
-use burn::tensor::Device;
+use burn::backend::Cube;
+use burn::tensor::{Device, Tensor};
 use nilas_compile::{SCOPE_EXIT, scope_entry};
 
 use super::carried::Carried;
@@ -15,9 +16,10 @@ use super::state::{OpenStep, Traced, gpus_in_use, open_step};
 use super::unfinished::Unfinished;
 use crate::base::autocast::{Autocast, is_mixed_alone, with_scopes};
 use crate::base::error::{Error, Result};
+use crate::base::layout::Layout;
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
-use crate::cuda::bridge::{STAGES, drain, enqueue, index_of};
+use crate::cuda::bridge::{STAGES, drain, enqueue, index_of, publish};
 use crate::cuda::locks::lock;
 
 const NO_FP8: &str = "nothing in the first step ran in FP8, which takes a product of two bf16 \
@@ -52,6 +54,8 @@ fn open(gpu: usize, device: &Device, is_implicit: bool, records: bool) -> Result
         runs: records.then(Vec::new),
         obstacle: reads_narrowed.then(|| "an earlier forward pass is unfinished".into()),
         unfinished: None,
+        to_join: None,
+        joined: None,
         draws,
         only_traces: false,
         traced: None,
@@ -127,6 +131,16 @@ impl Session {
 
     pub fn end(mut self) -> Result<()> {
         self.close().map(drop)
+    }
+
+    /// Ends the step, and gives one tensor that holds the `parts`, if its last graph computes them all.
+    pub fn end_joined(mut self, parts: &[Handle], layout: &Layout) -> Result<Option<Tensor<1>>> {
+        let ids = parts.iter().map(|part| part.0.id).collect();
+        if let Some(step) = &mut *open_step(self.gpu) {
+            step.to_join = Some((ids, layout.clone()));
+        }
+        let joined = publish(self.close()?.joined.into_iter().collect()).pop();
+        Ok(joined.map(Tensor::from_primitive::<Cube>))
     }
 
     pub fn end_in_stages(mut self) -> Result<Option<Unfinished>> {

@@ -14,6 +14,7 @@ use super::draws::Draws;
 use super::program::Program;
 use super::unfinished::Unfinished;
 use crate::base::error::Error;
+use crate::base::layout::Layout;
 use crate::cuda::locks::{PerGpu, lock};
 
 pub(super) struct OpenStep {
@@ -32,6 +33,9 @@ pub(super) struct OpenStep {
     pub obstacle: Option<String>,
     /// The last graph, if the step ends in stages.
     pub unfinished: Option<Unfinished>,
+    /// The tensors that the last graph is to write side by side, if it can, and the tensor that holds them.
+    pub to_join: Option<(Vec<TensorId>, Layout)>,
+    pub joined: Option<CubeTensor>,
     pub draws: Draws,
     /// Whether the operations are only turned into a graph, which is left in `traced`, and never run.
     pub only_traces: bool,
