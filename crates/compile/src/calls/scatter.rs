@@ -38,10 +38,7 @@ enum Method {
 
 impl Call for Scatter {
     fn operands(&self, graph: &Graph, node: &Node) -> Vec<Operand> {
-        // The gradient of a concatenation is a window of a wider matrix, which needs no copy.
-        let has_rows = self.axis == 0 && graph[node.inputs[2]].shape[1..] == node.shape[1..];
-        let is_list = graph[node.inputs[1]].shape.len() == 1;
-        let need = if has_rows && is_list { Need::Rows } else { Need::Dense };
+        let need = if self.takes_rows(graph, node) { Need::Rows } else { Need::Dense };
         vec![
             Operand("table", Need::DenseOrConstant, node.dtype),
             Operand("indices", Need::Dense, graph[node.inputs[1]].dtype),
@@ -70,8 +67,7 @@ impl Call for Scatter {
             ("ELEMENT", stored_type(graph[values].dtype).into()),
         ];
         let view = strided(graph, values).expect("the values have been laid out");
-        let is_window = graph[graph.base(values)].len() != graph[values].len();
-        let pitch = if is_window { view.strides[0] } else { inner };
+        let pitch = if self.takes_rows(graph, &graph[id]) { view.strides[0] } else { inner };
         let mut operands = vec![
             Parameter::Node(id, 0),
             Parameter::Node(indices, 0),
@@ -123,6 +119,13 @@ impl Call for Scatter {
 }
 
 impl Scatter {
+    /// Whether each index names a whole row. The values may then be a window of a wider matrix, as the
+    /// gradient of a concatenation is, or one row that is repeated.
+    fn takes_rows(&self, graph: &Graph, node: &Node) -> bool {
+        let [indices, values] = [1, 2].map(|place| &graph[node.inputs[place]].shape);
+        self.axis == 0 && indices.len() == 1 && values[1..] == node.shape[1..]
+    }
+
     /// The `lines` are those of the values.
     fn method(
         &self,

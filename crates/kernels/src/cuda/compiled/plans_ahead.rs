@@ -13,7 +13,7 @@ use nilas_compile::plan::Plan;
 use nilas_compile::{Binding, Options, points_between};
 
 use super::outline::{Operations, Outline, Sizes};
-use super::program::hash_of;
+use super::program::{MOST_CACHED_STEPS, hash_of};
 use crate::cuda::locks::lock;
 
 /// Fewer different sizes may be all that there are.
@@ -34,18 +34,20 @@ pub(super) struct Ready {
 struct State {
     /// All that has been asked for, so that nothing is planned twice.
     asked: HashSet<Sizes>,
-    waiting: Vec<Sizes>,
+    waiting: Vec<(Sizes, Options)>,
     ready: HashMap<Sizes, Ready>,
     /// The plans share their kernels' sources.
     sources: HashSet<Arc<str>>,
     threads: usize,
+    /// The steps of all the plans that have been made.
+    steps: usize,
 }
 
 impl PlansAhead {
     /// The caller plans these sizes itself if this gives nothing.
     pub fn take(&self, sizes: &Sizes) -> Option<Ready> {
         let mut state = lock(&self.0);
-        state.waiting.retain(|waiting| waiting != sizes);
+        state.waiting.retain(|(waiting, _)| waiting != sizes);
         state.ready.remove(sizes)
     }
 
@@ -64,8 +66,9 @@ impl PlansAhead {
         let mut state = lock(&self.0);
         for point in points_between(&points, MOST_PLANS) {
             let sizes = sizes_at(&point, seen[seen.len() - 1]);
-            if state.asked.len() < MOST_PLANS && state.asked.insert(sizes.clone()) {
-                state.waiting.push(sizes);
+            let has_room = state.asked.len() < MOST_PLANS && state.steps < MOST_CACHED_STEPS;
+            if has_room && state.asked.insert(sizes.clone()) {
+                state.waiting.push((sizes, options));
             }
         }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -73,7 +76,7 @@ impl PlansAhead {
             let (shared, operations, bindings) =
                 (self.0.clone(), operations.clone(), bindings.to_vec());
             let thread = std::thread::Builder::new().name("nilas-planner".into());
-            if thread.spawn(move || work(&shared, &operations, &bindings, options)).is_err() {
+            if thread.spawn(move || work(&shared, &operations, &bindings)).is_err() {
                 return;
             }
             state.threads += 1;
@@ -82,13 +85,13 @@ impl PlansAhead {
 }
 
 /// It calls none of NVIDIA's libraries, so the process may end at any time.
-fn work(shared: &Mutex<State>, operations: &Operations, bindings: &[Binding], options: Options) {
+fn work(shared: &Mutex<State>, operations: &Operations, bindings: &[Binding]) {
     let next = || {
         let mut state = lock(shared);
         state.threads -= usize::from(state.waiting.is_empty());
         state.waiting.pop()
     };
-    while let Some(sizes) = next() {
+    while let Some((sizes, options)) = next() {
         let plan = || {
             let (outline, graph) = Outline::new(operations, &sizes, bindings.to_vec());
             let plan = nilas_compile::compile(&graph, options).ok()?;
@@ -102,6 +105,10 @@ fn work(shared: &Mutex<State>, operations: &Operations, bindings: &[Binding], op
                 Some(known) => *source = known.clone(),
                 None => drop(state.sources.insert(source.clone())),
             }
+        }
+        state.steps += ready.plan.steps.len();
+        if state.steps >= MOST_CACHED_STEPS {
+            state.waiting.clear();
         }
         state.ready.insert(sizes, ready);
     }

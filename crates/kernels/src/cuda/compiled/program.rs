@@ -24,6 +24,9 @@ use crate::cuda::locks::PerGpu;
 use crate::sources::Unit;
 
 const MOST_PROGRAMS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// A cache holds plans of so many steps in all, which take about 400 MB of the host's memory. A
+/// recurrent layer's plan has steps for each position in the sequence.
+pub(super) const MOST_CACHED_STEPS: usize = 1 << 19;
 /// A smaller product takes longer to quantize than FP8 saves.
 const LEAST_FP8_LEN: usize = 512;
 
@@ -143,7 +146,19 @@ impl Program {
         notes(gpu.index).has_run_fp8 |= program.plan.steps.iter().any(is_fp8);
         notes(gpu.index).report.plans += 1;
         known.programs.put(key, program.clone());
+        evict_long_plans(&mut known.programs, |program| program.plan.steps.len());
         Ok(program)
+    }
+}
+
+/// Drops the least recently used entries until the rest have few enough steps. The latest always stays.
+pub(super) fn evict_long_plans<K: Hash + Eq, V>(
+    cache: &mut LruCache<K, V>,
+    steps: fn(&V) -> usize,
+) {
+    let mut total: usize = cache.iter().map(|(_, entry)| steps(entry)).sum();
+    while total > MOST_CACHED_STEPS && cache.len() > 1 {
+        total -= cache.pop_lru().map_or(0, |(_, entry)| steps(&entry));
     }
 }
 

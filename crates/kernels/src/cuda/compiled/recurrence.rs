@@ -20,7 +20,7 @@ use crate::route::Route;
 /// Runs a recurrent layer over a sequence, and gives its outputs and its last cell.
 ///
 /// The `inputs` are those of a forward [`Recurrence`]. It returns `None` outside a compiled step, and
-/// for tensors that are empty or not `f32`.
+/// for tensors that are empty, too large for the kernel, or not `f32`.
 pub fn recur(
     cell: Cell,
     is_reversed: bool,
@@ -29,7 +29,10 @@ pub fn recur(
     let device = inputs[0].device();
     let gpu = index_of(&device).filter(|&gpu| open_step(gpu).is_some())?;
     let dtype = DType::from(Autocast::current().products);
-    let suits = |input: &AnyTensor| input.dtype() == DType::F32 && input.len() > 0;
+    // The kernel counts in 32 bits, and a GRU's saved sums are a third larger than its input.
+    let suits = |input: &AnyTensor| {
+        input.dtype() == DType::F32 && (1..i32::MAX as usize / 4 * 3).contains(&input.len())
+    };
     if Route::of(&device) != Route::Cuda || dtype == DType::F64 || !inputs.iter().all(suits) {
         return None;
     }

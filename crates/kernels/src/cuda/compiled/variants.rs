@@ -12,7 +12,7 @@ use nilas_compile::{Binding, ScalarHistory};
 use super::families::{gets_own_kernels, note_changing_sizes};
 use super::outline::{Operations, Outline, Sizes};
 use super::plans_ahead::{PlansAhead, Ready};
-use super::program::{Program, Settings, hash_of};
+use super::program::{Program, Settings, evict_long_plans, hash_of};
 use super::report::notes;
 use crate::base::error::{Error, Result};
 use crate::cuda::locks::PerGpu;
@@ -156,6 +156,9 @@ impl Variants {
         let variant =
             Arc::new(Variant { outline, program: program.ok(), operations_hash: OnceLock::new() });
         self.by_sizes.put(sizes.clone(), variant.clone());
+        evict_long_plans(&mut self.by_sizes, |variant| {
+            variant.program.as_ref().map_or(0, |program| program.plan.steps.len())
+        });
         Ok(variant)
     }
 }
