@@ -12,6 +12,7 @@ use crate::source::{Invocation, Parameter, literal, stored_type, with_defines};
 const THREADS: usize = 256;
 /// As `add_rows.cu` and `scatter.cu` have it.
 const BLOCK_VALUES: usize = 4 * THREADS;
+const LEAST_FILLED: usize = 1 << 16;
 
 /// The inputs are the table, the indices and the values. There is an index for each value, or one for
 /// each position along the axis. A value whose index is out of range is dropped.
@@ -39,8 +40,10 @@ enum Method {
 impl Call for Scatter {
     fn operands(&self, graph: &Graph, node: &Node) -> Vec<Operand> {
         let need = if self.takes_rows(graph, node) { Need::Rows } else { Need::Dense };
+        // A small constant is stored by a kernel that runs anyway, which spares the launch that would fill it.
+        let table = if node.len() >= LEAST_FILLED { Need::DenseOrConstant } else { Need::Dense };
         vec![
-            Operand("table", Need::DenseOrConstant, node.dtype),
+            Operand("table", table, node.dtype),
             Operand("indices", Need::Dense, graph[node.inputs[1]].dtype),
             Operand("values", need, unrounded_type(graph, node.inputs[2])),
         ]

@@ -151,6 +151,9 @@ pub fn long_scatters(t: &Example) {
         let zeros = B::float_zeros([50, columns.len()].into(), &Tape, DType::F32.into());
         t.check(B::float_select_assign(zeros, 0, t.indices(&[count], 49), values, Add));
     }
+    // A large constant table is filled where the result goes.
+    let ones = B::float_ones([21_847, 3].into(), &Tape, DType::F32.into());
+    t.check(B::float_select_assign(ones, 0, t.indices(&[40], 21_847), draw(&[40, 3]), Add));
     let row = B::float_slice(draw(&[16, 8]), &[(3..4).into(), (0..8).into()]);
     let repeated = B::float_expand(row, [16, 8].into());
     t.check(B::float_select_assign(draw(&[7, 8]), 0, t.indices(&[16], 7), repeated, Add));

@@ -133,7 +133,9 @@ impl Program {
         }
         let build = || {
             let mut plan = plan()?;
+            let before = known.functions.len();
             let functions = load(gpu, &plan, &mut known.functions)?;
+            notes(gpu.index).report.generated_kernels += (known.functions.len() - before) as u64;
             super::libraries::prepare(gpu, device, &plan, tuning)?;
             plan.sources = Vec::new();
             let capture = Mutex::new(Capture::of(&plan, tuning.graphs));
@@ -175,7 +177,6 @@ fn load(gpu: &Gpu, plan: &Plan, known: &mut HashMap<Arc<str>, Function>) -> Resu
         compiled(Unit::generated(source, gpu.description.capability))
     };
     let codes = new.par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?;
-    notes(gpu.index).report.generated_kernels += codes.len() as u64;
     for ((place, source), code) in new.into_iter().zip(codes) {
         let shared_bytes = plan.steps.iter().find_map(|step| match step {
             Step::Launch(launch) if launch.source == place => Some(launch.shared_bytes as u32),

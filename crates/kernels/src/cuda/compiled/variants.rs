@@ -143,6 +143,10 @@ impl Variants {
         match &program {
             Ok(_) => {}
             Err(error @ Error::OutOfMemory(_)) => return Err(error.clone()),
+            // Burn would run the whole fit in f32, although installing the library is all that it takes.
+            Err(error @ Error::Unavailable(_)) if outline.autocast.is_mixed() => {
+                return Err(error.clone());
+            }
             Err(error) => {
                 static WARNED: Once = Once::new();
                 let mixed = if outline.autocast.is_mixed() { " and in f32" } else { "" };
