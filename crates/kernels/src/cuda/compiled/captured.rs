@@ -66,6 +66,11 @@ impl Capture {
         }
     }
 
+    /// Whether the next whole run is likely to be that of a graph.
+    pub fn is_ready(&self) -> bool {
+        matches!(self, Self::Due(0) | Self::Made(_))
+    }
+
     /// `None` if this run is to `queue` the steps one by one.
     pub fn get(
         &mut self,

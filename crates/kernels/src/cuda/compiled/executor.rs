@@ -144,17 +144,20 @@ impl Execution {
         let mut scope = StreamScope::on(self.program.gpu, &self.device);
         self.new_leases.take().map_or(Ok(()), |leases| scope.hold(&leases))?;
         let first = std::mem::replace(&mut self.done, end);
-        let program = &*self.program;
+        let (program, scalars) = (&*self.program.clone(), &self.scalars.clone());
         let steps = &program.plan.steps;
         let queue = |scope: &mut StreamScope, memory: &[Option<DeviceSlice>]| {
-            Calls { program, memory, scalars: &self.scalars }.queue(scope, &steps[first..end])
+            Calls { program, memory, scalars }.queue(scope, &steps[first..end])
         };
         let may_capture =
             (first, end) == (0, steps.len()) && !notes(program.gpu.index).times_kernels;
         let mut capture = lock(&program.capture);
         match may_capture.then(|| capture.get(&mut scope, &program.plan, queue)).flatten() {
             Some(captured) => captured.run(&mut scope, &program.plan, &self.memory)?,
-            None => queue(&mut scope, &self.memory)?,
+            None => {
+                self.allocate_arena()?;
+                queue(&mut scope, &self.memory)?;
+            }
         }
         let copies = self.copies.iter().filter(|_| end == steps.len());
         scope.copy_all(copies.filter_map(|(id, target)| Some((self.memory[*id].as_ref()?, target))))
@@ -185,8 +188,26 @@ impl Execution {
         }
     }
 
+    fn allocate_arena(&mut self) -> Result<()> {
+        let Program { gpu, plan, .. } = &*self.program;
+        if self.arena.is_some() {
+            return Ok(());
+        }
+        let arena = self.arena.insert(DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?);
+        for (memory, buffer) in self.memory.iter_mut().zip(&plan.buffers) {
+            if let Place::Arena(offset) = buffer.place {
+                *memory = Some(arena.part(offset, buffer.bytes()));
+            }
+        }
+        Ok(())
+    }
+
     /// Finds or allocates the buffers of the steps up to `end`, and returns them.
     pub fn locate_until(&mut self, end: usize) -> Result<Vec<BufferId>> {
+        // A CUDA graph has an arena of its own, so a second one would double the step's memory.
+        if !lock(&self.program.capture).is_ready() {
+            self.allocate_arena()?;
+        }
         let Program { gpu, plan, .. } = &*self.program;
         let mut is_used = vec![false; plan.buffers.len()];
         plan.steps[self.done..end].iter().flat_map(Step::buffers).for_each(|id| is_used[id] = true);
@@ -195,12 +216,7 @@ impl Execution {
         let mut tensors = Vec::new();
         for &id in &buffers {
             let buffer = &plan.buffers[id];
-            if let Place::Arena(offset) = buffer.place {
-                let arena = match &mut self.arena {
-                    Some(arena) => arena,
-                    none => none.insert(DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?),
-                };
-                self.memory[id] = Some(arena.part(offset, buffer.bytes()));
+            if let Place::Arena(_) = buffer.place {
                 continue;
             }
             let is_part_of_another = self.memory[id].is_some() && self.tensors[id].is_none();
