@@ -102,7 +102,7 @@ const PASSES: &[Pass] = &[
     // The kernels that take addends need aligned channels.
     ("addends", passes::fuse_addends),
     // What is stored, and in which order, depends on what each call needs.
-    ("layout", |graph, _| passes::lay_out(graph)),
+    ("layout", passes::lay_out),
 ];
 
 /// Runs the passes and makes the plan.

@@ -27,6 +27,7 @@ mod replay;
 mod rewrites;
 mod rounding;
 mod script;
+mod shared_kernels;
 mod stock_layers;
 mod traces;
 mod training;
@@ -52,6 +53,7 @@ pub fn register(suite: &mut nilas_tests::Suite) {
     replay::register(suite);
     rewrites::register(suite);
     rounding::register(suite);
+    shared_kernels::register(suite);
     stock_layers::register(suite);
     traces::register(suite);
     training::register(suite);

@@ -22,7 +22,7 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
             return Err(Error::TooLarge(node.op.to_string(), large.shape.clone()));
         }
     }
-    let items = schedule(graph);
+    let items = schedule(graph, options.dynamic_sizes);
     let is_stored = stored(graph, &items);
     let mut lowering = Lowering {
         graph,
