@@ -156,7 +156,8 @@ pub fn long_scatters(t: &Example) {
     t.check(B::float_select_assign(ones, 0, t.indices(&[40], 21_847), draw(&[40, 3]), Add));
     let row = B::float_slice(draw(&[16, 8]), &[(3..4).into(), (0..8).into()]);
     let repeated = B::float_expand(row, [16, 8].into());
-    t.check(B::float_select_assign(draw(&[7, 8]), 0, t.indices(&[16], 7), repeated, Add));
+    let zeros = B::float_zeros([7, 8].into(), &Tape, DType::F32.into());
+    t.check(B::float_select_assign(zeros, 0, t.indices(&[16], 7), repeated, Add));
     // The second scatter works in place, but the third must leave its table to be an output.
     let mut table = draw(&[2, 41]);
     for (update, is_output) in [(Max, false), (Add, true), (Min, true)] {
