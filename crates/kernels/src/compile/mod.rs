@@ -19,6 +19,8 @@
 
 pub(crate) mod autocast;
 mod recordings;
+#[cfg(feature = "cuda")]
+mod recurrence;
 mod replayer;
 mod scope;
 mod stages;
@@ -26,6 +28,9 @@ mod stages;
 use burn::tensor::Device;
 #[doc(hidden)]
 pub use recordings::{Access, Given, Learning, Recorded, Recordings, fingerprint};
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub use recurrence::recur;
 pub use replayer::{Input, Replayer};
 #[doc(hidden)]
 pub use {replayer::Replayed, scope::Scope, stages::Unfinished};
@@ -33,8 +38,11 @@ pub use {replayer::Replayed, scope::Scope, stages::Unfinished};
 use crate::base::error::Result;
 pub use crate::base::report::Report;
 use crate::cuda;
+#[cfg(not(feature = "cuda"))]
 #[doc(hidden)]
-pub use crate::cuda::{Cell, Recomputation, recur};
+pub use crate::cuda::recur;
+#[doc(hidden)]
+pub use crate::cuda::{Cell, Recomputation};
 
 /// Runs `work`, and compiles the operations that it queues on `device`. On anything but a CUDA GPU
 /// it only runs it.

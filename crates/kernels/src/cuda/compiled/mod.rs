@@ -33,7 +33,7 @@ mod variants;
 pub(crate) use handle::Handle;
 pub use recomputation::Recomputation;
 pub(crate) use recording::Recording;
-pub use recurrence::recur;
+pub(crate) use recurrence::queue_recurrence;
 pub(crate) use report::{report, start_report};
 pub(crate) use session::Session;
 pub(crate) use unfinished::Unfinished;
