@@ -101,8 +101,10 @@ const PASSES: &[Pass] = &[
     ("alignment", |graph, _| passes::align_calls(graph)),
     // The kernels that take addends need aligned channels.
     ("addends", passes::fuse_addends),
+    // The passes above may match a sum or a concatenation, and only they decide which terms are stored.
+    ("many_terms", calls::many_terms::gather_terms),
     // What is stored, and in which order, depends on what each call needs.
-    ("layout", passes::lay_out),
+    ("layout", |graph, _| passes::lay_out(graph)),
 ];
 
 /// Runs the passes and makes the plan.
@@ -142,12 +144,13 @@ pub fn compile_without(
 ) -> Result<plan::Plan, Error> {
     let mut inspector = debugging::Inspector::new()?;
     inspector.graph("import", graph)?;
+    let consumed_inputs = &graph.consumed_inputs;
     let mut graph = Cow::Borrowed(graph);
     for (name, pass) in PASSES.iter().filter(|pass| !skipped.contains(&pass.0)) {
         graph = Cow::Owned(pass(&graph, options));
         inspector.graph(name, &graph)?;
     }
-    let plan = plan::build(&graph, options)?;
+    let plan = plan::build(&graph, consumed_inputs, options)?;
     inspector.plan(&plan)?;
     Ok(plan)
 }

@@ -29,7 +29,11 @@ pub(crate) fn graph<const N: usize>(
 
 /// Compares the result of the named pass with `snapshots/<pass>.snap`.
 pub(crate) fn check(pass: &str, before: &Graph) {
-    let after = PASSES.iter().find(|known| known.0 == pass).unwrap().1(before, OPTIONS);
+    check_with(pass, before, OPTIONS);
+}
+
+pub(crate) fn check_with(pass: &str, before: &Graph, options: Options) {
+    let after = PASSES.iter().find(|known| known.0 == pass).unwrap().1(before, options);
     assert_eq!([before.verify(), after.verify()], [Ok(()), Ok(())]);
     assert_ne!(*before, after, "the pass left its example alone");
     insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {

@@ -25,10 +25,12 @@ pub enum Change {
     Order,
     /// A recurrent loop has another number of time steps.
     Loop,
+    /// The loop always has its mean length. `Loop` is compared with this, since it is a longer step.
+    SameLoop,
 }
 
 impl Change {
-    pub const NAMED: [(&str, Self); 7] = [
+    pub const NAMED: [(&str, Self); 8] = [
         ("nothing", Self::Nothing),
         ("rate", Self::DropoutRate),
         ("noise", Self::NoiseLevel),
@@ -36,6 +38,7 @@ impl Change {
         ("box", Self::Box),
         ("order", Self::Order),
         ("loop", Self::Loop),
+        ("same-loop", Self::SameLoop),
     ];
 }
 
@@ -60,7 +63,11 @@ impl Changing {
         let rows = self.augment(pictures.squeeze_dim(1), step, &mut rng);
         let rows = self.input.forward(rows).tanh();
         let mut hidden = rows.clone().mean_dim(1);
-        let time_steps = if self.change == Change::Loop { 1 + rng.below(48) } else { 1 };
+        let time_steps = match self.change {
+            Change::Loop => 1 + rng.below(48),
+            Change::SameLoop => 24,
+            _ => 1,
+        };
         for time in 0..time_steps {
             hidden = (self.cell.forward(hidden) + rows.clone().narrow(1, time % SIDE, 1)).tanh();
         }
@@ -93,7 +100,7 @@ impl Changing {
                 let area = [0..x.dims()[0], rows, columns];
                 x.clone().slice_assign(area.clone(), x.flip([0]).slice(area))
             }
-            Change::Nothing | Change::Order | Change::Loop => x,
+            Change::Nothing | Change::Order | Change::Loop | Change::SameLoop => x,
         }
     }
 }

@@ -137,7 +137,7 @@ impl Decoder {
         self.apply_lora(Lora::new(16, 32.0).set_param_group(ParamGroup::from_predicate("blocks")))
     }
 
-    fn loss(&self, (tokens, targets): Tokens) -> Tensor<1> {
+    pub fn loss(&self, (tokens, targets): Tokens) -> Tensor<1> {
         let mut x = self.words.forward(tokens);
         let (length, half, device) = (x.dims()[1], self.head_width / 2, x.device());
         let count = |end: usize| Tensor::<1, Int>::arange(0..end as i64, &device).float();

@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
     suite.on_each_device(a_learned_bias_gets_its_gradient_from_the_fused_kernel);
     suite.on_each_device(heads_of_up_to_256_channels_are_fused);
     suite.on_each_device(attention_in_f32_is_fused_with_the_precision_of_tf32);
+    suite.on_each_device(repeated_keys_and_values_are_read_where_they_are);
     suite.test(attention_stays_fused_while_its_dropout_rate_changes);
     suite.test(attention_is_not_fused_without_tf32_or_enough_shared_memory);
 }
@@ -103,6 +104,32 @@ fn heads_of_up_to_256_channels_are_fused(place: Place) -> Result<()> {
 fn attention_in_f32_is_fused_with_the_precision_of_tf32(place: Place) -> Result<()> {
     let cases = [plain(F32, 8), plain(F32, 104), with_learned_bias(F32, 64, Some(-4.0))];
     check(place, &cases, 2.0 / 2048.0)
+}
+
+/// Six heads of queries share two of keys and two of values. Each of those is repeated along its
+/// own axis: 2 puts the copies side by side, as grouped-query attention does, and 1 alternates them.
+fn with_shared_heads(axes: [usize; 2]) -> Case {
+    const WIDTH: usize = 16;
+    let script = Script::new(BF16, 1.0, None);
+    let q = script.input(&[2, 6, QUERIES, WIDTH]);
+    let [k, v] = axes.map(|axis| {
+        let mut shape = vec![2, 2, KEYS, WIDTH];
+        shape.insert(axis, 1);
+        let distinct = script.input(&shape);
+        shape[axis] = 3;
+        distinct.expand(&shape).reshape(&[2, 6, KEYS, WIDTH])
+    });
+    let (weights, backward) = softmax(q.matmul(k.swap(2, 3)) * 0.25);
+    differentiate_products(backward(mix(&script, weights, v)) * 0.25, q, k);
+    drop(backward);
+    script.finish()
+}
+
+fn repeated_keys_and_values_are_read_where_they_are(place: Place) -> Result<()> {
+    let cases = [[2, 2], [2, 1], [1, 1]].map(with_shared_heads);
+    let plan = Compiled::new(cases[0].clone(), ROOMY)?.plan;
+    assert!(plan.steps[0].label().starts_with("attention"), "{plan}");
+    check(place, &cases, 2.0 / 256.0)
 }
 
 fn attention_stays_fused_while_its_dropout_rate_changes() -> Result<()> {

@@ -17,6 +17,8 @@ pub fn register(suite: &mut Suite) {
     suite.test_with(&[Need::Gpu], autocast_alone_compiles_until_the_backward_pass_has_run);
     suite.test_with(&[Need::Gpu], a_step_that_reads_its_loss_saves_activations_in_half);
     suite.test_with(&[Need::Gpu], a_narrowed_activation_is_right_for_whoever_uses_it);
+    suite.test_with(&[Need::Gpu], the_backward_pass_reuses_only_activations_that_nobody_keeps);
+    suite.test_with(&[Need::Gpu], a_later_part_reads_what_an_earlier_one_has_had_burn_widen);
     suite.test_with(&[Need::Gpu], another_thread_gets_a_narrowed_activation_in_f32);
     #[cfg(feature = "cuda")]
     suite.test_with(&[Need::Gpu], steps_are_compiled_even_if_the_gpu_was_used_first);
@@ -188,6 +190,56 @@ fn a_narrowed_activation_is_right_for_whoever_uses_it() -> Result<()> {
         &[exact.iter().map(|value| value * value).collect()],
     )[0];
     assert!(error < 16.0 / 256.0, "{error}");
+    Ok(())
+}
+
+/// A reshaped activation shares the memory of one that the backward pass consumes.
+fn the_backward_pass_reuses_only_activations_that_nobody_keeps() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let (model, x) = (Perceptron::new(&device), batch(&device));
+    let kept = |differentiates: bool| {
+        let step = || {
+            let (loss, kept) = autocast(BF16, || {
+                let (mut hidden, mut kept) = (x.clone(), Vec::new());
+                for (norm, linear) in &model.layers {
+                    let activated = gelu(norm.forward(hidden));
+                    let halves = activated.clone().reshape([2, ROWS / 2, WIDTH]);
+                    hidden =
+                        linear.forward(activated) + linear.forward(halves.clone()).flatten(0, 1);
+                    kept.push(halves.inner());
+                }
+                (loss::mse(hidden, x.clone()), kept)
+            });
+            first(loss.clone());
+            (differentiates.then(|| loss.backward()), kept)
+        };
+        let (_gradients, kept) = compile::step(&device, step)?;
+        anyhow::Ok(Vec::from_iter(kept.into_iter().map(Tensor::into_data)))
+    };
+    assert!(kept(true)? == kept(false)?, "the backward pass has overwritten an activation");
+    Ok(())
+}
+
+/// The changing slice cuts the graph after the break in two, and only Burn computes in `f64`.
+fn a_later_part_reads_what_an_earlier_one_has_had_burn_widen() -> Result<()> {
+    let device = gpu::open(0)?.autodiff();
+    let (model, x) = (Perceptron::new(&device), batch(&device));
+    let weight = model.layers[0].1.weight.val().inner();
+    let product_after_slice_at = |start: usize| {
+        let step = || {
+            let mut hidden = autocast(BF16, || model.forward(x.clone()));
+            first(hidden[7].clone().mean());
+            let narrowed = hidden.remove(3).inner();
+            let rows = narrowed.clone().cast(DType::F64).narrow(0, start, 5).sum();
+            (narrowed.matmul(weight.clone()), rows, hidden)
+        };
+        anyhow::Ok(numbers(&compile::step(&device, step)?.0.into_data()))
+    };
+    let expected = [product_after_slice_at(0)?];
+    for start in 1..6 {
+        let error = errors(&[product_after_slice_at(start)?], &expected)[0];
+        assert!(error < 1e-3, "{error} at {start}");
+    }
     Ok(())
 }
 

@@ -166,12 +166,17 @@ impl<'a> Memory<'a> {
         let mut starts = Vec::new();
         for buffer in &plan.buffers {
             starts.push(match buffer.place {
-                Place::Arena(start) => start,
+                Place::Arena(start) | Place::Within(_, start) => start,
                 _ => {
                     let next = end + (buffer.bytes() + 1).next_multiple_of(ALIGNMENT);
                     std::mem::replace(&mut end, next)
                 }
             });
+        }
+        for (id, buffer) in plan.buffers.iter().enumerate() {
+            if let Place::Within(host, _) = buffer.place {
+                starts[id] += starts[host];
+            }
         }
         let bytes = vec![u8::MAX; end + ALIGNMENT];
         starts.iter_mut().for_each(|start| *start += bytes.as_ptr().align_offset(ALIGNMENT));

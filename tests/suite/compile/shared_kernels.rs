@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use burn::tensor::DType::F32;
 use burn::tensor::TensorData;
-use nilas_compile::graph::{Binary, Builder, Op, Reduction, Unary};
+use nilas_compile::graph::{Binary, Builder, Op, Reduction, Stride, Unary};
 use nilas_compile::{Graph, Options};
 use nilas_core::Seed;
 use nilas_tests::{Result, Suite};
@@ -14,6 +14,7 @@ use super::emulator::emulate_plan;
 
 pub fn register(suite: &mut Suite) {
     suite.test(a_sum_of_losses_has_few_kernels_in_all_its_orders);
+    suite.test(a_loop_stacks_and_sums_its_steps_with_the_same_kernels_at_any_length);
     suite.test(small_reductions_have_few_kernels_for_all_their_lengths);
 }
 
@@ -62,6 +63,56 @@ fn a_sum_of_losses_has_few_kernels_in_all_its_orders() -> Result<()> {
     };
     let kernels = count_kernels((0..50).map(in_random_order))?;
     assert!(kernels <= 2, "{kernels} kernels");
+    Ok(())
+}
+
+/// The longer loops take several launches of the kernel that adds many terms.
+fn a_loop_stacks_and_sums_its_steps_with_the_same_kernels_at_any_length() -> Result<()> {
+    const WIDTH: usize = 8;
+    const SHAPE: [usize; 2] = [4, WIDTH];
+    const LEN: usize = 4 * WIDTH;
+    const MOST_STEPS: usize = 70;
+    let unrolled = |steps: usize| {
+        let mut builder = Builder::default();
+        let x = builder.add(Op::Input(0), &[], &[steps, LEN], F32);
+        let mut stacked = builder.constant(0.0, &[4, WIDTH * MOST_STEPS], F32);
+        let mut sum = builder.constant(0.5, &SHAPE, F32);
+        for step in 0..steps {
+            let row = builder.window(x, &[Stride::new(step, 1), Stride::WHOLE], &[1, LEN]);
+            let row = builder.reshape(row, &SHAPE);
+            // A product is stored by itself, as the gradients of a real loop are.
+            let identity = builder.add(Op::Input(1), &[], &[WIDTH, WIDTH], F32);
+            let row = builder.add(Op::Matmul(F32), &[row, identity], &SHAPE, F32);
+            stacked = builder.overlay(stacked, row, &[0, WIDTH * step]);
+            sum = builder.binary(Binary::Add, sum, row, F32);
+        }
+        builder.finish(vec![(stacked, F32), (sum, F32)])
+    };
+    let options = Options { dynamic_sizes: true, ..Options::default() };
+    let mut sources = HashSet::new();
+    for steps in [4, 5, 22, 23, 24, 46, 47, MOST_STEPS] {
+        let graph = unrolled(steps);
+        let plan = nilas_compile::compile(&graph, options)?;
+        sources.extend(plan.sources.iter().cloned());
+        // A term's memory is used again once it has been added.
+        let bytes_of_stack = 4 * LEN * MOST_STEPS;
+        assert!(plan.arena_bytes <= 26 * 256 + 2 * bytes_of_stack, "{plan}");
+        let values = (0..steps * LEN).map(|place| value(place) as f32).collect();
+        let diagonal = (0..WIDTH * WIDTH).map(|place| f32::from(place % (WIDTH + 1) == 0));
+        let identity = TensorData::new(diagonal.collect(), [WIDTH; 2]);
+        let inputs = vec![TensorData::new(values, [steps, LEN]), identity];
+        let outputs = emulate_plan(&graph, &plan, inputs, &[])?;
+
+        let at = |step, place| if step < steps { value(LEN * step + place) } else { 0.0 };
+        let stacked = (0..LEN * MOST_STEPS).map(|place| {
+            let [row, column] = [place / (WIDTH * MOST_STEPS), place % (WIDTH * MOST_STEPS)];
+            at(column / WIDTH, WIDTH * row + column % WIDTH)
+        });
+        let sums = (0..LEN).map(|place| 0.5 + (0..steps).map(|step| at(step, place)).sum::<f64>());
+        assert_eq!(numbers(&outputs[0]), Vec::from_iter(stacked), "{steps} steps");
+        assert_eq!(numbers(&outputs[1]), Vec::from_iter(sums), "{steps} steps");
+    }
+    assert!(sources.len() <= 2, "{} kernels", sources.len());
     Ok(())
 }
 

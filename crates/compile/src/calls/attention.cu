@@ -55,11 +55,11 @@ INLINE float along_row(float x, Combine combine) {
 
 #define TENSOR(name) const ELEMENT* __restrict__ name, int name##_batch, int name##_head, int name##_row
 #define BY_SCORE(type, name) const type* __restrict__ name, int name##_batch, int name##_head, int name##_query, int name##_key
-#define SEEK(name) name += batch * name##_batch + head * name##_head
+#define SEEK(name, own_head) name += batch * name##_batch + own_head * name##_head
 
 KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gradient), BY_SCORE(float, bias), const unsigned* key,
                                      BY_SCORE(unsigned, summary), const ELEMENT* output, float* statistics, Terms* terms,
-                                     ELEMENT* first_result, ELEMENT* second_result, int heads, int queries, int keys, int section,
+                                     ELEMENT* first_result, ELEMENT* second_result, int heads, int group, int queries, int keys, int section,
                                      float scale, float fill, float keep, float gain, float empty) {
     BEGIN;
     DYNAMIC_SHARED(memory);
@@ -71,7 +71,7 @@ KERNEL(THREADS, LEAST_BLOCKS) kernel(TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(gra
     const int turn_in_section = (blockIdx.x - first_matrix * parts) / in_section, part = PASS == KEYS ? turn_in_section : parts - 1 - turn_in_section;
     const int matrix = first_matrix + (blockIdx.x - first_matrix * parts) % in_section, batch = matrix / heads, head = matrix % heads;
     const int lane = threadIdx.x % 32, first_row = part * TILE + threadIdx.x / 32 * 16 + lane / 4;
-    SEEK(q), SEEK(k), SEEK(v), SEEK(gradient), SEEK(bias), SEEK(summary);
+    SEEK(q, head), SEEK(k, head / group), SEEK(v, head / group), SEEK(gradient, head), SEEK(bias, head), SEEK(summary, head);
     statistics += 2 * matrix * queries;
     terms += matrix * ((queries + TILE - 1) / TILE * TILE);
     const int result_start = (batch * own_count * heads + head) * WIDTH, result_stride = heads * WIDTH;

@@ -26,7 +26,8 @@ const RESULTS: usize = 2;
 
 /// `dropout(softmax(fill(scale · q · kᵀ) + bias)) · v`.
 ///
-/// Its inputs are the queries, keys and values, then its [`extras`](Self::extras). Its results are the
+/// Its inputs are the queries, keys and values, then its [`extras`](Self::extras). Neighbouring heads
+/// of queries share their keys and values if those have fewer heads. Its results are the
 /// output as `[batch, queries, heads, width]`, and each query's softmax statistics.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Attention {
@@ -301,7 +302,8 @@ impl Problem<'_> {
         let [own, others] = if pass == 2 { [keys, queries] } else { [queries, keys] };
         let sections = (batch * heads * others * self.width).div_ceil(SECTION_LEN).max(1);
         let section = (batch * heads).div_ceil(sections);
-        operands.extend([heads, queries, keys, section].map(Parameter::int));
+        let group = heads / self.graph[self.inputs[1]].shape[1];
+        operands.extend([heads, group, queries, keys, section].map(Parameter::int));
         let fill =
             fill.map_or(0.0, |fill| if has_finite_fill { fill.max(f32::MIN.into()) } else { fill });
         let keep = settings.keep.map_or(Argument::Float(1.0), Coefficient::argument);

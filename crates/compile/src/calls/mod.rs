@@ -11,6 +11,7 @@ pub(crate) mod attention;
 mod convolution;
 pub(crate) mod depthwise;
 mod fallback;
+pub(crate) mod many_terms;
 mod matmul;
 pub(crate) mod quantize;
 pub(crate) mod recurrence;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn_std::{BoolStore, DType};
 
 use super::{
-    Binary, Class, Graph, Id, Node, Number, Op, Reduction, Unary, is_half, with_f32_range,
+    Binary, Class, Graph, Id, Node, Number, Numbers, Op, Reduction, Unary, is_half, with_f32_range,
 };
 use crate::HashMap;
 
@@ -30,14 +30,21 @@ impl std::ops::Deref for Builder {
 impl Builder {
     pub const BOOL: DType = DType::Bool(BoolStore::U8);
 
+    /// A builder with room for about so many nodes.
+    pub(crate) fn with_capacity(nodes: usize) -> Self {
+        let graph = Graph { nodes: Vec::with_capacity(nodes).into(), ..Graph::default() };
+        let known = HashMap::with_capacity_and_hasher(nodes, Default::default());
+        Self { graph, known, shared_len: None }
+    }
+
     pub fn finish(self, outputs: Vec<(Id, DType)>) -> Graph {
-        Graph { nodes: self.graph.nodes, outputs }.pruned()
+        Graph { outputs, ..self.graph }.pruned()
     }
 
     /// Starts a rewrite of `graph`. Most passes change nothing in most graphs, so nothing is copied
     /// until a node is added.
     pub(super) fn sharing(graph: &Graph) -> Self {
-        let graph = Graph { nodes: graph.nodes.clone(), outputs: Vec::new() };
+        let graph = Graph { nodes: graph.nodes.clone(), ..Graph::default() };
         Self { graph, known: HashMap::default(), shared_len: Some(0) }
     }
 
@@ -48,7 +55,7 @@ impl Builder {
 
     pub(super) fn stop_sharing(&mut self) {
         let Some(len) = self.shared_len.take() else { return };
-        let mut nodes = Vec::with_capacity(self.nodes.len());
+        let mut nodes = Vec::with_capacity(self.nodes.len() * 5 / 4);
         nodes.extend_from_slice(&self.nodes[..len]);
         self.known.reserve(nodes.capacity());
         self.graph.nodes = nodes.into();
@@ -65,7 +72,10 @@ impl Builder {
         let mut key = self.known.hasher().hash_one((op, inputs, shape));
         while let Some(&id) = self.known.get(&key) {
             let node = &self[id];
-            if node.op == *op && node.inputs == inputs && node.shape == shape && node.dtype == dtype
+            if node.op == *op
+                && *node.inputs == *inputs
+                && *node.shape == *shape
+                && node.dtype == dtype
             {
                 return Ok(id);
             }
@@ -80,14 +90,19 @@ impl Builder {
         self.find(&op, inputs, shape, dtype).unwrap_or_else(|key| {
             let nodes = Arc::make_mut(&mut self.graph.nodes);
             self.known.insert(key, nodes.len());
-            nodes.push(Node { op, inputs: inputs.to_vec(), shape: shape.to_vec(), dtype });
+            nodes.push(Node {
+                op,
+                inputs: Numbers::from_slice(inputs),
+                shape: Numbers::from_slice(shape),
+                dtype,
+            });
             nodes.len() - 1
         })
     }
 
     /// A node of another graph, whose inputs have these ids here.
     pub fn copy(&mut self, node: &Node, new_ids: &[Id]) -> Id {
-        let inputs: Vec<_> = node.inputs.iter().map(|&input| new_ids[input]).collect();
+        let inputs: Numbers = node.inputs.iter().map(|&input| new_ids[input]).collect();
         match &node.op {
             Op::Reshape => self.reshape(inputs[0], &node.shape),
             Op::Permute(axes) => self.permute(inputs[0], axes),
@@ -102,11 +117,11 @@ impl Builder {
 
     /// A node of one input, such as a view, applied to `input` in place of its own.
     pub(crate) fn copy_onto(&mut self, node: &Node, input: Id) -> Id {
-        self.copy(&Node { inputs: vec![0], ..node.clone() }, &[input])
+        self.copy(&Node { inputs: Numbers::from_slice(&[0]), ..node.clone() }, &[input])
     }
 
     pub fn shape(&self, id: Id) -> Vec<usize> {
-        self[id].shape.clone()
+        self[id].shape.to_vec()
     }
 
     pub fn constant(&mut self, value: f64, shape: &[usize], dtype: DType) -> Id {
@@ -127,7 +142,7 @@ impl Builder {
 
     /// Broadcasts the inputs, and computes in the smallest shape that they vary in.
     pub fn pointwise(&mut self, op: Op, inputs: &[Id], dtype: DType) -> Id {
-        let mut shape = vec![1; self[inputs[0]].shape.len()];
+        let mut shape = Numbers::from_elem(1, self[inputs[0]].shape.len());
         let mut least = shape.clone();
         for &input in inputs {
             let own = &self[self.unexpanded(input)];
@@ -142,7 +157,7 @@ impl Builder {
             Some(value) => self.constant(value, &least, self[input].dtype),
             None => self.expand(self.unexpanded(input), &least),
         };
-        let inputs: Vec<_> = inputs.iter().map(fit).collect();
+        let inputs: Numbers = inputs.iter().map(fit).collect();
         let result = self.simplified(&op, &inputs, dtype);
         let result = result.unwrap_or_else(|| self.add(op, &inputs, &least, dtype));
         self.expand(result, &shape)

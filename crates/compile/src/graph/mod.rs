@@ -14,6 +14,7 @@ mod patterns;
 mod pointwise;
 mod print;
 mod rewire;
+mod signature;
 mod simplify;
 mod verify;
 mod views;
@@ -29,6 +30,8 @@ pub(crate) use mixed::UNDECIDED;
 pub use op::{Convolution, Direction, Fp8, Op, Reduction, Stride};
 pub(crate) use pointwise::Class;
 pub use pointwise::{Binary, Number, Unary};
+pub(crate) use signature::Bytes;
+use smallvec::SmallVec;
 
 /// Generated kernels count a tensor's elements in an `int`.
 pub(crate) const MOST_ELEMENTS: usize = i32::MAX as usize;
@@ -36,11 +39,15 @@ pub(crate) const MOST_ELEMENTS: usize = i32::MAX as usize;
 /// A node's place in its graph. Its inputs have earlier ones.
 pub type Id = usize;
 
+/// A short list that needs no allocation. A step whose sizes keep changing is planned each time, and
+/// allocating would take much of that time.
+pub(crate) type Numbers = SmallVec<[usize; 4]>;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
     pub(crate) op: Op,
-    pub(crate) inputs: Vec<Id>,
-    pub(crate) shape: Vec<usize>,
+    pub(crate) inputs: Numbers,
+    pub(crate) shape: Numbers,
     pub(crate) dtype: DType,
 }
 
@@ -63,6 +70,9 @@ pub struct Graph {
     pub(crate) nodes: Arc<Vec<Node>>,
     /// Each with the type that it must have.
     pub(crate) outputs: Vec<(Id, DType)>,
+    /// The numbers of the inputs that a plan may overwrite, in ascending order. Only the imported
+    /// graph has them, since no pass changes an input's number.
+    pub consumed_inputs: Vec<usize>,
 }
 
 impl std::ops::Index<Id> for Graph {
@@ -92,8 +102,8 @@ impl Graph {
     }
 
     /// For each node, those that have it as an input.
-    pub(crate) fn users(&self) -> Vec<Vec<Id>> {
-        let mut users = vec![Vec::new(); self.nodes.len()];
+    pub(crate) fn users(&self) -> Vec<Numbers> {
+        let mut users = vec![Numbers::new(); self.nodes.len()];
         for (id, node) in self.nodes.iter().enumerate() {
             for &input in &node.inputs {
                 if users[input].last() != Some(&id) {
@@ -156,16 +166,18 @@ impl Graph {
         if !is_needed.contains(&false) {
             return self;
         }
-        let mut new_ids = vec![0; self.nodes.len()];
-        let mut nodes = Vec::with_capacity(self.nodes.len());
-        let all = Arc::unwrap_or_clone(self.nodes).into_iter().enumerate();
-        for (id, mut node) in all.filter(|(id, _)| is_needed[*id]) {
+        let mut new_ids = Vec::with_capacity(self.nodes.len());
+        let mut nodes = Arc::unwrap_or_clone(self.nodes);
+        let mut kept = 0;
+        nodes.retain_mut(|node| {
+            let is_kept = is_needed[new_ids.len()];
             node.inputs.iter_mut().for_each(|input| *input = new_ids[*input]);
-            new_ids[id] = nodes.len();
-            nodes.push(node);
-        }
+            new_ids.push(kept);
+            kept += usize::from(is_kept);
+            is_kept
+        });
         let outputs = self.outputs.into_iter().map(|(id, dtype)| (new_ids[id], dtype)).collect();
-        Self { nodes: nodes.into(), outputs }
+        Self { nodes: nodes.into(), outputs, ..self }
     }
 }
 

@@ -48,11 +48,6 @@ impl Graph {
         (self[other].constant()? as f32 == constant as f32).then_some(x)
     }
 
-    /// Whether it adds single floats, as a sum of losses does.
-    pub(crate) fn is_scalar_sum(&self, id: Id) -> bool {
-        self[id].op == Op::Binary(Binary::Add) && self[id].len() == 1 && self[id].dtype.is_float()
-    }
-
     /// The `x` of `x · x`.
     pub(crate) fn squared(&self, id: Id) -> Option<Id> {
         let [a, b] = self.operands(id, Binary::Mul)?;

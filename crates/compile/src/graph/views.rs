@@ -25,7 +25,7 @@ impl Builder {
         if self[x].op == Op::Reshape {
             x = self[x].inputs[0];
         }
-        if self[x].shape == shape { x } else { self.view(Op::Reshape, x, shape) }
+        if *self[x].shape == *shape { x } else { self.view(Op::Reshape, x, shape) }
     }
 
     pub fn permute(&mut self, x: Id, axes: &[usize]) -> Id {
@@ -71,11 +71,11 @@ impl Builder {
     pub fn expand(&mut self, x: Id, shape: &[usize]) -> Id {
         let x = self.unexpanded(x);
         let x = if self[x].shape.len() < shape.len() { self.unsqueeze(x, shape.len()) } else { x };
-        if self[x].shape == shape { x } else { self.view(Op::Expand, x, shape) }
+        if *self[x].shape == *shape { x } else { self.view(Op::Expand, x, shape) }
     }
 
     pub fn window(&mut self, x: Id, strides: &[Stride], shape: &[usize]) -> Id {
-        if self[x].shape == shape && strides.iter().all(|stride| *stride == Stride::WHOLE) {
+        if *self[x].shape == *shape && strides.iter().all(|stride| *stride == Stride::WHOLE) {
             return x;
         }
         self.view(Op::Window(strides.to_vec()), x, shape)

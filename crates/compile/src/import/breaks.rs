@@ -5,10 +5,11 @@
 //! computes with them. But it doesn't see which tensor the host reads, so it narrows only those that
 //! the host is unlikely to want. If the host reads one anyway, it gets the values in the half type.
 
-use burn_ir::{OperationIr, TensorId};
+use burn_ir::{OperationIr, TensorId, TensorStatus};
 use burn_std::DType;
 
 use super::recomputation::marker::FIRST_PASS;
+use super::{AutocastState, Origin};
 use crate::HashSet;
 use crate::graph::{Binary, Graph, Id, Op, Reduction, UNDECIDED, is_half};
 
@@ -75,4 +76,24 @@ pub(super) fn mark_narrow_outputs(
     for place in places {
         graph.outputs[place].1 = UNDECIDED;
     }
+}
+
+/// The numbers of the narrowed inputs that nothing needs after the operations. A backward pass reuses
+/// their memory as it goes, as it would if no break had separated it from its forward pass.
+pub(super) fn consumed_inputs(
+    inputs: &[Origin],
+    operations: &[OperationIr],
+    autocast: &AutocastState,
+) -> Vec<usize> {
+    if autocast.narrowed.is_empty() {
+        return Vec::new();
+    }
+    let operands = operations.iter().flat_map(OperationIr::inputs);
+    let last_uses = operands.filter(|tensor| tensor.status == TensorStatus::ReadWrite);
+    let consumed: HashSet<_> = last_uses.map(|tensor| tensor.id).collect();
+    let is_consumed = |number: &usize| match &inputs[*number] {
+        Origin::Tensor(id) => consumed.contains(id) && autocast.narrowed.contains_key(id),
+        Origin::Key | Origin::Operation(_) => false,
+    };
+    (0..inputs.len()).filter(is_consumed).collect()
 }

@@ -80,7 +80,7 @@ impl Trace {
     ) -> Self {
         let precisions = autocast.follow(operations);
         let mut importer = Importer {
-            builder: Builder::default(),
+            builder: Builder::with_capacity(2 * operations.len()),
             values: HashMap::default(),
             inputs: Vec::new(),
             fallbacks: Vec::new(),
@@ -111,9 +111,11 @@ impl Trace {
         let results = outputs.iter().map(|id| (values[id], dtypes[id]));
         let results = results.chain(recomputation.anchors).collect();
         let graph = if autocast.is_mixed() {
-            let graph = Graph { nodes: builder.nodes.clone(), outputs: results };
+            let graph =
+                Graph { nodes: builder.nodes.clone(), outputs: results, ..Graph::default() };
             let mut graph = graph.with_undecided_types(&is_mixed);
             breaks::mark_narrow_outputs(&mut graph, &outputs, operations, ending);
+            graph.consumed_inputs = breaks::consumed_inputs(&inputs, operations, &autocast);
             graph
         } else {
             builder.finish(results)
@@ -148,7 +150,7 @@ impl Importer {
         for (tensor, result) in operation.outputs().zip(results) {
             if !is_empty(tensor) {
                 assert_eq!(
-                    self.builder[result].shape,
+                    *self.builder[result].shape,
                     *tensor.shape,
                     "{}",
                     operation_name(operation)

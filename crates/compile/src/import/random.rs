@@ -14,9 +14,11 @@ const BITS_IN_A_DRAW: u32 = 23;
 ///
 /// Burn counts them as part of an operation. Without them, steps that differ only in a dropout rate or
 /// a noise level have equal operations. [`Trace::of_part`](super::Trace::of_part) takes them back.
+/// It also erases the amounts by which operations pad or repeat, where the shapes tell those.
 pub fn take_parameters(operations: &mut [OperationIr]) -> Vec<ScalarIr> {
     let mut parameters = Vec::new();
     for operation in operations {
+        super::structure::erase_amounts(operation);
         let OperationIr::Float(_, FloatOperationIr::Random(op)) = operation else { continue };
         parameters.extend(parameters_of(op.distribution));
         match &mut op.distribution {

@@ -2,7 +2,7 @@
 
 use burn_ir::ScalarIr;
 
-use crate::HashMap;
+use crate::{HashMap, HashSet};
 
 /// How a graph holds one of its trace's scalars.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +51,14 @@ pub struct ScalarHistory {
 }
 
 impl ScalarHistory {
+    /// The history for a trace that begins with these `scalars`, after another trace that had the
+    /// `earlier` ones in any order. A value that is new is taken to vary.
+    pub fn after(earlier: &[ScalarIr], scalars: &[ScalarIr]) -> Self {
+        let known: HashSet<_> = earlier.iter().map(|&scalar| bits(scalar)).collect();
+        let is_varying = scalars.iter().map(|&scalar| !known.contains(&bits(scalar))).collect();
+        Self { is_varying, first_equal: Vec::new() }
+    }
+
     /// The bindings for a run with these scalars. Those that break an `earlier` binding become arguments.
     pub fn bind<'a>(
         &mut self,

@@ -1,6 +1,9 @@
 //! Operations that make, rearrange, pick or compare values of any kind.
 
-use burn_ir::{BaseOperationIr as Base, PadModeIr, PadOpIr, ScalarIr, TensorIr, UnfoldOpIr};
+use burn_ir::{
+    BaseOperationIr as Base, NumericOperationIr, OperationIr, PadModeIr, PadOpIr, ScalarIr,
+    TensorIr, UnfoldOpIr,
+};
 use burn_std::{DType, Slice};
 
 use super::Importer;
@@ -46,7 +49,7 @@ impl Importer {
                 let mut split = op.tensor.shape.to_vec();
                 split.insert(op.dim, 1);
                 let x = builder.reshape(x, &split);
-                split[op.dim] = op.times;
+                split[op.dim] = shape[op.dim] / op.tensor.shape[op.dim];
                 let x = builder.expand(x, &split);
                 builder.reshape(x, shape)
             }),
@@ -106,15 +109,17 @@ impl Importer {
 
     pub(super) fn padded(&mut self, op: &PadOpIr) -> Id {
         const I32: DType = DType::I32;
+        let added = |axis: usize| op.out.shape[axis] - op.input.shape[axis];
+        let starts: Vec<_> =
+            op.padding.iter().enumerate().map(|(axis, pad)| pad.0.min(added(axis))).collect();
         if let PadModeIr::Constant(value) = op.mode {
             let base = self.filled(value, &op.out);
-            let starts: Vec<_> = op.padding.iter().map(|pad| pad.0).collect();
             return self.on(&op.input, |builder, x| builder.overlay(base, x, &starts));
         }
         let mut x = self.value(&op.input);
         let builder = &mut self.builder;
-        for (axis, &(before, after)) in op.padding.iter().enumerate() {
-            if before + after == 0 {
+        for (axis, &before) in starts.iter().enumerate() {
+            if added(axis) == 0 {
                 continue;
             }
             let padded = builder.iota(0, &[op.out.shape[axis]], I32);
@@ -195,4 +200,44 @@ fn strides(ranges: &[Slice], shape: &[usize]) -> Vec<Stride> {
         Stride::new(if slice.step > 0 { range.start } else { range.end - 1 }, slice.step)
     };
     shape.iter().enumerate().map(stride).collect()
+}
+
+/// Leaves of an operation's amounts only what its shapes don't tell. Padding that comes only before
+/// the values becomes as large as can be, and the importer limits it to what the shapes allow.
+/// Erasing again changes nothing.
+pub(super) fn erase_amounts(operation: &mut OperationIr) {
+    match operation {
+        OperationIr::BaseFloat(Base::RepeatDim(op))
+        | OperationIr::BaseInt(Base::RepeatDim(op))
+        | OperationIr::BaseBool(Base::RepeatDim(op)) => op.times = 0,
+        OperationIr::NumericFloat(_, NumericOperationIr::Pad(op))
+        | OperationIr::NumericInt(_, NumericOperationIr::Pad(op)) => {
+            for pad in &mut op.padding {
+                *pad = match *pad {
+                    (0, _) => (0, 0),
+                    (_, 0) => (usize::MAX, 0),
+                    (before, _) => (before, 1),
+                };
+            }
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn a_graph_is_the_same_however_often_its_amounts_are_erased() {
+    use burn_ir::TensorId;
+
+    for padding in [(0, 3), (3, 0), (2, 1), (1, 2)] {
+        let [input, out] = [(0, 4), (1, 7)]
+            .map(|(id, len)| TensorIr::uninit(TensorId::new(id), [len].into(), DType::F32));
+        let pad = PadOpIr { input, out, padding: vec![padding], mode: PadModeIr::Edge };
+        let mut operations = [OperationIr::NumericFloat(DType::F32, NumericOperationIr::Pad(pad))];
+        let expected = super::Trace::new(&operations).graph;
+        for _ in 0..2 {
+            erase_amounts(&mut operations[0]);
+            assert_eq!(super::Trace::new(&operations).graph, expected, "{padding:?}");
+        }
+    }
 }

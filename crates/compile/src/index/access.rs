@@ -7,9 +7,12 @@ use crate::graph::{Graph, Id, Node, Op};
 
 /// The position's number, counted row by row.
 pub(crate) fn flatten(position: &[Index], shape: &[usize]) -> Index {
-    let add_axis =
-        |flat: Index, (index, &len): (&Index, &usize)| flat.times(len as i64).plus(index);
-    position.iter().zip(shape).fold(Index::default(), add_axis)
+    let mut stride = 1;
+    let parts = position.iter().zip(shape).rev().map(|(index, &len)| {
+        let next = stride * len as i64;
+        (index, std::mem::replace(&mut stride, next))
+    });
+    Index::weighted_sum(parts)
 }
 
 pub(crate) fn unflatten(flat: &Index, shape: &[usize]) -> Vec<Index> {

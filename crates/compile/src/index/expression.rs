@@ -2,6 +2,11 @@
 
 use std::rc::Rc;
 
+use smallvec::{SmallVec, smallvec};
+
+/// Most indices have no more terms than this holds without an allocation.
+pub(crate) type Terms = SmallVec<[(Atom, i64); 2]>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Variable {
     /// Its maker says what that means.
@@ -29,7 +34,7 @@ pub(crate) enum Atom {
 /// A sum of multiples of atoms, in their order, and a constant.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Index {
-    pub terms: Vec<(Atom, i64)>,
+    pub terms: Terms,
     pub constant: i64,
 }
 
@@ -51,10 +56,16 @@ impl Index {
     pub fn variable(number: usize, extent: usize) -> Self {
         let variable = Variable { number, extent: extent as i64 };
         let digit = Digit { variable, unit: 1, base: variable.extent };
-        Self { terms: Vec::from_iter((extent > 1).then_some((Atom::Digit(digit), 1))), constant: 0 }
+        Self {
+            terms: Terms::from_iter((extent > 1).then_some((Atom::Digit(digit), 1))),
+            constant: 0,
+        }
     }
 
-    fn new(mut terms: Vec<(Atom, i64)>, constant: i64) -> Self {
+    fn new(mut terms: Terms, constant: i64) -> Self {
+        if terms.len() <= 1 && terms.iter().all(|(_, factor)| *factor != 0) {
+            return Self { terms, constant };
+        }
         terms.sort_unstable();
         terms.dedup_by(|(atom, factor), (earlier, sum)| match (atom, earlier) {
             (atom, earlier) if atom == earlier => {
@@ -93,7 +104,20 @@ impl Index {
     }
 
     pub fn plus(&self, other: &Self) -> Self {
-        Self::new([&self.terms[..], &other.terms].concat(), self.constant + other.constant)
+        Self::new(
+            self.terms.iter().chain(&other.terms).cloned().collect(),
+            self.constant + other.constant,
+        )
+    }
+
+    /// The sum of the indices, each multiplied by its factor.
+    pub fn weighted_sum<'a>(parts: impl Iterator<Item = (&'a Self, i64)>) -> Self {
+        let (mut terms, mut constant) = (Terms::new(), 0);
+        for (index, factor) in parts {
+            terms.extend(index.terms.iter().map(|(atom, own)| (atom.clone(), own * factor)));
+            constant += index.constant * factor;
+        }
+        Self::new(terms, constant)
     }
 
     pub fn shifted(mut self, by: i64) -> Self {
@@ -117,8 +141,8 @@ impl Index {
 
     /// The quotient and the remainder.
     pub fn divide(&self, divisor: i64) -> (Self, Self) {
-        let mut whole = Vec::new();
-        let mut rest = Vec::new();
+        let mut whole = Terms::new();
+        let mut rest = Terms::new();
         for (atom, factor) in &self.terms {
             let per_divisor = divisor / factor;
             match atom {
@@ -146,7 +170,7 @@ impl Index {
             (0.., _) => (whole, Rc::new(rest)),
             _ => (Self::default(), Rc::new(self.clone())),
         };
-        let of = |atom| Self { terms: vec![(atom, 1)], constant: 0 };
+        let of = |atom| Self { terms: smallvec![(atom, 1)], constant: 0 };
         (whole.plus(&of(Atom::Quotient(rest.clone(), divisor))), of(Atom::Remainder(rest, divisor)))
     }
 

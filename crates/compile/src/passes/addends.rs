@@ -10,7 +10,7 @@ use crate::Options;
 use crate::graph::{Binary, Builder, Direction, Graph, Id, Op, Stride};
 
 pub(crate) fn fuse_addends(graph: &Graph, options: Options) -> Graph {
-    if !options.fuses_addends {
+    if !options.fuses_addends || !graph.nodes.iter().any(|node| node.op.is_convolution()) {
         return graph.clone();
     }
     let mut sums = Sums {

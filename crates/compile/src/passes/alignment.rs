@@ -84,7 +84,7 @@ fn align_convolution(
     const FEW_CHANNELS: usize = 4;
     let unit = ROW_BYTES / node.dtype.size();
     let mut shapes: Vec<_> = inputs.iter().map(|&input| builder.shape(input)).collect();
-    shapes.insert(direction.place(), node.shape.clone());
+    shapes.insert(direction.place(), node.shape.to_vec());
     let [input, filter, output] = <[Vec<usize>; 3]>::try_from(shapes).ok()?;
     let folds =
         input[4] <= FEW_CHANNELS && settings.dilation == [1; 3] && settings.stride != [1; 3];

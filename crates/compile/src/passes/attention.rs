@@ -8,10 +8,11 @@ use std::collections::BTreeSet;
 use crate::HashMap;
 use burn_std::DType;
 
+use super::layout::address;
 use super::softmax::Softmax;
 use crate::Options;
 use crate::calls::attention::{Attention, AttentionGradient, Coefficient, attention_fits};
-use crate::graph::{Binary, Builder, Graph, Id, Number, Op, is_half};
+use crate::graph::{Binary, Builder, Graph, Id, Number, Numbers, Op, Stride, is_half};
 
 /// The nodes of one attention in the old graph.
 struct Match {
@@ -72,11 +73,15 @@ impl Match {
             });
         }
         inputs.iter_mut().for_each(|input| *input = builder.unsqueeze(*input, 4));
+        [inputs[1], inputs[2]] = without_repeated_heads(builder, [inputs[1], inputs[2]]);
         inputs.extend(self.key.map(|key| new_ids[key]));
 
         let dtype = self.settings.dtype;
-        let like =
-            |builder: &Builder, input: Id| [0, 2, 1, 3].map(|axis| builder[input].shape[axis]);
+        // Each head of queries has its own gradient of the keys and values, even if it shares them.
+        let like = |builder: &Builder, input: Id| {
+            let [queries, own] = [inputs[0], input].map(|id| &builder[id].shape);
+            [own[0], own[2], queries[1], own[3]]
+        };
         let forward = builder.add(Op::fused(self.settings), &inputs, &[], dtype);
         let shape = like(builder, inputs[0]);
         let output = builder.add(Op::Result(0), &[forward], &shape, dtype);
@@ -90,9 +95,8 @@ impl Match {
         let statistics =
             builder.add(Op::Result(1), &[forward], &[shape[0], shape[2], shape[1], 2], DType::F32);
         let gradient = new_ids[self.gradient.expect("a gradient was matched")];
-        inputs.extend([output, statistics, builder.unsqueeze(gradient, 4)]);
-        let backward =
-            builder.add(Op::fused(AttentionGradient(self.settings)), &inputs, &[], dtype);
+        let all = [&inputs[..], &[output, statistics, builder.unsqueeze(gradient, 4)]].concat();
+        let backward = builder.add(Op::fused(AttentionGradient(self.settings)), &all, &[], dtype);
         if let Role::Scores = role {
             let shape = [shape[0], shape[2], shape[1], builder[inputs[1]].shape[2]];
             return builder.add(Op::Result(index), &[backward], &shape, dtype);
@@ -102,6 +106,27 @@ impl Match {
         let result = builder.swap(result, 1, 2);
         if matches!(role, Role::Keys) { builder.transpose(result) } else { result }
     }
+}
+
+/// Grouped-query attention repeats each head of its keys and values for several heads of queries.
+/// This gives views of the distinct heads, so that no repeated copy is stored.
+fn without_repeated_heads(builder: &mut Builder, keys_and_values: [Id; 2]) -> [Id; 2] {
+    const HEADS: usize = 1;
+    let repeats = keys_and_values.map(|x| {
+        let digits = address(builder, x).1.digits().into_iter();
+        digits.filter(|digit| digit.variable.number == HEADS).map(|digit| digit.unit).collect()
+    });
+    let [of_keys, of_values]: [Vec<i64>; 2] = repeats;
+    let &[times] = &of_keys[..] else { return keys_and_values };
+    if of_values != of_keys {
+        return keys_and_values;
+    }
+    keys_and_values.map(|x| {
+        let (mut strides, mut shape) = ([Stride::WHOLE; 4], builder.shape(x));
+        strides[HEADS].step = times as isize;
+        shape[HEADS] /= times as usize;
+        builder.window(x, &strides, &shape)
+    })
 }
 
 /// How the scores follow from the products of the queries and the keys.
@@ -227,7 +252,7 @@ struct Reach {
 
 struct Finder<'a> {
     graph: &'a Graph,
-    users: Vec<Vec<Id>>,
+    users: Vec<Numbers>,
     is_output: Vec<bool>,
     options: Options,
 }
@@ -408,7 +433,9 @@ impl Finder<'_> {
     fn weights_gradient(&self, values: Id, shape: &[usize], output: Id) -> Option<Id> {
         (output + 1..self.graph.nodes.len()).find(|&id| {
             let node = &self.graph[id];
-            node.op.is_matmul() && node.shape == shape && self.is_transpose(node.inputs[1], values)
+            node.op.is_matmul()
+                && *node.shape == *shape
+                && self.is_transpose(node.inputs[1], values)
         })
     }
 

@@ -9,7 +9,6 @@ use super::memory_order::Order;
 use super::reductions::reduce_in_stages;
 use super::running_sums;
 use super::storage::{self, Storage};
-use crate::Options;
 use crate::calls::{self, Need, Operand};
 use crate::graph::{Builder, Graph, Id, Op, is_half};
 use crate::index::{Index, flatten, through_view};
@@ -43,11 +42,11 @@ pub(super) fn address(graph: &Graph, mut id: Id) -> (Id, Index) {
     (id, flatten(&position, &graph[id].shape))
 }
 
-pub(crate) fn lay_out(graph: &Graph, options: Options) -> Graph {
+pub(crate) fn lay_out(graph: &Graph) -> Graph {
     const FEW: usize = 4096;
-    let storage = storage::choose(graph, options.dynamic_sizes);
+    let storage = storage::choose(graph);
     let is_running_sum = running_sums::find(graph, &storage);
-    let mut builder = Builder::default();
+    let mut builder = Builder::with_capacity(2 * graph.nodes.len());
     let mut new_ids = Vec::with_capacity(graph.nodes.len());
     // For each node, what computes it even if it is stored.
     let mut unstored = Vec::with_capacity(graph.nodes.len());

@@ -39,7 +39,7 @@ fn convolve_without_zeros(
     mut settings: Convolution,
 ) -> Id {
     let is_forward = direction == Direction::Forward;
-    let filter = if is_forward { builder.shape(inputs[1]) } else { node.shape.clone() };
+    let filter = if is_forward { builder.shape(inputs[1]) } else { node.shape.to_vec() };
     for axis in 1..=3 {
         let kept = nonzero_range(builder, inputs[0], axis, MAX_DEPTH);
         let len = builder[inputs[0]].shape[axis];

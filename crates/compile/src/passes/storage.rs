@@ -31,7 +31,7 @@ struct Cost {
 }
 
 /// `Some` for each inline node that is stored.
-pub(super) fn choose(graph: &Graph, has_dynamic_sizes: bool) -> Vec<Option<Storage>> {
+pub(super) fn choose(graph: &Graph) -> Vec<Option<Storage>> {
     /// Longer expressions are cut, so that none grows with the depth of a model.
     const MOST_WORK: usize = 400;
     const MOST_READS: usize = 24;
@@ -44,11 +44,6 @@ pub(super) fn choose(graph: &Graph, has_dynamic_sizes: bool) -> Vec<Option<Stora
     const MOST_GATHERED_WORK: usize = 4;
 
     let mut storage = required(graph);
-    if has_dynamic_sizes {
-        for term in terms_of_scalar_sums(graph) {
-            storage[term].get_or_insert(Storage::of(DType::F32));
-        }
-    }
     let [uses, spread, gathered] = usage(graph);
     let mut costs: Vec<Cost> = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
@@ -135,18 +130,6 @@ fn required(graph: &Graph) -> Vec<Option<Storage>> {
         }
     }
     storage
-}
-
-/// The computed terms of sums of single floats, such as a weighted sum of losses. Once they are stored,
-/// one kernel adds them in any order, as a step that iterates over a `HashMap` needs.
-fn terms_of_scalar_sums(graph: &Graph) -> impl Iterator<Item = Id> {
-    let sums = (0..graph.nodes.len()).filter(|&id| graph.is_scalar_sum(id));
-    let terms = sums.flat_map(|sum| &graph[sum].inputs).map(|&term| graph.base(term));
-    terms.filter(|&term| {
-        let node = &graph[term];
-        let is_computed = node.op.is_inline() && !node.inputs.is_empty();
-        is_computed && node.len() == 1 && node.dtype == DType::F32 && !graph.is_scalar_sum(term)
-    })
 }
 
 /// How often each node is used, the most elements that a view of it has, and how many of its elements

@@ -5,11 +5,15 @@ use burn_std::DType;
 
 use super::schedule::{Item, Kernel, schedule};
 use super::{Argument, Buffer, BufferId, Launch, Place, Plan, Step, arena, in_place};
-use crate::graph::{Graph, Id, MOST_ELEMENTS, Node, Op};
+use crate::graph::{Graph, Id, MOST_ELEMENTS, Node, Numbers, Op};
 use crate::source::{self, Invocation, Parameter};
 use crate::{Error, Options};
 
-pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
+pub(crate) fn build(
+    graph: &Graph,
+    consumed_inputs: &[usize],
+    options: Options,
+) -> Result<Plan, Error> {
     // Only Burn may touch a larger tensor. Whatever else reads or writes one would miscount.
     let is_ours =
         |node: &&Node| !matches!(node.op, Op::Input(_) | Op::Result(_) | Op::Fallback(..));
@@ -19,10 +23,10 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
     for node in nodes {
         let mut tensors = node.inputs.iter().map(|&input| &graph[input]).chain([node]);
         if let Some(large) = tensors.find(|tensor| tensor.len() > MOST_ELEMENTS) {
-            return Err(Error::TooLarge(node.op.to_string(), large.shape.clone()));
+            return Err(Error::TooLarge(node.op.to_string(), large.shape.to_vec()));
         }
     }
-    let items = schedule(graph, options.dynamic_sizes);
+    let items = schedule(graph);
     let is_stored = stored(graph, &items);
     let mut lowering = Lowering {
         graph,
@@ -42,7 +46,7 @@ pub(crate) fn build(graph: &Graph, options: Options) -> Result<Plan, Error> {
         }
     }
     lowering.plan.outputs = graph.outputs.iter().map(|&(id, _)| lowering.tensor(id)).collect();
-    arena::pack(&mut lowering.plan);
+    arena::pack(&mut lowering.plan, consumed_inputs);
     Ok(lowering.plan)
 }
 
@@ -65,7 +69,7 @@ fn stored(graph: &Graph, items: &[Item]) -> Vec<bool> {
 pub(crate) struct Lowering<'a> {
     pub graph: &'a Graph,
     pub options: Options,
-    pub users: Vec<Vec<Id>>,
+    pub users: Vec<Numbers>,
     plan: Plan,
     buffers: HashMap<Id, BufferId>,
     sources: HashMap<String, usize>,

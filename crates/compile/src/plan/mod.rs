@@ -57,6 +57,9 @@ pub enum Place {
     Input(usize),
     /// It starts at this byte of the arena.
     Arena(usize),
+    /// It starts at this byte of an output that isn't written yet, or of an input that is no longer
+    /// needed. If another tensor shares that input's memory, new memory must stand in for it.
+    Within(BufferId, usize),
     /// Burn will see it, so it must come from Burn's pool.
     Tensor,
     /// A fallback makes it.
@@ -179,6 +182,13 @@ impl Matrices {
     /// One matrix at the start of its buffer.
     pub(crate) fn single(pitch: usize, is_transposed: bool) -> Self {
         Self { offset: 0, stride: 0, pitch, is_transposed }
+    }
+}
+
+impl Place {
+    /// Whether only the plan's own steps see the buffer.
+    pub fn is_temporary(self) -> bool {
+        matches!(self, Self::Arena(_) | Self::Within(..))
     }
 }
 

@@ -21,7 +21,7 @@ impl Display for Plan {
                 let buffer = &self.buffers[id];
                 let kind = match buffer.place {
                     Place::Input(_) => "input",
-                    Place::Arena(_) => "temp",
+                    Place::Arena(_) | Place::Within(..) => "temp",
                     Place::Tensor | Place::Result => "tensor",
                 };
                 write!(f, " | {kind}{id}: {}[{}]", buffer.dtype.name(), buffer.len)?;

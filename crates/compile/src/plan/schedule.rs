@@ -41,7 +41,7 @@ pub(crate) struct Member {
     pub phase: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     /// Of a value for each element.
     Store,
@@ -51,7 +51,7 @@ pub(crate) enum Kind {
     ColumnReduction,
 }
 
-pub(super) fn schedule(graph: &Graph, has_dynamic_sizes: bool) -> Vec<Item> {
+pub(super) fn schedule(graph: &Graph) -> Vec<Item> {
     let mut items = Vec::new();
     // For each node, how many items must have run for it to be there.
     let mut ready = vec![0; graph.nodes.len()];
@@ -62,12 +62,6 @@ pub(super) fn schedule(graph: &Graph, has_dynamic_sizes: bool) -> Vec<Item> {
         let node = &graph[id];
         let of_inputs = node.inputs.iter().map(|&input| not_before[input]).max().unwrap_or(0);
         match node.op {
-            // It reads its terms from memory, so that its kernel is the same for each of their orders.
-            Op::Store if has_dynamic_sizes && graph.is_scalar_sum(graph.base(node.inputs[0])) => {
-                let terms = Newcomer::new(graph, id).reads;
-                let after_terms = terms.iter().map(|term| ready[term.node]).max().unwrap_or(0);
-                ready[id] = place(graph, id, &ready, of_inputs.max(after_terms), &mut items) + 1;
-            }
             Op::Store | Op::Reduce(..) => {
                 ready[id] = place(graph, id, &ready, of_inputs, &mut items) + 1;
             }

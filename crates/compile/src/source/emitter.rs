@@ -269,7 +269,7 @@ impl Emitter {
     /// The pack that holds `address` for every lane, if there is one within `len` elements. The lanes
     /// may skip or repeat elements, as they do for interleaved pairs.
     pub fn pack_around(&self, address: &Index, len: i64) -> Option<Pack> {
-        let mut start = Index { terms: Vec::new(), constant: address.constant };
+        let mut start = Index::default().shifted(address.constant);
         let mut places = Vec::new();
         let mut reach = 0;
         for (atom, factor) in &address.terms {

@@ -19,7 +19,7 @@ const BY_ROW: Varies = Varies { row: true, column: false, lane: false };
 const BY_PACK: Varies = Varies { row: true, column: true, lane: false };
 
 /// `in_place` is a store, and the node whose memory it overwrites.
-pub(crate) fn generate(
+pub(super) fn write(
     graph: &Graph,
     kernel: &Kernel,
     is_stored: &[bool],

@@ -1,5 +1,6 @@
 //! Generates the CUDA source of kernels from a graph.
 
+mod cache;
 mod elementwise;
 mod emitter;
 mod expression;
@@ -7,8 +8,8 @@ mod geometry;
 mod kernel;
 
 use burn_std::{BoolStore, DType};
+pub(crate) use cache::generate;
 pub(crate) use geometry::has_thread_for_each_pack;
-pub(crate) use kernel::generate;
 
 use crate::graph::{Class, Id};
 use crate::plan::Argument;
@@ -19,6 +20,7 @@ pub const INTRINSICS: &str = include_str!("cuda/intrinsics.cu");
 pub const PRELUDE: &str = include_str!("cuda/prelude.cu");
 
 /// A launch whose memory is still named by nodes.
+#[derive(Clone)]
 pub(crate) struct Invocation {
     pub label: String,
     pub source: String,

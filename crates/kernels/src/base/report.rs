@@ -17,6 +17,8 @@ pub struct Report {
     pub plans: u64,
     /// The kernels that those plans needed, and that no earlier plan had.
     pub generated_kernels: u64,
+    /// The time that the host spent on making those plans and compiling those kernels.
+    pub compile_time: Duration,
     /// The calls of each kernel and their time on the GPU, if they were timed.
     pub kernels: BTreeMap<String, (u64, Duration)>,
     /// The time that each kernel's calls would take at the memory's bandwidth, and at the peak arithmetic.
@@ -38,6 +40,10 @@ impl fmt::Display for Report {
             "Mean of {} compiled steps, {} of them replayed; {} new plans, with {} new kernels",
             self.steps, self.replays, self.plans, self.generated_kernels
         )?;
+        if self.plans > 0 {
+            let milliseconds = self.compile_time.as_secs_f64() * 1e3 / steps;
+            write!(f, "\n  {milliseconds:8.3} ms on the host to plan and compile")?;
+        }
         let total = |kernels: &[(&str, (u64, Duration))]| {
             kernels.iter().fold((0, Duration::ZERO), |sum, (_, own)| (sum.0 + own.0, sum.1 + own.1))
         };

@@ -3,6 +3,9 @@
 #[path = "../../../bench/zoo/changing.rs"]
 mod changing;
 mod changing_steps;
+#[allow(dead_code)] // Only the mixture of experts is tested here.
+#[path = "../../../bench/zoo/decoder.rs"]
+mod decoder;
 #[path = "../../../bench/zoo/encoder.rs"]
 mod encoder;
 #[path = "../../../bench/zoo/gpt.rs"]

@@ -3,7 +3,7 @@
 
 use burn_std::DType;
 
-use crate::graph::{Binary, Graph, Id, Node, Op, Reduction, UNDECIDED, Unary};
+use crate::graph::{Binary, Graph, Id, Node, Numbers, Op, Reduction, UNDECIDED, Unary};
 
 /// A larger constant, such as a mask's -1e9, may overflow `f16` or drown the digits of its partner.
 const LARGEST_NEUTRAL: f64 = 256.0;
@@ -76,7 +76,7 @@ pub(super) fn find(graph: &Graph, operand_types: &[Option<DType>]) -> Vec<Kind> 
 }
 
 /// For each node, whether it is a final result, or is compared with values that came from no product.
-fn predictions(graph: &Graph, users: &[Vec<Id>]) -> Vec<bool> {
+fn predictions(graph: &Graph, users: &[Numbers]) -> Vec<bool> {
     let [mut is_prediction, mut has_product] = [(); 2].map(|()| vec![false; graph.nodes.len()]);
     for (id, node) in graph.nodes.iter().enumerate() {
         has_product[id] =

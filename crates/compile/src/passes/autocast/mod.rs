@@ -36,7 +36,7 @@ pub(crate) fn choose_types(graph: &Graph) -> Graph {
     let narrow_types = narrow_output_types(graph, &kinds);
     let demands = demands(graph, &narrow_types);
 
-    let mut builder = Builder::default();
+    let mut builder = Builder::with_capacity(2 * graph.nodes.len());
     let mut new_ids = Vec::with_capacity(graph.nodes.len());
     // For each node, the one that has its value in the half type that is demanded.
     let mut rounded = Vec::with_capacity(graph.nodes.len());

@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nilas_compile::plan::{Argument, Place, Plan, Step};
 
+use super::buffers::allocate_buffers;
 use crate::base::error::{Error, Result};
 use crate::base::notice::warn;
 use crate::cuda::arena::Arena;
 use crate::cuda::ffi::graph::Graph;
 use crate::cuda::ffi::memory::DeviceSlice;
-use crate::cuda::gpu::Gpu;
 use crate::cuda::imitation::Imitation;
 use crate::cuda::scope::StreamScope;
 
@@ -101,18 +101,8 @@ fn warn_of_failure(error: &Error) {
 }
 
 fn copied_bytes(plan: &Plan) -> usize {
-    let copied = plan.buffers.iter().filter(|buffer| !matches!(buffer.place, Place::Arena(_)));
+    let copied = plan.buffers.iter().filter(|buffer| !buffer.place.is_temporary());
     copied.map(|buffer| buffer.bytes()).sum()
-}
-
-/// Gives each of the plan's buffers memory from our own pool, even its inputs and outputs.
-pub(super) fn allocate_buffers(plan: &Plan, gpu: &Gpu) -> Result<Vec<Option<DeviceSlice>>> {
-    let arena = DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?;
-    let memory = plan.buffers.iter().map(|buffer| match buffer.place {
-        Place::Arena(offset) => Ok(Some(arena.part(offset, buffer.bytes()))),
-        _ => DeviceSlice::allocate(&gpu.stream, buffer.bytes()).map(Some),
-    });
-    memory.collect()
 }
 
 impl Captured {

@@ -1,6 +1,6 @@
 //! Runs a program's steps on our stream, and hands over to Burn around each of its fallbacks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device};
@@ -10,11 +10,12 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_ir::ScalarIr;
 use nilas_compile::plan::{BufferId, Fallback, Place, Step};
 
+use super::buffers::place_temporaries;
 use super::calls::Calls;
 use super::joined::Joined;
 use super::program::Program;
 use super::report::notes;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::cuda::bridge::{self, Lease, cube_device};
 use crate::cuda::ffi::memory::DeviceSlice;
 use crate::cuda::locks::lock;
@@ -32,28 +33,6 @@ pub(super) fn draw_key(gpu: usize) -> CubeTensor {
     random_uniform([2].into(), &cube_device(gpu), -2e9, 2e9, DType::I32)
 }
 
-/// Starts a run, and gives the program's outputs, in no particular shape. Nothing may read one before
-/// the execution has queued the steps that write it.
-pub(super) fn start(run: &mut Execution, fall_back: FallBack) -> Result<Vec<CubeTensor>> {
-    let program = run.program.clone();
-    let plan = &program.plan;
-    for (place, step) in plan.steps.iter().enumerate() {
-        let Step::Fallback(step) = step else { continue };
-        let buffers = run.locate_until(place)?;
-        run.queue_until(place)?;
-        run.release(&buffers);
-        let operands = step.inputs.iter().map(|&input| run.tensor(input)).collect();
-        run.done += 1;
-        // Burn may then work in place.
-        run.release(&step.inputs);
-        for (&(_, buffer), result) in step.results.iter().zip(fall_back(step, operands)?) {
-            run.tensors[buffer] = Some(result);
-        }
-    }
-    run.locate_until(plan.steps.len())?;
-    Ok(plan.outputs.iter().map(|&output| run.tensor(output)).collect())
-}
-
 /// One of a program's inputs.
 #[derive(Default)]
 #[allow(clippy::large_enum_variant)] // Most are tensors, and each is moved once.
@@ -69,12 +48,14 @@ pub(super) enum Operand {
 pub(super) struct Execution {
     program: Arc<Program>,
     device: Device,
-    scalars: Vec<ScalarIr>,
+    scalars: Arc<[ScalarIr]>,
     /// For each buffer that Burn owns.
     tensors: Vec<Option<CubeTensor>>,
     /// For each buffer that has been located. It keeps Burn from reusing the memory.
     memory: Vec<Option<DeviceSlice>>,
-    arena: Option<DeviceSlice>,
+    has_temporaries: bool,
+    /// The inputs whose memory nothing else refers to.
+    exclusive_inputs: HashSet<BufferId>,
     /// Memory of Burn's, whose work on it our stream has yet to be ordered after.
     new_leases: Option<Vec<Arc<Lease>>>,
     /// The steps that have been queued.
@@ -99,6 +80,14 @@ impl Execution {
             let Place::Input(number) = buffer.place else { continue };
             let is_output = buffer.last_use == usize::MAX;
             match std::mem::take(&mut inputs[number]) {
+                Operand::Tensor(tensor)
+                    if buffer.dtype.is_float() && tensor.dtype != buffer.dtype =>
+                {
+                    let [planned, given] = [buffer.dtype, tensor.dtype].map(|dtype| dtype.name());
+                    let problem =
+                        format!("a plan for a tensor of {planned} was given one of {given}");
+                    return Err(Error::Device(problem));
+                }
                 Operand::Tensor(tensor) => tensors[id] = Some(tensor),
                 Operand::Leased(lease) if is_output => tensors[id] = Some(lease.tensor.clone()),
                 Operand::Leased(lease) => memory[id] = Some(lease.memory.clone()),
@@ -108,10 +97,11 @@ impl Execution {
         Ok(Self {
             program: program.clone(),
             device: device.clone(),
-            scalars: scalars.to_vec(),
+            scalars: scalars.into(),
             tensors,
             memory,
-            arena: None,
+            has_temporaries: false,
+            exclusive_inputs: HashSet::new(),
             new_leases: None,
             done: 0,
             copies: Vec::new(),
@@ -133,6 +123,28 @@ impl Execution {
         Ok(whole.tensor.clone())
     }
 
+    /// Starts the run, and gives the program's outputs, in no particular shape. Nothing may read one before
+    /// the execution has queued the steps that write it.
+    pub fn start(&mut self, fall_back: FallBack) -> Result<Vec<CubeTensor>> {
+        let program = self.program.clone();
+        let plan = &program.plan;
+        for (place, step) in plan.steps.iter().enumerate() {
+            let Step::Fallback(step) = step else { continue };
+            let buffers = self.locate_until(place)?;
+            self.queue_until(place)?;
+            self.release(&buffers);
+            let operands = step.inputs.iter().map(|&input| self.tensor(input)).collect();
+            self.done += 1;
+            // Burn may then work in place.
+            self.release(&step.inputs);
+            for (&(_, buffer), result) in step.results.iter().zip(fall_back(step, operands)?) {
+                self.tensors[buffer] = Some(result);
+            }
+        }
+        self.locate_until(plan.steps.len())?;
+        Ok(plan.outputs.iter().map(|&output| self.tensor(output)).collect())
+    }
+
     /// Queues the steps up to `end`, or up to the last. Only the first call waits for other streams,
     /// so later steps run beside any transfer that has begun meanwhile.
     pub fn queue_until(&mut self, end: usize) -> Result<()> {
@@ -144,7 +156,7 @@ impl Execution {
         let mut scope = StreamScope::on(self.program.gpu, &self.device);
         self.new_leases.take().map_or(Ok(()), |leases| scope.hold(&leases))?;
         let first = std::mem::replace(&mut self.done, end);
-        let (program, scalars) = (&*self.program.clone(), &self.scalars.clone());
+        let (program, scalars) = (&*self.program.clone(), &*self.scalars.clone());
         let steps = &program.plan.steps;
         let queue = |scope: &mut StreamScope, memory: &[Option<DeviceSlice>]| {
             Calls { program, memory, scalars }.queue(scope, &steps[first..end])
@@ -155,7 +167,7 @@ impl Execution {
         match may_capture.then(|| capture.get(&mut scope, &program.plan, queue)).flatten() {
             Some(captured) => captured.run(&mut scope, &program.plan, &self.memory)?,
             None => {
-                self.allocate_arena()?;
+                self.place_temporaries()?;
                 queue(&mut scope, &self.memory)?;
             }
         }
@@ -188,26 +200,20 @@ impl Execution {
         }
     }
 
-    fn allocate_arena(&mut self) -> Result<()> {
+    fn place_temporaries(&mut self) -> Result<()> {
         let Program { gpu, plan, .. } = &*self.program;
-        if self.arena.is_some() {
-            return Ok(());
-        }
-        let arena = self.arena.insert(DeviceSlice::allocate(&gpu.stream, plan.arena_bytes)?);
-        for (memory, buffer) in self.memory.iter_mut().zip(&plan.buffers) {
-            if let Place::Arena(offset) = buffer.place {
-                *memory = Some(arena.part(offset, buffer.bytes()));
-            }
+        if !self.has_temporaries {
+            let is_shared = |id: BufferId| {
+                plan.buffers[id].place != Place::Tensor && !self.exclusive_inputs.contains(&id)
+            };
+            place_temporaries(plan, gpu, &mut self.memory, is_shared)?;
+            self.has_temporaries = true;
         }
         Ok(())
     }
 
     /// Finds or allocates the buffers of the steps up to `end`, and returns them.
     pub fn locate_until(&mut self, end: usize) -> Result<Vec<BufferId>> {
-        // A CUDA graph has an arena of its own, so a second one would double the step's memory.
-        if !lock(&self.program.capture).is_ready() {
-            self.allocate_arena()?;
-        }
         let Program { gpu, plan, .. } = &*self.program;
         let mut is_used = vec![false; plan.buffers.len()];
         plan.steps[self.done..end].iter().flat_map(Step::buffers).for_each(|id| is_used[id] = true);
@@ -216,7 +222,7 @@ impl Execution {
         let mut tensors = Vec::new();
         for &id in &buffers {
             let buffer = &plan.buffers[id];
-            if let Place::Arena(_) = buffer.place {
+            if buffer.place.is_temporary() {
                 continue;
             }
             let is_part_of_another = self.memory[id].is_some() && self.tensors[id].is_none();
@@ -232,10 +238,17 @@ impl Execution {
         }
         let leases = bridge::pin(tensors)?;
         for (id, lease) in of_burn.into_iter().zip(&leases) {
+            if lease.exclusive && plan.buffers[id].place != Place::Tensor {
+                self.exclusive_inputs.insert(id);
+            }
             self.memory[id] = Some(lease.memory.clone());
             self.tensors[id] = Some(lease.tensor.clone());
         }
         self.new_leases = Some(leases);
+        // A CUDA graph has an arena of its own, so a second one would double the step's memory.
+        if !lock(&self.program.capture).is_ready() {
+            self.place_temporaries()?;
+        }
         Ok(buffers)
     }
 }

@@ -24,8 +24,8 @@ struct Family {
 #[derive(Default)]
 struct Families {
     by_hash: HashMap<u64, Family>,
-    /// The latest step in which a segment ran that has had many different sizes.
-    changing_step: Option<u64>,
+    /// The latest step in which segments ran that have had many different sizes, and how many did.
+    changing: Option<(u64, usize)>,
 }
 
 static FAMILIES: PerGpu<Families> = PerGpu::new();
@@ -33,14 +33,26 @@ static FAMILIES: PerGpu<Families> = PerGpu::new();
 /// Notes that the sizes in this step keep changing. Burn gives the same operations another segment
 /// whenever two of their sizes happen to be equal, so new segments keep coming.
 pub(super) fn note_changing_sizes(gpu: usize, step: u64) {
-    FAMILIES.lock(gpu).changing_step = Some(step);
+    let mut families = FAMILIES.lock(gpu);
+    families.changing = Some((step, families.changing_runs(step) + 1));
+}
+
+/// How many segments with changing sizes have run so far in this step.
+pub(super) fn changing_runs(gpu: usize, step: u64) -> usize {
+    FAMILIES.lock(gpu).changing_runs(step)
+}
+
+impl Families {
+    fn changing_runs(&self, step: u64) -> usize {
+        self.changing.filter(|&(latest, _)| latest == step).map_or(0, |(_, runs)| runs)
+    }
 }
 
 /// Whether a new segment's graph gets kernels for its own sizes and constants. Otherwise it shares
 /// kernels that take them as arguments.
 pub(super) fn gets_own_kernels(gpu: usize, step: u64, graph: &Graph, graph_hash: u128) -> bool {
     let mut families = FAMILIES.lock(gpu);
-    let is_changing = families.changing_step == Some(step);
+    let is_changing = families.changing_runs(step) > 0;
     let Family { graphs, steps } = families.by_hash.entry(graph.family()).or_default();
     let has_room = steps.len() < MOST_STEPS || steps.contains(&step);
     if has_room && !is_changing && graphs.insert(graph_hash) {

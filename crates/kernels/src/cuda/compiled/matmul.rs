@@ -44,8 +44,19 @@ impl Matmuls {
         product: Product,
         tuning: Tuning,
     ) -> Result<(&CublasLt, &mut Choice)> {
+        // Asking for a suggestion takes longer than a product does, and a changing length would need
+        // one at every step. So untimed products of nearly the same length share theirs.
+        let similar = with_rounded_length(product);
+        let shares =
+            similar != product && !tuning.times() && !self.known.contains(&(product, tuning));
+        let shared = shares.then(|| self.prepare(similar, tuning).ok()).flatten();
+        let shared = shared.map(|(_, choice)| choice.algorithms[0]);
         let choice = self.known.try_get_or_insert_mut((product, tuning), || {
             let described = self.library.describe(product, tuning.tf32)?;
+            if let Some(shared) = shared.filter(|shared| self.library.supports(&described, shared))
+            {
+                return Ok(Choice { described, algorithms: vec![shared] });
+            }
             let mut algorithms =
                 self.library.suggestions(&described, if tuning.times() { TRIALS } else { 1 })?;
             if algorithms.is_empty() {
@@ -93,4 +104,17 @@ impl Matmuls {
 
 fn key(versions: &str, product: Product, tuning: Tuning) -> String {
     format!("{versions}{product:?}{tuning:?}")
+}
+
+/// Rounds up the number of tokens or samples by less than a quarter. No matrix is contiguous along
+/// that axis, so its length doesn't limit the choice of algorithm.
+fn with_rounded_length(mut product: Product) -> Product {
+    let length = match product.factors.map(|factor| factor.is_transposed) {
+        _ if product.batch > 1 || product.fp8.is_some() => return product,
+        [false, _] => &mut product.rows,
+        [true, false] => &mut product.depth,
+        [true, true] => return product,
+    };
+    *length = length.next_multiple_of((length.next_power_of_two() / 8).max(1));
+    product
 }

@@ -1,6 +1,7 @@
 //! Compiled steps. A fuser of ours takes from Burn all the operations that are queued while a
 //! [`Session`] is open; `nilas-compile` makes a plan of them, and the executor runs that.
 
+mod buffers;
 mod calls;
 mod captured;
 mod carried;
@@ -15,14 +16,19 @@ mod libraries;
 mod matmul;
 mod narrowed;
 mod outline;
+mod part_run;
+mod parts;
+mod plan_cache;
 mod plans_ahead;
 mod program;
 mod queue;
 mod recomputation;
 mod recording;
 mod recurrence;
+mod relatives;
 mod report;
 mod segment;
+mod sequence;
 mod session;
 mod state;
 mod unfinished;

@@ -26,10 +26,21 @@ pub(super) struct Operations {
     pub parameters: usize,
 }
 
+impl Operations {
+    /// Whether the last is Nilas's own operation of this name.
+    pub fn end_with(&self, name: &str) -> bool {
+        matches!(self.list.last(), Some(OperationIr::Custom(last)) if last.id == name)
+    }
+}
+
 pub(super) struct Outline {
     /// One for each of the segment's scalars.
     pub bindings: Vec<Binding>,
+    /// Graphs with the same hash can share a plan.
+    pub graph_hash: u128,
     pub inputs: Vec<Origin>,
+    /// The numbers of the inputs that the plan may overwrite.
+    pub consumed_inputs: Vec<usize>,
     pub outputs: Vec<TensorId>,
     pub fallbacks: Vec<usize>,
     /// Those of the operations that fall back, apart from our own.
@@ -45,8 +56,13 @@ impl Outline {
         let mut operations = operations.list.clone();
         let mut resolver = Resolver { sizes, bindings: &bindings };
         operations.iter_mut().for_each(|operation| operation.visit_mut(&mut resolver));
-        let Trace { graph, inputs, outputs, fallbacks, autocast } =
+        let Trace { mut graph, inputs, mut outputs, fallbacks, autocast } =
             Trace::of_part(&operations, &parameters, sizes.autocast.clone(), sizes.ending);
+        // A plan of another graph may round differently, so results would depend on earlier steps.
+        let graph_hash = match sizes.tuning.deterministic {
+            true => graph.exact_hash(),
+            false => graph.sort_and_hash(&mut outputs),
+        };
         let at_start = inputs.iter().filter_map(|origin| match origin {
             Origin::Operation(place) => Some(place),
             _ => None,
@@ -54,7 +70,22 @@ impl Outline {
         let left = at_start.chain(&fallbacks).map(|&place| &operations[place]);
         let fallback_names =
             left.filter(|operation| !is_bridge_operation(operation)).map(operation_name).collect();
-        (Self { bindings, inputs, outputs, fallbacks, fallback_names, autocast }, graph)
+        // A fallback reads its operands under their own names.
+        let consumed_inputs =
+            if fallbacks.is_empty() { graph.consumed_inputs.clone() } else { Vec::new() };
+        (
+            Self {
+                bindings,
+                graph_hash,
+                inputs,
+                consumed_inputs,
+                outputs,
+                fallbacks,
+                fallback_names,
+                autocast,
+            },
+            graph,
+        )
     }
 }
 

@@ -13,12 +13,13 @@ use nilas_compile::plan::Plan;
 use nilas_compile::{Binding, Options, points_between};
 
 use super::outline::{Operations, Outline, Sizes};
-use super::program::{MOST_CACHED_STEPS, hash_of};
+use super::plan_cache::{MOST_CACHED_STEPS, weight_of};
 use crate::cuda::locks::lock;
 
 /// Fewer different sizes may be all that there are.
 const LEAST_SEEN: usize = 8;
-const MOST_PLANS: usize = 1024;
+/// No cache has room for more.
+const MOST_PLANS: usize = 1 << 14;
 const MOST_THREADS: usize = 8;
 
 #[derive(Default)]
@@ -26,7 +27,6 @@ pub(super) struct PlansAhead(Arc<Mutex<State>>);
 
 pub(super) struct Ready {
     pub outline: Outline,
-    pub graph_hash: u128,
     pub plan: Plan,
 }
 
@@ -46,12 +46,10 @@ struct State {
 impl PlansAhead {
     /// The caller plans these sizes itself if this gives nothing.
     pub fn take(&self, sizes: &Sizes) -> Option<Ready> {
-        let mut state = lock(&self.0);
-        state.waiting.retain(|(waiting, _)| waiting != sizes);
-        state.ready.remove(sizes)
+        lock(&self.0).ready.remove(sizes)
     }
 
-    /// Starts on the sizes between those that have been `seen`, if they lie on a line.
+    /// Starts on the sizes between those that have been `seen`, if they lie on a line. The last are new.
     pub fn start(
         &self,
         seen: &[&Sizes],
@@ -59,7 +57,8 @@ impl PlansAhead {
         bindings: &[Binding],
         options: Options,
     ) {
-        if seen.len() < LEAST_SEEN {
+        // Sizes that have been asked for lie between others, so they add nothing.
+        if seen.len() < LEAST_SEEN || lock(&self.0).asked.contains(seen[seen.len() - 1]) {
             return;
         }
         let points: Vec<_> = seen.iter().map(|sizes| point_of(sizes)).collect();
@@ -95,7 +94,7 @@ fn work(shared: &Mutex<State>, operations: &Operations, bindings: &[Binding]) {
         let plan = || {
             let (outline, graph) = Outline::new(operations, &sizes, bindings.to_vec());
             let plan = nilas_compile::compile(&graph, options).ok()?;
-            Some(Ready { outline, graph_hash: hash_of(&graph), plan })
+            Some(Ready { outline, plan })
         };
         // If these sizes come, their step meets the same failure, and reports it.
         let Ok(Some(mut ready)) = catch_unwind(AssertUnwindSafe(plan)) else { continue };
@@ -106,7 +105,7 @@ fn work(shared: &Mutex<State>, operations: &Operations, bindings: &[Binding]) {
                 None => drop(state.sources.insert(source.clone())),
             }
         }
-        state.steps += ready.plan.steps.len();
+        state.steps += weight_of(ready.plan.steps.len());
         if state.steps >= MOST_CACHED_STEPS {
             state.waiting.clear();
         }

@@ -1,18 +1,15 @@
 //! A plan with its kernels compiled and loaded.
 
 use std::collections::HashMap;
-use std::hash::Hash;
-use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::Device;
-use lru::LruCache;
 use nilas_compile::plan::{Plan, Step};
 use nilas_compile::{Graph, Options};
 use rayon::prelude::*;
-use xxhash_rust::xxh3::Xxh3Default;
 
 use super::captured::Capture;
+use super::plan_cache::PlanCache;
 use super::report::notes;
 use crate::base::error::{Error, Result};
 use crate::base::tuning::Tuning;
@@ -23,10 +20,6 @@ use crate::cuda::kernel::compiled;
 use crate::cuda::locks::PerGpu;
 use crate::sources::Unit;
 
-const MOST_PROGRAMS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// A cache holds plans of so many steps in all, which take about 400 MB of the host's memory. A
-/// recurrent layer's plan has steps for each position in the sequence.
-pub(super) const MOST_CACHED_STEPS: usize = 1 << 19;
 /// A smaller product takes longer to quantize than FP8 saves.
 const LEAST_FP8_LEN: usize = 512;
 
@@ -40,19 +33,14 @@ pub(super) struct Program {
     pub capture: Mutex<Capture>,
 }
 
+#[derive(Default)]
 struct Known {
     /// Burn's own key has the order of drops, so several of its segments may have one graph.
-    programs: LruCache<(u128, Options, Tuning), Arc<Program>>,
+    programs: PlanCache<(u128, Options, Tuning), Arc<Program>>,
     functions: HashMap<Arc<str>, Function>,
 }
 
 static KNOWN: PerGpu<Known> = PerGpu::new();
-
-impl Default for Known {
-    fn default() -> Self {
-        Self { programs: LruCache::new(MOST_PROGRAMS), functions: HashMap::new() }
-    }
-}
 
 /// What a program depends on beside its graph.
 #[derive(Clone, Copy)]
@@ -71,6 +59,11 @@ impl Settings {
     /// optimizer's library calls aren't chosen by timing, and its sums have a fixed order.
     pub fn for_updates(gpu: usize) -> Result<Self> {
         Self::new(gpu, Tuning { deterministic: true, fp8: false, ..Tuning::current() }, false)
+    }
+
+    pub fn compile(&self, graph: &Graph) -> Result<Plan> {
+        nilas_compile::compile(graph, self.options)
+            .map_err(|error| Error::Invalid(error.to_string()))
     }
 
     fn new(gpu: usize, mut tuning: Tuning, dynamic_sizes: bool) -> Result<Self> {
@@ -97,27 +90,13 @@ impl Settings {
     }
 }
 
-pub(super) fn hash_of(graph: &Graph) -> u128 {
-    let mut hasher = Xxh3Default::new();
-    graph.hash(&mut hasher);
-    hasher.digest128()
-}
-
 impl Program {
     pub fn of(settings: Settings, device: &Device, graph: &Graph) -> Result<Arc<Self>> {
-        Self::with_hash(settings, device, graph, hash_of(graph))
+        Self::with_plan(settings, device, graph.exact_hash(), || settings.compile(graph))
     }
 
-    pub fn with_hash(
-        settings: Settings,
-        device: &Device,
-        graph: &Graph,
-        graph_hash: u128,
-    ) -> Result<Arc<Self>> {
-        Self::with_plan(settings, device, graph_hash, || {
-            nilas_compile::compile(graph, settings.options)
-                .map_err(|error| Error::Invalid(error.to_string()))
-        })
+    pub fn is_known(Settings { gpu, options, tuning }: Settings, graph_hash: u128) -> bool {
+        KNOWN.lock(gpu.index).programs.get(&(graph_hash, options, tuning)).is_some()
     }
 
     pub fn with_plan(
@@ -147,20 +126,8 @@ impl Program {
         let is_fp8 = |step: &Step| matches!(step, Step::Matmul(step) if step.scales.is_some());
         notes(gpu.index).has_run_fp8 |= program.plan.steps.iter().any(is_fp8);
         notes(gpu.index).report.plans += 1;
-        known.programs.put(key, program.clone());
-        evict_long_plans(&mut known.programs, |program| program.plan.steps.len());
+        known.programs.insert(key, program.clone(), program.plan.steps.len());
         Ok(program)
-    }
-}
-
-/// Drops the least recently used entries until the rest have few enough steps. The latest always stays.
-pub(super) fn evict_long_plans<K: Hash + Eq, V>(
-    cache: &mut LruCache<K, V>,
-    steps: fn(&V) -> usize,
-) {
-    let mut total: usize = cache.iter().map(|(_, entry)| steps(entry)).sum();
-    while total > MOST_CACHED_STEPS && cache.len() > 1 {
-        total -= cache.pop_lru().map_or(0, |(_, entry)| steps(&entry));
     }
 }
 

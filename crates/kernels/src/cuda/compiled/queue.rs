@@ -38,5 +38,16 @@ pub(super) fn follow_break(gpu: usize, hides: bool) -> bool {
         stream.executes(|| mark(gpu, RESUME));
         let _ = sender.send(());
     };
-    std::thread::Builder::new().spawn(queue_both).is_ok() && receiver.recv_timeout(PATIENCE).is_ok()
+    HELPER.with(|helper| helper.send(Box::new(queue_both))).is_ok()
+        && receiver.recv_timeout(PATIENCE).is_ok()
+}
+
+thread_local! {
+    /// Sends work to a thread of this fusion thread's own. Sending fails if none could be started.
+    static HELPER: mpsc::Sender<Box<dyn FnOnce() + Send>> = {
+        let (sender, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let thread = std::thread::Builder::new().name("nilas-breaks".into());
+        drop(thread.spawn(move || jobs.into_iter().for_each(|job| job())));
+        sender
+    };
 }

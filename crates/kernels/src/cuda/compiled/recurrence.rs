@@ -7,7 +7,7 @@ use burn_fusion::FusionTensor;
 use burn_ir::{CustomOpIr, OperationIr, TensorIr};
 use nilas_compile::{Origin, Recurrence, Trace};
 
-use super::executor::{Execution, Operand, start};
+use super::executor::{Execution, Operand};
 use super::program::{Program, Settings};
 use crate::base::any_tensor::AnyTensor;
 use crate::base::error::Result;
@@ -51,7 +51,7 @@ fn run_alone(gpu: usize, operation: &OperationIr, handles: &mut Handles) -> Resu
     let find = |origin: &Origin| Some(given.iter().find(|own| own.0 == *origin)?.1.clone());
     let inputs = inputs.iter().filter_map(find).map(Operand::Tensor).collect();
     let mut execution = Execution::new(&program, &device, inputs, &[])?;
-    let results = start(&mut execution, &mut |_, _| unreachable!("it has no fallback"))?;
+    let results = execution.start(&mut |_, _| unreachable!("it has no fallback"))?;
     execution.finish()?;
     for ((id, result), (shape, _)) in outputs.iter().zip(results).zip(graph.output_kinds()) {
         handles.register_float_tensor::<CubeBackend>(id, reshaped(result, &shape.to_vec().into()));

@@ -8,8 +8,8 @@ use burn::tensor::{DType, Device, FloatDType, Tensor};
 use burn_ir::ScalarIr;
 use nilas_compile::plan::Place;
 
+use super::buffers::allocate_buffers;
 use super::calls::Calls;
-use super::captured::allocate_buffers;
 use super::program::Program;
 use super::update_program::{Batch, Code, CompiledUpdate};
 use crate::base::any_tensor::AnyTensor;

@@ -37,6 +37,7 @@ api! {
     fn cublasLtMatmulPreferenceDestroy(Opaque) -> c_int;
     fn cublasLtMatmulPreferenceSetAttribute(Opaque, u32, *const c_void, usize) -> c_int;
     fn cublasLtMatmulAlgoGetHeuristic(Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, c_int, *mut Algorithm, *mut c_int) -> c_int;
+    fn cublasLtMatmulAlgoCheck(Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, *const Algorithm, *mut Algorithm) -> c_int;
     fn cublasLtMatmul(
         Opaque, Opaque, *const f32, Address, Opaque, Address, Opaque, *const f32, Address, Opaque, Address, Opaque,
         *const Algorithm, Address, usize, CUstream
@@ -61,7 +62,11 @@ const ALIGNMENTS: [u32; 4] = [5, 6, 7, 8];
 /// `cublasLtMatmulHeuristicResult_t`, which starts with the algorithm.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Algorithm([u64; 12]);
+pub struct Algorithm {
+    settings: [u64; 8],
+    workspace_bytes: usize,
+    status_and_reserved: [u64; 3],
+}
 
 impl Api {
     fn check(&self, status: c_int) -> Result<()> {
@@ -229,6 +234,16 @@ impl CublasLt {
         })?;
         found.truncate(count as usize);
         Ok(found)
+    }
+
+    /// Whether an algorithm that was suggested for other sizes can compute this product too.
+    pub fn supports(&self, described: &Described, algorithm: &Algorithm) -> bool {
+        let (check, operation) = (self.api.cublasLtMatmulAlgoCheck, described.operation.handle);
+        let [a, b, c] = described.layouts.each_ref().map(|layout| layout.handle);
+        let mut needs = Algorithm::default();
+        // SAFETY: the handles are live, and the call writes one result.
+        let status = unsafe { check(self.handle, operation, a, b, c, c, algorithm, &mut needs) };
+        status == 0 && needs.workspace_bytes <= self.workspace.bytes()
     }
 
     pub fn multiply(
