@@ -18,5 +18,5 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-      - run: rustup toolchain install 1.95 --profile minimal
-      - run: CARGO_TARGET_DIR="$HOME/.cache/nilas/gpu" cargo +1.95 xtask gpu-test
+      - run: rustup toolchain install 1.100 --profile minimal
+      - run: CARGO_TARGET_DIR="$HOME/.cache/nilas/gpu" cargo +1.100 xtask gpu-test

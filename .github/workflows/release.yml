@@ -24,7 +24,7 @@ jobs:
       CUDARC_CUDA_VERSION: ${{ matrix.cuda }}
     steps:
       - uses: actions/checkout@v4
-      - uses: dtolnay/rust-toolchain@1.95
+      - uses: dtolnay/rust-toolchain@1.100
       - run: python3.12 -m venv /tmp/venv && /tmp/venv/bin/pip install "maturin>=1.9,<2"
       - run: /tmp/venv/bin/maturin build --locked --release --features cuda --manifest-path examples/icevae/Cargo.toml --out built
       - run: PYTHON=python3.12 .ci/release-files built/*.whl ${{ matrix.extra }} dist

@@ -92,8 +92,8 @@ impl Builder {
             self.known.insert(key, nodes.len());
             nodes.push(Node {
                 op,
-                inputs: Numbers::from_slice(inputs),
-                shape: Numbers::from_slice(shape),
+                inputs: Numbers::from(inputs),
+                shape: Numbers::from(shape),
                 dtype,
             });
             nodes.len() - 1
@@ -117,7 +117,7 @@ impl Builder {
 
     /// A node of one input, such as a view, applied to `input` in place of its own.
     pub(crate) fn copy_onto(&mut self, node: &Node, input: Id) -> Id {
-        self.copy(&Node { inputs: Numbers::from_slice(&[0]), ..node.clone() }, &[input])
+        self.copy(&Node { inputs: Numbers::from([0]), ..node.clone() }, &[input])
     }
 
     pub fn shape(&self, id: Id) -> Vec<usize> {
@@ -142,7 +142,7 @@ impl Builder {
 
     /// Broadcasts the inputs, and computes in the smallest shape that they vary in.
     pub fn pointwise(&mut self, op: Op, inputs: &[Id], dtype: DType) -> Id {
-        let mut shape = Numbers::from_elem(1, self[inputs[0]].shape.len());
+        let mut shape: Numbers = self[inputs[0]].shape.iter().map(|_| 1).collect();
         let mut least = shape.clone();
         for &input in inputs {
             let own = &self[self.unexpanded(input)];

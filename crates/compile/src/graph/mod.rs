@@ -41,7 +41,7 @@ pub type Id = usize;
 
 /// A short list that needs no allocation. A step whose sizes keep changing is planned each time, and
 /// allocating would take much of that time.
-pub(crate) type Numbers = SmallVec<[usize; 4]>;
+pub(crate) type Numbers = SmallVec<usize, 4>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node {

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 /// Most indices have no more terms than this holds without an allocation.
-pub(crate) type Terms = SmallVec<[(Atom, i64); 2]>;
+pub(crate) type Terms = SmallVec<(Atom, i64), 2>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Variable {
@@ -170,7 +170,7 @@ impl Index {
             (0.., _) => (whole, Rc::new(rest)),
             _ => (Self::default(), Rc::new(self.clone())),
         };
-        let of = |atom| Self { terms: smallvec![(atom, 1)], constant: 0 };
+        let of = |atom| Self { terms: Terms::from([(atom, 1)]), constant: 0 };
         (whole.plus(&of(Atom::Quotient(rest.clone(), divisor))), of(Atom::Remainder(rest, divisor)))
     }
 
