@@ -6,6 +6,7 @@ at a time, while the others wait. The GPU must hold them all together.
 
 import multiprocessing
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -41,7 +42,7 @@ def wait_for(workers: list[Connection]) -> None:
             worker.recv()
 
 
-def main(workloads: list[str]) -> None:
+def main(workloads: list[str], work: Callable[[str, Connection], None]) -> None:
     context = multiprocessing.get_context("spawn")
     processes, workers = [], []
     for workload in workloads:
@@ -53,7 +54,7 @@ def main(workloads: list[str]) -> None:
         workers.append(worker)
     wait_for(workers)
     for worker in workers:
-        advance([worker])  # The eager peer is timed.
+        advance([worker])  # The first of the two is timed.
     advance(workers)  # All compile.
     for worker, process in zip(workers, processes, strict=True):
         advance([worker])  # The graphed peer is timed.
@@ -63,4 +64,4 @@ def main(workloads: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:], work)

@@ -14,9 +14,12 @@ use std::sync::{Arc, RwLock};
 pub use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 pub use mirror::mirrored;
+pub use process::{Outcome, Running, run, wait_until};
+
 // As a dev-dependency it would change Burn's features, and so have it built twice.
 pub use npyz;
-pub use process::{Outcome, Running, run, wait_until};
+// The same goes for these, which only the tests use.
+use {burn_router as _, proptest as _, syn as _};
 
 /// Names the one body that a child process runs.
 const BODY: &str = "NILAS_TEST_BODY";

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use burn::tensor::Device;
-use nilas_datasets::{ImageFolder, Parquet, Transform, WebDataset};
+use nilas_datasets::{ImageFolder, Mixup, Parquet, Transform, WebDataset};
 use nilas_tests::{Need, Result, Suite, assert_fails, program, python, run, under};
 use nilas_trainer::core::{self, BatchSource, Seed, Share};
 use nilas_trainer::data::{DataLoader, Dataset, ShardLoader, Shards};
@@ -91,6 +91,76 @@ print([spans.abs().mean().item(), spans.sign().mean().item(), red.mean().item()]
             (3, 8, 8)
         );
     }
+    Ok(())
+}
+
+fn rand_augment_has_torchvisions_operations() -> Result<()> {
+    let script = "
+import torch
+from torchvision import transforms as T
+picture.point(lambda level: 20 + level * 3 // 4).save('a.png')
+torch.manual_seed(0)
+outcomes = {T.RandAugment(1, 17)(Image.open('a.png')).tobytes() for _ in range(600)}
+print([np.frombuffer(own, 'uint8').reshape(75, 101, 3).transpose(2, 0, 1).flatten().tolist() for own in outcomes])";
+    let expected: Vec<Vec<f32>> =
+        serde_json::from_str(&python(&format!("{PICTURE}{script}"), &[])?)?;
+    let (file, transform) =
+        (std::fs::read("a.png")?, Transform::resize(75, 101).rand_augment(1, 17));
+    let mut seen = BTreeSet::new();
+    for seed in 0..300 {
+        let found = transform.apply(&file, &mut Seed(seed).rng())?;
+        let distance = |other: &Vec<f32>| {
+            found.iter().zip(other).map(|(a, b)| (255.0 * a - b).abs()).sum::<f32>()
+                / other.len() as f32
+        };
+        let nearest = expected.iter().map(distance).zip(0..).min_by(|a, b| a.0.total_cmp(&b.0));
+        let (levels, outcome) = nearest.unwrap();
+        assert!(levels < 0.5, "seed {seed} is {levels} levels from torchvision's nearest outcome");
+        seen.insert(outcome);
+    }
+    // Nine of the fourteen operations go in either direction.
+    assert_eq!((seen.len(), expected.len()), (23, 23));
+    assert_fails(
+        transform.rand_augment(2, 31).apply(&file, &mut Seed(0).rng()),
+        &["magnitude", "31"],
+    );
+    Ok(())
+}
+
+fn a_mixed_picture_has_as_much_of_each_class_as_its_share_says() -> Result<()> {
+    use nilas_trainer::data::{from_fn, ndarray::Array3};
+
+    for (mixup_alpha, cutmix_alpha) in [(1.0, 0.0), (0.0, 1.0), (0.0, 0.0)] {
+        let plain = from_fn(600, |index, _| {
+            Ok((Array3::from_elem([3, 8, 6], (index % 3) as f32), index as i64 % 3))
+        });
+        let mut loader =
+            DataLoader::new(Mixup::new(mixup_alpha, cutmix_alpha)?.dataset(plain)).batch_size(3);
+        let mut mean_share = 0.0;
+        for batch in loader.iter(0, &Device::flex())? {
+            let (pictures, classes, partners, share) = batch?;
+            assert_eq!(Vec::from_iter(partners.to_data().iter::<i64>()), [2, 0, 1]);
+            let share: f32 = share.into_scalar();
+            let expected = classes.float() * share + partners.float() * (1.0 - share);
+            let means = pictures.clone().reshape([3, 144]).mean_dim(1).flatten(0, 1);
+            assert!((means - expected).abs().max().into_scalar::<f32>() < 1e-5);
+            assert!(
+                mixup_alpha > 0.0
+                    || pictures.into_data().iter::<f32>().all(|value| value.fract() == 0.0)
+            );
+            mean_share += share / 200.0;
+        }
+        // A box is rounded down, and cut off at the border.
+        let expected = if mixup_alpha > 0.0 {
+            0.44..0.56
+        } else if cutmix_alpha > 0.0 {
+            0.7..0.85
+        } else {
+            0.999..1.001
+        };
+        assert!(expected.contains(&mean_share), "{mean_share}");
+    }
+    assert_fails(Mixup::new(-1.0, 0.0), &["alpha"]);
     Ok(())
 }
 
@@ -352,6 +422,8 @@ pub fn register(suite: &mut Suite) {
         many_parts_of_one_file_need_few_descriptors_and_little_more_reading,
     );
     suite.test_with(&[Need::Python], pictures_as_people_save_them_match_torchvision);
+    suite.test_with(&[Need::Python], rand_augment_has_torchvisions_operations);
+    suite.test(a_mixed_picture_has_as_much_of_each_class_as_its_share_says);
     suite.test_with(&[Need::Python], crops_are_seeded_and_spread_as_torchvisions);
     suite.test_with(&[Need::Python], a_damaged_or_huge_picture_is_an_error_that_names_it);
     suite.test_with(&[Need::Python], tars_of_webdataset_and_of_tar_are_read_whole);

@@ -37,6 +37,8 @@ fn each_crate_knows_only_those_below_it() -> Result<()> {
         ("nilas-datasets", "core data"),
         ("nilas-mlflow", "core"),
         ("nilas-pretrained", "core"),
+        ("nilas-pytorch", "core kernels precision"),
+        ("nilas", "cli datasets pytorch tests trainer"),
         ("nilas-s3", "core"),
         ("xtask", ""),
     ]);

@@ -25,7 +25,7 @@ case "${1:--}" in -*) set -- "" "$@" ;; esac
 filter="gpu::$1"
 shift
 status=0
-for tests in suite cli; do
+for tests in suite cli program; do
     "$here/$tests" "$filter" "$@" || status=1
 done
 exit $status
@@ -52,11 +52,13 @@ pub fn run(flags: &Flags) -> Result<()> {
         "no GPU was found: nvidia-smi lists none. To test on another machine, use --bundle DIR"
     );
     let built = cargo::build(
-        &["--test=suite", "--test=cli", "--bin=icevae"],
+        &["--test=suite", "--test=cli", "--test=program", "--bin=icevae", "--bin=nilas"],
         cargo::Kind::ReleaseWithCuda,
     )?;
     let bundle = Bundle::new("nilas-gpu-test", SCRIPT)?;
-    ["suite", "cli", "icevae"].iter().try_for_each(|&name| bundle.add(name, &built[name]))?;
+    ["suite", "cli", "program", "icevae", "nilas"]
+        .iter()
+        .try_for_each(|&name| bundle.add(name, &built[name]))?;
     match &flags.bundle {
         Some(destination) => bundle.write(destination),
         None => bundle.run(&flags.tests),

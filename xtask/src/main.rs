@@ -1,5 +1,6 @@
 //! The workspace's chores: `cargo xtask --help`.
 
+mod architectures;
 mod bench;
 mod bundle;
 mod cargo;
@@ -19,13 +20,15 @@ use clap::Parser;
 enum Chore {
     /// Builds the GPU tests, and runs them or bundles them.
     GpuTest(gpu_test::Flags),
+    /// Compares imported models and operations with PyTorch's own results.
+    Architectures(architectures::Flags),
     /// Times Nilas and its PyTorch peers one after the other, and prints a table.
     Bench(bench::Flags),
     /// Breaks real runs with kills, signals, damaged files, a failing logger and a full disk, and checks how they end.
     Chaos(chaos::Flags),
     /// Builds each release's examples on today's crates, and resumes what the release stored.
     Compat,
-    /// Packages the committed crates, installs icevae from the packages and from git, and trains with each.
+    /// Packages the committed crates, installs icevae from the packages and from git, and trains with each and with both wheels.
     Package,
     /// Follows the README's steps in a new crate, and checks that its dependencies resolve.
     Readme,
@@ -34,6 +37,7 @@ enum Chore {
 fn main() -> ExitCode {
     let outcome = match Chore::parse() {
         Chore::GpuTest(flags) => gpu_test::run(&flags),
+        Chore::Architectures(flags) => architectures::run(&flags),
         Chore::Bench(flags) => bench::run(&flags),
         Chore::Chaos(flags) => chaos::run(&flags),
         Chore::Compat => compat::run(),

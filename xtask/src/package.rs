@@ -67,35 +67,47 @@ impl Workspace {
         train(folder)
     }
 
-    /// Builds the wheel in one new Python environment, and installs it in another, `folder`.
-    fn install_wheel(&self, folder: &Path) -> Result<()> {
+    /// Builds a program's wheel in one new Python environment, and installs it in another, `folder`.
+    fn install_wheel(&self, name: &str, folder: &Path) -> Result<()> {
         let tools = folder.with_extension("tools");
         for environment in [&tools, folder] {
             execute(Command::new("python3").args(["-m", "venv"]).arg(environment))?;
         }
-        let pip_install = |environment: &Path| {
-            let mut pip = Command::new(environment.join("bin/pip"));
-            pip.args(["install", "--quiet", "--disable-pip-version-check"]);
-            pip
-        };
         execute(pip_install(&tools).arg("maturin>=1.9,<2"))?;
         let wheels = tools.join("wheels");
         let mut maturin = Command::new(tools.join("bin/maturin"));
-        maturin
-            .current_dir(root().join("examples/icevae"))
-            .args(["build", "--locked", "--out"])
-            .arg(&wheels);
-        execute(self.unoptimized(&mut maturin))?;
+        maturin.args(["build", "--locked", "--out"]).arg(&wheels);
+        execute(match name {
+            "icevae" => self.unoptimized(maturin.current_dir(root().join("examples/icevae"))),
+            // It trains real models, for which it has to be optimized.
+            _ => maturin.current_dir(root().join("crates").join(name)),
+        })?;
 
         // The release workflow makes its files in the same way.
         let wheel = std::fs::read_dir(wheels)?.next().context("maturin built no wheel")??.path();
         let release = folder.join("release");
         let script = root().join(".ci/release-files");
         execute(Command::new(script).arg(wheel).arg("cu13").arg(&release))?;
-        let unpack_and_run = "tar -xf *-cu13-*.tar.gz && ./icevae --help >/dev/null";
-        execute(Command::new("sh").current_dir(&release).args(["-c", unpack_and_run]))?;
-        execute(pip_install(folder).args(["--no-index", "icevae", "--find-links"]).arg(release))
+        let unpack_and_run = format!("tar -xf *-cu13-*.tar.gz && ./{name} --help >/dev/null");
+        execute(Command::new("sh").current_dir(&release).args(["-c", &unpack_and_run]))?;
+        execute(pip_install(folder).args(["--no-index", name, "--find-links"]).arg(release))
     }
+}
+
+fn pip_install(environment: &Path) -> Command {
+    let mut pip = Command::new(environment.join("bin/pip"));
+    pip.args(["install", "--quiet", "--disable-pip-version-check"]);
+    pip
+}
+
+/// Fine-tunes two models from Hugging Face with the `nilas` that is installed in `folder`.
+fn fine_tune(folder: &Path) -> Result<()> {
+    let mut pip = pip_install(folder);
+    pip.args(["lightning", "timm", "transformers", "--constraint"]);
+    execute(pip.arg(root().join(".ci/requirements.txt")))?;
+    let mut python = Command::new(folder.join("bin/python"));
+    python.current_dir(folder).env("NILAS", folder.join("bin/nilas"));
+    execute(python.arg("-B").arg(root().join("tests/python/exported/fine_tune.py")))
 }
 
 /// With the `icevae` that is installed in `folder`.
@@ -130,8 +142,13 @@ pub fn run() -> Result<()> {
     workspace.install_and_train(&from_git, &outside.path().join("from-git"))?;
 
     let from_wheel = outside.path().join("from-wheel");
-    workspace.install_wheel(&from_wheel)?;
+    workspace.install_wheel("icevae", &from_wheel)?;
     train(&from_wheel)?;
     println!("icevae trains when it is installed from the packages, from git and from its wheel.");
+
+    let with_nilas = outside.path().join("with-nilas");
+    workspace.install_wheel("nilas", &with_nilas)?;
+    fine_tune(&with_nilas)?;
+    println!("nilas fine-tunes as Lightning does when it is installed from its wheel.");
     Ok(())
 }

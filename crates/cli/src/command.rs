@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, ValueEnum};
+use clap::{Args, Parser, ValueEnum};
 use nilas_trainer::config::to_table;
 use nilas_trainer::core::internal::{hyperparameters_of, warn};
 use nilas_trainer::core::{
@@ -33,6 +33,17 @@ enum Command {
 #[command(about = None, long_about = None, rename_all = "snake_case")]
 struct Arguments {
     command: Command,
+    #[command(flatten)]
+    flags: Flags,
+    /// The file that join writes
+    #[arg(long, value_name = "FILE", requires = "ckpt_path", required_if_eq("command", "join"))]
+    output: Option<PathBuf>,
+}
+
+/// The flags that give a program's settings.
+#[derive(Args)]
+#[command(about = None, long_about = None, rename_all = "snake_case")]
+pub struct Flags {
     /// A TOML file of settings, with the trainer's under [trainer]. A later one wins
     #[arg(long, short, value_name = "FILE")]
     config: Vec<PathBuf>,
@@ -42,9 +53,6 @@ struct Arguments {
     /// The checkpoint to resume from or to evaluate. It gives the defaults of the program's settings, and none of the trainer's
     #[arg(long, value_name = "FILE")]
     ckpt_path: Option<PathBuf>,
-    /// The file that join writes
-    #[arg(long, value_name = "FILE", requires = "ckpt_path", required_if_eq("command", "join"))]
-    output: Option<PathBuf>,
     /// Prints the settings as a file for --config, and ends
     #[arg(long)]
     print_config: bool,
@@ -62,7 +70,7 @@ where
     run_program(|arguments: Arguments| {
         let stage = match (
             arguments.command,
-            arguments.ckpt_path.as_ref().zip(arguments.output.as_ref()),
+            arguments.flags.ckpt_path.as_ref().zip(arguments.output.as_ref()),
         ) {
             (Command::Join, Some((checkpoint, output))) => {
                 return Checkpoint::join(checkpoint, output);
@@ -73,12 +81,28 @@ where
             (Command::Predict, None) => Stage::Predict,
             _ => return Err(Error::invalid("--output goes with join, and with no other command")),
         };
-        let cli = Cli::<S>::read(stage, &arguments)?;
-        if !arguments.print_config {
-            return program(cli);
-        }
-        settings::to_file(&cli.settings, cli.trainer).map(|text| print(text.trim_end()))
+        arguments.flags.run(stage, |_| Ok(()), program)
     })
+}
+
+impl Flags {
+    /// Reads the settings, and runs `program` with them or prints them. `complete` may change them first,
+    /// so that the run records what the program's own flags or its data have added.
+    pub fn run<S: Default + Serialize + DeserializeOwned>(
+        self,
+        stage: Stage,
+        complete: impl FnOnce(&mut S) -> Result<()>,
+        program: impl FnOnce(Cli<S>) -> Result<()>,
+    ) -> Result<()> {
+        let Self { config, set, ckpt_path, print_config } = self;
+        let stored = ckpt_path.as_deref().map(hyperparameters_of).transpose()?;
+        let (mut settings, trainer) = settings::read::<S>(stored, &config, &set)?;
+        complete(&mut settings)?;
+        if print_config {
+            return settings::to_file(&settings, trainer).map(|text| print(text.trim_end()));
+        }
+        program(Cli { stage, hyperparameters: to_table(&settings)?, settings, trainer, ckpt_path })
+    }
 }
 
 /// What the user has asked for.
@@ -93,24 +117,16 @@ pub struct Cli<S> {
     ckpt_path: Option<PathBuf>,
 }
 
-impl<S: Default + Serialize + DeserializeOwned> Cli<S> {
-    fn read(stage: Stage, arguments: &Arguments) -> Result<Self> {
-        let stored = arguments.ckpt_path.as_deref().map(hyperparameters_of).transpose()?;
-        let (settings, trainer) = settings::read::<S>(stored, &arguments.config, &arguments.set)?;
-        Ok(Self {
-            stage,
-            hyperparameters: to_table(&settings)?,
-            settings,
-            trainer,
-            ckpt_path: arguments.ckpt_path.clone(),
-        })
-    }
-}
-
 impl<S> Cli<S> {
     /// The checkpoint that the user has named.
     pub fn ckpt_path(&self) -> Option<&Path> {
         self.ckpt_path.as_deref()
+    }
+
+    /// Whether the user has given one of the trainer's settings this value.
+    #[doc(hidden)]
+    pub fn has_setting(&self, name: &str, value: impl Into<Value>) -> bool {
+        self.trainer.get(name) == Some(&value.into())
     }
 
     /// Builds the trainer: the program's `defaults`, with the user's settings over them. See

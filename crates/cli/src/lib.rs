@@ -27,5 +27,7 @@ mod loaders;
 pub mod parts;
 mod settings;
 
+#[doc(hidden)]
+pub use command::Flags;
 pub use command::{Cli, main};
 pub use loaders::Loaders;

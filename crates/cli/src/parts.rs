@@ -1,11 +1,11 @@
-//! The pieces of a command line, for `icevae`, which has flags and commands of its own. They are no
-//! part of the API.
+//! The pieces of a command line, for `nilas` and `icevae`, which have flags and commands of their own.
+//! They are no part of the API.
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use nilas_trainer::core::{Result, files};
+use nilas_trainer::core::{Error, Result, files};
 
 /// Parses the program's arguments, runs it, and reports its error.
 pub fn run_program<A: clap::Parser>(program: impl FnOnce(A) -> Result<()>) -> ExitCode {
@@ -19,6 +19,16 @@ pub fn run_program<A: clap::Parser>(program: impl FnOnce(A) -> Result<()>) -> Ex
 /// Prints a result. A reader that has gone away is no reason to fail a finished run.
 pub fn print(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+/// Checks the GPU and its libraries, and prints what it finds.
+pub fn doctor() -> Result<()> {
+    let findings = nilas_trainer::core::doctor();
+    findings.iter().for_each(print);
+    match findings.iter().filter(|finding| finding.outcome.is_err()).count() {
+        0 => Ok(()),
+        failed => Err(Error::failed(format!("{failed} of {} checks failed", findings.len()))),
+    }
 }
 
 /// Lets `--max-epochs` stand for `--max_epochs`.

@@ -14,12 +14,15 @@
 
 mod decode;
 mod image_folder;
+mod mixup;
 mod parquet;
 mod parquet_file;
+mod rand_augment;
 mod transform;
 mod web_dataset;
 
 pub use image_folder::ImageFolder;
+pub use mixup::{Mixup, MixupSample};
 pub use transform::Transform;
 pub use web_dataset::{TarSample, WebDataset};
 

@@ -68,6 +68,11 @@ impl Shards for Parquet {
 pub struct Row(parquet::record::Row);
 
 impl Row {
+    /// The names of its columns.
+    pub fn columns(&self) -> Vec<String> {
+        columns(&self.0)
+    }
+
     /// Whether the column has no value in this row.
     pub fn is_null(&self, column: &str) -> Result<bool> {
         self.get(column, "anything", |field| Some(matches!(field, Field::Null)))
@@ -124,6 +129,14 @@ impl Row {
             Error::invalid(format!("the column {column:?} has {value}, not {kind}"))
         })
     }
+}
+
+fn columns(row: &parquet::record::Row) -> Vec<String> {
+    let within = |(name, field): (&String, &Field)| match field {
+        Field::Group(inner) => columns(inner).iter().map(|own| format!("{name}.{own}")).collect(),
+        _ => vec![name.clone()],
+    };
+    row.get_column_iter().flat_map(within).collect()
 }
 
 fn find<'a>(row: &'a parquet::record::Row, column: &str) -> Option<&'a Field> {

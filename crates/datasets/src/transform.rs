@@ -1,10 +1,12 @@
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use image::RgbImage;
 use nilas_core::internal::guarded;
 use nilas_core::{Error, Result, Rng, ensure};
 use nilas_data::ndarray::Array3;
 
 use crate::decode::decode;
+use crate::rand_augment::{self, MOST_MAGNITUDE};
 
 const MAX_SIDE: usize = 8192;
 
@@ -20,6 +22,8 @@ pub struct Transform {
     width: usize,
     bicubic: bool,
     flip: bool,
+    /// The number of operations, and their magnitude.
+    rand_augment: (u32, u32),
     mean: [f32; 3],
     std: [f32; 3],
 }
@@ -38,7 +42,16 @@ impl Transform {
     /// Stretches the whole picture to this size.
     pub fn resize(height: usize, width: usize) -> Self {
         let (mean, std) = ([0.0; 3], [1.0; 3]);
-        Self { crop: Crop::Whole, height, width, bicubic: false, flip: false, mean, std }
+        Self {
+            crop: Crop::Whole,
+            height,
+            width,
+            bicubic: false,
+            flip: false,
+            rand_augment: (0, 0),
+            mean,
+            std,
+        }
     }
 
     /// Resizes the picture until its shorter side is `shorter_side`, and takes a square of `size`
@@ -68,6 +81,12 @@ impl Transform {
         Self { flip, ..self }
     }
 
+    /// Applies so many random operations after the crop, at a magnitude from 0 to 30, as torchvision's
+    /// `RandAugment` does. Its defaults are 2 and 9.
+    pub fn rand_augment(self, num_ops: u32, magnitude: u32) -> Self {
+        Self { rand_augment: (num_ops, magnitude), ..self }
+    }
+
     /// Subtracts `mean` from red, green and blue, which run from 0 to 1, and divides by `std`.
     pub fn normalize(self, mean: [f32; 3], std: [f32; 3]) -> Self {
         Self { mean, std, ..self }
@@ -92,18 +111,29 @@ impl Transform {
         Resizer::new()
             .resize(&source, &mut resized, &options.crop(left, top, across, down))
             .map_err(Error::failed)?;
-        self.to_planes(resized.buffer(), self.flip && rng.uniform() < 0.5)
+        let mut picture = RgbImage::from_raw(resized.width(), resized.height(), resized.into_vec())
+            .ok_or_else(|| Error::failed("the resized picture has too few pixels"))?;
+        for _ in 0..self.rand_augment.0 {
+            picture = rand_augment::apply_one(picture, self.rand_augment.1, rng);
+        }
+        self.to_planes(&picture, self.flip && rng.uniform() < 0.5)
     }
 
     /// It is stored with a run, so unlike `Debug` it must stay as it is.
     pub(crate) fn identity(&self) -> String {
-        let Self { crop, height, width, bicubic, flip, mean, std } = self;
+        let Self { crop, height, width, bicubic, flip, rand_augment, mean, std } = self;
         let crop = match crop {
             Crop::Whole => "whole".to_owned(),
             Crop::Center { shorter_side } => format!("centre of {shorter_side}"),
             Crop::Random { area: (least, most) } => format!("{least} to {most} of the area"),
         };
-        format!("{crop} at {height} × {width}, bicubic {bicubic}, flip {flip}, {mean:?} ± {std:?}")
+        let augmentation = match rand_augment {
+            (0, _) => String::new(),
+            (count, magnitude) => format!(", {count} operations at {magnitude}"),
+        };
+        format!(
+            "{crop} at {height} × {width}, bicubic {bicubic}, flip {flip}, {mean:?} ± {std:?}{augmentation}"
+        )
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -116,6 +146,11 @@ impl Transform {
             mean.iter().all(|mean| mean.is_finite())
                 && std.iter().all(|std| std.is_normal() && *std > 0.0),
             "can't normalize by the mean {mean:?} and the deviation {std:?}"
+        );
+        let (count, magnitude) = self.rand_augment;
+        ensure!(
+            count <= 100 && magnitude <= MOST_MAGNITUDE,
+            "RandAugment takes up to 100 operations and a magnitude up to {MOST_MAGNITUDE}, not {count} and {magnitude}"
         );
         match self.crop {
             Crop::Whole => {}

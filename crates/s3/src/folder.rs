@@ -49,8 +49,8 @@ pub(crate) fn scan(folder: &Path) -> Result<Files> {
     let mut files = Files::new();
     let entries = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
     for entry in entries.filter_entry(|entry| is_mirrored(&entry.file_name().to_string_lossy())) {
-        let found = entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path())));
-        let (metadata, path) = match found.map_err(std::io::Error::from) {
+        let found = entry.map(|entry| entry.into_path()).map_err(std::io::Error::from);
+        let (metadata, path) = match found.and_then(|path| Ok((path.metadata()?, path))) {
             Ok(found) => found,
             Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
             Err(cause) => return Err(Error::reading(folder, cause)),

@@ -21,7 +21,6 @@ use std::process::ExitCode;
 use clap::Parser;
 use coding::Direction;
 use nilas_cli::parts::{print, run_program};
-use nilas_trainer::core::{Error, Result};
 
 /// Trains and runs IceVAE, a 3D autoencoder of Arctic sea ice.
 #[derive(Parser)]
@@ -62,16 +61,7 @@ fn main() -> ExitCode {
         Command::TrainForecaster(flags) => forecast::train::train(&flags),
         Command::Forecast(flags) => forecast::issue::forecast(&flags),
         Command::Verify(flags) => verify::verify(&flags),
-        Command::Doctor => doctor(),
+        Command::Doctor => nilas_cli::parts::doctor(),
         Command::Bench(flags) => bench::bench(&flags),
     })
-}
-
-fn doctor() -> Result<()> {
-    let findings = nilas_trainer::core::doctor();
-    findings.iter().for_each(print);
-    match findings.iter().filter(|finding| finding.outcome.is_err()).count() {
-        0 => Ok(()),
-        failed => Err(Error::failed(format!("{failed} of {} checks failed", findings.len()))),
-    }
 }

@@ -273,7 +273,7 @@ impl Reparameterizer for ScaleMatrices {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Scaled>) {
         let gain = Param::from_data([1.0], &param.lazy_device());
-        (param, Some(Scaled { gain }).filter(|_| D == 2))
+        (param, (D == 2).then_some(Scaled { gain }))
     }
 }
 

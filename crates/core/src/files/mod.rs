@@ -10,5 +10,5 @@ mod text;
 pub use atomic::{check_local, check_writable, publish, write};
 pub use hash::hash_file;
 pub use home::expand_home;
-pub use tensors::{TensorFile, read_tensors, write_tensors};
+pub use tensors::{TensorFile, read_header, read_tensors, write_tensors};
 pub use text::read_text;

@@ -98,7 +98,7 @@ pub(crate) fn read_optional_metadata(path: &Path) -> Result<Option<HashMap<Strin
 }
 
 /// A safetensors file's header, the file, and where its tensors start.
-pub(super) fn read_header<H: serde::de::DeserializeOwned>(path: &Path) -> Result<(H, File, u64)> {
+pub fn read_header<H: serde::de::DeserializeOwned>(path: &Path) -> Result<(H, File, u64)> {
     check_is_file(path)?;
     let read = || -> std::io::Result<_> {
         let mut file = File::open(path)?;

@@ -147,16 +147,17 @@ pub fn pools_statistics() -> bool {
 }
 
 /// From the mean and the biased variance of this rank's `count` values in each channel, to those of
-/// all ranks' values. Gradients flow back to all of them. `layer` is one of the layer's parameters.
+/// all ranks' values, and their number. Gradients flow back to all of them. `layer` is one of the
+/// layer's parameters, which matters only if the ranks may reach different layers.
 ///
 /// It changes nothing unless the step [pools statistics](pools_statistics). It waits for the device.
 pub fn pool_statistics(
     layer: ParamId,
     count: usize,
     moments: [Tensor<1>; 2],
-) -> Result<[Tensor<1>; 2]> {
+) -> Result<([Tensor<1>; 2], usize)> {
     let Some(Pooled { rounds, batch }) = CURRENT.with_borrow(Clone::clone) else {
-        return Ok(moments);
+        return Ok((moments, count));
     };
     let [channels] = moments[0].dims();
     let dtype = moments[0].dtype();
@@ -197,7 +198,7 @@ pub fn pool_statistics(
             .into())
     };
     let mut pooled = with_backward(moments.map(AnyTensor::from).into(), pooled, differentiate)?;
-    Ok([pooled.remove(0).into_tensor()?, pooled.remove(0).into_tensor()?])
+    Ok(([pooled.remove(0).into_tensor()?, pooled.remove(0).into_tensor()?], total as usize))
 }
 
 fn tensor(values: Vec<f64>, dtype: DType, device: &Device) -> AnyTensor {

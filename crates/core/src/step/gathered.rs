@@ -109,7 +109,7 @@ impl GatheredGroup {
     fn cut(&self, wholes: Vec<AnyTensor>) -> Result<Tensor<1>> {
         let cut = self.table.cut(&self.shape);
         let shard = |whole: AnyTensor| {
-            let whole = Some(whole).filter(|_| !cut.values.is_empty())?;
+            let whole = (!cut.values.is_empty()).then_some(whole)?;
             let values = whole.flatten().slice([cut.values.clone()]);
             let zeros = Tensor::<1>::zeros([cut.shape[0]], (&self.device, values.dtype()));
             let padded = zeros.slice_assign(0..cut.values.len(), values);

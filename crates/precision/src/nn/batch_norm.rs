@@ -55,7 +55,7 @@ fn over_all_ranks<const D: usize>(layer: &BatchNorm, input: Tensor<D>) -> Tensor
         count,
         [mean, variance].map(|moment| moment.reshape([width])),
     );
-    let [mean, variance] = pooled.unwrap_or_else(|error| raise(error));
+    let ([mean, variance], _) = pooled.unwrap_or_else(|error| raise(error));
     update_statistics(layer, [mean.clone(), variance.clone()]);
     let spread = |values: Tensor<1>| {
         values.reshape(std::array::from_fn::<_, D, _>(|axis| if axis == 1 { width } else { 1 }))
