@@ -130,7 +130,7 @@ pub mod internal {
     pub use crate::base::json::{as_plain_text, flatten};
     pub use crate::base::memory::check_memory;
     pub use crate::base::notice::warn;
-    pub use crate::base::panic::{guarded, raise};
+    pub use crate::base::panic::{guarded, raise, with_plain_errors};
     pub use crate::base::redact::was_redacted;
     pub use crate::base::watched::Watched;
     pub use crate::base::written::parsed;

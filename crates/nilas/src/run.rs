@@ -8,7 +8,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 use clap::{Args, ValueEnum};
 use nilas_pytorch::{Input, Kind, Program, Value};
 use nilas_trainer::core::files::{read_tensors, write_tensors};
-use nilas_trainer::core::internal::guarded;
+use nilas_trainer::core::internal::with_plain_errors;
 use nilas_trainer::core::{Error, Result, Tuning, compile, gpu};
 
 use crate::stages::check_output;
@@ -59,8 +59,9 @@ pub fn run(flags: &RunFlags) -> Result<()> {
     let mut tuning = Tuning::current();
     tuning.tf32 = false;
     tuning.install();
-    let results =
-        compile::step(&device, || guarded(|| compute(&program, inputs, flags.gradients)))??;
+    let results = compile::step(&device, || {
+        with_plain_errors(|| compute(&program, inputs, flags.gradients))
+    })??;
     let tensors = results.into_iter().map(|(name, value)| Ok((name, value.into_data()?)));
     write_tensors(&flags.output, &tensors.collect::<Result<Vec<_>>>()?, &[])
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use nilas_core::internal::guarded;
+use nilas_core::internal::with_plain_errors;
 use nilas_core::{Error, Result};
 
 use crate::archive::{Archive, EVALUATION};
@@ -25,7 +25,8 @@ impl Description {
     /// Reads a `.pt2` file. Unlike [`Program::open`](crate::Program::open), it accepts unsupported operations.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        guarded(|| Self::of(&mut Archive::open(path)?)).map_err(|cause| Error::reading(path, cause))
+        with_plain_errors(|| Self::of(&mut Archive::open(path)?))
+            .map_err(|cause| Error::reading(path, cause))
     }
 
     pub(crate) fn of(archive: &mut Archive) -> Result<Self> {

@@ -11,7 +11,7 @@ use burn::module::{
 };
 use burn::tensor::{Device, Gradients};
 use nilas_core::files::write_tensors;
-use nilas_core::internal::{Convention, FileLayout, guarded};
+use nilas_core::internal::{Convention, FileLayout, with_plain_errors};
 use nilas_core::{Error, Result, ensure};
 
 use crate::archive::Archive;
@@ -57,7 +57,7 @@ impl Program {
                 blocks: Blocks::default(),
             })
         };
-        guarded(open).map_err(|cause| Error::reading(path, cause))
+        with_plain_errors(open).map_err(|cause| Error::reading(path, cause))
     }
 
     /// The tensors that [`forward`](Self::forward) takes, in its order.
@@ -152,7 +152,7 @@ impl Program {
         if path.extension().is_none_or(|extension| extension != "safetensors") {
             return Err(Error::writing(path, "an export's name must end in .safetensors"));
         }
-        let tensors = guarded(|| {
+        let tensors = with_plain_errors(|| {
             let merged = self.valid().materialize();
             let is_saved =
                 |role| matches!(role, Role::Parameter | Role::Buffer { is_persistent: true });

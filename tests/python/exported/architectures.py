@@ -248,3 +248,60 @@ def transformer() -> Case:
 
 
 ARCHITECTURES["torch/Transformer"] = transformer
+
+
+def optical_flow() -> Case:
+    import torchvision
+
+    def frames(size: int) -> dict[str, Any]:
+        return {name: torch.randn(2 + size, 3, 128, 128) for name in ("image1", "image2")}
+
+    model = torchvision.models.optical_flow.raft_small()
+    model.forward.__func__.__defaults__ = (2,)  # Two updates of the flow are enough.
+    # Its frames can't be smaller, and with so many ReLUs, some input is always zero but for rounding.
+    for module in model.modules():
+        if isinstance(module, nn.ReLU):
+            module.forward = nn.functional.silu
+    return Case(model, frames)
+
+
+ARCHITECTURES["torchvision/raft_small"] = optical_flow
+from_timm("levit_128s", side=224)
+from_timm("maxvit_pico_rw_256", img_size=64)
+from_timm("focalnet_tiny_srf")
+from_transformers(
+    "CLIPModel",
+    lambda size: {**text(size, None), "pixel_values": torch.randn(2 + size, 3, 32, 32)},
+    text_config=LANGUAGE,
+    vision_config={**SMALL, "image_size": 32, "patch_size": 8},
+    projection_dim=16,
+)
+from_transformers("MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, state_size=4)
+from_transformers("MixtralForCausalLM", **GROUPED, num_local_experts=4)
+from_transformers("ConvBertForMaskedLM", **LANGUAGE, embedding_size=32)
+from_diffusers(
+    "FluxTransformer2DModel",
+    lambda size: {
+        "hidden_states": torch.randn(2 + size, 12, 4),
+        "encoder_hidden_states": torch.randn(2 + size, 5, 16),
+        "pooled_projections": torch.randn(2 + size, 16),
+        "timestep": torch.rand(2 + size) / 50,
+        "img_ids": torch.randint(0, 4, (12, 3)).float(),
+        "txt_ids": torch.zeros(5, 3),
+    },
+    in_channels=4,
+    num_layers=1,
+    num_single_layers=1,
+    attention_head_dim=16,
+    num_attention_heads=2,
+    joint_attention_dim=16,
+    pooled_projection_dim=16,
+    axes_dims_rope=(4, 4, 8),
+)
+from_diffusers(
+    "VQModel",
+    pictures(16, "sample"),
+    **BLOCKS,
+    down_block_types=("DownEncoderBlock2D",) * 2,
+    up_block_types=("UpDecoderBlock2D",) * 2,
+)

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 import nilas
 import numpy as np
@@ -35,8 +36,11 @@ def results(model: nn.Module, inputs: dict[str, torch.Tensor], dtype: torch.dtyp
     }
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     torch.set_default_dtype(dtype)
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # PyTorch has no grouped product in f64.
     try:
-        outputs = [leaf for leaf in tree_leaves(model(**inputs)) if isinstance(leaf, torch.Tensor)]
+        with patch.object(torch.Tensor, "float", lambda tensor: tensor.to(dtype)):
+            outputs = [leaf for leaf in tree_leaves(model(**inputs)) if isinstance(leaf, torch.Tensor)]
     finally:
         torch.set_default_dtype(torch.float32)
     found = {f"output.{number}": output for number, output in enumerate(outputs)}

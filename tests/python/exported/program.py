@@ -7,6 +7,8 @@ from pathlib import Path
 
 NILAS = os.environ["NILAS"]
 ACCELERATOR = os.environ.get("ACCELERATOR", "cpu")
+# With this variable, Nilas also prints the panics that it turns into errors.
+os.environ.pop("RUST_BACKTRACE", None)
 
 
 def command(arguments: str, *settings: str) -> list[str]:

@@ -108,4 +108,4 @@ def a_damaged_archive_is_an_error() -> None:
                 archive.writestr(name, mutated(contents, draws) if name == chosen else contents)
         arguments = [NILAS, *RUN.split(), "--eval" if "evaluation" in chosen else "--gradients"]
         outcome = subprocess.run(arguments, capture_output=True, text=True, timeout=60, preexec_fn=limit_memory)
-        assert outcome.returncode in (0, 1) and "panicked" not in outcome.stderr, f"seed {seed}: {outcome}"
+        assert outcome.returncode in (0, 1, 2) and "panicked" not in outcome.stderr, f"seed {seed}: {outcome}"

@@ -167,10 +167,7 @@ impl Error {
                 _ => error.clone(),
             };
         }
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        let text = text.trim_start().trim_start_matches("=== Tensor Operation Error ===");
-        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let text = panic_message(&*payload);
         match operation {
             Some(operation) => Self::failed(format!("{operation} panicked: {text}")),
             None => Self::failed(format!("panicked: {text}")),
@@ -186,6 +183,14 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+}
+
+/// What a panic says, on one line.
+pub(crate) fn panic_message(payload: &(dyn std::any::Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let text = text.trim_start().trim_start_matches("=== Tensor Operation Error ===");
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 impl Display for Error {

@@ -17,8 +17,7 @@ use crate::state::{Catalog, Role};
 use crate::value::{Kind, Number};
 
 /// These only restate what was true when the graph was traced, or would wait for the device.
-const SKIPPED: &str =
-    "_assert_tensor_metadata _assert_async sym_constrain_range sym_constrain_range_for_size";
+const SKIPPED: &str = "_assert_tensor_metadata _assert_async sym_constrain_range sym_constrain_range_for_size promote_types result_type";
 /// An operation writes its result to the argument of this name.
 const OUT: &str = "out";
 const DROPOUTS: &str = "dropout feature_dropout alpha_dropout feature_alpha_dropout";

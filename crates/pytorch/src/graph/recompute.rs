@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use nilas_core::internal::{guarded, raise};
+use nilas_core::internal::{raise, with_plain_errors};
 use nilas_core::{Result, Tensors, recompute_many};
 use nilas_kernels::AnyTensor;
 
@@ -84,7 +84,9 @@ pub(super) fn run_block(
             .unwrap_or_else(|error| raise(error));
         Items(outputs.iter().filter_map(|slot| slots.remove_entry(slot)).collect())
     };
-    slots.extend(guarded(|| recompute_many(&state.subset(&block.state), inputs, forward))?.0);
+    slots.extend(
+        with_plain_errors(|| recompute_many(&state.subset(&block.state), inputs, forward))?.0,
+    );
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use burn::backend::Dispatch;
 use burn::backend::ops::IntTensorOps;
-use nilas_core::internal::guarded;
+use nilas_core::internal::with_plain_errors;
 use nilas_core::{Error, Result};
 use nilas_precision::full_precision;
 
@@ -34,7 +34,7 @@ pub fn run(
         done = block.nodes.end;
     }
     run_nodes(&graph.nodes[done..], state, &mut slots)?;
-    guarded(|| {
+    with_plain_errors(|| {
         let tensor = |argument| match resolve(argument, state, &slots) {
             Item::Tensor(value) => Ok(value),
             _ => Err(Error::invalid("one of the graph's results isn't a tensor")),
@@ -54,7 +54,7 @@ pub fn run(
 
 pub(super) fn run_nodes(nodes: &[Node], state: &State, slots: &mut Slots) -> Result<()> {
     let current = Cell::new(None);
-    let outcome = guarded(|| {
+    let outcome = with_plain_errors(|| {
         for alike in nodes.chunk_by(|a, b| a.mode.full_precision == b.mode.full_precision) {
             let mut run_all = || {
                 for node in alike {

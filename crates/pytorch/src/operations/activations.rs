@@ -7,7 +7,7 @@ use burn::backend::ops::ActivationOps;
 use nilas_kernels::cpu;
 
 use super::creation::bernoulli;
-use super::unary::expm1;
+use super::unary::{expm1, sign};
 use super::{Call, Operation, on_cpu, tensor};
 use crate::value::{Kind, Value};
 
@@ -70,6 +70,10 @@ pub const OPERATIONS: &[Operation] = &[
         let mut channels = input.shape().to_vec();
         channels.iter_mut().skip(2).for_each(|len| *len = 1);
         drop_by_mask(input, &channels, rate(call))
+    }),
+    tensor("hardshrink", "self lambd", |call| call.input().replace(is_shrunk(call), 0.0)),
+    tensor("softshrink", "self lambd", |call| {
+        (call.input() - sign(call.input()) * call.or("lambd", 0.5)).replace(is_shrunk(call), 0.0)
     }),
 ];
 
@@ -155,4 +159,8 @@ fn drop_by_mask(input: Value, mask_shape: &[usize], rate: f64) -> Value {
             input * is_kept * (1.0 - rate).recip()
         }
     }
+}
+
+fn is_shrunk(call: &Call) -> Value {
+    call.input().abs().less_or_equal(call.or("lambd", 0.5))
 }

@@ -71,6 +71,15 @@ pub const OPERATIONS: &[Operation] = &[
     tensor("bitwise_right_shift __rshift__", "self other", |call| {
         of_integers(call, Dispatch::bitwise_right_shift)
     }),
+    tensor("hypot", "self other", |call| {
+        (call.input().square() + call.tensor("other").square()).sqrt()
+    }),
+    tensor("isclose", "self other rtol atol", |call| {
+        let (input, other) = (call.input(), call.tensor("other"));
+        let limit = other.clone().abs() * call.or("rtol", 1e-5) + call.or("atol", 1e-8);
+        let distance = (input.clone() - &other).abs();
+        input.equal(other).or(distance.less_or_equal(limit).and(distance.less(f64::INFINITY)))
+    }),
 ];
 
 /// Multiplies by an argument whose default is 1.

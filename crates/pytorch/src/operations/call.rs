@@ -59,6 +59,13 @@ impl Call<'_> {
         self.arguments.iter().any(|(own, item)| *own == name && !matches!(item, Item::None))
     }
 
+    /// For an argument that may be a word or a number.
+    pub fn is_text(&self, name: &str, word: &str) -> bool {
+        self.arguments
+            .iter()
+            .any(|(own, item)| *own == name && matches!(item, Item::Text(text) if **text == *word))
+    }
+
     pub fn tensor(&self, name: &str) -> Value {
         self.materialize(self.get(name))
     }

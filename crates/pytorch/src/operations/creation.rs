@@ -66,6 +66,10 @@ pub const OPERATIONS: &[Operation] = &[
         let probability = call.optional("p").unwrap_or_else(|| call.operand("self"));
         uniform(call).less(probability)
     }),
+    tensor("exponential", "self lambd", |call| {
+        exponential(&shape(call), call.device) / call.or("lambd", 1.0)
+    }),
+    tensor("multinomial", "self num_samples replacement", multinomial),
 ];
 
 /// The `size` argument, or else the shape of the tensor to be imitated.
@@ -105,4 +109,23 @@ fn normal(call: &Call) -> Value {
         false => crate::value::broadcast_shapes(mean.shape(), deviation.shape()),
     };
     random(&shape, NORMAL, call.device) * deviation + mean
+}
+
+/// It is never 0 and never infinite, since Gumbel noise takes its logarithm.
+fn exponential(shape: &[usize], device: &Device) -> Value {
+    let least = f64::from(f32::EPSILON) / 2.0;
+    -random(shape, Distribution::Default, device).at_least(least).at_most(1.0 - least).log()
+}
+
+/// If each class waits for an exponential time at the rate of its weight, the first to come is a draw.
+fn multinomial(call: &Call) -> Value {
+    let (weights, count) = (call.input().detach(), call.get("num_samples"));
+    let axis = weights.axis(-1);
+    if count > 1 && !call.or("replacement", false) {
+        let speeds = weights.clone() / exponential(weights.shape(), call.device);
+        return sorted(speeds, axis, true).remove(1).narrow(axis, 0, count);
+    }
+    let weights = weights.unsqueeze(axis);
+    let times = exponential(&weights.shape_with(axis, count), call.device);
+    (weights / times).argmax(axis + 1).squeeze(&[axis + 1])
 }

@@ -74,6 +74,15 @@ pub const OPERATIONS: &[Operation] = &[
         }
     }),
     tensors("nonzero_numpy", "self condition", |call| nonzero(call.input())),
+    tensor("take", "self index", |call| {
+        call.input().flatten().select(0, from_start(call.tensor("index"), call.input().len()))
+    }),
+    // Its other results are only for its backward pass.
+    tensors(
+        "embedding_bag",
+        "weight indices offsets scale_grad_by_freq mode sparse per_sample_weights include_last_offset",
+        |call| vec![embedding_bag(call)],
+    ),
 ];
 
 fn embedding(call: &Call) -> Value {
@@ -258,4 +267,34 @@ fn scatter_reduce(call: &Call) -> Value {
     let sums =
         scatter(call, start.replace(!stays.clone(), 0.0), source.replace(!hits.clone(), 0.0), Add);
     sums / scatter(call, stays.float(), hits.float(), Add)
+}
+
+fn embedding_bag(call: &Call) -> Value {
+    let (mode, indices, offsets) =
+        (call.or("mode", 0_i64), call.tensor("indices"), call.tensor("offsets"));
+    require!(
+        mode < 2 && !call.or("scale_grad_by_freq", false),
+        "Nilas has only the plain modes sum and mean"
+    );
+    let mut rows = call.tensor("weight").select(0, indices.clone());
+    if let Some(weights) = call.optional::<Value>("per_sample_weights") {
+        rows = rows * weights.unsqueeze(1);
+    }
+    // Counting the bags that have started by each place gives the place's bag.
+    let starts = Value::full(&[indices.len() + 1], 0.into(), Kind::Int, call.device);
+    let starts = starts.update_selected((0, offsets.clone()), offsets.full_like(1), Add);
+    let bags = starts.cumsum(0).narrow(0, 0, indices.len()) - 1;
+    let sum = |rows: Value| {
+        let sums = call.full(&rows.shape_with(0, offsets.len()), 0).update_selected(
+            (0, bags.clone()),
+            rows,
+            Add,
+        );
+        sums.narrow(0, 0, offsets.len() - usize::from(call.or("include_last_offset", false)))
+    };
+    if mode == 0 {
+        sum(rows)
+    } else {
+        sum(rows) / sum(call.full(&[indices.len(), 1], 1)).at_least(1.0)
+    }
 }

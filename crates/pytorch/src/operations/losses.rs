@@ -1,9 +1,10 @@
 //! Loss functions.
 
 use super::activations::log_sigmoid;
-use super::arithmetic::xlogy;
+use super::arithmetic::{minimum, xlogy};
+use super::reductions::norm;
 use super::{Call, Operation, tensor};
-use crate::value::{Kind, Value};
+use crate::value::{Kind, Value, require};
 
 const NONE: i64 = 0;
 const MEAN: i64 = 1;
@@ -63,6 +64,33 @@ pub const OPERATIONS: &[Operation] = &[
         let apart =
             (cosine.clone() - call.or("margin", 0.0)).at_least(0.0).replace(!target.equal(-1), 0.0);
         reduce(call, apart.replace(target.equal(1), -cosine + 1.0))
+    }),
+    tensor("triplet_margin_loss", "anchor positive negative margin p eps swap reduction", |call| {
+        let distance = |a, b| {
+            let differences = call.tensor(a) - call.tensor(b) + call.or("eps", 1e-6);
+            let axes = [differences.axis(-1)];
+            norm(differences, &axes, call.or("p", 2.0)).squeeze(&axes)
+        };
+        let mut apart = distance("anchor", "negative");
+        if call.or("swap", false) {
+            apart = minimum(apart, distance("positive", "negative"));
+        }
+        reduce(
+            call,
+            (distance("anchor", "positive") - apart + call.or("margin", 1.0)).at_least(0.0),
+        )
+    }),
+    tensor("soft_margin_loss", "self target reduction", |call| {
+        reduce(call, -log_sigmoid(call.input() * call.tensor("target")))
+    }),
+    tensor("poisson_nll_loss", "input target log_input full eps reduction", |call| {
+        require!(!call.get::<bool>("full"), "Nilas lacks its option full");
+        let (input, target) = (call.input(), call.tensor("target"));
+        let losses = match call.get("log_input") {
+            true => input.clone().exp() - target * input,
+            false => input.clone() - target * (input + call.get::<f64>("eps")).log(),
+        };
+        reduce(call, losses)
     }),
 ];
 

@@ -22,7 +22,9 @@ pub const OPERATIONS: &[Operation] = &[
         let output = input / (squares + call.or("eps", least)).sqrt();
         call.optional::<Value>("weight").into_iter().fold(output, |output, weight| output * weight)
     }),
-    tensor("group_norm", "input num_groups weight bias eps", group_norm),
+    tensor("group_norm", "input num_groups weight bias eps", |call| {
+        group_norm(call, call.get("num_groups"))
+    }),
     // These two give the output, and then the new running mean and variance if they update those.
     tensors("batch_norm _native_batch_norm_legit_no_training", BATCH, batch_norm),
     tensors(
@@ -88,24 +90,27 @@ fn normalize_groups(call: &Call, groups: usize) -> [Value; 3] {
     [output, mean, variance]
 }
 
-fn group_norm(call: &Call) -> Value {
-    let (input, groups) = (call.input(), call.get("num_groups"));
-    let affine = call.optional::<Value>("weight").zip(call.optional::<Value>("bias"));
-    let tuned = affine.and_then(|(weight, bias)| {
-        let affine = [&weight.ranked(), &bias.ranked()];
-        on_cpu(cpu::group_norm(&input.any_tensor(), affine, groups, call.or("eps", 1e-5)))
-    });
-    tuned.unwrap_or_else(|| {
+fn group_norm(call: &Call, groups: usize) -> Value {
+    let input = call.input();
+    let stock = || {
         let [output, ..] = normalize_groups(call, groups);
         output
-    })
+    };
+    let [weight, bias] = affine(call).map(Value::ranked);
+    on_cpu(cpu::group_norm(&input.any_tensor(), [&weight, &bias], groups, call.or("eps", 1e-5)))
+        .unwrap_or_else(stock)
+}
+
+/// The weight and the bias of each channel.
+fn affine(call: &Call) -> [Value; 2] {
+    [("weight", 1.0), ("bias", 0.0)]
+        .map(|(name, neutral)| row(call, name, call.input().shape()[1], neutral))
 }
 
 fn batch_norm(call: &Call) -> Vec<Value> {
     let (input, epsilon) = (call.input(), call.get("eps"));
     let channels = input.shape()[1];
-    let [weight, bias] =
-        [("weight", 1.0), ("bias", 0.0)].map(|(name, neutral)| row(call, name, channels, neutral));
+    let [weight, bias] = affine(call);
     if !call.or("training", false) {
         let [mean, variance] = ["running_mean", "running_var"].map(|name| call.tensor(name).raw());
         return vec![Value::new(Dispatch::batch_norm(
@@ -165,6 +170,9 @@ fn instance_norm(call: &Call) -> Vec<Value> {
         return batch_norm(call);
     }
     let input = call.input();
+    if !call.has("running_mean") {
+        return vec![group_norm(call, input.shape()[1])];
+    }
     let [output, mean, variance] = normalize_groups(call, input.shape()[1]);
     let count = input.len() / mean.len();
     with_running_statistics(

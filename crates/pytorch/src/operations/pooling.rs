@@ -5,6 +5,7 @@
 
 use burn::backend::Dispatch;
 use burn::backend::ops::ModuleOps;
+use burn::tensor::{IndexingUpdateOp, IntDType};
 use nilas_kernels::cpu::{self, Window};
 
 use super::{Call, Operation, on_cpu, tensor, tensors};
@@ -27,6 +28,37 @@ pub const OPERATIONS: &[Operation] = &[
     tensors("adaptive_max_pool1d", "self output_size", adaptive_max::<1>),
     tensors("adaptive_max_pool2d", "self output_size", adaptive_max::<2>),
     tensors("adaptive_max_pool3d", "self output_size", adaptive_max::<3>),
+    tensors("max_pool2d_with_indices", MAX, |call| {
+        let places = pool::<2>(call, |call, input, [kernel, stride, padding, dilation]| {
+            let ceil_mode = call.or("ceil_mode", false);
+            Value::new(
+                Dispatch::max_pool2d_with_indices(
+                    input.detach().raw(),
+                    kernel,
+                    stride,
+                    padding,
+                    dilation,
+                    ceil_mode,
+                    IntDType::I64,
+                )
+                .indices,
+            )
+        });
+        vec![pool::<2>(call, max_pool), places]
+    }),
+    tensor("max_unpool2d", "self indices output_size", |call| {
+        let (input, [rows, columns]) = (call.input(), call.per_axis("output_size", [1; 2]));
+        let planes = &input.shape()[..input.axis(-2)];
+        let count = planes.iter().product();
+        let [values, places] = ["self", "indices"]
+            .map(|name| call.tensor(name).reshape(&[count, input.len() / count]));
+        let flat = call.full(&[count, rows.saturating_mul(columns)], 0).scatter(
+            (1, places),
+            values,
+            IndexingUpdateOp::Assign,
+        );
+        flat.reshape(&[planes, &[rows, columns]].concat())
+    }),
 ];
 
 /// The kernel, the stride, the padding and the dilation, for the two last of four axes.

@@ -2,6 +2,7 @@
 
 use burn::backend::Dispatch;
 use burn::backend::ops::{FloatTensorOps, IntTensorOps, ModuleOps};
+use nilas_core::internal::raise;
 use nilas_kernels::cpu;
 
 use super::arithmetic::times;
@@ -43,6 +44,33 @@ pub const OPERATIONS: &[Operation] = &[
         };
         turn(&a, 1) * turn(&b, 2) - turn(&a, 2) * turn(&b, 1)
     }),
+    tensor("addmv", "self mat vec beta alpha", |call| add_product(call, ["mat", "vec"])),
+    tensor("inner", "self other", |call| contract(call, &[-1], &[-1])),
+    tensor("tensordot", "self other dims_self dims_other", |call| {
+        contract(call, &call.get::<Vec<_>>("dims_self"), &call.get::<Vec<_>>("dims_other"))
+    }),
+    tensor("kron", "self other", |call| {
+        let rank = call.input().rank().max(call.tensor("other").rank());
+        let [a, b] = ["self", "other"].map(|name| call.tensor(name).with_rank(rank));
+        let shape: Vec<_> = a.shape().iter().zip(b.shape()).map(|(a, b)| a * b).collect();
+        let spread = |own: Value, pair: fn(&usize) -> [usize; 2]| {
+            own.clone().reshape(&Vec::from_iter(own.shape().iter().flat_map(pair)))
+        };
+        (spread(a, |&len| [len, 1]) * spread(b, |&len| [1, len])).reshape(&shape)
+    }),
+    tensor("bilinear", "input1 input2 weight bias", |call| {
+        let [a, b, weight] = ["input1", "input2", "weight"].map(|name| call.tensor(name));
+        let last = a.axis(-1);
+        let shape = a.shape_with(last, a.shape()[last] * b.shape()[last]);
+        let pairs = (a.unsqueeze(last + 1) * b.unsqueeze(last)).reshape(&shape);
+        let weight = weight.clone().reshape(&[weight.shape()[0], shape[last]]);
+        linear(pairs, weight.transpose(0, 1), call.optional("bias"))
+    }),
+    tensor(
+        "_grouped_mm torch.ops.transformers.grouped_mm_fallback.default",
+        "self mat2 input weight offs",
+        grouped_product,
+    ),
 ];
 
 /// `weight` is inputs by outputs.
@@ -93,4 +121,43 @@ fn add_product(call: &Call, factors: [&str; 2]) -> Value {
     }
     let product = times(matmul(left, right), call, "alpha");
     addend.into_iter().fold(product, |sum, addend| sum + addend)
+}
+
+/// Sums the products of two tensors along pairs of their axes.
+fn contract(call: &Call, own_axes: &[i64], other_axes: &[i64]) -> Value {
+    let mut shape = Vec::new();
+    let mut as_matrix = |value: Value, axes: &[i64]| {
+        let summed: Vec<_> = axes.iter().map(|&axis| value.axis(axis)).collect();
+        let kept: Vec<_> = (0..value.rank()).filter(|axis| !summed.contains(axis)).collect();
+        shape.extend(kept.iter().map(|&axis| value.shape()[axis]));
+        let lens = [value.count(&kept), value.count(&summed)];
+        value.permute(&[kept, summed].concat()).reshape(&lens)
+    };
+    let (left, right) =
+        (as_matrix(call.input(), own_axes), as_matrix(call.tensor("other"), other_axes));
+    matmul(left, right.transpose(0, 1)).reshape(&shape)
+}
+
+/// Multiplies each expert's rows by its matrix. It waits for the device, to read where those rows end.
+fn grouped_product(call: &Call) -> Value {
+    let (rows, weights) =
+        (call.input(), call.tensor(if call.has("mat2") { "mat2" } else { "weight" }));
+    require!(
+        (rows.rank(), weights.rank()) == (2, 3),
+        "Nilas takes only rows, and a matrix for each group"
+    );
+    let ends = call.tensor("offs").into_data().unwrap_or_else(|error| raise(error));
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for (group, end) in ends.iter::<i64>().enumerate() {
+        let len = (end.max(0) as usize).saturating_sub(start);
+        if len > 0 {
+            parts.push(matmul(
+                rows.clone().narrow(0, start, len),
+                weights.clone().narrow(0, group, 1).squeeze(&[0]),
+            ));
+        }
+        start += len;
+    }
+    parts.push(call.full(&[rows.shape()[0] - start, weights.shape()[2]], 0));
+    Value::cat(parts, 0)
 }

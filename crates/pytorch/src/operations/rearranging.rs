@@ -77,6 +77,13 @@ pub const OPERATIONS: &[Operation] = &[
         let grouped = [&[shape[0], groups, shape[1] / groups], &shape[2..]].concat();
         input.reshape(&grouped).transpose(1, 2).reshape(&shape)
     }),
+    tensor("fliplr", "self", |call| call.input().flip(&[1])),
+    tensor("flipud", "self", |call| call.input().flip(&[0])),
+    tensor("rot90", "self k dims", |call| {
+        let axes = if call.has("dims") { call.axes("dims", &call.input()) } else { vec![0, 1] };
+        (0..call.or("k", 1_i64).rem_euclid(4))
+            .fold(call.input(), |own, _| own.flip(&axes[1..]).transpose(axes[0], axes[1]))
+    }),
 ];
 
 fn with_rank(call: &Call, rank: usize) -> Vec<Value> {

@@ -2,11 +2,12 @@
 
 use burn::backend::Dispatch;
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
+use burn::tensor::IndexingUpdateOp;
 
 use super::arithmetic::{maximum, minimum};
 use super::rearranging::{along_or_flat, broadcast};
 use super::{Call, Operation, tensor, tensors};
-use crate::value::{Kind, Value};
+use crate::value::{Kind, Value, require};
 
 const ALONG: &str = "self dim keepdim dtype";
 const MOMENTS: &str = "self dim keepdim unbiased correction";
@@ -39,8 +40,8 @@ pub const OPERATIONS: &[Operation] = &[
     }),
     tensor("argmax", ALONG, |call| place_of_extreme(call, Value::argmax)),
     tensor("argmin", ALONG, |call| place_of_extreme(call, Value::argmin)),
-    tensor("any", ALONG, |call| reduce(call, Value::any)),
-    tensor("all", ALONG, |call| reduce(call, |input, axes| !(!input).any(axes))),
+    tensor("any _is_any_true", ALONG, |call| reduce(call, Value::any)),
+    tensor("all _is_all_true", ALONG, |call| reduce(call, |input, axes| !(!input).any(axes))),
     tensor("count_nonzero", ALONG, |call| {
         reduce(call, |input, axes| input.cast(Kind::Bool).sum(axes))
     }),
@@ -56,8 +57,16 @@ pub const OPERATIONS: &[Operation] = &[
     tensor("linalg_vector_norm", "self ord dim keepdim dtype", |call| {
         reduce(call, |input, axes| norm(input, axes, call.or("ord", 2.0)))
     }),
-    // With an order, it would be a norm of matrices for two axes.
-    tensor("linalg_norm", ALONG, |call| reduce(call, Value::norm)),
+    tensor("linalg_norm", "self ord dim keepdim dtype", |call| {
+        reduce(call, |input, axes| {
+            let is_frobenius = !call.has("ord") || (axes.len() == 2 && call.is_text("ord", "fro"));
+            require!(
+                is_frobenius || axes.len() == 1,
+                "of the norms of matrices, Nilas has only Frobenius's"
+            );
+            norm(input, axes, if is_frobenius { 2.0 } else { call.get("ord") })
+        })
+    }),
     tensor("cosine_similarity", "x1 x2 dim eps", |call| {
         let mut pair = broadcast(vec![call.tensor("x1"), call.tensor("x2")]);
         let axes = [pair[0].axis(call.or("dim", 1))];
@@ -86,6 +95,20 @@ pub const OPERATIONS: &[Operation] = &[
         let (input, axis) = along_or_flat(call);
         input.cast(call.kind).along(&[axis], Dispatch::float_cumprod, Dispatch::int_cumprod)
     }),
+    tensor("nansum", ALONG, |call| {
+        reduce(call, |input, axes| input.clone().replace(input.is_nan(), 0).sum(axes))
+    }),
+    tensor("nanmean", ALONG, |call| {
+        reduce(call, |input, axes| {
+            input.clone().replace(input.is_nan(), 0).sum(axes) / (!input.is_nan()).sum(axes)
+        })
+    }),
+    tensors("aminmax", ALONG, |call| {
+        [Value::min, Value::max]
+            .map(|reduction| reduce(call, |input, axes| extreme(input, axes, reduction)))
+            .into()
+    }),
+    tensor("histc", "self bins min max", histogram),
 ];
 
 fn reduced_shape(input: &Value, axes: &[usize]) -> Vec<usize> {
@@ -94,7 +117,7 @@ fn reduced_shape(input: &Value, axes: &[usize]) -> Vec<usize> {
         .collect()
 }
 
-fn keep_or_squeeze(call: &Call, value: Value, axes: &[usize]) -> Value {
+pub fn keep_or_squeeze(call: &Call, value: Value, axes: &[usize]) -> Value {
     if call.or("keepdim", false) { value } else { value.squeeze(axes) }
 }
 
@@ -157,7 +180,7 @@ fn logsumexp(input: Value, axes: &[usize]) -> Value {
     (input - &shift).exp().sum(axes).log() + shift
 }
 
-fn norm(input: Value, axes: &[usize], order: f64) -> Value {
+pub fn norm(input: Value, axes: &[usize], order: f64) -> Value {
     match order {
         0.0 => input.cast(Kind::Bool).float().sum(axes),
         1.0 => input.abs().sum(axes),
@@ -166,4 +189,15 @@ fn norm(input: Value, axes: &[usize], order: f64) -> Value {
         f64::NEG_INFINITY => extreme(input.abs(), axes, Value::min),
         _ => input.abs().power(order).sum(axes).root(order),
     }
+}
+
+fn histogram(call: &Call) -> Value {
+    let (values, bins) = (call.input().detach().flatten().float(), call.or("bins", 100_usize));
+    let (least, most) = (call.or("min", 0.0), call.or("max", 0.0));
+    require!(least < most, "Nilas needs its min and max");
+    let is_counted = values.greater_or_equal(least).and(values.less_or_equal(most));
+    let places =
+        (values.replace(!is_counted.clone(), least) - least) * bins as f64 / (most - least);
+    let places = places.cast(Kind::Int).at_most(bins as i64 - 1);
+    call.full(&[bins], 0).update_selected((0, places), is_counted, IndexingUpdateOp::Add)
 }

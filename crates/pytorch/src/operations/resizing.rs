@@ -38,6 +38,7 @@ pub const OPERATIONS: &[Operation] = &[
         "input grid interpolation_mode padding_mode align_corners",
         grid_sample,
     ),
+    tensor("affine_grid_generator", "theta size align_corners", affine_grid),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -182,4 +183,20 @@ fn grid_sample(call: &Call) -> Value {
     let options = GridSampleOptions::new(InterpolateMode::Bilinear).with_padding_mode(padding);
     let options = options.with_align_corners(call.get("align_corners"));
     Value::new(Dispatch::float_grid_sample_2d(input.raw(), call.tensor("grid").raw(), options))
+}
+
+fn affine_grid(call: &Call) -> Value {
+    let (theta, size) = (call.tensor("theta"), call.get::<Vec<usize>>("size"));
+    let (sides, rank) = (&size[2..], size.len());
+    let column = |place| {
+        let shape = [&[size[0]], &vec![1; sides.len()][..], &[sides.len()]].concat();
+        theta.clone().narrow(2, place, 1).reshape(&shape)
+    };
+    // It is a sum and not a product of matrices, which would round the coordinates in half precision.
+    let term = |(place, &len): (usize, &usize)| {
+        let span = if call.get("align_corners") { (len - 1).max(1) } else { len };
+        let coordinates = (Value::arange(len, call.device) * 2 - (len as i64 - 1)) / span as f64;
+        coordinates.along_axis(sides.len() - place, rank) * column(place)
+    };
+    sides.iter().rev().enumerate().map(term).fold(column(sides.len()), |sum, term| sum + term)
 }

@@ -3,6 +3,8 @@
 use burn::tensor::{Float, Int};
 use nilas_precision::nn::{sort_with_indices, topk_with_indices};
 
+use super::rearranging::along_or_flat;
+use super::reductions::keep_or_squeeze;
 use super::{Call, Operation, tensor, tensors};
 use crate::value::{Kind, Value};
 
@@ -30,6 +32,38 @@ pub const OPERATIONS: &[Operation] = &[
         }
         let is_right = call.optional::<String>("side").is_some_and(|side| side == "right");
         count_below(call.tensor("self"), bounds, is_right || call.or("right", false))
+    }),
+    tensors("median", "self dim keepdim", |call| {
+        let (input, axis) = along_or_flat(call);
+        // PyTorch gives NaN if there is one, and sorting puts those last.
+        let has_nan = input.is_nan().any(&[axis]);
+        let len = input.shape()[axis];
+        let pick = |all: Value| {
+            all.clone()
+                .narrow(axis, (len - 1) / 2, 1)
+                .replace(has_nan.clone(), all.narrow(axis, len - 1, 1))
+        };
+        sorted(input, axis, false)
+            .into_iter()
+            .map(|all| keep_or_squeeze(call, pick(all), &[axis]))
+            .collect()
+    }),
+    tensors("kthvalue", "self k dim keepdim", |call| {
+        let (axis, place) =
+            (call.input().axis(call.or("dim", -1)), call.get::<usize>("k").saturating_sub(1));
+        let pick = |all: Value| keep_or_squeeze(call, all.narrow(axis, place, 1), &[axis]);
+        sorted(call.input(), axis, false).into_iter().map(pick).collect()
+    }),
+    tensor("isin", "elements test_elements test_element assume_unique invert", |call| {
+        let (elements, name) =
+            (call.input(), if call.has("test_element") { "test_element" } else { "test_elements" });
+        let axis = elements.rank();
+        let is_in = elements
+            .unsqueeze(axis)
+            .equal(call.tensor(name).flatten())
+            .any(&[axis])
+            .squeeze(&[axis]);
+        if call.or("invert", false) { !is_in } else { is_in }
     }),
 ];
 

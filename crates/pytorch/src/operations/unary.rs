@@ -1,6 +1,6 @@
 //! Mathematical functions of one tensor.
 
-use std::f64::consts::{LN_2, LN_10};
+use std::f64::consts::{LN_2, LN_10, PI};
 
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor};
@@ -39,7 +39,12 @@ pub const OPERATIONS: &[Operation] = &[
     tensor("erf special_erf", "self", |call| of_floats(call, Dispatch::float_erf)),
     tensor("floor", "self", |call| rounded(call, Dispatch::float_floor)),
     tensor("ceil", "self", |call| rounded(call, Dispatch::float_ceil)),
-    tensor("round", "self", |call| rounded(call, Dispatch::float_round)),
+    tensor("round", "self decimals", |call| {
+        match call.optional("decimals").map(|digits| 10_f64.powf(digits)) {
+            Some(scale) => (call.input() * scale).map(Dispatch::float_round) / scale,
+            None => rounded(call, Dispatch::float_round),
+        }
+    }),
     tensor("trunc fix", "self", |call| rounded(call, Dispatch::float_trunc)),
     tensor("frac", "self", |call| call.input() - call.input().detach().trunc()),
     tensor("isnan", "self", |call| call.input().is_nan()),
@@ -53,6 +58,13 @@ pub const OPERATIONS: &[Operation] = &[
         Kind::Bool => !call.input(),
         _ => call.input().map(Dispatch::bitwise_not),
     }),
+    tensor("deg2rad", "self", |call| call.input() * (PI / 180.0)),
+    tensor("rad2deg", "self", |call| call.input() * (180.0 / PI)),
+    tensor("sinc special_sinc", "self", |call| {
+        let is_zero = call.input().equal(0);
+        let angle = (call.input() * PI).replace(is_zero.clone(), 1.0);
+        (angle.clone().map(Dispatch::float_sin) / angle).replace(is_zero, 1.0)
+    }),
 ];
 
 fn of_floats(call: &Call, function: fn(DispatchTensor) -> DispatchTensor) -> Value {
@@ -63,7 +75,7 @@ fn rounded(call: &Call, function: fn(DispatchTensor) -> DispatchTensor) -> Value
     if call.kind == Kind::Float { of_floats(call, function) } else { call.input() }
 }
 
-fn sign(input: Value) -> Value {
+pub fn sign(input: Value) -> Value {
     input.greater(0).cast(input.kind()) - input.less(0)
 }
 

@@ -100,6 +100,20 @@ pub const OPERATIONS: &[Operation] = &[
     super::tensor("select_scatter", "self src dim index", |call| {
         select(call).write(call.input(), call.tensor("src"))
     }),
+    super::tensor("diag", "self diagonal", |call| match (call.input(), call.or("diagonal", 0)) {
+        (row, offset) if row.rank() == 1 => on_diagonal(row, [0, 1], offset),
+        (matrix, offset) => diagonal(matrix, [0, 1], offset),
+    }),
+    super::tensor("diag_embed", "self offset dim1 dim2", |call| {
+        let axes = [call.or("dim1", -2), call.or("dim2", -1)]
+            .map(|axis| Value::axis_among(axis, call.input().rank() + 1));
+        on_diagonal(call.input(), axes, call.or("offset", 0))
+    }),
+    super::tensor("trace", "self", |call| diagonal(call.input(), [0, 1], 0).total()),
+    super::tensor("fill_diagonal", "self fill_value", |call| {
+        require!(call.input().rank() == 2, "Nilas takes only a matrix");
+        View::Diagonal { axes: [0, 1], offset: 0 }.write(call.input(), call.tensor("fill_value"))
+    }),
 ];
 
 #[derive(Clone, Debug)]
@@ -289,4 +303,14 @@ fn diagonal(base: Value, axes: [usize; 2], offset: i64) -> Value {
     let shape = [&matrices.shape()[..last], &[rows * columns]].concat();
     let start = if len == 0 { 0 } else { row * columns + column };
     matrices.reshape(&shape).slice(last, start, len, columns + 1)
+}
+
+/// Puts the last axis on a diagonal of matrices of zeros, which have these axes.
+fn on_diagonal(values: Value, axes: [usize; 2], offset: i64) -> Value {
+    let mut lens = values.shape().iter().copied();
+    let side = lens.next_back().unwrap_or(1).saturating_add(offset.unsigned_abs() as usize);
+    let len = |axis| if axes.contains(&axis) { side } else { lens.next().unwrap_or(1) };
+    let shape: Vec<_> = (0..=values.rank()).map(len).collect();
+    View::Diagonal { axes, offset }
+        .write(Value::full(&shape, 0.into(), values.kind(), &values.device()), values)
 }

@@ -12,7 +12,7 @@ use burn::backend::ops::{BoolTensorOps, FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, BoolDType, DType, Device, Int, IntDType, Tensor, TensorData};
-use nilas_core::internal::{guarded, raise};
+use nilas_core::internal::{raise, with_plain_errors};
 use nilas_core::{Error, Result, ensure};
 use nilas_kernels::{AnyTensor, compute_dtype};
 
@@ -126,7 +126,7 @@ impl Value {
     /// Gives it a Burn tensor's rank and kind. A value with no axes becomes a `Tensor<1>` of one element.
     pub fn into_tensor<const D: usize, K: Basic>(self) -> Result<Tensor<D, K>> {
         ensure!(self.rank().max(1) == D, "expected {D} axes, but the shape is {:?}", self.shape);
-        guarded(|| Ok(Tensor::from_dispatch(self.raw())))
+        with_plain_errors(|| Ok(Tensor::from_dispatch(self.raw())))
     }
 
     /// Waits for the device, and copies the values to the host.

@@ -17,7 +17,7 @@ use std::sync::Once;
 pub(crate) use self::advice::is_half_type_mismatch;
 use self::origin::Stack;
 use self::waiting_thread::Registration;
-use super::error::{Error, Result};
+use super::error::{Error, Result, panic_message};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Catcher {
@@ -103,6 +103,16 @@ pub fn guarded<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
 /// As [`guarded`], but doesn't print the panic, nor any that `work` catches by itself.
 pub(crate) fn guarded_quietly<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     catch(Catcher::Quiet, None, work).flatten()
+}
+
+/// Runs code that has no Rust of the user's in it, such as an imported graph. A panic there is Burn's
+/// way to refuse a tensor, so only its message is kept.
+pub fn with_plain_errors<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    let plain = |payload: Box<dyn std::any::Any + Send>| match payload.downcast::<Error>() {
+        Ok(error) => *error,
+        Err(other) => Error::failed(panic_message(&*other)),
+    };
+    catch(Catcher::Silent, None, || catch_unwind(AssertUnwindSafe(work)).map_err(plain)?).flatten()
 }
 
 /// Tries the user's code on made-up input, where a panic is no fault and isn't printed.
