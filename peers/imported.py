@@ -81,7 +81,7 @@ MODELS: dict[str, Callable[[], Workload]] = {
 
 def logging_times(events: bytes) -> list[float]:
     """When each loss was logged. A record of a TensorBoard file starts with its length, a checksum and its time."""
-    times = []
+    times: list[float] = []
     while events:
         (length,) = struct.unpack_from("<Q", events)
         if b"\x04loss" in events[12 : 12 + length]:
@@ -103,7 +103,7 @@ def time_nilas(name: str, folder: Path, batch: int) -> None:
         "run_dir": "run",
     }
     settings += [f"trainer.{key}={value}" for key, value in of_trainer.items()]
-    command = [Path(sys.argv[1]).absolute(), "fit", "model.pt2", "--data=data.safetensors"]
+    command = [os.path.abspath(sys.argv[1]), "fit", "model.pt2", "--data=data.safetensors"]
     subprocess.run([*command, *(f"--set={setting}" for setting in settings)], cwd=folder, stdout=sys.stderr, check=True)
     times = logging_times(next(folder.glob("run/events.*")).read_bytes())[-LAPS - 1 :]
     step_ms = round(statistics.median((b - a) / LAP * 1e3 for a, b in pairwise(times)), 2)

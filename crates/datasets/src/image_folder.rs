@@ -32,6 +32,10 @@ pub struct ImageFolder {
 }
 
 impl ImageFolder {
+    /// The extensions of the files that it reads, in lower case.
+    #[doc(hidden)]
+    pub const EXTENSIONS: &[&str] = &EXTENSIONS;
+
     /// The classes are `root`'s folders, numbered in the order of their names.
     pub fn open(root: impl AsRef<Path>, transform: Transform) -> Result<Self> {
         let root = root.as_ref();

@@ -1,7 +1,5 @@
 //! Turns settings into an optimizer, a schedule, callbacks, and the choice of what is trained.
 
-use burn::module::{Module, ModuleMapper, Param};
-use burn::tensor::Tensor;
 use nilas_pytorch::Program;
 use nilas_trainer::TrainerBuilder;
 use nilas_trainer::core::{LoraConfig, Plateau, ensure};
@@ -71,7 +69,7 @@ fn mode(settings: &Settings) -> Result<Mode> {
         (None, Some(metric)) => Ok(if metric.is_for_classes() { Mode::Max } else { Mode::Min }),
         (None, None) if monitor.ends_with("loss") => Ok(Mode::Min),
         (None, None) => Err(Error::invalid(format!(
-            "monitor is {monitor}, so add that to metrics, or if the model returns it, set mode to min or max"
+            "monitor is {monitor}, which isn't val_ followed by one of metrics. If it is a scalar that the model returns, set mode to min or max"
         ))),
     }
 }
@@ -106,10 +104,9 @@ pub fn with_callbacks<T: Task>(
 pub fn adapt(mut program: Program, settings: &Settings) -> Result<Program> {
     for (patterns, is_trained) in [(&settings.freeze, false), (&settings.unfreeze, true)] {
         for pattern in patterns {
-            let mut switch = Switch { pattern, is_trained, path: Vec::new(), matches: 0 };
-            program = program.map(&mut switch);
+            let is_under = |name: &str| starts_with(name, pattern);
             ensure!(
-                switch.matches > 0,
+                program.set_trainable(is_under, is_trained) > 0,
                 "no parameter's name starts with {pattern}; nilas inspect lists them"
             );
         }
@@ -122,38 +119,20 @@ pub fn adapt(mut program: Program, settings: &Settings) -> Result<Program> {
         );
         let config = LoraConfig::new(lora.rank, lora.alpha).target_modules(&lora.target_modules);
         config.modules_to_save(&lora.modules_to_save).apply(&mut program)?;
+        // LoRA knows a tied weight by only one of its names.
+        let is_saved = |name: &str| {
+            lora.modules_to_save
+                .iter()
+                .any(|module| format!(".{name}").contains(&format!(".{module}.")))
+        };
+        program.set_trainable(is_saved, true);
     }
     program.recompute(&settings.recompute)?;
     Ok(program)
 }
 
-/// Sets `requires_grad` for the parameters under a path, in which `*` stands for any one name.
-struct Switch<'a> {
-    pattern: &'a str,
-    is_trained: bool,
-    path: Vec<String>,
-    matches: usize,
-}
-
-impl ModuleMapper for Switch<'_> {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let mut names = self.path.iter();
-        if !self
-            .pattern
-            .split('.')
-            .all(|wanted| names.next().is_some_and(|name| wanted == name || wanted == "*"))
-        {
-            return param;
-        }
-        self.matches += 1;
-        param.set_require_grad(self.is_trained)
-    }
+/// Whether a name lies under a path, in which `*` stands for any one part.
+fn starts_with(name: &str, path: &str) -> bool {
+    let mut parts = name.split('.');
+    path.split('.').all(|wanted| parts.next().is_some_and(|part| wanted == part || wanted == "*"))
 }

@@ -32,13 +32,13 @@ impl Prediction {
     }
 }
 
-pub fn write(path: &Path, batches: &[Prediction]) -> Result<()> {
+pub fn write(path: &Path, batches: &[Prediction], classes: &[String]) -> Result<()> {
     let mut tensors = Vec::new();
     for (place, (name, _)) in batches.iter().take(1).flat_map(|first| first.0.iter().enumerate()) {
         let parts: Vec<_> = batches.iter().map(|batch| &batch.0[place].1).collect();
         tensors.push((name.clone(), join(name, &parts)?));
     }
-    write_tensors(path, &tensors, &[])
+    write_tensors(path, &tensors, &[("classes", &serde_json::to_string(classes)?)])
 }
 
 /// Batches of text differ in length, so each sample is padded with zeros to the longest.

@@ -13,8 +13,9 @@ pub struct Settings {
     #[serde(skip_serializing)]
     pub num_workers: usize,
     pub shuffle: bool,
+    pub drop_last: bool,
     /// The column for each input whose name the data doesn't have.
-    pub columns: BTreeMap<String, String>,
+    pub columns: BTreeMap<String, Columns>,
     /// The names of the classes, by number. `fit` finds them if the data has names in place of numbers.
     pub classes: Vec<String>,
     /// Without one, the model must return its loss.
@@ -95,6 +96,14 @@ pub enum Direction {
     Max,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Columns {
+    /// Each has a number, and together they are a row of features.
+    Row(Vec<String>),
+    One(String),
+}
+
 /// It is off until it has a target.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
@@ -139,6 +148,7 @@ impl Default for Settings {
             batch_size: 32,
             num_workers: 4,
             shuffle: true,
+            drop_last: false,
             columns: BTreeMap::new(),
             classes: Vec::new(),
             loss: None,

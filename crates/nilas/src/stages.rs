@@ -11,7 +11,7 @@ use nilas_trainer::core::internal::warn;
 use nilas_trainer::core::{ensure, gpu};
 use nilas_trainer::prelude::*;
 
-use crate::data::{self, Source};
+use crate::data::{Source, Splits};
 use crate::optimization::{adapt, optimization, with_callbacks};
 use crate::predictions;
 use crate::settings::Settings;
@@ -20,6 +20,7 @@ use crate::task::Imported;
 pub struct Job {
     stage: Stage,
     program: PathBuf,
+    splits: Splits,
     data: Source,
     val_data: Option<Source>,
     output: Option<PathBuf>,
@@ -48,15 +49,37 @@ impl Job {
             );
             check_output(output, &[&program, &data, val_data.as_ref().unwrap_or(&data)])?;
         }
-        let (data, own_val_data) = data::splits(&data, stage)?;
-        let val_data = val_data.or(own_val_data).map(|path| Source::open(&path)).transpose()?;
-        Ok(Self { stage, program, data: Source::open(&data)?, val_data, output })
+        let splits = Splits::find(&data)?;
+        let val_data = match val_data {
+            Some(path) => Some(Splits::find(&path)?.of(Stage::Validate)?),
+            None => splits.optional(Stage::Validate).filter(|_| stage == Stage::Fit),
+        };
+        let val_data = val_data.map(|paths| Source::open(&paths)).transpose()?;
+        Ok(Self {
+            stage,
+            program,
+            data: Source::open(&splits.of(stage)?)?,
+            splits,
+            val_data,
+            output,
+        })
     }
 
     /// The checkpoints record the classes, so that other data later gets the same numbers.
     pub fn complete(&self, settings: &mut Settings) -> Result<()> {
-        if settings.classes.is_empty() {
-            settings.classes = self.data.class_names(settings)?;
+        if settings.classes.is_empty() && self.stage != Stage::Predict {
+            let own = self.data.class_names(settings)?;
+            settings.classes = match self.splits.optional(Stage::Fit) {
+                _ if self.stage == Stage::Fit || own.is_empty() => own,
+                Some(training) => Source::open(&training)?.class_names(settings)?,
+                // Data that lacks a class would shift the numbers of the others.
+                None => {
+                    return Err(Error::invalid(format!(
+                        "the targets have names, such as {:?}, and no checkpoint tells their numbers. Give --ckpt_path, or list all the names in order with --set classes=[…]",
+                        own[0]
+                    )));
+                }
+            };
         }
         optimization(settings).map(drop)
     }
@@ -72,7 +95,11 @@ impl Job {
         let mut builder =
             Trainer::builder().compile(if can_replay { Compile::Replay } else { Compile::Auto });
         if self.stage == Stage::Fit {
-            builder = with_callbacks(builder, &settings, self.val_data.is_some())?;
+            builder = with_callbacks(
+                builder,
+                &settings,
+                self.val_data.is_some() && !cli.has_setting("limit_val_batches", 0),
+            )?;
         }
         let mut trainer = cli.trainer(builder)?;
         let program = Program::open(&self.program, trainer.device())?;
@@ -86,7 +113,11 @@ impl Job {
             (Stage::Fit, _) => self.fit(cli, &mut trainer, &mut task, &mut loaders),
             (Stage::Predict, Some(path)) => {
                 let batches = cli.predict(&mut trainer, &mut task, &mut loaders)?;
-                if trainer.rank() == 0 { predictions::write(path, &batches) } else { Ok(()) }
+                if trainer.rank() == 0 {
+                    predictions::write(path, &batches, &task.settings.classes)?;
+                    print(format!("predictions = {}", path.display()));
+                }
+                Ok(())
             }
             _ => cli.run(&mut trainer, &mut task, &mut loaders),
         }
@@ -103,10 +134,14 @@ impl Job {
             warn(problem.to_string());
         }
         let report = cli.fit(trainer, task, loaders)?;
-        if let Some(best) = report.best_model_path.filter(|_| report.best_model_score.is_some()) {
-            trainer.load_checkpoint(task, best)?;
+        match (&report.best_model_path, report.best_model_score) {
+            (Some(best), Some(_)) => trainer.load_checkpoint(task, best)?,
+            (Some(last), None) if trainer.rank() == 0 => {
+                print(format!("checkpoint = {}", last.display()))
+            }
+            _ => {}
         }
-        let path = self.output.clone().unwrap_or_else(|| report.log_dir.join("model.safetensors"));
+        let path = self.output.clone().unwrap_or_else(|| default_output(&report.log_dir));
         trainer.with_whole_model(task, |task| task.model.export(&path))?;
         if trainer.rank() == 0 {
             print(format!("weights = {}", path.display()));
@@ -147,6 +182,16 @@ impl DataModule for Loaders<'_> {
     fn predict_dataloader(&mut self) -> Result<Loader<Vec<Value>>> {
         self.job.data.loader(&self.inputs, &self.settings, Stage::Predict)
     }
+}
+
+/// A fit that keeps no folder of its own ends in the user's, whose files it must not replace.
+fn default_output(folder: &Path) -> PathBuf {
+    let (mut path, mut number) = (folder.join("model.safetensors"), 1);
+    while path.exists() && !folder.join("run.json").exists() {
+        number += 1;
+        path = folder.join(format!("model-{number}.safetensors"));
+    }
+    path
 }
 
 /// Fails before any work is done if the result couldn't be written, or would replace a file that is read.

@@ -19,7 +19,9 @@ const FILES: [(&str, &str); 9] = files!(
 
 /// Runs one of those files. It finds the program in `NILAS`, and the device in `ACCELERATOR`.
 fn script(accelerator: &str, arguments: &[&str]) -> Result<()> {
-    std::fs::write("nilas.py", include_str!("../python/nilas/__init__.py"))?;
+    std::fs::create_dir("nilas")?;
+    std::fs::write("nilas/__init__.py", include_str!("../python/nilas/__init__.py"))?;
+    std::fs::write("nilas/_checks.py", include_str!("../python/nilas/_checks.py"))?;
     FILES.iter().try_for_each(|(name, text)| std::fs::write(name, text))?;
     let mut python = Command::new(Need::Python.path());
     python.env("NILAS", binary(env!("CARGO_BIN_EXE_nilas")).get_program());
@@ -60,6 +62,7 @@ fn gpu(suite: &mut Suite) {
 fn cpu(suite: &mut Suite) {
     on_a_device!(suite, &[Need::Python], "cpu");
     tests!(suite, &[Need::Python], "cpu", "test_training":
+        what_pytorch_leaves_alone_stays
         ranks_and_shards_give_one_process_result
         a_fit_stops_early_and_exports_its_best_weights
     );
@@ -67,12 +70,14 @@ fn cpu(suite: &mut Suite) {
         every_format_gives_the_same_predictions
         text_is_tokenized_and_padded_as_in_transformers
         pictures_are_read_from_folders_and_mixed
+        columns_and_splits_are_the_ones_that_are_meant
         bad_data_is_an_error_that_says_where
     );
     tests!(suite, &[Need::Python], "cpu", "test_archives":
         unsupported_operations_are_listed_with_their_lines
         a_plain_export_runs_in_its_own_mode_only
         other_sizes_than_the_graph_allows_are_refused
+        a_model_that_would_train_otherwise_is_not_exported
         a_damaged_archive_is_an_error
     );
 }

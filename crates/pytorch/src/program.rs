@@ -129,6 +129,16 @@ impl Program {
         Ok(())
     }
 
+    /// Sets `requires_grad` for each parameter with a name that is chosen, and returns how many those are. Any
+    /// of a tied parameter's names chooses it.
+    pub fn set_trainable(
+        &mut self,
+        is_chosen: impl Fn(&str) -> bool,
+        requires_grad: bool,
+    ) -> usize {
+        self.state.set_trainable(is_chosen, requires_grad)
+    }
+
     /// The gradient of each parameter that is trained, with PyTorch's name and layout. A parameter that the
     /// loss doesn't depend on gets zeros.
     pub fn gradients(&self, gradients: &Gradients) -> Vec<(String, Value)> {

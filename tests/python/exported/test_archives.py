@@ -6,10 +6,13 @@ import random
 import resource
 import subprocess
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import TestCase
 
 import nilas
+import numpy as np
 import torch
 from program import NILAS, fails, run
 from safetensors.torch import load_file, save_file
@@ -59,6 +62,53 @@ def other_sizes_than_the_graph_allows_are_refused() -> None:
     assert load_file("out.safetensors")["output.0"].equal(torch.full((1, 9), 2.0))
     save_file({"x": torch.ones(2, 3)}, "data.safetensors")
     fails(["axis 1 of x is at least 5", "[2, 3]"], RUN)
+
+
+class Scaled(torch.autograd.Function):
+    """It doubles its input, and multiplies the gradient by any factor."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, factor: float) -> torch.Tensor:
+        context.factor = factor
+        return 2 * x
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient * context.factor, None
+
+
+class Then(nn.Module):
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
+        self.function = function
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(self.layers(x))
+
+
+def a_model_that_would_train_otherwise_is_not_exported() -> None:
+    def clipped(x: torch.Tensor) -> torch.Tensor:
+        x.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        return x
+
+    hooked, masked = Then(torch.tanh), Then(torch.tanh)
+    hooked.layers[0].register_full_backward_pre_hook(lambda _, gradients: (-gradients[0],))
+    masked.layers[0].weight.register_hook(torch.tril)
+    for model, words in [
+        (Then(lambda x: Scaled.apply(x, -2.0)), "Scaled"),
+        (Then(clipped), "hook"),
+        (hooked, "hook of layers.0"),
+        (masked, "layers.0.weight"),
+        (Then(lambda x: x * random.random()), "torch.rand"),
+        (Then(lambda x: x * np.random.rand()), "torch.rand"),
+    ]:
+        with TestCase().assertRaisesRegex(ValueError, words):
+            nilas.export(model, torch.randn(8, 3), "model.pt2")
+    assert not Path("model.pt2").exists()
+    model = Then(lambda x: Scaled.apply(x, 2.0))
+    nilas.export(model, torch.randn(8, 3), "model.pt2")
+    assert model.layers[1].num_batches_tracked == 0 and model.layers[0].weight.grad is None
 
 
 def places(tree: Any) -> list[tuple[Any, Any]]:

@@ -75,11 +75,25 @@ def text_is_tokenized_and_padded_as_in_transformers() -> None:
     nilas.export(model, batch, "model.pt2")
     settings = ["text.tokenizer=tokenizer", "text.max_length=10", "batch_size=2"]
     outputs = model(**batch)
-    text = run("test model.pt2 --data a.csv", *settings)
+    fails(["classes"], "test model.pt2 --data a.csv", *settings)
+    text = run("test model.pt2 --data a.csv", *settings, 'classes=["neg", "pos"]')
     assert_close(float(printed(text, "test_loss")), outputs.loss.item(), rtol=1e-4, atol=0)
     # New data has no labels, though the model takes them.
     Path("new.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     assert_close(predicted("new.jsonl", *settings)["logits"], outputs.logits, rtol=1e-4, atol=1e-5)
+
+    # A decoder pools at the last token that isn't padding, so it matters which token that is.
+    tokenizer.pad_token = "[MASK]"
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.save_pretrained("tokenizer")
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=10, return_tensors="pt")
+    nilas.export(Tokens(), batch["input_ids"], "model.pt2")
+    assert predicted("new.jsonl", *settings, "batch_size=5")["output.0"].equal(batch["input_ids"] + 1)
+
+
+class Tokens(nn.Module):
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return input_ids + 1
 
 
 class Brightness(nn.Module):
@@ -115,6 +129,39 @@ def pictures_are_read_from_folders_and_mixed() -> None:
         share, margin = (1 + contrast) / 2, 4 * contrast
         expected = share * nn.functional.softplus(-margin) + (1 - share) * nn.functional.softplus(margin)
         assert_close(torch.tensor(logged(method, "loss")), expected, rtol=1e-4, atol=1e-5)
+    assert predicted("pictures/val/white", *usual)["logits"].tolist() == [[-2, 2]]
+
+
+class Regressor(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor([1.0, 10.0]))
+
+    def forward(self, x: torch.Tensor, y: torch.Tensor) -> dict[str, torch.Tensor]:
+        guess = x @ self.gain
+        return {"loss": nn.functional.mse_loss(guess, y), "guess": guess, "own": y.mean()}
+
+
+def columns_and_splits_are_the_ones_that_are_meant() -> None:
+    nilas.export(Regressor(), (torch.ones(2, 2), torch.ones(2)), "model.pt2")
+    Path("data").mkdir()
+    for name, y in [("train-00000", 1), ("house_validation", 2), ("test-00000", 3)]:
+        Path(f"data/{name}.csv").write_text(f"a,b,y,label\n1,2,{y},25\n")
+    row = 'columns.x=["a", "b"]'
+    text = run("fit model.pt2 --data data", row, "lr=0.0", "trainer.max_epochs=1", 'metrics=["rmse"]')
+    assert [float(printed(text, name)) for name in ("own", "val_own", "val_rmse")] == [1, 2, 19]
+    text = run("test model.pt2 --data data", row, "loss=l1", "target=label")
+    assert [float(printed(text, name)) for name in ("test_own", "test_loss")] == [3, 4]
+    Path("new.csv").write_text("b,a\n2,3\n")
+    assert predicted("new.csv", row)["guess"].tolist() == [23]
+    for name, lines, words in [
+        ("a.csv", 'a,b,y\n1,2,"10,5"\n', ["line 2", "10,5"]),
+        ("a.csv", "a;b;y\n1;2;3\n", ["commas"]),
+        ("a.tsv", 'a\tb\ty\tnote\n1\t2\t3\t"Good\n1\t2\t3\tBad\n', ["line 2", "quote"]),
+        ("a.jsonl", '{"a": 1, "b": 2, "y": 3}\n{"a": 1, "b": 2, "y": "NA"}', ["line 2", "NA"]),
+    ]:
+        Path(name).write_text(lines)
+        fails(words, f"fit model.pt2 --data {name}", row, "trainer.max_epochs=1")
 
 
 def bad_data_is_an_error_that_says_where() -> None:

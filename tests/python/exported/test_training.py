@@ -152,6 +152,35 @@ def only_what_is_chosen_is_trained() -> None:
     assert torch.linalg.matrix_rank(change, rtol=1e-3) == 2
 
 
+class Distilled(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.teacher, self.norm, self.first, self.second = nn.Linear(3, 3), nn.BatchNorm1d(3), *[nn.Linear(3, 3)] * 2
+        self.other = nn.Linear(3, 3)
+        self.other.weight = self.first.weight
+        self.register_buffer("tokens", torch.tensor([2**24 + 1, -(2**40) - 1]))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.tokens += 1
+        with torch.inference_mode():
+            target = self.teacher(x)
+        return nn.functional.mse_loss(self.other(self.second(self.first(self.norm(x)))), target.clone())
+
+
+def what_pytorch_leaves_alone_stays() -> None:
+    model = Distilled()
+    model.norm.eval()
+    save_file({"x": torch.randn(32, 3)}, "data.safetensors")
+    nilas.export(model, torch.randn(2, 3), "model.pt2")
+    weights = fit("run", 'freeze=["other"]')
+    changed = {name for name, value in model.state_dict().items() if not value.equal(weights[name])}
+    assert changed == {"norm.weight", "norm.bias", "first.bias", "second.bias", "tokens"}, changed
+    assert weights["tokens"].equal(model.tokens + 6)
+    Path("model.safetensors").write_text("the user's")
+    run("fit model.pt2 --data data.safetensors", "trainer.fast_dev_run=1")
+    assert Path("model.safetensors").read_text() == "the user's"
+
+
 def ranks_and_shards_give_one_process_result() -> None:
     prepared()
     sgd = ["optimizer=sgd", "lr=0.05", "momentum=0.9"]

@@ -6,9 +6,14 @@ import inspect
 import io
 import os
 import shutil
+import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+from ._checks import check_gradients, refusing_python_randomness, watching_for_custom_backward
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +39,9 @@ def export(
     The first axis of each input may vary later, and so may the second axis of integer and Boolean inputs, which is a
     length of tokens. `dynamic_axes` gives other axes for the inputs that it names, as in `{"audio": [0, 1]}`. An axis
     stays fixed if the model needs that; `nilas inspect` shows which ones do.
+
+    It raises a `ValueError` if the graph would train otherwise than the model does: because the model draws from
+    Python's or NumPy's generator, or because a custom `autograd.Function` or a backward hook changes its gradients.
     """
     import torch
 
@@ -41,9 +49,13 @@ def export(
     shapes = _dynamic_shapes(arguments, dynamic_axes or {})
     modes = {module: module.training for module in model.modules()}
     try:
-        training, evaluation = (
-            torch.export.export(model.train(mode), (), arguments, dynamic_shapes=shapes) for mode in (True, False)
-        )
+        _start_training(model)
+        with _inference_mode_as_no_grad():
+            with refusing_python_randomness(), watching_for_custom_backward(model) as custom_backward:
+                training = torch.export.export(model, (), arguments, dynamic_shapes=shapes)
+            if custom_backward:
+                check_gradients(model, training, arguments, custom_backward)
+            evaluation = torch.export.export(model.eval(), (), arguments, dynamic_shapes=shapes)
     finally:
         for module, mode in modes.items():
             module.training = mode
@@ -61,6 +73,35 @@ def export(
             os.remove(draft)
 
 
+def _start_training(model: torch.nn.Module) -> None:
+    """As in Lightning, a part that is in evaluation mode stays so. A model that is wholly in that mode is switched."""
+    if not model.training:
+        model.train()
+    names = [name for name, module in model.named_modules() if not module.training]
+    if outermost := [name for name in names if name.rpartition(".")[0] not in names]:
+        warnings.warn(
+            f"these modules are in evaluation mode, and will train without dropout or batch statistics: {outermost}. "
+            "If that isn't intended, call model.train() before nilas.export",
+            stacklevel=3,
+        )
+
+
+@contextmanager
+def _inference_mode_as_no_grad() -> Iterator[None]:
+    """`torch.export` ignores `inference_mode`, so a teacher under it would be trained. It does record `no_grad`."""
+    import torch
+
+    def enter(block: Any) -> None:
+        block.stand_in = torch.no_grad() if block.mode else nullcontext()
+        block.stand_in.__enter__()
+
+    def leave(block: Any, *error: Any) -> None:
+        block.stand_in.__exit__(*error)
+
+    with patch.multiple(torch.inference_mode, __enter__=enter, __exit__=leave):
+        yield
+
+
 def _by_name(model: torch.nn.Module, example: Any) -> dict[str, Any]:
     if isinstance(example, Mapping):
         return dict(example)
@@ -68,7 +109,10 @@ def _by_name(model: torch.nn.Module, example: Any) -> dict[str, Any]:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     if len(names) < len(values):
-        raise TypeError(f"the example has {len(values)} arguments, and forward has names for only {names}")
+        raise TypeError(
+            f"the example has {len(values)} arguments, and forward has names for only {names}. "
+            "A LightningModule needs a forward that does what its training_step does"
+        )
     return dict(zip(names, values, strict=False))
 
 

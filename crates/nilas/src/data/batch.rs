@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use ndarray::{ArrayD, ArrayViewD, Axis, Ix1, Ix2, Ix3, Ix4, Ix5, Ix6};
 use nilas_datasets::Mixup;
 use nilas_pytorch::Value;
+use nilas_trainer::core::ensure;
 use nilas_trainer::data::{Collate, HostBatch, Staged, Uploader, pad_sequence};
 use nilas_trainer::prelude::{Error, Result, Rng};
 
@@ -23,7 +24,8 @@ pub enum Part {
     /// Sequences of integers are padded to the batch's longest, and at least to `least_len`.
     Ints {
         values: ArrayD<i64>,
-        padding: i64,
+        /// It is `None` for tokens if their padding token isn't known.
+        padding: Option<i64>,
         least_len: usize,
         is_boolean: bool,
     },
@@ -67,9 +69,14 @@ impl Part {
             return stack(&floats).map(Self::Floats);
         };
         let values = if integers.iter().all(|own| own.ndim() == 1) {
+            let is_even = integers.iter().all(|own| own.len() == integers[0].len().max(least_len));
+            ensure!(
+                is_even || padding.is_some(),
+                "the texts differ in length, and their padding token isn't known. Set text.pad_token_id"
+            );
             let shortest_allowed = ArrayD::zeros(vec![least_len]);
             integers.push(shortest_allowed.view());
-            let mut padded = pad_sequence(&integers, padding)?;
+            let mut padded = pad_sequence(&integers, padding.unwrap_or(0))?;
             padded.remove_index(Axis(0), parts.len());
             padded
         } else {

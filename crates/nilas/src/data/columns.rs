@@ -1,6 +1,6 @@
 //! Matches the model's inputs with a record's columns, and converts each to what the model takes.
 
-use ndarray::{ArrayD, Axis, arr0};
+use ndarray::{Array1, ArrayD, Axis, arr0};
 use nilas_datasets::{Mixup, Transform};
 use nilas_pytorch::{Input, Kind};
 use nilas_trainer::core::ensure;
@@ -10,7 +10,7 @@ use super::batch::{Part, Sample};
 use super::record::{Field, Record};
 use super::text::{self, Tokenizer};
 use crate::objective::target_kind;
-use crate::settings::{Loss, Pictures, Settings};
+use crate::settings::{Columns, Loss, Pictures, Settings};
 
 /// Models and datasets use these names for the same thing.
 const TARGETS: [&str; 6] = ["label", "labels", "target", "targets", "y", "cls"];
@@ -24,11 +24,13 @@ struct Wanted {
     name: String,
     /// The columns that it may come from, best first.
     columns: Vec<String>,
+    /// Whether it is instead a row with a number from each of `columns`.
+    is_row: bool,
     kind: Kind,
     /// One sample's, with `None` for a length that may vary. The target's isn't known.
     shape: Option<Vec<Option<usize>>>,
     is_target: bool,
-    /// Predictions don't depend on it, so their data may lack it.
+    /// Predictions don't depend on it, so it isn't read for them.
     is_optional: bool,
 }
 
@@ -45,11 +47,17 @@ pub struct Converter {
 
 /// The columns that may hold the classes or targets.
 pub fn target_columns(settings: &Settings) -> Vec<String> {
-    let chosen = settings
+    let of_input = || {
+        TARGETS.iter().find_map(|name| match settings.columns.get(*name)? {
+            Columns::One(column) => Some(column),
+            Columns::Row(_) => None,
+        })
+    };
+    settings
         .target
         .as_ref()
-        .or_else(|| TARGETS.iter().find_map(|name| settings.columns.get(*name)));
-    chosen.map_or_else(|| TARGETS.map(String::from).into(), |column| vec![column.clone()])
+        .or_else(of_input)
+        .map_or_else(|| TARGETS.map(String::from).into(), |column| vec![column.clone()])
 }
 
 impl Converter {
@@ -70,10 +78,16 @@ impl Converter {
                 "the input {} has no axis for the samples of a batch",
                 input.name()
             );
-            let is_target = input.names().any(|name| TARGETS.contains(&name));
+            // With a stock loss the model needs no target, so its `y` is a feature like any other.
+            let is_target =
+                settings.loss.is_none() && input.names().any(|name| TARGETS.contains(&name));
             let mut columns: Vec<_> = input.names().map(String::from).collect();
-            if let Some(chosen) = input.names().find_map(|name| settings.columns.get(name)) {
-                columns = vec![chosen.clone()];
+            let chosen = input.names().find_map(|name| settings.columns.get(name));
+            if let Some(chosen) = chosen {
+                columns = match chosen {
+                    Columns::One(column) => vec![column.clone()],
+                    Columns::Row(all) => all.clone(),
+                };
             } else if is_target {
                 columns.retain(|_| settings.target.is_none());
                 columns.extend(target_columns(settings));
@@ -84,6 +98,7 @@ impl Converter {
             wanted.push(Wanted {
                 name: input.name().into(),
                 columns,
+                is_row: matches!(chosen, Some(Columns::Row(_))),
                 kind: input.kind(),
                 shape,
                 is_target,
@@ -91,10 +106,13 @@ impl Converter {
             });
         }
         if let Some(kind) = target_kind(settings)?.filter(|_| stage != Stage::Predict) {
-            let columns = target_columns(settings);
+            let of_model = wanted.iter().find(|own| own.is_target && settings.target.is_none());
+            let (columns, is_row) = of_model
+                .map_or((target_columns(settings), false), |own| (own.columns.clone(), own.is_row));
             wanted.push(Wanted {
                 name: "the target".into(),
                 columns,
+                is_row,
                 kind,
                 shape: None,
                 is_target: true,
@@ -146,11 +164,22 @@ impl Converter {
             };
         let mut parts = Vec::new();
         for wanted in &self.wanted {
-            let found = wanted.columns.iter().find_map(|column| Some((column, read(column)?)));
-            if let (None, true, Some(shape)) = (&found, wanted.is_optional, &wanted.shape) {
+            if let (true, Some(shape)) = (wanted.is_optional, &wanted.shape) {
                 parts.push(self.part(wanted, zeros(shape, parts.first()), rng)?);
                 continue;
             }
+            if wanted.is_row {
+                let number = |column: &String| {
+                    let field = read(column)
+                        .ok_or_else(|| Error::invalid(format!("it isn't among {own_columns:?}")));
+                    let number = field.flatten().and_then(|field| self.number(field));
+                    number.map_err(|error| error.context(format!("the column {column}")))
+                };
+                let row: Array1<f32> = wanted.columns.iter().map(number).collect::<Result<_>>()?;
+                parts.push(self.part(wanted, Field::Floats(row.into_dyn()), rng)?);
+                continue;
+            }
+            let found = wanted.columns.iter().find_map(|column| Some((column, read(column)?)));
             let (column, field) = found.ok_or_else(|| wanted.missing(&own_columns))?;
             let part = field.and_then(|field| self.part(wanted, field, rng));
             parts.push(part.map_err(|error| error.context(format!("the column {column}")))?);
@@ -158,9 +187,20 @@ impl Converter {
         Ok(parts)
     }
 
+    fn number(&self, field: Field) -> Result<f32> {
+        match field {
+            Field::Text(text) => self.number(self.parse(text.trim(), false)?),
+            Field::Floats(values) if values.ndim() == 0 => Ok(values.sum()),
+            Field::Ints(values) if values.ndim() == 0 => Ok(values.sum() as f32),
+            _ => Err(Error::invalid("it must hold one number")),
+        }
+    }
+
     fn part(&self, wanted: &Wanted, field: Field, rng: &mut Rng) -> Result<Part> {
         let field = match field {
-            Field::Text(text) => self.parse(text.trim(), wanted.is_target)?,
+            Field::Text(text) => {
+                self.parse(text.trim(), wanted.is_target && wanted.kind == Kind::Int)?
+            }
             Field::Bytes(file) => Field::Floats(self.transform()?.apply(&file, rng)?.into_dyn()),
             array => array,
         };
@@ -201,9 +241,9 @@ impl Converter {
             wanted.name
         );
         let padding = match wanted.columns.iter().any(|column| column == text::COLUMNS[0]) {
-            _ if wanted.is_target && !is_boolean => IGNORED,
-            true => self.pad_token_id.unwrap_or(0).into(),
-            false => 0,
+            _ if wanted.is_target && !is_boolean => Some(IGNORED),
+            true => self.pad_token_id.map(i64::from),
+            false => Some(0),
         };
         let least_len = wanted
             .shape
@@ -219,9 +259,9 @@ impl Converter {
     }
 
     /// A cell holds a class's name, a number, or a list of numbers in JSON.
-    fn parse(&self, text: &str, is_target: bool) -> Result<Field> {
+    fn parse(&self, text: &str, is_class: bool) -> Result<Field> {
         let start: String = text.chars().take(60).collect();
-        if is_target && !self.classes.is_empty() {
+        if is_class && !self.classes.is_empty() {
             let class = self.classes.iter().position(|class| class == text);
             let class = class.ok_or_else(|| {
                 Error::invalid(format!("{start:?} isn't among the classes {:?}", self.classes))
@@ -234,14 +274,15 @@ impl Converter {
         if let Some(number) = text.parse::<f32>().ok().filter(|number| number.is_finite()) {
             return Ok(Field::Floats(arr0(number).into_dyn()));
         }
-        let remedy = if is_target {
-            "For classes with names, list those in classes"
-        } else {
-            "For text, set text.tokenizer"
+        let remedy = match is_class {
+            true => "If the classes have names, all must have one",
+            false => "Fill in a value that is missing. For text, set text.tokenizer",
         };
-        let value = serde_json::from_str(text)
-            .map_err(|_| Error::invalid(format!("{start:?} isn't a number. {remedy}")))?;
-        Field::from_json(&value)
+        let value =
+            serde_json::from_str(text).ok().filter(|value: &serde_json::Value| !value.is_string());
+        Field::from_json(
+            &value.ok_or_else(|| Error::invalid(format!("{start:?} isn't a number. {remedy}")))?,
+        )
     }
 }
 
@@ -252,11 +293,11 @@ impl Wanted {
             _ if text::COLUMNS.contains(&&self.name[..]) => {
                 "--set text.tokenizer=FOLDER, to make it from text".into()
             }
-            _ => format!("--set columns.{}=COLUMN", self.name),
+            _ => format!("--set columns.{}=COLUMN, or a list of columns", self.name),
         };
         Error::invalid(format!(
-            "no column matches {}. The data has {columns:?}. Use {remedy}",
-            self.name
+            "no column matches {}: the data has {columns:?}, and no {:?}. Use {remedy}",
+            self.name, self.columns[0]
         ))
     }
 

@@ -3,8 +3,10 @@
 mod arrays;
 mod batch;
 mod columns;
+mod pictures;
 mod record;
 mod rows;
+mod splits;
 mod text;
 
 use std::path::{Path, PathBuf};
@@ -20,8 +22,10 @@ use crate::settings::Settings;
 use arrays::Arrays;
 use batch::Sample;
 use columns::Converter;
+use pictures::{Pictures, is_picture};
 use record::Record;
 use rows::Rows;
+pub use splits::Splits;
 
 /// A stream is shuffled within a window of so many records.
 const SHUFFLE_WINDOW: usize = 2000;
@@ -29,33 +33,11 @@ const SHUFFLE_WINDOW: usize = 2000;
 pub enum Source {
     Arrays(Arc<Arrays>),
     Rows(Arc<Rows>),
-    Pictures(PathBuf),
+    Pictures(Arc<Pictures>),
+    /// It has a folder of pictures for each class.
+    ImageFolder(PathBuf),
     Parquet(Parquet),
     WebDataset(WebDataset),
-}
-
-/// The data for a stage, and for a fit its validation data. A folder that has `train` in it holds splits,
-/// which would otherwise pass for classes, or be read together.
-pub fn splits(path: &Path, stage: Stage) -> Result<(PathBuf, Option<PathBuf>)> {
-    let entries = entries(path)?;
-    let find = |names: &[&str]| {
-        let is_named = |entry: &&PathBuf| {
-            entry.file_stem().is_some_and(|stem| names.iter().any(|name| stem == *name))
-        };
-        entries.iter().find(is_named).cloned()
-    };
-    let (Some(train), validation) = (find(&["train"]), find(&["val", "valid", "validation"]))
-    else {
-        return Ok((path.into(), None));
-    };
-    let (found, name) = match stage {
-        Stage::Fit => return Ok((train, validation)),
-        Stage::Validate => (validation, "val"),
-        _ => (find(&["test"]), "test"),
-    };
-    let lacks =
-        || Error::reading(path, format!("it has train and no {name}; name the split to use"));
-    Ok((found.ok_or_else(lacks)?, None))
 }
 
 /// The visible entries of a folder in the order of their names, or none for a file.
@@ -78,9 +60,15 @@ fn extension(path: &Path) -> String {
 }
 
 impl Source {
-    pub fn open(path: &Path) -> Result<Self> {
-        let inside = entries(path)?;
-        let files = if path.is_dir() { inside.clone() } else { vec![path.to_owned()] };
+    /// `paths` are files, or one folder.
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        let (path, inside) = (&paths[0], entries(&paths[0])?);
+        ensure!(
+            paths.len() == 1 || !paths.iter().any(|own| own.is_dir()),
+            "{paths:?} are all named for one split; give the path of one"
+        );
+        let files = if path.is_dir() { inside.clone() } else { paths.to_vec() };
+        let pictures: Vec<_> = files.iter().filter(|file| is_picture(file)).cloned().collect();
         let with = |kinds: &[&str]| -> Vec<PathBuf> {
             files.iter().filter(|file| kinds.contains(&&extension(file)[..])).cloned().collect()
         };
@@ -92,13 +80,16 @@ impl Source {
             [false, true, false, false] if !has_folders && kinds[1].len() == 1 => {
                 Ok(Self::Rows(Arc::new(Rows::open(&kinds[1][0])?)))
             }
-            [false, false, true, false] => Parquet::open([path]).map(Self::Parquet),
-            [false, false, false, true] => WebDataset::open([path]).map(Self::WebDataset),
-            [false, _, false, false] if has_folders => Ok(Self::Pictures(path.into())),
+            [false, false, true, false] => Parquet::open(paths).map(Self::Parquet),
+            [false, false, false, true] => WebDataset::open(paths).map(Self::WebDataset),
+            [false, _, false, false] if has_folders => Ok(Self::ImageFolder(path.into())),
+            [false, false, false, false] if !pictures.is_empty() => {
+                Ok(Self::Pictures(Arc::new(Pictures(pictures))))
+            }
             _ => Err(Error::reading(
                 path,
                 "the data must be one of these: .npy or .safetensors arrays, one .csv, .tsv or .jsonl file, \
-                 .parquet files, WebDataset .tar files, or a folder of pictures for each class",
+                 .parquet files, WebDataset .tar files, pictures, or a folder of pictures for each class",
             )),
         }
     }
@@ -106,7 +97,7 @@ impl Source {
     /// The classes' names in the order of their numbers, if the data has names.
     pub fn class_names(&self, settings: &Settings) -> Result<Vec<String>> {
         Ok(match self {
-            Self::Pictures(root) => {
+            Self::ImageFolder(root) => {
                 ImageFolder::open(root, Transform::resize(1, 1))?.classes().to_vec()
             }
             Self::Rows(rows) => rows.class_names(&columns::target_columns(settings)),
@@ -133,14 +124,19 @@ impl Source {
         let loading = Loading {
             settings,
             shuffles: is_training && settings.shuffle,
-            drops_last: is_training && fixed.is_some(),
+            drops_last: is_training && (settings.drop_last || fixed.is_some()),
         };
         Ok(match self {
             Self::Arrays(arrays) => loading.by_index(arrays.clone(), converter),
+            Self::Pictures(files) => loading.by_index(files.clone(), converter),
             Self::Rows(rows) => loading.by_index(rows.clone(), converter),
-            Self::Pictures(root) => {
-                let folder =
-                    ImageFolder::with_classes(root, &settings.classes, converter.transform()?)?;
+            Self::ImageFolder(root) => {
+                let folder = match stage {
+                    Stage::Predict => ImageFolder::open(root, converter.transform()?)?,
+                    _ => {
+                        ImageFolder::with_classes(root, &settings.classes, converter.transform()?)?
+                    }
+                };
                 loading.by_index(Arc::new(folder), converter)
             }
             Self::Parquet(files) => loading.stream(files.clone(), converter),

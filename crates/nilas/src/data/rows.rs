@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use nilas_trainer::core::ensure;
 use nilas_trainer::core::files::read_text;
 use nilas_trainer::prelude::{Error, Result, Rng};
 use serde_json::{Map, Value};
@@ -34,19 +35,24 @@ impl Rows {
         let has =
             |column: &&String| self.rows.first().is_some_and(|(_, row)| row.contains_key(*column));
         let Some(column) = candidates.iter().find(has) else { return Vec::new() };
-        let texts =
-            self.rows.iter().filter_map(|(_, row)| row.get(column)?.as_str()).map(str::trim);
-        let names: BTreeSet<_> = texts.filter(|text| !text.is_empty()).collect();
-        let has_numbers = names.iter().any(|name| serde_json::from_str::<Value>(name).is_ok());
-        names.into_iter().filter(|_| !has_numbers).map(String::from).collect()
+        let cells = self.rows.iter().filter_map(|(_, row)| row.get(column));
+        let names: Option<BTreeSet<_>> = cells.map(|cell| cell.as_str().map(str::trim)).collect();
+        let has_no_numbers = |names: &BTreeSet<&str>| {
+            names.iter().all(|name| serde_json::from_str::<Value>(name).is_err())
+        };
+        let names = names.filter(has_no_numbers).into_iter().flatten();
+        names.filter(|name| !name.is_empty()).map(String::from).collect()
     }
 }
 
 fn json_lines(text: &str) -> Result<Vec<(u64, Map<String, Value>)>> {
     let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-    let parse = |(number, line)| match serde_json::from_str(line) {
+    let parse = |(number, line)| match serde_json::from_str::<Map<_, _>>(line) {
         Ok(row) => Ok((number, row)),
-        Err(cause) => Err(Error::invalid(format!("line {number} isn't a JSON object ({cause})"))),
+        Err(cause) => Err(Error::invalid(format!(
+            "line {number} isn't a JSON object, from column {} on. JSON has no NaN",
+            cause.column()
+        ))),
     };
     lines.map(parse).collect()
 }
@@ -62,14 +68,27 @@ fn delimited(text: &str, delimiter: u8) -> Result<Vec<(u64, Map<String, Value>)>
     if let Some(name) = names.iter().find(is_repeated) {
         return Err(Error::invalid(format!("it has two columns named {name:?}")));
     }
-    let mut rows = Vec::new();
-    for record in reader.records() {
-        let record = record.map_err(Error::invalid)?;
-        // Spreadsheets save the empty rows at a sheet's end as lines of delimiters.
-        if record.iter().any(|cell| !cell.trim().is_empty()) {
+    ensure!(
+        names.len() != 1 || !names[0].contains([';', '\t', ',']),
+        "its header is the one column {:?}. Separate columns with commas in a .csv file, and with tabs in a .tsv file",
+        &names[0]
+    );
+    let (mut rows, mut record) = (Vec::new(), csv::StringRecord::new());
+    while reader.read_record(&mut record).map_err(Error::invalid)? {
+        let (line, start) = record.position().map_or((0, 0), |place| (place.line(), place.byte()));
+        // A quote that is left open takes the following rows into its cell.
+        let quotes = text[start as usize..reader.position().byte() as usize].matches('"').count();
+        let has_rows = |cell: &str| {
+            cell.split_once('\n').is_some_and(|(_, rest)| {
+                quotes % 2 == 1 || (delimiter == b'\t' && rest.contains('\t'))
+            })
+        };
+        ensure!(!record.iter().any(has_rows), "line {line} opens a quote that it doesn't close");
+        // Spreadsheets save empty rows as lines of delimiters. With one column, such a row is an empty text.
+        if names.len() == 1 || record.iter().any(|cell| !cell.trim().is_empty()) {
             let cells =
                 names.iter().zip(&record).map(|(name, cell)| (name.to_owned(), cell.into()));
-            rows.push((record.position().map_or(0, csv::Position::line), cells.collect()));
+            rows.push((line, cells.collect()));
         }
     }
     Ok(rows)

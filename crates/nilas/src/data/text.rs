@@ -1,5 +1,7 @@
 //! Turns a record's text into the columns that a Hugging Face tokenizer gives.
 
+use std::path::Path;
+
 use ndarray::Array1;
 use nilas_trainer::core::ensure;
 use nilas_trainer::core::files::read_text;
@@ -39,9 +41,10 @@ impl Tokenizer {
         let mut truncation = TruncationParams::default();
         truncation.max_length = max_length;
         let options = options.with_truncation(truncation);
-        let usual =
-            || ["[PAD]", "<pad>", "<|pad|>"].into_iter().find_map(|token| inner.token_to_id(token));
-        let pad_token_id = inner.get_padding().map(|padding| padding.pad_id).or_else(usual);
+        let configured = configured_pad_token(&path.with_file_name("tokenizer_config.json"))?;
+        let mut names = configured.as_deref().into_iter().chain(["[PAD]", "<pad>", "<|pad|>"]);
+        let by_name = || names.find_map(|token| inner.token_to_id(token));
+        let pad_token_id = inner.get_padding().map(|padding| padding.pad_id).or_else(by_name);
         Ok(Some(Self { inner, options, columns: settings.columns.clone(), pad_token_id }))
     }
 
@@ -74,4 +77,15 @@ impl Tokenizer {
         Ok([ids, Array1::ones(encoding.len()), types.collect()]
             .map(|values: Array1<i64>| Field::Ints(values.into_dyn())))
     }
+}
+
+/// transformers saves `tokenizer.pad_token` in this file, and not in `tokenizer.json`.
+fn configured_pad_token(path: &Path) -> Result<Option<String>> {
+    if !path.exists() {
+        return Ok(None);
+    }
+    let config: serde_json::Value =
+        serde_json::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?;
+    let token = &config["pad_token"];
+    Ok(token.as_str().or(token["content"].as_str()).map(String::from))
 }

@@ -67,7 +67,7 @@ impl Archive {
         );
         ensure!(
             archive.has("data/weights/model_weights_config.json"),
-            "it lacks a list of weights. Export the model with nilas.export, and PyTorch 2.9 or later"
+            "it lacks a list of weights. Export the model with nilas.export, and PyTorch 2.11 or later"
         );
         ensure!(
             !archive.has("byteorder") || archive.read("byteorder")? == b"little",

@@ -147,7 +147,15 @@ impl Graph {
         let outputs = self.outputs.iter().flat_map(|(_, argument)| argument.slots());
         outputs.for_each(|slot| is_needed[slot] = has_axes[slot]);
         for node in self.nodes.iter().rev().filter(|node| &*node.name != "sym_size") {
-            if node.written_slots().any(|slot| is_needed[slot]) {
+            if let ("broadcast_tensors", [(_, Argument::List(tensors))]) =
+                (&*node.name, &node.arguments[..])
+            {
+                // Each result has the values of only one argument.
+                for (tensor, output) in tensors.iter().zip(&node.outputs) {
+                    let is_read = output.slot.is_some_and(|slot| is_needed[slot]);
+                    tensor.slots().into_iter().for_each(|slot| is_needed[slot] |= is_read);
+                }
+            } else if node.written_slots().any(|slot| is_needed[slot]) {
                 node.read_slots().for_each(|slot| is_needed[slot] = true);
             }
         }

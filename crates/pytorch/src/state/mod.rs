@@ -95,8 +95,11 @@ impl State {
                         .map_err(|error| error.context(name))?
                 }
                 _ if entry.is_updated => {
-                    let flat = TensorData::new(data.iter::<f32>().collect(), [data.num_elements()]);
-                    Held::Running(RunningState::new(Tensor::from_data(flat, (device, DType::F32))))
+                    let flat = as_floats(Value::from_data(data, device), name).cast(DType::F32);
+                    Held::Running(RunningState::new(Tensor::from_data(
+                        flat.into_data(),
+                        (device, DType::F32),
+                    )))
                 }
                 _ => Held::Fixed(Value::from_data(data, device)),
             };
@@ -120,7 +123,7 @@ impl State {
     pub fn read(&self, number: usize) -> Value {
         let (description, held) = &self.tensors[&number];
         let value = match_held!(held, param => Value::from(param.val()),
-            Held::Running(state) => Value::from(state.value_sync()).reshape(&description.shape),
+            Held::Running(state) => from_floats(state.value_sync(), description),
             Held::Fixed(value) => value.clone()
         );
         let mut shape = description.shape.clone();
@@ -137,11 +140,9 @@ impl State {
     }
 
     pub fn update(&self, number: usize, value: Value) {
-        if let Held::Running(state) = &self.tensors[&number].1 {
-            let dtype = state.value().dtype();
-            state.update(
-                value.detach().float().flatten().ranked::<1, burn::tensor::Float>().cast(dtype),
-            );
+        if let (description, Held::Running(state)) = &self.tensors[&number] {
+            let value = value.detach().cast(description.kind);
+            state.update(as_floats(value, &description.names[0]).cast(state.value().dtype()));
         }
     }
 
@@ -167,6 +168,23 @@ impl State {
         )
     }
 
+    pub fn set_trainable(
+        &mut self,
+        is_chosen: impl Fn(&str) -> bool,
+        requires_grad: bool,
+    ) -> usize {
+        let mut count = 0;
+        for (description, held) in self.tensors.values_mut() {
+            if description.role == Role::Parameter
+                && description.names.iter().any(|name| is_chosen(name))
+            {
+                match_held!(held, param => *param = param.clone().set_require_grad(requires_grad), _ => {});
+                count += 1;
+            }
+        }
+        count
+    }
+
     pub fn subset(&self, numbers: &BTreeSet<usize>) -> Self {
         let tensors =
             numbers.iter().map(|number| (*number, self.tensors[number].clone())).collect();
@@ -190,6 +208,33 @@ impl State {
         });
         Self { device, ..moved }
     }
+}
+
+/// An `f32` counts exactly only up to this, which a count of tokens soon passes.
+const EXACT: i64 = 1 << f32::MANTISSA_DIGITS;
+
+/// Such a buffer is held as its quotients by [`EXACT`], followed by its remainders. BatchNorm's count of steps
+/// stays below that, and a model has too many of those to spend kernels on them.
+fn is_split(kind: Kind, name: &str) -> bool {
+    kind == Kind::Int && !name.ends_with("num_batches_tracked")
+}
+
+fn as_floats(buffer: Value, name: &str) -> Tensor<1> {
+    let mut flat = buffer.flatten();
+    if is_split(flat.kind(), name) {
+        let quotients = flat.clone().quotient(EXACT);
+        flat = Value::cat(vec![quotients.clone(), flat - quotients * EXACT], 0);
+    }
+    flat.float().ranked()
+}
+
+fn from_floats(flat: Tensor<1>, description: &Description) -> Value {
+    let mut flat = Value::from(flat);
+    if is_split(description.kind, &description.names[0]) {
+        let (len, both) = (flat.len() / 2, flat.cast(Kind::Int));
+        flat = both.clone().narrow(0, 0, len) * EXACT + both.narrow(0, len, len);
+    }
+    flat.reshape(&description.shape)
 }
 
 fn parameter(data: TensorData, is_trainable: bool, device: &Device) -> Result<Held> {
