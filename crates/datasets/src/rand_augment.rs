@@ -30,7 +30,7 @@ pub(crate) fn apply_one(picture: RgbImage, magnitude: u32, rng: &mut Rng) -> Rgb
         7 => blend(&picture, factor, |x, y| [grey(&picture[(x, y)]); 3]),
         8 => {
             let total: f64 = picture.pixels().map(|pixel| f64::from(grey(pixel))).sum();
-            let mean = (total / f64::from(width * height)) as f32;
+            let mean = (total / f64::from(width * height)).round() as f32;
             blend(&picture, factor, |_, _| [mean; 3])
         }
         9 => blend(&picture, factor, |x, y| smoothed(&picture, x, y)),
@@ -64,7 +64,7 @@ fn blend(picture: &RgbImage, factor: f32, other: impl Fn(u32, u32) -> [f32; 3]) 
     RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
         let (own, other) = (picture[(x, y)].0.map(f32::from), other(x, y));
         Rgb([0, 1, 2]
-            .map(|channel| (factor * own[channel] + (1.0 - factor) * other[channel]) as u8))
+            .map(|channel| (other[channel] + factor * (own[channel] - other[channel])) as u8))
     })
 }
 

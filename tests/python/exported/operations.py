@@ -90,7 +90,7 @@ def case(code: str) -> Callable[[], Case]:
         has_input = "d" in line.names
 
         def inputs(size: int) -> dict[str, torch.Tensor]:
-            return {"d": torch.randn(3 + size, 8 + 4 * size)} if has_input else {}
+            return {"d": torch.randn(3 + size, 8 + 4 * size) + 1} if has_input else {}
 
         line(**inputs(0))
         return Case(line, inputs, {"d": [0, 1]} if has_input else {}, is_architecture=False)

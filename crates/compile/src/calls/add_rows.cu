@@ -1,5 +1,6 @@
 // Adds each row of `addends` to the row of `table` that its index names. A block takes one index and
-// some of the columns. The first of equal indices adds the rows of them all, so the sums have a fixed order.
+// some of the columns. Equal indices form groups of up to GROUP, and the first of each group adds the rows
+// of them all. So a sum has a fixed order unless it has several groups.
 
 KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMENT* __restrict__ addends, int rows, int width, int count, int pitch) {
     BEGIN;
@@ -8,15 +9,24 @@ KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMEN
     const INDEX row = indices[own];
     if (row < 0 || row >= rows) return;
     table += row * width;
+    __shared__ int earlier;
+    if (threadIdx.x == 0) earlier = 0;
+    int seen = 0;
+    UNROLL(8) for (int other = threadIdx.x; other < own; other += THREADS) seen += indices[other] == row;
+    const bool is_later_group = __syncthreads_or(seen > 0);
+    if (is_later_group) {
+        if (seen > 0) atomicAdd(&earlier, seen);
+        __syncthreads();
+        if (earlier % GROUP != 0) return;
+    }
     bool is_repeated = false;
-    UNROLL(8) for (int other = threadIdx.x; other < own; other += THREADS) is_repeated |= indices[other] == row;
-    if (__syncthreads_or(is_repeated)) return;
     UNROLL(8) for (int other = own + 1 + threadIdx.x; other < count; other += THREADS) is_repeated |= indices[other] == row;
     const int end = __syncthreads_or(is_repeated) ? count : own + 1;
 
     __shared__ int equal[THREADS], of_warps[WARPS];
     float sums[COLUMNS] = {};
-    for (int start = own; start < end; start += THREADS) {
+    int room = GROUP;
+    for (int start = own; start < end && room > 0; start += THREADS) {
         const int other = start + threadIdx.x, lane = threadIdx.x % 32;
         const bool is_equal = other < end && indices[other] == row;
         const unsigned votes = __ballot_sync(~0u, is_equal);
@@ -29,8 +39,13 @@ KERNEL(256) kernel(float* table, const INDEX* __restrict__ indices, const ELEMEN
         }
         if (is_equal) equal[place] = other;
         __syncthreads();
+        found = min(found, room);
+        room -= found;
         UNROLL(8) for (int next = 0; next < found; next++)
             EACH(i, COLUMNS) sums[i] += widen(addends[equal[next] * pitch + min(first + i * THREADS, width - 1)]);
     }
-    EACH(i, COLUMNS) if (first + i * THREADS < width) table[first + i * THREADS] += sums[i];
+    EACH(i, COLUMNS) if (first + i * THREADS < width) {
+        if (is_later_group || room == 0) atomicAdd(table + first + i * THREADS, sums[i]);
+        else table[first + i * THREADS] += sums[i];
+    }
 }

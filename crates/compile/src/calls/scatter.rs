@@ -12,6 +12,9 @@ use crate::source::{Invocation, Parameter, literal, stored_type, with_defines};
 const THREADS: usize = 256;
 /// As `add_rows.cu` and `scatter.cu` have it.
 const BLOCK_VALUES: usize = 4 * THREADS;
+/// A block takes about a microsecond for each row that it adds. A padding token or a token type may
+/// have thousands, so those are shared among blocks.
+const MOST_ROWS_IN_TURN: i32 = 64;
 const LEAST_FILLED: usize = 1 << 16;
 
 /// The inputs are the table, the indices and the values. There is an index for each value, or one for
@@ -78,6 +81,8 @@ impl Call for Scatter {
         ];
         let mut temporaries = Vec::new();
         let (source, blocks) = if method == Method::Rows {
+            let group = if lowering.options.deterministic { i32::MAX } else { MOST_ROWS_IN_TURN };
+            defines.push(("GROUP", group.to_string()));
             operands.extend([rows, inner, count, pitch].map(Parameter::int));
             (include_str!("add_rows.cu"), count * inner.div_ceil(BLOCK_VALUES))
         } else {

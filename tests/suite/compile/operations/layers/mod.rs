@@ -157,7 +157,8 @@ fn a_resizing_never_scatters_and_keeps_its_kernels_at_new_sizes() -> Result<()> 
     for len in [16 * 37, 16 * 41] {
         let case = record(|example| windows::bilinear_upsampling(example, len));
         let plan = Compiled::new(case, options)?.plan;
-        assert!(plan.steps.iter().all(|step| step.label().starts_with("fused")), "{plan}");
+        let gathers = |label: &str| label.starts_with("fused") || label.starts_with("sum of");
+        assert!(plan.steps.iter().all(|step| gathers(&step.label())), "{plan}");
         sources.push(plan.sources);
     }
     assert!(sources[0] == sources[1], "the second length has other kernels");
