@@ -18,13 +18,12 @@ use super::executor::{Execution, Operand};
 use super::fallback::run_with_burn;
 use super::joined::Joined;
 use super::outline::{Operations, Outline, Sizes};
-use super::parts::Part;
 use super::recomputation::{next_key, run_or_repeat};
 use super::report::notes;
 use super::sequence::Sequence;
 use super::state::{Fetched, Run, open_step};
 use super::unfinished::Unfinished;
-use super::variants::Variant;
+use super::variants::{Part, Variant};
 use crate::base::error::{Error, Result};
 use crate::cuda::bridge::{STAGES, reshaped};
 use crate::cuda::known::Known;
@@ -83,7 +82,7 @@ impl PartRun<'_> {
         is_last: bool,
     ) -> Result<()> {
         let (gpu, device, _) = self.step;
-        let (outline, list) = (&variant.outline, &part.operations.list);
+        let (outline, list) = (&variant.outline, &part.span.operations.list);
         let records = note_fallbacks(gpu, outline);
         let Some(program) = &variant.program else {
             widen_all(gpu, self.context);
@@ -99,9 +98,9 @@ impl PartRun<'_> {
         let joined = joined.map(|joined| execution.join(&joined)).transpose()?;
         let outputs = execution.start(&mut |step, inputs| {
             let place = outline.fallbacks[step.number];
-            run_fallback(context, (&list[place], &*runners(part.start + place)), step, inputs)
+            run_fallback(context, (&list[place], &*runners(part.span.start + place)), step, inputs)
         })?;
-        let unfinished = if part.operations.end_with(STAGES) {
+        let unfinished = if part.span.operations.end_with(STAGES) {
             let ready_after = ids.iter().copied().zip(program.plan.ready_after.clone());
             Some(Unfinished::new(execution, ready_after))
         } else {
@@ -110,7 +109,7 @@ impl PartRun<'_> {
         for (&id, output) in outline.outputs.iter().zip(outputs) {
             register(context, id, output);
         }
-        let hash = || operations_hash(&part.operations, sizes, scalars.len());
+        let hash = || operations_hash(&part.span.operations, sizes, scalars.len());
         let run = records.then(|| Run {
             program: program.clone(),
             operations_hash: *variant.operations_hash.get_or_init(hash),
@@ -130,8 +129,8 @@ impl PartRun<'_> {
     }
 
     fn run_with_burn(&mut self, part: &Part, place: usize) -> Result<()> {
-        let runner = (self.runners)(part.start + place);
-        run_or_repeat(self.step.0, self.context, (&part.operations.list[place], &*runner))
+        let runner = (self.runners)(part.span.start + place);
+        run_or_repeat(self.step.0, self.context, (&part.span.operations.list[place], &*runner))
     }
 
     /// The graph's inputs, and where each came from if the step `records` that.

@@ -6,7 +6,7 @@
 //! planned side by side.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn_ir::{
     BaseOperationIr, FloatOperationIr, IrVisitorMut, ModuleOperationIr, OperationIr, TensorIr,
@@ -16,18 +16,16 @@ use nilas_compile::{Ending, marker, take_parameters};
 
 use super::outline::{Operations, Sizes};
 use super::relatives::FirstRun;
-use super::variants::Variants;
 
 /// A part of a backward pass has about so many operations.
 const CHUNK_LEN: usize = 384;
 
 /// Consecutive operations of a segment, which are planned and run together.
 #[derive(Clone)]
-pub(super) struct Part {
+pub(super) struct Span {
     /// The place of the first in the segment.
     pub start: usize,
     pub operations: Arc<Operations>,
-    pub variants: Arc<Mutex<Variants>>,
     /// `None` if the part may depend on all of them.
     used: Option<Placeholders>,
 }
@@ -39,16 +37,16 @@ struct Placeholders {
     ranges: Vec<bool>,
 }
 
-impl Part {
-    pub fn whole(operations: Arc<Operations>, variants: Arc<Mutex<Variants>>) -> Self {
-        Self { start: 0, operations, variants, used: None }
+impl Span {
+    pub fn whole(operations: Arc<Operations>) -> Self {
+        Self { start: 0, operations, used: None }
     }
 
     fn of(operations: &Operations, places: Range<usize>) -> Self {
         let (start, mut list) = (places.start, operations.list[places].to_vec());
         let parameters = take_parameters(&mut list).len();
         let operations = Arc::new(Operations { list, parameters });
-        Self { start, variants: Variants::new(operations.clone()), operations, used: None }
+        Self { start, operations, used: None }
     }
 
     /// The start and the rest, if the two sets of sizes differ only in the start.

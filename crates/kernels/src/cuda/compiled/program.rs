@@ -74,7 +74,7 @@ impl Settings {
         tuning.benchmark &= !dynamic_sizes;
         tuning.graphs &= !dynamic_sizes;
         let attention_shared_bytes =
-            Some(driver::shared_bytes(&gpu.context)?).filter(|_| gpu.description.capability.0 >= 8);
+            (gpu.description.capability.0 >= 8).then_some(driver::shared_bytes(&gpu.context)?);
         if tuning.fp8 {
             gpu.description.require_fp8()?;
         }

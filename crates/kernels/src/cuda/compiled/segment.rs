@@ -11,12 +11,12 @@ use nilas_compile::{Binding, Ending, Origin, take_parameters};
 use super::families::changing_runs;
 use super::outline::{Operations, Outline, Sizes};
 use super::part_run::{PartRun, Runners, widen_all};
-use super::parts::Part;
+use super::parts::Span;
 use super::queue::follow_break;
 use super::report::notes;
 use super::sequence::Sequence;
 use super::state::{OpenStep, Traced, open_step};
-use super::variants::Variants;
+use super::variants::{Part, Variants};
 use crate::base::error::{Result, ensure};
 use crate::base::notice::warn;
 use crate::base::tuning::Tuning;
@@ -35,7 +35,7 @@ impl FusedOperation for Segment {
     type State = (Vec<OperationIr>, Vec<ScalarIr>);
 
     fn num_ops_fused(&self) -> usize {
-        self.whole.operations.list.len()
+        self.whole.span.operations.list.len()
     }
 
     fn run(&mut self, context: &mut Context<CubeFusionHandle>, runners: Runners) {
@@ -46,12 +46,12 @@ impl FusedOperation for Segment {
             Some((gpu, step.device.clone(), step.number, step.is_ending))
         });
         let Some((gpu, device, number, is_ending)) = open else {
-            return (0..self.whole.operations.list.len())
+            return (0..self.whole.span.operations.list.len())
                 .for_each(|place| runners(place).run(context));
         };
         // With nothing to compute, Burn is likely here for the memory of a narrowed tensor.
-        let is_empty =
-            self.whole.operations.list.len() == 1 && self.whole.operations.end_with(RESUME);
+        let is_empty = self.whole.span.operations.list.len() == 1
+            && self.whole.span.operations.end_with(RESUME);
         let outcome = match is_empty {
             true => Ok(()),
             false => self.run_compiled((gpu, &device, number), context, runners),
@@ -73,7 +73,7 @@ impl FusedOperation for Segment {
     }
 
     fn to_state(&self) -> Self::State {
-        (self.whole.operations.list.clone(), self.parameters.clone())
+        (self.whole.span.operations.list.clone(), self.parameters.clone())
     }
 
     fn from_state(device: &CubeDevice, (operations, parameters): Self::State) -> Self {
@@ -133,7 +133,8 @@ impl Segment {
             return None;
         }
         let has_many_sizes = changing_runs(gpu, step) >= MANY_CHANGING_RUNS;
-        let chunks = has_many_sizes.then(|| Part::chunks_of_backward_pass(&self.whole.operations));
+        let chunks = has_many_sizes
+            .then(|| Span::chunks_of_backward_pass(&self.whole.span.operations).map(Part::of_each));
         chunks.flatten().or_else(|| variants.parts(gpu, sizes, scalars))
     }
 
@@ -144,7 +145,7 @@ impl Segment {
         scalars: &[ScalarIr],
     ) -> Traced {
         let constants = scalars.iter().copied().map(Binding::Constant).collect();
-        let (outline, graph) = Outline::new(&self.whole.operations, sizes, constants);
+        let (outline, graph) = Outline::new(&self.whole.span.operations, sizes, constants);
         let tensor = |origin: &Origin| match origin {
             Origin::Tensor(id) => Some(context.tensors[id].id),
             Origin::Key | Origin::Operation(_) => None,
@@ -160,7 +161,7 @@ impl Segment {
     fn sizes(&self, gpu: usize, context: &Context<CubeFusionHandle>) -> Sizes {
         let step = open_step(gpu);
         let step = step.as_ref().expect("only an open step is compiled");
-        let ending = match (step.is_ending, self.whole.operations.end_with(LEASE)) {
+        let ending = match (step.is_ending, self.whole.span.operations.end_with(LEASE)) {
             (true, _) => Ending::Step,
             (false, true) => Ending::Lease,
             (false, false) => Ending::Read,
@@ -177,7 +178,7 @@ impl Segment {
         let Some(step) = step.as_mut().filter(|step| !step.is_ending && !step.is_implicit) else {
             return;
         };
-        let cause = match self.whole.operations.end_with(LEASE) {
+        let cause = match self.whole.span.operations.end_with(LEASE) {
             true => "an update or a collective took tensors",
             false => "a tensor was read, or the device was waited for or seeded",
         };

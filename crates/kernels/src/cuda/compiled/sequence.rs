@@ -8,8 +8,7 @@ use burn_ir::ScalarIr;
 use nilas_compile::{AutocastState, Ending};
 
 use super::outline::Sizes;
-use super::parts::Part;
-use super::variants::Lookup;
+use super::variants::{Lookup, Part};
 use crate::cuda::locks::lock;
 
 #[derive(Clone, Copy)]
@@ -38,8 +37,8 @@ impl<'a> Sequence<'a> {
             ending: if later.is_empty() { *ending } else { Ending::Step },
         };
         // A part finds the parameters of its distributions at the end of its scalars.
-        let of_later: usize = later.iter().map(|part| part.operations.parameters).sum();
-        (self.parts[number].own_sizes(sizes), &self.scalars[..self.scalars.len() - of_later])
+        let of_later: usize = later.iter().map(|part| part.span.operations.parameters).sum();
+        (self.parts[number].span.own_sizes(sizes), &self.scalars[..self.scalars.len() - of_later])
     }
 
     /// If there are many parts, this yields each one's lookup with its plan, and the sizes that those

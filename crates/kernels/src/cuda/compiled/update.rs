@@ -164,7 +164,7 @@ pub(crate) fn update(
         Some(flat) if !shard.is_empty() => {
             let (weights, known) = publish_weights(scope.gpu.index, &of_shard, flat);
             // Narrower weights get memory of their own when they are rounded.
-            (weights, Some(known).filter(|_| is_f32))
+            (weights, is_f32.then_some(known))
         }
         Some(_) => (Vec::new(), None),
         None => (bridge::publish_as(gradient_leases, &layout.shapes), None),

@@ -11,7 +11,7 @@ use nilas_compile::{Binding, Graph, ScalarHistory};
 
 use super::families::{gets_own_kernels, note_changing_sizes};
 use super::outline::{Operations, Outline, Sizes};
-use super::parts::{Part, with_start_of};
+use super::parts::{Span, with_start_of};
 use super::plan_cache::PlanCache;
 use super::plans_ahead::{PlansAhead, Ready};
 use super::program::{Program, Settings};
@@ -80,6 +80,24 @@ impl Lookup {
             draft.work = Work::Plan(plan);
         }
         self
+    }
+}
+
+/// A span of a segment's operations, with its programs.
+#[derive(Clone)]
+pub(super) struct Part {
+    pub span: Span,
+    pub variants: Arc<Mutex<Variants>>,
+}
+
+impl Part {
+    pub fn whole(operations: Arc<Operations>, variants: Arc<Mutex<Variants>>) -> Self {
+        Self { span: Span::whole(operations), variants }
+    }
+
+    pub fn of_each(spans: Vec<Span>) -> Vec<Self> {
+        let part = |span: Span| Self { variants: Variants::new(span.operations.clone()), span };
+        spans.into_iter().map(part).collect()
     }
 }
 
@@ -161,7 +179,7 @@ impl Variants {
         // If so many sets of sizes have all differed later on, further ones will too.
         if self.parts.is_none() && self.by_sizes.len() < MANY_SIZES {
             let earlier = self.by_sizes.iter().map(|(own, _)| own).chain(&of_relative).next()?;
-            self.parts = Part::split_off_start(&self.operations, earlier, sizes);
+            self.parts = Span::split_off_start(&self.operations, earlier, sizes).map(Part::of_each);
         }
         self.parts.clone()
     }
