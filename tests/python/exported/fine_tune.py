@@ -61,7 +61,10 @@ def pictures() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         pattern = torch.rand(2 << number % 3, 8, 3).mul(255).byte().numpy()
         Image.fromarray(pattern).resize((64, 64)).save(folder / f"{number:02}.png")
-    model = timm.create_model("timm/resnet18.a1_in1k", pretrained=True, num_classes=3)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=3)
+    # If the early layers train on so few pictures, PyTorch's own losses in f32 and f64 are 1e-2 apart in five steps.
+    for name, weight in model.named_parameters():
+        weight.requires_grad = name.startswith(("layer4.1", "fc"))
     nilas.export(model, torch.randn(2, 3, 64, 64), "resnet.pt2")
     normalize = transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     folder = datasets.ImageFolder("resnet-data", transforms.Compose([transforms.ToTensor(), normalize]))
