@@ -63,8 +63,9 @@ fn warp(picture: &RgbImage, source: impl Fn(f32, f32) -> (f32, f32)) -> RgbImage
 fn blend(picture: &RgbImage, factor: f32, other: impl Fn(u32, u32) -> [f32; 3]) -> RgbImage {
     RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
         let (own, other) = (picture[(x, y)].0.map(f32::from), other(x, y));
-        Rgb([0, 1, 2]
-            .map(|channel| (other[channel] + factor * (own[channel] - other[channel])) as u8))
+        Rgb([0, 1, 2].map(|channel| {
+            (other[channel] + factor * (own[channel] - other[channel])).round() as u8
+        }))
     })
 }
 
