@@ -145,7 +145,8 @@ pub fn long_scatters(t: &Example) {
     ));
     t.check(B::float_scatter(0, draw(&[7, 2]), t.indices(&[4500, 2], 6), draw(&[4500, 2]), Add));
     // Several blocks share the rows of an index that is this common.
-    t.check(B::float_select_assign(draw(&[4, 5]), 0, t.indices(&[700], 3), draw(&[700, 5]), Add));
+    let zeros = B::float_zeros([4, 5].into(), &Tape, DType::F32.into());
+    t.check(B::float_select_assign(zeros, 0, t.indices(&[700], 3), draw(&[700, 5]), Add));
     // The values are columns of a wider matrix, which each method of scattering reads where they are.
     for (count, columns) in [(4200, 8..12), (4200, 8..11), (4200, 3..7), (90, 8..20)] {
         let slices = [(0..count).into(), columns.clone().into()];
