@@ -39,3 +39,14 @@ jobs:
           fetch-depth: 0
       - run: rustup toolchain install 1.100 --profile minimal && rustup default 1.100
       - run: cargo xtask package
+
+  compat:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # It builds the earlier releases from the history.
+          fetch-depth: 0
+      - run: rustup toolchain install 1.100 --profile minimal && rustup default 1.100
+      - run: cargo xtask compat
