@@ -8,18 +8,13 @@ use rand_distr::{Beta, Distribution};
 /// Mixes each picture with the one before it in its batch, as torchvision's `MixUp` and `CutMix` do.
 ///
 /// A batch then has four parts: the pictures, their classes, their partners' classes, and one number,
-/// which is the share that is left of each picture.
+/// which is the share that is left of each picture. Train on
+/// `loss(logits, classes) * share + loss(logits, partners) * (1 - share)`.
 ///
 /// ```no_run
-/// # use burn::prelude::*;
 /// # use nilas_datasets::{ImageFolder, Mixup, Transform};
-/// # fn cross_entropy(_: Tensor<2>, _: Tensor<1, Int>) -> Tensor<1> { unimplemented!() }
 /// let folder = ImageFolder::open("pets/train", Transform::random_resized_crop(224))?;
 /// let loader = nilas_data::DataLoader::new(Mixup::new(0.2, 1.0)?.dataset(folder)).shuffle(true);
-///
-/// fn loss(logits: Tensor<2>, classes: Tensor<1, Int>, partners: Tensor<1, Int>, share: Tensor<1>) -> Tensor<1> {
-///     cross_entropy(logits.clone(), classes) * share.clone() + cross_entropy(logits, partners) * (1.0 - share)
-/// }
 /// # Ok::<(), nilas_data::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]

@@ -61,7 +61,7 @@ impl Graph {
     fn hashes_of_values(&self) -> Vec<u128> {
         let mut bytes = Bytes::default();
         let mut hashes: Vec<u128> = Vec::with_capacity(self.nodes.len());
-        // For each sum of floats, the sum of its terms' hashes.
+        // A node that adds floats gets the total of its terms' hashes, which their order doesn't change.
         let mut totals: Vec<Option<u128>> = vec![None; self.nodes.len()];
         let mut operands = Vec::new();
         for (id, node) in self.nodes.iter().enumerate() {

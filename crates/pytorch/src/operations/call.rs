@@ -59,7 +59,7 @@ impl Call<'_> {
         self.arguments.iter().any(|(own, item)| *own == name && !matches!(item, Item::None))
     }
 
-    /// For an argument that may be a word or a number.
+    /// Tells whether an argument is this word. Unlike `get`, it doesn't fail if the argument is a number.
     pub fn is_text(&self, name: &str, word: &str) -> bool {
         self.arguments
             .iter()

@@ -37,7 +37,7 @@ impl Number {
         }
     }
 
-    /// As Burn takes it, beside a tensor of this kind.
+    /// Converts the number to the scalar that Burn's operations take with a tensor of this kind.
     pub fn scalar(self, kind: Kind) -> Scalar {
         let value = self.float();
         match kind {

@@ -157,8 +157,10 @@ fn a_resizing_never_scatters_and_keeps_its_kernels_at_new_sizes() -> Result<()> 
     for len in [16 * 37, 16 * 41] {
         let case = record(|example| windows::bilinear_upsampling(example, len));
         let plan = Compiled::new(case, options)?.plan;
-        let gathers = |label: &str| label.starts_with("fused") || label.starts_with("sum of");
-        assert!(plan.steps.iter().all(|step| gathers(&step.label())), "{plan}");
+        // With dynamic sizes, one shared kernel adds up the gradient's terms at the end.
+        let (last, others) = plan.steps.split_last().unwrap();
+        assert!(last.label().starts_with("sum of 10 terms"), "{plan}");
+        assert!(others.iter().all(|step| step.label().starts_with("fused")), "{plan}");
         sources.push(plan.sources);
     }
     assert!(sources[0] == sources[1], "the second length has other kernels");
